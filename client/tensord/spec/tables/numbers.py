@@ -1,0 +1,74 @@
+"""Numbers as people write them: either decimal mark, thousands separators, a currency or a percent sign."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+Mark: TypeAlias = Literal[".", ","]
+
+_MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "nil", "-", "--", "?", "."}
+_PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_UNIT = r"[$€£¥₹%]"
+_DRESSED = re.compile(
+    rf"(?P<sign>[+-]?)(?:(?P<before>{_UNIT})\s?(?P<inner>[+-]?))?"
+    rf"(?P<digits>[0-9.,](?:[0-9.,'\s]*[0-9.,])?)(?P<exponent>[eE][+-]?[0-9]+)?(?P<trailing>-?)\s?(?P<after>{_UNIT})?"
+)
+_SPELLINGS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
+
+
+def _digits(mark: str, other: str) -> re.Pattern[str]:
+    grouped = rf"[1-9][0-9]{{0,2}}(?P<gap>[{other}'\s])(?:(?:[0-9]{{3}}(?P=gap))*|(?:[0-9]{{2}}(?P=gap))*)[0-9]{{3}}"
+    return re.compile(rf"(?=.*[0-9])(?P<whole>[0-9]*|{grouped})(?:[{mark}](?P<fraction>[0-9]*))?")
+
+
+_DIGITS = {".": _digits(".", ","), ",": _digits(",", ".")}
+
+
+class Number(NamedTuple):
+    """A cell as Python would write it, under each decimal mark; None where the cell rules that mark out."""
+
+    with_point: str | None
+    with_comma: str | None
+    unit: str = ""
+
+    def under(self, mark: Mark) -> str | None:
+        return self.with_point if mark == "." else self.with_comma
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in _MISSING
+
+
+def is_number(cell: str) -> bool:
+    return parse(cell) is not None
+
+
+def are_plain(cells: Sequence[str]) -> bool:
+    """Whether Python reads all these as they stand: the quick way, for a clean file."""
+    return all(map(_PLAIN.fullmatch, cells))
+
+
+def parse(cell: str) -> Number | None:
+    if len(cell) > 400:  # the largest float64, written out, has 309 digits
+        return None
+    cell = cell.translate(_SPELLINGS)
+    if _NOT_FINITE.fullmatch(cell):
+        return Number(cell, cell)
+    if cell[:1] == "(" and cell[-1:] == ")":  # as accountants write a negative number
+        cell = "-" + cell[1:-1]
+    if not (parts := _DRESSED.fullmatch(cell)):
+        return None
+    sign = parts["sign"] + (parts["inner"] or "") + parts["trailing"]
+    readings = [_plain(parts["digits"], mark) for mark in _DIGITS]
+    if len(sign) > 1 or not any(readings):
+        return None
+    with_point, with_comma = (text and sign.strip("+") + text + (parts["exponent"] or "") for text in readings)
+    return Number(with_point, with_comma, (parts["before"] or "") + (parts["after"] or ""))
+
+
+def _plain(digits: str, mark: str) -> str | None:
+    if not (parts := _DIGITS[mark].fullmatch(digits)):
+        return None
+    whole = parts["whole"].replace(parts["gap"], "") if parts["gap"] else parts["whole"]
+    return whole if parts["fraction"] is None else f"{whole}.{parts['fraction']}"

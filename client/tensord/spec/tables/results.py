@@ -1,0 +1,93 @@
+"""An op's results as a table, beside the columns that were left out, and that table as CSV."""
+
+import csv
+import io
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import NotAcceptableError
+from tensord.spec.tables import numbers
+from tensord.spec.tables.table import Table
+
+_BLOCK_CELLS = 1 << 15
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@dataclass
+class Column:
+    """Text, or numbers, or the text in `labels` that the numbers point at."""
+
+    name: str
+    values: Array | Sequence[str]
+    labels: Sequence[str] | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return self.labels is not None or not isinstance(self.values, np.ndarray)
+
+    def cells(self, rows: slice) -> Sequence[str]:
+        values = self.values[rows]
+        if not isinstance(values, np.ndarray):
+            return values
+        if self.labels is not None:
+            return [self.labels[index] for index in values.tolist()]
+        if values.dtype in dtypes.FLOATS and not np.isfinite(values).all():
+            return [_spelled(value) for value in values.tolist()]
+        return list(map(str, values.tolist()))
+
+
+def _spelled(value: float) -> str:
+    return str(value) if math.isfinite(value) else "NaN" if value != value else "Infinity" if value > 0 else "-Infinity"
+
+
+def result_columns(op: str, outputs: Mapping[str, Array], dim: int, table: Table | None) -> list[Column]:
+    """Each scanned column gives one column for each output. An index is followed by the date or column it names."""
+    shape = next(iter(outputs.values())).shape
+    if len(shape) > 2 or (len(shape) == 2 and 0 in shape):
+        raise NotAcceptableError(f"a result of shape {shape} does not make a table; use JSON or safetensors")
+    if table is None:
+        if len(shape) < 2:
+            return [Column(name, array.reshape(-1)) for name, array in outputs.items()]
+        return [Column(f"{name}_{j}", array[:, j]) for j in range(shape[1]) for name, array in outputs.items()]
+
+    columns = [Column(name, cells) for name, cells in table.others.items()]
+    for j, scanned in enumerate(table.scanned):
+        for name, array in outputs.items():
+            columns.append(Column(f"{scanned}_{'index' if name == 'indices' else op}", array[:, j]))
+            if name == "indices" and dim % 2:
+                columns.append(Column(f"{scanned}_column", array[:, j], table.scanned))
+            elif name == "indices" and table.date:
+                columns.append(Column(f"{scanned}_date", array[:, j], table.others[table.date]))
+    taken: set[str] = set()
+    for column in columns:
+        while column.name in taken:
+            column.name += "_"
+        taken.add(column.name)
+    return columns
+
+
+def csv_chunks(columns: Sequence[Column]) -> Iterator[bytes]:
+    height = _BLOCK_CELLS // len(columns) + 1
+    blocks = (
+        zip(*[_as_written(column, slice(begin, begin + height)) for column in columns], strict=True)
+        for begin in range(0, len(columns[0].values), height)
+    )
+    for rows in itertools.chain([[tuple(_defused(column.name) for column in columns)]], blocks):
+        text = io.StringIO()
+        csv.writer(text).writerows(rows)
+        yield text.getvalue().encode(errors="backslashreplace")
+
+
+def _as_written(column: Column, rows: slice) -> Sequence[str]:
+    return list(map(_defused, column.cells(rows))) if column.is_text else column.cells(rows)
+
+
+def _defused(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula. A leading apostrophe keeps it text."""
+    return f"'{text}" if text.startswith(_FORMULA_STARTS) and not numbers.are_plain([text]) else text

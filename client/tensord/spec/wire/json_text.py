@@ -1,0 +1,56 @@
+"""JSON text to Python values, losing nothing that a tensor could hold."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from tensord.spec.errors import MalformedDataError, TooLargeError, show
+
+
+class NegativeZero(int):
+    """`-0`, as Go and jq write it: 0 in an integer tensor, and -0.0 in a floating one."""
+
+    def __float__(self) -> float:
+        return -0.0
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise MalformedDataError(f"the JSON key {show(key)} is given twice")
+    return fields
+
+
+# A bare NaN or Infinity becomes the string that means the same, so an infinite float can only be an overflow.
+_plain = json.JSONDecoder(parse_constant=str, object_pairs_hook=_without_repeats)
+_signed = json.JSONDecoder(
+    parse_constant=str,
+    object_pairs_hook=_without_repeats,
+    parse_int=lambda text: NegativeZero() if text == "-0" else int(text),
+)
+_NEGATIVE_ZERO = re.compile(r"-0(?![.\deE])")
+
+
+def parse(data: bytes | memoryview) -> Any:
+    try:
+        text = str(data, "utf-8-sig")
+        return (_signed if _NEGATIVE_ZERO.search(text) else _plain).decode(text)
+    except json.JSONDecodeError as error:
+        raise MalformedDataError(f"not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
+    except UnicodeDecodeError as error:
+        raise MalformedDataError(f"not valid JSON: byte {error.start} is not UTF-8") from None
+    except RecursionError:
+        raise TooLargeError("the JSON is nested too deeply; a tensor has at most 64 dims") from None
+    except MalformedDataError:
+        raise
+    except ValueError:
+        raise MalformedDataError("an integer in the JSON has thousands of digits, and fits no dtype") from None
+
+
+def parse_object(data: bytes | memoryview) -> dict[str, Any]:
+    value = parse(data)
+    if not isinstance(value, dict):
+        raise MalformedDataError(f"expected a JSON object of names and values, not {show(value)}")
+    return value

@@ -1,0 +1,50 @@
+"""A reply as JSON: nested data, valid for any parser, and written a block at a time."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array
+from tensord.spec.sizes import Shape, extent
+
+_BLOCK_ITEMS = 1 << 14
+_NOT_FINITE = re.compile(r"NaN|-?Infinity")
+_compact = json.JSONEncoder(separators=(",", ":"), default=lambda z: (z.real, z.imag), check_circular=False).encode
+
+
+def item_count(shape: Shape) -> int:
+    """How many numbers a tensor's data has; for an empty tensor, how many empty lists."""
+    return extent(shape[: shape.index(0)] if 0 in shape else shape)
+
+
+def reply_chunks(outputs: Mapping[str, Array], rest: Mapping[str, Any]) -> Iterator[bytes]:
+    yield b'{"outputs":{'
+    for position, (name, array) in enumerate(outputs.items()):
+        head = f'{_compact(name)}:{{"dtype":"{dtypes.NAMES[array.dtype]}","shape":{_compact(array.shape)},"data":'
+        yield (b"," if position else b"") + head.encode()
+        yield from _data_chunks(array)
+        yield b"}"
+    yield b"}," + _compact(rest)[1:].encode() if rest else b"}}"
+
+
+def _data_chunks(array: Array) -> Iterator[bytes]:
+    if item_count(array.shape) <= _BLOCK_ITEMS:
+        yield _data(array)
+        return
+    rows = _BLOCK_ITEMS // item_count(array.shape[1:])
+    for begin in range(0, len(array), rows or 1):
+        yield b"," if begin else b"["
+        if rows:
+            yield _data(array[begin : begin + rows])[1:-1]
+        else:
+            yield from _data_chunks(array[begin])
+    yield b"]"
+
+
+def _data(array: Array) -> bytes:
+    text = _compact(array.tolist())
+    if "N" in text or "I" in text:
+        text = _NOT_FINITE.sub(r'"\g<0>"', text)
+    return text.encode()

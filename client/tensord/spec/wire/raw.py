@@ -1,0 +1,51 @@
+"""Arrays as plain bytes, without a copy where none is needed."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.boxes import boxes
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import MalformedDataError
+from tensord.spec.sizes import Shape
+
+_COPY_BYTES = 1 << 20
+
+
+class Body(NamedTuple):
+    """Bytes to send, in chunks that are never joined. The chunks can be read once."""
+
+    size: int
+    chunks: Iterable[bytes | memoryview]
+
+    @classmethod
+    def of(cls, chunks: list[bytes]) -> "Body":
+        return cls(sum(map(len, chunks)), chunks)
+
+
+def array_chunks(array: Array) -> Iterator[memoryview]:
+    """An array's elements in row-major order and native byte order. Any other layout is copied a box at a time."""
+    if not array.size:
+        return
+    if array.flags.c_contiguous and array.dtype.isnative:
+        yield array.reshape(-1).view(np.uint8).data
+        return
+    dtype = dtypes.native(array.dtype)
+    for box in boxes(array.shape, _COPY_BYTES // array.itemsize):
+        yield np.array(array[box.slices], dtype, order="C").reshape(-1).view(np.uint8).data
+
+
+def array_over(data: memoryview, dtype: DType, shape: Shape, order: Literal["C", "F"] = "C") -> Array:
+    """An array that shares `data`, unless those bytes are misaligned, big-endian, or bools other than 0 and 1."""
+    needed = math.prod(shape) * dtype.itemsize
+    if needed != len(data):
+        raise MalformedDataError(f"{dtype.name} of shape {shape} needs {needed} bytes, but there are {len(data)}")
+    array = np.frombuffer(data, dtype)
+    if not (array.flags.aligned and dtype.isnative):
+        array = array.astype(dtypes.native(dtype))
+    elif dtype == dtypes.bool_ and array.view(np.uint8).max(initial=0) > 1:
+        array = array.view(np.uint8) != 0
+    return array.reshape(shape, order=order)
