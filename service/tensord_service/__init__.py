@@ -1,0 +1,1 @@
+"""The tensord service. Internal: start it with `tensord serve` or `tensord.embedded()`."""

@@ -1,0 +1,87 @@
+"""The routes that describe the service: its ops, its devices and its health."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+
+from tensord.spec.ops import OPS, find_op
+from tensord.spec.ops.definition import Op
+from tensord_service.api.openapi import request_schema
+from tensord_service.runtime.runner import Runner
+
+
+class OpSummary(BaseModel):
+    name: str
+    signature: str
+    summary: str
+
+
+class OpList(BaseModel):
+    ops: list[OpSummary]
+
+
+class OpDetail(OpSummary):
+    doc: str
+    arguments: dict[str, Any]
+    outputs: list[str]
+    example: dict[str, Any]
+    dispatch_table: dict[str, str]
+
+
+class DeviceList(BaseModel):
+    devices: list[dict[str, Any]]
+
+
+class Health(BaseModel):
+    status: str
+
+
+def _summary(op: Op) -> dict[str, Any]:
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in op.parameters.values()]
+    signature = op.signature.replace(parameters=bare, return_annotation=op.signature.empty)
+    return {"name": op.name, "signature": f"{op.name}{signature}", "summary": op.doc.partition("\n")[0]}
+
+
+def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:
+    router = APIRouter(tags=["service"])
+
+    @router.get("/v1/ops")
+    async def list_ops() -> OpList:
+        """The ops."""
+        return OpList(ops=[OpSummary(**_summary(op)) for op in OPS.values()])
+
+    @router.get("/v1/ops/{op}")
+    async def describe_op(op: str) -> OpDetail:
+        """One op's signature, and for each dispatch key that has a kernel, where that comes from."""
+        found = find_op(op)
+        entries = runner.dispatcher.table(found).entries
+        return OpDetail(
+            **_summary(found),
+            doc=found.doc,
+            arguments=request_schema(found)["properties"],
+            outputs=list(found.outputs),
+            example=dict(found.example),
+            dispatch_table={key.name: str(entry) for key, entry in entries.items()},
+        )
+
+    @router.get("/v1/devices")
+    async def list_devices() -> DeviceList:
+        """The devices that work here, with their memory in bytes."""
+        return DeviceList(devices=[backend.describe() for backend in runner.devices.values()])
+
+    @router.get("/healthz")
+    async def health() -> Health:
+        """The process is alive."""
+        return Health(status="ok")
+
+    @router.get("/readyz", responses={200: {"model": Health}, 503: {"model": Health}})
+    async def readiness() -> JSONResponse:
+        """The common kernels are compiled. Requests work before that too, but may wait for a compiler."""
+        if is_ready():
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "compiling"}, 503, {"Retry-After": "1"})
+
+    return router

@@ -1,0 +1,90 @@
+"""The scan kernels: which one serves an op and a dtype, what it declares, and its entry."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array, DType
+from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
+from tensord_service.dispatch.inline import leave_event_loop
+
+RULES = ("cummin", "cummax", "cumsum", "cumprod", "logcumsumexp")  # in the order of the constants in scan_loops
+
+# Numba has no half precision. cummin and cummax compare its bits, so that each element comes out as it went in.
+_INFINITY_BITS = {dtypes.float16: 0x7C00, dtypes.bfloat16: 0x7F80}
+_WIDE = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
+
+
+class Carry(NamedTuple):
+    """Where the scan of some columns stands."""
+
+    state: Array
+    at: Array
+
+
+class ScanKernel:
+    """One op on one dtype. Its two loops are compiled when first used."""
+
+    def __init__(self, op: str, dtype: DType) -> None:
+        self.op, self.dtype = op, dtype
+        self.indexed = op in ("cummin", "cummax")
+        self.arguments = (dtype,)
+        self.results = (dtype, dtypes.int64) if self.indexed else (dtype,)
+        self.wide = dtype if self.indexed else _WIDE.get(dtype, dtype)
+        if self.indexed:
+            self._stored = {dtypes.bool_: dtypes.uint8, **dict.fromkeys(dtypes.HALVES, dtypes.int16)}.get(dtype, dtype)
+        else:  # unsigned arithmetic wraps, where signed overflow is undefined
+            self._stored = dtypes.uint64 if dtype in dtypes.INTEGERS else dtype
+        self._stored_wide = self._stored if self.wide == dtype else self.wide
+        # Floating sums and products run strictly in order, so that their bits do not depend on the number of cores.
+        real_logarithm = op == "logcumsumexp" and dtype in dtypes.FLOATS
+        self.can_cut_lines = self.indexed or real_logarithm or dtype in dtypes.INTEGERS
+        self._loops: dict[bool, Callable[..., None]] = {}
+
+    def new_carry(self, *shape: int) -> Carry:
+        return Carry(np.empty(shape, self.wide), np.empty(shape, np.int64))
+
+    def __call__(
+        self, x: Array, results: list[Array] | None, carry: Carry,
+        first: int = 0, resume: bool = False, *, reverse: bool = False, stream: bool = False,
+    ) -> None:  # fmt: skip
+        """Scan a tile, as `scan_loops` describes it. With no `results`, only move the carry on."""
+        outputs = self.results if results is None else [result.dtype for result in results]
+        assert not needs_dynamic_casting(self, Operands((x.dtype,), outputs)), "the caller must cast first"
+        stored, nowhere = self._stored, (0, 0, 0)
+        values = np.empty(nowhere, stored) if results is None else results[0].view(stored)
+        indices = results[1] if results is not None and self.indexed else np.empty(nowhere, np.int64)
+        state, store = carry.state.view(self._stored_wide), results is not None
+        is_line = x.shape[2] == 1 and all(a.strides[1] == a.itemsize for a in (x, *(results or ())))
+        self._loop(is_line)(x.view(stored), values, indices, state, carry.at, first, reverse, resume, store, stream)
+
+    def _loop(self, is_line: bool) -> Callable[..., None]:
+        if is_line not in self._loops:
+            leave_event_loop()
+            from tensord_service.backends.cpu import compiling, scan_loops  # Numba is slow to import
+
+            build = scan_loops.along if is_line else scan_loops.across
+            infinity = _INFINITY_BITS.get(self.dtype, 0)
+            self._loops[is_line] = compiling.compile_kernel(
+                build(RULES.index(self.op), infinity),
+                f"{self.op}_{(self.dtype if infinity else self._stored).name}_{build.__name__}",
+                scan_loops.signature(self._stored, self._stored_wide),
+            )
+        return self._loops[is_line]
+
+
+_kernel = functools.cache(ScanKernel)
+
+
+@functools.cache
+def kernel_for(op: str, result: DType) -> ScanKernel:
+    """Sums share the kernel of a wider dtype where a cast of its result is as good."""
+    if op not in ("cummin", "cummax"):
+        if result in dtypes.HALVES:
+            result = dtypes.float32
+        elif result in dtypes.INTEGERS and result != dtypes.uint64:
+            result = dtypes.int64
+    return _kernel(op, result)

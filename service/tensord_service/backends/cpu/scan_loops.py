@@ -1,0 +1,209 @@
+"""The two loops of every scan, as Numba source. Both see a tile as [outer, rows, width], and scan down its rows.
+
+    x, values, indices   the tile; its last dim has stride 1, and for `along` so have its rows
+    carry, carry_at      the state of each column, left as it stands after the last row
+    first                the index of the tile's first row in the whole line
+    reverse              scan from the last row to the first
+    resume               start from the carry, not afresh; only for a tile with one outer entry
+    store                false to compute the carry alone
+    stream               the results will not fit the cache, so write around it
+
+Nothing here checks bounds.
+"""
+
+import cmath
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+from numba.extending import overload, register_jitable
+
+from tensord.spec.dtypes import Array, DType
+from tensord_service.backends.cpu.intrinsics import (
+    LANES,
+    fence,
+    lane_of,
+    lanes_across,
+    lanes_along,
+    row,
+    start_of,
+    wins,
+)
+
+MIN, MAX, ADD, MULTIPLY, LOG_ADD = range(5)
+NARROW_ROWS = 128
+ALIGN_FROM = 256  # in a shorter run, the scalar steps up to an aligned address cost more than streaming saves
+
+
+def signature(element: DType, wide: DType) -> tuple[Any, ...]:
+    def tile(kind: Any, readonly: bool = False) -> Any:
+        return types.Array(kind, 3, "A", readonly=readonly)
+
+    kind, whole, flag = numba.from_dtype(element), types.int64, types.boolean
+    carries = numba.from_dtype(wide)[::1], whole[::1]
+    return tile(kind, readonly=True), tile(kind), tile(whole), *carries, whole, flag, flag, flag, flag
+
+
+def along(rule: int, infinity: int) -> Callable[..., None]:
+    """For a width of 1: each line lies in one run of memory, and its state stays in registers."""
+    indexed, smallest = rule in (MIN, MAX), rule == MIN
+
+    def loop(
+        x: Array, values: Array, indices: Array, carry: Array, carry_at: Array,
+        first: int, reverse: bool, resume: bool, store: bool, stream: bool,
+    ) -> None:  # fmt: skip
+        n = x.shape[1]
+        start, stop, step = (n - 1, -1, -1) if reverse else (0, n, 1)
+        stream &= n >= ALIGN_FROM or n % LANES == 0
+        state, at = carry[0], carry_at[0]
+        for outer in range(x.shape[0]):
+            source, out, out_at = line = row(x, outer, 0), row(values, outer, 0), row(indices, outer, 0)
+            if not resume:
+                state, at = _seed(rule, source[start]), first + start
+            low, high = _vectors(out, n, stream)
+            k = start
+            while k != stop:
+                if indexed:
+                    if low <= k < high:
+                        if reverse:
+                            for j in range(high - LANES, low - 1, -LANES):
+                                state, at = lanes_along(
+                                    smallest, infinity, True, line, j, first, store, stream, state, at
+                                )
+                            k = low - 1
+                        else:
+                            for j in range(low, high, LANES):
+                                state, at = lanes_along(
+                                    smallest, infinity, False, line, j, first, store, stream, state, at
+                                )
+                            k = high
+                        continue
+                state, at = _advance(rule, infinity, state, at, source[k], first + k)
+                if store:
+                    out[k] = state
+                    if indexed:
+                        out_at[k] = at
+                k += step
+        carry[0], carry_at[0] = state, at
+        fence()
+
+    return loop
+
+
+def across(rule: int, infinity: int) -> Callable[..., None]:
+    """For wider tiles: a row at a time, so that memory is read in order and the columns fill the vector lanes."""
+    indexed, smallest = rule in (MIN, MAX), rule == MIN
+
+    def loop(
+        x: Array, values: Array, indices: Array, carry: Array, carry_at: Array,
+        first: int, reverse: bool, resume: bool, store: bool, stream: bool,
+    ) -> None:  # fmt: skip
+        n, width = x.shape[1], x.shape[2]
+        start, stop, step = (n - 1, -1, -1) if reverse else (0, n, 1)
+        stream &= width >= ALIGN_FROM or width % LANES == 0
+        state, at = carries = start_of(carry), start_of(carry_at)
+        for outer in range(x.shape[0]):
+            if not resume:
+                source = row(x, outer, start)
+                for j in range(width):
+                    state[j], at[j] = _seed(rule, source[j]), first + start
+            if indexed:
+                if width < LANES:  # a column at a time, over a few rows that stay in the cache
+                    for begin in range(start, stop, step * NARROW_ROWS):
+                        end = max(begin - NARROW_ROWS, stop) if reverse else min(begin + NARROW_ROWS, stop)
+                        for j in range(width):
+                            best, best_at = state[j], at[j]
+                            for k in range(begin, end, step):
+                                element = row(x, outer, k)[j]
+                                if wins(smallest, infinity, element, best):
+                                    # The stores keep this a branch, which beats a chain of dependent selects.
+                                    state[j], at[j] = best, best_at = element, first + k
+                                if store:
+                                    row(values, outer, k)[j], row(indices, outer, k)[j] = best, best_at
+                    continue
+            for k in range(start, stop, step):
+                source, out, out_at = line = row(x, outer, k), row(values, outer, k), row(indices, outer, k)
+                if indexed:
+                    low, high = _vectors(out, width, stream)
+                    for j in range(low, high, LANES):
+                        lanes_across(smallest, infinity, line, carries, j, first + k, store, stream)
+                    for left in range(width - (high - low)):
+                        j = left if left < low else left + (high - low)
+                        best, best_at = _advance(rule, infinity, state[j], at[j], source[j], first + k)
+                        state[j], at[j] = best, best_at
+                        if store:
+                            out[j], out_at[j] = best, best_at
+                else:  # LLVM vectorizes this by itself
+                    for j in range(width):
+                        total, _ = _advance(rule, infinity, state[j], 0, source[j], 0)
+                        state[j] = total
+                        if store:
+                            out[j] = total
+        fence()
+
+    return loop
+
+
+def _vectors(out: Any, length: int, stream: bool) -> tuple[int, int]:
+    """The part of a run that is done in vectors. To stream, it starts where `out` is aligned."""
+    low = -lane_of(out) % LANES if stream and length >= ALIGN_FROM else 0
+    return low, low + (length - low) // LANES * LANES
+
+
+def _seed(rule: int, first: Any) -> Any:
+    """The state before a line's first element."""
+
+
+def _advance(rule: int, infinity: int, state: Any, at: int, element: Any, position: int) -> Any:
+    """The state and its index after one more element."""
+
+
+def _choose_seed(rule, first):  # type: ignore[no-untyped-def]  # Numba compares this signature with the lambdas'
+    if rule.literal_value in (MIN, MAX):
+        # The first element, not the dtype's extreme, so that a leading infinity keeps its index.
+        return lambda rule, first: first
+    identity = {ADD: 0, MULTIPLY: 1, LOG_ADD: -math.inf}[rule.literal_value]
+    return lambda rule, first: identity
+
+
+def _choose_advance(rule, infinity, state, at, element, position):  # type: ignore[no-untyped-def]
+    smallest = rule.literal_value == MIN
+    if rule.literal_value in (MIN, MAX):
+        return lambda rule, infinity, state, at, element, position: (
+            (element, position) if wins(smallest, infinity, element, state) else (state, at)
+        )
+    if rule.literal_value == ADD:
+        return lambda rule, infinity, state, at, element, position: (state + element, at)
+    if rule.literal_value == MULTIPLY:
+        return lambda rule, infinity, state, at, element, position: (state * element, at)
+    log_add = _complex_log_add if isinstance(state, types.Complex) else _log_add
+    return lambda rule, infinity, state, at, element, position: (log_add(state, element), at)
+
+
+def _log_add(a: float, b: float) -> float:
+    if a == b:  # equal infinities have no difference
+        return a + math.log(2.0)
+    return (a if a > b else b) + math.log1p(math.exp(-abs(a - b)))
+
+
+def _complex_log_add(a: complex, b: complex) -> complex:
+    if cmath.isnan(a) or cmath.isnan(b):
+        return complex(math.nan, math.nan)
+    low, high = (a + 0j, b + 0j) if a.real < b.real else (b + 0j, a + 0j)
+    if low.real == -math.inf:
+        return high
+    gap = 0.0 if low.real == high.real else low.real - high.real
+    ratio = cmath.rect(math.exp(gap), low.imag - high.imag)
+    re, im = ratio.real, ratio.imag
+    # The real part of log(1 + ratio): log1p keeps a small ratio, and hypot a sum that nearly cancels.
+    size = 0.5 * math.log1p(re * (2 + re) + im * im) if gap < -1 else math.log(math.hypot(1 + re, im))
+    return high + complex(size, math.atan2(im, 1 + re))
+
+
+overload(_seed, prefer_literal=True)(_choose_seed)
+overload(_advance, prefer_literal=True)(_choose_advance)
+register_jitable(_vectors)
+register_jitable(_log_add)
+register_jitable(_complex_log_add)

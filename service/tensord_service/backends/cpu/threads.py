@@ -1,0 +1,46 @@
+"""Our own threads for kernels that release the GIL. Numba's parallel layer aborts when two requests enter it."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeAlias
+
+Task: TypeAlias = Callable[[], None]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Threads:
+    """The caller works too, so its tasks finish even when every helper is busy with another request."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self.count = count or usable_cores()
+        self._helpers = ThreadPoolExecutor(max(self.count - 1, 1), "tensord-kernel")
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        queue = deque(tasks)
+        helping = [self._helpers.submit(_drain, queue) for _ in range(min(self.count, len(queue)) - 1)]
+        try:
+            _drain(queue)
+        finally:
+            queue.clear()
+            started = [future for future in helping if not future.cancel()]
+            wait(started)
+        for future in started:
+            future.result()
+
+    def close(self) -> None:
+        self._helpers.shutdown()
+
+
+def _drain(queue: deque[Task]) -> None:
+    while queue:
+        task = None
+        with contextlib.suppress(IndexError):  # another thread took the last one
+            task = queue.popleft()
+        if task is not None:
+            task()

@@ -1,0 +1,1 @@
+"""Keys, tables, the mode stack, casting and the dispatcher."""

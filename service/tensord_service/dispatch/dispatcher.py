@@ -1,0 +1,86 @@
+"""The dispatcher: modes first, then tensor subclasses, then the op's table."""
+
+from collections.abc import Iterable, Sequence
+
+from tensord.spec.errors import DeviceError, MissingKernelError
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.dispatch import notes, state
+from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
+from tensord_service.dispatch.table import Kernel, Registrations, Table, compute_table
+from tensord_service.dispatch.tensor import Tensor, TensorSubclass
+
+
+class Dispatcher:
+    """`call` is the service's evaluator. Registering a kernel computes the tables that it changes."""
+
+    def __init__(self, ops: Iterable[Op]) -> None:
+        self._registered = {op: Registrations() for op in ops}
+        self._fallbacks: dict[DispatchKey, Kernel] = {}
+        self._tables: dict[Op, Table] = {}
+        self._compute(self._registered)
+
+    def register(self, op: Op, key: DispatchKey, kernel: Kernel) -> None:
+        """Serve one op at one key, or at the `Autograd` alias."""
+        _put(self._registered[op].direct, key, kernel, op.name)
+        self._compute([op])
+
+    def register_default(self, op: Op, kernel: Kernel) -> None:
+        """Serve one op at every backend that has no kernel of its own for it."""
+        own = self._registered[op]
+        if own.default is not None:
+            raise ValueError(f"{op.name} already has the default kernel {own.default.name}")
+        own.default = kernel
+        self._compute([op])
+
+    def register_fallback(self, key: DispatchKey, kernel: Kernel) -> None:
+        """Serve, at one key or at the `Autograd` alias, every op that nothing else serves there."""
+        _put(self._fallbacks, key, kernel, "the fallback")
+        self._compute(self._registered)
+
+    def table(self, op: Op) -> Table:
+        return self._tables[op]
+
+    def call(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
+        now = state.snapshot()
+        if now.modes_are_on:
+            with state.using(now):
+                return state.pop_mode().handle(op, arguments)
+
+        operands = [value for value in arguments.values() if isinstance(value, Tensor)]
+        keys = now.included
+        for operand in operands:
+            if isinstance(operand, TensorSubclass) and now.disabled is state.Disabled.ENABLED:
+                return operand.handle(op, arguments)
+            if operand.device != operands[0].device:
+                raise DeviceError(f"{op.name}: its operands are on {operands[0].device} and {operand.device}; use one")
+            keys |= operand.keys
+        return self._run(op, keys - now.excluded, arguments)
+
+    def redispatch(self, op: Op, keys: DispatchKeySet, arguments: Arguments, *, below: DispatchKey) -> Sequence[Tensor]:
+        """From inside a kernel: go on with the keys of lower priority than `below`."""
+        return self._run(op, keys.below(below), arguments)
+
+    def _run(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+        table = self._tables[op]
+        live = keys - table.fallthrough
+        entry = table.entries.get(live.highest())
+        if entry is None:
+            served = ", ".join(key.name for key in table.entries if key not in table.fallthrough) or "no key"
+            raise MissingKernelError(
+                f"{op.name}: there is no kernel for {live.highest().name}; it has one for {served}"
+            )
+        if notes.wanted():
+            notes.add(op, dispatch=repr(keys), kernel=str(entry))
+        return entry.kernel.run(op, live, arguments)
+
+    def _compute(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            self._tables[op] = compute_table(op, self._registered[op], self._fallbacks)
+
+
+def _put(kernels: dict[DispatchKey, Kernel], key: DispatchKey, kernel: Kernel, owner: str) -> None:
+    if key is DispatchKey.Undefined:
+        raise ValueError(f"{owner} cannot have a kernel at Undefined")
+    if key in kernels:
+        raise ValueError(f"{owner} already has the kernel {kernels[key].name} at {key.name}")
+    kernels[key] = kernel

@@ -1,0 +1,33 @@
+"""What the dispatcher and the kernels tell a mode that watches an op: the keys, the kernel, its path and its casts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from tensord.spec.ops.definition import Op
+
+_watchers: ContextVar[tuple[tuple[Op, dict[str, Any]], ...]] = ContextVar("watchers", default=())
+
+
+@contextmanager
+def watching(op: Op) -> Iterator[dict[str, Any]]:
+    """Collect the notes on `op`, and none on the ops that it is made of."""
+    collected: dict[str, Any] = {}
+    token = _watchers.set((*_watchers.get(), (op, collected)))
+    try:
+        yield collected
+    finally:
+        _watchers.reset(token)
+
+
+def wanted() -> bool:
+    return bool(_watchers.get())
+
+
+def add(op: Op, **facts: Any) -> None:
+    """The first note under a name stays, so a redispatch does not hide the keys with which the call began."""
+    for watched, collected in _watchers.get():
+        if watched is op:
+            for name, fact in facts.items():
+                collected.setdefault(name, fact)

@@ -1,0 +1,33 @@
+"""The `trace` mode: each op, with its keys, its kernel, its casts and its tensors' layouts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensord.spec.dtypes import NAMES
+from tensord.spec.ops.definition import Arguments, Op, bind
+from tensord_service.dispatch import notes
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.shapes.meta import FLAGS
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._entries: list[dict[str, Any]] = []
+
+    def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
+        with notes.watching(op) as noted:
+            results = bind(op, arguments)
+        noted.setdefault("casts", [])
+        inputs = {name: _describe(arguments[name]) for name in op.tensors}
+        outputs = dict(zip(op.outputs, map(_describe, results), strict=True))
+        self._entries.append({"op": op.name, **noted, "inputs": inputs, "outputs": outputs})
+        return results
+
+    def report(self) -> list[dict[str, Any]]:
+        return self._entries
+
+
+def _describe(tensor: Tensor) -> dict[str, Any]:
+    meta = tensor.meta
+    layout = {"shape": meta.sizes, "strides": meta.strides, "storage_offset": meta.storage_offset, "numel": meta.numel}
+    return {"dtype": NAMES[tensor.dtype], **layout, **{flag: getattr(meta, flag) for flag in FLAGS}}

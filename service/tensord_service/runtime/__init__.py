@@ -1,0 +1,1 @@
+"""Running programs: the devices, the workers, and the way through the steps."""

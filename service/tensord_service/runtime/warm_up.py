@@ -1,0 +1,16 @@
+"""Compile the common kernels ahead of their first request. `/readyz` waits for these, and no others."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensord.spec.ops import OPS
+from tensord.spec.program import Program, Step
+
+
+def common_programs() -> Iterator[Program]:
+    for name, dtype, dim in itertools.product(("cummin", "cummax", "cumsum"), ("float32", "float64", "int64"), (0, 1)):
+        op = OPS[name]
+        step = Step(op, op.complete({"x": "x", "dim": dim}), op.outputs)
+        yield Program({"x": np.zeros((2, 2), dtype)}, [step], op.outputs)
