@@ -1,0 +1,3 @@
+from tensord._cli.commands import main
+
+main()

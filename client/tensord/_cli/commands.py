@@ -1,0 +1,96 @@
+"""The commands and their flags."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensord import _launcher
+from tensord._cli import display, inputs, outputs
+from tensord._client.service import connect
+from tensord.spec.errors import InvalidArgumentError, TensordError, naming
+from tensord.spec.ops import find_op
+
+app = typer.Typer(
+    help="Run tensor ops on a tensord service.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _setting(text: str, name: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(help=f"{text} [variable: TENSORD_{name}]", show_default=False)
+    return option
+
+
+@app.command()
+def serve(
+    host: Annotated[str | None, _setting("The address to listen on; 127.0.0.1 by default.", "HOST")] = None,
+    port: Annotated[int | None, _setting("The port; 8470 by default, and 0 picks a free one.", "PORT")] = None,
+    data_dir: Annotated[Path | None, _setting("The service's data; by default in the user's own.", "DATA_DIR")] = None,
+    max_body_size: Annotated[str | None, _setting("The largest body; 1GiB by default.", "MAX_BODY_SIZE")] = None,
+    max_json_size: Annotated[str | None, _setting("The largest JSON body; 64MiB by default.", "MAX_JSON_SIZE")] = None,
+    pool_size: Annotated[str | None, _setting("Idle buffers kept for reuse; 1GiB by default.", "POOL_SIZE")] = None,
+    threads: Annotated[int | None, _setting("Threads for one kernel; every core by default.", "THREADS")] = None,
+) -> None:
+    """Start the service."""
+    flags = {
+        "host": host, "port": port, "data_dir": data_dir, "max_body_size": max_body_size,
+        "max_json_size": max_json_size, "pool_size": pool_size, "threads": threads,
+    }  # fmt: skip
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    server = _launcher.new_server({name: value for name, value in flags.items() if value is not None})
+    display.say(f"listening on {server.url}")
+    server.run()
+
+
+@app.command()
+def run(
+    op: Annotated[str, typer.Argument(help="cummin, cummax, cumsum, cumprod or logcumsumexp.")],
+    file: Annotated[Path, typer.Argument(help="A CSV, JSON, npy, npz or safetensors file.")],
+    dim: Annotated[int, typer.Option("--dim", "--axis", help="The dim to scan; 0 runs down a table's rows.")] = 0,
+    reverse: Annotated[bool, typer.Option("--reverse", help="Scan from the far end.")] = False,
+    dtype: Annotated[str | None, typer.Option(help="Cast to this dtype before the scan.")] = None,
+    columns: Annotated[
+        str | None, typer.Option(help="A table's columns to scan, as A,B; else the numeric ones.")
+    ] = None,
+    decimal: Annotated[str | None, typer.Option(help="A table's decimal mark, . or , where it is unclear.")] = None,
+    delimiter: Annotated[str | None, typer.Option(help="The character between a table's cells.")] = None,
+    header: Annotated[bool | None, typer.Option(help="Whether a table's first row names its columns.")] = None,
+    tensor: Annotated[str | None, typer.Option(help="The tensor to scan, in a file that holds several.")] = None,
+    device: Annotated[str | None, typer.Option(help="Where to run; TENSORD_DEVICE or cpu by default.")] = None,
+    url: Annotated[str | None, typer.Option(envvar="TENSORD_URL", help="A service; else one is embedded.")] = None,
+    out: Annotated[Path | None, typer.Option("-o", "--out", help="Write a .csv, .json, .npz or .safetensors.")] = None,
+) -> None:
+    """Run a scan on a file."""
+    found = find_op(op)
+    if out is not None:
+        outputs.check_destination(out, file)
+    with naming(str(file)):
+        x, table = inputs.read_input(file, inputs.Choices(columns, decimal, delimiter, header, tensor))
+    if table is not None:
+        display.describe_table(table.report(dim=dim, reverse=reverse))
+    arguments = {found.tensors[0]: x, "dim": dim, "reverse": reverse, "dtype": dtype}
+    service = connect(url, device=device) if url else _launcher.embedded(device=device)
+    with service, display.transfer_progress() as progress:
+        reply = service.request(op, arguments, progress=progress)
+
+    result = outputs.Result(op, reply.outputs, dim, reverse, table)
+    if out is None:
+        display.print_result(result)
+    else:
+        outputs.write_file(out, result)
+        display.say(f"wrote {out}")
+    display.summarize(result)
+
+
+def main() -> None:
+    try:
+        app()
+    except TensordError as error:
+        display.say(f"error: {error}")
+        sys.exit(2 if isinstance(error, InvalidArgumentError) else 1)

@@ -1,0 +1,111 @@
+"""Read the file that `tensord run` is given."""
+
+import json
+import mmap
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, naming, show
+from tensord.spec.tables.cells import Cells, read_cells
+from tensord.spec.tables.table import Table, make_table, split_names
+from tensord.spec.wire import json_text, npy, safetensors
+from tensord.spec.wire.json_reading import read_tensor
+
+_NOT_READ = (".xls", ".xlsx", ".ods", ".parquet", ".feather", ".gz", ".zip", ".pt", ".pth", ".pkl", ".h5")
+
+
+class Choices(NamedTuple):
+    columns: str | None = None
+    decimal: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    tensor: str | None = None
+
+
+def read_input(path: Path, choices: Choices) -> tuple[Array, Table | None]:
+    """The format follows the name's ending. Any other file, a pipe too, is taken for CSV."""
+    suffix = path.suffix.lower()
+    if suffix in _NOT_READ:
+        raise InvalidArgumentError(f"{suffix} files are not read; save it as CSV, JSON, npy, npz or safetensors")
+    try:
+        found = _read(path, suffix, choices)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
+
+    if isinstance(found, Cells):
+        if choices.tensor is not None:
+            raise InvalidArgumentError("this is a table: choose with --columns, not --tensor")
+        table = make_table(found, None if choices.columns is None else split_names(choices.columns), choices.decimal)
+        return table.data, table
+    for flag in ("columns", "decimal", "delimiter", "header"):
+        if getattr(choices, flag) is not None:
+            raise InvalidArgumentError(f"--{flag} is for a table, and this is a tensor")
+    return found, None
+
+
+def _read(path: Path, suffix: str, choices: Choices) -> Array | Cells:
+    if suffix == ".npy":
+        return npy.decode(_mapped(path))
+    if suffix == ".safetensors":
+        tensors, _ = safetensors.decode(_mapped(path))
+        return tensors[_choose(tensors, choices.tensor)]
+    if suffix == ".npz":
+        return _read_npz(path, choices.tensor)
+    if suffix == ".json":
+        return _read_json(json_text.parse(path.read_bytes()), choices.tensor)
+    return read_cells(path.read_bytes(), choices.delimiter, choices.header, max_cells=None)
+
+
+def _mapped(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        if not path.stat().st_size:
+            raise MalformedDataError("the file is empty")
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _choose(names: Collection[str], wanted: str | None) -> str:
+    if wanted is None and len(names) == 1:
+        return next(iter(names))
+    if wanted is not None and wanted in names:
+        return wanted
+    if not names:
+        raise MalformedDataError("it holds no tensor")
+    problem = "it holds several tensors" if wanted is None else f"it has no tensor {show(wanted)}"
+    raise InvalidArgumentError(f"{problem}; choose with --tensor from {', '.join(map(show, list(names)[:20]))}")
+
+
+def _read_npz(path: Path, wanted: str | None) -> Array:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+            data = archive.read(members[_choose(members, wanted)])
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise MalformedDataError(f"not a valid npz file: {error}") from None
+    return npy.decode(memoryview(data))
+
+
+def _read_json(document: Any, wanted: str | None) -> Array | Cells:
+    """A tensor, tensors by name (a reply too), or a table as a list of records."""
+    if isinstance(document, list) and document and all(isinstance(record, dict) for record in document):
+        return _records(document)
+    if not isinstance(document, dict) or "data" in document:
+        return read_tensor(document)
+    tensors = document["outputs"] if isinstance(document.get("outputs"), dict) else document
+    name = _choose(tensors, wanted)
+    with naming(show(name)):
+        return read_tensor(tensors[name])
+
+
+def _records(records: list[dict[str, Any]]) -> Cells:
+    def cell(value: Any) -> str:
+        return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+
+    names = list(dict.fromkeys(name for record in records for name in record))
+    if not names:
+        raise MalformedDataError("its records have no fields")
+    columns = [[cell(record.get(name)) for record in records] for name in names]
+    return Cells(names, columns, list(range(1, len(records) + 1)), place="record")

@@ -1,0 +1,71 @@
+"""Write the result of `tensord run` to a file."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import InvalidArgumentError, TensordError
+from tensord.spec.tables.results import Column, csv_chunks, result_columns
+from tensord.spec.tables.table import Table
+from tensord.spec.wire import json_writing, npy, safetensors
+
+SUFFIXES = (".csv", ".json", ".npz", ".safetensors")
+
+
+class Result(NamedTuple):
+    op: str
+    outputs: dict[str, Array]
+    dim: int
+    reverse: bool
+    table: Table | None
+
+    def columns(self) -> list[Column]:
+        return result_columns(self.op, self.outputs, self.dim, self.table)
+
+    def rest(self) -> dict[str, Any]:
+        """What a reply holds beside its outputs."""
+        return {} if self.table is None else {"table": self.table.report(dim=self.dim, reverse=self.reverse)}
+
+
+def check_destination(path: Path, source: Path) -> None:
+    """Before the work, so that a slip in the name costs nothing."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise InvalidArgumentError(f"{path}: the output's name must end in one of {', '.join(SUFFIXES)}")
+    if not path.parent.is_dir():
+        raise InvalidArgumentError(f"{path}: there is no folder {path.parent}")
+    if path.exists() and source.exists() and path.samefile(source):
+        raise InvalidArgumentError(f"{path}: this is the input, which the result would replace; choose another name")
+
+
+def write_file(path: Path, result: Result) -> None:
+    """The file appears whole or not at all, and a failure leaves an earlier one as it was."""
+    suffix, target = path.suffix.lower(), path.resolve()
+    partial = target.with_name(f".tensord-{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if suffix == ".npz":
+                for array in result.outputs.values():
+                    npy.check_writable(array)
+                np.savez(file, allow_pickle=False, **result.outputs)
+            else:
+                file.writelines(_chunks(suffix, result))
+        if target.exists():
+            partial.chmod(target.stat().st_mode)
+        os.replace(partial, target)
+    except OSError as error:
+        raise TensordError(f"{path}: cannot write it: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _chunks(suffix: str, result: Result) -> Iterable[bytes | memoryview]:
+    if suffix == ".csv":
+        return csv_chunks(result.columns())
+    if suffix == ".json":
+        return json_writing.reply_chunks(result.outputs, result.rest())
+    return safetensors.encode(result.outputs, result.rest()).chunks

@@ -1,0 +1,120 @@
+"""A call as bytes, and its reply from bytes. No I/O here, so the blocking and the async client share all of it."""
+
+import collections
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlencode
+
+import numpy as np
+
+from tensord._client.arrays import is_array, to_array
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import DTypeError, InvalidArgumentError, ServiceError, TensordError, from_problem, naming, show
+from tensord.spec.ops import OPS
+from tensord.spec.wire import safetensors
+from tensord.spec.wire.raw import Body
+
+
+class Request(NamedTuple):
+    target: str  # the path and the query
+    body: Body
+
+
+class Response(NamedTuple):
+    status: int
+    timing: str
+    body: memoryview
+
+
+@dataclass(frozen=True)
+class Reply:
+    """All that the service answered: arrays by output name, and each mode's report by its name."""
+
+    outputs: dict[str, Array]
+    reports: dict[str, Any]
+    _timing: str = field(repr=False)
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """The seconds that the service spent in `decode`, `queue`, `compute` and `encode`."""
+        return {name: float(ms) / 1000 for name, ms in re.findall(r"(\w+);dur=([\d.]+)", self._timing)}
+
+
+def encode_call(op: str, arguments: Mapping[str, Any], device: str, modes: Sequence[str]) -> Request:
+    known = OPS.get(op)  # a newer service may have ops that this client does not know
+    tensors, rest = {}, {}
+    with naming(op):
+        for name, value in arguments.items():
+            with naming(name):
+                if name in known.tensors if known else is_array(value):
+                    tensors[name] = to_array(value)
+                else:
+                    rest[name] = _setting(name, value)
+    return Request(
+        _target(op, device, (modes,) if isinstance(modes, str) else tuple(modes)), safetensors.encode(tensors, rest)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _target(op: str, device: str, modes: tuple[str, ...]) -> str:
+    query = urlencode([*([] if device == "cpu" else [("device", device)]), *[("mode", mode) for mode in modes]])
+    return f"/v1/ops/{quote(op, safe='')}{'?' if query else ''}{query}"
+
+
+def _setting(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if name == "dtype":
+        try:
+            return dtypes.NAMES[dtypes.native(np.dtype(value))]
+        except TypeError:
+            raise DTypeError(f"{show(value)} is not a dtype; give its name, or NumPy's") from None
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        return value.item()
+    if isinstance(value, list | tuple):
+        return [_setting(name, item) for item in value]
+    raise InvalidArgumentError(f"a {type(value).__name__} cannot be sent as this argument")
+
+
+def decode_reply(response: Response) -> Reply:
+    if response.status != 200:
+        raise _error(response)
+    try:
+        outputs, rest = safetensors.decode(response.body)
+    except TensordError as error:
+        raise ServiceError(f"the reply is not tensord's; check the URL ({error})") from None
+    return Reply(outputs, rest.get("reports", {}), response.timing)
+
+
+def _error(response: Response) -> TensordError:
+    try:
+        return from_problem(json.loads(bytes(response.body)), response.status)
+    except (ValueError, KeyError, TypeError):
+        text = str(response.body[:200], errors="replace")
+        error = ServiceError(f"the reply is HTTP {response.status}, and not tensord's; check the URL: {show(text)}")
+        error.status = response.status
+        return error
+
+
+def results(reply: Reply) -> Any:
+    """One output as itself; several as a named tuple."""
+    outputs = reply.outputs
+    return next(iter(outputs.values())) if len(outputs) == 1 else _tuple_type(tuple(outputs))(*outputs.values())
+
+
+@functools.cache
+def _tuple_type(names: tuple[str, ...]) -> Any:
+    class Outputs(collections.namedtuple("Outputs", names, rename=True)):  # type: ignore[misc]
+        def __reduce__(self) -> Any:  # so that results can cross to another process
+            return _rebuilt, (names, tuple(self))
+
+    return Outputs
+
+
+def _rebuilt(names: tuple[str, ...], values: tuple[Array, ...]) -> Any:
+    return _tuple_type(names)(*values)

@@ -1,0 +1,131 @@
+"""A service as its callers see it. httpx loads on the first connection: `import tensord` needs no web package."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from tensord._client import calls
+from tensord._client.calls import Reply
+
+DEFAULT_URL = "http://127.0.0.1:8470"
+DEFAULT_TIMEOUT = 300.0
+
+
+class _Base:
+    url: str
+    device: str
+
+    def _configure(self, url: str | None, api_key: str | None, device: str | None) -> str:
+        self.url = url or os.environ.get("TENSORD_URL") or DEFAULT_URL
+        self.device = device or os.environ.get("TENSORD_DEVICE") or "cpu"
+        return os.environ.get("TENSORD_API_KEY", "") if api_key is None else api_key
+
+
+class Service(_Base):
+    """A connection to a service, from `connect` or `embedded`. Threads may share it."""
+
+    def __init__(
+        self,
+        url: str | None,
+        *,
+        api_key: str | None,
+        device: str | None,
+        timeout: float | None,
+        _may_proxy: bool = True,
+    ) -> None:
+        from tensord._client.connections import Connection
+
+        key = self._configure(url, api_key, device)
+        self._connection = Connection(self.url, key, timeout, may_proxy=_may_proxy)
+        self._cleanup = contextlib.ExitStack()
+
+    def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
+        """Run one op in one request.
+
+        A tensor may be a NumPy array, nested lists, or a CPU array that speaks DLPack. One result comes back as a
+        writable NumPy array, and several as a named tuple of them.
+        """
+        return calls.results(self.request(op, arguments, device=device))
+
+    def request(
+        self,
+        op: str,
+        arguments: Mapping[str, Any],
+        *,
+        device: str | None = None,
+        modes: Sequence[str] = (),
+        progress: Callable[[str, int, int | None], None] | None = None,
+    ) -> Reply:
+        """Like `call`, with modes, and the whole reply.
+
+        `progress` is called with `"upload"` or `"download"`, the bytes done, and the bytes in all if that is known.
+        """
+        request = calls.encode_call(op, arguments, device or self.device, modes)
+        return calls.decode_reply(self._connection.post(request, progress))
+
+    def close(self) -> None:
+        with self._cleanup:
+            self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+
+class AsyncService(_Base):
+    """`Service` for asyncio, from `connect_async`. Tasks may share it."""
+
+    def __init__(self, url: str | None, *, api_key: str | None, device: str | None, timeout: float | None) -> None:
+        from tensord._client.connections import AsyncConnection
+
+        key = self._configure(url, api_key, device)
+        self._connection = AsyncConnection(self.url, key, timeout)
+
+    async def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
+        """See `Service.call`."""
+        return calls.results(await self.request(op, arguments, device=device))
+
+    async def request(
+        self, op: str, arguments: Mapping[str, Any], *, device: str | None = None, modes: Sequence[str] = ()
+    ) -> Reply:
+        """See `Service.request`."""
+        request = calls.encode_call(op, arguments, device or self.device, modes)
+        return calls.decode_reply(await self._connection.post(request))
+
+    async def aclose(self) -> None:
+        await self._connection.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *raised: object) -> None:
+        await self.aclose()
+
+
+def connect(
+    url: str | None = None,
+    *,
+    api_key: str | None = None,
+    device: str | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> Service:
+    """Connect to a service. Nothing is sent until the first call.
+
+    `url`, `api_key` and `device` default to `TENSORD_URL`, `TENSORD_API_KEY` and `TENSORD_DEVICE`, and then to
+    `http://127.0.0.1:8470`, no key and `cpu`. `timeout` is the longest silence, in seconds, that a call waits out.
+    """
+    return Service(url, api_key=api_key, device=device, timeout=timeout)
+
+
+def connect_async(
+    url: str | None = None,
+    *,
+    api_key: str | None = None,
+    device: str | None = None,
+    timeout: float | None = DEFAULT_TIMEOUT,
+) -> AsyncService:
+    """Like `connect`, for `async with` and `await service.call(...)`."""
+    return AsyncService(url, api_key=api_key, device=device, timeout=timeout)

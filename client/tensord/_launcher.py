@@ -1,0 +1,41 @@
+"""The one place where the client reaches the service's package."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensord._client.service import Service
+from tensord.spec.errors import StartupError
+
+if TYPE_CHECKING:
+    from tensord_service.server import Server
+
+
+def new_server(options: Mapping[str, Any], *, embedded: bool = False) -> "Server":
+    try:
+        from tensord_service.server import Server
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            f"a service needs the package {error.name}; in tensord's checkout run: pip install '.[service]' "
+            "(or name the URL of a service that runs elsewhere)"
+        ) from None
+    return Server(options, embedded=embedded)
+
+
+def embedded(*, data_dir: str | os.PathLike[str] | None = None, device: str | None = None) -> Service:
+    """Start a service inside this process, on a free loopback port, and connect to it.
+
+    Closing the connection stops it. Its data goes in a temporary directory unless `data_dir` is given.
+    It needs the `service` extra.
+    """
+    with contextlib.ExitStack() as cleanup:
+        if data_dir is None:
+            data_dir = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tensord-"))
+        server = new_server({"host": "127.0.0.1", "port": 0, "data_dir": data_dir}, embedded=True)
+        server.start()
+        cleanup.callback(server.stop)
+        service = Service(server.url, api_key="", device=device, timeout=None, _may_proxy=False)
+        service._cleanup.push(cleanup.pop_all())
+        return service
