@@ -10,6 +10,7 @@ import uvicorn
 
 from tensord.spec.errors import StartupError, show
 from tensord_service.api.app import create_app
+from tensord_service.api.connection import Connection
 from tensord_service.settings import Settings
 
 
@@ -27,6 +28,7 @@ class Server:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
             create_app(settings, warm_up=not embedded),
+            http=Connection,
             ws="none",
             lifespan="on",
             log_config=None,  # an embedded service leaves its host's logging alone

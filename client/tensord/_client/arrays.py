@@ -56,7 +56,7 @@ def _from_dlpack(value: Any) -> Array:
             return np.from_dlpack(value)
         except (BufferError, RuntimeError):
             return np.from_dlpack(_Bfloat16Bits(value)).view(dtypes.bfloat16)
-    except (BufferError, RuntimeError, TypeError) as error:
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgumentError(f"cannot read this {type(value).__name__} through DLPack: {error}") from None
 
 

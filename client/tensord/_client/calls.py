@@ -51,7 +51,7 @@ def encode_call(op: str, arguments: Mapping[str, Any], device: str, modes: Seque
     with naming(op):
         for name, value in arguments.items():
             with naming(name):
-                if name in known.tensors if known else is_array(value):
+                if (name in known.tensors) if known else is_array(value):
                     tensors[name] = to_array(value)
                 else:
                     rest[name] = _setting(name, value)

@@ -1,13 +1,15 @@
 """Send a request through httpx, and read the reply into one buffer."""
 
+import contextlib
 import functools
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypeAlias
 
 import httpx
 
 from tensord._client.calls import Request, Response
+from tensord._client.sockets import finish
 from tensord._client.transport import DirectStream, DirectTransport
 from tensord.spec import wire
 from tensord.spec.buffers import BufferPool
@@ -45,10 +47,10 @@ class _Download:
 
     def __init__(self, response: httpx.Response, pool: BufferPool, progress: Progress | None = None) -> None:
         self._response, self._progress = response, progress
-        headers = dict(response.headers.items())
-        self._timing = headers.get("server-timing", "")
-        is_sized = "content-length" in headers and not headers.keys() & {"content-encoding", "transfer-encoding"}
-        self.size = int(headers["content-length"]) if is_sized else None
+        headers = {name.lower(): value for name, value in response.headers.raw}
+        self._timing = headers.get(b"server-timing", b"").decode("latin-1")
+        is_sized = b"content-length" in headers and not headers.keys() & {b"content-encoding", b"transfer-encoding"}
+        self.size = int(headers[b"content-length"]) if is_sized else None
         self._buffer = bytearray() if self.size is None else pool.take(self.size).data
         self._filled = 0
 
@@ -56,21 +58,28 @@ class _Download:
         self._buffer[self._filled : self._filled + len(chunk)] = chunk
         self._advance(len(chunk))
 
-    def read_from(self, stream: DirectStream) -> None:
-        while self._filled < len(self._buffer):
-            self._advance(stream.read_into(memoryview(self._buffer)[self._filled : self._filled + _PIECE]))
+    async def read_directly(self) -> bool:
+        """Have the socket fill the buffer, if this reply allows it."""
+        stream = self._response.stream
+        if self.size is None or not isinstance(stream, DirectStream):
+            return False
+        while self._filled < self.size:
+            self._advance(await stream.read_into(memoryview(self._buffer)[self._filled : self._filled + _PIECE]))
+        return True
 
     def _advance(self, count: int) -> None:
         self._filled += count
         if self._progress:
             self._progress("download", self._filled, self.size)
 
-    def finish(self) -> Response:
+    def result(self) -> Response:
         return Response(self._response.status_code, self._timing, memoryview(self._buffer)[: self._filled])
 
 
 class _Endpoint:
-    def __init__(self, url: str, api_key: str, timeout: float | None) -> None:
+    """Plain HTTP takes the direct transport. TLS, proxies and passwords in the URL take httpx's own."""
+
+    def __init__(self, url: str, api_key: str, timeout: float | None, *, may_proxy: bool) -> None:
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
             if base.scheme not in ("http", "https") or not base.host or base.query or (base.port or 0) > 65535:
@@ -82,6 +91,7 @@ class _Endpoint:
         if timeout is not None and not timeout > 0:
             raise InvalidArgumentError(f"timeout is {timeout}; use a positive number of seconds, or None")
         self._base, self._pool, self._closed = base, BufferPool(POOL_BYTES), False
+        self._url = functools.lru_cache(maxsize=256)(functools.partial(_join, base))
         self._timeout = httpx.Timeout(timeout, connect=min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS), pool=None)
         self._extensions = {"timeout": self._timeout.as_dict()}
         media = wire.SAFETENSORS.encode()
@@ -89,11 +99,25 @@ class _Endpoint:
         if api_key:
             self._headers.append((b"authorization", f"Bearer {api_key.strip()}".encode()))
 
-    def _build(self, request: Request, stream: _Upload) -> httpx.Request:
+        has_proxy = may_proxy and urllib.request.getproxies().keys() & {"http", "all"}
+        is_plain = (
+            base.scheme == "http" and not base.userinfo and (not has_proxy or urllib.request.proxy_bypass(base.host))
+        )
+        # With no cookies, redirects or hooks to handle, an httpx client around it would only add its cost.
+        self._direct = DirectTransport(base.host, base.port or 80, self._timeout) if is_plain else None
+
+    def _retire(self) -> None:
+        self._closed = True
+        self._pool.close()
+
+    def _build(self, request: Request, progress: Progress | None = None) -> httpx.Request:
         if self._closed:
             raise ConnectionFailedError("this connection is closed")
         headers = [*self._headers, (b"content-length", b"%d" % request.body.size)]
-        url = _join(self._base, request.target)
+        url, stream = (
+            self._url(request.target),
+            _Upload(request.body, _PIECE if self._direct else _STOCK_PIECE, progress),
+        )
         return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
 
     def _failure(self, error: httpx.RequestError) -> ConnectionFailedError:
@@ -107,68 +131,55 @@ class _Endpoint:
         return ConnectionFailedError(f"the connection to {place} broke: {error}")
 
 
-@functools.lru_cache(maxsize=256)
 def _join(base: httpx.URL, target: str) -> httpx.URL:
     return base.copy_with(raw_path=base.raw_path.rstrip(b"/") + target.encode())
 
 
 class Connection(_Endpoint):
-    """Plain HTTP takes the direct transport. TLS, proxies and passwords in the URL take httpx's own."""
-
     def __init__(self, url: str, api_key: str, timeout: float | None, *, may_proxy: bool) -> None:
-        super().__init__(url, api_key, timeout)
-        base = self._base
-        has_proxy = may_proxy and urllib.request.getproxies().keys() & {"http", "all"}
-        self._sender: DirectTransport | httpx.Client
-        self._send: Callable[[httpx.Request], httpx.Response]
-        if base.scheme == "https" or base.userinfo or (has_proxy and not urllib.request.proxy_bypass(base.host)):
-            self._sender = httpx.Client()
-            self._send, self._piece = functools.partial(self._sender.send, stream=True), _STOCK_PIECE
-        else:  # with no cookies, redirects or hooks to handle, httpx.Client would only add its cost
-            self._sender = DirectTransport(base.host, base.port or 80)
-            self._send, self._piece = self._sender.handle_request, _PIECE
+        super().__init__(url, api_key, timeout, may_proxy=may_proxy)
+        self._sender = sender = self._direct or httpx.Client()
+        self._send: Callable[[httpx.Request], httpx.Response] = (
+            functools.partial(sender.send, stream=True) if isinstance(sender, httpx.Client) else sender.handle_request
+        )
 
     def post(self, request: Request, progress: Progress | None) -> Response:
         try:
-            response = self._send(self._build(request, _Upload(request.body, self._piece, progress)))
-            try:
+            with contextlib.closing(self._send(self._build(request, progress))) as response:
                 download = _Download(response, self._pool, progress)
-                if isinstance(response.stream, DirectStream) and download.size is not None:
-                    download.read_from(response.stream)
-                else:
+                if not finish(download.read_directly()):
                     for chunk in response.iter_bytes():
                         download.add(chunk)
-                return download.finish()
-            finally:
-                response.close()
+                return download.result()
         except httpx.RequestError as error:
             raise self._failure(error) from error
 
     def close(self) -> None:
-        self._closed = True
+        self._retire()
         self._sender.close()
-        self._pool.close()
 
 
 class AsyncConnection(_Endpoint):
     def __init__(self, url: str, api_key: str, timeout: float | None) -> None:
-        super().__init__(url, api_key, timeout)
-        self._client = httpx.AsyncClient()
+        super().__init__(url, api_key, timeout, may_proxy=True)
+        self._sender = sender = self._direct or httpx.AsyncClient()
+        self._send: Callable[[httpx.Request], Awaitable[httpx.Response]] = (
+            functools.partial(sender.send, stream=True)
+            if isinstance(sender, httpx.AsyncClient)
+            else sender.handle_async_request
+        )
 
     async def post(self, request: Request) -> Response:
         try:
-            response = await self._client.send(self._build(request, _Upload(request.body, _STOCK_PIECE)), stream=True)
-            try:
+            async with contextlib.aclosing(await self._send(self._build(request))) as response:
                 download = _Download(response, self._pool)
-                async for chunk in response.aiter_bytes():
-                    download.add(chunk)
-                return download.finish()
-            finally:
-                await response.aclose()
+                if not await download.read_directly():
+                    async for chunk in response.aiter_bytes():
+                        download.add(chunk)
+                return download.result()
         except httpx.RequestError as error:
             raise self._failure(error) from error
 
     async def aclose(self) -> None:
-        self._closed = True
-        await self._client.aclose()
-        self._pool.close()
+        self._retire()
+        await self._sender.aclose()

@@ -5,15 +5,15 @@ httptools (llhttp) reads the status line, the headers and chunked bodies.
 
 import contextlib
 import os
-import select
-import socket
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import NamedTuple
 
 import httptools
 import httpx
+
+from tensord._client.sockets import AsyncioSocket, BlockingSocket, finish
 
 _READ_BYTES = 64 << 10
 _MAX_HEAD_BYTES = 256 << 10
@@ -21,31 +21,24 @@ _IDLE_SECONDS = 60.0  # under the service's 75, so that it does not close a conn
 
 
 class _Idle(NamedTuple):
-    socket: socket.socket
+    socket: BlockingSocket
     since: float
     process: int
 
 
-class DirectTransport(httpx.BaseTransport):
-    """For one host. A request must bring its own Content-Length. Threads may share the transport."""
+class DirectTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
+    """For one host, and either threads or tasks. A request must bring its own Content-Length."""
 
-    def __init__(self, host: str, port: int) -> None:
-        self._address = (host, port)
+    def __init__(self, host: str, port: int, timeout: httpx.Timeout) -> None:
+        self._address, self._timeout = (host, port), timeout
         self._idle: deque[_Idle] = deque()
         self._closed = False
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        timeouts = request.extensions["timeout"]
-        connection = self._reuse() or self._connect(timeouts["connect"])
-        try:
-            connection.settimeout(timeouts["read"])
-            sent_all = _send(connection, request)
-            stream = DirectStream(connection, self._keep if sent_all else socket.socket.close)
-            stream.read_head()
-        except BaseException:
-            connection.close()
-            raise
-        return httpx.Response(stream.status, headers=stream.headers, stream=stream)
+        return finish(self._exchange(request, BlockingSocket))
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await self._exchange(request, AsyncioSocket)
 
     def close(self) -> None:
         self._closed = True
@@ -53,15 +46,24 @@ class DirectTransport(httpx.BaseTransport):
             while True:
                 self._idle.pop().socket.close()
 
-    def _connect(self, timeout: float | None) -> socket.socket:
-        try:
-            connection = socket.create_connection(self._address, timeout)
-        except (OSError, UnicodeError) as error:
-            raise httpx.ConnectError(str(error)) from error
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return connection
+    async def aclose(self) -> None:
+        self.close()
 
-    def _reuse(self) -> socket.socket | None:
+    async def _exchange(self, request: httpx.Request, kind: type[BlockingSocket]) -> httpx.Response:
+        try:
+            connection = self._reuse() or await kind.connect(self._address, self._timeout.connect, self._timeout.read)
+        except (OSError, UnicodeError) as error:
+            raise httpx.ConnectError(str(error) or "timed out") from error
+        try:
+            sent_all = await _send(connection, request)
+            stream = DirectStream(connection, self._keep if sent_all else BlockingSocket.close)
+            await stream.read_head()
+        except BaseException:
+            connection.close()
+            raise
+        return httpx.Response(stream.status, headers=stream.headers, stream=stream)
+
+    def _reuse(self) -> BlockingSocket | None:
         while True:
             try:
                 idle = self._idle.pop()
@@ -69,25 +71,17 @@ class DirectTransport(httpx.BaseTransport):
                 return None
             # After a fork the parent still uses it. If it can be read while idle, the other end has closed it.
             is_ours = idle.process == os.getpid() and time.monotonic() - idle.since < _IDLE_SECONDS
-            if is_ours and not _is_readable(idle.socket):
+            if is_ours and not idle.socket.is_readable():
                 return idle.socket
             idle.socket.close()
 
-    def _keep(self, connection: socket.socket) -> None:
+    def _keep(self, connection: BlockingSocket) -> None:
         self._idle.append(_Idle(connection, time.monotonic(), os.getpid()))
         if self._closed:
             self.close()
 
 
-def _is_readable(connection: socket.socket) -> bool:
-    if not hasattr(select, "poll"):  # Windows; elsewhere, select fails on a high descriptor
-        return bool(select.select([connection], [], [], 0)[0])
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(0))
-
-
-def _send(connection: socket.socket, request: httpx.Request) -> bool:
+async def _send(connection: BlockingSocket, request: httpx.Request) -> bool:
     """Whether all was sent. A service that refuses a body answers before its end, and then the rest is not sent."""
     assert isinstance(request.stream, httpx.SyncByteStream)
     pending = bytearray(b"%b %b HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path))
@@ -100,13 +94,13 @@ def _send(connection: socket.socket, request: httpx.Request) -> bool:
                 pending += piece
                 continue
             if pending:
-                _send_all(connection, pending)
+                await connection.send_all(pending)
                 pending = bytearray()
-            if _is_readable(connection):
+            if connection.is_readable():
                 return False
-            _send_all(connection, piece)
+            await connection.send_all(piece)
         if pending:
-            _send_all(connection, pending)
+            await connection.send_all(pending)
     except TimeoutError as error:
         raise httpx.WriteTimeout(str(error)) from error
     except ConnectionError:
@@ -116,17 +110,10 @@ def _send(connection: socket.socket, request: httpx.Request) -> bool:
     return True
 
 
-def _send_all(connection: socket.socket, data: bytes | bytearray) -> None:
-    """`sendall` would count the timeout over the whole piece, and fail a slow link that is making progress."""
-    view = memoryview(data)
-    while view:
-        view = view[connection.send(view) :]
-
-
-class DirectStream(httpx.SyncByteStream):
+class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
     """A reply. Iterate over its body, or, if it has a Content-Length, take exactly that much with `read_into`."""
 
-    def __init__(self, connection: socket.socket, keep: Callable[[socket.socket], None]) -> None:
+    def __init__(self, connection: BlockingSocket, keep: Callable[[BlockingSocket], None]) -> None:
         self._connection, self._keep = connection, keep
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._parsed: deque[bytes] = deque()
@@ -156,22 +143,24 @@ class DirectStream(httpx.SyncByteStream):
     def on_message_complete(self) -> None:
         self._is_complete = self.status > 0
 
-    def read_head(self) -> None:
+    async def read_head(self) -> None:
         received = 0
         while not self.status:
-            if not (count := self._feed()):
+            if not (count := await self._feed()):
                 raise httpx.RemoteProtocolError("it was closed without a reply")
             if not self.status and (received := received + count) > _MAX_HEAD_BYTES:
                 raise httpx.RemoteProtocolError("the reply's headers do not end")
 
-    def read_into(self, buffer: memoryview) -> int:
+    async def read_into(self, buffer: memoryview) -> int:
         if self._parsed:
             chunk = self._parsed.popleft()
             buffer[: len(chunk)] = chunk
             return len(chunk)
         assert self._left is not None
-        with _as_read_errors():
-            count = self._connection.recv_into(buffer)
+        try:
+            count = await self._connection.receive_into(buffer)
+        except OSError as error:
+            raise _read_error(error) from error
         if not count:
             raise httpx.RemoteProtocolError(f"it was closed {self._left} bytes before the reply's end")
         self._left -= count
@@ -179,35 +168,39 @@ class DirectStream(httpx.SyncByteStream):
         return count
 
     def __iter__(self) -> Iterator[bytes]:
-        while True:
-            while self._parsed:
-                yield self._parsed.popleft()
-            if self._is_complete:
-                return
-            if not self._feed():
+        while chunk := finish(self._next_chunk()):
+            yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        while chunk := await self._next_chunk():
+            yield chunk
+
+    async def _next_chunk(self) -> bytes:
+        while not (self._parsed or self._is_complete):
+            if not await self._feed():
                 if self._is_chunked or self._left is not None:
                     raise httpx.RemoteProtocolError("it was closed before the reply's end")
-                return
+                break
+        return self._parsed.popleft() if self._parsed else b""
+
+    async def aclose(self) -> None:
+        self.close()
 
     def close(self) -> None:
         self._parser = None  # it refers back to us
-        (self._keep if self._is_complete and self._is_reusable else socket.socket.close)(self._connection)
+        (self._keep if self._is_complete and self._is_reusable else BlockingSocket.close)(self._connection)
 
-    def _feed(self) -> int:
+    async def _feed(self) -> int:
         assert self._parser is not None
-        with _as_read_errors():
-            data = self._connection.recv(_READ_BYTES)
+        try:
+            data = await self._connection.receive(_READ_BYTES)
             self._parser.feed_data(data)
+        except OSError as error:
+            raise _read_error(error) from error
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            raise httpx.RemoteProtocolError(f"the reply is not HTTP ({error})") from error
         return len(data)
 
 
-@contextlib.contextmanager
-def _as_read_errors() -> Iterator[None]:
-    try:
-        yield
-    except TimeoutError as error:
-        raise httpx.ReadTimeout(str(error)) from error
-    except OSError as error:
-        raise httpx.ReadError(str(error)) from error
-    except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-        raise httpx.RemoteProtocolError(f"the reply is not HTTP ({error})") from error
+def _read_error(error: OSError) -> httpx.TransportError:
+    return (httpx.ReadTimeout if isinstance(error, TimeoutError) else httpx.ReadError)(str(error))

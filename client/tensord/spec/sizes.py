@@ -27,8 +27,8 @@ def size_where(condition: Truth, a: Size, b: Size) -> Size:
 
 
 def extent(shape: Shape) -> Size:
-    """The number of elements, with each size of 0 counted as 1."""
-    return math.prod([size_max(size, 1) for size in shape])
+    """The number of elements of a concrete shape, with each size of 0 counted as 1."""
+    return math.prod(filter(None, shape))
 
 
 def wrap_dim(dim: int, shape: Shape) -> int:

@@ -62,6 +62,8 @@ def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
         version=version("tensord"),
         lifespan=lifespan,
         redoc_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # FastAPI would look for it on each request
     )
     # First, since the router tries each route in turn.
     app.router.routes.insert(0, Route("/v1/ops/{op}", OpRoute(settings, pool, runner, workers), methods=["POST"]))

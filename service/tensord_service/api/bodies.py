@@ -9,58 +9,59 @@ from starlette.types import Receive, Scope, Send
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import TooLargeError
 from tensord.spec.wire.raw import Body
-
-# An ASGI extension of our own server: an async function that fills a buffer with the whole body.
-RECEIVE_INTO = "tensord.receive_into"
+from tensord_service.api.connection import SHORT_CUTS, ShortCuts
 
 _SMALL = 64 << 10
 
 
-async def receive_body(scope: Scope, receive: Receive, length: int | None, limit: int, pool: BufferPool) -> memoryview:
-    """The body in one aligned buffer. `length` is None for a chunked one."""
-    if length is not None and length > limit:
-        raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}")
-    if length is None:
-        return await _receive_chunked(receive, limit)
-    buffer = pool.take(length).data
-    receive_into = scope.get("extensions", {}).get(RECEIVE_INTO)
-    if receive_into is not None:
-        await receive_into(buffer)
-    elif await _fill(buffer, receive) != length:
-        raise ClientDisconnect  # the rest of the buffer is an earlier request's
-    return buffer
+class Exchange:
+    """One request's body, and its reply."""
 
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._short_cuts: ShortCuts | None = scope.get("extensions", {}).pop(SHORT_CUTS, None)
+        self.headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
 
-async def _receive_chunked(receive: Receive, limit: int) -> memoryview:
-    # Reserve address space for the largest body allowed. Only the pages that are written take memory.
-    buffer = memoryview(mmap.mmap(-1, max(limit, 1)))[:limit]
-    return buffer[: await _fill(buffer, receive)]
+    async def receive(self, limit: int, pool: BufferPool) -> memoryview:
+        """The body, in one aligned buffer."""
+        if b"transfer-encoding" in self.headers:
+            # Reserve address space for the largest body allowed. Only the pages that are written take memory.
+            buffer = memoryview(mmap.mmap(-1, max(limit, 1)))[:limit]
+            return buffer[: await self._fill(buffer)]
+        length = int(self.headers.get(b"content-length", 0))
+        if length > limit:
+            raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}")
+        buffer = pool.take(length).data
+        if self._short_cuts:
+            await self._short_cuts.receive_into(buffer)
+        elif await self._fill(buffer) != length:
+            raise ClientDisconnect  # the rest of the buffer is an earlier request's
+        return buffer
 
+    async def _fill(self, buffer: memoryview) -> int:
+        filled, more = 0, True
+        while more:
+            message = await self._receive()
+            if message["type"] != "http.request":
+                raise ClientDisconnect
+            chunk, more = message.get("body", b""), message.get("more_body", False)
+            if filled + len(chunk) > len(buffer):
+                raise TooLargeError(f"the body is longer than the limit of {len(buffer)} bytes")
+            buffer[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+        return filled
 
-async def _fill(buffer: memoryview, receive: Receive) -> int:
-    filled, more = 0, True
-    while more:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise ClientDisconnect
-        chunk, more = message.get("body", b""), message.get("more_body", False)
-        if filled + len(chunk) > len(buffer):
-            raise TooLargeError(f"the body is longer than the limit of {len(buffer)} bytes")
-        buffer[filled : filled + len(chunk)] = chunk
-        filled += len(chunk)
-    return filled
+    async def reply(self, body: Body, headers: Iterable[tuple[bytes, bytes]]) -> None:
+        *chunks, last = body.chunks
+        if self._short_cuts and body.size <= _SMALL:
+            self._short_cuts.join_head_and_body()
+        headers = [(b"content-length", b"%d" % body.size), *headers]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        for chunk in chunks:
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await self._send({"type": "http.response.body", "body": last})
 
 
 def ready_to_send(body: Body) -> Body:
-    """Do a body's copying now, on the worker. A small one goes out in one write."""
+    """Do a body's copying now, on the worker. A small one becomes one chunk."""
     return Body(body.size, [b"".join(body.chunks)] if body.size <= _SMALL else list(body.chunks))
-
-
-async def send_body(send: Send, body: Body, headers: Iterable[tuple[bytes, bytes]]) -> None:
-    await send(
-        {"type": "http.response.start", "status": 200, "headers": [(b"content-length", b"%d" % body.size), *headers]}
-    )
-    *chunks, last = body.chunks
-    for chunk in chunks:
-        await send({"type": "http.response.body", "body": chunk, "more_body": True})
-    await send({"type": "http.response.body", "body": last})

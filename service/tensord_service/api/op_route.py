@@ -30,16 +30,16 @@ class OpRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         op = find_op(scope["path_params"]["op"])
-        headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        exchange = bodies.Exchange(scope, receive, send)
+        headers = exchange.headers
         with naming(op.name):
             given = media.body_format(headers.get(b"content-type", ""), headers.get(b"content-encoding", ""))
             wanted = media.reply_format(headers.get(b"accept", ""))
-            length = None if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
-            body = await bodies.receive_body(scope, receive, length, self._limits[given], self._pool)
+            body = await exchange.receive(self._limits[given], self._pool)
             work = partial(self._work, op, scope["query_string"], given, body, wanted, perf_counter())
             reply, reply_headers = await self._workers.run(work, may_be_tiny=len(body) <= _INLINE_BYTES[given])
         del body, work  # the input's buffer can serve another request while this reply goes out
-        await bodies.send_body(send, reply, reply_headers)
+        await exchange.reply(reply, reply_headers)
 
     def _work(
         self, op: Op, query: bytes, given: str, body: memoryview, wanted: str, received: float

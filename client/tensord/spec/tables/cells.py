@@ -82,11 +82,15 @@ def _check_count(count: int, limit: int) -> None:
 
 def _rows(text: str, delimiter: str | None, *, strict: bool = True) -> Iterator[_Row]:
     """The rows that hold anything."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter or "\0", skipinitialspace=True)
+    last_line = ""
+    lines = ((last_line := line) for line in io.StringIO(text, newline=""))
+    reader = csv.reader(lines, delimiter=delimiter or "\0", skipinitialspace=True)
     line, gap = 1, False
     try:
         for raw in reader:
-            if any(cells := [cell.strip() for cell in raw]):
+            cells = [cell.strip() for cell in raw]
+            # In a table of one column, an empty cell is written as two quotes, to tell it from an empty row.
+            if any(cells) or (delimiter is None and last_line.strip() == '""'):
                 # An unclosed quote swallows the rest of the file into one cell, final line break and all.
                 if strict and reader.line_num > line and raw[-1][-1:] in ("\n", "\r") and text.endswith(raw[-1]):
                     raise csv.Error("a quote is opened and never closed")
@@ -175,7 +179,7 @@ def _fill(table: Cells, rows: Iterator[_Row], max_cells: int | None) -> None:
     flat: list[str] = []
     for row in rows:
         cells = row.cells
-        if row.follows_gap or footer or cells[0].startswith("#"):
+        if row.follows_gap or footer or len(cells) == 1 < width or cells[0].startswith("#"):
             is_note = (
                 width > 1 and not any(cells[1:]) and not numbers.is_number(cells[0]) and not dates.is_date(cells[0])
             )
@@ -189,6 +193,8 @@ def _fill(table: Cells, rows: Iterator[_Row], max_cells: int | None) -> None:
                 raise MalformedDataError(
                     f"line {footer.line}, {show(footer.cells[0])}, interrupts the table; remove it"
                 )
+        if width == 1 and row.follows_gap and flat:
+            table.notes.append(f"skipped the empty row above line {row.line}")
         if len(cells) != width:
             if any(cells[width:]):
                 raise MalformedDataError(

@@ -12,7 +12,7 @@ _LOOKS_LIKE = re.compile(
     rf"\d{{1,4}}([-/.])\d{{1,2}}\1\d{{1,4}}|^\d{{4}}[-/]\d\d?$|^\d\d?/\d{{4}}$|^\d\d?:\d\d|{_MONTH}\W+\d|\d\W+{_MONTH}",
     re.IGNORECASE,
 )
-_COMPACT = re.compile(r"(?:1[89]|2[01])\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])")
+_NUMBERED = re.compile(r"(?:1[89]|2[01])\d\d(?:0[1-9]|1[0-2])(?:0[1-9]|[12]\d|3[01])|[2-5]\d{4}")
 _NAME = re.compile(r"(?:^|[\W_])(?:date|datetime|timestamp|datum|fecha)$", re.IGNORECASE)
 _SAMPLE = 100
 
@@ -46,7 +46,7 @@ def are_numbered_dates(name: str, cells: Sequence[str]) -> bool:
     """Whether a column of numbers is dates, such as 20131207 or a spreadsheet's day counts. Its name must say so."""
     if _NAME.search(name):
         return True
-    return name.lower() in ("day", "time", "period") and all(map(_COMPACT.fullmatch, _spread(cells)))
+    return name.lower() in ("day", "month", "period") and all(map(_NUMBERED.fullmatch, _spread(cells)))
 
 
 def run_newest_first(cells: Sequence[str]) -> bool:

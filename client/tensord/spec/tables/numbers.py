@@ -15,6 +15,7 @@ _DRESSED = re.compile(
     rf"(?P<digits>[0-9.,](?:[0-9.,'\s]*[0-9.,])?)(?P<exponent>[eE][+-]?[0-9]+)?(?P<trailing>-?)\s?(?P<after>{_UNIT})?"
 )
 _SPELLINGS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
+_SPELLINGS |= {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
 
 
 def _digits(mark: str, other: str) -> re.Pattern[str]:

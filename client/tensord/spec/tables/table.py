@@ -16,6 +16,7 @@ from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.numbers import Mark, Number
 
 _CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero is part of it
+_WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s?[^0-9.,\s]{1,6}")
 _SUMMARY = re.compile(r"(?:grand |sub)?totals?:?|sum:?|summe:?|gesamt:?|average:?", re.IGNORECASE)
 _SAY_MARK = "say which with --decimal . or --decimal , (decimal=. or decimal=, over HTTP)"
 
@@ -72,6 +73,8 @@ class _Column:
             return None
         if dates.are_dates(self.cells):
             return "dates"
+        if all(map(_WITH_UNIT.fullmatch, self.cells)):
+            return f"numbers with a unit, such as {show(self.cells[0])}; move the unit to the header to scan them"
         return f"text, though {count} of {present} cells are numbers" if count else "text"
 
     def texts(self, asked: Mark | None, shown: set[Mark]) -> list[str]:

@@ -9,7 +9,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import MalformedDataError, NotAcceptableError
 from tensord.spec.sizes import checked_shape
-from tensord.spec.wire.raw import Body, array_chunks, array_over
+from tensord.spec.wire.raw import Body, array_chunks, array_over, check_size
 
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 
@@ -25,7 +25,9 @@ def decode(body: memoryview) -> Array:
     except Exception as error:  # the header is a Python literal, and its parser fails in many ways
         raise MalformedDataError(f"not a valid npy file: {str(error)[:120]}") from None
     dtypes.native(dtype)
-    return array_over(body[head.tell() :], dtype, checked_shape(shape), "F" if fortran_order else "C")
+    data = body[head.tell() :]
+    check_size(len(data), dtype, checked_shape(shape))
+    return array_over(data, dtype, shape, "F" if fortran_order else "C")
 
 
 def check_writable(array: Array) -> None:

@@ -38,11 +38,14 @@ def array_chunks(array: Array) -> Iterator[memoryview]:
         yield np.array(array[box.slices], dtype, order="C").reshape(-1).view(np.uint8).data
 
 
+def check_size(size: int, dtype: DType, shape: Shape) -> None:
+    needed = math.prod(shape) * dtype.itemsize
+    if needed != size:
+        raise MalformedDataError(f"{dtype.name} of shape {shape} needs {needed} bytes, but there are {size}")
+
+
 def array_over(data: memoryview, dtype: DType, shape: Shape, order: Literal["C", "F"] = "C") -> Array:
     """An array that shares `data`, unless those bytes are misaligned, big-endian, or bools other than 0 and 1."""
-    needed = math.prod(shape) * dtype.itemsize
-    if needed != len(data):
-        raise MalformedDataError(f"{dtype.name} of shape {shape} needs {needed} bytes, but there are {len(data)}")
     array = np.frombuffer(data, dtype)
     if not (array.flags.aligned and dtype.isnative):
         array = array.astype(dtypes.native(dtype))

@@ -1,19 +1,22 @@
 """The safetensors format, over a memoryview. The library's own loader copies, and lacks bfloat16 for NumPy."""
 
+import functools
 import itertools
 import json
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensord.spec import dtypes
 from tensord.spec.buffers import ALIGNMENT
-from tensord.spec.dtypes import Array
+from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, MalformedDataError, TooLargeError, naming, show
-from tensord.spec.sizes import checked_shape
+from tensord.spec.sizes import Shape, checked_shape
 from tensord.spec.wire import json_text
-from tensord.spec.wire.raw import Body, array_chunks, array_over
+from tensord.spec.wire.raw import Body, array_chunks, array_over, check_size
 
 MAX_HEADER_BYTES = 16 << 20
+_SHORT_HEADER_BYTES = 1 << 10
 
 _DTYPES = {
     "BOOL": dtypes.bool_,
@@ -26,28 +29,42 @@ _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
+class _Entry(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Shape
+    span: slice
+
+
 def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any]) -> Body:
     """`rest` goes under the metadata key `tensord`, as JSON."""
-    header: dict[str, Any] = dict.fromkeys(tensors)
-    widest_first = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # so that each one is aligned
+    types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
+    text = _compact(rest) if rest else "{}"
+    is_short = len(text) + 100 * len(types) <= _SHORT_HEADER_BYTES
+    head, order, size = (_write_short_header if is_short else _write_header)(types, text)
+    first: list[bytes | memoryview] = [head]
+    return Body(size, itertools.chain(first, *[array_chunks(tensors[name]) for name in order]))
+
+
+def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tuple[bytes, list[str], int]:
+    """The header, the order in which the tensors follow it, and the size of it all."""
+    header: dict[str, Any] = {name: None for name, _, _ in types}
+    widest_first = sorted(types, key=lambda tensor: -tensor[1].itemsize)  # so that each one is aligned
     paired, end = [], 0
-    for name in widest_first:
-        array = tensors[name]
-        dtype, shape = dtypes.native(array.dtype), array.shape
+    for name, given, shape in widest_first:
+        dtype, size = dtypes.native(given), math.prod(shape) * given.itemsize
         if dtype == dtypes.complex128:
             dtype, shape = dtypes.float64, (*shape, 2)
             paired.append(name)
-        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (end, end + array.nbytes)}
-        end += array.nbytes
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (end, end + size)}
+        end += size
     if paired:
-        rest = {**rest, "complex128": paired}
-    if rest:
-        header["__metadata__"] = {"tensord": _compact(rest)}
+        rest = _compact({**json.loads(rest), "complex128": paired})
+    if rest != "{}":
+        header["__metadata__"] = {"tensord": rest}
     text = _compact(header).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
-    head: list[bytes | memoryview] = [len(text).to_bytes(8, "little") + text]
-    chunks = itertools.chain(head, *[array_chunks(tensors[name]) for name in widest_first])
-    return Body(8 + len(text) + end, chunks)
+    return len(text).to_bytes(8, "little") + text, [name for name, _, _ in widest_first], 8 + len(text) + end
 
 
 def decode(body: memoryview) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -57,29 +74,39 @@ def decode(body: memoryview) -> tuple[dict[str, Array], dict[str, Any]]:
         raise MalformedDataError(f"not safetensors: it claims a header of {length} bytes, but has {len(body)} in all")
     if length > MAX_HEADER_BYTES:
         raise TooLargeError(f"the safetensors header has {length} bytes; the limit is {MAX_HEADER_BYTES}")
+    data = body[8 + length :]
+    read = _read_short_header if length <= _SHORT_HEADER_BYTES else _read_header
+    entries, text = read(bytes(body[8 : 8 + length]), len(data))
+    rest = json_text.parse_object(text) if text else {}
+    rest.pop("complex128", None)
+    return {name: array_over(data[span], dtype, shape) for name, dtype, shape, span in entries}, rest
+
+
+def _read_header(text: bytes, data_size: int) -> tuple[list[_Entry], bytes]:
     with naming("safetensors header"):
-        header = json_text.parse_object(bytes(body[8 : 8 + length]))
-        rest = _rest(header.pop("__metadata__", None))
-    paired = rest.pop("complex128", [])
+        header = json_text.parse_object(text)
+        metadata = header.pop("__metadata__", None) or {}
+        if not isinstance(metadata, dict) or not isinstance(metadata.get("tensord", ""), str):
+            raise MalformedDataError("__metadata__ must map names to strings")
+        rest = metadata.get("tensord", "").encode(errors="replace")
+        paired = json_text.parse_object(rest).get("complex128", []) if rest else []
     if not isinstance(paired, list) or not all(isinstance(name, str) and name in header for name in paired):
         raise MalformedDataError(f"the metadata's complex128 must list tensors in the header, not {show(paired)}")
 
-    data, pairs = body[8 + length :], set(paired)
-    spans = {name: _span(name, entry) for name, entry in header.items()}
-    _check_tiling(spans, len(data))
-    tensors = {}
-    for name, entry in header.items():
+    spans, pairs = {name: _span(name, entry) for name, entry in header.items()}, set(paired)
+    _check_tiling(spans, data_size)
+    entries = []
+    for name, (begin, end) in spans.items():
         with naming(f"tensor {show(name)}"):
-            tensors[name] = _tensor(entry, data[slice(*spans[name])], is_pair=name in pairs)
-    return tensors, rest
+            dtype, shape = _type(header[name], is_pair=name in pairs)
+            check_size(end - begin, dtype, shape)
+        entries.append(_Entry(name, dtype, shape, slice(begin, end)))
+    return entries, rest
 
 
-def _rest(metadata: object) -> dict[str, Any]:
-    if metadata is None:
-        return {}
-    if not isinstance(metadata, dict) or not isinstance(text := metadata.get("tensord", "{}"), str):
-        raise MalformedDataError("__metadata__ must map names to strings")
-    return json_text.parse_object(text.encode(errors="replace"))
+# Calls tend to repeat their shapes, and a header costs a small call more than its data does.
+_write_short_header = functools.lru_cache(maxsize=256)(_write_header)
+_read_short_header = functools.lru_cache(maxsize=256)(_read_header)
 
 
 def _span(name: str, entry: object) -> tuple[int, int]:
@@ -102,12 +129,12 @@ def _check_tiling(spans: Mapping[str, tuple[int, int]], size: int) -> None:
         raise MalformedDataError(f"the safetensors header describes {show(reached)} bytes of data, but {size} follow")
 
 
-def _tensor(entry: Mapping[str, Any], data: memoryview, *, is_pair: bool) -> Array:
+def _type(entry: Mapping[str, Any], *, is_pair: bool) -> tuple[DType, Shape]:
     code, sizes = entry["dtype"], entry["shape"]
     if not isinstance(code, str) or code not in _DTYPES:
         raise DTypeError(f"dtype {show(code)} is not supported; use one of {', '.join(_DTYPES)}")
     if not is_pair:
-        return array_over(data, _DTYPES[code], checked_shape(sizes))
+        return _DTYPES[code], checked_shape(sizes)
     if code != "F64" or not isinstance(sizes, list) or sizes[-1:] != [2]:
         raise MalformedDataError("complex128 travels as F64 with a last dim of 2")
-    return array_over(data, dtypes.complex128, checked_shape(sizes[:-1]))
+    return dtypes.complex128, checked_shape(sizes[:-1])

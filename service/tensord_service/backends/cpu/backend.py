@@ -34,8 +34,8 @@ class CpuBackend:
             dispatcher.register(ops.OPS[name], DispatchKey.CPU, Kernel("cpu.scan", self._scan))
 
     def upload(self, array: Array) -> Tensor:
-        size = array.itemsize
-        if not array.flags.aligned or any(stride % size for stride in array.strides):
+        size, flags = array.itemsize, array.flags
+        if not (flags.aligned and (flags.c_contiguous or not any(stride % size for stride in array.strides))):
             array = array.copy()
         meta = ShapeMeta(array.shape, tuple([stride // size for stride in array.strides]))
         return Tensor(array, array.dtype, meta, self.name, _KEYS)

@@ -1,9 +1,11 @@
 """Compile a function with Numba, and keep the machine code in the user's cache directory."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import os
+import pickle
 import tempfile
 import threading
 from collections.abc import Callable
@@ -35,12 +37,23 @@ def compile_kernel(function: Callable[..., None], name: str, signature: Any) -> 
     """`name` is the cache's file name. With one kernel to a file, processes that compile at once cannot mix them up."""
     function.__qualname__ = name
     with _lock:
-        directory, theirs = cache_directory(), numba.config.CACHE_DIR
-        numba.config.CACHE_DIR = str(directory)  # an embedded service shares Numba with its host: put this back
+        directory = cache_directory()
         try:
-            kernel = numba.njit(nogil=True, cache=directory is not None, error_model="numpy")(function)
-        finally:
-            numba.config.CACHE_DIR = theirs
-        kernel.compile(signature)
-        kernel.disable_compile()
+            return _compile(function, signature, directory)
+        except (OSError, EOFError, pickle.UnpicklingError):  # a full disk, or a cached file that was cut short
+            for damaged in directory.rglob(f"*.{name}-*") if directory else ():
+                with contextlib.suppress(OSError):
+                    damaged.unlink()
+            return _compile(function, signature, None)
+
+
+def _compile(function: Callable[..., None], signature: Any, directory: Path | None) -> Callable[..., None]:
+    theirs = numba.config.CACHE_DIR  # an embedded service shares Numba with its host
+    numba.config.CACHE_DIR = str(directory)
+    try:
+        kernel = numba.njit(nogil=True, cache=directory is not None, error_model="numpy")(function)
+    finally:
+        numba.config.CACHE_DIR = theirs
+    kernel.compile(signature)
+    kernel.disable_compile()
     return cast(Callable[..., None], kernel)

@@ -42,6 +42,7 @@ class ScanKernel:
         # Floating sums and products run strictly in order, so that their bits do not depend on the number of cores.
         real_logarithm = op == "logcumsumexp" and dtype in dtypes.FLOATS
         self.can_cut_lines = self.indexed or real_logarithm or dtype in dtypes.INTEGERS
+        self._nowhere = np.empty((0, 0, 0), dtype), np.empty((0, 0, 0), np.int64)
         self._loops: dict[bool, Callable[..., None]] = {}
 
     def new_carry(self, *shape: int) -> Carry:
@@ -54,12 +55,12 @@ class ScanKernel:
         """Scan a tile, as `scan_loops` describes it. With no `results`, only move the carry on."""
         outputs = self.results if results is None else [result.dtype for result in results]
         assert not needs_dynamic_casting(self, Operands((x.dtype,), outputs)), "the caller must cast first"
-        stored, nowhere = self._stored, (0, 0, 0)
-        values = np.empty(nowhere, stored) if results is None else results[0].view(stored)
-        indices = results[1] if results is not None and self.indexed else np.empty(nowhere, np.int64)
-        state, store = carry.state.view(self._stored_wide), results is not None
-        is_line = x.shape[2] == 1 and all(a.strides[1] == a.itemsize for a in (x, *(results or ())))
-        self._loop(is_line)(x.view(stored), values, indices, state, carry.at, first, reverse, resume, store, stream)
+        values, indices = self._nowhere if results is None else (*results, self._nowhere[1])[:2]
+        state, store = carry.state, results is not None
+        is_line = x.shape[2] == 1 and x.strides[1] == x.itemsize and (not store or values.strides[1] == x.itemsize)
+        if self._stored != self.dtype:
+            x, values, state = x.view(self._stored), values.view(self._stored), state.view(self._stored)
+        self._loop(is_line)(x, values, indices, state, carry.at, first, reverse, resume, store, stream)
 
     def _loop(self, is_line: bool) -> Callable[..., None]:
         if is_line not in self._loops:

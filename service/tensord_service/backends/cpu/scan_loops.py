@@ -165,7 +165,9 @@ def _choose_seed(rule, first):  # type: ignore[no-untyped-def]  # Numba compares
         # The first element, not the dtype's extreme, so that a leading infinity keeps its index.
         return lambda rule, first: first
     identity = {ADD: 0, MULTIPLY: 1, LOG_ADD: -math.inf}[rule.literal_value]
-    return lambda rule, first: identity
+    # Typed, since Numba would join a signed 0 and an unsigned sum as a float.
+    typed = types.uint64 if isinstance(first, types.Integer) else types.float64
+    return lambda rule, first: typed(identity)
 
 
 def _choose_advance(rule, infinity, state, at, element, position):  # type: ignore[no-untyped-def]

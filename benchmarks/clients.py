@@ -1,0 +1,170 @@
+"""The contenders for a remote cummin. Each starts its server on loopback, and gives a function that makes one call."""
+
+import asyncio
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import httpx
+import numpy as np
+
+import tensord as td
+from tensord.spec.dtypes import Array
+
+Call: TypeAlias = Callable[[Array], Any]
+
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@contextmanager
+def tensord_service() -> Iterator[tuple[str, int]]:
+    """The URL and process id of `tensord serve`, once it is ready."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "tensord", "serve", "--host=127.0.0.1", "--port=0", f"--data-dir={folder}"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                assert process.stderr is not None
+                url = process.stderr.readline().split()[-1]
+                while httpx.get(f"{url}/readyz", trust_env=False, timeout=60).status_code != 200:
+                    time.sleep(0.2)
+                yield url, process.pid
+            finally:
+                process.terminate()
+
+
+@contextmanager
+def tensord_blocking() -> Iterator[Call]:
+    with tensord_service() as (url, _), td.connect(url) as service:
+        yield lambda x: service.call("cummin", x=x, dim=0)
+
+
+@contextmanager
+def tensord_async() -> Iterator[Call]:
+    with tensord_service() as (url, _), asyncio.Runner() as loop:
+        service = td.connect_async(url)
+        yield lambda x: loop.get_loop().run_until_complete(service.call("cummin", x=x, dim=0))
+        loop.run(service.aclose())
+
+
+class _RawEnd:
+    """Of the ways tried, pieces of 4 MiB on a polled socket were the fastest; one blocking `sendall` is slower."""
+
+    PIECE = 4 << 20
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(3600)
+        self.buffer = np.ones(192 << 20, np.uint8).data
+
+    def send(self, view: memoryview) -> None:
+        while view:
+            view = view[self._connection.send(view[: self.PIECE]) :]
+
+    def fill(self, view: memoryview) -> bool:
+        while view and (count := self._connection.recv_into(view[: self.PIECE])):
+            view = view[count:]
+        return not view
+
+
+def _answer_raw(listener: socket.socket) -> None:
+    end, size, up = _RawEnd(listener.accept()[0]), memoryview(bytearray(8)), np.ones(64 << 20, np.uint8).data
+    while end.fill(size):
+        count = int.from_bytes(size, "little")
+        end.fill(up[:count])
+        end.send(end.buffer[: 3 * count])
+
+
+@contextmanager
+def raw_socket() -> Iterator[Call]:
+    """Moves the same bytes and computes nothing. Both ends reuse their buffers, so it meets no page fault."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = SPAWN.Process(target=_answer_raw, args=(listener,))
+        server.start()
+        with socket.create_connection(listener.getsockname()) as connection:
+            end = _RawEnd(connection)
+
+            def call(x: Array) -> None:
+                end.send(memoryview(x.nbytes.to_bytes(8, "little")))
+                end.send(x.view(np.uint8).data)
+                assert end.fill(end.buffer[: 3 * x.nbytes])
+
+            yield call
+        server.join()
+
+
+def _join_rpc(rank: int, meeting: str, tcp_only: bool) -> Any:
+    from torch.distributed import rpc
+
+    only = {"_transports": ["uv"], "_channels": ["basic"]} if tcp_only else {}
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{meeting}", rpc_timeout=0, **only)
+    rpc.init_rpc(f"rank{rank}", rank=rank, world_size=2, rpc_backend_options=options)
+    return rpc
+
+
+def _answer_rpc(meeting: str, tcp_only: bool) -> None:
+    _join_rpc(1, meeting, tcp_only).shutdown()
+
+
+def _torch_cummin(x: Any) -> Any:
+    import torch
+
+    return tuple(torch.cummin(x, 0))
+
+
+@contextmanager
+def torch_rpc(*, tcp_only: bool) -> Iterator[Call]:
+    """With huge pages, its fastest. Unless `tcp_only`, it skips the socket and shares memory with its server."""
+    os.environ.update(THP_MEM_ALLOC_ENABLE="1", TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", PYTHONWARNINGS="ignore")
+    warnings.simplefilter("ignore")  # PyTorch warns about its own internals
+    import torch
+
+    with tempfile.TemporaryDirectory() as folder:
+        server = SPAWN.Process(target=_answer_rpc, args=(f"{folder}/meeting", tcp_only))
+        server.start()
+        rpc = _join_rpc(0, f"{folder}/meeting", tcp_only)
+        yield lambda x: rpc.rpc_sync("rank1", _torch_cummin, (torch.from_numpy(x),))
+        rpc.shutdown()
+        server.join()
+
+
+def _numpy_cummin(x: Array) -> Any:
+    import torch
+
+    return tuple(result.numpy() for result in torch.cummin(torch.from_numpy(np.require(x, requirements="W")), 0))
+
+
+@contextmanager
+def dask() -> Iterator[Call]:
+    import distributed
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=2, silence_logs=50, **options) as cluster,
+        distributed.Client(cluster, direct_to_workers=True) as client,
+    ):
+
+        def call(x: Array) -> Any:
+            sent = client.scatter(x, hash=False) if x.nbytes > 1 << 20 else x
+            return client.submit(_numpy_cummin, sent, pure=False).result()
+
+        yield call
+
+
+CONTENDERS: dict[str, Callable[[], AbstractContextManager[Call]]] = {
+    "tensord": tensord_blocking,
+    "raw socket": raw_socket,
+    "tensord, async": tensord_async,
+    "torch RPC, TCP": partial(torch_rpc, tcp_only=True),
+    "torch RPC, shared memory": partial(torch_rpc, tcp_only=False),
+    "Dask": dask,
+}

@@ -1,0 +1,50 @@
+"""Paired timings, Markdown tables, and the targets."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    result = work()
+    elapsed = time.perf_counter() - start
+    del result  # freeing it is not timed, for anyone
+    return elapsed
+
+
+def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each round times every contender once, so that a drift in the machine's speed meets all of them."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(-2, rounds):
+        for name in list(contenders)[:: 1 if number % 2 else -1]:
+            taken = contenders[name]()
+            if number >= 0:  # the first two rounds warm up
+                times[name].append(taken)
+    return times
+
+
+def ratio(times: Sequence[float], others: Sequence[float]) -> float:
+    """The median of the ratios, round by round."""
+    return statistics.median(a / b for a, b in zip(times, others, strict=True))
+
+
+class Report:
+    def __init__(self) -> None:
+        self._missed: list[str] = []
+
+    def table(self, title: str, *header: str) -> None:
+        print(f"\n{title}\n")
+        self.row(*header)
+        self.row(*["---"] * len(header))
+
+    def row(self, *cells: str) -> None:
+        print("| " + " | ".join(cells) + " |", flush=True)
+
+    def target(self, holds: bool, what: str) -> None:
+        if not holds:
+            self._missed.append(what)
+
+    def conclude(self) -> int:
+        print("", *([f"Missed: {what}" for what in self._missed] or ["Every target holds."]), sep="\n")
+        return 1 if self._missed else 0

@@ -1,0 +1,45 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.serving import running_service
+
+_SEEDED = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("sample", max_examples=100, **_SEEDED)
+settings.register_profile("full", max_examples=2000, **_SEEDED)
+
+
+def pytest_configure(config):
+    settings.load_profile(config.getoption("--hypothesis-profile") or "sample")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("TENSORD_URL", "TENSORD_DEVICE", "TENSORD_API_KEY", "http_proxy", "all_proxy", "no_proxy"):
+            patch.delenv(name, raising=False)
+            patch.delenv(name.upper(), raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def url(tmp_path_factory):
+    """A real `tensord serve`, shared by the tests. None of them may make it log a failure."""
+    with running_service(tmp_path_factory.mktemp("service")) as served:
+        yield served.url
+    assert "Traceback" not in served.log.read_text(), served.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def http(url):
+    import httpx
+
+    with httpx.Client(base_url=url, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def service(url):
+    import tensord as td
+
+    with td.connect(url) as connection:
+        yield connection

@@ -1,0 +1,190 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensord as td
+from tensord.spec.tables.cells import read_cells
+from tensord.spec.tables.results import csv_chunks, result_columns
+from tensord.spec.tables.table import make_table
+
+
+def read(text, columns=None, decimal=None, delimiter=None, header=None, max_cells=None):
+    data = text if isinstance(text, bytes) else text.encode()
+    return make_table(read_cells(data, delimiter, header, max_cells), columns, decimal)
+
+
+CLEAN = "day,price,units\n2024-01-01,1234.5,1200\n2024-01-02,-0.25,7\n2024-01-03,9.125,24000\n"
+GERMAN = "day;price;units\n2024-01-01;1.234,5;1.200\n2024-01-02;-0,25;7\n2024-01-03;9,125;24.000\n"
+SAME_AS_CLEAN = {
+    "clean": CLEAN,
+    "BOM and CRLF": "\N{BYTE ORDER MARK}" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no last line break": CLEAN.strip(),
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": CLEAN.replace(",", " , "),
+    "decimal commas and thousands": GERMAN,
+    "thousands in spaces": GERMAN.replace(".", "\N{NARROW NO-BREAK SPACE}"),
+    "thousands in quotes": CLEAN.replace("1234.5", '"1,234.5"').replace("24000", '"24,000"'),
+    "Swiss thousands": CLEAN.replace("1234.5", "1'234.5"),
+    "quoted decimal commas": '"' + GERMAN.strip().replace(";", '","').replace("\n", '"\n"') + '"',
+    "signs": CLEAN.replace("-0.25", "\N{MINUS SIGN}0.25").replace(",7", ",+7"),
+    "accounting": CLEAN.replace("-0.25", "($0.25)").replace("1234.5", "$1234.5").replace("9.125", "$9.125"),
+    "sep line": "sep=;\n" + GERMAN,
+    "title": "Prices, in euros\n" + GERMAN,
+    "title with a comma": "Prices, in dollars\n" + CLEAN,
+    "padded title": "Prices 2024,,\n,,\n" + CLEAN,
+    "facts above": "Station:,Seattle\nExported:,2024-02-01\n\n" + CLEAN,
+    "comments": "# made by hand\n" + CLEAN + "# the end\n",
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
+    "trailing delimiters": CLEAN.replace("\n", ",\n"),
+    "footer": CLEAN + "\nSource: the shop,,\n",
+}
+
+
+@pytest.mark.parametrize("name", SAME_AS_CLEAN)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
+    table = read(SAME_AS_CLEAN[name])
+    assert table.data.tolist() == [[1234.5, 1200], [-0.25, 7], [9.125, 24000]]
+    assert (table.scanned, table.others) == (["price", "units"], {"day": ["2024-01-01", "2024-01-02", "2024-01-03"]})
+    assert table.date == "day"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("t\n1,5\n2\n-3,25\n", {}, [[1.5], [2], [-3.25]]),
+        ("t\n1,5\n2,5\n", {}, [[1.5], [2.5]]),
+        ("Title\n\nt\n1\n2\n", {}, [[1], [2]]),
+        ("5\n3\n4\n", {}, [[5], [3], [4]]),
+        ("1,5\n2,6\n", {}, [[1, 5], [2, 6]]),
+        ("a,b\n1.234,2\n", {}, [[1.234, 2]]),
+        ("a;b\n1.234;2\n", {"decimal": ","}, [[1234, 2]]),
+        ("a;b\n1.234;2\n", {"decimal": "."}, [[1.234, 2]]),
+        ('a\n"1,23,456.5"\n', {}, [[123456.5]]),
+        ("a b\n1 2\n", {"delimiter": " "}, [[1, 2]]),
+        ("who,2019,2020\nUS,1,2\n", {"header": True}, [[1, 2]]),
+        ("who,2019,2020\nUS,1,2\n", {"header": False}, [[2019, 2020], [1, 2]]),
+        ("id\n9007199254740993\n-9223372036854775808\n", {}, [[9007199254740993], [-(2**63)]]),
+        (",a\n0,5\n1,6\n", {}, [[5], [6]]),
+        ("zip,a\n02134,5\n98101,6\n", {}, [[5], [6]]),
+        ("date,a\n20240101,5\n20240102,6\n", {}, [[5], [6]]),
+        ("a,a\n1,2\n", {}, [[1, 2]]),
+        ("a,B c,d\n1,2,NA\n3,4,5\n", {"columns": ["b C", "a"]}, [[2, 1], [4, 3]]),
+        ("a\n-inf\n1\n", {}, [[-np.inf], [1]]),
+    ],
+)
+def test_other_tables(text, options, expected):
+    assert read(text, **options).data.tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("-0.25", ""), "line 3, column 'price': an empty cell marks a missing value"),
+        (CLEAN.replace("1234.5", "NA"), "line 2, column 'price': 'NA' marks a missing value"),
+        (CLEAN.replace("1234.5", "12e"), "line 2, column 'price': '12e' is not a number"),
+        (CLEAN.replace("1234.5", "1_0"), "'1_0' is not a number"),
+        ("a,b\noops,1\n2,3\n", "line 2, column 'a': 'oops' is not a number"),
+        ("a,b\nNA,NA\n2,3\n", "line 2, column 'a': 'NA'"),
+        ('a\n1\n""\n2\n', "line 3, column 'a': an empty cell"),
+        ("a;b\n1.234;2\n", "line 2, column 'a': '1.234' could be 1.234 or 1234; say which with --decimal"),
+        ("a;b\n1,234;2\n", "'1,234' could be 1234 or 1.234"),
+        ("a;b\n1,5;2\n1.5;2\n", "line 3, column 'a': '1.5' has another decimal mark than '1,5'"),
+        ("a,b\n$1,2\n€1,2\n", "another unit"),
+        ("who,2019,2020\nUS,1,2\n", "line 1, .* could be a header or data"),
+        (CLEAN.replace("-0.25", "-0,25"), "line 3 has 4 cells, but the table has 3 columns"),
+        (CLEAN + "Total,1243.375,25207\n", "line 5, column 'day': 'Total' looks like a row of totals"),
+        ('a,b\n1,"x\n2,y\n', "line 2: a quote is opened and never closed"),
+        ("a,b\n1,2\n\nPart two\n3,4\n", "line 4, 'Part two', interrupts the table"),
+        ("a\n9223372036854775808\n", "does not fit int64"),
+        ("a\n1e999\n", "does not fit float64"),
+        ("a,b\n9007199254740993,0.5\n", "would be rounded"),
+        ("a,b\nx,y\n", "no numeric column; it has 'a' .text., 'b' .text."),
+        ("a,b\n", "no rows"),
+        ("\n \n", "empty"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+    ids=lambda text: repr(text)[-30:],
+)
+def test_what_is_unclear_gets_a_message_that_names_the_cause(text, message):
+    with pytest.raises(td.MalformedDataError, match=message):
+        read(text)
+
+
+def test_an_unknown_column_and_too_many_cells_are_refused():
+    with pytest.raises(td.InvalidArgumentError, match="no column 'prise'; did you mean 'price'"):
+        read(CLEAN, ["prise"])
+    for text in (CLEAN, "a,b,c,d\n1,2,3,4\n" + "1\n" * 3):
+        with pytest.raises(td.TooLargeError, match="over 11 cells"):
+            read(text, max_cells=11)
+
+
+def test_each_column_that_is_left_out_has_its_reason():
+    table = read("a,b,c,d,e,f\n1,x,,3 kg,1/2/2024,4\n2,y,,4 kg,1/3/2024,5\n3,7,,5 kg,1/4/2024,6\n", ["a"])
+    reasons = [reason.split(",")[0] for reason in table.reasons.values()]
+    assert reasons == ["text", "empty", "numbers with a unit", "dates", "not asked for"]
+    assert "1 of 3 cells are numbers" in table.reasons["b"]
+
+
+@pytest.mark.parametrize(
+    ("dates", "newest_first"),
+    [
+        (["2024-03-01", "2024-02-01", "2024-02-01", "2024-01-01"], True),
+        (["2024-01-01", "2024-02-01", "2024-03-01"], False),
+        (["01.02.2024", "31.01.2024", "30.01.2024"], True),
+        (["30/01/2024", "31/01/2024", "01/02/2024"], False),
+        (["1/2/2024", "1/1/2024", "12/31/2023"], True),
+        (["3 Feb 2024", "28 Jan 2024", "1 Jan 2024"], True),
+        (["2024-01-01T10:00Z", "2024-01-01T09:00Z"], True),
+        (["20240103", "20240102"], True),
+        (["2024-01-02", "2024-01-01", "2024-01-03", "2024-01-02"], False),
+    ],
+)
+def test_dates_that_run_newest_first_get_a_warning_unless_the_scan_is_reversed(dates, newest_first):
+    table = read("date,a\n" + "".join(f"{date},1\n" for date in dates))
+    assert ["--reverse" in warning for warning in table.report(dim=0, reverse=False)["warnings"]] == [
+        True
+    ] * newest_first
+    assert table.report(dim=0, reverse=True)["warnings"] == []
+
+
+def written(table, outputs, dim=0):
+    data = b"".join(csv_chunks(result_columns("cummin", outputs, dim, table)))
+    return list(csv.reader(io.StringIO(data.decode(), newline="")))
+
+
+def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers():
+    table = read('=name,@a,b\n=1+1,-1,-5\n"+cmd|x",-2,-6\n-x,-3,-7\n"a,""b""",-4,-8\n', ["@a"])
+    assert written(table, {"out": table.data}) == [
+        ["'=name", "b", "'@a_cummin"],
+        ["'=1+1", "-5", "-1"],
+        ["'+cmd|x", "-6", "-2"],
+        ["'-x", "-7", "-3"],
+        ['a,"b"', "-8", "-4"],
+    ]
+
+
+def test_an_index_across_columns_names_its_column():
+    table = read("a,b\n1,2\n")
+    rows = written(table, {"values": np.array([[1, 1]]), "indices": np.array([[0, 0]])}, dim=1)
+    assert dict(zip(*rows, strict=True))["b_column"] == "a"
+
+
+@given(
+    st.lists(st.sampled_from([*',;\t"\n\n\r .-#:%$()e\0²', "1", "234", "a", "NA", "2024-01-02", "sep="]), max_size=30)
+)
+def test_any_text_gives_a_table_or_a_callers_error(pieces):
+    try:
+        table = read("".join(pieces))
+    except td.TensordError as error:
+        status = error.status
+    else:
+        status = 400
+        assert len(written(table, {"out": table.data})) == len(table.data) + 1
+        assert table.report(dim=0, reverse=False)["columns"]
+    assert 400 <= status < 500
