@@ -19,12 +19,14 @@ from tensord_service.backends.cpu.threads import usable_cores
 from tensord_service.runtime.runner import Runner
 
 SIZE = 1 << 24
+WORST_CASE = "falling walk"  # records in every vector, at random places; shown, but held to no ratio to the floor
 LAYOUTS = [((SIZE,), 0), ((4096, 4096), 0), ((4096, 4096), 1), ((SIZE // 64, 64), 0), ((SIZE // 64, 64), 1)]
 
 
 def _samples(shape: tuple[int, ...], dim: int) -> dict[str, Array]:
     noise = np.random.default_rng(0).standard_normal(shape)
-    kinds = {"random": noise, "random walk": noise.cumsum(dim), "falling": -np.ones(shape).cumsum(dim)}
+    steps = {"random walk": noise, "falling": -np.ones(shape), WORST_CASE: noise - 0.3}
+    kinds = {"random": noise, **{name: step.cumsum(dim) for name, step in steps.items()}}
     return {name: data.astype(np.float32) for name, data in kinds.items()}
 
 
@@ -76,7 +78,8 @@ def run(report: Report) -> None:
                 report.row(str(shape), str(dim), kind, *times, f"{to_floor:.2f}x", f"{fresh:.0f}x", f"{reused:.1f}x")
 
                 case, limit = f"{shape} dim {dim}, {kind}", 2.0 if min(shape) <= 64 else 1.3
-                report.target(to_floor <= limit, f"{case}: at most {limit}x the floor")
+                if kind != WORST_CASE:
+                    report.target(to_floor <= limit, f"{case}: at most {limit}x the floor")
                 report.target(fresh >= 5, f"{case}: at least 5x torch.cummin")
                 report.target(reused > 1, f"{case}: ahead of torch.cummin with out=")
     runner.close()

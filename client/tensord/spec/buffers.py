@@ -6,10 +6,16 @@ from collections import deque
 
 import numpy as np
 
-from tensord.spec.dtypes import Array
+from tensord.spec.dtypes import Array, DType, uint8
 
 ALIGNMENT = 64
 SMALLEST_POOLED = 256 << 10
+
+
+def aligned_empty(count: int, dtype: DType) -> Array:
+    """An array that starts a cache line, and shares its last one with no other."""
+    spare = np.empty(count * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
+    return np.frombuffer(spare, dtype, count, -spare.ctypes.data % ALIGNMENT)
 
 
 class BufferPool:
@@ -39,8 +45,7 @@ class BufferPool:
             block = None if found is None else self._idle.pop(found)
         self._try_to_settle()
         if block is None:
-            spare = np.empty(capacity + ALIGNMENT, np.uint8)  # NumPy asks Linux for huge pages
-            block = spare[-spare.ctypes.data % ALIGNMENT :][:capacity]
+            block = aligned_empty(capacity, uint8)  # NumPy asks Linux for huge pages
         # The memoryview stops NumPy from collapsing chains of bases, so every view keeps `lease` itself alive.
         lease = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(lease, self._give_back, block).atexit = False

@@ -3,7 +3,7 @@
 This is LLVM IR on generic vectors, so LLVM picks the instructions for whatever processor it runs on.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -36,24 +36,43 @@ class _Order:
 
     def __init__(self, builder: Any, element: Any, smallest: Any, infinity: Any) -> None:
         self._builder, self._element = builder, element
-        self._compare = "<=" if smallest.literal_value else ">="
+        self._better = "<" if smallest.literal_value else ">"
         self._infinity = infinity.literal_value
+        self.has_nan = bool(self._infinity) or isinstance(element, types.Float)
 
     def wins(self, later: Any, earlier: Any) -> Any:
+        b, as_good = self._builder, self._compare(f"{self._better}=", later, earlier)
+        if self._infinity:
+            as_good = b.and_(as_good, b.not_(self.is_nan(earlier)))
+        return b.or_(self.is_nan(later), as_good) if self.has_nan else as_good
+
+    def pick(self, later: Any, earlier: Any) -> Any:
+        """The winner, where neither is NaN. Written so, it is one instruction on x86, signed zeros included."""
+        return self._builder.select(self._compare(self._better, earlier, later), earlier, later)
+
+    def pick_with_nan(self, later: Any, earlier: Any) -> Any:
+        return self._builder.select(self.wins(later, earlier), later, earlier)
+
+    def is_nan(self, value: Any) -> Any:
+        if self._infinity:
+            return self._builder.icmp_signed(">", self._magnitude(value), value.type(self._infinity))
+        return self._builder.fcmp_unordered("uno", value, value)
+
+    def _compare(self, relation: str, left: Any, right: Any) -> Any:
         b = self._builder
         if self._infinity:
-            (new, new_is_nan), (old, old_is_nan) = self._rank(later), self._rank(earlier)
-            return b.or_(new_is_nan, b.and_(b.not_(old_is_nan), b.icmp_signed(self._compare, new, old)))
+            return b.icmp_signed(relation, self._rank(left), self._rank(right))
         if isinstance(self._element, types.Float):
-            return b.or_(b.fcmp_unordered("uno", later, later), b.fcmp_ordered(self._compare, later, earlier))
-        return (b.icmp_signed if self._element.signed else b.icmp_unsigned)(self._compare, later, earlier)
+            return b.fcmp_ordered(relation, left, right)
+        return (b.icmp_signed if self._element.signed else b.icmp_unsigned)(relation, left, right)
 
-    def _rank(self, bits: Any) -> tuple[Any, Any]:
-        """An integer that sorts as the float does, with both zeros equal, and whether the float is NaN."""
-        b = self._builder
-        magnitude = b.and_(bits, bits.type(0x7FFF))
-        rank = b.select(b.icmp_signed("<", bits, bits.type(0)), b.sub(bits.type(0), magnitude), magnitude)
-        return rank, b.icmp_signed(">", magnitude, bits.type(self._infinity))
+    def _magnitude(self, bits: Any) -> Any:
+        return self._builder.and_(bits, bits.type(0x7FFF))
+
+    def _rank(self, bits: Any) -> Any:
+        """An integer that sorts as the half does, with both zeros equal."""
+        b, magnitude = self._builder, self._magnitude(bits)
+        return b.select(b.icmp_signed("<", bits, bits.type(0)), b.sub(bits.type(0), magnitude), magnitude)
 
 
 @_typed
@@ -104,8 +123,10 @@ class _Lanes:
     def __init__(self, builder: Any, offset: Any) -> None:
         self._builder, self._offset = builder, offset
 
-    def shuffle(self, source: Any, lanes: Iterable[int]) -> Any:
-        return self._builder.shuffle_vector(source, source, ir.VectorType(_I32, LANES)(list(lanes)))
+    def shuffle(self, source: Any, lanes: Iterable[int], more: Any = None) -> Any:
+        return self._builder.shuffle_vector(
+            source, source if more is None else more, ir.VectorType(_I32, LANES)(list(lanes))
+        )
 
     def spread(self, scalar: Any) -> Any:
         vector = self._builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _I32(0))
@@ -114,6 +135,25 @@ class _Lanes:
     def any(self, flags: Any) -> Any:
         bits = self._builder.bitcast(flags, ir.IntType(LANES))
         return self._builder.icmp_unsigned("!=", bits, bits.type(0))
+
+    def prefixes(self, vector: Any, pick: Callable[[Any, Any], Any], backward: bool) -> Any:
+        """Each lane's winner among itself and the lanes before it, in log2(LANES) steps."""
+        for step in range(LANES.bit_length() - 1):
+            distance = 1 << step if backward else -(1 << step)
+            # A lane with nothing that far before it meets itself, which changes nothing.
+            before = [i + distance if 0 <= i + distance < LANES else i for i in range(LANES)]
+            vector = pick(vector, self.shuffle(vector, before))
+        return vector
+
+    def latest(self, flags: Any, backward: bool) -> tuple[Any, Any]:
+        """For each lane, the nearest one so far whose flag is set, and whether there is one."""
+        b, words = self._builder, ir.VectorType(_I32, LANES)
+        so_far = words([(1 << LANES) - (1 << i) if backward else (2 << i) - 1 for i in range(LANES)])
+        seen = b.and_(self.spread(b.zext(b.bitcast(flags, ir.IntType(LANES)), _I32)), so_far)
+        nearest = b.and_(seen, b.sub(words(0), seen)) if backward else seen  # backward, it is the lowest bit
+        # The highest bit's position is the exponent as a float. Unlike a count of zeros, every SIMD unit has that.
+        exponent = b.lshr(b.bitcast(b.sitofp(nearest, ir.VectorType(ir.FloatType(), LANES)), words), words(23))
+        return b.sub(exponent, words(127)), b.icmp_unsigned("!=", seen, words(0))
 
     def is_aligned(self, pointer: Any, element: Any) -> Any:
         b = self._builder
@@ -145,13 +185,22 @@ def _alignment(element: Any) -> int:
     return min(LANES * int(element.bitwidth) // 8, 64)
 
 
-def _join(builder: Any, skipped: Any, taken: Any, pairs: Iterable[tuple[Any, Any]]) -> list[Any]:
-    """The values after an `if`: of each pair, the first if its block was skipped, else the second."""
-    joined = []
-    for unchanged, changed in pairs:
-        joined.append(phi := builder.phi(changed.type))
-        phi.add_incoming(unchanged, skipped)
-        phi.add_incoming(changed, taken)
+def _first_case(
+    builder: Any, cases: Sequence[tuple[Callable[[], Any], Callable[[], list[Any]]]], otherwise: Callable[[], list[Any]]
+) -> list[Any]:
+    """Emit `if`, `elif` and `else`. Each case is two emitters: of its condition, and of the values that it gives."""
+    if not cases:
+        return otherwise()
+    (condition, values), *rest = cases
+    with builder.if_else(condition()) as (holds, fails):
+        with holds:
+            first, first_block = values(), builder.block
+        with fails:
+            second, second_block = _first_case(builder, rest, otherwise), builder.block
+    joined = [builder.phi(value.type) for value in first]
+    for phi, one, other in zip(joined, first, second, strict=True):
+        phi.add_incoming(one, first_block)
+        phi.add_incoming(other, second_block)
     return joined
 
 
@@ -162,32 +211,41 @@ def lanes_along(
 ) -> Any:  # fmt: skip
     """Scan LANES elements of a line, from `offset` up. `pointers` are to x, values and indices. Gives `best, at`.
 
-    A scalar loop is a chain of dependent compares, or of branches that falling data mispredicts. Here a vector with
-    no new record is one compare, and any other is scanned in registers, in log2(LANES) steps.
+    A scalar loop is a chain of dependent compares, or of branches that noisy data mispredicts. Here a vector with no
+    new record is one compare, one with nothing but records is two, and any other is scanned in registers.
     """
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
         x, values, indices = cgutils.unpack_tuple(b, args[3])
         start, first_index, stores, streams, carried, carried_at = args[4:]
         order, lanes = _Order(b, best, smallest, infinity), _Lanes(b, start)
-        toward, last = (1, _I32(0)) if backward.literal_value else (-1, _I32(LANES - 1))
+        is_backward = backward.literal_value
+        last, base = _I32(0 if is_backward else LANES - 1), lanes.spread(b.add(first_index, start))
+        run, held, held_at = lanes.load(x), lanes.spread(carried), lanes.spread(carried_at)
 
-        run, held, held_at, skipped = lanes.load(x), lanes.spread(carried), lanes.spread(carried_at), b.block
-        with b.if_then(lanes.any(order.wins(run, held))):
-            lane = ir.VectorType(ir.IntType(best.bitwidth), LANES)(list(range(LANES)))
-            for distance in (1 << step for step in range(LANES.bit_length() - 1)):
-                # A lane with nothing that far before it meets itself, which changes nothing.
-                before = [j if 0 <= (j := i + toward * distance) < LANES else i for i in range(LANES)]
-                earlier = lanes.shuffle(run, before)
-                stays = order.wins(run, earlier)
-                run, lane = b.select(stays, run, earlier), b.select(stays, lane, lanes.shuffle(lane, before))
-            run_at = b.add(lanes.spread(b.add(first_index, start)), b.zext(lane, held_at.type))
-            beats = order.wins(run, held)
-            pairs = [(held, b.select(beats, run, held)), (held_at, b.select(beats, run_at, held_at))]
-            # The last lane has seen the record, so the next vector need not wait for `beats`.
-            pairs += [(carried, b.extract_element(run, last)), (carried_at, b.extract_element(run_at, last))]
-            taken = b.block
-        result, result_at, *carry = _join(b, skipped, taken, pairs)
+        def ended(extremes: Any, at: Any, scanned: Any, found_at: Any) -> list[Any]:
+            # The last lane has seen the record, so the next vector's `held` need not wait for this one's.
+            return [extremes, at, b.extract_element(scanned, last), b.extract_element(found_at, last)]
+
+        def all_records() -> list[Any]:
+            own_at = b.add(base, base.type(list(range(LANES))))
+            return ended(run, own_at, run, own_at)
+
+        def some_records(pick: Callable[[Any, Any], Any]) -> list[Any]:
+            scanned = lanes.prefixes(run, pick, is_backward)
+            extremes = pick(scanned, held)
+            lane, is_found = lanes.latest(order.wins(run, extremes), is_backward)
+            found_at = b.add(base, b.zext(lane, base.type))
+            return ended(extremes, b.select(is_found, found_at, held_at), scanned, found_at)
+
+        previous = [*range(1, LANES + 1)] if is_backward else [LANES, *range(LANES - 1)]  # LANES is `held`'s first
+        cases = [
+            (lambda: b.not_(lanes.any(order.wins(run, held))), lambda: [held, held_at, carried, carried_at]),
+            (lambda: b.not_(lanes.any(b.not_(order.wins(run, lanes.shuffle(run, previous, held))))), all_records),
+        ]
+        if order.has_nan:
+            cases.append((lambda: lanes.any(order.is_nan(run)), lambda: some_records(order.pick_with_nan)))
+        result, result_at, *carry = _first_case(b, cases, otherwise=lambda: some_records(order.pick))
         with b.if_then(stores):
             lanes.store_result(result, values, best, streams)
             lanes.store_result(result_at, indices, types.int64, streams)

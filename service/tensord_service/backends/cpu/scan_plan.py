@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tensord.spec.boxes import Box, boxes
-from tensord.spec.buffers import BufferPool
-from tensord.spec.dtypes import NAMES, Array, DType
+from tensord.spec.buffers import BufferPool, aligned_empty
+from tensord.spec.dtypes import NAMES, Array, DType, int64
 from tensord_service.backends.cpu.scan_kernels import Carry, ScanKernel, kernel_for
 from tensord_service.backends.cpu.threads import Task, Threads
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
@@ -27,6 +27,7 @@ TASK_SIZE = 1 << 21  # at most, so that a thread that falls behind leaves work t
 BLOCK_SIZE = 1 << 16  # a staged block stays in the core's own cache
 WIDEST = 1 << 12  # a tile's carry stays there too
 NARROWEST = 1 << 9  # threads that share shorter rows than this get in each other's way
+_PEEK = 16  # rows
 
 
 class _Tile(NamedTuple):
@@ -93,10 +94,10 @@ class Scan:
         if pieces > 1 and all(tile.outer.size == 1 for tile in tiles):
             self._run_in_pieces(tiles, pieces, threads)
         elif count > 1:
-            threads.run([partial(self._walk, tile, range(n)) for tile in tiles])
+            threads.run([partial(self._write, tile, range(n)) for tile in tiles])
         else:
             for tile in tiles:
-                self._walk(tile, range(n))
+                self._write(tile, range(n))
 
     def _run_in_pieces(self, tiles: list[_Tile], pieces: int, threads: Threads) -> None:
         # The last piece needs no total. The others are totalled in halves, so that the first pass uses every thread.
@@ -107,16 +108,16 @@ class Scan:
 
         totals = [self._kernel.new_carry(len(halves), tile.inner.size) for tile in tiles]
         threads.run(
-            partial(self._walk, tile, rows, Carry(total.state[i], total.at[i]), store=False)
+            partial(self._total, tile, rows, Carry(total.state[i], total.at[i]))
             for tile, total in zip(tiles, totals, strict=True)
             for i, rows in enumerate(halves)
         )
         tasks: list[Task] = []
         for tile, total in zip(tiles, totals, strict=True):
             state, at = self._running(total)
-            tasks.append(partial(self._walk, tile, wholes[0]))
+            tasks.append(partial(self._write, tile, wholes[0]))
             for i, rows in enumerate(wholes[1:]):
-                tasks.append(partial(self._walk, tile, rows, Carry(state[2 * i + 1], at[2 * i + 1]), resume=True))
+                tasks.append(partial(self._write, tile, rows, Carry(state[2 * i + 1], at[2 * i + 1])))
         threads.run(tasks)
 
     def _running(self, totals: Carry) -> Carry:
@@ -127,15 +128,26 @@ class Scan:
         kernel(totals.state[None], results, carry)
         return Carry(results[0][0], np.take_along_axis(totals.at, results[1][0], 0) if kernel.indexed else totals.at)
 
-    def _walk(
-        self, tile: _Tile, rows: range, shared: Carry | None = None, *, resume: bool = False, store: bool = True
-    ) -> None:
-        """Scan some rows of a tile. `shared` brings the carry in, or takes it out if nothing is stored."""
-        # Each row writes the carry, so it is this thread's own, and shares no cache line with another thread's.
-        padded = self._kernel.new_carry(tile.inner.size + 128)
-        carry = Carry(padded.state[64:-64], padded.at[64:-64])
-        if shared is not None and resume:
-            carry.state[:], carry.at[:] = shared
+    def _own_carry(self, tile: _Tile) -> Carry:
+        """Each row writes the carry. So it has cache lines of its own, and no vector of it straddles two pages."""
+        return Carry(aligned_empty(tile.inner.size, self._kernel.wide), aligned_empty(tile.inner.size, int64))
+
+    def _total(self, tile: _Tile, rows: range, total: Carry) -> None:
+        carry, indexed = self._own_carry(tile), self._kernel.indexed
+        if indexed:
+            # Records are slow to pass, and a falling line has its best near its end, so start with that in hand.
+            # The full walk ends on these rows again, which settles ties and NaNs as if this one had not been.
+            self._walk(tile, rows[:_PEEK] if self._reverse else rows[-_PEEK:], carry, resume=False, store=False)
+        self._walk(tile, rows, carry, resume=indexed, store=False)
+        total.state[:], total.at[:] = carry
+
+    def _write(self, tile: _Tile, rows: range, earlier: Carry | None = None) -> None:
+        carry = self._own_carry(tile)
+        if earlier is not None:
+            carry.state[:], carry.at[:] = earlier
+        self._walk(tile, rows, carry, resume=earlier is not None, store=True)
+
+    def _walk(self, tile: _Tile, rows: range, carry: Carry, *, resume: bool, store: bool) -> None:
         height = max(BLOCK_SIZE // (tile.outer.size * tile.inner.size), 1) if self._staged else len(rows)
         for begin in rows[::height][:: -1 if self._reverse else 1]:
             span = slice(begin, min(begin + height, rows.stop))
@@ -146,8 +158,6 @@ class Scan:
             else:
                 self._scan(x, out, carry, begin, resume)
             resume = True
-        if shared is not None and not store:
-            shared.state[:], shared.at[:] = carry
 
     def _scan_staged(
         self, x: Array, tile: _Tile, out: list[Array] | None, carry: Carry, first: int, resume: bool
