@@ -87,7 +87,7 @@ def around(*thresholds):
 
 
 SIZES = st.sampled_from([0, 1, 2, 3, 5, 7, 40, *around(LANES, 2 * LANES, NARROW_ROWS, ALIGN_FROM), 700])
-SHAPES = st.lists(SIZES, max_size=5).filter(lambda shape: math.prod(shape) <= 30_000).map(tuple)
+SHAPES = st.lists(SIZES, max_size=5).filter(lambda shape: math.prod(filter(None, shape)) <= 30_000).map(tuple)
 TINY_THRESHOLDS = st.fixed_dictionaries(
     {
         "PARALLEL_FROM": st.sampled_from([1, 1, 1, 1 << 18]),

@@ -1,0 +1,61 @@
+"""Install into a fresh environment outside the checkout, as a user would."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.serving import ROOT, SEATTLE
+
+RECORD = "lowest -7.1 on 2013/12/07, at row 706"
+
+
+def shell(*words, cwd, check=True):
+    done = subprocess.run(list(map(str, words)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0 or not check, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The files that a clone would have, with changes that are not committed yet."""
+    copy = tmp_path / "source"
+    ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", *ignored))
+    return copy
+
+
+def install(requirement, folder):
+    shell(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
+    pip = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
+    shell(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", requirement, cwd=folder)
+    return shell(*pip, "freeze", cwd=folder).stdout
+
+
+def example(folder, *more):
+    shutil.copy(SEATTLE, folder / "weather.csv")
+    return shell(folder / "env/bin/tensord", "run", "cummin", "weather.csv", *more, cwd=folder, check=False)
+
+
+def test_a_wheel_is_a_client_alone_and_with_its_extra_a_service(source, tmp_path, url):
+    shell(sys.executable, "-m", "build", "--outdir", "dist", source, cwd=tmp_path)
+    [wheel] = (tmp_path / "dist").glob("*.whl")
+    shutil.rmtree(source)
+
+    installed = install(wheel, tmp_path)
+    assert not any(name in installed for name in ("fastapi", "uvicorn", "pydantic", "numba", "torch"))
+    assert RECORD in example(tmp_path, "--url", url).stderr
+    assert "pip install '.[service]'" in example(tmp_path).stderr
+
+    install(f"{wheel}[service]", tmp_path)
+    assert RECORD in example(tmp_path).stderr
+
+
+def test_from_a_git_url(source, tmp_path):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], [*identity, "commit", "--message", "All"]):
+        shell("git", *words, cwd=source)
+    install(f"tensord[service] @ git+{source.as_uri()}", tmp_path)
+    shutil.rmtree(source)
+    assert RECORD in example(tmp_path).stderr
