@@ -93,6 +93,11 @@ def test_json_records_are_a_table(run, tmp_path):
     assert run("cumsum", "r.json").stdout.split() == ["day,n_cumsum", "2024-01-01,2", "2024-01-02,5"]
 
 
+def test_a_json_number_has_a_decimal_point_whatever_the_text_beside_it(run, tmp_path):
+    (tmp_path / "r.json").write_text('[{"a": 1.234, "b": "1,5"}]')
+    assert run("cumsum", "r.json", "--columns", "b", "--columns", "a").stdout.split()[1] == "1.5,1.234"
+
+
 READERS = {
     "o.json": lambda path: from_json(path.read_text()),
     "o.npz": lambda path: [np.load(io.BytesIO(path.read_bytes()))[name] for name in ("values", "indices")],

@@ -37,6 +37,12 @@ def test_a_dlpack_array_goes_in(service, dtype):
 
 def test_a_lazily_negated_torch_tensor_keeps_its_sign(service):
     assert service.call("cumsum", x=torch.tensor([1 + 2j, 1 + 3j]).conj().imag, dim=0).tolist() == [-2, -5]
+    assert service.call("cumsum", x=torch.tensor([1 + 2j]).conj(), dim=0).tolist() == [1 - 2j]
+
+
+def test_a_list_keeps_its_large_numbers(service):
+    assert service.call("cummin", x=[np.uint64(2**60 + 1), 2**60 + 3], dim=0).values.tolist() == [2**60 + 1] * 2
+    assert service.call("cummax", x=[0.5, 10**20], dim=0).values.tolist() == [0.5, 1e20]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +65,11 @@ def test_a_dtype_is_a_name_or_numpys(service, dtype):
         ({"x": [2**63, -1]}, td.InvalidArgumentError, "does not fit int64"),
         ({"x": [2**70]}, td.InvalidArgumentError, "does not fit int64"),
         ({"x": np.array([{}])}, TypeError, "dtype 'object' is not a tensor"),
+        ({"x": [10**5000]}, td.InvalidArgumentError, "thousands of digits"),
+        ({"x": [1], "dim": 10**5000}, td.InvalidArgumentError, "thousands of digits"),
+        ({"x": [[1, 2], np.ma.masked_array([1, 2], [0, 1])]}, td.InvalidArgumentError, "masked"),
+        ({"x": [torch.ones(1, requires_grad=True)]}, td.InvalidArgumentError, "detach"),
+        ({"input": np.ones(1)}, td.InvalidArgumentError, "no argument 'input'"),
         ({"x": "text"}, td.DTypeError, "is not a tensor"),
         ({"x": np.ma.masked_array([1, 2], [0, 1])}, td.InvalidArgumentError, "masked"),
         ({"x": torch.ones(1, requires_grad=True)}, td.InvalidArgumentError, "detach"),

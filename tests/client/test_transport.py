@@ -162,6 +162,7 @@ def test_tls(connected, tmp_path, monkeypatch):
         {"url": "127.0.0.1:port"},
         {"api_key": "a\r\nb: c"},
         {"timeout": 0},
+        {"timeout": float("inf")},
     ],
 )
 def test_a_bad_setting_is_refused_at_once(options):

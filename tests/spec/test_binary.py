@@ -121,6 +121,12 @@ def test_npy_agrees_with_numpy_both_ways(x, version):
     )
 
 
+def test_an_npy_shape_too_long_to_print_is_refused():
+    text = f"{{'descr': '<f4', 'fortran_order': False, 'shape': (0x{'f' * 5000},)}}".encode()
+    with pytest.raises(td.TooLargeError):
+        npy.decode(memoryview(b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text))
+
+
 @pytest.mark.parametrize("x", [np.array([None]), np.array(["a"]), np.zeros(1, "i4,i4"), np.zeros(1, "M8[D]")])
 def test_an_npy_file_of_anything_but_numbers_is_refused(x):
     with pytest.raises(td.DTypeError):

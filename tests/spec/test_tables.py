@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensord as td
-from tensord.spec.tables.cells import read_cells
+from tensord.spec.tables.cells import Layout, read_cells
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.tables.table import make_table
 
 
-def read(text, columns=None, decimal=None, delimiter=None, header=None, max_cells=None):
+def read(text, columns=None, decimal=None, delimiter=None, header=None, skip=None, max_cells=None):
     data = text if isinstance(text, bytes) else text.encode()
-    return make_table(read_cells(data, delimiter, header, max_cells), columns, decimal)
+    return make_table(read_cells(data, Layout(delimiter, header, skip), max_cells), columns, decimal)
 
 
 CLEAN = "day,price,units\n2024-01-01,1234.5,1200\n2024-01-02,-0.25,7\n2024-01-03,9.125,24000\n"
@@ -39,6 +39,12 @@ SAME_AS_CLEAN = {
     "title with a comma": "Prices, in dollars\n" + CLEAN,
     "padded title": "Prices 2024,,\n,,\n" + CLEAN,
     "facts above": "Station:,Seattle\nExported:,2024-02-01\n\n" + CLEAN,
+    "facts of another width": "latitude,longitude,elevation,zone\n52.5,13.4,38,GMT\n\n" + CLEAN,
+    "a bank's facts": "Konto;DE12\n\nVon;01.01.2024\nStand;1.234,50 EUR\n\nSortierung;Datum\n\n" + GERMAN,
+    "header as a comment": "# " + CLEAN,
+    "doubled line breaks": CLEAN.replace("\n", "\r\r\n"),
+    "blanks between cells": CLEAN.replace(",", "  "),
+    "brackets inside the currency": CLEAN.replace("-0.25", "$ (0.25)"),
     "comments": "# made by hand\n" + CLEAN + "# the end\n",
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,\n"),
     "trailing delimiters": CLEAN.replace("\n", ",\n"),
@@ -75,6 +81,24 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
         ("date,a\n20240101,5\n20240102,6\n", {}, [[5], [6]]),
         ("a,a\n1,2\n", {}, [[1, 2]]),
         ("a,B c,d\n1,2,NA\n3,4,5\n", {"columns": ["b C", "a"]}, [[2, 1], [4, 3]]),
+        ("# step loss\n1,5\n2,30\n", {}, [[1, 5], [2, 30]]),
+        ("1.0e+00 2.5e+00\n3.0e+00 4.0e+00\n", {}, [[1, 2.5], [3, 4]]),
+        ("total\n100 200\n300 400\n", {}, [[100200], [300400]]),
+        ("a\tb\n1\t5\t6\n2\t7\t8\n", {}, [[5, 6], [7, 8]]),
+        (",0\n0,1.5\n1,2.5\n", {}, [[1.5], [2.5]]),
+        (",0\na,1.5\nb,2.5\n", {}, [[1.5], [2.5]]),
+        ("Station,Seattle\nElevation,56\n\ndate,temp\n2024-01-01,3\n2024-01-02,4\n", {}, [[3], [4]]),
+        (
+            '"Source","WDI",\n\n"Name","Code","1960","1961",\n"A","B","1","2",\n"C","D","3","4",\n',
+            {"header": True},
+            [[1, 2], [3, 4]],
+        ),
+        ("x,1\ny,2\nwho,n\nz,3\n", {"skip": 2}, [[3]]),
+        ("# of units,price\n1,2\n", {"columns": ["# of units"]}, [[1]]),
+        ("order,n\n#1001,3\n# 1002,4\n", {}, [[3], [4]]),
+        ("Month,Sales to date\nJan,1000.5\nFeb,2000\n", {}, [[1000.5], [2000]]),
+        ("Year,n\n2020,5\n2021,6\n", {}, [[5], [6]]),
+        ('note,n\n"two\nlines, here",1\nb,2\n', {}, [[1], [2]]),
         ("a\n-inf\n1\n", {}, [[-np.inf], [1]]),
     ],
 )
@@ -95,6 +119,25 @@ def test_other_tables(text, options, expected):
         ("a;b\n1.234;2\n", "line 2, column 'a': '1.234' could be 1.234 or 1234; say which with --decimal"),
         ("a;b\n1,234;2\n", "'1,234' could be 1234 or 1.234"),
         ("a;b\n1,5;2\n1.5;2\n", "line 3, column 'a': '1.5' has another decimal mark than '1,5'"),
+        ("d\tv\nx\t1.100\ny\t990\n", "'1.100' could be 1.100 or 1100"),
+        ("Monat;Umsatz\n01.2024;1.100\n02.2024;990\n", "'1.100' could be"),
+        ("Zeit;Umsatz\n8.30;1.100\n9.45;990\n", "'1.100' could be"),
+        ("a b\n100 200\n300 400\n", "could be one number or several"),
+        ("Country,2023\nFR,1.5\nDE,2.5\n", "could be a header or data"),
+        ("Name,1,2,5\nFR,1.5,2.5,3.5\nDE,2.5,1.5,0.5\n", "could be a header or data"),
+        ("date,v2024-01-01,12024-01-02,2", "--data-binary"),
+        ("name,v\n\na,NA\nb,2\nc,3\n", "line 3, column 'v': 'NA'"),
+        ("a,NA\nb,3\nc,4\n", "line 1, column 'column_2': 'NA'"),
+        ("name,v\na,1\n\nb,oops\nc,3\n", "line 4, column 'v': 'oops'"),
+        ("v,n\n1,1\n#DIV/0!,\n3,2\n", "line 3, column 'v': '#DIV/0!'"),
+        ("order,n\n#1001,3.5\n#1002,\n#1003,1\n", "line 3, column 'n': an empty cell"),
+        ("date,v\n,mm\n2024-01-01,1\n2024-01-02,2\n", "second header row"),
+        ("date,v\n2024-01-01,1\n2024-01-02,2\n,3\n", "line 4, column 'date': .*row of totals"),
+        ("Year,v\n2020,1\n2021,2\nTotal,3\n", "row of totals"),
+        ('name,v\n"5 pipe,1\nb,2\n"6 pipe,3\nd,4\n', "line 2: a quote is opened"),
+        ('name\tv\na\t0\n"\t1\n"\t2\nd\t4\n', "line 3: a quote is opened"),
+        ("name,v\na,1\nb,2\nc,3\nd,4\n\nname,v,w\nc,1,2\nd,1,2\n", "another table seems to start on line 7"),
+        ("a," * 3000 + "b\n" + "1,2\n" * 3000, "has 2 cells, but the table has 3001 columns"),
         ("a,b\n$1,2\n€1,2\n", "another unit"),
         ("who,2019,2020\nUS,1,2\n", "line 1, .* could be a header or data"),
         (CLEAN.replace("-0.25", "-0,25"), "line 3 has 4 cells, but the table has 3 columns"),
@@ -119,9 +162,34 @@ def test_what_is_unclear_gets_a_message_that_names_the_cause(text, message):
 def test_an_unknown_column_and_too_many_cells_are_refused():
     with pytest.raises(td.InvalidArgumentError, match="no column 'prise'; did you mean 'price'"):
         read(CLEAN, ["prise"])
-    for text in (CLEAN, "a,b,c,d\n1,2,3,4\n" + "1\n" * 3):
-        with pytest.raises(td.TooLargeError, match="over 11 cells"):
-            read(text, max_cells=11)
+    with pytest.raises(td.TooLargeError, match="over 11 cells"):
+        read(CLEAN, max_cells=11)
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("Sales\n1,5\n2,30\n", "read '1,5' as one cell"),
+        ('a,b\n"1,234",2\n', "read '1,234' as 1234; if it is 1.234"),
+        ("a\tb\n1.234\t2\n", "read '1.234' as 1.234; if it is 1234"),
+        ("Prices\n\n" + CLEAN, "skipped what is above line 3, from 'Prices' on"),
+        ("1,2\n3,4\n", "line 1 is read as data"),
+        ("a\n5%\n", "5% counts as 5"),
+        (CLEAN.replace("2024-01-02", "Jan total"), "no date, the first on line 3"),
+    ],
+)
+def test_a_guess_is_never_silent(text, note):
+    assert [note in found for found in read(text).notes] == [True]
+
+
+def test_integers_that_would_wrap_get_a_warning():
+    table = read("a\n" + "3000000\n" * 3)
+    asked = [("cumprod", {}), ("cumprod", {"dtype": "float64"}), ("cumsum", {}), ("cumprod", {"dim": 1})]
+    assert [len(table.report(*call)["warnings"]) for call in asked] == [1, 0, 0, 0]
+
+
+def test_a_full_date_dates_the_rows_before_a_time_of_day_does():
+    assert read("time,day,v\n10:00,2024-01-01,1\n").date == "day"
 
 
 def test_each_column_that_is_left_out_has_its_reason():
@@ -141,16 +209,18 @@ def test_each_column_that_is_left_out_has_its_reason():
         (["1/2/2024", "1/1/2024", "12/31/2023"], True),
         (["3 Feb 2024", "28 Jan 2024", "1 Jan 2024"], True),
         (["2024-01-01T10:00Z", "2024-01-01T09:00Z"], True),
+        (["Feb-24", "Jan-24", "Dec-23", "Nov-23"], True),
+        (["2024Q1", "2023Q4", "2023Q3"], True),
+        (["2024年1月5日", "2023年12月30日"], True),
+        (["01.2024", "12.2023", "11.2023"], True),
         (["20240103", "20240102"], True),
         (["2024-01-02", "2024-01-01", "2024-01-03", "2024-01-02"], False),
     ],
 )
 def test_dates_that_run_newest_first_get_a_warning_unless_the_scan_is_reversed(dates, newest_first):
     table = read("date,a\n" + "".join(f"{date},1\n" for date in dates))
-    assert ["--reverse" in warning for warning in table.report(dim=0, reverse=False)["warnings"]] == [
-        True
-    ] * newest_first
-    assert table.report(dim=0, reverse=True)["warnings"] == []
+    assert ["--reverse" in warning for warning in table.report("cummin", {})["warnings"]] == [True] * newest_first
+    assert table.report("cummin", {"reverse": True})["warnings"] == []
 
 
 def written(table, outputs, dim=0):
@@ -186,5 +256,5 @@ def test_any_text_gives_a_table_or_a_callers_error(pieces):
     else:
         status = 400
         assert len(written(table, {"out": table.data})) == len(table.data) + 1
-        assert table.report(dim=0, reverse=False)["columns"]
+        assert table.report("cummin", {})["columns"]
     assert 400 <= status < 500

@@ -55,12 +55,11 @@ def run(
     dim: Annotated[int, typer.Option("--dim", "--axis", help="The dim to scan; 0 runs down a table's rows.")] = 0,
     reverse: Annotated[bool, typer.Option("--reverse", help="Scan from the far end.")] = False,
     dtype: Annotated[str | None, typer.Option(help="Cast to this dtype before the scan.")] = None,
-    columns: Annotated[
-        str | None, typer.Option(help="A table's columns to scan, as A,B; else the numeric ones.")
-    ] = None,
+    columns: Annotated[list[str] | None, typer.Option(help="A table's columns, as A,B; else the numeric ones.")] = None,
     decimal: Annotated[str | None, typer.Option(help="A table's decimal mark, . or , where it is unclear.")] = None,
     delimiter: Annotated[str | None, typer.Option(help="The character between a table's cells.")] = None,
     header: Annotated[bool | None, typer.Option(help="Whether a table's first row names its columns.")] = None,
+    skip: Annotated[int | None, typer.Option(min=0, help="How many lines are above a table.")] = None,
     tensor: Annotated[str | None, typer.Option(help="The tensor to scan, in a file that holds several.")] = None,
     device: Annotated[str | None, typer.Option(help="Where to run; TENSORD_DEVICE or cpu by default.")] = None,
     url: Annotated[str | None, typer.Option(envvar="TENSORD_URL", help="A service; else one is embedded.")] = None,
@@ -71,15 +70,17 @@ def run(
     if out is not None:
         outputs.check_destination(out, file)
     with naming(str(file)):
-        x, table = inputs.read_input(file, inputs.Choices(columns, decimal, delimiter, header, tensor))
-    if table is not None:
-        display.describe_table(table.report(dim=dim, reverse=reverse))
+        choices = inputs.Choices(",".join(columns) if columns else None, decimal, delimiter, header, skip, tensor)
+        x, table = inputs.read_input(file, choices)
     arguments = {found.tensors[0]: x, "dim": dim, "reverse": reverse, "dtype": dtype}
+    report = None if table is None else table.report(op, arguments)
+    if report is not None:
+        display.describe_table(report)
     service = connect(url, device=device) if url else _launcher.embedded(device=device)
     with service, display.transfer_progress() as progress:
         reply = service.request(op, arguments, progress=progress)
 
-    result = outputs.Result(op, reply.outputs, dim, reverse, table)
+    result = outputs.Result(op, reply.outputs, dim, reverse, table, report)
     if out is None:
         display.print_result(result)
     else:

@@ -118,5 +118,5 @@ def summarize(result: Result) -> None:
     word = "lowest" if result.op == "cummin" else "highest"
     for j, name in enumerate(table.scanned[:_MOST_NAMED]):
         row = int(result.outputs["indices"][end, j])
-        date = f" on {table.others[table.date][row]}," if table.date else ""
+        date = f" on {table.others[table.date][row]}," if table.date and table.others[table.date][row] else ""
         say(f"{name}: {word} {result.outputs['values'][end, j]}{date} at row {row}")

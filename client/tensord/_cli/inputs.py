@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, naming, show
-from tensord.spec.tables.cells import Cells, read_cells
+from tensord.spec.tables.cells import Cells, Layout, read_cells
 from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.json_reading import read_tensor
@@ -23,6 +23,7 @@ class Choices(NamedTuple):
     decimal: str | None = None
     delimiter: str | None = None
     header: bool | None = None
+    skip: int | None = None
     tensor: str | None = None
 
 
@@ -41,7 +42,7 @@ def read_input(path: Path, choices: Choices) -> tuple[Array, Table | None]:
             raise InvalidArgumentError("this is a table: choose with --columns, not --tensor")
         table = make_table(found, None if choices.columns is None else split_names(choices.columns), choices.decimal)
         return table.data, table
-    for flag in ("columns", "decimal", "delimiter", "header"):
+    for flag in ("columns", "decimal", "delimiter", "header", "skip"):
         if getattr(choices, flag) is not None:
             raise InvalidArgumentError(f"--{flag} is for a table, and this is a tensor")
     return found, None
@@ -57,7 +58,7 @@ def _read(path: Path, suffix: str, choices: Choices) -> Array | Cells:
         return _read_npz(path, choices.tensor)
     if suffix == ".json":
         return _read_json(json_text.parse(path.read_bytes()), choices.tensor)
-    return read_cells(path.read_bytes(), choices.delimiter, choices.header, max_cells=None)
+    return read_cells(path.read_bytes(), Layout(choices.delimiter, choices.header, choices.skip))
 
 
 def _mapped(path: Path) -> memoryview:
@@ -95,6 +96,8 @@ def _read_json(document: Any, wanted: str | None) -> Array | Cells:
     if not isinstance(document, dict) or "data" in document:
         return read_tensor(document)
     tensors = document["outputs"] if isinstance(document.get("outputs"), dict) else document
+    if tensors and all(isinstance(value, dict) and "data" not in value for value in tensors.values()):
+        raise MalformedDataError('a table in JSON is a list of records; from pandas, use to_json(orient="records")')
     name = _choose(tensors, wanted)
     with naming(show(name)):
         return read_tensor(tensors[name])
@@ -107,5 +110,8 @@ def _records(records: list[dict[str, Any]]) -> Cells:
     names = list(dict.fromkeys(name for record in records for name in record))
     if not names:
         raise MalformedDataError("its records have no fields")
+    if len(names) * len(records) > 4 * sum(map(len, records)) + 10_000:
+        raise MalformedDataError("its records have few fields in common, and do not make a table")
     columns = [[cell(record.get(name)) for record in records] for name in names]
-    return Cells(names, columns, list(range(1, len(records) + 1)), place="record")
+    typed = frozenset(j for j, name in enumerate(names) if not any(isinstance(r.get(name), str) for r in records))
+    return Cells(names, columns, list(range(1, len(records) + 1)), place="record", typed=typed)

@@ -23,13 +23,14 @@ class Result(NamedTuple):
     dim: int
     reverse: bool
     table: Table | None
+    report: dict[str, Any] | None  # the table's
 
     def columns(self) -> list[Column]:
         return result_columns(self.op, self.outputs, self.dim, self.table)
 
     def rest(self) -> dict[str, Any]:
         """What a reply holds beside its outputs."""
-        return {} if self.table is None else {"table": self.table.report(dim=self.dim, reverse=self.reverse)}
+        return {} if self.report is None else {"table": self.report}
 
 
 def check_destination(path: Path, source: Path) -> None:

@@ -1,5 +1,6 @@
 """Whatever a caller gives as a tensor, as a NumPy array that shares its memory where it can."""
 
+import contextlib
 import ctypes
 import sys
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.sizes import MAX_RANK
 
 _DLPACK_CPU_DEVICES = (1, 3, 11)  # plain memory, and that pinned for CUDA or ROCm
 
@@ -18,7 +20,7 @@ def is_array(value: object) -> bool:
 
 
 def to_array(value: Any) -> Array:
-    if "numpy.ma" in sys.modules and np.ma.is_masked(value):
+    if "numpy.ma" in sys.modules and _has_mask(value):
         raise InvalidArgumentError("it has masked elements, and missing values are not supported; fill them in")
     if isinstance(value, np.ndarray):
         array = np.asarray(value)
@@ -30,28 +32,44 @@ def to_array(value: Any) -> Array:
     return array
 
 
+def _has_mask(value: object, depth: int = MAX_RANK) -> bool:
+    """NumPy drops the masks of the rows in a list."""
+    if not isinstance(value, list | tuple):
+        return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+    is_nested = depth and value and isinstance(value[0], list | tuple | np.ndarray)
+    return bool(is_nested) and any(_has_mask(row, depth - 1) for row in value)
+
+
 def _from_python(value: Any) -> Array:
     try:
         array = np.asarray(value)
     except ValueError:
         raise InvalidArgumentError("the data is ragged: its rows differ in length or depth") from None
-    # NumPy turns integers beyond int64 into floats or objects, without a word.
-    suspect = array.dtype == object or (array.dtype == np.float64 and (np.abs(array) >= 2.0**63).any())
-    if suspect and not is_array(value):
-        leaves = np.asarray(value, object).reshape(-1).tolist()
-        if all(isinstance(leaf, int) for leaf in leaves):
-            if all(0 <= leaf < 2**64 for leaf in leaves):
-                return np.asarray(value, np.uint64)
-            raise InvalidArgumentError(f"the integer {show(max(leaves, key=abs))} does not fit int64")
-    return array
+    except (RuntimeError, TypeError) as error:
+        raise InvalidArgumentError(f"NumPy cannot read this {type(value).__name__}: {error}") from None
+    # Without a word, NumPy turns integers that no one dtype holds into floats or objects.
+    suspect = array.dtype == object or (array.dtype == np.float64 and (np.abs(array) >= 2.0**53).any())
+    if not suspect or is_array(value):
+        return array
+    leaves = np.asarray(value, object).reshape(-1).tolist()
+    if not all(isinstance(leaf, int | float | np.integer) for leaf in leaves):
+        return array
+    is_whole = not any(isinstance(leaf, float) for leaf in leaves)
+    exact = [int(leaf) for leaf in leaves] if is_whole else leaves
+    for dtype in (np.int64, np.uint64) if is_whole else (np.float64,):
+        with contextlib.suppress(OverflowError):
+            return np.array(exact, dtype).reshape(array.shape)
+    raise InvalidArgumentError(
+        f"the integer {show(max(exact, key=abs))} does not fit {'int64' if is_whole else 'float64'}"
+    )
 
 
 def _from_dlpack(value: Any) -> Array:
     try:
         if value.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES:
             raise BufferError("it is not in the CPU's memory")
-        if getattr(value, "is_neg", bool)():  # PyTorch would export a lazily negated tensor without its sign
-            value = value.resolve_neg()
+        if hasattr(value, "resolve_neg"):  # PyTorch negates and conjugates lazily, and DLPack cannot say so
+            value = value.resolve_neg().resolve_conj()
         try:
             return np.from_dlpack(value)
         except (BufferError, RuntimeError):

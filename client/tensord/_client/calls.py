@@ -47,12 +47,15 @@ class Reply:
 
 def encode_call(op: str, arguments: Mapping[str, Any], device: str, modes: Sequence[str]) -> Request:
     known = OPS.get(op)  # a newer service may have ops that this client does not know
-    tensors, rest = {}, {}
+    tensors: dict[str, Array] = {}
+    rest: dict[str, Any] = {}
     with naming(op):
         for name, value in arguments.items():
             with naming(name):
                 if (name in known.tensors) if known else is_array(value):
                     tensors[name] = to_array(value)
+                elif known and name not in known.parameters and is_array(value):
+                    rest[name] = None  # the service names the unknown argument, without an upload
                 else:
                     rest[name] = _setting(name, value)
     return Request(
@@ -67,6 +70,8 @@ def _target(op: str, device: str, modes: tuple[str, ...]) -> str:
 
 
 def _setting(name: str, value: Any) -> Any:
+    if isinstance(value, int) and value.bit_length() > 1024:
+        raise InvalidArgumentError(f"{show(value)} is too large")
     if value is None or isinstance(value, int | float | str):
         return value
     if name == "dtype":

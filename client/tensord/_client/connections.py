@@ -88,7 +88,7 @@ class _Endpoint:
             raise InvalidArgumentError(f"{show(url)} is not a service's URL, such as http://127.0.0.1:8470") from None
         if not (api_key.isascii() and api_key.isprintable()):
             raise InvalidArgumentError("the API key holds a line break, or a character that is not ASCII")
-        if timeout is not None and not timeout > 0:
+        if timeout is not None and not 0 < timeout < 1e9:
             raise InvalidArgumentError(f"timeout is {timeout}; use a positive number of seconds, or None")
         self._base, self._pool, self._closed = base, BufferPool(POOL_BYTES), False
         self._url = functools.lru_cache(maxsize=256)(functools.partial(_join, base))

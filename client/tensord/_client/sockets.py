@@ -12,6 +12,8 @@ from typing import Any, Self, TypeVar, cast
 
 T = TypeVar("T")
 
+_LITTLE = 1 << 10
+
 
 def finish(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
@@ -77,8 +79,14 @@ class AsyncioSocket(BlockingSocket):
         raise failure
 
     async def send_all(self, data: bytes | bytearray) -> None:
-        async with asyncio.timeout(self._timeout):
-            await asyncio.get_running_loop().sock_sendall(self._raw, data)
+        view = memoryview(data)
+        while view:
+            try:
+                view = view[self._raw.send(view) :]
+            except BlockingIOError:  # every event loop can wait for room in this way, but not all can poll
+                async with asyncio.timeout(self._timeout):
+                    await asyncio.get_running_loop().sock_sendall(self._raw, view[:_LITTLE])
+                view = view[_LITTLE:]
 
     async def receive(self, size: int) -> bytes:
         async with asyncio.timeout(self._timeout):

@@ -130,7 +130,10 @@ class naming:
 
 def show(value: object) -> str:
     """A caller's value as a message quotes it: escaped, and short."""
-    text = repr(value[:60] if isinstance(value, str | list) else value)
+    try:
+        text = repr(value[:60] if isinstance(value, str | list) else value)
+    except ValueError:  # Python prints no integer that long
+        return "a number with thousands of digits"
     return text if len(text) <= 60 else text[:57] + "..."
 
 

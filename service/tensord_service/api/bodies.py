@@ -1,6 +1,6 @@
 """Move bodies between the socket and arrays with as few copies as the server allows."""
 
-import mmap
+import asyncio
 from collections.abc import Iterable
 
 from starlette.requests import ClientDisconnect
@@ -24,44 +24,43 @@ class Exchange:
 
     async def receive(self, limit: int, pool: BufferPool) -> memoryview:
         """The body, in one aligned buffer."""
-        if b"transfer-encoding" in self.headers:
-            # Reserve address space for the largest body allowed. Only the pages that are written take memory.
-            buffer = memoryview(mmap.mmap(-1, max(limit, 1)))[:limit]
-            return buffer[: await self._fill(buffer)]
+        if b"transfer-encoding" in self.headers:  # of unknown length, so the buffer grows
+            grown = bytearray()
+            await self._fill(grown, limit)
+            return memoryview(grown)
         length = int(self.headers.get(b"content-length", 0))
         if length > limit:
             raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}")
         buffer = pool.take(length).data
         if self._short_cuts:
             await self._short_cuts.receive_into(buffer)
-        elif await self._fill(buffer) != length:
+        elif await self._fill(buffer, length) != length:
             raise ClientDisconnect  # the rest of the buffer is an earlier request's
         return buffer
 
-    async def _fill(self, buffer: memoryview) -> int:
+    async def _fill(self, buffer: memoryview | bytearray, limit: int) -> int:
         filled, more = 0, True
         while more:
             message = await self._receive()
             if message["type"] != "http.request":
                 raise ClientDisconnect
             chunk, more = message.get("body", b""), message.get("more_body", False)
-            if filled + len(chunk) > len(buffer):
-                raise TooLargeError(f"the body is longer than the limit of {len(buffer)} bytes")
+            if filled + len(chunk) > limit:
+                raise TooLargeError(f"the body is longer than the limit of {limit} bytes")
             buffer[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
         return filled
 
     async def reply(self, body: Body, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        *chunks, last = body.chunks
-        if self._short_cuts and body.size <= _SMALL:
-            self._short_cuts.join_head_and_body()
-        headers = [(b"content-length", b"%d" % body.size), *headers]
+        chunks, left = body.chunks, body.size
+        if left <= _SMALL:
+            chunks = [b"".join(chunks)]
+            if self._short_cuts:
+                self._short_cuts.join_head_and_body()
+        headers = [(b"content-length", b"%d" % left), *headers]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         for chunk in chunks:
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
-        await self._send({"type": "http.response.body", "body": last})
-
-
-def ready_to_send(body: Body) -> Body:
-    """Do a body's copying now, on the worker. A small one becomes one chunk."""
-    return Body(body.size, [b"".join(body.chunks)] if body.size <= _SMALL else list(body.chunks))
+            left -= len(chunk)
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
+            if left:
+                await asyncio.sleep(0)  # a result that is not contiguous is copied here, a box at a time

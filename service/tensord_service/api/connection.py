@@ -17,10 +17,37 @@ SHORT_CUTS = "tensord.short_cuts"  # the key in an ASGI scope's extensions
 
 
 class Connection(HttpToolsProtocol):
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        while True:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                # `curl --http2` offers HTTP/2 so, and the parser then skips the body. Parse it again without the offer.
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    break
+                headers = b"".join(b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade")
+                version = self.parser.get_http_version().encode()
+                data = b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, headers, data[upgrade.args[0] :])
+                self.reset_parser()
+            except httptools.HttpParserError:
+                break
+        self.send_400_response("Invalid HTTP request received.")
+
+    def reset_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+
     def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        extensions: Any = {SHORT_CUTS: ShortCuts(self, self.cycle)}
-        self.scope["extensions"] = extensions
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+            extensions: Any = {SHORT_CUTS: ShortCuts(self, self.cycle)}
+            self.scope["extensions"] = extensions
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
 
 class ShortCuts:
@@ -38,8 +65,6 @@ class ShortCuts:
         buffer[:parsed], cycle.body = cycle.body, bytearray()
         if parsed == len(buffer):
             return
-        if not cycle.more_body:
-            raise ClientDisconnect
         if cycle.waiting_for_100_continue:
             connection.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             cycle.waiting_for_100_continue = False
@@ -70,7 +95,7 @@ class _BodyReader(asyncio.BufferedProtocol):
         self._rest = self._rest[nbytes:]
         if not self._rest:
             connection = self._connection
-            connection.parser = httptools.HttpRequestParser(connection)  # the old one still waits for this body
+            connection.reset_parser()  # the old one still waits for this body
             connection.transport.set_protocol(connection)
             self._finish(is_whole=True)
 

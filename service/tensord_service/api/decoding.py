@@ -8,7 +8,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.ops.definition import Op
 from tensord.spec.program import Program, Step
-from tensord.spec.tables.cells import read_cells
+from tensord.spec.tables.cells import Layout, read_cells
 from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.json_reading import read_tensor
@@ -74,9 +74,15 @@ def _read_query(query: bytes) -> tuple[list[str], dict[str, str]]:
 
 
 def _read_table(body: memoryview, options: dict[str, str]) -> Table:
-    header, columns = options.pop("header", None), options.pop("columns", None)
+    header, skip, columns = (options.pop(name, None) for name in ("header", "skip", "columns"))
     if header not in (None, "true", "false"):
         raise InvalidArgumentError(f"header is {show(header)}; use true or false")
-    has_header = None if header is None else header == "true"
-    cells = read_cells(body, options.pop("delimiter", None), has_header, MAX_TABLE_CELLS)
+    if skip is not None and not (skip.isdecimal() and len(skip) < 10):
+        raise InvalidArgumentError(f"skip is {show(skip)}; use a number of lines")
+    layout = Layout(
+        options.pop("delimiter", None),
+        None if header is None else header == "true",
+        None if skip is None else int(skip),
+    )
+    cells = read_cells(body, layout, MAX_TABLE_CELLS)
     return make_table(cells, None if columns is None else split_names(columns), options.pop("decimal", None))

@@ -8,7 +8,8 @@ from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.wire import json_writing, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.decoding import Call
-from tensord_service.runtime.runner import Outcome
+from tensord_service.dispatch.inline import leave_event_loop
+from tensord_service.runtime.runner import INLINE_ELEMENTS, Outcome
 
 MAX_TEXT_ITEMS = 1 << 26
 
@@ -29,8 +30,9 @@ def encode_reply(call: Call, outcome: Outcome, media: str) -> tuple[Body, list[t
     headers = [(b"content-type", b"text/csv; charset=utf-8" if media == wire.CSV else media.encode())]
     rest: dict[str, Any] = {"reports": outcome.reports} if outcome.reports else {}
     if call.table is not None:
-        rest["table"] = report = call.table.report(dim=dim, reverse=step.args.get("reverse", False))
-        headers += [(b"tensord-warning", text.encode("ascii", "backslashreplace")) for text in report["warnings"]]
+        rest["table"] = report = call.table.report(step.op.name, step.args)
+        for header, texts in ((b"tensord-note", report["notes"]), (b"tensord-warning", report["warnings"])):
+            headers += [(header, text.encode("ascii", "backslashreplace")) for text in texts]
 
     if media == wire.SAFETENSORS:
         return safetensors.encode(outputs, rest), headers
@@ -41,6 +43,8 @@ def encode_reply(call: Call, outcome: Outcome, media: str) -> tuple[Body, list[t
         raise NotAcceptableError(
             f"as text, a reply holds {MAX_TEXT_ITEMS} items, not {items}; accept {wire.SAFETENSORS}"
         )
+    if items > INLINE_ELEMENTS:
+        leave_event_loop()
     if media == wire.CSV:
         return Body.of(list(csv_chunks(result_columns(step.op.name, outputs, dim, call.table)))), headers
     return Body.of(list(json_writing.reply_chunks(outputs, rest))), headers

@@ -51,7 +51,6 @@ class OpRoute:
         outcome = self._runner.run(call.program)
         computed = perf_counter()
         reply, headers = encode_reply(call, outcome, wanted)
-        reply = bodies.ready_to_send(reply)
         spans = (decoded - started, started - received, computed - decoded, perf_counter() - computed)
         headers.append((b"server-timing", _TIMING % tuple([1000 * span for span in spans])))
         return reply, headers

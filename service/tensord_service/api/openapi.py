@@ -58,6 +58,7 @@ _OPTIONS: list[tuple[str, Schema, str]] = [
     ("decimal", {"enum": [".", ","]}, "For a CSV body: the decimal mark."),
     ("delimiter", {"type": "string"}, "For a CSV body: the character between cells."),
     ("header", {"type": "boolean"}, "For a CSV body: whether its first row names the columns."),
+    ("skip", {"type": "integer", "minimum": 0}, "For a CSV body: how many lines are above the table."),
 ]
 
 

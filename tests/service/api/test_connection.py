@@ -90,6 +90,21 @@ def test_a_body_that_waits_for_100_continue_and_comes_in_drips(url):
             assert read_reply(file)[1].tolist() == [1, 2, 3]
 
 
+def test_an_offer_of_http2_is_passed_over(url):
+    offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    with connect(url) as connection, connection.makefile("rb") as file:
+        for size in (3, 100_000, 4):
+            connection.sendall(head(len(body := ones(size)), extra=offer) + body)
+            assert read_reply(file)[1][-1] == size
+
+
+@pytest.mark.parametrize("data", [b"hello\r\n\r\n", b"CONNECT t:1 HTTP/1.1\r\nHost: t\r\n\r\n"])
+def test_what_is_no_request_is_refused(url, data):
+    with connect(url) as connection, connection.makefile("rb") as file:
+        connection.sendall(data)
+        assert read_reply(file)[0] == 400
+
+
 def test_an_upload_that_stops_halfway_gets_no_reply_from_a_reused_buffer(url, service):
     body = ones(500_000)
     service.call("cumsum", x=np.full(500_000, 7), dim=0)

@@ -136,12 +136,13 @@ def test_a_csv_reply_keeps_the_other_columns(http):
 
 
 def test_a_json_reply_to_a_table_names_its_columns_and_warns(http):
-    body = "wann \N{SNOWMAN};a;b\n03.01.2024;1,5;x\n02.01.2024;1;y\n01.01.2024;2;z\n"
+    body = "Titel\n\nwann \N{SNOWMAN};a;b\n03.01.2024;1,5;x\n02.01.2024;1;y\n01.01.2024;2;z\n"
     response = http.post("/v1/ops/cummin?dim=0", content=body.encode(), headers={"content-type": CSV})
     reply = response.json()
     assert reply["outputs"]["values"] == {"dtype": "float64", "shape": [3, 1], "data": [[1.5], [1.0], [1.0]]}
     assert (reply["table"]["columns"], list(reply["table"]["left_out"].values())) == (["a"], ["dates", "text"])
     assert "newest first" in response.headers["tensord-warning"]
+    assert "'Titel'" in response.headers["tensord-note"]
 
 
 @pytest.mark.parametrize(
@@ -184,6 +185,14 @@ GOOD = '{"x": [1, 2], "dim": 0}'
         ("cummin", '{"x": [1], "dim": 0, "dtype": "\\ud800"}', {}, "422 unsupported_dtype"),
         ("cummin", "[" * 100_000, {}, "413 too_large .*nested"),
         ("cummin", '{"x": {"shape": [99999999999, 0], "data": []}, "dim": 0}', {}, "406 not_acceptable .*as text"),
+        ("cummin", json.dumps({"x": {"shape": [2**21, *[1] * 62, 0], "data": []}, "dim": 0}), {}, "406 .*as text"),
+        (
+            "cumsum?dim=0",
+            npy(np.zeros((1, 70_000), bool)),
+            {"content-type": NPY, "accept": CSV},
+            "406 .*not make a table",
+        ),
+        ("cumsum", "1," * 70_000 + "1\n", {"content-type": CSV}, "413 .*at most 65536 columns"),
         ("cummin?dim=0", GOOD, {}, "422 invalid_argument .*'dim' is given twice"),
         ("cummin?dim=0&dim=1", '{"x": [1]}', {}, "422 invalid_argument .*twice in the query"),
         ("cummin?dim=one", '{"x": [1]}', {}, "422 invalid_argument .*dim is 'one'"),

@@ -188,6 +188,17 @@ def test_complex_logcumsumexp_at_infinities_and_nan():
     check("logcumsumexp", x, dim=1)
 
 
+def test_complex_logcumsumexp_takes_pytorchs_branch_where_real_parts_tie():
+    check("logcumsumexp", 1j * np.random.default_rng(0).uniform(-9, 9, (200, 2)), dim=1)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype("float16"), BFLOAT16])
+def test_a_double_is_rounded_to_half_precision_as_pytorch_does(dtype):
+    x = np.array([[1 + 2.0**-11 + 2.0**-40], [1 + 2.0**-8 + 2.0**-40]])  # each just above a tie, but on it in float32
+    for op in ("cummin", "cumsum"):
+        check(op, x, dim=1, dtype=dtype)
+
+
 def test_the_highest_rank():
     check("cummin", sample("cummin", (2, 3, 4), 1)[:, ::-1].reshape(2, *[1] * 61, 3, 4), dim=-2)
 

@@ -9,11 +9,12 @@ Mark: TypeAlias = Literal[".", ","]
 _MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "nil", "-", "--", "?", "."}
 _PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
-_UNIT = r"[$€£¥₹%]"
+_UNIT = "[%$\xa2-\xa5\u20a0-\u20c0\uffe0\uffe1\uffe5\uffe6]"  # percent, and the currency signs
 _DRESSED = re.compile(
-    rf"(?P<sign>[+-]?)(?:(?P<before>{_UNIT})\s?(?P<inner>[+-]?))?"
+    rf"(?P<sign>[+-]?)(?:(?P<before>{_UNIT})\s*(?P<inner>[+-]?))?"
     rf"(?P<digits>[0-9.,](?:[0-9.,'\s]*[0-9.,])?)(?P<exponent>[eE][+-]?[0-9]+)?(?P<trailing>-?)\s?(?P<after>{_UNIT})?"
 )
+_IN_BRACKETS = re.compile(rf"({_UNIT})?\s*\((.*)\)\s?({_UNIT})?")
 _SPELLINGS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
 _SPELLINGS |= {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
 
@@ -56,8 +57,8 @@ def parse(cell: str) -> Number | None:
     cell = cell.translate(_SPELLINGS)
     if _NOT_FINITE.fullmatch(cell):
         return Number(cell, cell)
-    if cell[:1] == "(" and cell[-1:] == ")":  # as accountants write a negative number
-        cell = "-" + cell[1:-1]
+    if brackets := _IN_BRACKETS.fullmatch(cell):  # as accountants write a negative number
+        cell = "-" + "".join(brackets.groups(""))
     if not (parts := _DRESSED.fullmatch(cell)):
         return None
     sign = parts["sign"] + (parts["inner"] or "") + parts["trailing"]

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,9 +12,11 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.tables import numbers
+from tensord.spec.tables.rows import MAX_COLUMNS
 from tensord.spec.tables.table import Table
 
 _BLOCK_CELLS = 1 << 15
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -37,19 +38,15 @@ class Column:
             return values
         if self.labels is not None:
             return [self.labels[index] for index in values.tolist()]
-        if values.dtype in dtypes.FLOATS and not np.isfinite(values).all():
-            return [_spelled(value) for value in values.tolist()]
-        return list(map(str, values.tolist()))
-
-
-def _spelled(value: float) -> str:
-    return str(value) if math.isfinite(value) else "NaN" if value != value else "Infinity" if value > 0 else "-Infinity"
+        # NumPy gives a narrow float the fewest digits that tell it apart; Python would give it a double's.
+        texts = map(str, values if values.dtype in (dtypes.float16, dtypes.float32) else values.tolist())
+        return [_NOT_FINITE.get(text, text) for text in texts]
 
 
 def result_columns(op: str, outputs: Mapping[str, Array], dim: int, table: Table | None) -> list[Column]:
     """Each scanned column gives one column for each output. An index is followed by the date or column it names."""
     shape = next(iter(outputs.values())).shape
-    if len(shape) > 2 or (len(shape) == 2 and 0 in shape):
+    if len(shape) > 2 or (len(shape) == 2 and not (shape[0] and 0 < shape[1] <= MAX_COLUMNS)):
         raise NotAcceptableError(f"a result of shape {shape} does not make a table; use JSON or safetensors")
     if table is None:
         if len(shape) < 2:

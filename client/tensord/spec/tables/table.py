@@ -1,24 +1,24 @@
-"""From a table's cells to a tensor: which columns are scanned, and what their numbers are."""
+"""From a table's cells to a tensor: which columns are scanned, and what the caller should know of them."""
 
 import csv
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
-from tensord.spec.tables import dates, numbers
+from tensord.spec.tables import dates
 from tensord.spec.tables.cells import Cells
-from tensord.spec.tables.numbers import Mark, Number
+from tensord.spec.tables.columns import TextColumn
+from tensord.spec.tables.numbers import Mark
 
-_CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero is part of it
-_WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,]*\s?[^0-9.,\s]{1,6}")
-_SUMMARY = re.compile(r"(?:grand |sub)?totals?:?|sum:?|summe:?|gesamt:?|average:?", re.IGNORECASE)
-_SAY_MARK = "say which with --decimal . or --decimal , (decimal=. or decimal=, over HTTP)"
+_SUMMARY = re.compile(
+    r"(?:grand |sub)?totals?(?: g\w+ral)?:?|sum:?|summe:?|gesamt\w*:?|average:?|mean:?", re.IGNORECASE
+)
 
 
 @dataclass
@@ -30,104 +30,20 @@ class Table:
     reasons: dict[str, str]  # why each of the others was left out
     notes: list[str]
 
-    def report(self, *, dim: int, reverse: bool) -> dict[str, Any]:
+    def report(self, op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         warnings = []
-        if self.date and dim % 2 == 0 and not reverse and dates.run_newest_first(self.others[self.date]):
+        dim, reverse = arguments.get("dim", 0) % 2, arguments.get("reverse", False)
+        if self.date and dim == 0 and not reverse and dates.run_newest_first(self.others[self.date]):
             warnings.append(
                 f"the dates in {show(self.date)} run newest first, so the scan goes back in time; "
-                "use --reverse (reverse=true over HTTP) to go from the oldest"
+                "use --reverse to go from the oldest"
             )
+        if op in ("cumsum", "cumprod") and self.data.dtype == np.int64 and arguments.get("dtype") is None:
+            with np.errstate(all="ignore"):
+                wide = getattr(np, op)(np.flip(self.data, dim) if reverse else self.data, dim, np.float64)
+            if (np.abs(wide) >= 2**63).any():
+                warnings.append("the result overflows int64 and wraps around; use --dtype float64")
         return {"columns": self.scanned, "left_out": self.reasons, "notes": self.notes, "warnings": warnings}
-
-
-class _Column:
-    def __init__(self, name: str, cells: list[str], table: Cells) -> None:
-        self.name, self.cells, self._table = name, cells, table
-        self.is_plain = numbers.are_plain(cells)
-        distinct = () if self.is_plain else dict.fromkeys(cells)
-        self.numbers = {cell: number for cell in distinct if (number := numbers.parse(cell))}
-
-    def marks(self) -> dict[Mark, str]:
-        """The decimal marks that some cell cannot do without, each with the first such cell."""
-        if self.is_plain:
-            pointed = (cell for cell in self.cells if "." in cell)
-            cell = next((cell for cell in pointed if (n := numbers.parse(cell)) and not n.with_comma), None)
-            return {".": cell} if cell else {}
-        found: dict[Mark, str] = {}
-        for cell, number in self.numbers.items():
-            if not (number.with_point and number.with_comma):
-                found.setdefault("." if number.with_point else ",", cell)
-        return found
-
-    def not_numeric_because(self) -> str | None:
-        if self.is_plain:
-            if dates.are_numbered_dates(self.name, self.cells):
-                return "dates"
-            is_codes = len(set(map(len, self.cells))) == 1 and len(self.cells[0]) > 3
-            return "codes with leading zeros" if is_codes and any(map(_CODE.fullmatch, self.cells)) else None
-        count = sum(cell in self.numbers for cell in self.cells)
-        present = sum(not numbers.is_missing(cell) for cell in self.cells)
-        if not present:
-            return "empty"
-        if 2 * count >= present:
-            return None
-        if dates.are_dates(self.cells):
-            return "dates"
-        if all(map(_WITH_UNIT.fullmatch, self.cells)):
-            return f"numbers with a unit, such as {show(self.cells[0])}; move the unit to the header to scan them"
-        return f"text, though {count} of {present} cells are numbers" if count else "text"
-
-    def texts(self, asked: Mark | None, shown: set[Mark]) -> list[str]:
-        """Each cell as Python would write it. `shown` are the decimal marks that the file's columns show."""
-        for cell in () if self.is_plain else dict.fromkeys(self.cells):
-            if numbers.is_missing(cell):
-                self.refuse(cell, "marks a missing value, which a scan cannot take; fill it in or remove the row")
-            if cell not in self.numbers:
-                self.refuse(cell, "is not a number")
-        mark = asked or self._mark(shown)
-        if self.is_plain and mark == ".":
-            return self.cells
-        parsed = self._parsed()
-        units = {number.unit: cell for cell, number in reversed(parsed.items())}
-        if len(units.keys() - {""}) > 1 or ("%" in units and "" in units):
-            one, other, *_ = units.values()
-            self.refuse(one, f"has another unit than {show(other)}")
-        if "%" in units:
-            self._table.notes.append(f"column {show(self.name)} is scanned in percent: 5% counts as 5, not 0.05")
-        plain = {}
-        for cell in dict.fromkeys(self.cells):
-            if cell not in parsed or (text := parsed[cell].under(mark)) is None:
-                self.refuse(cell, f"is not a number with {mark!r} as its decimal mark")
-            plain[cell] = text
-        return [plain[cell] for cell in self.cells]
-
-    def _parsed(self) -> dict[str, Number]:
-        if self.is_plain and not self.numbers:
-            self.numbers = {cell: number for cell in dict.fromkeys(self.cells) if (number := numbers.parse(cell))}
-        return self.numbers
-
-    def _mark(self, shown: set[Mark]) -> Mark:
-        own = self.marks()
-        if len(own) > 1:
-            later, earlier = list(own.values())[::-1]
-            self.refuse(later, f"has another decimal mark than {show(earlier)}")
-        if own or len(shown) == 1:
-            return next(iter(own or shown))
-        delimiter = self._table.delimiter
-        if self.is_plain and (delimiter != ";" or not any("." in cell for cell in self.cells)) and "," not in shown:
-            return "."
-        for cell, number in self._parsed().items():
-            if number.with_point != number.with_comma:
-                if delimiter != "," or shown:
-                    self.refuse(cell, f"could be {number.with_point} or {number.with_comma}; {_SAY_MARK}")
-                self._table.notes.append(f"read {show(cell)} as {number.with_point}; for a decimal comma, {_SAY_MARK}")
-                break
-        return "."
-
-    def refuse(self, cell: str, reason: str, row: int | None = None) -> NoReturn:
-        place = self._table.places[self.cells.index(cell) if row is None else row]
-        subject = show(cell) if cell else "an empty cell"
-        raise MalformedDataError(f"{self._table.place} {place}, column {show(self.name)}: {subject} {reason}")
 
 
 def make_table(cells: Cells, wanted: Sequence[str] | None = None, decimal: str | None = None) -> Table:
@@ -137,23 +53,26 @@ def make_table(cells: Cells, wanted: Sequence[str] | None = None, decimal: str |
     if not cells.places:
         raise MalformedDataError(f"the table has a header, {show(cells.names)}, but no rows")
     names = _distinct_names(cells.names)
-    columns = {name: _Column(name, column, cells) for name, column in zip(names, cells.columns, strict=True)}
+    columns = {
+        name: TextColumn(name, column, cells, is_typed=j in cells.typed)
+        for j, (name, column) in enumerate(zip(names, cells.columns, strict=True))
+    }
     reasons = {name: reason for name, column in columns.items() if (reason := column.not_numeric_because())}
-    shown = {mark for name, column in columns.items() if name not in reasons for mark in column.marks()}
     if not cells.names[0] and any(cells.names):
         reasons.setdefault(names[0], "row names")
-    _refuse_a_summary_row([columns[name] for name in reasons])
-
+    shown = {mark for name, column in columns.items() if name not in reasons for mark in column.marks}
     scanned = [name for name in names if name not in reasons] if wanted is None else _find(wanted, names)
     if not scanned:
         found = ", ".join(f"{show(name)} ({reason})" for name, reason in list(reasons.items())[:10])
         raise MalformedDataError(f"the table has no numeric column; it has {found}")
-    data = _tensor({columns[name]: columns[name].texts(asked, shown) for name in scanned})
+
     chosen = set(scanned)
-    others = {name: column.cells for name, column in columns.items() if name not in chosen}
-    for name in others.keys() - reasons.keys():
-        others[name] = _respelled(columns[name], asked, shown)
-    date = next((name for name in others if reasons.get(name) == "dates"), None)
+    beside = {name: column for name, column in columns.items() if name not in chosen}
+    dated = [name for name in beside if reasons.get(name) == "dates"]
+    date = min(dated, key=lambda name: dates.is_time_of_day(columns[name].cells[0]), default=None)
+    _refuse_totals(columns.values(), columns[date] if date else None, cells)
+    data = _tensor({columns[name]: columns[name].texts(asked, shown) for name in scanned})
+    others = {name: c.cells if name in reasons else c.respelled(asked, shown) for name, c in beside.items()}
     return Table(
         data, scanned, others, date, {name: reasons.get(name, "not asked for") for name in others}, cells.notes
     )
@@ -191,24 +110,21 @@ def _find(wanted: Sequence[str], names: list[str]) -> list[str]:
     return list(found)
 
 
-def _refuse_a_summary_row(labels: Sequence[_Column]) -> None:
-    for column in labels:
-        last = column.cells[-1]
-        if _SUMMARY.fullmatch(last) and column.cells.count(last) == 1:
-            column.refuse(last, "looks like a row of totals, which would be scanned as data; remove that row")
+def _refuse_totals(columns: Iterable[TextColumn], date: TextColumn | None, cells: Cells) -> None:
+    reason, last = "looks like a row of totals, which would be scanned as data; remove that row", len(cells.places) - 1
+    for column in columns:
+        if _SUMMARY.fullmatch(cell := column.cells[last]) and column.cells.count(cell) == 1:
+            column.refuse(cell, reason)
+    if date is not None and not date.is_plain:
+        undated = [row for row, cell in enumerate(date.cells) if not dates.looks_like_date(cell)]
+        if undated and undated[-1] == last and len(undated) <= 3:
+            date.refuse(date.cells[last], f"is no date, so this {reason}", last)
+        if undated:
+            place = f"{cells.place} {cells.places[undated[0]]}"
+            cells.note(f"{len(undated)} rows have no date, the first on {place}; they are scanned like the others")
 
 
-def _respelled(column: _Column, asked: Mark | None, shown: set[Mark]) -> list[str]:
-    """A numeric column that only stands beside the results gets their spelling, as far as its own is clear."""
-    marks = {asked} if asked else set(column.marks()) or shown
-    if column.is_plain or len(marks) != 1:
-        return column.cells
-    [mark] = marks
-    plain = {cell: number.under(mark) for cell, number in column.numbers.items() if not number.unit}
-    return [plain.get(cell) or cell for cell in column.cells]
-
-
-def _tensor(texts: dict[_Column, list[str]]) -> Array:
+def _tensor(texts: dict[TextColumn, list[str]]) -> Array:
     whole = all(text.lstrip("+-").isdigit() for column in texts.values() for text in column)
     data = np.empty((len(next(iter(texts.values()))), len(texts)), np.int64 if whole else np.float64)
     for j, (column, plain) in enumerate(texts.items()):

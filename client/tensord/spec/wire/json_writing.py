@@ -1,13 +1,15 @@
 """A reply as JSON: nested data, valid for any parser, and written a block at a time."""
 
+import itertools
 import json
+import operator
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
-from tensord.spec.sizes import Shape, extent
+from tensord.spec.sizes import Shape
 
 _BLOCK_ITEMS = 1 << 14
 _NOT_FINITE = re.compile(r"NaN|-?Infinity")
@@ -15,8 +17,8 @@ _compact = json.JSONEncoder(separators=(",", ":"), default=lambda z: (z.real, z.
 
 
 def item_count(shape: Shape) -> int:
-    """How many numbers a tensor's data has; for an empty tensor, how many empty lists."""
-    return extent(shape[: shape.index(0)] if 0 in shape else shape)
+    """How many numbers and lists a tensor's data has. An empty tensor can have any number of lists."""
+    return sum(itertools.accumulate(shape, operator.mul, initial=1))
 
 
 def reply_chunks(outputs: Mapping[str, Array], rest: Mapping[str, Any]) -> Iterator[bytes]:

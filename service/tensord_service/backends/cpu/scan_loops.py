@@ -193,7 +193,7 @@ def _log_add(a: float, b: float) -> float:
 def _complex_log_add(a: complex, b: complex) -> complex:
     if cmath.isnan(a) or cmath.isnan(b):
         return complex(math.nan, math.nan)
-    low, high = (a + 0j, b + 0j) if a.real < b.real else (b + 0j, a + 0j)
+    low, high = (a + 0j, b + 0j) if a.real <= b.real else (b + 0j, a + 0j)
     if low.real == -math.inf:
         return high
     gap = 0.0 if low.real == high.real else low.real - high.real

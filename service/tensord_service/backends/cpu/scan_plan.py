@@ -14,7 +14,7 @@ import numpy as np
 
 from tensord.spec.boxes import Box, boxes
 from tensord.spec.buffers import BufferPool, aligned_empty
-from tensord.spec.dtypes import NAMES, Array, DType, int64
+from tensord.spec.dtypes import HALVES, NAMES, Array, DType, float32, float64, int64
 from tensord_service.backends.cpu.scan_kernels import Carry, ScanKernel, kernel_for
 from tensord_service.backends.cpu.threads import Task, Threads
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
@@ -64,9 +64,7 @@ class Scan:
 
         self._casts = needs_dynamic_casting(kernel, Operands((x.dtype,), kinds))
         self._staged = self._casts or self.path == "strided"
-        # Rounding to the dtype that was asked for comes before widening for the kernel.
-        is_exact = x.dtype == dtype or not self._casts or np.can_cast(x.dtype, dtype)
-        self._input_dtypes = list(dict.fromkeys([kernel.dtype] if is_exact else [dtype, kernel.dtype]))
+        self._input_dtypes = _cast_chain(x.dtype, dtype, kernel.dtype) if self._casts else [x.dtype]
 
     def casts(self) -> list[dict[str, str]]:
         chain = itertools.pairwise([self._x.dtype, *self._input_dtypes])
@@ -173,3 +171,11 @@ class Scan:
                 values = np.empty_like(x)
                 self._scan(x, [values, *out[1:]], carry, first, resume)
                 np.copyto(out[0], values, casting="unsafe")
+
+
+def _cast_chain(given: DType, asked: DType, declared: DType) -> list[DType]:
+    """Rounding to the dtype that was asked for comes before widening for the kernel."""
+    if np.can_cast(given, asked):
+        return [declared]
+    chain = [float32, asked] if given == float64 and asked in HALVES else [asked]  # PyTorch rounds twice too
+    return chain if asked == declared else [*chain, declared]
