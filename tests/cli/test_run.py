@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pty
+import re
 import subprocess
 
 import numpy as np
@@ -166,6 +167,7 @@ def test_a_reader_that_stops_early_is_no_failure_to_report(url):
 def test_a_terminal_gets_the_ends_of_a_table_with_no_number_cut_short(on_terminal):
     shown = on_terminal("cummin", SEATTLE)
     assert all(text in shown for text in ("2012/01/01", "2015/12/31", "temp_min_cummin", "wind_date", "-o FILE.csv"))
+    assert re.search(r"-7\.1 +706 +2013/12/07", shown)
     assert "2013/06/01" not in shown
     assert "\N{HORIZONTAL ELLIPSIS}" not in shown
     assert "upload" not in shown

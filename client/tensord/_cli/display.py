@@ -1,5 +1,6 @@
 """What the command shows. Results go to standard output, and everything else to standard error."""
 
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +20,7 @@ from tensord.spec.tables.results import Column, csv_chunks
 from tensord.spec.wire import json_writing
 
 _EDGE_ROWS = 10
-_MOST_NAMED = 12
+_MOST_NAMED, _MOST_COLUMNS = 12, 48
 _LONG_BYTES, _LONG_SECONDS = 16 << 20, 1.0
 
 
@@ -87,25 +88,30 @@ def _print_columns(columns: list[Column]) -> None:
     console, count = Console(), len(columns[0].values)
     spans = [slice(count)] if count <= 3 * _EDGE_ROWS else [slice(_EDGE_ROWS), slice(count - _EDGE_ROWS, count)]
 
-    def cells(column: Column) -> list[str]:
-        first, *rest = [list(map(_printable, column.cells(span))) for span in spans]
-        return [_printable(column.name), *first, *(["...", *rest[0]] if rest else [])]
+    def cells(column: Column) -> list[Text]:
+        first, *rest = [column.cells(span) for span in spans]
+        return [Text(_printable(cell)) for cell in (column.name, *first, *(["...", *rest[0]] if rest else []))]
 
-    shown = [(column, cells(column)) for column in columns[: 4 * _MOST_NAMED]]
-    numbers = cells(Column("row", np.arange(count)))
-    # Columns that do not fit side by side go on in another block below, so that no number is cut short.
-    while shown:
-        table, room = Table(box=box.SIMPLE_HEAD, pad_edge=False), console.width - max(map(len, numbers)) - 2
-        table.add_column("row", justify="right")
-        block: list[list[str]] = [numbers]
-        while shown and ((room := room - max(Text(cell).cell_len for cell in shown[0][1]) - 3) >= 0 or len(block) == 1):
-            column, texts = shown.pop(0)
-            table.add_column(Text(texts[0]), justify="left" if column.is_text else "right", overflow="fold")
-            block.append(texts)
-        for row in list(zip(*block, strict=True))[1:]:
-            table.add_row(*map(Text, row))
+    def width(block: list[Column]) -> int:
+        return sum(max(cell.cell_len for cell in cells(column)) + 3 for column in block)
+
+    # What does not fit goes on in a block below, so that no number is cut short. An index stays with its date.
+    numbers = Column("row", np.arange(count))
+    blocks = [[numbers]]
+    for _, grouped in itertools.groupby(columns[:_MOST_COLUMNS], lambda column: column.source or column.name):
+        group = list(grouped)
+        if len(blocks[-1]) > 1 and width(blocks[-1] + group) > console.width:
+            blocks.append([numbers])
+        blocks[-1] += group
+    for block in blocks:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        names, *rows = zip(*map(cells, block), strict=True)
+        for name, column in zip(names, block, strict=True):
+            table.add_column(name, justify="left" if column.is_text else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
         console.print(table)
-    if len(spans) > 1 or len(columns) > 4 * _MOST_NAMED:
+    if len(spans) > 1 or len(columns) > _MOST_COLUMNS:
         say(f"this is part of {count} rows and {len(columns)} columns; -o FILE.csv writes them all")
 
 

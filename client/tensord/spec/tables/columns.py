@@ -12,6 +12,8 @@ from tensord.spec.tables.numbers import Mark, Number
 _CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero is part of it
 _WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,'\s]*[^0-9.,'\s]{1,6}\.?|(?:[A-Z]{3}\s|[A-Z]{1,2}\$\s?)[+-]?[0-9][0-9.,'\s]*")
 _COULD_BE_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}(?:[eE].*)?")
+_MISSING = "marks a missing value, which a scan cannot take; fill it in or remove the row"
+_SECOND_HEADER = " (a table has one header row; --skip passes over lines above it)"
 _SAY_MARK = "say which with --decimal . or --decimal ,"
 
 
@@ -59,10 +61,8 @@ class TextColumn:
         """Each cell as Python would write it. `shown` are the decimal marks that the file's columns show."""
         for cell in () if self.is_plain else dict.fromkeys(self.cells):
             if cell not in self.numbers:
-                is_gap = numbers.is_missing(cell)
-                reason = "marks a missing value, which a scan cannot take" if is_gap else "is not a number"
-                advice = "; if this is a second header row, remove it" if cell == self.cells[0] else ""
-                self.refuse(cell, reason + (advice or "; fill it in or remove the row" * is_gap))
+                reason = _MISSING if numbers.is_missing(cell) else "is not a number"
+                self.refuse(cell, reason + (_SECOND_HEADER if cell == self.cells[0] else ""))
         mark: Mark = "." if self._is_typed else asked or self._mark(shown)
         if self.is_plain and mark == ".":
             return self.cells

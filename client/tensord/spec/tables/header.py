@@ -21,8 +21,11 @@ def find_start(sample: Sequence[Row]) -> int:
         above, row, below = sample[i - 1 : i + 2]
         is_set_apart = row.follows_gap or above.cells[0].startswith("#") or above.cells[0].endswith(":")
         is_set_apart |= len(above.cells) != len(row.cells) or (above.is_words and above.filled < row.filled)
-        is_header = row.is_words and 2 * row.filled > below.filled and not row.cells[0].startswith("#")
-        if is_set_apart and is_header and not below.is_words and _kinds(above) != _kinds(below):
+        is_named = all(
+            name or kind(cell) != "number" for name, cell in zip(row.cells[1:], below.cells[1:], strict=False)
+        )
+        is_header = row.is_words and is_named and 2 * row.filled > below.filled and not row.cells[0].startswith("#")
+        if is_set_apart and is_header and not below.is_words and _kinds(below) not in map(_kinds, sample[start:i]):
             start = i
 
     data_above = [row for row in sample[:start] if not row.is_words]
@@ -50,12 +53,10 @@ def _is_title(row: Row, below: Row, width: int) -> bool:
 
 def is_header(first: Row, below: Sequence[Row]) -> bool:
     """A header has words where the rows below have numbers or dates."""
-    if first.is_words:
-        return True
     if not below:
-        if any(kind(cell) == "text" for cell in first.cells):
+        if not first.is_words and any(kind(cell) == "text" for cell in first.cells):
             _refuse(first, "is the only line (curl's -d joins lines, and --data-binary keeps them), and")
-        return False
+        return first.is_words
     columns = [list(column) for column in itertools.zip_longest(*[row.cells for row in below[:20]], fillvalue="")]
     if len(first.cells) > 1 and not first.cells[0] and all(columns[0]) and _are_row_names(columns[0]):
         return True
@@ -67,9 +68,9 @@ def is_header(first: Row, below: Sequence[Row]) -> bool:
             numeric.append((cell, column))
     given = [(cell, column) for cell, column in numeric if numbers.is_number(cell)]
     words = [cell for cell, _ in numeric if not numbers.is_number(cell) and not numbers.is_missing(cell)]
-    if words and not given:
+    if (words and not given) or (first.is_words and not numeric):
         return True
-    if words or (given and _could_be_names(given)):
+    if words or first.is_words or (given and _could_be_names(given)):
         _refuse(first)
     return False
 

@@ -27,6 +27,7 @@ class Column:
     name: str
     values: Array | Sequence[str]
     labels: Sequence[str] | None = None
+    source: str | None = None  # the scanned column that this is a result of
 
     @property
     def is_text(self) -> bool:
@@ -56,11 +57,11 @@ def result_columns(op: str, outputs: Mapping[str, Array], dim: int, table: Table
     columns = [Column(name, cells) for name, cells in table.others.items()]
     for j, scanned in enumerate(table.scanned):
         for name, array in outputs.items():
-            columns.append(Column(f"{scanned}_{'index' if name == 'indices' else op}", array[:, j]))
+            columns.append(Column(f"{scanned}_{'index' if name == 'indices' else op}", array[:, j], source=scanned))
             if name == "indices" and dim % 2:
-                columns.append(Column(f"{scanned}_column", array[:, j], table.scanned))
+                columns.append(Column(f"{scanned}_column", array[:, j], table.scanned, scanned))
             elif name == "indices" and table.date:
-                columns.append(Column(f"{scanned}_date", array[:, j], table.others[table.date]))
+                columns.append(Column(f"{scanned}_date", array[:, j], table.others[table.date], scanned))
     taken: set[str] = set()
     for column in columns:
         while column.name in taken:
