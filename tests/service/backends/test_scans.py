@@ -199,6 +199,11 @@ def test_a_double_is_rounded_to_half_precision_as_pytorch_does(dtype):
         check(op, x, dim=1, dtype=dtype)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (2,)])
+def test_a_sum_of_negative_zeros_has_pytorchs_sign(shape):
+    check("cumsum", np.full(shape, -0.0), dim=0)
+
+
 def test_the_highest_rank():
     check("cummin", sample("cummin", (2, 3, 4), 1)[:, ::-1].reshape(2, *[1] * 61, 3, 4), dim=-2)
 

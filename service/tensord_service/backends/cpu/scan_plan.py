@@ -7,7 +7,7 @@ into each piece, and a second scans the pieces at once.
 
 import itertools
 import math
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -74,6 +74,10 @@ class Scan:
     def run(self, threads: Threads) -> None:
         size, (outer, n, inner) = self._x.size, self._out[0].shape
         if not size:
+            return
+        if not self.results[0].ndim and not self._kernel.indexed:  # PyTorch copies it, where 0 + -0.0 would be 0.0
+            with np.errstate(all="ignore"):
+                np.copyto(self._out[0], reduce(np.astype, self._input_dtypes, self._x), casting="unsafe")
             return
         count = threads.count if size >= PARALLEL_FROM else 1
         if count == 1 and inner <= WIDEST and not self._staged:
