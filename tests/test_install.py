@@ -56,6 +56,6 @@ def test_from_a_git_url(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for words in (["init"], ["add", "."], [*identity, "commit", "--message", "All"]):
         shell("git", *words, cwd=source)
-    install(f"tensord[service] @ git+{source.as_uri()}", tmp_path)
+    install(f"tensord[service] @ git+file://localhost{source}", tmp_path)  # an older pip demands a host
     shutil.rmtree(source)
     assert RECORD in example(tmp_path).stderr
