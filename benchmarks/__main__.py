@@ -1,27 +1,28 @@
 """Run the benchmarks, print their tables, and exit with 1 if a target is missed."""
 
 import argparse
+import importlib
 import os
 import platform
 import sys
-from importlib.metadata import version
+from importlib.metadata import distributions
 
-from benchmarks import calls, kernels
 from benchmarks.report import Report
 
-PARTS = {"kernels": kernels.run, "calls": calls.run}
+PARTS = ("kernels", "calls", "cuda", "cuda_calls")  # imported when run, so that each needs only its own packages
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--only", choices=PARTS, help="run one part")
     only = parser.parse_args().only
-    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba", "torch", "distributed"))
+    named = ("numpy", "numba", "torch", "distributed", "jax", "cupy-cuda12x", "cupy-cuda13x")
+    versions = ", ".join(sorted({f"{found.name} {found.version}" for found in distributions() if found.name in named}))
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
     report = Report()
-    for name, part in PARTS.items():
+    for name in PARTS:
         if only in (None, name):
-            part(report)
+            importlib.import_module(f"benchmarks.{name}").run(report)
     return report.conclude()
 
 

@@ -15,6 +15,7 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Step
+from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cpu.threads import usable_cores
 from tensord_service.runtime.runner import Runner
 
@@ -56,7 +57,7 @@ def _timed(**works: Callable[[], Any]) -> dict[str, Callable[[], float]]:
 
 
 def run(report: Report) -> None:
-    runner, op = Runner(BufferPool(1 << 30)), OPS["cummin"]
+    runner, op = Runner([CpuBackend(BufferPool(1 << 30))]), OPS["cummin"]
     header = ("shape", "dim", "data", "tensord ms", "floor ms", "to the floor", "`torch.cummin`", "with `out=`")
     report.table("cummin of 2^24 float32. PyTorch's columns are its time over tensord's.", *header)
     with ThreadPoolExecutor() as threads:

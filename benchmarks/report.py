@@ -46,5 +46,7 @@ class Report:
             self._missed.append(what)
 
     def conclude(self) -> int:
-        print("", *([f"Missed: {what}" for what in self._missed] or ["Every target holds."]), sep="\n")
+        print(
+            "", *([f"Missed: {what}" for what in self._missed] or ["No target that was measured is missed."]), sep="\n"
+        )
         return 1 if self._missed else 0

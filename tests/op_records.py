@@ -156,3 +156,35 @@ def assert_right(op, results, x, **arguments):
     record = RECORDS[op]
     for got, expected in zip(results, record.reference(x, **arguments), strict=True):
         (_assert_same_bits if expected.dtype in WHOLE else record.assert_matches)(got, expected)
+
+
+def assert_right_in_any_order(op, results, x, **arguments):
+    """For a backend that combines floats in another order: the bound that docs/cuda.md states."""
+    [expected, *_] = RECORDS[op].reference(x, **arguments)
+    if op in ("cummin", "cummax") or expected.dtype in WHOLE:
+        return assert_right(op, results, x, **arguments)
+    [got] = results
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    dtype, limits = expected.dtype, ml_dtypes.finfo(expected.dtype)
+
+    def running(ufunc, values):
+        scan = lambda array, dim, _: [ufunc.accumulate(array, dim) if array.ndim else array]  # noqa: E731
+        return _flipped(scan, np.asarray(values), arguments["dim"], arguments.get("reverse", False))[0]
+
+    with np.errstate(all="ignore"):
+        got, expected = (a.astype(np.complex128) for a in (got, expected))
+        sizes = np.abs(cast(x, dtype).astype(np.complex128))
+        sizes = np.where(np.isfinite(sizes), sizes, 0)
+        if op == "cumprod":  # once the CPU's own accumulator leaves the normal range, the two may part
+            scale = np.abs(expected)
+            in_range = running(np.maximum, np.abs(running(np.add, np.log2(np.where(sizes, sizes, 1))))) < 1020
+        else:
+            scale = running(np.add, sizes) if op == "cumsum" else 1 + np.abs(expected)
+            in_range = np.isfinite(scale) | (op != "cumsum")
+        rounding = float(limits.eps) * np.abs(expected) + float(limits.smallest_subnormal)
+        bound = rounding + running(np.add, np.ones(x.shape)) * 2.0**-50 * scale
+        is_same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+        is_near = np.isfinite(expected) & (np.abs(got - expected) <= bound)
+    wrong = in_range & ~is_same & ~is_near
+    assert not wrong.any(), (np.argwhere(wrong)[:3], got[wrong][:3], expected[wrong][:3])
+    return None

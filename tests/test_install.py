@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -41,6 +42,10 @@ def example(folder, *more):
 def test_a_wheel_is_a_client_alone_and_with_its_extra_a_service(source, tmp_path, url):
     shell(sys.executable, "-m", "build", "--outdir", "dist", source, cwd=tmp_path)
     [wheel] = (tmp_path / "dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        kernels = [path.relative_to(source / "service").as_posix() for path in source.glob("service/**/*.cu")]
+        assert kernels
+        assert set(kernels) <= set(archive.namelist())
     shutil.rmtree(source)
 
     installed = install(wheel, tmp_path)

@@ -15,6 +15,8 @@ from tensord.spec.buffers import BufferPool
 from tensord_service.api import openapi, problems
 from tensord_service.api.catalog import catalog_routes
 from tensord_service.api.op_route import OpRoute
+from tensord_service.backends.cpu.backend import CpuBackend
+from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.runtime.runner import Runner
 from tensord_service.runtime.warm_up import common_programs
 from tensord_service.runtime.workers import Workers
@@ -33,7 +35,7 @@ class _Application(FastAPI):
 
 def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
     pool, workers = BufferPool(settings.pool_size), Workers()
-    runner = Runner(pool, settings.threads)
+    runner = Runner([CpuBackend(pool, settings.threads), CudaBackend(pool)])
     ready = asyncio.Event()
 
     async def compile_common_kernels() -> None:

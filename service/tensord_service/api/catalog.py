@@ -68,9 +68,9 @@ def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:
         )
 
     @router.get("/v1/devices")
-    async def list_devices() -> DeviceList:
+    def list_devices() -> DeviceList:  # on a thread, since it waits for each card
         """The devices that work here, with their memory in bytes."""
-        return DeviceList(devices=[backend.describe() for backend in runner.devices.values()])
+        return DeviceList(devices=[device.describe() for device in runner.devices()])
 
     @router.get("/healthz")
     async def health() -> Health:

@@ -52,5 +52,8 @@ class OpRoute:
         computed = perf_counter()
         reply, headers = encode_reply(call, outcome, wanted)
         spans = (decoded - started, started - received, computed - decoded, perf_counter() - computed)
-        headers.append((b"server-timing", _TIMING % tuple([1000 * span for span in spans])))
+        timing = _TIMING % tuple([1000 * span for span in spans])
+        if call.program.device != "cpu":
+            timing += b", copy;dur=%.3f" % (1000 * outcome.copy_seconds)
+        headers.append((b"server-timing", timing))
         return reply, headers

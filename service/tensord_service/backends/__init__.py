@@ -1,5 +1,6 @@
-"""The backends: each holds tensors on one kind of device, and registers kernels at its key."""
+"""The backends: each registers kernels at its key, and has devices that hold tensors."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tensord.spec.dtypes import Array
@@ -7,10 +8,8 @@ from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.tensor import Tensor
 
 
-class Backend(Protocol):
+class Device(Protocol):
     name: str
-
-    def register(self, dispatcher: Dispatcher) -> None: ...
 
     def upload(self, array: Array) -> Tensor:
         """A tensor on this device. It may share the array's memory."""
@@ -19,5 +18,15 @@ class Backend(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """The device's entry in `/v1/devices`."""
+
+
+class Backend(Protocol):
+    def register(self, dispatcher: Dispatcher) -> None: ...
+
+    def devices(self) -> Sequence[Device]:
+        """Those that work here."""
+
+    def find(self, name: str) -> Device | None:
+        """None for a name that is not this backend's, and an error for one of its own that does not work here."""
 
     def close(self) -> None: ...

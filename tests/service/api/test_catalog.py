@@ -13,12 +13,15 @@ def test_the_ops_are_listed(http):
 def test_an_op_shows_its_signature_and_its_table(http):
     op = http.get("/v1/ops/cummin").json()
     assert op["signature"] == "cummin(x, dim, *, reverse=False, dtype=None)"
-    assert (op["outputs"], op["dispatch_table"]) == (["values", "indices"], {"CPU": "direct: cpu.scan"})
+    assert (op["outputs"], op["dispatch_table"]) == (
+        ["values", "indices"],
+        {"CPU": "direct: cpu.scan", "CUDA": "direct: cuda.scan"},
+    )
     assert http.get("/v1/ops/nothing").json()["code"] == "not_found"
 
 
 def test_the_cpu_is_listed_with_its_memory(http):
-    [cpu] = http.get("/v1/devices").json()["devices"]
+    [cpu, *_] = http.get("/v1/devices").json()["devices"]
     assert (cpu["name"], cpu["memory"]["total"]) == ("cpu", psutil.virtual_memory().total)
 
 

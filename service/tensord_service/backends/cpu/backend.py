@@ -1,7 +1,7 @@
 """The `cpu` device."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import psutil
 
@@ -32,6 +32,12 @@ class CpuBackend:
     def register(self, dispatcher: Dispatcher) -> None:
         for name in scan_kernels.RULES:
             dispatcher.register(ops.OPS[name], DispatchKey.CPU, Kernel("cpu.scan", self._scan))
+
+    def devices(self) -> Sequence[Self]:
+        return [self]
+
+    def find(self, name: str) -> Self | None:
+        return self if name == self.name else None
 
     def upload(self, array: Array) -> Tensor:
         size, flags = array.itemsize, array.flags

@@ -3,41 +3,31 @@
 import contextlib
 import functools
 import hashlib
-import logging
-import os
 import pickle
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
 import numba
-import platformdirs
+
+from tensord_service.backends.kernel_cache import cache_directory
 
 _lock = threading.Lock()
 
 
 @functools.cache
-def cache_directory() -> Path | None:
+def _directory() -> Path | None:
     """Named by this folder's source, because Numba notices a change only in the file of the kernel itself."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    root = Path(os.environ.get("TENSORD_CACHE_DIR") or platformdirs.user_cache_path("tensord"))
-    directory = root / f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}"
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory).close()
-    except OSError as error:
-        logging.getLogger("tensord").warning("Kernels will not be cached; set TENSORD_CACHE_DIR (%s)", error)
-        return None
-    return directory
+    return cache_directory(f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}")
 
 
 def compile_kernel(function: Callable[..., None], name: str, signature: Any) -> Callable[..., None]:
     """`name` is the cache's file name. With one kernel to a file, processes that compile at once cannot mix them up."""
     function.__qualname__ = name
     with _lock:
-        directory = cache_directory()
+        directory = _directory()
         try:
             return _compile(function, signature, directory)
         except (OSError, EOFError, pickle.UnpicklingError):  # a full disk, or a cached file that was cut short

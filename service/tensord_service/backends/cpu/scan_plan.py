@@ -19,6 +19,7 @@ from tensord_service.backends.cpu.scan_kernels import Carry, ScanKernel, kernel_
 from tensord_service.backends.cpu.threads import Task, Threads
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 from tensord_service.shapes.meta import ShapeMeta
+from tensord_service.shapes.traversal import memory_order
 
 # All in elements.
 PARALLEL_FROM = 1 << 18  # below this, waking a thread costs more than it saves
@@ -43,15 +44,9 @@ class Scan:
     ) -> None:
         self._kernel, self._dtype, self._reverse = kernel, dtype, reverse
         self._scan = partial(kernel, reverse=reverse, stream=x.size >= STREAM_FROM)
-        order = None
-        if meta.is_contiguous:
-            self.path = "contiguous"
-        elif meta.is_non_overlapping_and_dense:  # contiguous once its dims are sorted; the results keep its layout
-            self.path = "permuted"
-            order = sorted(range(x.ndim), key=lambda d: -meta.strides[d])
+        self.path, order = memory_order(meta)
+        if self.path == "permuted":
             x, dim = x.transpose(order), order.index(dim)
-        else:
-            self.path = "strided"
 
         kinds = (dtype, *kernel.results[1:])
         self.results = [pool.take(x.size * kind.itemsize).view(kind).reshape(x.shape) for kind in kinds]
@@ -59,7 +54,7 @@ class Scan:
         folded = (math.prod(x.shape[:dim]), self._n, math.prod(x.shape[dim + 1 :]))
         self._out = [result.reshape(folded) for result in self.results]
         self._x, self._dim = (x, dim) if self.path == "strided" else (x.reshape(folded), 1)
-        if order is not None:
+        if self.path == "permuted":
             self.results = [result.transpose(np.argsort(order)) for result in self.results]
 
         self._casts = needs_dynamic_casting(kernel, Operands((x.dtype,), kinds))

@@ -1,0 +1,119 @@
+"""All that tensord asks of CuPy for one card, and the search for cards. Nothing else here touches a GPU."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import DeviceError
+from tensord_service.backends.cuda.compiling import cached_cubin
+
+_INSTALL = "in tensord's checkout run: pip install '.[cuda12]', or '.[cuda13]' for CUDA 13"
+
+
+class Memory(Protocol):
+    """Bytes on a card, which return to its pool when this is dropped."""
+
+    @property
+    def ptr(self) -> int: ...
+
+
+class Driver(Protocol):
+    """Copies and launches go on one stream, and return before they are done.
+
+    `compile` is for any thread. All else is for the thread that called `attach`.
+    """
+
+    model: str
+    multiprocessors: int
+
+    def attach(self) -> None: ...
+    def memory(self) -> dict[str, int]: ...
+    def allocate(self, size: int) -> Memory: ...
+    def allocate_pinned(self, size: int) -> Array: ...
+    def to_card(self, pinned: Array, memory: Memory, offset: int) -> None: ...
+    def to_host(self, pinned: Array, memory: Memory, offset: int) -> None: ...
+    def compile(self, source: str) -> bytes: ...
+    def launch(self, compiled: bytes, name: str, blocks: int, threads: int, arguments: Sequence[int]) -> None: ...
+
+    def mark(self) -> Callable[[], None]:
+        """A function that waits for all that is on the stream now."""
+
+
+class CupyDriver:
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        self._cupy, self._index = cupy, index
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        self.model: str = properties["name"].decode()
+        self.multiprocessors: int = properties["multiProcessorCount"]
+        self._architecture = f"sm_{properties['major']}{properties['minor']}"
+        self._kernels: dict[tuple[bytes, str], Any] = {}
+        self._compiled: dict[str, bytes] = {}
+
+    def attach(self) -> None:
+        self._cupy.cuda.Device(self._index).use()
+        self._stream = self._cupy.cuda.Stream(non_blocking=True)
+        self._stream.use()
+
+    def memory(self) -> dict[str, int]:
+        free, total = self._cupy.cuda.runtime.memGetInfo()
+        pooled = self._cupy.get_default_memory_pool().free_bytes()
+        return {"total": total, "available": free + pooled, "pooled": pooled}
+
+    def allocate(self, size: int) -> Memory:
+        memory: Memory = self._cupy.get_default_memory_pool().malloc(size)
+        return memory
+
+    def allocate_pinned(self, size: int) -> Array:
+        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+
+    def to_card(self, pinned: Array, memory: Any, offset: int) -> None:
+        (memory + offset).copy_from_host_async(pinned.ctypes.data, pinned.size, self._stream)
+
+    def to_host(self, pinned: Array, memory: Any, offset: int) -> None:
+        (memory + offset).copy_to_host_async(pinned.ctypes.data, pinned.size, self._stream)
+
+    def compile(self, source: str) -> bytes:
+        if source not in self._compiled:
+            self._compiled[source] = cached_cubin(source, self._architecture)
+        return self._compiled[source]
+
+    def launch(self, compiled: bytes, name: str, blocks: int, threads: int, arguments: Sequence[int]) -> None:
+        if (compiled, name) not in self._kernels:
+            with tempfile.TemporaryDirectory() as folder:  # CuPy's public loader takes only a file
+                (path := Path(folder, "scan.cubin")).write_bytes(compiled)
+                self._kernels[compiled, name] = self._cupy.RawModule(path=str(path)).get_function(name)
+        self._kernels[compiled, name]((blocks,), (threads,), tuple(map(np.int64, arguments)))
+
+    def mark(self) -> Callable[[], None]:
+        event = self._cupy.cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        wait: Callable[[], None] = event.synchronize
+        return wait
+
+
+def find_drivers() -> list[Driver]:
+    """One for each card, or an error that says what is missing."""
+    try:
+        import cupy
+        from cupy.cuda import nvrtc
+    except ImportError as error:
+        problem = (
+            "CuPy is not installed" if error.name == "cupy" else f"CuPy does not load ({str(error).strip()[:200]})"
+        )
+        raise DeviceError(f"{problem}; {_INSTALL}") from None
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        missing = "NVIDIA card" if "NoDevice" in str(error) else "NVIDIA driver that is new enough for this CuPy"
+        raise DeviceError(f"there is no {missing} ({error})") from None
+    try:
+        nvrtc.getVersion()
+    except (RuntimeError, OSError, ImportError):
+        raise DeviceError(f"NVRTC, which compiles the kernels, is not installed; {_INSTALL}") from None
+    return [CupyDriver(index) for index in range(count)]

@@ -1,0 +1,63 @@
+// The element types that C++ lacks, and casts between all of them. No header is needed, so NVRTC alone compiles it.
+
+typedef long long i64;
+typedef unsigned long long u64;
+
+#ifdef __CUDACC__
+__device__ inline unsigned short narrow(float v) {
+  unsigned short h;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(v));
+  return h;
+}
+__device__ inline float widen(unsigned short h) {
+  float v;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(v) : "h"(h));
+  return v;
+}
+#endif
+
+struct f16 {
+  unsigned short bits;
+  f16() = default;
+  __device__ explicit f16(float v) : bits(narrow(v)) {}
+  __device__ operator float() const { return widen(bits); }
+};
+
+struct bf16 {
+  unsigned short bits;
+  bf16() = default;
+  __device__ explicit bf16(float v) {
+    const unsigned u = __float_as_uint(v);
+    bits = v != v ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16;
+  }
+  __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
+};
+
+template <class Part> struct alignas(2 * sizeof(Part)) Complex {
+  Part re, im;
+};
+typedef Complex<float> c64;
+typedef Complex<double> c128;
+
+__device__ inline c128 operator+(c128 a, c128 b) { return {a.re + b.re, a.im + b.im}; }
+__device__ inline c128 operator*(c128 a, c128 b) { return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <class T> constexpr bool is_half = same<T, f16> || same<T, bf16>;
+template <class T> constexpr bool is_complex = same<T, c64> || same<T, c128>;
+
+// Half precision goes through float, as on the CPU. Nothing casts complex to real.
+template <class To, class From> __device__ To cast(From v) {
+  if constexpr (same<To, From>) {
+    return v;
+  } else if constexpr (is_complex<To>) {
+    typedef decltype(To::re) Part;
+    if constexpr (is_complex<From>) return {(Part)v.re, (Part)v.im};
+    else return {cast<Part>(v), 0};
+  } else if constexpr (is_half<To> || is_half<From>) {
+    return To((float)v);
+  } else {
+    return (To)v;
+  }
+}

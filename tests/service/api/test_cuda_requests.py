@@ -1,0 +1,49 @@
+import asyncio
+from functools import partial
+
+import httpx
+import numpy as np
+import pytest
+
+import tensord as td
+from tensord_service.api import app
+from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.settings import Settings
+from tests.op_records import assert_right
+from tests.service.backends.emulated_card import EmulatedDriver
+from tests.service.backends.harness import why_no_card
+
+
+def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, service):
+    if not why_no_card():
+        pytest.skip("there is a card")
+    assert [device["name"] for device in http.get("/v1/devices").json()["devices"]] == ["cpu"]
+    with pytest.raises(td.DeviceError) as raised:
+        service.call("cummin", x=[1], dim=0, device="cuda")
+    assert raised.value.detail == f"cummin: the device 'cuda' is not available: {why_no_card()}"
+
+
+def test_a_request_goes_through_the_real_service_to_a_card(service):
+    if why_no_card():
+        pytest.skip(why_no_card())
+    x = np.random.default_rng(0).standard_normal((3000, 1000), np.float32)
+    reply = service.request("cummin", {"x": x, "dim": 0}, device="cuda", modes=["trace"])
+    assert_right("cummin", reply.outputs.values(), x, dim=0)
+    assert reply.reports["trace"][0]["dispatch"] == "DispatchKeySet(CUDA)"
+
+
+def test_the_application_serves_an_emulated_card_and_survives_its_running_full(monkeypatch):
+    monkeypatch.setattr(app, "CudaBackend", partial(CudaBackend, find=lambda: [EmulatedDriver(capacity=1000)]))
+
+    async def main():
+        transport = httpx.ASGITransport(app.create_app(Settings()))
+        async with httpx.AsyncClient(transport=transport, base_url="http://t") as client:
+            bodies = [{"x": x, "dim": 0} for x in (list(range(50)), [3, 1, 2, 1])]
+            replies = [await client.post("/v1/ops/cummin?device=cuda", json=body) for body in bodies]
+            return *replies, await client.get("/v1/devices")
+
+    full, fits, devices = asyncio.run(main())
+    assert (full.status_code, full.json()["code"]) == (503, "out_of_memory")
+    assert fits.json()["outputs"]["indices"]["data"] == [0, 1, 1, 3]
+    assert "copy;dur=" in fits.headers["server-timing"]
+    assert [device["name"] for device in devices.json()["devices"]] == ["cpu", "cuda"]

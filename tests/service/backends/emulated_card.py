@@ -1,0 +1,122 @@
+"""A stand-in for CuPy's side of one card. The kernels' own source runs on the CPU, under the real launch plans.
+
+Work on its stream waits until someone waits for it, so a missing wait gives wrong data. Its memory starts as rubbish,
+between guards.
+"""
+
+import ctypes
+import functools
+import gc
+import subprocess
+import tempfile
+import threading
+import weakref
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+
+_GUARD = 256
+_running = threading.Lock()  # a library's shared memory is static
+
+
+@functools.cache
+def _library(source):
+    flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-fno-gnu-unique", "-fcf-protection=none", "-pipe"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            "g++",
+            *flags,
+            "-include",
+            Path(__file__).with_name("on_cpu.h"),
+            "-xc++",
+            "-",
+            "-o",
+            f"{folder}/k.so",
+        ]
+        subprocess.run(command, input=source, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/k.so")
+
+
+class _Memory:
+    def __init__(self, size):
+        self.whole = np.full(size + 2 * _GUARD, 0xA5, np.uint8)
+        self.bytes = self.whole[_GUARD:-_GUARD]
+        self.ptr = self.whole.ctypes.data + _GUARD
+
+
+class EmulatedDriver:
+    model = "emulated"
+
+    def __init__(self, multiprocessors=3, capacity=1 << 30):
+        self.multiprocessors, self.capacity = multiprocessors, capacity
+        self.used = self.peak = self.pinned = 0
+        self.launched = []
+        self._stream, self._queued, self._blocks = deque(), 0, []
+
+    def attach(self):
+        self._thread = threading.current_thread()
+
+    def _on_its_thread(self):
+        assert threading.current_thread() is self._thread
+
+    def memory(self):
+        self._on_its_thread()
+        return {"total": self.capacity, "available": self.capacity - self.used, "pooled": 0}
+
+    def allocate(self, size):
+        self._on_its_thread()
+        if self.used + size > self.capacity:
+            gc.collect()  # as CuPy's pool does
+        if self.used + size > self.capacity:
+            raise MemoryError
+        memory = _Memory(size)
+        self._blocks.append(memory.whole)  # work on the stream may still use what is freed
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        weakref.finalize(memory, self._free, size)
+        return memory
+
+    def _free(self, size):
+        self.used -= size
+
+    def allocate_pinned(self, size):
+        self.pinned += 1
+        return np.empty(size, np.uint8)
+
+    def _queue(self, work):
+        self._on_its_thread()
+        self._stream.append(work)
+        self._queued += 1
+
+    def to_card(self, pinned, memory, offset):
+        self._queue(functools.partial(np.copyto, memory.bytes[offset : offset + pinned.size], pinned))
+
+    def to_host(self, pinned, memory, offset):
+        self._queue(functools.partial(np.copyto, pinned, memory.bytes[offset : offset + pinned.size]))
+
+    def compile(self, source):
+        return _library(source)
+
+    def launch(self, compiled, name, blocks, threads, arguments):
+        def run():
+            with _running:
+                diverged = compiled.launch(getattr(compiled, name), blocks, threads, (ctypes.c_int64 * 11)(*arguments))
+            assert not diverged
+
+        assert 0 < blocks < 2**31
+        self.launched.append(name)
+        self._queue(run)
+
+    def mark(self):
+        self._on_its_thread()
+        marked = self._queued
+
+        def wait():
+            while self._queued - len(self._stream) < marked:
+                self._stream.popleft()()
+
+        return wait
+
+    def assert_guards_hold(self):
+        assert all((block[:_GUARD] == 0xA5).all() and (block[-_GUARD:] == 0xA5).all() for block in self._blocks)

@@ -1,0 +1,91 @@
+// Runs a CUDA kernel's own source on the CPU, for tests: each thread of a block is a fiber that yields at a barrier.
+// It suits kernels whose threads all reach the same barriers and shuffles. It checks logic, not speed.
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __noinline__
+#define __shared__ static
+#define __launch_bounds__(...)
+
+extern "C" {
+double exp(double), log(double), log1p(double), sin(double), cos(double), fabs(double), nan(const char*);
+double hypot(double, double), atan2(double, double), fmax(double, double), ldexp(double, int), frexp(double, int*);
+}
+inline bool isinf(double v) { return __builtin_isinf(v); }
+inline bool isfinite(double v) { return __builtin_isfinite(v); }
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+
+static struct { unsigned x; } threadIdx, blockIdx;
+static ucontext_t scheduler, fibers[256];
+static void *to_scheduler[5], *to_fiber[256][5];
+static unsigned mailbox[256];
+
+template <class To, class From> To same_bits(From v) { To t; memcpy(&t, &v, sizeof t); return t; }
+inline unsigned __float_as_uint(float v) { return same_bits<unsigned>(v); }
+inline float __uint_as_float(unsigned u) { return same_bits<float>(u); }
+inline unsigned short narrow(float v) { return same_bits<unsigned short>((_Float16)v); }
+inline float widen(unsigned short h) { return same_bits<_Float16>(h); }
+inline int __clz(unsigned u) { return __builtin_clz(u); }
+
+// swapcontext makes a system call, so it only starts a fiber. These jumps switch between running ones.
+__attribute__((noinline)) static void jump(void** to) { __builtin_longjmp(to, 1); }
+__attribute__((noinline)) static void __syncthreads() {
+  if (!__builtin_setjmp(to_fiber[threadIdx.x])) jump(to_scheduler);
+}
+__attribute__((noinline)) static void resume(bool is_started) {
+  if (__builtin_setjmp(to_scheduler)) return;
+  if (is_started) jump(to_fiber[threadIdx.x]);
+  swapcontext(&scheduler, &fibers[threadIdx.x]);
+}
+
+template <class Read> unsigned exchange(unsigned sent, Read read) {
+  mailbox[threadIdx.x] = sent;
+  __syncthreads();
+  unsigned got = read(mailbox + threadIdx.x / 32 * 32, (int)threadIdx.x % 32);
+  __syncthreads();
+  return got;
+}
+inline unsigned __shfl_up_sync(unsigned, unsigned v, int d) {
+  return exchange(v, [d](unsigned* warp, int lane) { return warp[lane >= d ? lane - d : lane]; });
+}
+inline unsigned __ballot_sync(unsigned, bool v) {
+  return exchange(v, [](unsigned* warp, int) {
+    unsigned all = 0;
+    for (int k = 0; k < 32; k++) all |= warp[k] << k;
+    return all;
+  });
+}
+
+// Calls a kernel of five pointers and six integers. Gives 1 if its threads did not all reach the same barriers.
+typedef void Kernel(void*, void*, void*, void*, void*, long long, long long, long long, long long, long long, long long);
+extern "C" int launch(Kernel* kernel, unsigned blocks, unsigned threads, long long* arguments) {
+  alignas(16) static char stacks[256][1 << 14];
+  static Kernel* body;
+  static long long* a;
+  static unsigned running;
+  body = kernel, a = arguments;
+  for (unsigned block = 0; block < blocks; block++) {
+    blockIdx.x = blocks - 1 - block;  // no order is promised, of blocks or of threads
+    for (unsigned t = 0; t < threads; t++) {
+      getcontext(&fibers[t]);
+      fibers[t].uc_stack.ss_sp = stacks[t], fibers[t].uc_stack.ss_size = sizeof stacks[t];
+      makecontext(&fibers[t], [] {
+        body((void*)a[0], (void*)a[1], (void*)a[2], (void*)a[3], (void*)a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+        running--;
+        jump(to_scheduler);
+      }, 0);
+    }
+    running = threads;
+    for (unsigned round = 0; running; round++) {
+      if (running != threads) return 1;
+      for (unsigned t = 0; t < threads; t++) {
+        threadIdx.x = block % 2 ? threads - 1 - t : t;
+        resume(round > 0);
+      }
+    }
+  }
+  return 0;
+}

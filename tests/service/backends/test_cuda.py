@@ -1,0 +1,195 @@
+"""What is particular to CUDA: launch plans, copies, memory, cards, and NVRTC."""
+
+import itertools
+import sys
+from contextlib import closing
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tensord as td
+from tensord.spec import dtypes
+from tensord.spec.buffers import BufferPool
+from tensord.spec.ops import OPS
+from tensord_service.backends.cuda import card, compiling, scan_plan
+from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.backends.cuda.scan_plan import Variant, plan_scan
+from tensord_service.runtime.runner import Runner
+from tests.op_records import RECORDS, assert_right
+from tests.service.backends.emulated_card import EmulatedDriver
+from tests.service.backends.harness import LAYOUTS, around, check, run, sample, scanning, why_no_card
+
+# With three multiprocessors: each width of tile, both sides of a tile's height and of the cut into pieces, and of the
+# counts of lines and columns that change the plan.
+_PLANS = [
+    *[((n,), 0) for n in (*around(2048, 4096, 8192), 70_001)],
+    *[((3001, inner), 0) for inner in (2, 3, 5, 9, 17, 32, 33, 129)],
+    *[((outer, 9000), 1) for outer in (4, 5)],
+    *[((5000, n), 1) for n in (1, 2, 7, 16, 17)],
+    *[((2, n, 33), 1) for n in around(64, 128, 256)],
+    *[((n, inner), 0) for n in (1, 8, 9) for inner in around(6144)],
+    ((200, 11, 32), 1),
+]
+
+
+@pytest.mark.parametrize("device", ["cuda", "emulated"])
+@pytest.mark.parametrize("op", ["cummin", "cumsum"])
+def test_both_sides_of_every_choice_in_the_plan(device, op):
+    for seed, ((shape, dim), reverse) in enumerate(itertools.product(_PLANS, [False, True])):
+        check(device, op, sample(op, shape, dim, seed=seed), dim=dim, reverse=reverse)
+
+
+@pytest.mark.parametrize("op", RECORDS)
+def test_sizes_that_fill_a_real_card(op):
+    layouts = [((3_000_001,), 0), ((70_001, 2), 0), ((300, 4099), 1), ((2, 1280, 1280), 1), ((9, 600_001), 0)]
+    for seed, ((shape, dim), layout) in enumerate(itertools.product(layouts, LAYOUTS)):
+        check("cuda", op, sample(op, shape, dim, layout=layout, seed=seed), dim=dim, reverse=bool(seed % 2))
+
+
+@pytest.mark.parametrize(
+    ("shape", "launched"), [((30_000,), ["total", "scan"]), ((9, 3000), ["scan"]), ((9, 7000), ["scan"])]
+)
+@pytest.mark.parametrize("layout", ["contiguous", "flipped"])
+def test_positions_of_64_bits_and_the_passes_of_each_kind_of_plan(shape, launched, layout, monkeypatch):
+    monkeypatch.setattr(scan_plan, "WIDE_INDEX_FROM", 1)
+    x, driver = sample("cummax", shape, 0, "float64", layout), EmulatedDriver()
+    with scanning("emulated", driver=driver) as scan:
+        assert_right("cummax", scan("cummax", x, dim=0, reverse=True).outputs.values(), x, dim=0, reverse=True)
+    assert driver.launched == launched
+
+
+@given(st.tuples(*[st.integers(0, 36).map(lambda power: 2**power) | st.integers(1, 10**6)] * 3), st.integers(1, 200))
+def test_a_plan_of_any_size_covers_its_lines_and_fits_the_grid(shape, multiprocessors):
+    outer, n, inner = shape
+    if outer * n * inner <= 2**38:
+        plan = plan_scan(
+            "cummin", dtypes.float32, dtypes.float32, shape, strided=False, multiprocessors=multiprocessors
+        )
+        assert 0 < plan.blocks < 2**31
+        assert plan.length % n == 0 if plan.pieces == 1 else 0 < n - (plan.pieces - 1) * plan.length <= plan.length
+        assert plan.variant.wide_index or n + plan.length < 2**31
+
+
+def test_a_line_is_whole_or_cut_for_every_count_of_lines_on_a_real_card():
+    for op, outer, inner in itertools.product(["cummin", "cumsum"], range(1, 300), [1, 4, 64]):
+        plan = plan_scan(op, dtypes.float32, dtypes.float32, (outer, 99_999, inner), strided=False, multiprocessors=132)
+        assert (plan.length % 99_999 == 0) == (plan.pieces == 1)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "flipped"])
+def test_a_cast_happens_inside_the_kernel_with_no_temporary(layout):
+    x, driver = sample("cumsum", (50, 400), 1, "int8", layout), EmulatedDriver()
+    with scanning("emulated", driver=driver) as scan:
+        outcome = scan("cumsum", x, ["trace"], dim=1)
+    [entry] = outcome.reports["trace"]
+    assert (entry["dispatch"], entry["kernel"]) == ("DispatchKeySet(CUDA)", "direct: cuda.scan")
+    assert entry["casts"] == [{"operand": "x", "from": "int8", "to": "int64"}]
+    assert driver.peak < x.nbytes + outcome.outputs["out"].nbytes + 100
+
+
+@pytest.mark.parametrize("device", ["cuda", "emulated"])
+def test_copies_of_any_length_pass_through_two_pinned_buffers(device, monkeypatch):
+    driver, stage = EmulatedDriver(), card.STAGE_BYTES if device == "cuda" else 64
+    monkeypatch.setattr(card, "STAGE_BYTES", stage)
+    with scanning(device, driver=driver) as scan:
+        for size in around(stage, 2 * stage, 5 * stage):
+            x = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+            np.testing.assert_array_equal(
+                scan("cumsum", x, dim=0, dtype=x.dtype).outputs["out"], x.cumsum(dtype=x.dtype)
+            )
+    assert driver.pinned == (2 if device == "emulated" else 0)
+
+
+@pytest.mark.parametrize("device", ["cuda", "emulated"])
+def test_running_out_of_memory_fails_that_request_alone(device):
+    driver = EmulatedDriver(capacity=100_000)
+    with scanning(device, driver=driver) as scan:
+        # Its values fit the emulated card, and its indices do not.
+        x = np.broadcast_to(np.float32(1), 1 << 40 if device == "cuda" else 20_000)
+        with pytest.raises(td.OutOfMemoryError, match=r"cuda has no room for \d+ more bytes: \d+ of its \d+ are free"):
+            scan("cummin", x, dim=0)
+        assert scan("cummin", np.ones(6000, np.float32), dim=0).outputs["indices"][-1] == 5999
+    assert driver.used == 0
+
+
+def test_each_card_has_its_name_and_runs_its_own_requests():
+    drivers = [EmulatedDriver(), EmulatedDriver()]
+    with closing(Runner([CudaBackend(BufferPool(0), lambda: drivers)])) as runner:
+        assert [device.describe()["name"] for device in runner.devices()] == ["cuda", "cuda:1"]
+        for name in ("cuda", "cuda:0", "cuda:1"):
+            assert run(runner, "cumsum", np.ones(2), device=name, dim=0).outputs["out"].tolist() == [1, 2]
+        assert [len(driver.launched) for driver in drivers] == [2, 1]
+        with pytest.raises(td.DeviceError, match="'cuda:2' is not available: the cards are cuda, cuda:1"):
+            runner.device("cuda:2")
+        with pytest.raises(td.DeviceError, match="no device 'cuda:x'"):
+            runner.device("cuda:x")
+        operands = {"x": runner.device("cuda").upload(np.ones(1)), "y": runner.device("cuda:1").upload(np.ones(1))}
+        with pytest.raises(td.DeviceError, match="on cuda and cuda:1"):
+            runner.dispatcher.call(OPS["cumsum"], operands)
+
+
+def test_without_cupy_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(td.DeviceError, match=r"CuPy is not installed; .*pip install '\.\[cuda12\]'"):
+        CudaBackend(BufferPool(0)).find("cuda")
+
+
+def test_without_a_driver_or_a_card_the_error_says_so():
+    pytest.importorskip("cupy")
+    if not why_no_card():
+        pytest.skip("there is a card")
+    with pytest.raises(td.DeviceError, match=r"'cuda' is not available: there is no NVIDIA (driver|card)"):
+        CudaBackend(BufferPool(0)).find("cuda")
+
+
+def _variants():
+    """All that a plan can ask for, without casts, at the widest tile, which takes the most shared memory."""
+    for op, record in RECORDS.items():
+        for dtype, shape in itertools.product(record.dtypes, [(1, 9999, 32), (1, 2**30, 32), (1, 9, 10**6)]):
+            dtype = np.dtype(dtype)
+            result = OPS[op].infer({"x": np.empty(1, dtype), "dim": 0, "reverse": False, "dtype": None})[0].dtype
+            yield plan_scan(op, dtype, result, shape, strided=shape[1] > 9999, multiprocessors=132).variant
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_nvrtc_compiles_the_kernels(architecture):
+    pytest.importorskip("cupy")
+    variants = list(_variants())
+    if settings().max_examples <= 100:  # each op's widest dtype, and a seeded sample
+        widest = {v.op: v for v in variants if v.wide_index}
+        variants = [*widest.values(), *variants[int(architecture[3:]) // 10 :: 17]]
+    narrow = [Variant("cummin", dtypes.float16, dtypes.float32, width, 16, False, False) for width in (1, 2, 4, 8, 16)]
+    for variant in variants + narrow:
+        cubin = compiling.compile_cubin(variant.source(), architecture)
+        assert cubin.startswith(b"\x7fELF")
+        assert (b".text.scan" in cubin, b".text.total" in cubin) == (True, bool(variant.width))
+
+
+def test_no_float_is_flushed_to_zero():
+    nvrtc = pytest.importorskip("cupy.cuda.nvrtc")
+    source = Variant("cummin", dtypes.float32, dtypes.float32, 1, 8, False, False).source()
+
+    def flushes(options):
+        program = nvrtc.createProgram(source, "scan.cu", [], [])
+        nvrtc.compileProgram(program, options)
+        return b".ftz" in nvrtc.getPTX(program)
+
+    assert (flushes(compiling.OPTIONS), flushes(("--std=c++17", "--ftz=true"))) == (False, True)
+
+
+def test_a_compiled_kernel_is_cached_and_a_damaged_one_compiled_again(tmp_path, monkeypatch):
+    pytest.importorskip("cupy")
+    source = Variant("cumsum", dtypes.int64, dtypes.int64, 0, 8, False, False).source()
+    compiled, real = [], compiling.compile_cubin
+    monkeypatch.setattr(compiling, "cache_directory", lambda name: tmp_path)
+    monkeypatch.setattr(compiling, "compile_cubin", lambda *given: compiled.append(given[1]) or real(*given))
+    first = compiling.cached_cubin(source, "sm_80")
+    assert compiling.cached_cubin(source, "sm_80") == first
+    [path] = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert compiling.cached_cubin(source, "sm_80") == first != compiling.cached_cubin(source, "sm_90")
+    assert compiled == ["sm_80", "sm_80", "sm_90"]
+    with pytest.raises(td.ServiceError, match="cannot compile for sm_1"):
+        compiling.cached_cubin(source, "sm_1")
