@@ -1,11 +1,12 @@
 """cummin and cumsum of 2^26 float32 on a card, beside a copy, PyTorch, JAX and CuPy. It imports no web package."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from tensord.spec.ops import OPS
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.card import Card
 from tensord_service.backends.cuda.scans import Scan
+
+Timer: TypeAlias = Callable[[], float]
 
 SIZE = 1 << 26
 SHAPES = [(SIZE,), (8192, 8192), (SIZE // 64, 64), (64, SIZE // 64), (SIZE // 4, 4)]
@@ -41,41 +44,64 @@ def _batch(start: Callable[[], Any], wait: Callable[[Any], object], count: int) 
     return (time.perf_counter() - began) / count
 
 
-def _timer(start: Callable[[], Any], wait: Callable[[Any], object]) -> Callable[[], float]:
+def _timer(start: Callable[[], Any], wait: Callable[[Any], object]) -> Timer:
     _batch(start, wait, 1)
     return partial(_batch, start, wait, 20 if _batch(start, wait, 1) < 0.005 else 1)
 
 
-def _peers(op: str, x: Array, dim: int) -> dict[str, Callable[[], float]]:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def _copy(op: str) -> Timer:
+    """A copy of this many floats moves the bytes that the scan must."""
     import cupy
-    import jax
+
+    source = cupy.zeros(2 * SIZE if op == "cummin" else SIZE, np.float32)
+    start = partial(cupy.empty_like(source).data.copy_from_device_async, source.data, source.nbytes)
+    return _timer(start, lambda _: cupy.cuda.Device().synchronize())
+
+
+def _cupy(op: str, x: Array, dim: int) -> Timer:
+    import cupy
+
+    return _timer(partial(cupy.cumsum, cupy.asarray(x), dim), lambda _: cupy.cuda.Device().synchronize())
+
+
+def _pytorch(op: str, x: Array, dim: int) -> Timer | None:
     import torch
 
+    if not torch.cuda.is_available():
+        return None
+    return _timer(partial(getattr(torch, op), torch.from_numpy(x).cuda(), dim), lambda _: torch.cuda.synchronize())
+
+
+def _jax(op: str, x: Array, dim: int) -> Timer | None:
+    """`lax.cummin` gives no indices, so this is the scan that a JAX user would write."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
     jax.config.update("jax_enable_x64", True)
+    if jax.default_backend() != "gpu":
+        return None
 
-    def pairs(values: Any) -> Any:
-        """`lax.cummin` gives no indices, so this is the scan that a JAX user would write."""
+    def combine(old: Any, new: Any) -> Any:
+        wins = (new[0] <= old[0]) | (new[0] != new[0])
+        return jax.numpy.where(wins, new[0], old[0]), jax.numpy.where(wins, new[1], old[1])
 
-        def combine(old: Any, new: Any) -> Any:
-            wins = (new[0] <= old[0]) | (new[0] != new[0])
-            return jax.numpy.where(wins, new[0], old[0]), jax.numpy.where(wins, new[1], old[1])
-
+    def scan(values: Any) -> Any:
         return jax.lax.associative_scan(combine, (values, jax.lax.broadcasted_iota("int64", x.shape, dim)), axis=dim)
 
-    def idle(_: object) -> None:
-        torch.cuda.synchronize()
+    return _timer(partial(jax.jit(scan), jax.device_put(x)), jax.block_until_ready)
 
-    source = torch.zeros(2 * SIZE if op == "cummin" else SIZE, device="cuda")  # a copy moves the scan's bytes
-    timers = {
-        "copy": _timer(partial(torch.empty_like(source).copy_, source), idle),
-        "PyTorch": _timer(partial(getattr(torch, op), torch.from_numpy(x).cuda(), dim), idle),
-    }
+
+PEERS = {"cummin": {"PyTorch": _pytorch, "JAX": _jax}, "cumsum": {"PyTorch": _pytorch, "CuPy": _cupy}}
+
+
+def _check(op: str, x: Array, dim: int, results: list[Array]) -> None:
     if op == "cumsum":
-        return timers | {"CuPy": _timer(partial(cupy.cumsum, cupy.asarray(x), dim), idle)}
-    return timers | {
-        "JAX": _timer(partial(jax.jit(pairs), jax.device_put(x, jax.devices("gpu")[0])), jax.block_until_ready)
-    }
+        np.testing.assert_allclose(results[0], x.cumsum(dim, np.float64), rtol=1e-6, atol=1e-2)
+        return
+    lowest = np.minimum.accumulate(x, dim)
+    positions: Array = np.indices(x.shape, sparse=True)[dim]
+    np.testing.assert_array_equal(results[0], lowest)
+    np.testing.assert_array_equal(results[1], np.maximum.accumulate(np.where(x == lowest, positions, 0), dim))
 
 
 def run(report: Report) -> None:
@@ -83,24 +109,28 @@ def run(report: Report) -> None:
         return
     walk = np.random.default_rng(0).standard_normal(SIZE).cumsum().astype(np.float32)
     for op, limits in LIMITS.items():
-        header = ("shape", "dim", "passes", "tensord ms", "to a copy", "PyTorch", "JAX" if op == "cummin" else "CuPy")
-        report.table(
-            f"{op} of 2^26 float32 on {card.driver.model}. A peer's column is its time over tensord's.", *header
-        )
+        title = f"{op} of 2^26 float32 on {card.driver.model}. A peer's column is its time over tensord's."
+        report.table(title, "shape", "dim", "passes", "tensord ms", "to a copy", *PEERS[op])
         for shape, dim in LAYOUTS:
             x = walk.reshape(shape)
             scan = Scan(OPS[op], OPS[op].complete({"x": card.upload(x), "dim": dim}))
-            got = card.download(card.run(scan.launch)[0])
-            expected = np.minimum.accumulate(x, dim) if op == "cummin" else x.cumsum(dim, np.float64)
-            np.testing.assert_allclose(got, expected, rtol=1e-6 * (op == "cumsum"), atol=1e-2 * (op == "cumsum"))
+            _check(op, x, dim, [card.download(result) for result in card.run(scan.launch)])
 
             ours = card.run(partial(_timer, scan.launch, lambda _: card.driver.mark()()))
-            times = in_turns({"ours": partial(card.run, ours), **_peers(op, x, dim)}, 7)
+            timers: dict[str, Timer] = {"ours": partial(card.run, ours), "copy": _copy(op)}
+            for name, peer in PEERS[op].items():
+                with contextlib.suppress(ImportError):
+                    if timer := peer(op, x, dim):
+                        timers[name] = timer
+            times = in_turns(timers, 7)
             to_copy, passes = ratio(times["ours"], times["copy"]), 1 + (scan.plan.pieces > 1)
-            peers = [ratio(times[name], times["ours"]) for name in header[-2:]]
-            figures = (f"{1000 * median(times['ours']):.3f}", *[f"{figure:.2f}x" for figure in (to_copy, *peers)])
-            report.row(str(shape), str(dim), str(passes), *figures)
+            peers = {name: ratio(times[name], times["ours"]) for name in PEERS[op] if name in times}
+            shown = [f"{peers[name]:.2f}x" if name in peers else "not measured" for name in PEERS[op]]
+            report.row(
+                str(shape), str(dim), str(passes), f"{1000 * median(times['ours']):.3f}", f"{to_copy:.2f}x", *shown
+            )
 
             case, limit = f"{op} {shape} dim {dim}", limits[passes - 1]
             report.target(to_copy <= limit, f"{case}: at most {limit}x a copy")
-            report.target(op == "cumsum" or min(peers) >= 1 / 1.05, f"{case}: behind no peer by more than 5%")
+            for name, figure in peers.items() if op == "cummin" else ():
+                report.target(figure >= 1 / 1.05, f"{case}: behind {name} by at most 5%")

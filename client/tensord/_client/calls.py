@@ -41,7 +41,7 @@ class Reply:
 
     @property
     def timings(self) -> dict[str, float]:
-        """The seconds that the service spent in `decode`, `queue`, `compute` and `encode`."""
+        """The seconds that the service spent in `decode`, `queue`, `compute` and `encode`; on a card, also `copy`."""
         return {name: float(ms) / 1000 for name, ms in re.findall(r"(\w+);dur=([\d.]+)", self._timing)}
 
 

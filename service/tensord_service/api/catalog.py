@@ -1,5 +1,6 @@
 """The routes that describe the service: its ops, its devices and its health."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
+from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS, find_op
 from tensord.spec.ops.definition import Op
 from tensord_service.api.openapi import request_schema
@@ -70,7 +72,11 @@ def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:
     @router.get("/v1/devices")
     def list_devices() -> DeviceList:  # on a thread, since it waits for each card
         """The devices that work here, with their memory in bytes."""
-        return DeviceList(devices=[device.describe() for device in runner.devices()])
+        described = []
+        for device in runner.devices():
+            with contextlib.suppress(DeviceError):  # such as a card that another program holds
+                described.append(device.describe())
+        return DeviceList(devices=described)
 
     @router.get("/healthz")
     async def health() -> Health:

@@ -33,7 +33,11 @@ def test_a_request_goes_through_the_real_service_to_a_card(service):
 
 
 def test_the_application_serves_an_emulated_card_and_survives_its_running_full(monkeypatch):
-    monkeypatch.setattr(app, "CudaBackend", partial(CudaBackend, find=lambda: [EmulatedDriver(capacity=1000)]))
+    class Held(EmulatedDriver):
+        def attach(self):
+            raise td.DeviceError("another program holds it")
+
+    monkeypatch.setattr(app, "CudaBackend", partial(CudaBackend, find=lambda: [EmulatedDriver(capacity=1000), Held()]))
 
     async def main():
         transport = httpx.ASGITransport(app.create_app(Settings()))

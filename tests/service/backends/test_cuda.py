@@ -1,8 +1,10 @@
 """What is particular to CUDA: launch plans, copies, memory, cards, and NVRTC."""
 
 import itertools
+import struct
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.ops import OPS
 from tensord_service.backends.cuda import card, compiling, scan_plan
 from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.backends.cuda.driver import CupyDriver
 from tensord_service.backends.cuda.scan_plan import Variant, plan_scan
 from tensord_service.runtime.runner import Runner
 from tests.op_records import RECORDS, assert_right
@@ -52,12 +55,13 @@ def test_sizes_that_fill_a_real_card(op):
     ("shape", "launched"), [((30_000,), ["total", "scan"]), ((9, 3000), ["scan"]), ((9, 7000), ["scan"])]
 )
 @pytest.mark.parametrize("layout", ["contiguous", "flipped"])
-def test_positions_of_64_bits_and_the_passes_of_each_kind_of_plan(shape, launched, layout, monkeypatch):
+@pytest.mark.parametrize("device", ["cuda", "emulated"])
+def test_positions_of_64_bits_and_the_passes_of_each_kind_of_plan(device, shape, launched, layout, monkeypatch):
     monkeypatch.setattr(scan_plan, "WIDE_INDEX_FROM", 1)
     x, driver = sample("cummax", shape, 0, "float64", layout), EmulatedDriver()
-    with scanning("emulated", driver=driver) as scan:
+    with scanning(device, driver=driver) as scan:
         assert_right("cummax", scan("cummax", x, dim=0, reverse=True).outputs.values(), x, dim=0, reverse=True)
-    assert driver.launched == launched
+    assert driver.launched == (launched if device == "emulated" else [])
 
 
 @given(st.tuples(*[st.integers(0, 36).map(lambda power: 2**power) | st.integers(1, 10**6)] * 3), st.integers(1, 200))
@@ -144,6 +148,24 @@ def test_without_a_driver_or_a_card_the_error_says_so():
         CudaBackend(BufferPool(0)).find("cuda")
 
 
+def test_the_driver_running_out_of_memory_is_tried_again_and_then_named():
+    cupy = pytest.importorskip("cupy")
+    driver, freed = object.__new__(CupyDriver), []  # its constructor needs a card
+    pool = SimpleNamespace(free_all_blocks=lambda: freed.append(True))
+    driver._cupy, driver._index = SimpleNamespace(cuda=cupy.cuda, get_default_memory_pool=lambda: pool), 0
+
+    def attempt(status, failures):
+        if len(freed) < failures:
+            raise cupy.cuda.runtime.CUDARuntimeError(status)
+        return "loaded"
+
+    assert driver._with_room(lambda: attempt(2, 1)) == "loaded"
+    with pytest.raises(td.OutOfMemoryError):
+        driver._with_room(lambda: attempt(2, 9))
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="InvalidValue"):
+        driver._with_room(lambda: attempt(1, 9))
+
+
 def _variants():
     """All that a plan can ask for, without casts, at the widest tile, which takes the most shared memory."""
     for op, record in RECORDS.items():
@@ -163,7 +185,8 @@ def test_nvrtc_compiles_the_kernels(architecture):
     narrow = [Variant("cummin", dtypes.float16, dtypes.float32, width, 16, False, False) for width in (1, 2, 4, 8, 16)]
     for variant in variants + narrow:
         cubin = compiling.compile_cubin(variant.source(), architecture)
-        assert cubin.startswith(b"\x7fELF")
+        magic, table, entry_size, entries = struct.unpack_from("<4s28xQ14xHH", cubin)
+        assert (magic, table + entry_size * entries <= len(cubin)) == (b"\x7fELF", True)
         assert (b".text.scan" in cubin, b".text.total" in cubin) == (True, bool(variant.width))
 
 

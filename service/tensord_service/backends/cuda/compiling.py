@@ -19,7 +19,7 @@ def compile_cubin(source: str, architecture: str) -> bytes:
     program = nvrtc.createProgram(source, "scan.cu", [], [])
     try:
         nvrtc.compileProgram(program, (*OPTIONS, f"--gpu-architecture={architecture}"))
-        return bytes(nvrtc.getCUBIN(program))
+        return bytes(nvrtc.getCUBIN(program)) + b"\0"  # CuPy cuts off a last zero byte, as if this were a string
     except nvrtc.NVRTCError as error:
         raise ServiceError(
             f"NVRTC cannot compile for {architecture}: {nvrtc.getProgramLog(program) or error}"

@@ -1,16 +1,17 @@
 """All that tensord asks of CuPy for one card, and the search for cards. Nothing else here touches a GPU."""
 
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import DeviceError
+from tensord.spec.errors import DeviceError, OutOfMemoryError
 from tensord_service.backends.cuda.compiling import cached_cubin
 
+T = TypeVar("T")
+
+_OUT_OF_MEMORY = 2  # in the driver's API and the runtime's alike
 _INSTALL = "in tensord's checkout run: pip install '.[cuda12]', or '.[cuda13]' for CUDA 13"
 
 
@@ -52,12 +53,16 @@ class CupyDriver:
         self.model: str = properties["name"].decode()
         self.multiprocessors: int = properties["multiProcessorCount"]
         self._architecture = f"sm_{properties['major']}{properties['minor']}"
-        self._kernels: dict[tuple[bytes, str], Any] = {}
+        self._modules: dict[bytes, Any] = {}
         self._compiled: dict[str, bytes] = {}
 
     def attach(self) -> None:
-        self._cupy.cuda.Device(self._index).use()
-        self._stream = self._cupy.cuda.Stream(non_blocking=True)
+        cuda = self._cupy.cuda
+        try:
+            cuda.Device(self._index).use()
+            self._stream = cuda.Stream(non_blocking=True)
+        except (cuda.driver.CUDADriverError, cuda.runtime.CUDARuntimeError) as error:
+            raise DeviceError(f"card {self._index} cannot be used now; another program may hold it ({error})") from None
         self._stream.use()
 
     def memory(self) -> dict[str, int]:
@@ -70,7 +75,7 @@ class CupyDriver:
         return memory
 
     def allocate_pinned(self, size: int) -> Array:
-        return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+        return np.frombuffer(self._with_room(lambda: self._cupy.cuda.alloc_pinned_memory(size)), np.uint8, size)
 
     def to_card(self, pinned: Array, memory: Any, offset: int) -> None:
         (memory + offset).copy_from_host_async(pinned.ctypes.data, pinned.size, self._stream)
@@ -84,11 +89,27 @@ class CupyDriver:
         return self._compiled[source]
 
     def launch(self, compiled: bytes, name: str, blocks: int, threads: int, arguments: Sequence[int]) -> None:
-        if (compiled, name) not in self._kernels:
-            with tempfile.TemporaryDirectory() as folder:  # CuPy's public loader takes only a file
-                (path := Path(folder, "scan.cubin")).write_bytes(compiled)
-                self._kernels[compiled, name] = self._cupy.RawModule(path=str(path)).get_function(name)
-        self._kernels[compiled, name]((blocks,), (threads,), tuple(map(np.int64, arguments)))
+        def attempt() -> None:
+            if compiled not in self._modules:
+                module = self._cupy.cuda.Module()
+                module.load(compiled)
+                self._modules[compiled] = module
+            kernel = self._modules[compiled].get_function(name)
+            kernel((blocks,), (threads,), tuple(map(np.int64, arguments)))  # on this thread's stream
+
+        self._with_room(attempt)
+
+    def _with_room(self, attempt: Callable[[], T]) -> T:
+        """For what takes memory from the driver. The pool gives its idle blocks back only when it runs short itself."""
+        cuda = self._cupy.cuda
+        for _ in range(2):
+            try:
+                return attempt()
+            except (cuda.driver.CUDADriverError, cuda.runtime.CUDARuntimeError) as error:
+                if error.status != _OUT_OF_MEMORY:
+                    raise
+                self._cupy.get_default_memory_pool().free_all_blocks()
+        raise OutOfMemoryError(f"there is no memory left for the driver of card {self._index}; try again")
 
     def mark(self) -> Callable[[], None]:
         event = self._cupy.cuda.Event(disable_timing=True)
