@@ -57,9 +57,9 @@ class Scan:
         if self.path == "permuted":
             self.results = [result.transpose(np.argsort(order)) for result in self.results]
 
-        self._casts = needs_dynamic_casting(kernel, Operands((x.dtype,), kinds))
-        self._staged = self._casts or self.path == "strided"
-        self._input_dtypes = _cast_chain(x.dtype, dtype, kernel.dtype) if self._casts else [x.dtype]
+        needs_cast = needs_dynamic_casting(kernel, Operands((x.dtype,), kinds))
+        self._staged = needs_cast or self.path == "strided"
+        self._input_dtypes = _cast_chain(x.dtype, dtype, kernel.dtype) if needs_cast else [x.dtype]
 
     def casts(self) -> list[dict[str, str]]:
         chain = itertools.pairwise([self._x.dtype, *self._input_dtypes])

@@ -41,7 +41,7 @@ class Scan:
         if x.meta.numel:
             self.plan = plan_scan(
                 op.name,
-                x.dtype if casts else dtype,
+                x.dtype,
                 dtype,
                 self._shape,
                 strided=self.path == "strided",
