@@ -24,7 +24,9 @@ def new_server(options: Mapping[str, Any], *, embedded: bool = False) -> "Server
     return Server(options, embedded=embedded)
 
 
-def embedded(*, data_dir: str | os.PathLike[str] | None = None, device: str | None = None) -> Service:
+def embedded(
+    *, data_dir: str | os.PathLike[str] | None = None, device: str | None = None, eager: bool | None = None
+) -> Service:
     """Start a service inside this process, on a free loopback port, and connect to it.
 
     Closing the connection stops it. Its data goes in a temporary directory unless `data_dir` is given.
@@ -36,6 +38,6 @@ def embedded(*, data_dir: str | os.PathLike[str] | None = None, device: str | No
         server = new_server({"host": "127.0.0.1", "port": 0, "data_dir": data_dir}, embedded=True)
         server.start()
         cleanup.callback(server.stop)
-        service = Service(server.url, api_key="", device=device, timeout=None, _may_proxy=False)
+        service = Service(server.url, api_key="", device=device, timeout=None, eager=eager, _may_proxy=False)
         service._cleanup.push(cleanup.pop_all())
         return service

@@ -16,4 +16,5 @@ class Settings(BaseSettings):
     max_body_size: ByteSize = ByteSize(1 << 30)
     max_json_size: ByteSize = ByteSize(64 << 20)
     pool_size: ByteSize = ByteSize(1 << 30)
+    lease_seconds: int = Field(3600, ge=1, le=10**9)
     threads: int | None = Field(None, ge=1, le=4096)

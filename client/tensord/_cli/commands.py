@@ -36,11 +36,12 @@ def serve(
     max_json_size: Annotated[str | None, _setting("The largest JSON body; 64MiB by default.", "MAX_JSON_SIZE")] = None,
     pool_size: Annotated[str | None, _setting("Idle buffers kept for reuse; 1GiB by default.", "POOL_SIZE")] = None,
     threads: Annotated[int | None, _setting("Threads for one kernel; every core by default.", "THREADS")] = None,
+    lease_seconds: Annotated[int | None, _setting("A ref's life unless renewed; 3600.", "LEASE_SECONDS")] = None,
 ) -> None:
     """Start the service."""
     flags = {
         "host": host, "port": port, "data_dir": data_dir, "max_body_size": max_body_size,
-        "max_json_size": max_json_size, "pool_size": pool_size, "threads": threads,
+        "max_json_size": max_json_size, "pool_size": pool_size, "threads": threads, "lease_seconds": lease_seconds,
     }  # fmt: skip
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     server = _launcher.new_server({name: value for name, value in flags.items() if value is not None})

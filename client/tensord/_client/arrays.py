@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from tensord.spec import dtypes
-from tensord.spec.dtypes import Array
+from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.promotion import check_cast
 from tensord.spec.sizes import MAX_RANK
 
 _DLPACK_CPU_DEVICES = (1, 3, 11)  # plain memory, and that pinned for CUDA or ROCm
@@ -30,6 +31,26 @@ def to_array(value: Any) -> Array:
         array = _from_python(value)
     dtypes.native(array.dtype)
     return array
+
+
+def snapshot_of(value: Any, dtype: DType | None) -> Array:
+    """A row-major copy in native byte order, which nothing else holds."""
+    if dtype is not None and isinstance(value, int | float | list | tuple | range):
+        # Straight into the dtype, so that a number which does not fit it is noticed.
+        try:
+            with np.errstate(over="ignore"):
+                if not ("numpy.ma" in sys.modules and _has_mask(value)):
+                    return np.array(value, dtype)
+        except OverflowError as error:
+            raise InvalidArgumentError(f"a number does not fit {dtypes.NAMES[dtype]}: {error}") from None
+        except (ValueError, TypeError) as error:
+            check_cast("the data", to_array(value).dtype, dtype)
+            raise InvalidArgumentError(f"the data does not fit {dtypes.NAMES[dtype]}: {error}") from None
+    array = to_array(value)
+    own = dtypes.native(array.dtype)
+    check_cast("the data", own, own if dtype is None else dtype)
+    with np.errstate(all="ignore"):
+        return np.array(array, own if dtype is None else dtype, order="C")
 
 
 def _has_mask(value: object, depth: int = MAX_RANK) -> bool:

@@ -4,25 +4,31 @@ import collections
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 import numpy as np
 
 from tensord._client.arrays import is_array, to_array
-from tensord.spec import dtypes
+from tensord.spec import dtypes, wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DTypeError, InvalidArgumentError, ServiceError, TensordError, from_problem, naming, show
 from tensord.spec.ops import OPS
-from tensord.spec.wire import safetensors
+from tensord.spec.ops.parameters import as_scalar
+from tensord.spec.tensor import Tensor
+from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.raw import Body
+
+T = TypeVar("T")
 
 
 class Request(NamedTuple):
     target: str  # the path and the query
     body: Body
+    media: str = wire.SAFETENSORS  # of the body, and of the reply
+    method: str = "POST"
 
 
 class Response(NamedTuple):
@@ -45,22 +51,54 @@ class Reply:
         return {name: float(ms) / 1000 for name, ms in re.findall(r"(\w+);dur=([\d.]+)", self._timing)}
 
 
+def _on_the_wire(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.name  # type: ignore[attr-defined]  # a recorded value
+    if isinstance(value, slice):
+        return {"slice": [value.start, value.stop, value.step]}
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    return "..." if value is Ellipsis else dtypes.NAMES[value]
+
+
+to_json = json.JSONEncoder(separators=(",", ":"), default=_on_the_wire, check_circular=False).encode
+
+
+def json_request(target: str, document: Mapping[str, Any] | None = None) -> Request:
+    """A POST, or without a document a GET."""
+    if document is None:
+        return Request(target, Body.of([]), wire.JSON, "GET")
+    return Request(target, Body.of([to_json(document).encode()]), wire.JSON)
+
+
 def encode_call(op: str, arguments: Mapping[str, Any], device: str, modes: Sequence[str]) -> Request:
     known = OPS.get(op)  # a newer service may have ops that this client does not know
     tensors: dict[str, Array] = {}
     rest: dict[str, Any] = {}
+
+    def add_item(value: Any) -> str:
+        tensors[listed := f"{name}.{len(tensors)}"] = to_array(value)
+        return listed
+
     with naming(op):
         for name, value in arguments.items():
+            kind = known.kinds.get(name) if known else None
             with naming(name):
-                if (name in known.tensors) if known else is_array(value):
+                if kind is not None and kind.is_tensor:
+                    if type(scalar := as_scalar(value)) in kind.plain:
+                        rest[name] = _setting(name, scalar)
+                    else:
+                        tensors[name] = to_array(value)
+                elif kind is not None and kind.holds_tensors:
+                    rest[name] = kind.convert(name, value, add_item)
+                elif known is None and is_array(value):
                     tensors[name] = to_array(value)
-                elif known and name not in known.parameters and is_array(value):
+                elif kind is None and is_array(value):
                     rest[name] = None  # the service names the unknown argument, without an upload
                 else:
                     rest[name] = _setting(name, value)
-    return Request(
-        _target(op, device, (modes,) if isinstance(modes, str) else tuple(modes)), safetensors.encode(tensors, rest)
-    )
+    target = _target(op, device, (modes,) if isinstance(modes, str) else tuple(modes))
+    return Request(target, safetensors.encode(tensors, to_json(rest)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -72,27 +110,39 @@ def _target(op: str, device: str, modes: tuple[str, ...]) -> str:
 def _setting(name: str, value: Any) -> Any:
     if isinstance(value, int) and value.bit_length() > 1024:
         raise InvalidArgumentError(f"{show(value)} is too large")
-    if value is None or isinstance(value, int | float | str):
+    if value is None or isinstance(value, int | float | complex | str):
         return value
     if name == "dtype":
         try:
             return dtypes.NAMES[dtypes.native(np.dtype(value))]
         except TypeError:
             raise DTypeError(f"{show(value)} is not a dtype; give its name, or NumPy's") from None
-    if isinstance(value, np.integer | np.floating | np.bool_):
-        return value.item()
+    if isinstance(value, np.generic | np.ndarray):
+        return _setting(name, value.tolist())
     if isinstance(value, list | tuple):
         return [_setting(name, item) for item in value]
     raise InvalidArgumentError(f"a {type(value).__name__} cannot be sent as this argument")
 
 
-def decode_reply(response: Response) -> Reply:
+def _decoded(response: Response, decode: Callable[[memoryview], T]) -> T:
     if response.status != 200:
         raise _error(response)
     try:
-        outputs, rest = safetensors.decode(response.body)
+        return decode(response.body)
     except TensordError as error:
         raise ServiceError(f"the reply is not tensord's; check the URL ({error})") from None
+
+
+def decode_json(response: Response) -> dict[str, Any]:
+    return _decoded(response, json_text.parse_object)
+
+
+def decode_tensors(response: Response) -> tuple[dict[str, Array], dict[str, Any]]:
+    return _decoded(response, safetensors.decode)
+
+
+def decode_reply(response: Response) -> Reply:
+    outputs, rest = decode_tensors(response)
     return Reply(outputs, rest.get("reports", {}), response.timing)
 
 
@@ -109,7 +159,8 @@ def _error(response: Response) -> TensordError:
 def results(reply: Reply) -> Any:
     """One output as itself; several as a named tuple."""
     outputs = reply.outputs
-    return next(iter(outputs.values())) if len(outputs) == 1 else _tuple_type(tuple(outputs))(*outputs.values())
+    is_one = len(outputs) == 1 and "out0" not in outputs  # an op that gives a list names its results out0, out1, ...
+    return next(iter(outputs.values())) if is_one else _tuple_type(tuple(outputs))(*outputs.values())
 
 
 @functools.cache

@@ -11,7 +11,6 @@ import httpx
 from tensord._client.calls import Request, Response
 from tensord._client.sockets import finish
 from tensord._client.transport import DirectStream, DirectTransport
-from tensord.spec import wire
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import ConnectionFailedError, InvalidArgumentError, show
 from tensord.spec.wire.raw import Body
@@ -94,8 +93,7 @@ class _Endpoint:
         self._url = functools.lru_cache(maxsize=256)(functools.partial(_join, base))
         self._timeout = httpx.Timeout(timeout, connect=min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS), pool=None)
         self._extensions = {"timeout": self._timeout.as_dict()}
-        media = wire.SAFETENSORS.encode()
-        self._headers = [(b"host", base.netloc), (b"content-type", media), (b"accept", media)]
+        self._headers = [(b"host", base.netloc)]
         if api_key:
             self._headers.append((b"authorization", f"Bearer {api_key.strip()}".encode()))
 
@@ -113,12 +111,13 @@ class _Endpoint:
     def _build(self, request: Request, progress: Progress | None = None) -> httpx.Request:
         if self._closed:
             raise ConnectionFailedError("this connection is closed")
-        headers = [*self._headers, (b"content-length", b"%d" % request.body.size)]
+        media, size = request.media.encode(), b"%d" % request.body.size
+        headers = [*self._headers, (b"content-type", media), (b"accept", media), (b"content-length", size)]
         url, stream = (
             self._url(request.target),
             _Upload(request.body, _PIECE if self._direct else _STOCK_PIECE, progress),
         )
-        return httpx.Request("POST", url, headers=headers, stream=stream, extensions=self._extensions)
+        return httpx.Request(request.method, url, headers=headers, stream=stream, extensions=self._extensions)
 
     def _failure(self, error: httpx.RequestError) -> ConnectionFailedError:
         place = f"{self._base.scheme}://{self._base.netloc.decode()}"
@@ -143,7 +142,7 @@ class Connection(_Endpoint):
             functools.partial(sender.send, stream=True) if isinstance(sender, httpx.Client) else sender.handle_request
         )
 
-    def post(self, request: Request, progress: Progress | None) -> Response:
+    def send(self, request: Request, progress: Progress | None = None) -> Response:
         try:
             with contextlib.closing(self._send(self._build(request, progress))) as response:
                 download = _Download(response, self._pool, progress)
@@ -169,7 +168,7 @@ class AsyncConnection(_Endpoint):
             else sender.handle_async_request
         )
 
-    async def post(self, request: Request) -> Response:
+    async def send(self, request: Request) -> Response:
         try:
             async with contextlib.aclosing(await self._send(self._build(request))) as response:
                 download = _Download(response, self._pool)

@@ -3,13 +3,22 @@
 import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, Self
 
 from tensord._client import calls
 from tensord._client.calls import Reply
+from tensord._lazy.session import Session
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 DEFAULT_TIMEOUT = 300.0
+_LEASE_TIMEOUT = 20.0
+_VARIABLES = ("TENSORD_URL", "TENSORD_API_KEY", "TENSORD_DEVICE", "TENSORD_EAGER")
+
+_entered: ContextVar[tuple["Service", ...]] = ContextVar("services of with blocks", default=())
+_entered_anywhere: list["Service"] = []
+_from_environment: dict[tuple[str | None, ...], "Service"] = {}
 
 
 class _Base:
@@ -23,7 +32,10 @@ class _Base:
 
 
 class Service(_Base):
-    """A connection to a service, from `connect` or `embedded`. Threads may share it."""
+    """A connection to a service, from `connect` or `embedded`. Threads may share it.
+
+    Inside its `with` block, new tensors go to it.
+    """
 
     def __init__(
         self,
@@ -32,6 +44,7 @@ class Service(_Base):
         api_key: str | None,
         device: str | None,
         timeout: float | None,
+        eager: bool | None = None,
         _may_proxy: bool = True,
     ) -> None:
         from tensord._client.connections import Connection
@@ -39,6 +52,15 @@ class Service(_Base):
         key = self._configure(url, api_key, device)
         self._connection = Connection(self.url, key, timeout, may_proxy=_may_proxy)
         self._cleanup = contextlib.ExitStack()
+        is_eager = os.environ.get("TENSORD_EAGER", "").lower() not in ("", "0", "false") if eager is None else eager
+        aside = partial(Connection, self.url, key, _LEASE_TIMEOUT, may_proxy=_may_proxy)
+        self._new_session = partial(Session, self._connection, aside, eager=is_eager)
+        self._sessions = {os.getpid(): self._new_session()}
+
+    def _session(self) -> Session:
+        """A forked child starts its own, and leaves its parent's tensors alone."""
+        process = os.getpid()
+        return self._sessions.get(process) or self._sessions.setdefault(process, self._new_session())
 
     def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
         """Run one op in one request.
@@ -62,17 +84,30 @@ class Service(_Base):
         `progress` is called with `"upload"` or `"download"`, the bytes done, and the bytes in all if that is known.
         """
         request = calls.encode_call(op, arguments, device or self.device, modes)
-        return calls.decode_reply(self._connection.post(request, progress))
+        return calls.decode_reply(self._connection.send(request, progress))
 
     def close(self) -> None:
-        with self._cleanup:
-            self._connection.close()
+        """Give back every tensor, and close the connection."""
+        with self._cleanup, contextlib.closing(self._connection):
+            self._session().close()
 
     def __enter__(self) -> Self:
+        _entered.set((*_entered.get(), self))
+        _entered_anywhere.append(self)
         return self
 
     def __exit__(self, *raised: object) -> None:
+        _entered.set(tuple([service for service in _entered.get() if service is not self]))
+        _entered_anywhere.remove(self)
         self.close()
+
+
+def current() -> Service:
+    """The innermost `with` block's. A thread starts outside any, so it takes the latest that is open in the process."""
+    for service in reversed(_entered.get() or _entered_anywhere[-1:]):
+        return service
+    settings = tuple(map(os.environ.get, _VARIABLES))
+    return _from_environment.get(settings) or _from_environment.setdefault(settings, connect())
 
 
 class AsyncService(_Base):
@@ -93,7 +128,7 @@ class AsyncService(_Base):
     ) -> Reply:
         """See `Service.request`."""
         request = calls.encode_call(op, arguments, device or self.device, modes)
-        return calls.decode_reply(await self._connection.post(request))
+        return calls.decode_reply(await self._connection.send(request))
 
     async def aclose(self) -> None:
         await self._connection.aclose()
@@ -111,13 +146,15 @@ def connect(
     api_key: str | None = None,
     device: str | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    eager: bool | None = None,
 ) -> Service:
     """Connect to a service. Nothing is sent until the first call.
 
     `url`, `api_key` and `device` default to `TENSORD_URL`, `TENSORD_API_KEY` and `TENSORD_DEVICE`, and then to
     `http://127.0.0.1:8470`, no key and `cpu`. `timeout` is the longest silence, in seconds, that a call waits out.
+    `eager`, or `TENSORD_EAGER=1`, runs each op as it is called, so that a failure is raised on its own line.
     """
-    return Service(url, api_key=api_key, device=device, timeout=timeout)
+    return Service(url, api_key=api_key, device=device, timeout=timeout, eager=eager)
 
 
 def connect_async(

@@ -27,7 +27,9 @@ float64: DType = np.dtype("float64")
 complex64: DType = np.dtype("complex64")
 complex128: DType = np.dtype("complex128")
 
-INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+SIGNED = (int8, int16, int32, int64)
+UNSIGNED = (uint8, uint16, uint32, uint64)
+INTEGERS = (*SIGNED, *UNSIGNED)
 HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 COMPLEXES = (complex64, complex128)
@@ -55,3 +57,33 @@ def native(dtype: DType) -> DType:
 
 def is_inexact(dtype: DType) -> bool:
     return dtype in FLOATS or dtype in COMPLEXES
+
+
+def inexact(dtype: DType) -> DType:
+    """The dtype in which a function of real numbers takes this one."""
+    return dtype if is_inexact(dtype) else float64
+
+
+def working(dtype: DType) -> DType:
+    """Half precision is computed in float32, and rounded once."""
+    return float32 if dtype in HALVES else dtype
+
+
+def real_of(dtype: DType) -> DType:
+    return float32 if dtype == complex64 else float64 if dtype == complex128 else dtype
+
+
+def complex_of(dtype: DType) -> DType:
+    return complex64 if dtype in (*HALVES, float32, complex64) else complex128
+
+
+def limits(dtype: DType) -> Any:
+    """NumPy's `finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def like(given: object) -> DType:
+    """The dtype that a caller means: by its name, or by NumPy's or Python's type."""
+    if isinstance(given, np.dtype | type):
+        return native(np.dtype(given))
+    return named(given)

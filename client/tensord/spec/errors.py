@@ -4,12 +4,23 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
+_EXTENSIONS = ("step", "input", "limit")
+
 
 class TensordError(Exception):
-    """Any error from tensord. `code` is stable; `status` is the HTTP status that goes with it."""
+    """Any error from tensord. `code` is stable; `status` is the HTTP status that goes with it.
+
+    In a program, `step` is the position of the step that failed, and `input` the name of the input that did. `limit` is
+    the size in bytes that a body went past.
+    """
 
     code = "error"
     status = 500
+    step: int | None = None
+    input: str | None = None
+    limit: int | None = None
     _by_code: ClassVar[dict[str, type["TensordError"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -21,6 +32,10 @@ class TensordError(Exception):
 
     def __str__(self) -> str:
         return self.detail
+
+    def having(self, **extensions: int | str | None) -> Self:
+        vars(self).update(extensions)
+        return self
 
 
 class MalformedDataError(TensordError, ValueError):
@@ -47,6 +62,12 @@ class DTypeError(InvalidArgumentError, TypeError):
     code = "unsupported_dtype"
 
 
+class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
+    """A matrix is singular, not positive definite or not finite, or its decomposition does not converge."""
+
+    code = "linalg_failed"
+
+
 class DeviceError(InvalidArgumentError):
     """A device is not there, or the operands lie on different ones."""
 
@@ -60,9 +81,21 @@ class MissingKernelError(TensordError, NotImplementedError):
 
 
 class NotFoundError(TensordError, LookupError):
-    """There is no such op or route."""
+    """There is no such op, route or ref."""
 
     code, status = "not_found", 404
+
+
+class RefExpiredError(NotFoundError):
+    """A ref's lease ran out."""
+
+    code, status = "ref_expired", 410
+
+
+class RefLostError(NotFoundError):
+    """A ref is from before the service's restart."""
+
+    code, status = "ref_lost", 410
 
 
 class MethodNotAllowedError(TensordError):
@@ -113,19 +146,32 @@ class StartupError(TensordError):
     code = "startup_failed"
 
 
+class ForkError(TensordError, RuntimeError):
+    """A tensor was made in another process, before a fork."""
+
+    code = "forked"
+
+
 class naming:
     """Open the message of any error raised in the block with its subject: an op, an argument or a file."""
 
     def __init__(self, subject: str) -> None:
-        self._prefix = f"{subject}: "
+        self._subject = subject
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, TensordError) and not error.detail.startswith(self._prefix):
-            error.detail = self._prefix + error.detail
-            error.args = (error.detail,)
+        if isinstance(error, TensordError):
+            name_subject(error, self._subject)
+
+
+def name_subject(error: TensordError, subject: str) -> TensordError:
+    """As `naming`, for a path too hot for a `with` block."""
+    if not error.detail.startswith(f"{subject}: "):
+        error.detail = f"{subject}: {error.detail}"
+        error.args = (error.detail,)
+    return error
 
 
 def show(value: object) -> str:
@@ -140,7 +186,9 @@ def show(value: object) -> str:
 def to_problem(error: TensordError) -> dict[str, Any]:
     """The RFC 9457 document for an error."""
     title = HTTPStatus(error.status).phrase
-    return {"type": "about:blank", "title": title, "status": error.status, "code": error.code, "detail": error.detail}
+    problem = {"type": "about:blank", "title": title, "status": error.status, "code": error.code}
+    extensions = {name: value for name in _EXTENSIONS if (value := getattr(error, name)) is not None}
+    return {**problem, "detail": error.detail, **extensions}
 
 
 def from_problem(problem: Mapping[str, Any], status: int) -> TensordError:
@@ -148,4 +196,4 @@ def from_problem(problem: Mapping[str, Any], status: int) -> TensordError:
     code = str(problem["code"])
     error = TensordError._by_code.get(code, TensordError)(str(problem["detail"]))
     error.code, error.status = code, status
-    return error
+    return error.having(**{name: problem[name] for name in _EXTENSIONS if name in problem})

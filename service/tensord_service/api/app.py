@@ -14,7 +14,8 @@ from starlette.routing import Route
 from tensord.spec.buffers import BufferPool
 from tensord_service.api import openapi, problems
 from tensord_service.api.catalog import catalog_routes
-from tensord_service.api.op_route import OpRoute
+from tensord_service.api.renewing import RenewingRoute
+from tensord_service.api.running import RunningRoute
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.runtime.runner import Runner
@@ -35,7 +36,7 @@ class _Application(FastAPI):
 
 def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
     pool, workers = BufferPool(settings.pool_size), Workers()
-    runner = Runner([CpuBackend(pool, settings.threads), CudaBackend(pool)])
+    runner = Runner([CpuBackend(pool, settings.threads), CudaBackend(pool)], settings.lease_seconds)
     ready = asyncio.Event()
 
     async def compile_common_kernels() -> None:
@@ -47,13 +48,19 @@ def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
         else:
             ready.set()
 
+    async def sweep_leases() -> None:
+        while True:
+            await asyncio.sleep(min(settings.lease_seconds / 4, 5))
+            await asyncio.to_thread(runner.leases.sweep)
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        compiling = asyncio.create_task(compile_common_kernels())
+        tasks = [asyncio.create_task(task) for task in (compile_common_kernels(), sweep_leases())]
         try:
             yield
         finally:
-            compiling.cancel()
+            for task in tasks:
+                task.cancel()
             workers.close()
             runner.close()
             pool.close()
@@ -68,7 +75,12 @@ def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False},  # FastAPI would look for it on each request
     )
     # First, since the router tries each route in turn.
-    app.router.routes.insert(0, Route("/v1/ops/{op}", OpRoute(settings, pool, runner, workers), methods=["POST"]))
+    running = RunningRoute(settings, pool, runner, workers)
+    app.router.routes[:0] = [
+        Route("/v1/ops/{op}", running, methods=["POST"]),
+        Route("/v1/run", running, methods=["POST"]),
+        Route("/v1/leases", RenewingRoute(pool, runner.leases, workers), methods=["POST"]),
+    ]
     app.include_router(catalog_routes(runner, ready.is_set))
     problems.install(app)
     return app

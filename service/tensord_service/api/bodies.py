@@ -30,7 +30,7 @@ class Exchange:
             return memoryview(grown)
         length = int(self.headers.get(b"content-length", 0))
         if length > limit:
-            raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}")
+            raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}").having(limit=limit)
         buffer = pool.take(length).data
         if self._short_cuts:
             await self._short_cuts.receive_into(buffer)
@@ -46,7 +46,7 @@ class Exchange:
                 raise ClientDisconnect
             chunk, more = message.get("body", b""), message.get("more_body", False)
             if filled + len(chunk) > limit:
-                raise TooLargeError(f"the body is longer than the limit of {limit} bytes")
+                raise TooLargeError(f"the body is longer than the limit of {limit} bytes").having(limit=limit)
             buffer[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
         return filled

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS, find_op
 from tensord.spec.ops.definition import Op
-from tensord_service.api.openapi import request_schema
+from tensord_service.api.schemas import request_schema
 from tensord_service.runtime.runner import Runner
 
 

@@ -1,20 +1,27 @@
 """From a request for one op, in any format, to a program of one step."""
 
+import contextlib
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
+import numpy as np
+
 from tensord.spec import wire
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import InvalidArgumentError, naming, show
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops.definition import Op
 from tensord.spec.program import Program, Step
 from tensord.spec.tables.cells import Layout, read_cells
 from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
-from tensord.spec.wire.json_reading import read_tensor
-from tensord_service.api.arguments import QueryText, checked_settings
+from tensord_service.api.inputs import Inputs
 
 MAX_TABLE_CELLS = 1 << 25
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class _QueryText(str):
+    pass
 
 
 class Call(NamedTuple):
@@ -29,36 +36,59 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> Call:
     given: dict[str, Any] = {}
     table = None
     if media == wire.JSON:
-        given = json_text.parse_object(body)
+        given = json_text.parse_object(body) if body or op.tensors else {}
     elif media == wire.SAFETENSORS:
         arrays, given = safetensors.decode(body)
     elif media == wire.NPY:
-        arrays[op.tensors[0]] = npy.decode(body)
+        arrays[_first_tensor(op)] = npy.decode(body)
     else:
         table = _read_table(body, options)
-        arrays[op.tensors[0]] = table.data
-        if "dim" in op.parameters and not {"dim", "axis", "arg.dim", "arg.axis"} & options.keys():
+        arrays[_first_tensor(op)] = table.data
+        if "carry" in op.parameters and not {"dim", "axis", "arg.dim", "arg.axis"} & options.keys():
             given["dim"] = 0  # down the rows
 
-    for name, value in (
-        *[(name.removeprefix("arg."), QueryText(text)) for name, text in options.items()],
-        *arrays.items(),
-    ):
+    queried = {name.removeprefix("arg."): _QueryText(text) for name, text in options.items()}
+    # A list of tensors, or an index, names its tensors in the body; their names hold a dot, as no argument's does.
+    listed = {name: arrays.pop(name) for name in list(arrays) if "." in name}
+    for name, value in (*queried.items(), *arrays.items()):
         if name in given:
             raise InvalidArgumentError(f"the argument {show(name)} is given twice")
         given[name] = value
     arguments = op.complete(given)
-    if stray := arrays.keys() - op.tensors:
-        raise InvalidArgumentError(f"{min(stray)} is not a tensor; give it in the query")
-    args = checked_settings(op, arguments)
-    for name in op.tensors:
-        args[name] = name
-        if isinstance(arguments[name], QueryText):
-            raise InvalidArgumentError(f"{name} is a tensor, and belongs in the body")
-        if name not in arrays:
-            with naming(name):
-                arrays[name] = read_tensor(arguments[name])
-    return Call(Program(arrays, [Step(op, args, op.outputs)], op.outputs, device, modes), table)
+    if queried or arrays.keys() - op.tensors:
+        arguments = {name: _checked_source(op, name, value) for name, value in arguments.items()}
+    inputs = Inputs()
+
+    def as_tensor(value: Any) -> str:
+        return inputs.add_unnamed(listed.get(value, value) if isinstance(value, str) else value)
+
+    step = Step(op, op.convert(arguments, as_tensor), None)
+    return Call(Program(inputs.sources, [step], None, device, modes, placed=inputs.placed), table)
+
+
+def _first_tensor(op: Op) -> str:
+    if not op.tensors:
+        raise InvalidArgumentError("it takes no tensor, so its body is JSON")
+    return op.tensors[0]
+
+
+def _checked_source(op: Op, name: str, value: Any) -> Any:
+    """The query holds JSON, or a bare word; a list may drop its brackets."""
+    kind = op.kinds[name]
+    if isinstance(value, np.ndarray) and name not in op.tensors:
+        raise InvalidArgumentError(f"{name} is not a tensor; give it in the query")
+    if not isinstance(value, _QueryText):
+        return value
+    if kind.plain == {bool}:
+        return _TRUTHS.get(value.lower(), str(value))
+    if kind.is_tensor and not kind.plain - {type(None)}:
+        raise InvalidArgumentError(f"{name} is a tensor, and belongs in the body")
+    for text in () if str in kind.plain else (value, f"[{value}]"):
+        with contextlib.suppress(MalformedDataError):
+            parsed = json_text.parse(text.encode(errors="replace"))
+            is_one_of_a_list = kind.item and not kind.plain - {type(None)} and type(parsed) is int
+            return [parsed] if is_one_of_a_list else parsed
+    return str(value)
 
 
 def _read_query(query: bytes) -> tuple[list[str], dict[str, str]]:

@@ -1,15 +1,17 @@
 """From a program's outcome to a reply, in the format that was asked for."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tensord.spec import wire
+from tensord.spec.dtypes import NAMES, Array
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.wire import json_writing, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.decoding import Call
-from tensord_service.dispatch.inline import leave_event_loop
-from tensord_service.runtime.runner import INLINE_ELEMENTS, Outcome
+from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
+from tensord_service.runtime.runner import Outcome
 
 MAX_TEXT_ITEMS = 1 << 26
 
@@ -17,26 +19,40 @@ MAX_TEXT_ITEMS = 1 << 26
 def check_format(call: Call, media: str) -> None:
     """Refuse, before any work is done, a format that would lose part of the reply."""
     program = call.program
-    if media == wire.NPY and len(program.fetch) > 1:
-        raise NotAcceptableError(f"npy holds one tensor, not {' and '.join(program.fetch)}; accept {wire.SAFETENSORS}")
-    if media in (wire.NPY, wire.CSV) and program.modes:
+    if media not in (wire.NPY, wire.CSV):
+        return
+    if program.fetch is not None:
+        raise NotAcceptableError(f"a program's reply is {wire.JSON} or {wire.SAFETENSORS}, not {media}")
+    if program.modes:
         raise NotAcceptableError(f"{media} has no place for a mode's report; accept {wire.JSON} or {wire.SAFETENSORS}")
 
 
-def encode_reply(call: Call, outcome: Outcome, media: str) -> tuple[Body, list[tuple[bytes, bytes]]]:
+def encode_reply(
+    call: Call, outcome: Outcome, refs: Mapping[str, str], lease_seconds: float, media: str
+) -> tuple[Body, list[tuple[bytes, bytes]]]:
     """The body, and the headers that go with it."""
-    step, outputs = call.program.steps[0], outcome.outputs
-    dim = step.args.get("dim", 0)
+    outputs = outcome.outputs
     headers = [(b"content-type", b"text/csv; charset=utf-8" if media == wire.CSV else media.encode())]
     rest: dict[str, Any] = {"reports": outcome.reports} if outcome.reports else {}
+    if refs:
+        rest["kept"] = {
+            name: {"ref": refs[name], "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
+            | {"expires_in": lease_seconds}
+            for name, x in outcome.kept.items()
+        }
     if call.table is not None:
-        rest["table"] = report = call.table.report(step.op.name, step.args)
+        step = call.program.steps[0]
+        rest["table"] = report = call.table.report(step.op.name, step.args if _is_scan(call) else {})
+        if not _is_scan(call):
+            report["warnings"] = []
         for header, texts in ((b"tensord-note", report["notes"]), (b"tensord-warning", report["warnings"])):
             headers += [(header, text.encode("ascii", "backslashreplace")) for text in texts]
 
     if media == wire.SAFETENSORS:
         return safetensors.encode(outputs, rest), headers
     if media == wire.NPY:
+        if len(outputs) != 1:
+            raise NotAcceptableError(f"npy holds one tensor, not {_listed(outputs)}; accept {wire.SAFETENSORS}")
         return npy.encode(*outputs.values()), headers
     items = sum([json_writing.item_count(array.shape) for array in outputs.values()])
     if items > MAX_TEXT_ITEMS:
@@ -46,5 +62,23 @@ def encode_reply(call: Call, outcome: Outcome, media: str) -> tuple[Body, list[t
     if items > INLINE_ELEMENTS:
         leave_event_loop()
     if media == wire.CSV:
-        return Body.of(list(csv_chunks(result_columns(step.op.name, outputs, dim, call.table)))), headers
+        return _csv(call, outputs), headers
     return Body.of(list(json_writing.reply_chunks(outputs, rest))), headers
+
+
+def _is_scan(call: Call) -> bool:
+    return "carry" in call.program.steps[0].args
+
+
+def _listed(outputs: Mapping[str, Array]) -> str:
+    return " and ".join(list(outputs)[:8]) or "none"
+
+
+def _csv(call: Call, outputs: Mapping[str, Array]) -> Body:
+    step, table, shapes = call.program.steps[0], call.table, {array.shape for array in outputs.values()}
+    if len(shapes) != 1 or "carry" in outputs:
+        raise NotAcceptableError(f"{_listed(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}")
+    # The table's other columns belong beside the result only if each of its rows is still the same row.
+    keeps_rows = step.op.family in ("scans", "elementwise", "neural") and table and shapes == {table.data.shape}
+    columns = result_columns(step.op.name, outputs, step.args.get("dim", 0), table if keeps_rows else None)
+    return Body.of(list(csv_chunks(columns)))

@@ -6,24 +6,36 @@ from tensord.spec import dtypes, wire
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Op
 from tensord.spec.sizes import MAX_RANK
-from tensord_service.api.arguments import settings_model
+from tensord_service.api.schemas import Schema, ref, request_schema
 from tensord_service.modes import MODES
-
-Schema = dict[str, Any]
-
-
-def _ref(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
-
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _TEXT = {"schema": {"type": "string"}}
-_TENSOR = {
+_STRING, _NUMBER = {"type": "string"}, {"type": "number"}
+_NAMES = {"type": "array", "items": _STRING}
+_TENSORS = {"type": "object", "additionalProperties": ref("Tensor")}
+_EXAMPLE = {
+    "inputs": {"price": [10.0, 12.0, 9.0, 11.0]},
+    "steps": [
+        {"op": "cummax", "args": {"x": "price", "dim": 0}, "out": ["peak", "peak_at"]},
+        {"op": "divide", "args": {"x1": "price", "x2": "peak"}, "out": ["ratio"]},
+        {"op": "min", "args": {"x": "ratio"}, "out": ["worst"]},
+    ],
+    "fetch": ["worst"],
+    "keep": ["peak"],
+}
+
+
+def _closed(properties: dict[str, Any], *required: str) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+_TENSOR: Schema = {
     "type": "object",
     "properties": {
         "dtype": {"enum": list(dtypes.BY_NAME)},
         "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}, "maxItems": MAX_RANK},
-        "data": _ref("TensorData"),
+        "data": ref("TensorData"),
     },
     "additionalProperties": False,
 }
@@ -33,24 +45,58 @@ _SCHEMAS: dict[str, Schema] = {
         "anyOf": [
             {"type": ["number", "boolean"]},
             {"enum": ["NaN", "Infinity", "-Infinity"]},
-            {"type": "array", "items": _ref("TensorData")},
+            {"type": "array", "items": ref("TensorData")},
         ],
     },
     "Tensor": {**_TENSOR, "required": ["dtype", "shape", "data"]},
     "TensorInput": {
-        "description": "A tensor, whose data may be flat if it has a shape; or its data alone.",
-        "anyOf": [{**_TENSOR, "required": ["data"]}, _ref("TensorData")],
+        "description": "A tensor, whose data may be flat if it has a shape; a ref; or the data alone.",
+        "anyOf": [
+            {**_TENSOR, "properties": {**_TENSOR["properties"], "device": _STRING}, "required": ["data"]},
+            _closed({"ref": _STRING, "device": _STRING}, "ref"),
+            ref("TensorData"),
+        ],
     },
+    "Complex": _closed(
+        {"complex": {"type": "array", "items": ref("TensorData"), "minItems": 2, "maxItems": 2}}, "complex"
+    ),
+    "Index": {
+        "type": "array",
+        "items": {
+            "anyOf": [
+                {"type": ["integer", "null"]},
+                {"const": "..."},
+                _closed({"slice": {"type": "array", "items": {"type": ["integer", "null"]}}}, "slice"),
+                ref("TensorInput"),
+            ]
+        },
+    },
+    "Program": _closed(
+        {
+            "inputs": {"type": "object", "additionalProperties": {"anyOf": [ref("TensorInput"), ref("Complex")]}},
+            "steps": {
+                "type": "array",
+                "items": _closed({"op": _STRING, "args": {"type": "object"}, "out": _NAMES}, "op", "out"),
+            },
+            **dict.fromkeys(("fetch", "keep", "release"), _NAMES),
+            "device": _STRING,
+            "modes": {"type": "array", "items": _closed({"name": {"enum": list(MODES)}}, "name")},
+        }
+    ),
+    "Kept": _closed(
+        {"ref": _STRING, "dtype": _STRING, "shape": {"type": "array"}, "device": _STRING, "expires_in": _NUMBER},
+        *("ref", "dtype", "shape", "device", "expires_in"),
+    ),
     "Problem": {
         "type": "object",
         "properties": {
-            **{name: {"type": "string"} for name in ("type", "title", "code", "detail")},
-            "status": {"type": "integer"},
+            **{name: {"type": "string"} for name in ("type", "title", "code", "detail", "input")},
+            **{name: {"type": "integer"} for name in ("status", "step", "limit")},
         },
         "required": ["type", "title", "status", "code", "detail"],
     },
 }
-_PROBLEM = {"description": "What was wrong.", "content": {wire.PROBLEM: {"schema": _ref("Problem")}}}
+_PROBLEM = {"description": "What was wrong.", "content": {wire.PROBLEM: {"schema": ref("Problem")}}}
 _OPTIONS: list[tuple[str, Schema, str]] = [
     ("device", {"type": "string", "default": "cpu"}, "Where the op runs."),
     ("mode", {"type": "array", "items": {"enum": list(MODES)}}, "The mode stack, from the bottom."),
@@ -62,22 +108,13 @@ _OPTIONS: list[tuple[str, Schema, str]] = [
 ]
 
 
-def request_schema(op: Op) -> Schema:
-    settings = settings_model(op).model_json_schema()
-    return {
-        "type": "object",
-        "properties": {**{name: _ref("TensorInput") for name in op.tensors}, **settings["properties"]},
-        "required": [*op.tensors, *settings.get("required", ())],
-        "additionalProperties": False,
-    }
-
-
 def _operation(op: Op) -> Schema:
     in_query = [
-        (name, schema, "For a body that is not JSON.")
-        for name, schema in settings_model(op).model_json_schema()["properties"].items()
+        ("arg.mode" if name == "mode" else name, schema, "For a body that is not JSON.")
+        for name, schema in request_schema(op)["properties"].items()
+        if name not in op.tensors and name != "device"
     ]
-    outputs = {"type": "object", "properties": {name: _ref("Tensor") for name in op.outputs}, "required": op.outputs}
+    outputs = {**_TENSORS, "properties": {name: ref("Tensor") for name in op.outputs}, "required": op.outputs}
     reply = {
         "type": "object",
         "properties": {"outputs": outputs, "reports": {"type": "object"}, "table": {"type": "object"}},
@@ -112,6 +149,32 @@ def _operation(op: Op) -> Schema:
     }
 
 
+def _posting(name: str, summary: str, request: Schema, reply: Schema, others: Schema) -> Schema:
+    return {
+        "post": {
+            "tags": ["programs"],
+            "operationId": name,
+            "summary": summary,
+            "requestBody": {"required": True, "content": {wire.JSON: request, **others}},
+            "responses": {
+                "200": {"description": "Done.", "content": {wire.JSON: {"schema": reply}, **others}},
+                "4XX": _PROBLEM,
+            },
+        }
+    }
+
+
+def _program_paths() -> Schema:
+    kept = {"type": "object", "additionalProperties": ref("Kept")}
+    ran = _closed({"outputs": _TENSORS, "kept": kept, "reports": {"type": "object"}}, "outputs")
+    renewed = _closed({"expires_in": _NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
+    program, refs = {"schema": ref("Program"), "example": _EXAMPLE}, {"schema": _closed({"refs": _NAMES}, "refs")}
+    return {
+        "/v1/run": _posting("run_program", "Run a program.", program, ran, {wire.SAFETENSORS: _BINARY}),
+        "/v1/leases": _posting("renew_leases", "Renew the leases of refs.", refs, renewed, {}),
+    }
+
+
 def add_ops(document: Schema) -> None:
     """Complete the document that FastAPI made of the other routes."""
     schemas = document["components"]["schemas"]
@@ -122,4 +185,5 @@ def add_ops(document: Schema) -> None:
         for operation in path.values():
             if operation["responses"].pop("422", None):
                 operation["responses"]["4XX"] = _PROBLEM
-    document["paths"] = {f"/v1/ops/{name}": {"post": _operation(op)} for name, op in OPS.items()} | document["paths"]
+    ops = {f"/v1/ops/{name}": {"post": _operation(op)} for name, op in OPS.items()}
+    document["paths"] = _program_paths() | ops | document["paths"]

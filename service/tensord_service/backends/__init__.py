@@ -5,16 +5,21 @@ from typing import Any, Protocol
 
 from tensord.spec.dtypes import Array
 from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 
 
 class Device(Protocol):
     name: str
+    keys: DispatchKeySet
 
     def upload(self, array: Array) -> Tensor:
         """A tensor on this device. It may share the array's memory."""
 
     def download(self, tensor: Tensor) -> Array: ...
+
+    def retain(self, tensor: Tensor) -> Tensor:
+        """The tensor, fit to outlive its request."""
 
     def describe(self) -> dict[str, Any]:
         """The device's entry in `/v1/devices`."""

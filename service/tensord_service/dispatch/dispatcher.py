@@ -1,6 +1,6 @@
 """The dispatcher: modes first, then tensor subclasses, then the op's table."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensord.spec.errors import DeviceError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op
@@ -11,9 +11,15 @@ from tensord_service.dispatch.tensor import Tensor, TensorSubclass
 
 
 class Dispatcher:
-    """`call` is the service's evaluator. Registering a kernel computes the tables that it changes."""
+    """`call` is the service's evaluator. Registering a kernel computes the tables that it changes.
 
-    def __init__(self, ops: Iterable[Op]) -> None:
+    `device_keys` gives the keys of a device by its name, for an op that has no operands.
+    """
+
+    def __init__(
+        self, ops: Iterable[Op], device_keys: Callable[[str], DispatchKeySet] = lambda name: DispatchKeySet()
+    ) -> None:
+        self._device_keys = device_keys
         self._registered = {op: Registrations() for op in ops}
         self._fallbacks: dict[DispatchKey, Kernel] = {}
         self._tables: dict[Op, Table] = {}
@@ -46,8 +52,8 @@ class Dispatcher:
             with state.using(now):
                 return state.pop_mode().handle(op, arguments)
 
-        operands = [value for value in arguments.values() if isinstance(value, Tensor)]
-        keys = now.included
+        operands = op.operands(arguments)
+        keys = now.included if operands else now.included | self._device_keys(arguments.get("device", ""))
         for operand in operands:
             if isinstance(operand, TensorSubclass) and now.disabled is state.Disabled.ENABLED:
                 return operand.handle(op, arguments)

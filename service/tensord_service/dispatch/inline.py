@@ -6,6 +6,8 @@ simply starts it again on a worker.
 
 from contextvars import ContextVar
 
+INLINE_ELEMENTS = 1 << 13
+
 running_inline = ContextVar("running inline", default=False)
 
 

@@ -21,9 +21,7 @@ def _never(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tenso
 
 
 def _decompose(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    assert op.composite is not None
-    results = op.composite(**arguments)
-    return results if isinstance(results, tuple) else (results,)
+    return op.decompose(arguments)
 
 
 FALLTHROUGH = Kernel("fall-through", _never)
@@ -52,7 +50,7 @@ class Table(NamedTuple):
 
 
 def compute_table(op: Op, own: Registrations, fallbacks: Mapping[DispatchKey, Kernel]) -> Table:
-    composite = _DECOMPOSE if op.composite else None
+    composite = _DECOMPOSE if op.is_composite else None
     entries = {}
     for key in (*BACKEND_KEYS, *AUTOGRAD_KEYS):
         if key in BACKEND_KEYS:

@@ -3,28 +3,40 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tensord.spec import tensor
 from tensord.spec.dtypes import DType
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.sizes import Shape
+from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.shapes.meta import ShapeMeta
 
 
-class Tensor:
-    """A value: nothing writes to it once it is made. `data` is the backend's own array."""
+class Tensor(tensor.Tensor):
+    """A value: nothing writes to it once it is made. `data` is the backend's own array.
 
-    __slots__ = ("data", "device", "dtype", "keys", "meta")
+    The one exception is a tensor that `is_spare`: nothing else holds its memory and this is its last use, so the
+    primitive that gets it may put its result there.
+    """
 
-    def __init__(self, data: Any, dtype: DType, meta: ShapeMeta, device: str, keys: DispatchKeySet) -> None:
+    __slots__ = ("__weakref__", "allocation", "data", "device", "dtype", "is_spare", "keys", "meta", "shape")
+
+    def __init__(
+        self,
+        data: Any,
+        dtype: DType,
+        meta: ShapeMeta,
+        device: str,
+        keys: DispatchKeySet,
+        allocation: Allocation | None = None,
+    ) -> None:
         self.data = data
         self.dtype = dtype
         self.meta = meta
+        self.shape = meta.sizes
         self.device = device
         self.keys = keys
-
-    @property
-    def shape(self) -> Shape:
-        return self.meta.sizes
+        self.allocation = allocation
+        self.is_spare = False
 
 
 class TensorSubclass(Tensor):

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tensord.spec.binding import bind
 from tensord.spec.dtypes import NAMES
-from tensord.spec.ops.definition import Arguments, Op, bind
+from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import FLAGS
@@ -18,13 +19,19 @@ class Trace:
         with notes.watching(op) as noted:
             results = bind(op, arguments)
         noted.setdefault("casts", [])
-        inputs = {name: _describe(arguments[name]) for name in op.tensors}
-        outputs = dict(zip(op.outputs, map(_describe, results), strict=True))
+        inputs = {name: found for name in op.tensors if (found := _describe_all(arguments[name]))}
+        outputs = dict(zip(op.output_names(len(results)), map(_describe, results), strict=True))
         self._entries.append({"op": op.name, **noted, "inputs": inputs, "outputs": outputs})
         return results
 
     def report(self) -> list[dict[str, Any]]:
         return self._entries
+
+
+def _describe_all(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return [_describe(item) for item in argument if isinstance(item, Tensor)]
+    return _describe(argument) if isinstance(argument, Tensor) else None
 
 
 def _describe(tensor: Tensor) -> dict[str, Any]:

@@ -12,5 +12,6 @@ from tensord.spec.program import Program, Step
 def common_programs() -> Iterator[Program]:
     for name, dtype, dim in itertools.product(("cummin", "cummax", "cumsum"), ("float32", "float64", "int64"), (0, 1)):
         op = OPS[name]
-        step = Step(op, op.complete({"x": "x", "dim": dim}), op.outputs)
-        yield Program({"x": np.zeros((2, 2), dtype)}, [step], op.outputs)
+        step = Step(op, op.complete({"x": "x", "dim": dim}), None)
+        yield Program({"x": np.zeros((2, 2), dtype)}, [step], None)
+    yield Program({"x": np.zeros(1)}, [Step(OPS["nonzero"], {"x": "x"}, None)], None)  # imports the array namespace

@@ -67,8 +67,9 @@ def scanning(device, cores=3, driver=None):
 
 def run(runner, op, x, modes=(), device="cpu", **arguments):
     found = OPS[op]
-    step = Step(found, found.complete({"x": "x", **arguments}), found.outputs)
-    return runner.run(Program({"x": x}, [step], found.outputs, device, modes))
+    arrays = {"x": x, **{name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}}
+    step = Step(found, found.complete({**arguments, **{name: f"given {name}" for name in arrays}}), None)
+    return runner.run(Program({f"given {name}": array for name, array in arrays.items()}, [step], None, device, modes))
 
 
 def check(device, op, x, cores=3, **arguments):

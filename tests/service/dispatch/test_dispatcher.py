@@ -2,10 +2,11 @@ import itertools
 
 import pytest
 
+from tensord.spec import tensor as definition
+from tensord.spec.binding import bind, evaluator
 from tensord.spec.dtypes import float32
 from tensord.spec.errors import DeviceError, MissingKernelError
-from tensord.spec.ops import definition
-from tensord.spec.ops.definition import bind, composite, evaluator, primitive
+from tensord.spec.ops.definition import composite, op_of, primitive
 from tensord_service.dispatch import dispatcher as dispatcher_module
 from tensord_service.dispatch import state
 from tensord_service.dispatch.dispatcher import Dispatcher
@@ -17,13 +18,16 @@ from tensord_service.modes.trace import Trace
 from tensord_service.shapes.meta import ShapeMeta
 
 
-@primitive(lambda x1, x2: [x1], example={})
+@primitive(lambda x1, x2: [x1])
 def add(x1: definition.Tensor, x2: definition.Tensor) -> definition.Tensor: ...
 
 
-@composite(lambda x: [x], example={})
+@composite()
 def triple(x: definition.Tensor) -> definition.Tensor:
     return add(add(x, x), x2=x)
+
+
+ADD, TRIPLE = op_of(add), op_of(triple)
 
 
 def tensor(value, *keys, kind=Tensor, device="cpu"):
@@ -47,9 +51,9 @@ def dispatcher(seen):
         seen.append(keys.highest().name)
         return made.redispatch(op, keys, arguments, below=Key.Autograd)
 
-    made = Dispatcher([add, triple])
-    made.register(add, Key.CPU, Kernel("on_cpu", on_cpu))
-    made.register(add, Key.Autograd, Kernel("record", record))
+    made = Dispatcher([ADD, TRIPLE])
+    made.register(ADD, Key.CPU, Kernel("on_cpu", on_cpu))
+    made.register(ADD, Key.Autograd, Kernel("record", record))
     token = evaluator.set(made.call)
     with state.using(state.CLEAN):
         yield made
@@ -76,7 +80,7 @@ def test_the_table_takes_the_first_source_that_has_a_kernel(key, precedence):
     kernel = Kernel("k", None)
     sources = ["direct", "default", "composite", "fallback", "Autograd alias"]
     for present in itertools.chain.from_iterable(itertools.combinations(sources, n) for n in range(6)):
-        op = triple if "composite" in present else add
+        op = TRIPLE if "composite" in present else add
         made = Dispatcher([op])
         if "fallback" in present:
             made.register_fallback(Key.XLA, kernel)
@@ -102,7 +106,7 @@ def test_the_alias_serves_each_autograd_key_and_redispatches_below(dispatcher, s
 
 
 def test_a_fall_through_is_skipped(dispatcher, seen):
-    dispatcher.register(add, Key.AutogradCPU, FALLTHROUGH)
+    dispatcher.register(ADD, Key.AutogradCPU, FALLTHROUGH)
     dispatcher.register_fallback(Key.Meta, FALLTHROUGH)
     add(*[tensor(1, Key.AutogradCPU, Key.Meta, Key.CPU)] * 2)
     assert seen == ["cpu"]
@@ -133,7 +137,7 @@ def test_operands_on_different_devices_are_an_error(dispatcher):
 def test_a_kernel_cannot_be_registered_twice_or_at_undefined(dispatcher):
     for key in (Key.CPU, Key.Undefined):
         with pytest.raises(ValueError, match=key.name):
-            dispatcher.register(add, key, FALLTHROUGH)
+            dispatcher.register(ADD, key, FALLTHROUGH)
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,42 @@
 
 import difflib
 
+from tensord.spec.binding import OPS
 from tensord.spec.errors import NotFoundError, show
-from tensord.spec.ops import scans
-from tensord.spec.ops.definition import Op
+from tensord.spec.ops import (
+    casts,
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    joining,
+    linalg,
+    neural,
+    products,
+    random,
+    reductions,
+    scans,
+    sorting,
+    views,
+)
+from tensord.spec.ops.definition import Op, op_of
 
-OPS: dict[str, Op] = {op.name: op for family in (scans,) for op in vars(family).values() if isinstance(op, Op)}
+__all__ = ["OPS", "find_op"]
+
+_FAMILIES = (
+    scans, elementwise, casts, creation, random, views, joining, indexing, reductions, sorting, products, linalg, fft,
+    neural,
+)  # fmt: skip
+_defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
+OPS.update({op.name: op for family in _FAMILIES for op in _defined if family.__name__.endswith(f".{op.family}")})
+
+# The standard has these in its main namespace and in its extension.
+_ALIASES = {f"linalg.{name}": OPS[name] for name in ("matmul", "matrix_transpose", "tensordot", "vecdot")}
 
 
 def find_op(name: str) -> Op:
-    if name in OPS:
-        return OPS[name]
+    if found := OPS.get(name) or _ALIASES.get(name):
+        return found
     near = difflib.get_close_matches(name[:100], OPS, n=1)
     advice = f"did you mean {near[0]}?" if near else "GET /v1/ops lists them"
     raise NotFoundError(f"there is no op {show(name)}; {advice}")

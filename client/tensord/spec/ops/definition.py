@@ -1,107 +1,194 @@
-"""How an op is defined, and `bind`, which every call of one passes."""
+"""How an op is defined: a typed, documented function, with a rule for its results and an example request."""
 
+import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, ParamSpec, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
-from tensord.spec.dtypes import DType
-from tensord.spec.errors import InvalidArgumentError, naming, show
-from tensord.spec.sizes import Shape
+from tensord.spec.binding import Arguments, bind, evaluator
+from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
+from tensord.spec.ops.parameters import AsTensor, Kind
+from tensord.spec.promotion import DEFAULTS
+from tensord.spec.tensor import Tensor, TensorType
 
-P = ParamSpec("P")
-R = TypeVar("R")
+__all__ = ["MATRIX", "SQUARE", "VECTOR", "Arguments", "Op", "Rule", "composite", "op_of", "primitive"]
 
-
-class Tensor(Protocol):
-    """All that a definition may know of a tensor."""
-
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def dtype(self) -> DType: ...
-
-
-class TensorType(NamedTuple):
-    shape: Shape
-    dtype: DType
-
-
-Arguments: TypeAlias = Mapping[str, Any]
+F = TypeVar("F", bound=Callable[..., Any])
 Rule: TypeAlias = Callable[..., Sequence[TensorType]]
-Evaluator: TypeAlias = Callable[["Op", Arguments], Sequence[Any]]
 
-evaluator: ContextVar[Evaluator] = ContextVar("evaluator")
+# For the examples.
+VECTOR = [3.0, 1.0, 2.0, 1.0]
+MATRIX = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]
+SQUARE = [[2.0, 1.0], [1.0, 3.0]]
 
-_SYNONYMS = {"dim": "axis", "axis": "dim"}
-
-
-def bind(op: "Op", arguments: Arguments) -> Sequence[Any]:
-    """Hand an op, with all its arguments, to the current evaluator. The results come in the order of `op.outputs`."""
-    return evaluator.get()(op, arguments)
+EXTENSIONS = ("linalg", "fft", "random")  # modules whose ops carry their name as a prefix
+_SYNONYMS = {"dim": "axis", "axis": "dim", "index": "key"}
 
 
 class Op:
-    """An op: a function's signature and docstring, a rule for its results' types, and an example request."""
+    """A composite has no rule of its own: its body, run on tensors with no values, is one."""
 
-    def __init__(self, function: Callable[..., Any], rule: Rule, example: Arguments, *, is_composite: bool) -> None:
-        self.__doc__, self.__wrapped__ = function.__doc__, function
-        self.name = function.__name__
-        self.doc = inspect.getdoc(function) or ""
+    def __init__(self, definition: Callable[..., Any], rule: Rule | None, example: Arguments) -> None:
+        self.family = definition.__module__.rpartition(".")[2]
+        self.name = f"{self.family}." * (self.family in EXTENSIONS) + definition.__name__
+        self.doc = inspect.getdoc(definition) or ""
         self.example = example
-        self.composite = function if is_composite else None
-        self.signature = inspect.signature(function)
-        self.parameters = self.signature.parameters
-        self.tensors = tuple(name for name, p in self.parameters.items() if p.annotation is Tensor)
-        self._rule = rule
-        self._defaults = {name: p.default for name, p in self.parameters.items() if p.default is not p.empty}
-        self._positional = [name for name, p in self.parameters.items() if p.kind is not p.KEYWORD_ONLY]
-        self._returns = self.signature.return_annotation
-        self.outputs: tuple[str, ...] = ("out",) if self._returns is Tensor else self._returns._fields
+        self.is_composite = rule is None
+        self.rule: Rule = rule or self._derive
+        self.signature = inspect.signature(definition)
+        self.parameters = parameters = self.signature.parameters
+        self.defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        self._definition = definition
+        self._positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._variadic = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), None)
+        self._keywords = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
+        self.kinds = {
+            name: _kind(Sequence[Tensor] if name == self._variadic else p.annotation) for name, p in parameters.items()
+        }
+        # The parameters that may hold a tensor, or several.
+        self.tensors = tuple(name for name, kind in self.kinds.items() if kind.holds_tensors)
+        self._needs_a_tensor = bool(self.tensors) and "device" not in parameters
+
+        returns = self.signature.return_annotation
+        self.gives_a_list = typing.get_origin(returns) is tuple
+        options = () if self.gives_a_list else typing.get_args(returns) or (returns,)
+        self._tuples = {len(option._fields): option for option in options if option is not Tensor}
+        self.outputs = self.output_names(1 if Tensor in options else min(self._tuples, default=0))
+        self.function = self._wrap()
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    def output_names(self, count: int) -> tuple[str, ...]:
+        if self.gives_a_list:
+            return tuple(f"out{position}" for position in range(count))
+        return self._tuples[count]._fields if count > 1 else ("out",)
+
     def complete(self, given: Arguments) -> dict[str, Any]:
         """Every argument under its defined name, with the defaults filled in."""
-        arguments = dict(self._defaults)
-        for name, value in given.items():
-            if name not in self.parameters:
-                synonym = _SYNONYMS.get(name, name)
-                if synonym not in self.parameters:
-                    takes = ", ".join(self.parameters)
-                    raise InvalidArgumentError(f"{self.name}: there is no argument {show(name)}; it takes {takes}")
-                if synonym in given:
-                    raise InvalidArgumentError(f"{self.name}: {synonym} and {name} mean the same; give one of them")
-                name = synonym
-            arguments[name] = value
-        if len(arguments) < len(self.parameters):
+        if given.keys() <= self.kinds.keys():
+            arguments = {**self.defaults, **given}
+        else:
+            arguments = {**self.defaults, **{self._own_name(name, given): value for name, value in given.items()}}
+        if len(arguments) < len(self.kinds):
             missing = next(name for name in self.parameters if name not in arguments)
             raise InvalidArgumentError(f"{self.name}: the argument {missing} is missing")
         return arguments
 
+    def convert(self, arguments: Arguments, as_tensor: AsTensor) -> dict[str, Any]:
+        """Check a caller's complete arguments against the annotations, and give them as rules and kernels take them."""
+        converted, defaults = {}, self.defaults
+        try:
+            for name, kind in self.kinds.items():
+                value = arguments[name]
+                is_default = name in defaults and value is defaults[name]
+                converted[name] = value if is_default else kind.convert(name, value, as_tensor)
+            first = self.tensors[0] if self._needs_a_tensor else ""
+            starts_with_a_scalar = first and type(converted[first]) in DEFAULTS
+            if starts_with_a_scalar and all(type(converted[name]) in DEFAULTS for name in self.tensors):
+                converted[first] = as_tensor(converted[first])  # so that the op has a device
+        except TensordError as error:
+            raise name_subject(error, self.name) from None
+        return converted
+
+    def operands(self, arguments: Arguments, kind: type = Tensor) -> list[Any]:
+        """The tensors among the arguments, or whatever `kind` stands for them."""
+        found: list[Any] = []
+        for name in self.tensors:
+            value = arguments[name]
+            if isinstance(value, kind):
+                found.append(value)
+            elif type(value) is tuple:
+                found += [item for item in value if isinstance(item, kind)]
+        return found
+
+    def replace(self, arguments: Arguments, replacement: Callable[[Any], Any], kind: type = Tensor) -> dict[str, Any]:
+        """The arguments, with each of their `operands` replaced."""
+        replaced = dict(arguments)
+        for name in self.tensors:
+            value = replaced[name]
+            if isinstance(value, kind):
+                replaced[name] = replacement(value)
+            elif type(value) is tuple:
+                replaced[name] = tuple([replacement(item) if isinstance(item, kind) else item for item in value])
+        return replaced
+
     def infer(self, arguments: Arguments) -> Sequence[TensorType]:
         """Check the arguments, and give each result's shape and dtype."""
-        with naming(self.name):
-            return self._rule(**arguments)
+        try:
+            return self.rule(**arguments)
+        except TensordError as error:
+            raise name_subject(error, self.name) from None
+
+    def decompose(self, arguments: Arguments) -> Sequence[Any]:
+        """Run a composite's body."""
+        positional = [arguments[name] for name in self._positional]
+        rest = arguments[self._variadic] if self._variadic else ()
+        results = self._definition(*positional, *rest, **{name: arguments[name] for name in self._keywords})
+        return results if isinstance(results, tuple) else (results,)
+
+    def _derive(self, **arguments: Any) -> Sequence[TensorType]:
+        token = evaluator.set(_by_rule)
+        try:
+            results = self.decompose(self.replace(arguments, lambda x: TensorType(x.shape, x.dtype)))
+        finally:
+            evaluator.reset(token)
+        return results
+
+    def _own_name(self, name: str, given: Arguments) -> str:
+        if name in self.parameters:
+            return name
+        synonym = _SYNONYMS.get(name, name)
+        if synonym not in self.parameters:
+            takes = ", ".join(self.parameters)
+            raise InvalidArgumentError(f"{self.name}: there is no argument {show(name)}; it takes {takes}")
+        if synonym in given:
+            raise InvalidArgumentError(f"{self.name}: {synonym} and {name} mean the same; give one of them")
+        return synonym
+
+    def _wrap(self) -> Callable[..., Any]:
+        positional, variadic = self._positional, self._variadic
+
+        @functools.wraps(self._definition)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(positional, args, strict=False))
+            if variadic:
+                given[variadic] = args[len(positional) :]
+            elif len(args) > len(positional):
+                raise TypeError(f"{self.name}: too many positional arguments; it takes {', '.join(positional)}")
+            if kwargs and not given.keys().isdisjoint(kwargs):
+                raise TypeError(f"{self.name}: the argument {min(given.keys() & kwargs)} is given twice")
+            results = bind(self, self.complete(given | kwargs))
+            if self.gives_a_list:
+                return tuple(results)
+            return results[0] if len(results) == 1 else self._tuples[len(results)](*results)
+
+        function.op = self  # type: ignore[attr-defined]
+        return function
 
 
-class OpFunction(Op, Generic[P, R]):
-    """An op that is called as the function that defined it."""
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if len(args) > len(self._positional) or not kwargs.keys().isdisjoint(self._positional[: len(args)]):
-            raise TypeError(f"{self.name}: too many positional arguments")
-        results = bind(self, self.complete(dict(zip(self._positional, args, strict=False), **kwargs)))
-        return typing.cast(R, results[0] if self._returns is Tensor else self._returns(*results))
+_kind = functools.cache(Kind)
 
 
-def primitive(rule: Rule, example: Arguments) -> Callable[[Callable[P, R]], OpFunction[P, R]]:
+def _by_rule(op: Op, arguments: Arguments) -> Sequence[TensorType]:
+    return op.rule(**arguments)
+
+
+def op_of(function: Callable[..., Any]) -> Op:
+    op: Op = function.op  # type: ignore[attr-defined]
+    return op
+
+
+def primitive(rule: Rule, /, **example: Any) -> Callable[[F], F]:
     """Define an op that kernels compute. The function needs no body."""
-    return lambda function: OpFunction(function, rule, example, is_composite=False)
+    return _defining(rule, example)
 
 
-def composite(rule: Rule, example: Arguments) -> Callable[[Callable[P, R]], OpFunction[P, R]]:
+def composite(**example: Any) -> Callable[[F], F]:
     """Define an op whose body is written in other ops."""
-    return lambda function: OpFunction(function, rule, example, is_composite=True)
+    return _defining(None, example)
+
+
+def _defining(rule: Rule | None, example: Arguments) -> Callable[..., Any]:
+    return lambda definition: Op(definition, rule, example).function

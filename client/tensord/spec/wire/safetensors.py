@@ -36,10 +36,10 @@ class _Entry(NamedTuple):
     span: slice
 
 
-def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any]) -> Body:
-    """`rest` goes under the metadata key `tensord`, as JSON."""
+def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any] | str) -> Body:
+    """`rest`, an object or its JSON text, goes under the metadata key `tensord`."""
     types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
-    text = _compact(rest) if rest else "{}"
+    text = rest if isinstance(rest, str) else _compact(rest) if rest else "{}"
     is_short = len(text) + 100 * len(types) <= _SHORT_HEADER_BYTES
     head, order, size = (_write_short_header if is_short else _write_header)(types, text)
     first: list[bytes | memoryview] = [head]
@@ -59,7 +59,7 @@ def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tup
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (end, end + size)}
         end += size
     if paired:
-        rest = _compact({**json.loads(rest), "complex128": paired})
+        rest = f'{rest[:-1]}{"," * (rest != "{}")}"complex128":{_compact(paired)}}}'
     if rest != "{}":
         header["__metadata__"] = {"tensord": rest}
     text = _compact(header).encode()
@@ -89,7 +89,8 @@ def _read_header(text: bytes, data_size: int) -> tuple[list[_Entry], bytes]:
         if not isinstance(metadata, dict) or not isinstance(metadata.get("tensord", ""), str):
             raise MalformedDataError("__metadata__ must map names to strings")
         rest = metadata.get("tensord", "").encode(errors="replace")
-        paired = json_text.parse_object(rest).get("complex128", []) if rest else []
+        may_have_pairs = b"complex128" in rest or b"\\u" in rest  # a long program is worth parsing only once
+        paired = json_text.parse_object(rest).get("complex128", []) if may_have_pairs else []
     if not isinstance(paired, list) or not all(isinstance(name, str) and name in header for name in paired):
         raise MalformedDataError(f"the metadata's complex128 must list tensors in the header, not {show(paired)}")
 

@@ -1,37 +1,37 @@
 """The `cpu` device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import psutil
 
-from tensord.spec import ops
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
-from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.sizes import wrap_dim
-from tensord_service.backends.cpu import scan_kernels, scan_plan
+from tensord.spec.ops import OPS
+from tensord_service.backends.cpu import reductions, scan_kernels, scans
+from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
 from tensord_service.backends.cpu.threads import Threads
-from tensord_service.dispatch import notes
 from tensord_service.dispatch.dispatcher import Dispatcher
-from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
+from tensord_service.dispatch.keys import DispatchKey
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.shapes.meta import ShapeMeta
-
-_KEYS = DispatchKeySet(DispatchKey.CPU)
 
 
 class CpuBackend:
-    name = "cpu"
+    name, keys = "cpu", KEYS
 
     def __init__(self, pool: BufferPool, threads: int | None = None) -> None:
-        self._pool = pool
-        self._threads = Threads(threads)
+        self.arrays = NumpyArrays(pool, Threads(threads))
 
     def register(self, dispatcher: Dispatcher) -> None:
-        for name in scan_kernels.RULES:
-            dispatcher.register(ops.OPS[name], DispatchKey.CPU, Kernel("cpu.scan", self._scan))
+        for names, kernel in (
+            (scan_kernels.RULES, Kernel("cpu.scan", partial(scans.scan, self.arrays))),
+            (reductions.NAMES, Kernel("cpu.reduce", partial(reductions.reduce, self.arrays))),
+        ):
+            for name in names:
+                dispatcher.register(OPS[name], DispatchKey.CPU, kernel)
 
     def devices(self) -> Sequence[Self]:
         return [self]
@@ -43,31 +43,33 @@ class CpuBackend:
         size, flags = array.itemsize, array.flags
         if not (flags.aligned and (flags.c_contiguous or not any(stride % size for stride in array.strides))):
             array = array.copy()
-        meta = ShapeMeta(array.shape, tuple([stride // size for stride in array.strides]))
-        return Tensor(array, array.dtype, meta, self.name, _KEYS)
+        return self.arrays.wrap(array, is_borrowed=True)
 
     def download(self, tensor: Tensor) -> Array:
         array: Array = tensor.data
         return array
 
+    def retain(self, tensor: Tensor) -> Tensor:
+        """A part of a request's body would keep all of it alive, so it is copied out."""
+        if tensor.allocation and tensor.allocation.is_borrowed and 8 * tensor.nbytes < 7 * _buffer_size(tensor.data):
+            return self.arrays.wrap(np.array(tensor.data))
+        return tensor
+
     def describe(self) -> dict[str, Any]:
-        memory = psutil.virtual_memory()
+        memory, usage = psutil.virtual_memory(), self.arrays.usage
+        figures = {"total": memory.total, "available": memory.available, "pooled": self.arrays.pool.idle_bytes}
         return {
             "name": self.name,
-            "threads": self._threads.count,
-            "memory": {"total": memory.total, "available": memory.available, "pooled": self._pool.idle_bytes},
+            "threads": self.arrays.threads.count,
+            "memory": {**figures, "live": usage.live, "peak": usage.peak},
         }
 
     def close(self) -> None:
-        self._threads.close()
+        self.arrays.threads.close()
 
-    def _scan(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-        x: Tensor = arguments["x"]
-        dtype = op.infer(arguments)[0].dtype
-        kernel = scan_kernels.kernel_for(op.name, dtype)
-        dim = wrap_dim(arguments["dim"], x.shape)
-        scan = scan_plan.Scan(kernel, x.data, x.meta, dim, dtype, arguments["reverse"], self._pool)
-        scan.run(self._threads)
-        if notes.wanted():
-            notes.add(op, path=scan.path, casts=scan.casts())
-        return [self.upload(result) for result in scan.results]
+
+def _buffer_size(holder: Any) -> int:
+    """The size of what an array is a view of."""
+    while (base := holder.obj if isinstance(holder, memoryview) else getattr(holder, "base", None)) is not None:
+        holder = base
+    return holder.nbytes if isinstance(holder, np.ndarray) else len(holder)

@@ -11,7 +11,9 @@ from numpy.lib.stride_tricks import as_strided
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import OutOfMemoryError
+from tensord_service.backends.cuda.arrays import CupyArrays
 from tensord_service.backends.cuda.driver import Driver, Memory
+from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -31,10 +33,17 @@ class Storage(NamedTuple):
 
 
 class Card:
+    keys = _KEYS
+
     def __init__(self, name: str, driver: Driver, pool: BufferPool) -> None:
         self.name, self.driver, self._pool = name, driver, pool
         self._worker = ThreadPoolExecutor(1, f"tensord-{name}")
         self._is_attached = False
+        self._usage = Usage()
+
+    @cached_property
+    def arrays(self) -> CupyArrays:
+        return CupyArrays(self)
 
     def run(self, work: Callable[[], T]) -> T:
         """Do some work on the card's own thread, in turn with other requests'."""
@@ -45,10 +54,12 @@ class Card:
         if not self._is_attached:  # here and not as the thread starts, so that a card that is busy now can serve later
             self.driver.attach()
             self._is_attached = True
-        return work()
+        with np.errstate(all="ignore"):
+            return work()
 
-    def tensor(self, memory: Memory, dtype: DType, meta: ShapeMeta) -> Tensor:
-        return Tensor(Storage(self, memory), dtype, meta, self.name, _KEYS)
+    def tensor(self, memory: Memory, dtype: DType, meta: ShapeMeta, shared: Allocation | None = None) -> Tensor:
+        allocation = shared or Allocation(self._usage, _span(meta)[1] * dtype.itemsize)
+        return Tensor(Storage(self, memory), dtype, meta, self.name, _KEYS, allocation)
 
     def upload(self, array: Array) -> Tensor:
         """The tensor keeps the array's strides: the bytes that it spans go up as they lie."""
@@ -69,8 +80,12 @@ class Card:
         strides = tuple(stride * size for stride in meta.strides)
         return np.ndarray(meta.sizes, tensor.dtype, spanned, before * size, strides)
 
+    def retain(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "model": self.driver.model, "memory": self.run(self.driver.memory)}
+        memory = {**self.run(self.driver.memory), "live": self._usage.live, "peak": self._usage.peak}
+        return {"name": self.name, "model": self.driver.model, "memory": memory}
 
     def close(self) -> None:
         self._worker.shutdown()

@@ -1,0 +1,104 @@
+"""What has been recorded: values, and the steps that will make them."""
+
+import itertools
+import linecache
+import os
+import sys
+from collections.abc import Iterable
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import TensordError
+from tensord.spec.ops.definition import Op
+from tensord.spec.sizes import Shape
+from tensord.spec.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tensord._lazy.leasing import Lease
+    from tensord._lazy.session import Device
+
+SMALL_BYTES = 64 << 10  # a value up to this size stays on the client too, once it has been here
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_numbers = itertools.count()
+
+
+class Value(Tensor):
+    """An immutable tensor. It is to be made by `node`, is resident under `lease`, is here in `local`, or has failed.
+
+    A shape that depends on data is None until the value has been made.
+    """
+
+    __slots__ = ("device", "dtype", "error", "lease", "local", "name", "node", "origin", "page", "shape")
+    device: "Device"
+
+    def __init__(self, shape: Shape, dtype: DType, device: "Device", node: "Node | None" = None) -> None:
+        self.shape, self.dtype, self.device, self.node = shape, dtype, device, node
+        self.name = str(next(_numbers))
+        self.lease: Lease | None = None
+        self.local: Array | None = None  # read-only
+        self.error: TensordError | None = None
+        self.origin: Any = None  # for a pending element: the value that it is in, and the views that lead to it
+        self.page: Any = None  # for a large value: the views that lead to the part last read, and that part
+
+    @classmethod
+    def of(cls, array: Array, device: "Device") -> "Value":
+        """The array becomes the value's own."""
+        value = cls(array.shape, array.dtype, device)
+        array.flags.writeable = False
+        value.local = array
+        return value
+
+    @property
+    def is_scalar(self) -> bool:
+        """One element travels as cheaply as its ref would, so it lives on the client alone."""
+        return self.shape is not None and self.size <= 1
+
+    def settle(self, error: TensordError | None = None) -> None:
+        """Let go of the steps that led here."""
+        self.error = error
+        self.node = self.origin = None
+
+
+class Node:
+    """One recorded op. Its results refer to it, and it knows only their names."""
+
+    __slots__ = ("arguments", "code", "error", "line", "number", "op", "out")
+
+    def __init__(self, op: Op, arguments: dict[str, Any]) -> None:
+        self.op, self.arguments, self.number = op, arguments, next(_numbers)
+        self.out: list[str] = []
+        self.error: TensordError | None = None
+        frame = sys._getframe(2)
+        while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+            frame = frame.f_back
+        self.code: CodeType = frame.f_code
+        self.line = frame.f_lineno
+
+    def fail(self, error: TensordError) -> None:
+        """Keep the service's error, with the caller's line in it."""
+        file = self.code.co_filename
+        source = linecache.getline(file, self.line).strip()
+        detail = f'{error.detail}\n  recorded in File "{file}", line {self.line}' + f"\n    {source}" * bool(source)
+        self.error = restated(error, detail)
+
+
+def restated(error: TensordError, detail: str | None = None) -> TensordError:
+    """A fresh error to keep or to raise. One that has been raised holds its frames, and so their tensors."""
+    fresh = type(error)(detail or error.detail)
+    fresh.code, fresh.status = error.code, error.status
+    return fresh
+
+
+def ancestry(wanted: Iterable[Value]) -> list[tuple[Node, list[Value]]]:
+    """The steps that these values need, in the order of their recording, each with its operands."""
+    found: dict[int, tuple[Node, list[Value]]] = {}
+    unseen = list(wanted)
+    while unseen:
+        node = unseen.pop().node
+        if node is not None and node.number not in found:
+            operands = node.op.operands(node.arguments)
+            found[node.number] = node, operands
+            unseen += operands
+    return [found[number] for number in sorted(found)]

@@ -1,0 +1,65 @@
+"""Where a view's elements would lie if its base were a row-major NumPy array. That decides if a reshape is a view."""
+
+import math
+from typing import NamedTuple
+
+from tensord.spec.ops.indexing import spans
+from tensord.spec.ops.parameters import Key
+from tensord.spec.sizes import Shape
+
+
+class Layout(NamedTuple):
+    """Counted in elements."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    @classmethod
+    def packed(cls, shape: Shape) -> "Layout":
+        return cls(shape, tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))]), 0)
+
+    def indexed(self, key: Key, shape: Shape) -> "Layout":
+        strides: list[int] = []
+        offset = self.offset
+        for entry, dims in zip((*key, ...), spans(self.shape, key), strict=True):
+            if entry is None or entry is Ellipsis:
+                strides += (0,) if entry is None else self.strides[dims.start : dims.stop]
+                continue
+            size, stride = self.shape[dims.start], self.strides[dims.start]
+            if isinstance(entry, slice):
+                taken = range(*entry.indices(size))
+                strides.append(stride * taken.step if len(taken) > 1 else 0)
+                offset += stride * taken.start if taken else 0
+            else:
+                offset += stride * (entry % size)  # type: ignore[assignment]
+        return Layout(shape, tuple(strides), offset)
+
+    def permuted(self, axes: Shape, shape: Shape) -> "Layout":
+        return Layout(shape, tuple([self.strides[axis] for axis in axes]), self.offset)
+
+    def broadcast(self, shape: Shape) -> "Layout":
+        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        return Layout(shape, (*[0] * (len(shape) - len(own)), *own), self.offset)
+
+    def diagonal(self, offset: int, shape: Shape) -> "Layout":
+        *batch, row, column = self.strides
+        return Layout(shape, (*batch, row + column), self.offset + (offset * column if offset > 0 else -offset * row))
+
+    def reshaped(self, shape: Shape) -> "Layout | None":
+        """None if it takes a copy: a new dim must not straddle two runs of evenly spaced elements."""
+        if 0 in shape:
+            return Layout(shape, (0,) * len(shape), 0)
+        runs: list[tuple[int, int]] = []  # sizes and strides, the fastest last
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if size > 1:
+                runs.append((runs.pop()[0] * size if runs and runs[-1][1] == size * stride else size, stride))
+        strides, left, stride = [], 1, 0
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, stride = runs.pop()
+            if left % size:
+                return None
+            strides.append(stride)
+            left, stride = left // size, stride * size
+        return Layout(shape, tuple(reversed(strides)), self.offset)

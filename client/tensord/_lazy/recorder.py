@@ -1,0 +1,123 @@
+"""The SDK's evaluator: check an op on the caller's line, and record it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from tensord._client.service import current
+from tensord._lazy import views
+from tensord._lazy.graph import Value
+from tensord._lazy.session import Device, raise_failure
+from tensord._lazy.tensor import RemoteTensor, beside, check_same_service
+from tensord._lazy.views import ViewStep
+from tensord.spec import dtypes
+from tensord.spec.errors import InvalidArgumentError, naming, show
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.sizes import within_limits
+from tensord.spec.tensor import DependsOnData, Tensor, TensorType
+
+
+def device_named(name: str | None, like: Device | None = None) -> Device:
+    """On the service of `like`, or else the current one. None is `like` itself, or else the default."""
+    if isinstance(name, Device):
+        if like is not None:
+            check_same_service(like, name)
+        name.session.check_process()
+        return name
+    if name is not None and not isinstance(name, str):
+        raise InvalidArgumentError(f"device is {show(name)}, but should be a name such as 'cpu' or 'cuda'")
+    if like is not None:
+        return like if name is None else like.session.device(name)
+    service = current()
+    return service._session().device(service.device if name is None else name)
+
+
+def record(op: Op, given: Arguments) -> Sequence[Tensor]:
+    own = _device_of_operands(op, given) or device_named(given.get("device"))
+    session = own.session
+    session.check_process()
+    arguments = op.convert(given, partial(beside, own))
+    if op.is_composite and op.family == "views":
+        with naming(op.name):
+            return op.decompose(arguments)
+    types, device = op.infer(arguments), own
+    if "device" in arguments:
+        arguments["device"] = device = device_named(arguments["device"], own)
+    if op.name in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op.name](op, arguments, types[0])) is not None:
+        session.catch_up()
+        return (same,)
+
+    values = session.record(op, op.replace(arguments, RemoteTensor._current), types, device)
+    if types and type(types[0]) is DependsOnData:
+        session.run(values)
+        raise_failure(values)
+    results = [RemoteTensor(value) for value in values]
+    session.catch_up()
+    return results
+
+
+def _device_of_operands(op: Op, arguments: Arguments) -> Device | None:
+    for name in op.tensors:
+        value = arguments[name]
+        if type(value) is RemoteTensor:
+            return value.device
+        if isinstance(value, list | tuple) and not op.kinds[name].is_tensor:
+            for item in value:
+                if type(item) is RemoteTensor:
+                    return item.device
+    return None
+
+
+def _view(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+    x: RemoteTensor = arguments["x"]
+    return x._view(ViewStep(op.name, arguments.get(views.SETTINGS[op.name]), result.shape), result.dtype)
+
+
+def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+    x, key = arguments["x"], arguments["key"]
+    if any(type(entry) is RemoteTensor for entry in key):
+        return None
+    if within_limits(result.shape) or any(entry is Ellipsis for entry in key):
+        return _view(op, arguments, result)
+    # One element is a copy, as NumPy's scalar is.
+    base, chain = x._root._value, (*x._chain, ViewStep(op.name, key, ()))
+    if (local := base.local) is not None:
+        return RemoteTensor(Value.of(views.applied(local, chain).copy(), x.device))
+    element = views.derived(base, chain)
+    element.origin = (base, chain) if base.origin is None else None
+    return RemoteTensor(element)
+
+
+def _reshape(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+    x: RemoteTensor = arguments["x"]
+    copy = arguments["copy"]
+    if not copy and (not x._chain or views.layout(x._root.shape, x._chain).reshaped(result.shape)):
+        return x._view(ViewStep(op.name, result.shape, result.shape), x.dtype)
+    if copy is False:
+        raise InvalidArgumentError(f"reshape: this view cannot have shape {result.shape} without a copy")
+    return None
+
+
+def _part(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+    x: RemoteTensor = arguments["x"]
+    if x.dtype in dtypes.COMPLEXES:
+        return _view(op, arguments, result)
+    return x if op.name == "real" else None
+
+
+def _unchanged(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+    x: RemoteTensor = arguments["x"]
+    if result.dtype != x.dtype or arguments["device"] is not x.device:
+        return None
+    return RemoteTensor(x._current()) if arguments.get("copy") else x  # values never change, so a copy shares one
+
+
+_WITHOUT_A_STEP: dict[str, Any] = {
+    **dict.fromkeys(views.SETTINGS, _view),
+    "getitem": _getitem,
+    "reshape": _reshape,
+    "real": _part,
+    "imag": _part,
+    "astype": _unchanged,
+    "to_device": _unchanged,
+}

@@ -1,0 +1,244 @@
+"""The tensors of one connection: what is pending, and the requests that run it."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensord._client import calls
+from tensord._lazy.graph import Node, Value, restated
+from tensord._lazy.leasing import BATCH, Keeper
+from tensord._lazy.plans import Plan
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import ConnectionFailedError, ForkError, NotFoundError, OutOfMemoryError, TensordError
+from tensord.spec.ops import OPS
+from tensord.spec.ops.definition import Op
+from tensord.spec.tensor import DependsOnData, TensorType
+from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
+
+if TYPE_CHECKING:
+    from tensord._client.connections import Connection
+
+MAX_PENDING = 2048  # steps and uploads; this many run without waiting for a read
+MAX_PENDING_BYTES = 256 << 20  # of snapshots, likewise; and the largest request, unless the service's cap is lower
+
+_sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
+
+
+class Device(str):
+    """A device's name. It also knows its service, so `device=x.device` puts a new tensor beside `x`."""
+
+    __slots__ = ("session",)
+    session: "Session"
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)
+
+
+class Session:
+    """Recording takes no lock, so it never waits for a request. Requests take turns."""
+
+    def __init__(self, connection: "Connection", connect_aside: Callable[[], "Connection"], *, eager: bool) -> None:
+        self.connection, self.is_eager = connection, eager
+        self.is_forked = self._is_closed = False
+        self.writing = threading.RLock()  # a write reads a tensor's value, and then replaces it
+        self._keeper = Keeper(connect_aside)
+        self._devices: dict[str, Device] = {}
+        self._holders: deque[weakref.ref[Any]] = deque()  # tensors whose `_value` may be pending
+        self._recorded = self._snapshot_bytes = 0
+        self._cap = MAX_PENDING_BYTES
+        self._running = threading.RLock()
+        _sessions.add(self)
+
+    def device(self, name: str) -> Device:
+        name = "cuda" if name == "cuda:0" else str(name)
+        if name not in self._devices:
+            device = Device(name)
+            device.session = self
+            self._devices.setdefault(name, device)
+        return self._devices[name]
+
+    def record(self, op: Op, arguments: dict[str, Any], types: Sequence[TensorType], device: Device) -> list[Value]:
+        node = Node(op, arguments)
+        values = [Value(None if type(t) is DependsOnData else t.shape, t.dtype, device, node) for t in types]  # type: ignore[arg-type]
+        node.out = [value.name for value in values]
+        self._recorded += 1
+        return values
+
+    def emit(self, name: str, device: Device, /, **given: Any) -> Value:
+        """Record an op of one result, whose arguments are values and plain settings."""
+        op = OPS[name]
+        arguments = op.complete(given)
+        return self.record(op, arguments, op.infer(arguments), device)[0]
+
+    def snapshot(self, array: Array, device: Device) -> Value:
+        self._recorded += 1
+        self._snapshot_bytes += array.nbytes
+        return Value.of(array, device)
+
+    def hold(self, tensor: Any) -> None:
+        """The next request keeps this tensor's value, if the caller still holds the tensor then."""
+        self._holders.append(weakref.ref(tensor))
+
+    def catch_up(self) -> None:
+        """After an op: run what is pending if that has grown large, or if each op is to run at once."""
+        if self.is_eager:
+            self.sync()
+        elif max(self._recorded, len(self._holders) // 4) >= MAX_PENDING or self._snapshot_bytes >= MAX_PENDING_BYTES:
+            self.run()
+
+    def sync(self, values: Sequence[Value] | None = None) -> None:
+        """Run what is pending, and raise the first failure among `values`, or among all that ran."""
+        with self._running:
+            ran = self.run(values or ())[1]
+            self._keeper.release_now()
+        raise_failure(ran if values is None else values)
+
+    def read(self, value: Value) -> Array:
+        """Read-only if the value keeps it."""
+        self.check_process()
+        array = value.local
+        if array is None and value.error is None:
+            array = self.run(read=value)[0]
+        raise_failure([value])
+        assert array is not None
+        return array
+
+    def run(self, also: Sequence[Value] = (), read: Value | None = None) -> tuple[Array | None, list[Value]]:
+        """Run and keep every pending value that a tensor holds. Gives what was read, and those values."""
+        self.check_process()
+        with self._running:
+            if self._is_closed:
+                raise ConnectionFailedError("this tensor's connection is closed; read it before the `with` block ends")
+            if read is not None and (local := read.local) is not None:  # another thread has just read it
+                return local, []
+            self._recorded = self._snapshot_bytes = 0
+            holders = [self._holders.popleft() for _ in range(len(self._holders))]
+            try:
+                held = [*also, *[tensor._value for holder in holders if (tensor := holder()) is not None]]
+                return self._run(held, read), held
+            except BaseException:
+                self._holders.extend([holder for holder in holders if holder() is not None])
+                raise
+
+    def check_process(self) -> None:
+        if self.is_forked:
+            raise ForkError(
+                "this tensor belongs to the parent process; read it with numpy() before the fork, "
+                "and make new tensors in the child"
+            )
+
+    def close(self) -> None:
+        if not (self._is_closed or self.is_forked):
+            self._is_closed = True
+            self._keeper.close()
+
+    def _run(self, held: list[Value], read: Value | None) -> Array | None:
+        """A request that fails has changed nothing. So leave out what failed, or make room, and send the rest again."""
+        while not (plan := Plan(held, read)).is_empty:
+            release = self._keeper.take_releases(min(BATCH, self._cap // 400))
+            try:
+                request = plan.encode(release)
+                data = sum([value.nbytes for value in plan.uploads])
+                fits = request.body.size <= self._cap and request.body.size - data <= MAX_HEADER_BYTES
+                if fits or not self._can_split(plan):
+                    outputs, rest = calls.decode_tensors(self.connection.send(request))
+                    self._keeper.released(release)
+                    release = []
+                    plan.settle(outputs, rest.get("kept", {}), self._keeper)
+                    return None if read is None else outputs.get(read.name)
+                failure = None
+            except TensordError as error:
+                failure = error
+            finally:
+                self._keeper.put_back(release)
+            if failure is None:
+                self._send_ahead(plan, data)
+            elif not self._recover(plan, failure, held):
+                raise failure
+            del failure  # its traceback holds this frame
+        return None
+
+    def _recover(self, plan: Plan, error: TensordError, held: list[Value]) -> bool:
+        if error.limit is not None and error.limit < self._cap:
+            self._cap = error.limit
+            return True
+        if isinstance(error, OutOfMemoryError) and self._keeper.release_now():
+            return True
+        if error.input not in plan.inputs:
+            return plan.blame(error)
+        named = plan.inputs[error.input]
+        if not isinstance(error, NotFoundError) or named.lease is None:
+            named.settle(restated(error))
+            return True
+        gone = {**self._keeper.renew(), named.lease.ref: error}  # all at once, since a restart loses them all
+        for value in plan.inputs.values():
+            if value.lease is not None and (reason := gone.get(value.lease.ref)):
+                value.lease = None
+                if value.local is None:
+                    value.settle(restated(reason))
+                else:
+                    held.append(value)
+        return True
+
+    def _can_split(self, plan: Plan) -> bool:
+        uploads = [value for value in plan.uploads if not value.is_scalar]
+        return len(plan.steps) > 1 or len(uploads) > 1 or any(plan.steps or x.nbytes > self._room for x in uploads)
+
+    @property
+    def _room(self) -> int:
+        return max(self._cap - 1024, 512) * 15 // 16
+
+    def _send_ahead(self, plan: Plan, data: int) -> None:
+        """Make part of a plan that is too large resident, in requests of its own."""
+        uploads = [value for value in plan.uploads if not value.is_scalar]
+        if not uploads or (len(plan.steps) > 1 and data < self._cap // 2):
+            self._run(plan.first_half(), None)
+            return
+        batches: list[list[Value]] = [[]]
+        size = 0
+        for value in uploads:
+            if value.nbytes > self._room:
+                self._upload_in_pieces(value)
+            elif (size := size + value.nbytes + 512) > self._room or len(batches[-1]) == BATCH:
+                batches.append([value])
+                size = value.nbytes + 512
+            else:
+                batches[-1].append(value)
+        for batch in batches:
+            self._run(batch, None)
+
+    def _upload_in_pieces(self, value: Value) -> None:
+        assert value.local is not None
+        flat, count, device = value.local.reshape(-1), self._room // value.dtype.itemsize, value.device
+        pieces = tuple([Value.of(flat[begin : begin + count], device) for begin in range(0, flat.size, count)])
+        whole = self.emit("reshape", device, x=self.emit("concat", device, arrays=pieces), shape=value.shape)
+        for piece in pieces:
+            self._run([piece], None)
+        self._run([whole], None)
+        value.lease, value.local = whole.lease, None
+        value.settle(whole.error)
+
+
+def raise_failure(values: Sequence[Value]) -> None:
+    for value in values:
+        if value.error is not None:
+            raise restated(value.error)
+
+
+def _disown() -> None:
+    for session in _sessions:
+        session.is_forked = True
+
+
+@atexit.register
+def _close_all() -> None:
+    for session in list(_sessions):
+        session.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

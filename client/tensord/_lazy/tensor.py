@@ -1,0 +1,147 @@
+"""The SDK's tensor: a handle to a value, or a view of another handle. Writes behave as in NumPy."""
+
+import sys
+from typing import Any, Self
+
+import numpy as np
+
+from tensord._client.arrays import snapshot_of
+from tensord._lazy import reading, views
+from tensord._lazy.graph import Value
+from tensord._lazy.session import Device
+from tensord._lazy.views import Chain, ViewStep
+from tensord.spec.binding import OPS, bind
+from tensord.spec.dtypes import NAMES, Array, DType
+from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
+from tensord.spec.promotion import is_same_kind_or_lower
+from tensord.spec.tensor import Tensor
+
+# The ufuncs behind NumPy's operators, with our names for them.
+_OPERATORS = {
+    "power": "pow", "left_shift": "bitwise_left_shift", "right_shift": "bitwise_right_shift",
+    **{name: name for name in (
+        "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "matmul", "bitwise_and", "bitwise_or",
+        "bitwise_xor", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal",
+    )},
+}  # fmt: skip
+
+
+class RemoteTensor(Tensor):
+    __slots__ = ("__weakref__", "_base", "_chain", "_value", "device", "dtype", "shape")
+    device: Device
+
+    def __init__(self, value: Value) -> None:
+        self.shape, self.dtype, self.device = value.shape, value.dtype, value.device
+        self._value = value
+        self._base: RemoteTensor | None = None
+        self._chain: Chain = ()
+        if value.local is None or not value.is_scalar:
+            value.device.session.hold(self)
+
+    @property
+    def _root(self) -> "RemoteTensor":
+        return self if self._base is None else self._base
+
+    def _view(self, step: ViewStep, dtype: DType) -> "RemoteTensor":
+        view, root = object.__new__(RemoteTensor), self._root
+        view.shape, view.dtype, view.device = step.shape, dtype, self.device
+        view._base, view._chain = root, views.extended(root.shape, self._chain, step)
+        return view
+
+    def _current(self) -> Value:
+        return self._value if self._base is None else views.derived(self._base._value, self._chain)
+
+    def numpy(self) -> Array:
+        array = reading.read(self._root._value, self._chain)
+        return array if array.flags.writeable and array.flags.c_contiguous else array.copy()
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        op, session = OPS["setitem"], self.device.session
+        session.check_process()
+        if isinstance(value, list | tuple):  # as NumPy does, read the numbers straight into this dtype
+            value = uploaded(value, self.device, self.dtype)
+        given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
+        arguments = op.convert(given, lambda operand: beside(self.device, operand))
+        op.infer(arguments)
+        with session.writing:
+            arguments = op.replace({**arguments, "x": None}, RemoteTensor._current)
+            self._write(arguments["key"], arguments["value"])
+        session.catch_up()
+
+    def _update(self, name: str, other: Any) -> Self:
+        with self.device.session.writing, naming(name):
+            views.check_writable(self._chain)
+            [result] = bind(OPS[name], {"x1": self, "x2": other})
+            if result.shape != self.shape:
+                raise InvalidArgumentError(f"the result has shape {result.shape}, so it cannot replace {self.shape}")
+            if not is_same_kind_or_lower(result.dtype, self.dtype):
+                own, new = NAMES[self.dtype], NAMES[result.dtype]
+                raise DTypeError(f"the result is {new}, so it cannot be written to {own}; assign it to a new name")
+            self._write(None, result.astype(self.dtype, copy=False)._value)
+        return self
+
+    def _write(self, key: Any, value: Any) -> None:
+        views.check_writable(self._chain)
+        root = self._root
+        root._value = views.written(root._value, self._chain, key, value)
+        self.device.session.hold(root)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """An operator with a NumPy operand stays on the service. Any other ufunc runs here, on a download."""
+        if method == "__call__" and not options and ufunc.__name__ in _OPERATORS:
+            return OPS[_OPERATORS[ufunc.__name__]].function(*inputs)
+        if any(isinstance(x, Tensor) for x in (*options.get("out", ()), *inputs[: method == "at"])):
+            return NotImplemented
+        options = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in options.items()}
+        return getattr(ufunc, method)(*[x.numpy() if isinstance(x, Tensor) else x for x in inputs], **options)
+
+    def __copy__(self) -> Tensor:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, tuple[Array]]:
+        """Its values, which load as a new tensor on the default service."""
+        return self.__array_namespace__().asarray, (self.numpy(),)
+
+    def __str__(self) -> str:
+        return self._text(" ", "")
+
+    def __repr__(self) -> str:
+        try:
+            text = self._text(", ", "Tensor(")
+        except TensordError as error:  # a debugger or a traceback must be able to show it
+            text = f"<{error.detail.partition(chr(10))[0]}>"
+        shape = "" if 0 < self.size <= np.get_printoptions()["threshold"] else f", shape={self.shape}"
+        return f"Tensor({text}{shape}, dtype={NAMES[self.dtype]}, device={str(self.device)!r})"
+
+    def _text(self, separator: str, prefix: str) -> str:
+        """Of a large tensor, only the corners that NumPy would print come here."""
+        options, shown, threshold = np.get_printoptions(), Tensor.astype(self, self.dtype, copy=False), sys.maxsize
+        if self.size > options["threshold"]:
+            edge, threshold = options["edgeitems"], 0
+            for dim, size in enumerate(self.shape):
+                if size > 2 * edge + 1:
+                    shown = shown[(*[slice(None)] * dim, [*range(edge + 1), *range(size - edge, size)])]
+        return np.array2string(shown.numpy(), separator=separator, prefix=prefix, threshold=threshold)
+
+
+def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
+    return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device))
+
+
+def beside(device: Device, operand: Any) -> RemoteTensor:
+    """An operand as a tensor on this device. An array or a list is uploaded to it."""
+    if type(operand) is not RemoteTensor:
+        return uploaded(operand, device)
+    if operand.device is not device:
+        check_same_service(device, operand.device)
+        raise DeviceError(f"the operands are on {device} and {operand.device}; move one with to_device")
+    return operand
+
+
+def check_same_service(one: Device, other: Device) -> None:
+    other.session.check_process()
+    if one.session is not other.session:
+        raise DeviceError("these belong to different connections; pass a tensor across with td.asarray(x.numpy())")

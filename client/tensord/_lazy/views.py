@@ -1,0 +1,145 @@
+"""Views, on a service whose tensors are values.
+
+A view is a base and a chain of steps. It records nothing until it is used, and is then derived from what the base holds
+at that time. A write goes the other way: each step puts its changed result back into its operand.
+"""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensord._lazy.graph import Value
+from tensord._lazy.layouts import Layout
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.sizes import Shape
+
+MAX_CHAIN = 12  # a longer one is restated by its layout, so that a loop of views holds bounded memory
+
+# The one setting of each op that is a view.
+SETTINGS = {
+    "getitem": "key", "permute_dims": "axes", "reshape": "shape", "broadcast_to": "shape", "linalg.diagonal": "offset",
+    "real": "", "imag": "",
+}  # fmt: skip
+_GATHER = "gather"  # no op: its setting is a `Layout` of the base, and it reads and writes by position
+_READ_ONLY = {"broadcast_to": "a broadcast", "linalg.diagonal": "a diagonal"}
+
+
+class ViewStep(NamedTuple):
+    op: str
+    setting: Any
+    shape: Shape
+
+
+Chain: TypeAlias = tuple[ViewStep, ...]
+
+
+def extended(base: Shape, chain: Chain, step: ViewStep) -> Chain:
+    chain = (*chain, step)
+    if len(chain) <= MAX_CHAIN:
+        return chain
+    found, shape = layout(base, chain), step.shape
+    flat = found.reshaped((math.prod(shape),))
+    if flat is not None and (flat.strides[0] or flat.shape[0] < 2):
+        count, stride = flat.shape[0], flat.strides[0] or 1
+        stop = flat.offset + count * stride
+        part = slice(flat.offset, None if stop < 0 else stop, stride)
+        whole = (math.prod(base),)
+        short: Chain = (ViewStep("reshape", whole, whole), ViewStep("getitem", (part,), flat.shape))
+        short = (*short, ViewStep("reshape", shape, shape))
+    else:
+        short = (ViewStep(_GATHER, found, shape),)
+    # Taking a part commutes with the other steps. A broadcast to the same shape keeps the view read-only.
+    short += tuple([old._replace(shape=shape) for old in chain if old.op in ("real", "imag")])
+    return (*short, ViewStep("broadcast_to", shape, shape)) if any(old.op in _READ_ONLY for old in chain) else short
+
+
+def layout(base: Shape, chain: Chain) -> Layout:
+    found: Any = Layout.packed(base)
+    for op, setting, shape in chain:
+        if op == "getitem":
+            found = found.indexed(setting, shape)
+        elif op == "permute_dims":
+            found = found.permuted(setting, shape)
+        elif op == "reshape":
+            found = found.reshaped(shape)
+        elif op == "broadcast_to":
+            found = found.broadcast(shape)
+        elif op == "linalg.diagonal":
+            found = found.diagonal(setting, shape)
+        elif op == _GATHER:
+            found = setting
+    result: Layout = found
+    return result
+
+
+def check_writable(chain: Chain) -> None:
+    for step in chain:
+        if step.op in _READ_ONLY:
+            raise InvalidArgumentError(f"a view of {_READ_ONLY[step.op]} cannot be written to; write to its copy()")
+
+
+def applied(array: Array, chain: Chain) -> Array:
+    """The view of an array that is here."""
+    for op, setting, shape in chain:
+        if op == "getitem":
+            array = array[setting if any(entry is Ellipsis for entry in setting) else (*setting, ...)]
+        elif op == "linalg.diagonal":
+            array = array.diagonal(max(min(setting, array.shape[-1]), -array.shape[-2]), -2, -1)
+        elif op == _GATHER:
+            strides = [stride * array.itemsize for stride in setting.strides]
+            array = np.ndarray(shape, array.dtype, array.reshape(-1).copy(), setting.offset * array.itemsize, strides)
+        else:
+            array = getattr(np, op)(array, *([setting] if SETTINGS[op] else []))
+    return array
+
+
+def derived(value: Value, chain: Chain) -> Value:
+    for op, setting, _ in chain:
+        if op == _GATHER:
+            value = _emit("getitem", _flat(value), key=(_positions(setting, value),))
+        else:
+            value = _emit(op, value, **({SETTINGS[op]: setting} if SETTINGS[op] else {}))
+    return value
+
+
+def written(base: Value, chain: Chain, key: Any, given: Any) -> Value:
+    """The base after `view[key] = given`. With None for a key, `given` is the view's whole new value."""
+    operands = [base]
+    for step in chain[: len(chain) - (key is None)]:
+        operands.append(derived(operands[-1], (step,)))
+    new: Value = given if key is None else _emit("setitem", operands[-1], key=key, value=given)
+    for (op, setting, _), old in reversed(list(zip(chain, operands, strict=False))):
+        if op == "getitem":
+            new = _emit("setitem", old, key=setting, value=new)
+        elif op == "permute_dims":
+            new = _emit(op, new, axes=tuple(np.argsort([axis % len(setting) for axis in setting]).tolist()))
+        elif op in ("real", "imag"):
+            other = "imag" if op == "real" else "real"
+            new = old.device.session.emit("make_complex", old.device, **{op: new, other: _emit(other, old)})
+        else:
+            if op == _GATHER:
+                new = _emit("setitem", _flat(old), key=(_positions(setting, old),), value=new)
+            new = _emit("reshape", new, shape=old.shape)
+    return new
+
+
+def _emit(op: str, x: Value, **settings: Any) -> Value:
+    return x.device.session.emit(op, x.device, x=x, **settings)
+
+
+def _flat(value: Value) -> Value:
+    return _emit("reshape", value, shape=(value.size,))
+
+
+def _positions(where: Layout, like: Value) -> Value:
+    session, device = like.device.session, like.device
+    positions = session.emit("full", device, shape=(), fill_value=where.offset, dtype=dtypes.int64, device=device)
+    for size, stride in zip(where.shape, where.strides, strict=True):
+        steps = session.emit(
+            "multiply", device, x1=session.emit("arange", device, start=size, device=device), x2=stride
+        )
+        positions = session.emit("add", device, x1=_emit("getitem", positions, key=(..., None)), x2=steps)
+    return positions

@@ -1,0 +1,1 @@
+"""The functions of the Array API namespace that are not ops: they run on the client."""

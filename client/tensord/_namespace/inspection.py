@@ -1,0 +1,138 @@
+"""What the standard lets a caller ask about dtypes, shapes and devices."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensord._client import calls
+from tensord._lazy.recorder import device_named
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES, DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError, naming, show
+from tensord.spec.ops.parameters import as_scalar
+from tensord.spec.promotion import DEFAULTS, Scalar, common_dtype, promote
+from tensord.spec.sizes import MAX_RANK, Shape, broadcast, new_shape
+from tensord.spec.tensor import Tensor
+
+Kind: TypeAlias = DType | str | tuple[DType | str, ...]
+
+_KINDS = {
+    "bool": (dtypes.bool_,),
+    "signed integer": dtypes.SIGNED,
+    "unsigned integer": dtypes.UNSIGNED,
+    "integral": dtypes.INTEGERS,
+    "real floating": dtypes.FLOATS,
+    "complex floating": dtypes.COMPLEXES,
+    "numeric": (*dtypes.INTEGERS, *dtypes.FLOATS, *dtypes.COMPLEXES),
+}
+
+
+@dataclass(frozen=True)
+class FloatInfo:
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+    @property
+    def tiny(self) -> float:
+        """NumPy's name for `smallest_normal`."""
+        return self.smallest_normal
+
+
+@dataclass(frozen=True)
+class IntegerInfo:
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+def _dtype_of(given: Any) -> DType:
+    return dtypes.like(given.dtype if isinstance(given, Tensor | np.ndarray | np.generic) else given)
+
+
+def finfo(type: DType | Tensor, /) -> FloatInfo:
+    """The limits of a floating dtype, or of a complex one's parts."""
+    dtype = dtypes.real_of(_dtype_of(type))
+    if dtype not in dtypes.FLOATS:
+        raise DTypeError(f"finfo: {NAMES[dtype]} is not a floating dtype")
+    found = dtypes.limits(dtype)
+    return FloatInfo(
+        found.bits, float(found.eps), float(found.max), float(found.min), float(found.smallest_normal), dtype
+    )
+
+
+def iinfo(type: DType | Tensor, /) -> IntegerInfo:
+    """The limits of an integer dtype."""
+    dtype = _dtype_of(type)
+    if dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"iinfo: {NAMES[dtype]} is not an integer dtype")
+    found = np.iinfo(dtype)
+    return IntegerInfo(found.bits, found.max, found.min, dtype)
+
+
+def isdtype(dtype: DType, kind: Kind) -> bool:
+    """Whether `dtype` is this dtype, or of this kind, such as `"real floating"`; or is any in a tuple of those."""
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, one) for one in kind)
+    if isinstance(kind, str) and kind not in _KINDS:
+        raise InvalidArgumentError(f"isdtype: {show(kind)} is not a kind; use one of {', '.join(map(repr, _KINDS))}")
+    return dtypes.like(dtype) in (_KINDS[kind] if isinstance(kind, str) else (dtypes.like(kind),))
+
+
+def result_type(*arrays_and_dtypes: Tensor | Scalar | DType) -> DType:
+    """The dtype in which these would meet."""
+    with naming("result_type"):
+        if not arrays_and_dtypes:
+            raise InvalidArgumentError("give at least one tensor or dtype")
+        scalars = [type(as_scalar(given)) for given in arrays_and_dtypes]
+        pairs = zip(scalars, arrays_and_dtypes, strict=True)
+        return common_dtype(*[scalar if scalar in DEFAULTS else _dtype_of(given) for scalar, given in pairs])
+
+
+def can_cast(from_: DType | Tensor, to: DType, /) -> bool:
+    """Whether `to` is what the two promote to, and so `from_` would be cast to it without being asked."""
+    own, asked = _dtype_of(from_), dtypes.like(to)
+    try:
+        return promote(own, asked) == asked
+    except DTypeError:
+        return False
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape to which these broadcast."""
+    with naming("broadcast_shapes"):
+        return broadcast(*map(new_shape, shapes))
+
+
+class Info:
+    """What the current service offers."""
+
+    def capabilities(self) -> dict[str, Any]:
+        return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
+
+    def default_device(self) -> str:
+        return device_named(None)
+
+    def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
+        floating = {"real floating": dtypes.float64, "complex floating": dtypes.complex128}
+        return {**floating, "integral": dtypes.int64, "indexing": dtypes.int64}
+
+    def dtypes(self, *, device: str | None = None, kind: Kind | None = None) -> dict[str, DType]:
+        """Those that the standard names. Every device also has float16 and bfloat16."""
+        standard = [dtype for dtype in NAMES if dtype not in dtypes.HALVES]
+        return {NAMES[dtype]: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
+
+    def devices(self) -> tuple[str, ...]:
+        session = device_named(None).session
+        reply = calls.decode_json(session.connection.send(calls.json_request("/v1/devices")))
+        return tuple([session.device(device["name"]) for device in reply["devices"]])
+
+
+def __array_namespace_info__() -> Info:
+    """The standard's inspection functions."""
+    return Info()

@@ -1,0 +1,59 @@
+"""Getting data to a service, and waiting for it."""
+
+from typing import Any
+
+from tensord._client.service import current
+from tensord._lazy.recorder import device_named
+from tensord._lazy.tensor import RemoteTensor, uploaded
+from tensord.spec import dtypes
+from tensord.spec.dtypes import DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError, naming
+from tensord.spec.ops.casts import astype
+from tensord.spec.tensor import Tensor
+
+
+def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor from an array, nested lists or a number.
+
+    It takes a snapshot, so changing `obj` afterwards changes nothing. The upload rides on the next request. A tensor
+    comes back as it is, unless `copy` is true or its dtype or device changes.
+    """
+    with naming("asarray"):
+        dtype = None if dtype is None else dtypes.like(dtype)
+        if isinstance(obj, RemoteTensor):
+            result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
+            if copy is False and result is not obj:
+                raise InvalidArgumentError("copy is False, but another dtype or device takes a copy")
+            return result
+        if copy is False:
+            raise InvalidArgumentError("copy is False, but a service cannot share this machine's memory")
+        target = device_named(device)
+        result = uploaded(obj, target, dtype)
+    target.session.catch_up()
+    return result
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """`asarray` of an array in this machine's memory that speaks DLPack."""
+    if not hasattr(x, "__dlpack__"):
+        raise AttributeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack; use asarray")
+    if copy is False and not isinstance(x, Tensor):
+        raise BufferError("from_dlpack: copy is False, but a service cannot share this machine's memory")
+    return asarray(x, device=device, copy=copy)
+
+
+def sync(*tensors: Tensor) -> None:
+    """Run what is pending without downloading it, and give back what is no longer held.
+
+    It raises the first failure among `tensors`. Without any, it is for the current service, and raises the first
+    failure among the tensors that it ran.
+    """
+    if not tensors:
+        current()._session().sync()
+    by_session: dict[Any, list[Any]] = {}
+    for tensor in tensors:
+        if not isinstance(tensor, RemoteTensor):
+            raise DTypeError(f"sync: it takes tensors, not a {type(tensor).__name__}")
+        by_session.setdefault(tensor.device.session, []).append(tensor._root._value)
+    for session, values in by_session.items():
+        session.sync(values)

@@ -1,0 +1,54 @@
+"""The same values in another dtype or on another device, and the parts of complex numbers."""
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import DType
+from tensord.spec.ops.definition import VECTOR, primitive
+from tensord.spec.ops.elementwise import real_floating
+from tensord.spec.promotion import check_cast, promote
+from tensord.spec.sizes import broadcast
+from tensord.spec.tensor import Tensor, TensorType
+
+COMPLEX_VECTOR = {"dtype": "complex128", "data": [[1, 2], [3, -4]]}
+
+
+def _astype(x: Tensor, dtype: DType, copy: bool, device: str | None) -> tuple[TensorType]:
+    check_cast("x", x.dtype, dtype)
+    return (TensorType(x.shape, dtype),)
+
+
+@primitive(_astype, x=VECTOR, dtype="int32")
+def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: str | None = None) -> Tensor:
+    """`x` in another dtype, and on another device if one is named.
+
+    A float becomes an integer towards zero; one that does not fit gives an unspecified value. With `copy=False`, the
+    SDK gives `x` itself if nothing changes.
+    """
+
+
+@primitive(lambda x, device: (TensorType(x.shape, x.dtype),), x=VECTOR, device="cpu")
+def to_device(x: Tensor, device: str, /) -> Tensor:
+    """`x` on another device of the service."""
+
+
+def _part(x: Tensor) -> tuple[TensorType]:
+    return (TensorType(x.shape, dtypes.real_of(x.dtype)),)
+
+
+@primitive(_part, x=COMPLEX_VECTOR)
+def real(x: Tensor, /) -> Tensor:
+    """The real parts, as a view."""
+
+
+@primitive(_part, x=COMPLEX_VECTOR)
+def imag(x: Tensor, /) -> Tensor:
+    """The imaginary parts, as a view. Those of a real tensor are zeros."""
+
+
+def _from_parts(real: Tensor, imag: Tensor) -> tuple[TensorType]:
+    dtype = dtypes.complex_of(real_floating(promote(real.dtype, imag.dtype)))
+    return (TensorType(broadcast(real.shape, imag.shape), dtype),)
+
+
+@primitive(_from_parts, real=[1.0, 3.0], imag=[2.0, -4.0])
+def make_complex(real: Tensor, imag: Tensor, /) -> Tensor:
+    """Complex numbers from their parts. Unlike `real + 1j * imag`, it keeps infinities and signed zeros apart."""

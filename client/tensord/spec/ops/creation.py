@@ -1,0 +1,172 @@
+"""New tensors. Without a `device`, they go to the request's, or to that of the tensor that they are like."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES, DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError
+from tensord.spec.ops import elementwise, views
+from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.promotion import check_cast, check_scalar, common_dtype, kind_of
+from tensord.spec.sizes import Size, new_shape, require, require_broadcasts_to, size_max, size_min
+from tensord.spec.tensor import Operand, Tensor, TensorType
+
+
+def _full(shape: int | Sequence[int], fill_value: Operand, dtype: DType | None, device: str) -> tuple[TensorType]:
+    result = TensorType(new_shape(shape), common_dtype(kind_of(fill_value)) if dtype is None else dtype)
+    if isinstance(fill_value, Tensor):
+        check_cast("fill_value", fill_value.dtype, result.dtype)
+        require_broadcasts_to("fill_value", fill_value.shape, result.shape)
+    else:
+        check_scalar("fill_value", fill_value, result.dtype)
+    return (result,)
+
+
+@primitive(_full, shape=[2, 3], fill_value=7)
+def full(
+    shape: int | Sequence[int], fill_value: Operand, *, dtype: DType | None = None, device: str | None = None
+) -> Tensor:
+    """A tensor with `fill_value` everywhere."""
+
+
+@composite(shape=[2, 3])
+def zeros(shape: int | Sequence[int], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """A tensor of zeros, float64 by default."""
+    return full(shape, 0.0, dtype=dtype, device=device)
+
+
+@composite(shape=[2, 3])
+def ones(shape: int | Sequence[int], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """A tensor of ones, float64 by default."""
+    return full(shape, 1.0, dtype=dtype, device=device)
+
+
+@composite(shape=[2, 3])
+def empty(shape: int | Sequence[int], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """A tensor to be filled in. It holds zeros, since unwritten memory could be another caller's."""
+    return zeros(shape, dtype=dtype, device=device)
+
+
+@composite(x=VECTOR, fill_value=7)
+def full_like(x: Tensor, /, fill_value: Operand, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """`full`, with the shape, dtype and device of `x`."""
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
+
+
+@composite(x=VECTOR)
+def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """`zeros`, with the shape, dtype and device of `x`."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+@composite(x=VECTOR)
+def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """`ones`, with the shape, dtype and device of `x`."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+@composite(x=VECTOR)
+def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+    """`empty`, with the shape, dtype and device of `x`."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def _arange(start: float, stop: float | None, step: float, dtype: DType | None, device: str) -> tuple[TensorType]:
+    start, stop = (0, start) if stop is None else (start, stop)
+    own = common_dtype(type(start), type(stop), type(step))
+    if step == 0 or not all(map(math.isfinite, (start, stop, step, (stop - start) / step))):
+        raise InvalidArgumentError(f"there is no range from {start} to {stop} in steps of {step}")
+    count = size_max(-((start - stop) // step) if own == dtypes.int64 else math.ceil((stop - start) / step), 0)  # type: ignore[arg-type]
+    dtype = own if dtype is None else dtype
+    if dtype == dtypes.bool_:
+        raise DTypeError("dtype bool has no arithmetic; use an integer dtype")
+    if count:
+        check_scalar("start", start, dtype)
+        check_scalar("the last element", start + (count - 1) * step, dtype)
+    return (TensorType(new_shape(count), dtype),)
+
+
+@primitive(_arange, start=0, stop=10, step=3)
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """From `start` up to but not including `stop`, `step` apart. With one number, from 0 up to that."""
+
+
+def _linspace(
+    start: complex, stop: complex, num: int, dtype: DType | None, device: str, endpoint: bool
+) -> tuple[TensorType]:
+    own = common_dtype(float, type(start), type(stop))
+    if dtype is not None:
+        check_cast("start or stop", own, dtype)
+        if not dtypes.is_inexact(dtype):
+            raise DTypeError(f"dtype {NAMES[dtype]} cannot hold even steps; use a floating dtype, or arange")
+    return (TensorType(new_shape(num), own if dtype is None else dtype),)
+
+
+@primitive(_linspace, start=0, stop=1, num=5)
+def linspace(
+    start: complex,
+    stop: complex,
+    /,
+    num: int,
+    *,
+    dtype: DType | None = None,
+    device: str | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`."""
+
+
+def _diagonals(rows: Size, columns: Size, k: int, device: str | None) -> tuple[Tensor, Tensor]:
+    """For each element of a matrix: the column at which its row meets diagonal `k`, and its own."""
+    new_shape((rows, columns))
+    k = size_max(size_min(k, columns), -rows - 1)
+    return arange(k, rows + k, device=device)[:, None], arange(columns, device=device)
+
+
+@composite(n_rows=3)
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DType | None = None, device: str | None = None
+) -> Tensor:
+    """A matrix with ones on diagonal `k`, and zeros elsewhere."""
+    diagonal, column = _diagonals(n_rows, n_rows if n_cols is None else n_cols, k, device)
+    return (column == diagonal).astype(dtypes.float64 if dtype is None else dtype)
+
+
+@composite(x=MATRIX)
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """Each matrix with zeros above diagonal `k`."""
+    diagonal, column = _diagonals(*views.matrix_shape(x), k, x.device)
+    return elementwise.where(column <= diagonal, x, False)
+
+
+@composite(x=MATRIX)
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """Each matrix with zeros below diagonal `k`."""
+    diagonal, column = _diagonals(*views.matrix_shape(x), k, x.device)
+    return elementwise.where(column >= diagonal, x, False)
+
+
+@composite(arrays=[[1, 2, 3], [4, 5]])
+def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
+    """The coordinates of every point of a grid, from those along each axis. `xy` swaps the first two axes."""
+    axes = list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = reversed(axes[:2])
+    for x in arrays:
+        require(x.ndim == 1, lambda x=x: f"it takes vectors, not shape {x.shape}")  # type: ignore[misc]
+    new_shape([x.size for x in arrays])
+    spread = [
+        x.reshape([x.size if other == axis else 1 for other in range(len(axes))])
+        for x, axis in zip(arrays, axes, strict=True)
+    ]
+    return views.broadcast_arrays(*spread)

@@ -1,0 +1,158 @@
+"""Reading and writing by index, as in NumPy. An index out of range is an error."""
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES
+from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, show
+from tensord.spec.ops import creation, views
+from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.parameters import Key
+from tensord.spec.promotion import check_cast, check_scalar, is_same_kind_or_lower
+from tensord.spec.sizes import Shape, Size, broadcast, require, require_broadcasts_to, slice_length, wrap_axis
+from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
+
+
+def _width(entry: object) -> int:
+    """How many dims an entry of a key indexes."""
+    if isinstance(entry, Tensor):
+        if dtypes.is_inexact(entry.dtype):
+            raise OutOfRangeError(f"an index is made of integers or bools, not {NAMES[entry.dtype]}")
+        return entry.ndim if entry.dtype == dtypes.bool_ else 1
+    return 0 if entry is None or entry is Ellipsis else 1
+
+
+def spans(shape: Shape, key: Key) -> list[range]:
+    """The dims that each entry of a key indexes, and then those that are left over."""
+    widths = [_width(entry) for entry in key]
+    ellipses = [position for position, entry in enumerate(key) if entry is Ellipsis]
+    if len(ellipses) > 1:
+        raise OutOfRangeError("an index can hold only one ...")
+    if sum(widths) > len(shape):
+        raise OutOfRangeError(f"{sum(widths)} indices are too many for shape {shape}")
+    if ellipses:
+        widths[ellipses[0]] = len(shape) - sum(widths)
+    found, start = [], 0
+    for width in widths:
+        found.append(range(start, start := start + width))
+    return [*found, range(start, len(shape))]
+
+
+def check_position(position: int, dim: int, size: Size) -> None:
+    require(
+        (-size <= position) & (position < size),
+        lambda: f"index {show(position)} is out of range for dim {dim}, which has size {size}",
+        OutOfRangeError,
+    )
+
+
+def selected_shape(shape: Shape, key: Key) -> Shape | None:
+    """None if a mask decides it."""
+    sizes: list[Size] = []
+    gathered: list[Shape] = []  # the shapes of the integer tensors
+    places: list[tuple[int, int]] = []  # of each entry that gathers: in the key, and in `sizes`
+    has_mask = False
+    for position, (entry, dims) in enumerate(zip((*key, ...), spans(shape, key), strict=True)):
+        if isinstance(entry, slice):
+            sizes.append(slice_length(entry, shape[dims.start]))
+        elif entry is None or entry is Ellipsis:
+            sizes += (1,) if entry is None else shape[dims.start : dims.stop]
+        else:
+            places.append((position, len(sizes)))
+            if not isinstance(entry, Tensor):
+                check_position(entry, dims.start, shape[dims.start])
+            elif entry.dtype == dtypes.bool_:
+                has_mask = True
+                _check_mask(entry.shape, shape[dims.start : dims.stop])
+            else:
+                gathered.append(entry.shape)
+    if gathered and not has_mask:
+        # As in NumPy, the gathered dims stand where their indices do if those are neighbours, and else come first.
+        at = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0
+        sizes[at:at] = broadcast(*gathered, error=OutOfRangeError)
+    return None if has_mask else tuple(sizes)
+
+
+def _check_mask(mask: Shape, masked: Shape) -> None:
+    fits = True
+    for own, size in zip(mask, masked, strict=True):
+        fits &= (own == size) | (own == 0)
+    require(fits, lambda: f"a mask of shape {mask} does not fit dims of shape {masked}", OutOfRangeError)
+
+
+def _getitem(x: Tensor, key: Key) -> tuple[TensorType]:
+    shape = selected_shape(x.shape, key)
+    return (DependsOnData(x.dtype) if shape is None else TensorType(shape, x.dtype),)
+
+
+@primitive(_getitem, x=MATRIX, key=[-1, {"slice": [None, None, 2]}])
+def getitem(x: Tensor, key: Key, /) -> Tensor:
+    """`x[key]`. Without a tensor in the key, it is a view."""
+
+
+def _setitem(x: Tensor, key: Key, value: Operand) -> tuple[TensorType]:
+    shape = selected_shape(x.shape, key)
+    if not isinstance(value, Tensor):
+        check_scalar("value", value, x.dtype)
+    else:
+        check_cast("value", value.dtype, x.dtype)
+        if shape is not None:  # NumPy lets a value have more leading dims of size 1
+            require_broadcasts_to("value", value.shape, (1,) * (value.ndim - len(shape)) + shape)
+    return (TensorType(x.shape, x.dtype),)
+
+
+@primitive(_setitem, x=MATRIX, key=["...", 0], value=0)
+def setitem(x: Tensor, key: Key, value: Operand, /) -> Tensor:
+    """A tensor like `x`, but with `value`, cast to its dtype, at `key`. `x` stays as it is."""
+
+
+def _require_integers(name: str, indices: Tensor) -> None:
+    if indices.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"{name} must be integers, not {NAMES[indices.dtype]}")
+
+
+@composite(x=VECTOR, indices=[2, 0, -1])
+def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
+    """The positions `indices` along `axis`. Without an axis, `x` is flattened."""
+    _require_integers("indices", indices)
+    return x.ravel()[indices] if axis is None else x[views.along(wrap_axis(axis, x.ndim), indices)]
+
+
+@composite(x=MATRIX, indices=[[2], [0]])
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    """From each line along `axis`, the positions in the same line of `indices`. The other dims broadcast."""
+    _require_integers("indices", indices)
+    axis = wrap_axis(axis, x.ndim)
+    if indices.ndim != x.ndim:
+        raise InvalidArgumentError(f"indices has shape {indices.shape}, but needs the {x.ndim} dims of x")
+    key = [
+        indices if d == axis else creation.arange(size, device=x.device).reshape(size, *[1] * (x.ndim - 1 - d))
+        for d, size in enumerate(x.shape)
+    ]
+    return x[tuple(key)]
+
+
+def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> tuple[TensorType]:
+    _require_integers("index", index)
+    axis = wrap_axis(dim, x.ndim)
+    fits = index.ndim == x.ndim
+    for d, (own, size) in enumerate(zip(index.shape, x.shape, strict=False)):
+        fits &= (d == axis) | (own <= size)
+    require(fits, lambda: f"index has shape {index.shape}, but must fit {x.shape} in every dim but {axis}")
+    if x.dtype == dtypes.bool_:
+        raise DTypeError("x is bool, which has no sums; use an integer dtype")
+    if isinstance(src, Tensor):
+        require_broadcasts_to("src", src.shape, index.shape)
+        if not is_same_kind_or_lower(src.dtype, x.dtype):
+            raise DTypeError(f"src is {NAMES[src.dtype]}, which x, of {NAMES[x.dtype]}, cannot hold")
+    elif isinstance(src, float) and x.dtype in dtypes.INTEGERS:
+        raise DTypeError(f"src is a float, which x, of {NAMES[x.dtype]}, cannot hold")
+    else:
+        check_scalar("src", src, x.dtype)
+    return (TensorType(x.shape, x.dtype),)
+
+
+@primitive(_scatter_add, x=[0.0, 0.0], dim=0, index=[1, 0, 1, 1], src=VECTOR)
+def scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
+    """`x` with each element of `src` added at the position along `dim` that `index` gives it.
+
+    `src` broadcasts to the shape of `index`. Elements with the same position all count.
+    """

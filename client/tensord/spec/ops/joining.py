@@ -1,0 +1,153 @@
+"""Ops that build a tensor from copies of others."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES
+from tensord.spec.errors import DTypeError, InvalidArgumentError, show
+from tensord.spec.ops import creation, elementwise, indexing, views
+from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.promotion import Scalar, common_dtype
+from tensord.spec.sizes import (
+    as_tuple,
+    new_shape,
+    require,
+    require_broadcasts_to,
+    resized,
+    size_max,
+    wrap_axis,
+)
+from tensord.spec.tensor import Axes, DependsOnData, Tensor, TensorType
+
+
+def _first(arrays: Sequence[Tensor]) -> Tensor:
+    if not arrays:
+        raise InvalidArgumentError("arrays is empty; give at least one tensor")
+    return arrays[0]
+
+
+def _concat(arrays: Sequence[Tensor], axis: int | None) -> tuple[TensorType]:
+    first, dtype = _first(arrays), common_dtype(*{x.dtype for x in arrays})
+    if axis is None:
+        return (TensorType((sum(x.size for x in arrays),), dtype),)
+    dim = wrap_axis(axis, first.ndim)
+    for x in arrays:
+        fits = x.ndim == first.ndim and resized(x.shape, dim, 0) == resized(first.shape, dim, 0)
+        require(fits, functools.partial("shapes {} and {} differ outside axis {}".format, first.shape, x.shape, dim))
+    return (TensorType(resized(first.shape, dim, sum(x.shape[dim] for x in arrays)), dtype),)
+
+
+@primitive(_concat, arrays=[[1, 2], [3]])
+def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
+    """The tensors joined along `axis`. With None they are flattened first."""
+
+
+@composite(arrays=[[1, 2], [3, 4]])
+def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
+    """Tensors of one shape, joined along a new axis."""
+    shape = _first(arrays).shape
+    for x in arrays:
+        require(x.shape == shape, functools.partial("the shapes {} and {} differ".format, shape, x.shape))
+    return concat(tuple([views.expand_dims(x, axis) for x in arrays]), axis=axis)
+
+
+def _repeat(x: Tensor, repeats: Tensor | int, axis: int | None) -> tuple[TensorType]:
+    shape, dim = ((x.size,), 0) if axis is None else (x.shape, wrap_axis(axis, x.ndim))
+    if not isinstance(repeats, Tensor):
+        require(repeats >= 0, lambda: f"repeats is {show(repeats)}; use 0 or more")
+        return (TensorType(new_shape(resized(shape, dim, shape[dim] * repeats)), x.dtype),)
+    if repeats.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"repeats must be integers, not {NAMES[repeats.dtype]}")
+    require_broadcasts_to("repeats", repeats.shape, (shape[dim],))
+    return (DependsOnData(x.dtype),)
+
+
+@primitive(_repeat, x=[1, 2], repeats=2)
+def repeat(x: Tensor, repeats: Tensor | int, /, *, axis: int | None = None) -> Tensor:
+    """Each position along `axis` repeated, as often as `repeats` says for it. Without an axis, `x` is flattened."""
+
+
+@composite(x=[1, 2], repetitions=[2, 2])
+def tile(x: Tensor, repetitions: int | Sequence[int], /) -> Tensor:
+    """The whole of `x` repeated along each axis. The shorter of the two gets leading 1s."""
+    counts = new_shape(repetitions)
+    x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        spread = views.broadcast_to(views.expand_dims(x, axis), (*x.shape[:axis], count, *x.shape[axis:]))
+        x = spread.reshape(resized(x.shape, axis, count * x.shape[axis]))
+    return x
+
+
+@composite(x=VECTOR, shift=1)
+def roll(x: Tensor, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
+    """The elements moved on by `shift` along `axis`, coming round at the end. Without an axis, as if `x` were flat."""
+    if axis is None:
+        return roll(x.ravel(), sum(as_tuple(shift)), axis=0).reshape(x.shape)
+    axes = as_tuple(axis)
+    shifts = (shift,) * len(axes) if isinstance(shift, int) else shift
+    if len(shifts) != len(axes):
+        raise InvalidArgumentError(f"shift {show(shift)} and axis {show(axis)} differ in length")
+    totals: dict[int, int] = {}
+    for given, steps in zip(axes, shifts, strict=True):
+        dim = wrap_axis(given, x.ndim)
+        totals[dim] = totals.get(dim, 0) + steps
+    for dim, steps in totals.items():
+        cut = -steps % size_max(x.shape[dim], 1)
+        x = concat((x[views.along(dim, slice(cut, None))], x[views.along(dim, slice(cut))]), axis=dim)
+    return x
+
+
+def _widths(pad_width: int | Sequence[int | Sequence[int]], rank: int) -> list[tuple[int, ...]]:
+    given = [pad_width] if isinstance(pad_width, int) else list(pad_width)
+    is_flat = all(isinstance(item, int) for item in given)
+    pairs = [as_tuple(item) for item in ([given] if is_flat and given else given)]  # type: ignore[arg-type]
+    if len(pairs) not in (1, rank) or not all(len(pair) in (1, 2) and min(pair) >= 0 for pair in pairs):
+        raise InvalidArgumentError(
+            f"pad_width is {show(pad_width)}; use a width, a pair of them, or a pair for each of the {rank} dims"
+        )
+    return [(pair[0], pair[-1]) for pair in (pairs if len(pairs) == rank else pairs * rank)]
+
+
+@composite(x=MATRIX, pad_width=[[0, 0], [1, 2]])
+def pad(
+    x: Tensor,
+    /,
+    pad_width: int | Sequence[int | Sequence[int]],
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    *,
+    constant_values: Scalar = 0,
+) -> Tensor:
+    """`x` with elements added before and after each dim, as by NumPy's `pad`."""
+    widths = _widths(pad_width, x.ndim)
+    if mode == "constant":
+        shape = [before + size + after for (before, after), size in zip(widths, x.shape, strict=True)]
+        inside = tuple([slice(before, before + size) for (before, _), size in zip(widths, x.shape, strict=True)])
+        return indexing.setitem(creation.full(shape, constant_values, dtype=x.dtype, device=x.device), inside, x)
+    for axis, ((before, after), size) in enumerate(zip(widths, x.shape, strict=True)):
+        if before or after:
+            require(size > 0, lambda: f"mode {mode!r} has nothing to pad an empty dim with")
+            at = creation.arange(-before, size + after, device=x.device)
+            if mode == "reflect":
+                at = size - 1 - abs(at % size_max(2 * size - 2, 1) - (size - 1))
+            x = indexing.take(x, elementwise.clip(at, 0, size - 1) if mode == "edge" else at % size, axis=axis)
+    return x
+
+
+@composite(x=VECTOR)
+def diff(
+    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    """The differences between neighbours along `axis`, taken `n` times. For bool, whether they differ."""
+    axis = wrap_axis(axis, x.ndim)
+    if not 0 <= n <= 1000:
+        raise InvalidArgumentError(f"n is {n}; use 0 to 1000")
+    if prepend is not None or append is not None:
+        parts = [part for part in (prepend, x, append) if part is not None]
+        edge = resized(x.shape, axis, 1)
+        x = concat(tuple([part if part.ndim else views.broadcast_to(part, edge) for part in parts]), axis=axis)
+    for _ in range(n):
+        later, earlier = x[views.along(axis, slice(1, None))], x[views.along(axis, slice(-1))]
+        x = later != earlier if x.dtype == dtypes.bool_ else later - earlier
+    return x

@@ -1,0 +1,152 @@
+"""What an op's parameter takes, by its annotation. Both ends check arguments here, from Python and from JSON alike."""
+
+import contextlib
+import operator
+import types
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TensordError, name_subject, show
+from tensord.spec.promotion import DEFAULTS
+from tensord.spec.tensor import Tensor
+
+Key: TypeAlias = tuple[int | slice | types.EllipsisType | Tensor | None, ...]
+# Gives what stands for a tensor argument: the SDK's record of it, or its name in a program.
+AsTensor: TypeAlias = Callable[[Any], Any]
+
+NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+MAX_ITEMS = 1 << 16  # of a list of tensors or of settings
+_IMPLIED = {complex: (complex, float, int), float: (float, int)}  # as for a type checker
+_WORDS = {
+    type(None): "null", bool: "true or false", int: "an integer", float: "a number", complex: "a complex number",
+    str: "text", Tensor: "a tensor",
+}  # fmt: skip
+
+
+class _Mismatch(Exception):
+    pass
+
+
+def as_scalar(value: Any) -> Any:
+    """The Python number that a value stands for, or else the value."""
+    if isinstance(value, str):
+        return float(value) if value in NOT_FINITE else value
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, dict):
+        match value:
+            case {"complex": [re, im]} if len(value) == 1:
+                parts = [as_scalar(part) for part in (re, im) if not isinstance(part, dict)]
+                if [type(part) in (int, float) for part in parts] == [True, True]:
+                    with contextlib.suppress(OverflowError):
+                        return complex(*parts)
+        return value
+    return next((kind(value) for kind in DEFAULTS if isinstance(value, kind)), value)
+
+
+class Kind:
+    """The alternatives of one annotation."""
+
+    def __init__(self, annotation: Any) -> None:
+        is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        options = typing.get_args(annotation) if is_union else (annotation,)
+        origins = {typing.get_origin(option): typing.get_args(option) for option in options}
+        self.is_key, self.is_dtype, self.is_tensor = annotation == Key, DType in options, Tensor in options
+        self.plain = {kind for option in options for kind in _IMPLIED.get(option, (option,)) if kind in _WORDS}
+        self.plain.discard(Tensor)
+        self.words: tuple[str, ...] = origins.get(Literal, ())
+        self.item = Kind(origins[Sequence][0]) if Sequence in origins else None
+        self.holds_tensors: bool = self.is_tensor or self.is_key or bool(self.item and self.item.holds_tensors)
+
+    def __str__(self) -> str:
+        plain = [words for kind, words in _WORDS.items() if kind in self.plain or (kind is Tensor and self.is_tensor)]
+        listed = [f"a list, each item {self.item}"] if self.item else []
+        return " or ".join([*reversed(plain), *map(repr, self.words), *listed])
+
+    def convert(self, name: str, value: Any, as_tensor: AsTensor) -> Any:
+        """The argument as rules and kernels take it: plain numbers, tuples, and our dtypes."""
+        try:
+            return self._convert(value, as_tensor)
+        except _Mismatch:
+            raise InvalidArgumentError(f"{name} is {_shown(value)}, but should be {self}") from None
+        except TensordError as error:
+            if self.is_dtype:
+                names = ", ".join(dtypes.BY_NAME)
+                raise DTypeError(f"{name} is {_shown(value)}, which is not a dtype; use one of {names}") from None
+            raise name_subject(error, name) from None
+
+    def _convert(self, value: Any, as_tensor: AsTensor) -> Any:
+        if type(value) in self.plain:
+            if type(value) is int and not self.is_tensor and not -(2**63) <= value < 2**64:
+                raise OutOfRangeError(f"{show(value)} is out of range; an integer has at most 64 bits")
+            return value
+        if self.is_tensor:
+            if self.plain and not isinstance(value, Tensor) and type(number := as_scalar(value)) in self.plain:
+                return number
+            if value is None:
+                raise _Mismatch
+            return as_tensor(value)
+        if self.is_key:
+            return tuple([_entry(entry, as_tensor) for entry in _items(value) or _as_key(value)])
+        if self.is_dtype:
+            return dtypes.like(value)
+        if isinstance(value, str) and (value in self.words or str in self.plain):
+            return value  # a device of the SDK is a subclass of str
+        if self.item and self.item.is_tensor and isinstance(value, Tensor | np.ndarray):
+            value = list(value)
+        elif isinstance(value, Tensor | np.ndarray):
+            value = value.tolist()
+        if self.item and isinstance(value, list | tuple | range):
+            return tuple([self.item._convert(item, as_tensor) for item in _items(value)])
+        if type(number := as_scalar(value)) in self.plain:
+            return self._convert(number, as_tensor)
+        raise _Mismatch
+
+
+def _shown(value: Any) -> str:
+    return f"a tensor of shape {value.shape}" if isinstance(value, Tensor) else show(value)
+
+
+def _items(value: Any) -> Sequence[Any]:
+    if not isinstance(value, list | tuple | range):
+        return ()
+    if len(value) > MAX_ITEMS:
+        raise InvalidArgumentError(f"a list may have {MAX_ITEMS} items, and this one has {len(value)}")
+    return value
+
+
+def _as_key(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def _entry(entry: Any, as_tensor: AsTensor) -> Any:
+    if type(entry) is int or entry is None or entry is Ellipsis:
+        return entry
+    if isinstance(entry, slice):
+        return _slice(entry.start, entry.stop, entry.step)
+    if isinstance(entry, dict) and "slice" in entry:
+        if len(entry) > 1 or not isinstance(entry["slice"], list) or len(entry["slice"]) != 3:
+            raise InvalidArgumentError(f'{show(entry)} is not a slice; write {{"slice": [start, stop, step]}}')
+        return _slice(*entry["slice"])
+    if isinstance(entry, str) and entry == "...":
+        return Ellipsis
+    if isinstance(entry, np.integer | int) and not isinstance(entry, bool):
+        return int(entry)
+    is_empty = isinstance(entry, list | tuple | range) and not entry
+    return as_tensor(np.empty(0, np.int64) if is_empty else entry)
+
+
+def _slice(*bounds: Any) -> slice:
+    try:
+        # No tensor is this long, so a bound beyond it means the same.
+        start, stop, step = [None if b is None else max(min(operator.index(b), 2**60), -(2**60)) for b in bounds]
+    except TypeError:
+        raise DTypeError("a slice's start, stop and step must be integers, or null") from None
+    if step == 0:
+        raise InvalidArgumentError("a slice's step cannot be 0")
+    return slice(start, stop, step)

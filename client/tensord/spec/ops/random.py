@@ -1,0 +1,93 @@
+"""Random tensors. A seed gives the same values on every device."""
+
+import math
+from collections.abc import Sequence
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES, DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError
+from tensord.spec.ops.definition import primitive
+from tensord.spec.promotion import check_scalar
+from tensord.spec.sizes import new_shape
+from tensord.spec.tensor import Tensor, TensorType
+
+
+def _drawn(shape: int | Sequence[int], seed: int, dtype: DType | None, default: DType) -> tuple[TensorType]:
+    dtype = default if dtype is None else dtype
+    allowed = dtypes.FLOATS if default in dtypes.FLOATS else dtypes.INTEGERS
+    if dtype not in allowed:
+        raise DTypeError(f"dtype is {NAMES[dtype]}; use one of {', '.join(map(NAMES.__getitem__, allowed))}")
+    if seed < 0:
+        raise InvalidArgumentError(f"seed is {seed}; use 0 or more")
+    return (TensorType(new_shape(shape), dtype),)
+
+
+def _uniform(
+    shape: int | Sequence[int], seed: int, low: float, high: float, dtype: DType | None, device: str
+) -> tuple[TensorType]:
+    if not 0 <= high - low < math.inf:
+        raise InvalidArgumentError(f"there is no finite range from {low} to {high}")
+    return _drawn(shape, seed, dtype, dtypes.float64)
+
+
+@primitive(_uniform, shape=[2, 3], seed=0)
+def uniform(
+    shape: int | Sequence[int],
+    *,
+    seed: int,
+    low: float = 0.0,
+    high: float = 1.0,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Floats drawn evenly from `low` up to but not including `high`."""
+
+
+def _normal(
+    shape: int | Sequence[int], seed: int, mean: float, std: float, dtype: DType | None, device: str
+) -> tuple[TensorType]:
+    if not std >= 0:
+        raise InvalidArgumentError(f"std is {std}; use 0 or more")
+    return _drawn(shape, seed, dtype, dtypes.float64)
+
+
+@primitive(_normal, shape=[2, 3], seed=0)
+def normal(
+    shape: int | Sequence[int],
+    *,
+    seed: int,
+    mean: float = 0.0,
+    std: float = 1.0,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Floats drawn from a normal distribution."""
+
+
+def _integers(
+    shape: int | Sequence[int], seed: int, low: int, high: int, dtype: DType | None, device: str
+) -> tuple[TensorType]:
+    [result] = _drawn(shape, seed, dtype, dtypes.int64)
+    if low >= high:
+        raise InvalidArgumentError(f"there is no integer from {low} up to {high}")
+    check_scalar("low", low, result.dtype)
+    check_scalar("high - 1", high - 1, result.dtype)
+    return (result,)
+
+
+@primitive(_integers, shape=[2, 3], seed=0, high=10)
+def integers(
+    shape: int | Sequence[int],
+    *,
+    seed: int,
+    low: int = 0,
+    high: int,
+    dtype: DType | None = None,
+    device: str | None = None,
+) -> Tensor:
+    """Integers drawn evenly from `low` up to but not including `high`."""
+
+
+@primitive(lambda n, seed, device: _drawn(n, seed, None, dtypes.int64), n=5, seed=0)
+def permutation(n: int, /, *, seed: int, device: str | None = None) -> Tensor:
+    """The integers from 0 up to `n`, shuffled."""

@@ -1,0 +1,126 @@
+"""Sorting, searching and sets. NaN sorts as the largest value, and equals nothing."""
+
+from typing import Literal, NamedTuple
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES
+from tensord.spec.errors import DTypeError, InvalidArgumentError
+from tensord.spec.ops import indexing, views
+from tensord.spec.ops.definition import VECTOR, composite, primitive
+from tensord.spec.ops.elementwise import Elementwise, ordered
+from tensord.spec.sizes import require, wrap_axis
+from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
+
+# Searches compare as `less` and `equal` do.
+COMPARISON = Elementwise(lambda dtype: dtype, lambda dtype: dtypes.bool_)
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+class UniqueAll(NamedTuple):
+    values: Tensor
+    indices: Tensor
+    inverse_indices: Tensor
+    counts: Tensor
+
+
+class UniqueCounts(NamedTuple):
+    values: Tensor
+    counts: Tensor
+
+
+class UniqueInverse(NamedTuple):
+    values: Tensor
+    inverse_indices: Tensor
+
+
+def _sort(x: Tensor, axis: int, descending: bool, stable: bool) -> tuple[TensorType]:
+    wrap_axis(axis, x.ndim)
+    return (TensorType(x.shape, ordered(x.dtype)),)
+
+
+@primitive(_sort, x=VECTOR)
+def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The elements in order along `axis`."""
+
+
+@primitive(lambda **arguments: (TensorType(_sort(**arguments)[0].shape, dtypes.int64),), x=VECTOR)
+def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    """The positions that sort `x` along `axis`. If `stable`, equal elements keep their order."""
+
+
+@composite(x=VECTOR, k=2)
+def topk(x: Tensor, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
+    """The `k` largest, or smallest, elements along `axis`, in order, and their positions. On a tie the first wins."""
+    axis = wrap_axis(axis, x.ndim)
+    require((k >= 0) & (k <= x.shape[axis]), lambda: f"k is {k}; use 0 to {x.shape[axis]}")
+    indices = argsort(x, axis=axis, descending=largest)[views.along(axis, slice(k))]
+    return TopK(indexing.take_along_axis(x, indices, axis=axis), indices)
+
+
+def _shape(operand: Operand) -> tuple[int, ...]:
+    return operand.shape if isinstance(operand, Tensor) else ()
+
+
+def _searchsorted(x1: Tensor, x2: Operand, side: str, sorter: Tensor | None) -> tuple[TensorType]:
+    ordered(COMPARISON.dtypes(x1, x2)[0])
+    if x1.ndim != 1:
+        raise InvalidArgumentError(f"x1 has shape {x1.shape}, but must be a vector")
+    if sorter is not None:
+        if sorter.dtype not in dtypes.INTEGERS:
+            raise DTypeError(f"sorter must be integers, not {NAMES[sorter.dtype]}")
+        require(sorter.shape == x1.shape, lambda: f"sorter has shape {sorter.shape}, and x1 {x1.shape}")
+    return (TensorType(_shape(x2), dtypes.int64),)
+
+
+@primitive(_searchsorted, x1=[1, 3, 5], x2=[0, 3, 6])
+def searchsorted(
+    x1: Tensor, x2: Operand, /, *, side: Literal["left", "right"] = "left", sorter: Tensor | None = None
+) -> Tensor:
+    """Where each element of `x2` belongs in the vector `x1`, which is sorted, or which `sorter` sorts."""
+
+
+def _isin(x1: Operand, x2: Operand, invert: bool) -> tuple[TensorType]:
+    return (TensorType(_shape(x1), COMPARISON.dtypes(x1, x2)[1]),)
+
+
+@primitive(_isin, x1=[1, 2, 3], x2=[3, 1])
+def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
+    """Whether each element of `x1` is among those of `x2`; with `invert`, whether it is not."""
+
+
+def _nonzero(x: Tensor) -> tuple[TensorType, ...]:
+    if not x.ndim:
+        raise InvalidArgumentError("x is 0-d, and its element has no position; reshape it to (1,)")
+    return (DependsOnData(dtypes.int64),) * x.ndim
+
+
+@primitive(_nonzero, x=[[0, 2], [3, 0]])
+def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
+    """For each dim, the positions of the nonzero elements, in row-major order."""
+
+
+_COUNTS = DependsOnData(dtypes.int64)
+
+
+@primitive(lambda x: (DependsOnData(x.dtype),), x=VECTOR)
+def unique_values(x: Tensor, /) -> Tensor:
+    """The distinct elements, sorted."""
+
+
+@primitive(lambda x: (DependsOnData(x.dtype), _COUNTS), x=VECTOR)
+def unique_counts(x: Tensor, /) -> UniqueCounts:
+    """The distinct elements, sorted, and how often each occurs."""
+
+
+@primitive(lambda x: (DependsOnData(x.dtype), TensorType(x.shape, dtypes.int64)), x=VECTOR)
+def unique_inverse(x: Tensor, /) -> UniqueInverse:
+    """The distinct elements, sorted, and the position among them of each element of `x`."""
+
+
+@primitive(lambda x: (DependsOnData(x.dtype), _COUNTS, TensorType(x.shape, dtypes.int64), _COUNTS), x=VECTOR)
+def unique_all(x: Tensor, /) -> UniqueAll:
+    """`unique_inverse` and `unique_counts` at once, with where each value first occurs in the flattened `x`."""

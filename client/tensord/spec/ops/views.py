@@ -1,0 +1,129 @@
+"""Ops that give the same elements in another arrangement. They copy nothing, but for a reshape that has to."""
+
+import math
+from collections.abc import Sequence
+
+from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.parameters import MAX_ITEMS
+from tensord.spec.sizes import (
+    Size,
+    as_tuple,
+    broadcast,
+    new_shape,
+    require,
+    require_broadcasts_to,
+    size_max,
+    wrap_axes,
+    wrap_axis,
+)
+from tensord.spec.tensor import Axes, Tensor, TensorType
+
+
+def matrix_shape(x: Tensor, name: str = "x") -> tuple[Size, Size]:
+    if x.ndim < 2:
+        raise InvalidArgumentError(f"{name} has shape {x.shape}, and a matrix needs two dims")
+    return x.shape[-2], x.shape[-1]
+
+
+def along(axis: int, entry: object) -> tuple[object, ...]:
+    """The key that indexes one axis, counted from the front."""
+    return (*[slice(None)] * axis, entry, ...)
+
+
+def _reshape(x: Tensor, shape: int | Sequence[int], copy: bool | None) -> tuple[TensorType]:
+    asked = sizes = as_tuple(shape)
+    if sizes.count(-1) == 1:
+        known = math.prod(new_shape([size for size in sizes if size != -1]))
+        require(known > 0, lambda: f"shape {show(asked)} has no elements, so -1 could be any size")
+        sizes = tuple([x.size // size_max(known, 1) if size == -1 else size for size in sizes])
+    sizes = new_shape(sizes)
+    require(math.prod(sizes) == x.size, lambda: f"the {x.size} elements of shape {x.shape} do not fill {show(asked)}")
+    return (TensorType(sizes, x.dtype),)
+
+
+@primitive(_reshape, x=MATRIX, shape=[3, -1])
+def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+    """The elements, in row-major order, in another shape. One size may be -1.
+
+    In the SDK it is a view where NumPy's would be; `copy=True` forbids that, and `copy=False` demands it.
+    """
+
+
+def _permute_dims(x: Tensor, axes: Sequence[int]) -> tuple[TensorType]:
+    order = wrap_axes(axes, x.ndim)
+    if len(order) != x.ndim:
+        raise InvalidArgumentError(f"axes is {show(axes)}, but must name each of the {x.ndim} dims")
+    return (TensorType(tuple([x.shape[axis] for axis in order]), x.dtype),)
+
+
+@primitive(_permute_dims, x=MATRIX, axes=[1, 0])
+def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
+    """A view with the dims in the order of `axes`."""
+
+
+def _broadcast_to(x: Tensor, shape: int | Sequence[int]) -> tuple[TensorType]:
+    target = new_shape(shape)
+    require_broadcasts_to("x", x.shape, target)
+    return (TensorType(target, x.dtype),)
+
+
+@primitive(_broadcast_to, x=VECTOR, shape=[2, 4])
+def broadcast_to(x: Tensor, /, shape: int | Sequence[int]) -> Tensor:
+    """A view that repeats `x` to fill `shape`. It cannot be written to."""
+
+
+@composite(arrays=[[[1], [2]], [3, 4, 5]])
+def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    """Views of the tensors, broadcast to one shape."""
+    shape = broadcast(*[x.shape for x in arrays])
+    return tuple([x[...] if x.shape == shape else broadcast_to(x, shape) for x in arrays])
+
+
+@composite(x=VECTOR, axis=0)
+def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
+    """A view with a new dim of size 1 at each position in `axis`."""
+    rank = x.ndim + len(as_tuple(axis))
+    added, sizes = set(wrap_axes(axis, rank)), iter(x.shape)
+    return reshape(x, [1 if position in added else next(sizes) for position in range(rank)])
+
+
+@composite(x=[VECTOR], axis=0)
+def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
+    """A view without the dims in `axis`, which must have size 1. None is all such dims."""
+    dropped = [d for d, size in enumerate(x.shape) if size == 1] if axis is None else wrap_axes(axis, x.ndim)
+    require(math.prod([x.shape[d] for d in dropped]) == 1, lambda: f"axis {axis} of shape {x.shape} is not of size 1")
+    return reshape(x, [size for d, size in enumerate(x.shape) if d not in dropped])
+
+
+@composite(x=MATRIX, axis=1)
+def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
+    """A view with the order along `axis` reversed. None is every axis."""
+    flipped = wrap_axes(axis, x.ndim)
+    return x[(*[slice(None, None, -1 if d in flipped else None) for d in range(x.ndim)], ...)]
+
+
+@composite(x=MATRIX, source=0, destination=-1)
+def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    """A view with the dims in `source` moved to `destination`. The others keep their order."""
+    sources, destinations = wrap_axes(source, x.ndim), wrap_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise InvalidArgumentError(f"source {show(source)} and destination {show(destination)} differ in length")
+    moved, others = dict(zip(destinations, sources, strict=True)), (d for d in range(x.ndim) if d not in sources)
+    return permute_dims(x, [moved[d] if d in moved else next(others) for d in range(x.ndim)])
+
+
+@composite(x=MATRIX)
+def matrix_transpose(x: Tensor, /) -> Tensor:
+    """A view with the last two dims swapped."""
+    matrix_shape(x)
+    return moveaxis(x, -1, -2)
+
+
+@composite(x=MATRIX)
+def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A view of each position along `axis`."""
+    axis = wrap_axis(axis, x.ndim)
+    count = x.shape[axis]
+    require(count <= MAX_ITEMS, lambda: f"axis {axis} has size {count}, and an op gives at most {MAX_ITEMS} results")
+    return tuple([x[along(axis, position)] for position in range(count)])

@@ -1,0 +1,76 @@
+"""The dtype in which operands meet: the Array API's where it speaks, and PyTorch's elsewhere."""
+
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES, DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError, show
+
+Scalar: TypeAlias = bool | int | float | complex
+
+DEFAULTS: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
+_LEVELS = {
+    dtype: level
+    for level, kind in enumerate([(dtypes.bool_,), dtypes.INTEGERS, dtypes.FLOATS, dtypes.COMPLEXES])
+    for dtype in kind
+}
+# A Python integer must fit the dtype that it adapts to. The floating ones take whatever a float holds.
+_RANGES = {dtype: range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1) for dtype in dtypes.INTEGERS}
+_FLOAT_RANGE = range(-(2**1023), 2**1023)
+
+
+@functools.cache
+def promote(a: DType, b: DType) -> DType:
+    low, high = sorted((a, b), key=_LEVELS.__getitem__)
+    if a == b or (_LEVELS[low] < _LEVELS[high] and not dtypes.is_inexact(low)):
+        return high
+    common = np.promote_types(dtypes.working(a), dtypes.working(b))
+    if _LEVELS[common] > _LEVELS[high]:
+        raise DTypeError(f"no integer dtype holds both {NAMES[a]} and {NAMES[b]}; cast one of them with astype")
+    return common
+
+
+def adapt(dtype: DType, scalar: type) -> DType:
+    """The dtype of a tensor beside a Python scalar, which counts only if it is of a higher kind."""
+    if _LEVELS[DEFAULTS[scalar]] <= _LEVELS[dtype]:
+        return dtype
+    return dtypes.complex_of(dtype) if scalar is complex else DEFAULTS[scalar]
+
+
+def kind_of(operand: Any) -> DType | type:
+    """All that promotion looks at: a tensor's dtype, or a scalar's type."""
+    return type(operand) if type(operand) in DEFAULTS else operand.dtype
+
+
+def common_dtype(*kinds: DType | type) -> DType:
+    strong = [kind for kind in kinds if isinstance(kind, np.dtype)]
+    # Highest kind first, so that the order of the operands cannot matter.
+    strong.sort(key=_LEVELS.__getitem__, reverse=True)
+    dtype = functools.reduce(promote, strong) if strong else dtypes.bool_
+    return functools.reduce(adapt, [kind for kind in kinds if isinstance(kind, type)], dtype)
+
+
+def fits(scalar: int, dtype: DType) -> bool:
+    return scalar in _RANGES.get(dtype, _FLOAT_RANGE)
+
+
+def check_scalar(name: str, scalar: Scalar, dtype: DType) -> None:
+    """That a scalar can become this dtype, as it would in NumPy."""
+    if isinstance(scalar, complex):
+        check_cast(name, dtypes.complex128, dtype)
+    elif isinstance(scalar, int) or dtype in _RANGES:
+        is_finite = isinstance(scalar, int) or abs(scalar) < float("inf")
+        if not (is_finite and fits(int(scalar), dtype)):
+            raise InvalidArgumentError(f"{name} is {show(scalar)}, which does not fit {NAMES[dtype]}")
+
+
+def check_cast(name: str, own: DType, asked: DType) -> None:
+    if own in dtypes.COMPLEXES and asked not in dtypes.COMPLEXES and asked != dtypes.bool_:
+        raise DTypeError(f"dtype {NAMES[asked]} would drop the imaginary parts of {name}, which is {NAMES[own]}")
+
+
+def is_same_kind_or_lower(own: DType, asked: DType) -> bool:
+    return _LEVELS[own] <= _LEVELS[asked]

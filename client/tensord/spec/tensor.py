@@ -1,0 +1,298 @@
+"""What every tensor offers, in the SDK and inside a composite on the service. Each method is an op."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from tensord.spec.binding import OPS, bind
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError
+from tensord.spec.promotion import Scalar
+from tensord.spec.sizes import Shape
+
+Axes: TypeAlias = int | Sequence[int] | None
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_DLPACK_CPU = (1, 0)
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, (Tensor, int, float, complex, list, tuple)) or hasattr(value, "__array__")
+
+
+def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:
+    def method(self: "Tensor") -> Any:
+        return bind(OPS[name], {"x": self})[0]
+
+    return method
+
+
+def _binary(name: str) -> Callable[["Tensor", Any], "Tensor"]:
+    def method(self: "Tensor", other: Any) -> Any:
+        return bind(OPS[name], {"x1": self, "x2": other})[0] if _is_operand(other) else NotImplemented
+
+    return method
+
+
+def _reflected(name: str) -> Callable[["Tensor", Any], "Tensor"]:
+    def method(self: "Tensor", other: Any) -> Any:
+        return bind(OPS[name], {"x1": other, "x2": self})[0] if _is_operand(other) else NotImplemented
+
+    return method
+
+
+def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
+    def method(self: "Tensor", other: Any) -> Any:
+        return self._update(name, other) if _is_operand(other) else NotImplemented
+
+    return method
+
+
+class Tensor:
+    """An array that lives on a service. Its shape, dtype and device are known at once, and its values when read."""
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+
+    shape: Shape
+    dtype: DType
+    device: str
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a 0-d tensor has no length, and nothing to iterate over")
+        return self.shape[0]
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *API_VERSIONS):
+            raise InvalidArgumentError(f"api_version is {api_version!r}; use one of {', '.join(API_VERSIONS)}")
+        return __import__("tensord")
+
+    # Operators
+
+    __abs__, __neg__, __pos__ = _unary("abs"), _unary("negative"), _unary("positive")
+    __invert__ = _unary("bitwise_invert")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __add__, __radd__, __iadd__ = _binary("add"), _reflected("add"), _in_place("add")
+    __sub__, __rsub__, __isub__ = _binary("subtract"), _reflected("subtract"), _in_place("subtract")
+    __mul__, __rmul__, __imul__ = _binary("multiply"), _reflected("multiply"), _in_place("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _binary("divide"), _reflected("divide"), _in_place("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
+    __ifloordiv__ = _in_place("floor_divide")
+    __mod__, __rmod__, __imod__ = _binary("remainder"), _reflected("remainder"), _in_place("remainder")
+    __pow__, __rpow__, __ipow__ = _binary("pow"), _reflected("pow"), _in_place("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _binary("matmul"), _reflected("matmul"), _in_place("matmul")
+    __and__, __rand__, __iand__ = _binary("bitwise_and"), _reflected("bitwise_and"), _in_place("bitwise_and")
+    __or__, __ror__, __ior__ = _binary("bitwise_or"), _reflected("bitwise_or"), _in_place("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _binary("bitwise_xor"), _reflected("bitwise_xor"), _in_place("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift"), _reflected("bitwise_left_shift")
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift"), _reflected("bitwise_right_shift")
+    __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
+
+    def __getitem__(self, key: Any, /) -> "Tensor":
+        return _call("getitem", self, key if isinstance(key, tuple) else (key,))
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return _is_operand(value) and bool((self == value).any())
+
+    # Views and conversions
+
+    @property
+    def T(self) -> "Tensor":
+        """A view with the dims reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor":
+        """A view with the last two dims swapped."""
+        return _call("matrix_transpose", self)
+
+    @property
+    def real(self) -> "Tensor":
+        return _call("real", self)
+
+    @property
+    def imag(self) -> "Tensor":
+        return _call("imag", self)
+
+    def transpose(self, *axes: int | Sequence[int] | None) -> "Tensor":
+        """A view with the dims in this order, or reversed."""
+        is_given = bool(axes) and axes[0] is not None
+        return _call("permute_dims", self, _sizes(axes) if is_given else tuple(reversed(range(self.ndim))))
+
+    def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
+        """The same elements in another shape. One size may be -1."""
+        return _call("reshape", self, _sizes(shape))
+
+    def ravel(self) -> "Tensor":
+        return self.reshape(-1)
+
+    def flatten(self) -> "Tensor":
+        return _call("reshape", self, (-1,), copy=True)
+
+    def squeeze(self, axis: Axes = None) -> "Tensor":
+        return _call("squeeze", self, axis)
+
+    def astype(self, dtype: DType | type | str, *, copy: bool = True) -> "Tensor":
+        return _call("astype", self, dtype, copy=copy)
+
+    def copy(self) -> "Tensor":
+        """A tensor that later writes to this one leave alone. No memory is copied until one of them is written."""
+        return self.astype(self.dtype)
+
+    def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
+        """This tensor on another device of its service."""
+        if stream is not None:
+            raise InvalidArgumentError("to_device: a service has streams of its own, so stream must be None")
+        return _call("to_device", self, device)
+
+    # Reductions. `options` are those of the function of the same name.
+
+    def sum(self, axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce("sum", self, axis, options)
+
+    def prod(self, axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce("prod", self, axis, options)
+
+    def mean(self, axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce("mean", self, axis, options)
+
+    def var(self, axis: Axes = None, *, ddof: float = 0, **options: Any) -> "Tensor":
+        return _reduce("var", self, axis, {"correction": ddof, **options})
+
+    def std(self, axis: Axes = None, *, ddof: float = 0, **options: Any) -> "Tensor":
+        return _reduce("std", self, axis, {"correction": ddof, **options})
+
+    def min(self, axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce("min", self, axis, options)
+
+    def max(self, axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce("max", self, axis, options)
+
+    def argmin(self, axis: int | None = None, **options: Any) -> "Tensor":
+        return _reduce("argmin", self, axis, options)
+
+    def argmax(self, axis: int | None = None, **options: Any) -> "Tensor":
+        return _reduce("argmax", self, axis, options)
+
+    def any(self, axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce("any", self, axis, options)
+
+    def all(self, axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce("all", self, axis, options)
+
+    # Reading and writing. Only the SDK's tensors can: an op's definition may not look at values.
+
+    def numpy(self) -> Array:
+        """Run what is pending, and give the values as a new NumPy array."""
+        raise NotImplementedError
+
+    def __setitem__(self, key: Any, value: Any, /) -> None:
+        raise NotImplementedError
+
+    def _update(self, name: str, other: Any) -> Self:
+        """Write the result of a binary op to its first operand."""
+        raise NotImplementedError
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        if self.size != 1:
+            raise InvalidArgumentError(f"a tensor of shape {self.shape} is not one value; index or reduce it")
+        return self.numpy().item()
+
+    def __bool__(self, /) -> bool:
+        return bool(self.item())
+
+    def __int__(self, /) -> int:
+        return int(self.item())
+
+    def __float__(self, /) -> float:
+        return float(self.item())
+
+    def __complex__(self, /) -> complex:
+        return complex(self.item())
+
+    def __index__(self, /) -> int:
+        if self.shape or self.dtype.kind not in "iu":
+            raise DTypeError(f"only a 0-d integer tensor is an index, not {self.dtype} of shape {self.shape}")
+        return operator.index(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.shape else super().__format__(spec)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise InvalidArgumentError("a tensor lives on a service, so NumPy can only have a copy of it")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(
+        self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """Export a copy in this machine's memory."""
+        if copy is False:
+            raise BufferError("a tensor lives on a service, so DLPack can only have a copy of it")
+        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+
+    def __dlpack_device__(self, /) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+
+Operand: TypeAlias = Tensor | Scalar
+
+
+class TensorType(Tensor):
+    """A tensor with no values: what a rule gives."""
+
+    __slots__ = ("dtype", "shape")
+    device = "meta"
+
+    def __init__(self, shape: Shape, dtype: DType) -> None:
+        self.shape, self.dtype = shape, dtype
+
+
+class DependsOnData(TensorType):
+    """A result whose shape is known only once its op has run."""
+
+    __slots__ = ()
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+
+
+def _call(name: str, *args: Any, **kwargs: Any) -> Tensor:
+    result: Tensor = OPS[name].function(*args, **kwargs)
+    return result
+
+
+def _reduce(name: str, x: Tensor, axis: Axes, options: dict[str, Any]) -> Tensor:
+    given = {option: value for option, value in options.items() if value is not None}  # `np.sum(x)` passes out=None
+    return _call(name, x, **given, **({} if axis is None else {"axis": axis}))
+
+
+def _sizes(given: tuple[Any, ...]) -> Any:
+    """Sizes may come one by one, or as a sequence."""
+    return given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given

@@ -1,0 +1,52 @@
+"""A request's tensors: those in its body, those written out in its JSON, and refs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.ops.parameters import as_scalar
+from tensord.spec.program import Ref
+from tensord.spec.wire.json_reading import read_tensor
+
+_UNNAMED = "\0"  # no caller's name is unprintable
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self.sources: dict[str, Array | Ref] = {}
+        self.placed: dict[str, str] = {}
+
+    def add(self, name: str, value: Any) -> None:
+        if isinstance(value, dict) and "device" in value:
+            value = dict(value)
+            self.placed[name] = text("device", value.pop("device"))
+        if isinstance(value, np.ndarray):
+            self.sources[name] = value
+        elif isinstance(value, Mapping) and "ref" in value:
+            if len(value) > 1:
+                raise InvalidArgumentError(
+                    f"a ref has its own dtype, shape and data, so no {show(min(value.keys() - {'ref'}))}"
+                )
+            self.sources[name] = Ref(text("ref", value["ref"]))
+        elif isinstance(number := as_scalar(value), complex):
+            self.sources[name] = np.asarray(number)
+        else:
+            self.sources[name] = read_tensor(value)
+
+    def add_unnamed(self, value: Any) -> str:
+        name = f"{_UNNAMED}{len(self.sources)}"
+        self.add(name, value)
+        return name
+
+
+def is_unnamed(name: str) -> bool:
+    return name.startswith(_UNNAMED)
+
+
+def text(field: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgumentError(f"{field} is {show(value)}, but should be text")
+    return value

@@ -1,0 +1,136 @@
+"""From the body of `POST /v1/run` to a program."""
+
+from typing import Any
+
+from tensord.spec import wire
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import (
+    InvalidArgumentError,
+    TensordError,
+    TooLargeError,
+    UnsupportedMediaTypeError,
+    name_subject,
+    show,
+)
+from tensord.spec.ops import find_op
+from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
+from tensord.spec.program import MAX_STEPS, Program, Step
+from tensord.spec.promotion import DEFAULTS
+from tensord.spec.wire import json_text, safetensors
+from tensord_service.api.decoding import Call
+from tensord_service.api.inputs import Inputs, is_unnamed, text
+
+_FIELDS = ("inputs", "steps", "fetch", "keep", "release", "device", "modes")
+_STEP_FIELDS = frozenset(("op", "args", "out"))
+_RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
+_WORDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+MAX_NAME = 256
+
+
+def decode_program(query: bytes, media: str, body: memoryview) -> Call:
+    if query:
+        raise InvalidArgumentError("a program takes no query; its device and modes are fields of the body")
+    arrays: dict[str, Array] = {}
+    if media == wire.SAFETENSORS:
+        arrays, document = safetensors.decode(body)
+    elif media == wire.JSON:
+        document = json_text.parse_object(body)
+    else:
+        raise UnsupportedMediaTypeError(f"a program is {wire.JSON} or {wire.SAFETENSORS}, not {media}")
+    _only("a program", document, _FIELDS)
+
+    reader = _Reader()
+    given = field(document, "inputs", dict)
+    for name in {**arrays, **given}:
+        reader.read_input(_name(name), arrays.get(name), given.get(name))
+    listed = field(document, "steps", list)
+    if len(listed) > MAX_STEPS:
+        raise TooLargeError(f"a program may have {MAX_STEPS} steps, and this one has {len(listed)}")
+    steps = [reader.read_step(position, step) for position, step in enumerate(listed)]
+    program = Program(
+        reader.inputs.sources,
+        steps,
+        fetch=list(dict.fromkeys(map(_name, field(document, "fetch", list)))),
+        keep=list(dict.fromkeys(map(_name, field(document, "keep", list)))),
+        release=[text("a ref in release", ref) for ref in field(document, "release", list)],
+        device=field(document, "device", str) or "cpu",
+        modes=[_mode(mode) for mode in field(document, "modes", list)],
+        placed=reader.inputs.placed,
+    )
+    return Call(program, None)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.inputs = Inputs()
+        self._scalars: dict[str, Any] = {}
+
+    def read_input(self, name: str, array: Array | None, given: Any) -> None:
+        """A tensor in a safetensors body may have an entry in `inputs` too, for its device."""
+        try:
+            if array is None:
+                self.inputs.add(name, given)
+                if type(number := as_scalar(given)) in DEFAULTS:
+                    self._scalars[name] = number
+                return
+            self.inputs.add(name, array)
+            if given is not None:
+                if not isinstance(given, dict) or given.keys() != {"device"}:
+                    raise InvalidArgumentError("it is in the body already, so its entry may hold only a device")
+                self.inputs.placed[name] = text("device", given["device"])
+        except TensordError as error:
+            raise name_subject(error, f"input {show(name)}").having(input=name) from None
+
+    def read_step(self, position: int, step: Any) -> Step:
+        try:
+            if type(step) is not dict or "op" not in step or "out" not in step:
+                raise InvalidArgumentError(f'a step is {{"op": ..., "args": ..., "out": [...]}}, not {show(step)}')
+            if not step.keys() <= _STEP_FIELDS:
+                _only("a step", step, ("op", "args", "out"))
+            op, out = find_op(text("op", step["op"])), step["out"]
+            arguments = op.complete(field(step, "args", dict))
+            if self._scalars:  # an input that is a bare number adapts to the tensor beside it
+                arguments.update({name: self._with_scalars(arguments[name]) for name in op.tensors})
+            names = [out] if isinstance(out, str) else field(step, "out", list)
+            return Step(op, op.convert(arguments, self._as_tensor), [_name(name) for name in names])
+        except TensordError as error:
+            raise error.having(step=position) from None
+
+    def _with_scalars(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._scalars.get(item, item) if isinstance(item, str) else item for item in value]
+        return self._scalars.get(value, value) if isinstance(value, str) else value
+
+    def _as_tensor(self, value: Any) -> str:
+        if type(value) is str and value not in NOT_FINITE and not is_unnamed(value):
+            return value
+        return self.inputs.add_unnamed(value)
+
+
+def field(document: dict[str, Any], name: str, kind: type) -> Any:
+    """Every field is optional, and null means the same as leaving it out."""
+    value = document.get(name)
+    if value is not None and type(value) is not kind:
+        raise InvalidArgumentError(f"{name} is {show(value)}, but should be {_WORDS[kind]}")
+    return kind() if value is None else value
+
+
+def _only(what: str, document: dict[str, Any], fields: tuple[str, ...]) -> None:
+    if unknown := document.keys() - fields:
+        raise InvalidArgumentError(f"{what} has no field {show(min(unknown))}; it has {', '.join(fields)}")
+
+
+def _name(name: Any) -> str:
+    if type(name) is not str or name in _RESERVED or len(name) > MAX_NAME or not name.isprintable():
+        raise InvalidArgumentError(
+            f"{show(name)} cannot name a tensor; use up to {MAX_NAME} printable characters, other than "
+            "NaN, Infinity, -Infinity, ... and __metadata__"
+        )
+    return name
+
+
+def _mode(mode: Any) -> str:
+    if isinstance(mode, dict):
+        _only("a mode", mode, ("name",))
+        mode = mode.get("name")
+    return text("a mode's name", mode)

@@ -1,0 +1,96 @@
+"""NumPy as the CPU's array library. Large elementwise work is shared among the threads, and fills pooled buffers."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensord.spec.boxes import boxes
+from tensord.spec.buffers import BufferPool
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.sizes import Shape
+from tensord_service.backends.cpu.erf import erf
+from tensord_service.backends.cpu.threads import Threads
+from tensord_service.backends.defaults.arrays import Pointwise
+from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.inline import leave_event_loop
+from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.shapes.meta import ShapeMeta
+
+T = TypeVar("T")
+
+KEYS = DispatchKeySet(DispatchKey.CPU)
+PARALLEL_FROM = 1 << 18  # elements; below this, waking a thread costs more than it saves
+BLOCK_SIZE = 1 << 18  # at most, so that what a cast needs on the side stays in the cache
+
+
+class NumpyArrays:
+    def __init__(self, pool: BufferPool, threads: Threads) -> None:
+        self.pool, self.threads, self.usage = pool, threads, Usage()
+
+    @functools.cached_property
+    def xp(self) -> Any:
+        leave_event_loop()
+        import array_api_compat.numpy  # slow to import
+
+        return array_api_compat.numpy
+
+    def run(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def unwrap(self, tensor: Tensor) -> Any:
+        return tensor.data
+
+    def wrap(self, array: Any, sources: Sequence[Tensor] = (), *, is_borrowed: bool = False) -> Tensor:
+        if type(array) is not np.ndarray:
+            array = np.asarray(array)
+        size = array.itemsize
+        meta = ShapeMeta(array.shape, tuple([stride // size for stride in array.strides]))
+        for source in sources:
+            if array is source.data or (array.base is not None and np.may_share_memory(array, source.data)):
+                before = source.meta.storage_offset * source.dtype.itemsize
+                meta.storage_offset = (before + array.ctypes.data - source.data.ctypes.data) // size
+                return Tensor(array, array.dtype, meta, "cpu", KEYS, source.allocation)
+        if not array.size and array.base is not None:  # it shares no element, yet would keep its base alive
+            array = array.copy()
+        return Tensor(array, array.dtype, meta, "cpu", KEYS, Allocation(self.usage, array.nbytes, is_borrowed))
+
+    def empty(self, shape: Shape, dtype: DType) -> Array:
+        return self.pool.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def from_host(self, array: Array) -> Array:
+        return array
+
+    def ufunc(self, name: str) -> Any:
+        return erf if name == "erf" else getattr(np, name)
+
+    def map(self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any) -> Any:
+        count = math.prod(shape)
+        if count < PARALLEL_FROM:
+            return function(*operands, out=out)
+        leave_event_loop()
+        whole = [np.broadcast_to(operand, shape) if operand.ndim else operand for operand in operands]
+        # Walk memory in the order of the first operand that has every element, and give the result its layout.
+        lead = out if out is not None else next((x for x in operands if x.shape == shape and all(x.strides)), None)
+        order = sorted(range(len(shape)), key=lambda dim: 0 if lead is None else -abs(lead.strides[dim]))
+        walked = [operand.transpose(order) if operand.ndim else operand for operand in whole]
+        target = self.empty(tuple([shape[dim] for dim in order]), dtype) if out is None else out.transpose(order)
+
+        def fill(slices: tuple[slice, ...]) -> None:
+            with np.errstate(all="ignore"):  # each thread has its own
+                function(*[operand[slices] if operand.ndim else operand for operand in walked], out=target[slices])
+
+        block = min(BLOCK_SIZE, -(-count // self.threads.count))
+        self.threads.run(functools.partial(fill, box.slices) for box in boxes(target.shape, block))
+        return target.transpose(np.argsort(order))
+
+    def add_at(self, x: Array, key: tuple[Array, ...], values: Array) -> None:
+        np.add.at(x, key, values)
+
+    def checking_matrices(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()

@@ -1,0 +1,32 @@
+"""The error function, which NumPy lacks."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tensord.spec.dtypes import Array, DType
+from tensord_service.backends.defaults.arrays import into
+from tensord_service.dispatch.inline import leave_event_loop
+
+
+def erf(x: Array, out: Array | None = None) -> Array:
+    result = np.array(x, order="C")
+    _loop(x.dtype)(result.reshape(-1))
+    done: Array = into(out, result, x.dtype)
+    return done
+
+
+@functools.cache
+def _loop(dtype: DType) -> Callable[..., None]:
+    leave_event_loop()
+    import numba  # slow to import
+
+    from tensord_service.backends.cpu.compiling import compile_kernel
+
+    def loop(x: Array) -> None:
+        for i in range(x.size):
+            x[i] = math.erf(x[i])
+
+    return compile_kernel(loop, f"erf_{dtype.name}", (numba.from_dtype(dtype)[::1],))

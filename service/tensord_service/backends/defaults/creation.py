@@ -1,0 +1,57 @@
+"""Kernels that make new tensors. Random ones are drawn on the host, so that every device gets the same values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.tensor import TensorType
+from tensord_service.backends.defaults.arrays import Arrays, Native, as_array
+
+
+def _full(arrays: Arrays, result: TensorType, fill_value: Any, **settings: Any) -> Native:
+    out = arrays.empty(result.shape, result.dtype)
+    out[...] = as_array(arrays, fill_value, result.dtype)
+    return out
+
+
+def _arange(arrays: Arrays, result: TensorType, start: float, stop: float | None, step: float, dtype: Any) -> Native:
+    start = 0 if stop is None else start
+    if not (isinstance(start, int) and isinstance(step, int) and result.dtype in dtypes.INTEGERS):
+        return arrays.xp.arange(result.shape[0], dtype=dtypes.float64) * float(step) + float(start)
+    counted = arrays.xp.arange(result.shape[0], dtype=dtypes.int64)
+    if (start, step) == (0, 1):
+        return counted
+    # Arithmetic that wraps, since uint64 has values that int64 lacks.
+    wrapped_start, wrapped_step = ((number + 2**63) % 2**64 - 2**63 for number in (start, step))
+    return counted * wrapped_step + wrapped_start
+
+
+def _linspace(arrays: Arrays, result: TensorType, start: complex, stop: complex, dtype: Any, **settings: Any) -> Native:
+    return arrays.from_host(np.linspace(start * 1.0, stop * 1.0, **settings).astype(result.dtype, copy=False))
+
+
+def _drawing(draw: Callable[..., Any]) -> Callable[..., Native]:
+    def function(arrays: Arrays, result: TensorType, seed: int, shape: Any = (), dtype: Any = None, **law: Any) -> Any:
+        return arrays.from_host(np.asarray(draw(np.random.default_rng(seed), result, **law), result.dtype))
+
+    return function
+
+
+def _uniform(generator: np.random.Generator, result: TensorType, low: float, high: float) -> Any:
+    drawn, rounded = np.asarray(generator.uniform(low, high, result.shape), result.dtype), result.dtype.type
+    return np.minimum(drawn, np.nextafter(rounded(high), rounded(low)))  # rounding may have reached `high`
+
+
+FUNCTIONS: dict[str, Callable[..., Native]] = {
+    "full": _full,
+    "arange": _arange,
+    "linspace": _linspace,
+    "random.uniform": _drawing(_uniform),
+    "random.normal": _drawing(lambda generator, result, mean, std: generator.normal(mean, abs(std), result.shape)),
+    "random.integers": _drawing(
+        lambda generator, result, low, high: generator.integers(low, high, result.shape, result.dtype)
+    ),
+    "random.permutation": _drawing(lambda generator, result, n: generator.permutation(n)),
+}

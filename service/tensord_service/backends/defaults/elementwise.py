@@ -1,0 +1,140 @@
+"""The elementwise family, through ufuncs: they cast in small blocks, and can write to a spare operand's memory."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES, DType
+from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.sizes import broadcast
+from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into
+from tensord_service.dispatch import notes
+from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
+from tensord_service.dispatch.keys import DispatchKeySet
+from tensord_service.dispatch.tensor import Tensor
+
+_UFUNCS = {
+    "abs": "absolute", "acos": "arccos", "acosh": "arccosh", "asin": "arcsin", "asinh": "arcsinh", "atan": "arctan",
+    "atan2": "arctan2", "atanh": "arctanh", "bitwise_invert": "invert", "bitwise_left_shift": "left_shift",
+    "bitwise_right_shift": "right_shift", "conj": "conjugate", "pow": "power", "round": "rint",
+}  # fmt: skip
+_WHOLE = (dtypes.bool_, *dtypes.INTEGERS)
+# The dtypes that an op leaves as they are.
+_IDENTITIES = {
+    **dict.fromkeys(("ceil", "floor", "round", "trunc"), _WHOLE),
+    "abs": (dtypes.bool_, *dtypes.UNSIGNED),
+    "conj": (*_WHOLE, *dtypes.FLOATS),
+    "positive": tuple(NAMES),
+}
+
+
+class _Loop(NamedTuple):
+    """One op on one device, for operands of some dtypes."""
+
+    function: Pointwise | None  # None where the operand is the result
+    working: DType
+    casts: bool
+
+
+class _Declared(NamedTuple):
+    arguments: tuple[DType, ...]
+    results: tuple[DType, ...]
+
+
+def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+    operands = [arguments[name] for name in op.tensors]
+    computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    first, last = tensors[0], tensors[-1]
+    arrays = find(first.device).arrays
+    given = tuple([operand.dtype if isinstance(operand, Tensor) else None for operand in operands])
+    loop = _loop(arrays, op.name, given, computed, dtype)
+    if (function := loop.function) is None:
+        return (first,)
+    shape = first.shape if first.shape == last.shape else broadcast(first.shape, last.shape)
+    if loop.casts and notes.wanted():
+        notes.add(op, casts=_casts(op, given, loop.working, dtype))
+
+    def work() -> Sequence[Tensor]:
+        natives, out = [], None
+        for operand in operands:
+            if isinstance(operand, Tensor):
+                natives.append(arrays.unwrap(operand))
+                if operand.is_spare and operand.dtype == dtype and operand.shape == shape:
+                    out = natives[-1]
+            else:  # a scalar is rounded to the tensor's dtype first
+                scalar = computed.type(operand)
+                natives.append(scalar if computed is loop.working else loop.working.type(scalar))
+        return (arrays.wrap(arrays.map(function, natives, shape, dtype, out), () if out is None else tensors),)
+
+    return arrays.run(work)
+
+
+def _casts(op: Op, given: tuple[DType | None, ...], working: DType, dtype: DType) -> list[dict[str, str]]:
+    steps = [(name, own, working) for name, own in zip(op.tensors, given, strict=True) if own is not None]
+    steps += [("out", working, dtype)] if dtype in dtypes.HALVES else []
+    return [{"operand": name, "from": NAMES[old], "to": NAMES[new]} for name, old, new in steps if old != new]
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: DType, dtype: DType) -> _Loop:
+    if computed in _IDENTITIES.get(name, ()):
+        return _Loop(None, computed, False)
+    working = computed if name == "nextafter" else dtypes.working(computed)
+    declared = _Declared((working,) * len(given), (working if dtype == computed else dtype,))
+    casts = needs_dynamic_casting(declared, Operands([working if own is None else own for own in given], (dtype,)))
+    ufunc = arrays.ufunc(_UFUNCS.get(name, name))
+    mended = _mended(name, working)
+    if mended is None and not casts:
+        return _Loop(ufunc, working, False)
+
+    def casting_inside(*operands: Native, out: Native = None) -> Native:
+        result = ufunc(*operands, out=out, dtype=working, casting="unsafe")
+        return cast(result, dtype)
+
+    def casting_first(*operands: Native, out: Native = None) -> Native:
+        # An integer beside half precision is rounded to it, as the promotion says, before it is widened.
+        exact = [cast(cast(operand, computed), working) for operand in operands]
+        return into(out, mended(arrays.xp, ufunc, *exact) if mended else ufunc(*exact), dtype)
+
+    is_direct = all(own is None or own == computed or computed == working for own in given)
+    can_cast = mended is None and is_direct and dtype == computed != dtypes.bool_ and name != "erf"
+    return _Loop(casting_inside if can_cast else casting_first, working, casts)
+
+
+def _mended(name: str, dtype: DType) -> Callable[..., Native] | None:
+    """Where a ufunc does not give what the standard says, or CuPy's not what NumPy's does."""
+    if name == "floor_divide" and dtype in dtypes.FLOATS:
+        return _floor_divide
+    if name == "expm1" and dtype in dtypes.COMPLEXES:
+        return _complex_expm1
+    if name == "pow" and dtype in dtypes.SIGNED:
+        return _integer_power
+    if name == "pow" and dtype in dtypes.FLOATS:
+        return _real_power
+    return None
+
+
+def _floor_divide(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
+    return xp.where(xp.isinf(a) | xp.isinf(b), xp.divide(a, b), ufunc(a, b))
+
+
+def _complex_expm1(xp: Any, ufunc: Any, x: Native) -> Native:
+    return xp.where(xp.isfinite(x), ufunc(x), xp.exp(x) - 1)
+
+
+def _integer_power(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
+    if (b < 0).any():
+        raise InvalidArgumentError("an integer to a negative power is no integer; cast x1 to a floating dtype")
+    return ufunc(a, b)
+
+
+def _real_power(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
+    """NumPy takes a square root for a power of 0.5 that is the same throughout, which is wrong at -inf and -0.0."""
+    result = ufunc(a, b)
+    if (b.size == 1 or 0 in b.strides) and (b == 0.5).any():
+        return xp.where(b == 0.5, xp.where(a == -math.inf, -a, result + 0), result)
+    return result

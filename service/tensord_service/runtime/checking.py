@@ -1,0 +1,91 @@
+"""Check a program before it runs: its names, and every step by its rule."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
+from tensord.spec.program import Step
+from tensord.spec.sizes import extent, within_limits
+from tensord.spec.tensor import DependsOnData, Tensor, TensorType
+from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
+
+_STEP_COST = 16  # what a step costs, counted as elements
+
+
+class Checker:
+    """A step that reads a shape which depends on data waits, and is checked when `learn` has told the last of them."""
+
+    def __init__(self, steps: Sequence[Step], inputs: Mapping[str, Tensor]) -> None:
+        self.outs: list[Sequence[str]] = []  # the names of each step's results
+        self.last_use: dict[str, int] = {}  # the last step that reads a name, or else the one that gives it
+        self._steps, self._types = steps, dict(inputs)
+        self._waiting: defaultdict[str, list[int]] = defaultdict(list)
+        self._unknown: dict[int, int] = {}  # how many operands a waiting step lacks
+        self._work = sum([extent(tensor.shape) for tensor in inputs.values()])
+        self._count(0)
+        self.last_use = dict.fromkeys(inputs, -1)
+        for position, step in enumerate(steps):
+            try:
+                self._add(position, step)
+            except TensordError as error:
+                raise name_subject(error, step.op.name).having(step=position) from None
+
+    def require_known(self, field: str, names: Sequence[str]) -> None:
+        for name in names:
+            if name not in self.last_use:
+                raise InvalidArgumentError(f"{field} names {show(name)}, which is neither an input nor a result")
+
+    def learn(self, name: str, tensor: Tensor) -> None:
+        """Take note of a result, and check the steps that were waiting for it."""
+        if name in self._types:
+            return
+        self._types[name] = TensorType(tensor.shape, tensor.dtype)
+        self._count(extent(tensor.shape))
+        learnt = [name]
+        while learnt:
+            for position in self._waiting.pop(learnt.pop(), ()):
+                self._unknown[position] -= 1
+                if not self._unknown[position]:
+                    step = self._steps[position]
+                    try:
+                        self._check(step)
+                    except TensordError as error:
+                        raise name_subject(error, step.op.name).having(step=position) from None
+                    learnt += [out for out in self.outs[position] if out in self._types]
+
+    def _add(self, position: int, step: Step) -> None:
+        last_use, unknown = self.last_use, 0
+        for name in step.op.operands(step.args, str):
+            if name not in last_use:
+                raise InvalidArgumentError(f"{show(name)} is neither an input nor an earlier result")
+            last_use[name] = position
+            if name not in self._types:
+                self._waiting[name].append(position)
+                self._unknown[position] = unknown = unknown + 1
+        for name in step.out or ():
+            if name in last_use:
+                raise InvalidArgumentError(f"the name {show(name)} is taken; each result needs its own")
+            last_use[name] = position
+        self.outs.append((step.out or ()) if unknown else self._check(step))
+        if step.out is None:
+            last_use.update(dict.fromkeys(self.outs[-1], position))
+
+    def _check(self, step: Step) -> Sequence[str]:
+        op, types = step.op, self._types
+        if op.is_composite:  # its body may take many steps
+            leave_event_loop()
+        results = op.rule(**op.replace(step.args, types.__getitem__, str))
+        out = op.output_names(len(results)) if step.out is None else step.out
+        if len(out) != len(results):
+            own = ", ".join(op.output_names(len(results))[:8])
+            raise InvalidArgumentError(f"out has {len(out)} names, but the op gives {len(results)} results: {own}")
+        for name, result in zip(out, results, strict=True):
+            if not isinstance(result, DependsOnData):
+                types[name] = result
+                self._count(_STEP_COST + extent(within_limits(result.shape)))
+        return out
+
+    def _count(self, elements: int) -> None:
+        self._work += elements
+        if self._work > INLINE_ELEMENTS:
+            leave_event_loop()

@@ -1,0 +1,91 @@
+"""The way through a checked program's steps. Each tensor is let go at its last use."""
+
+import logging
+import weakref
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from tensord.spec.binding import bind
+from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, name_subject
+from tensord.spec.program import Step
+from tensord_service.dispatch import state
+from tensord_service.dispatch.allocations import Allocation
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.runtime.checking import Checker
+
+SPARE_FROM = 1 << 14  # bytes; a smaller result is quicker to allocate
+
+_log = logging.getLogger("tensord")
+
+
+def run_steps(
+    steps: Sequence[Step], checker: Checker, values: dict[str, Tensor], wanted: Collection[str], device: str
+) -> None:
+    """Afterwards `values` has only what is `wanted`. A tensor from nothing goes to `device`, unless it has its own."""
+    dying: defaultdict[int, list[str]] = defaultdict(list)
+    for name, position in checker.last_use.items():
+        if name not in wanted:
+            dying[position].append(name)
+    for name in dying[-1]:
+        del values[name]
+    may_spare = not state.modes_are_on()  # a mode may look at an operand after the op
+
+    for position, step in enumerate(steps):
+        op, last_uses = step.op, dying.get(position, ())
+        spared = (
+            [_spare(values, name) for name in last_uses if name in values] if may_spare and not op.is_composite else ()
+        )
+        arguments = op.replace(step.args, values.__getitem__, str)
+        if "device" in arguments and arguments["device"] is None and not op.operands(arguments):
+            arguments["device"] = device
+        try:
+            values.update(zip(checker.outs[position], bind(op, arguments), strict=True))
+        except TensordError as error:
+            raise name_subject(error, op.name).having(step=position) from None
+        except MemoryError:
+            detail = f"{op.name}: the service has no memory for this now; try again, or ask for less"
+            raise OutOfMemoryError(detail).having(step=position) from None
+        except Exception:  # with its step, a client can leave this one out and go on
+            _log.exception("The op %s failed", op.name)
+            raise ServiceError(f"{op.name}: the service failed; its log has the cause").having(step=position) from None
+        _unspare(spared)
+        del arguments, spared
+        for name in checker.outs[position]:
+            checker.learn(name, values[name])
+        for name in last_uses:
+            del values[name]
+
+
+def _spare(values: dict[str, Tensor], name: str) -> Tensor:
+    """Mark a tensor as spare if nothing else holds its memory: let go of it, and see whether that is freed."""
+    tensor = values[name]
+    allocation = tensor.allocation
+    if allocation is None or allocation.size < SPARE_FROM or allocation.is_borrowed or type(tensor) is not Tensor:
+        return tensor
+    if tensor.nbytes != allocation.size or not tensor.meta.is_non_overlapping_and_dense:
+        return tensor
+    parts = tensor.data, tensor.dtype, tensor.meta, tensor.device, tensor.keys
+    usage, size, old_tensor, old_allocation = (
+        allocation.usage,
+        allocation.size,
+        weakref.ref(tensor),
+        weakref.ref(allocation),
+    )
+    del values[name], tensor, allocation
+    survivor, shared = old_tensor(), old_allocation()
+    if survivor is None:
+        survivor = Tensor(*parts, shared or Allocation(usage, size))
+        survivor.is_spare = shared is None and _is_writable(survivor)
+    values[name] = survivor
+    return survivor
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    """NumPy marks a broadcast or a diagonal as read-only, even one that repeats nothing."""
+    return not hasattr(tensor.data, "flags") or bool(tensor.data.flags.writeable)
+
+
+def _unspare(tensors: Sequence[Tensor]) -> None:
+    """An op may have given its operand back as its result."""
+    for tensor in tensors:
+        tensor.is_spare = False
