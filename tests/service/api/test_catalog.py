@@ -7,12 +7,12 @@ SCANS = ["cummin", "cummax", "cumsum", "cumprod", "logcumsumexp"]
 
 
 def test_the_ops_are_listed(http):
-    assert [op["name"] for op in http.get("/v1/ops").json()["ops"]] == SCANS
+    assert {*SCANS, "add", "linalg.qr", "fft.rfft"} < {op["name"] for op in http.get("/v1/ops").json()["ops"]}
 
 
 def test_an_op_shows_its_signature_and_its_table(http):
     op = http.get("/v1/ops/cummin").json()
-    assert op["signature"] == "cummin(x, dim, *, reverse=False, dtype=None)"
+    assert op["signature"] == "cummin(x, dim, *, reverse=False, dtype=None, reset=None, carry=False)"
     assert (op["outputs"], op["dispatch_table"]) == (
         ["values", "indices"],
         {"CPU": "direct: cpu.scan", "CUDA": "direct: cuda.scan"},

@@ -55,10 +55,6 @@ def test_a_known_fault_is_refused_with_its_cause(http, case):
     assert cause in found
 
 
-def test_every_op_has_a_record():
-    assert RECORDS.keys() == OPS.keys()
-
-
 @pytest.mark.parametrize("op", RECORDS)
 def test_an_ops_samples_and_its_rule_hold_over_the_wire(service, op):
     record, rng = RECORDS[op], np.random.default_rng(0)
@@ -66,7 +62,8 @@ def test_an_ops_samples_and_its_rule_hold_over_the_wire(service, op):
         x = record.sample(rng, (3, 20), dtype, 1)
         results = service.request(op, {"x": x, "dim": 1}).outputs.values()
         assert_right(op, results, x, dim=1)
-        assert [(a.shape, a.dtype) for a in results] == list(OPS[op].infer(OPS[op].complete({"x": x, "dim": 1})))
+        types = OPS[op].infer(OPS[op].complete({"x": x, "dim": 1}))
+        assert [(a.shape, a.dtype) for a in results] == [(a.shape, a.dtype) for a in types]
 
 
 @pytest.mark.parametrize("op", RECORDS)

@@ -129,9 +129,9 @@ def test_each_card_has_its_name_and_runs_its_own_requests():
             runner.device("cuda:2")
         with pytest.raises(td.DeviceError, match="no device 'cuda:x'"):
             runner.device("cuda:x")
-        operands = {"x": runner.device("cuda").upload(np.ones(1)), "y": runner.device("cuda:1").upload(np.ones(1))}
+        operands = {"x1": runner.device("cuda").upload(np.ones(1)), "x2": runner.device("cuda:1").upload(np.ones(1))}
         with pytest.raises(td.DeviceError, match="on cuda and cuda:1"):
-            runner.dispatcher.call(OPS["cumsum"], operands)
+            runner.dispatcher.call(OPS["add"], operands)
 
 
 def test_without_cupy_the_error_names_the_extra(monkeypatch):
@@ -171,7 +171,7 @@ def _variants():
     for op, record in RECORDS.items():
         for dtype, shape in itertools.product(record.dtypes, [(1, 9999, 32), (1, 2**30, 32), (1, 9, 10**6)]):
             dtype = np.dtype(dtype)
-            result = OPS[op].infer({"x": np.empty(1, dtype), "dim": 0, "reverse": False, "dtype": None})[0].dtype
+            result = OPS[op].infer(OPS[op].complete({"x": np.empty(1, dtype), "dim": 0}))[0].dtype
             yield plan_scan(op, dtype, result, shape, strided=shape[1] > 9999, multiprocessors=132).variant
 
 

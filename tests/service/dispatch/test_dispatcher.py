@@ -80,7 +80,7 @@ def test_the_table_takes_the_first_source_that_has_a_kernel(key, precedence):
     kernel = Kernel("k", None)
     sources = ["direct", "default", "composite", "fallback", "Autograd alias"]
     for present in itertools.chain.from_iterable(itertools.combinations(sources, n) for n in range(6)):
-        op = TRIPLE if "composite" in present else add
+        op = TRIPLE if "composite" in present else ADD
         made = Dispatcher([op])
         if "fallback" in present:
             made.register_fallback(Key.XLA, kernel)

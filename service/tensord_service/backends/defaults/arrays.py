@@ -16,6 +16,8 @@ Pointwise: TypeAlias = Callable[..., Native]  # takes operands that broadcast, a
 class Arrays(Protocol):
     """A device's array library. All but `run` is for use inside `run`."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def xp(self) -> Any:
         """Its Array API namespace."""

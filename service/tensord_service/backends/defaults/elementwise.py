@@ -49,7 +49,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     first, last = tensors[0], tensors[-1]
-    arrays = find(first.device).arrays
+    arrays: Arrays = find(first.device).arrays
     given = tuple([operand.dtype if isinstance(operand, Tensor) else None for operand in operands])
     loop = _loop(arrays, op.name, given, computed, dtype)
     if (function := loop.function) is None:
@@ -111,6 +111,8 @@ def _mended(name: str, dtype: DType) -> Callable[..., Native] | None:
         return _floor_divide
     if name == "expm1" and dtype in dtypes.COMPLEXES:
         return _complex_expm1
+    if name == "tanh" and dtype in dtypes.COMPLEXES:
+        return _complex_tanh
     if name == "pow" and dtype in dtypes.SIGNED:
         return _integer_power
     if name == "pow" and dtype in dtypes.FLOATS:
@@ -124,6 +126,13 @@ def _floor_divide(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
 
 def _complex_expm1(xp: Any, ufunc: Any, x: Native) -> Native:
     return xp.where(xp.isfinite(x), ufunc(x), xp.exp(x) - 1)
+
+
+def _complex_tanh(xp: Any, ufunc: Any, x: Native) -> Native:
+    """At an infinite real part, the zero has the sign of the imaginary part, where C gives it that of its sine."""
+    result = xp.asarray(ufunc(x))
+    result.imag[...] = xp.where(xp.isinf(x.real), xp.copysign(xp.zeros_like(x.imag), x.imag), result.imag)
+    return result
 
 
 def _integer_power(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
