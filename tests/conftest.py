@@ -1,7 +1,12 @@
+import os
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.serving import running_service
+
+os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it as it is imported
 
 _SEEDED = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("sample", max_examples=100, **_SEEDED)
@@ -15,7 +20,15 @@ def pytest_configure(config):
 @pytest.fixture(scope="session", autouse=True)
 def clean_environment():
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("TENSORD_URL", "TENSORD_DEVICE", "TENSORD_API_KEY", "http_proxy", "all_proxy", "no_proxy"):
+        for name in (
+            "TENSORD_URL",
+            "TENSORD_DEVICE",
+            "TENSORD_API_KEY",
+            "TENSORD_EAGER",
+            "http_proxy",
+            "all_proxy",
+            "no_proxy",
+        ):
             patch.delenv(name, raising=False)
             patch.delenv(name.upper(), raising=False)
         yield
@@ -43,3 +56,23 @@ def service(url):
 
     with td.connect(url) as connection:
         yield connection
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Each program that the SDK sends, as the fields of its JSON and its sizes. They are really sent."""
+    from tensord._client.connections import Connection
+    from tensord.spec.wire import SAFETENSORS, safetensors
+
+    sent, send = [], Connection.send
+
+    def recording(self, request, progress=None):
+        if (request.target, request.media) == ("/v1/run", SAFETENSORS):
+            body = b"".join(request.body.chunks)
+            uploads, program = safetensors.decode(memoryview(body))
+            sent.append(SimpleNamespace(**program, size=len(body), uploaded=sum(a.nbytes for a in uploads.values())))
+            request = request._replace(body=request.body._replace(chunks=[body]))
+        return send(self, request, progress)
+
+    monkeypatch.setattr(Connection, "send", recording)
+    return sent

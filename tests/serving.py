@@ -1,11 +1,14 @@
 """Real processes for the tests."""
 
+import http.client
+import json
 import os
 import re
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+import urllib.request
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +23,23 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
     return found
+
+
+def wait_until_ready(url):
+    """Until then, the warm-up has tensors of its own."""
+
+    def is_ready():
+        with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
+            connection.request("GET", "/readyz")
+            return connection.getresponse().status == 200
+
+    wait_for(is_ready)
+
+
+def memory(url, device="cpu"):
+    """A device's figures in `/v1/devices`."""
+    with urllib.request.urlopen(f"{url}/v1/devices") as reply:
+        return next(entry["memory"] for entry in json.load(reply)["devices"] if entry["name"] == device)
 
 
 @contextmanager

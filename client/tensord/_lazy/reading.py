@@ -7,6 +7,7 @@ from tensord._lazy import views
 from tensord._lazy.graph import SMALL_BYTES, Value
 from tensord._lazy.views import Chain, ViewStep
 from tensord.spec.dtypes import Array
+from tensord.spec.sizes import Shape
 
 
 def read(value: Value, chain: Chain) -> Array:
@@ -15,24 +16,42 @@ def read(value: Value, chain: Chain) -> Array:
     session.check_process()
     if (origin := value.origin) is not None:
         value, chain = origin[0], (*origin[1], *chain)
-    if not chain or value.local is not None or value.nbytes <= SMALL_BYTES:
+    if (array := at_hand(value, chain)) is not None:
+        return array
+    if not chain or value.nbytes <= SMALL_BYTES:
         return views.applied(session.read(value), chain)
-
-    limit = SMALL_BYTES // value.dtype.itemsize
-    first_small = next((i for i, step in enumerate(chain) if math.prod(step.shape) <= limit), None)
-    if first_small is None:
-        return session.read(views.derived(value, chain))
-    before = chain[first_small - 1].shape if first_small else value.shape
-    outer, inner = _paged(before, chain[first_small], limit)
-    path, page = (*chain[:first_small], outer), value.page
-    if page is None or page[0] != path:
-        page = path, session.read(views.derived(value, path))
-        page[1].flags.writeable = False
-        value.page = page
-    return views.applied(page[1], (*inner, *chain[first_small + 1 :]))
+    path, rest = _split(value, chain)
+    array = session.read(views.derived(value, path))
+    if array.nbytes <= SMALL_BYTES:
+        array = array.copy()  # so that it does not hold the whole reply
+        array.flags.writeable = False
+        value.page = path, array
+    return views.applied(array, rest)
 
 
-def _paged(shape: tuple[int, ...], step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
+def at_hand(value: Value, chain: Chain) -> Array | None:
+    """The view's values, if they take no request."""
+    if (local := value.local) is not None:
+        return views.applied(local, chain)
+    if (page := value.page) is not None:
+        path, rest = _split(value, chain)
+        if path == page[0]:
+            return views.applied(page[1], rest)
+    return None
+
+
+def _split(value: Value, chain: Chain) -> tuple[Chain, Chain]:
+    """The steps that the service takes, which end at the first that is small, and those to take here."""
+    limit, shape = SMALL_BYTES // value.dtype.itemsize, value.shape
+    for position, step in enumerate(chain):
+        if math.prod(step.shape) <= limit:
+            outer, inner = _paged(shape, step, limit)
+            return (*chain[:position], outer), (*inner, *chain[position + 1 :])
+        shape = step.shape
+    return chain, ()
+
+
+def _paged(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
     """Split `x[i, j]` into `x[i, a:b]` and `[j - a]`, since a loop will ask for the neighbours next."""
     key = step.setting if step.op == "getitem" else ()
     dim = sum(1 for _ in itertools.takewhile(lambda entry: type(entry) is int, key)) - 1

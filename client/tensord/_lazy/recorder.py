@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tensord._client.service import current
-from tensord._lazy import views
+from tensord._lazy import reading, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device, raise_failure
 from tensord._lazy.tensor import RemoteTensor, beside, check_same_service
@@ -81,8 +81,8 @@ def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor |
         return _view(op, arguments, result)
     # One element is a copy, as NumPy's scalar is.
     base, chain = x._root._value, (*x._chain, ViewStep(op.name, key, ()))
-    if (local := base.local) is not None:
-        return RemoteTensor(Value.of(views.applied(local, chain).copy(), x.device))
+    if (found := reading.at_hand(base, chain)) is not None:
+        return RemoteTensor(Value.of(found.copy(), x.device))
     element = views.derived(base, chain)
     element.origin = (base, chain) if base.origin is None else None
     return RemoteTensor(element)

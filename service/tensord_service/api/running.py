@@ -46,6 +46,8 @@ class RunningRoute:
         except TensordError as error:
             if is_unnamed(error.input or ""):
                 error.input = None
+            # The frames of a failed program hold its tensors, and would until the garbage collector came by.
+            error.__traceback__ = error.__context__ = None
             raise (name_subject(error, op.name).having(step=None) if op else error) from None
         del body, decode, work  # the input's buffer can serve another request while this reply goes out
         await exchange.reply(reply, reply_headers)
