@@ -1,0 +1,24 @@
+"""One record for each op, in a module for each family."""
+
+from tests.ops.records import (
+    casts,
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    joining,
+    linalg,
+    neural,
+    products,
+    random,
+    reductions,
+    scans,
+    sorting,
+    views,
+)
+
+_FAMILIES = (
+    scans, elementwise, casts, creation, random, views, joining, indexing, reductions, sorting, products, linalg, fft,
+    neural,
+)  # fmt: skip
+RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

@@ -1,0 +1,107 @@
+"""Choose a record's samples, run them through the SDK, and collect all that is wrong."""
+
+import functools
+import zlib
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import tensord as td
+from tensord.spec.ops import OPS
+from tests.ops.dtype_rules import FLOAT32, INT32
+from tests.ops.records import RECORDS
+from tests.ops.samples import Draw
+
+_TURNS = 2  # samples for each dtype, besides the first
+_FULL_ROUNDS = 2
+_SHOWN = 25
+
+
+def draw_for(name, *more):
+    return Draw(zlib.crc32(name.encode()), *more)
+
+
+def main_dtype(name):
+    dtypes = RECORDS[name].dtypes
+    return next(dtype for dtype in (FLOAT32, INT32, *dtypes) if dtype in dtypes)
+
+
+def first_sample(name):
+    return next(iter(RECORDS[name].samples(draw_for(name), main_dtype(name))))
+
+
+def chosen_samples(name):
+    """One dtype takes every sample, and the others take turns. The full profile takes all, more than once."""
+    record, is_full = RECORDS[name], settings().max_examples > 100
+    for seed in range(_FULL_ROUNDS if is_full else 1):
+        for position, dtype in enumerate(record.dtypes):
+            first, *others = record.samples(draw_for(name, seed, position), dtype)
+            if not is_full and dtype != main_dtype(name) and len(others) > _TURNS:
+                start = position * _TURNS + zlib.crc32(name.encode())
+                others = [others[(start + turn) % len(others)] for turn in range(_TURNS)]
+            yield from (first, *others)
+
+
+def _upload(rng, device, x):
+    """A tensor with the values of `x`, which on the service is mostly a view that is not contiguous."""
+    if x.size and 0 in x.strides:
+        lone = x[tuple(slice(None if stride else 1) for stride in x.strides)]
+        return td.broadcast_to(td.asarray(lone, device=device), x.shape)
+    layout = rng.choice(["contiguous", "contiguous", "transposed", "stepped", "flipped"]) if x.ndim else "contiguous"
+    if layout == "transposed":
+        order = np.roll(range(x.ndim), 1)
+        return td.permute_dims(td.asarray(x.transpose(order).copy(), device=device), np.argsort(order).tolist())
+    if layout == "flipped":
+        axis = int(rng.integers(x.ndim))
+        return td.flip(td.asarray(np.flip(x, axis).copy(), device=device), axis=axis)
+    if layout == "stepped":
+        spacious = np.full((*x.shape[:-1], 2 * x.shape[-1] + 1), 77).astype(x.dtype)
+        spacious[..., 1::2] = x
+        return td.asarray(spacious, device=device)[..., 1::2]
+    return td.asarray(x, device=device)
+
+
+def record_call(name, sample, device, rng):
+    """Call the op by its public name, and give its results as a list."""
+    operands = []
+    args, kwargs = sample.map(lambda x: operands.append(_upload(rng, device, x)) or operands[-1])
+    if not operands and "device" in OPS[name].parameters:
+        kwargs = {"device": device, **kwargs}
+    return as_list(functools.reduce(getattr, name.split("."), td)(*args, **kwargs))
+
+
+def as_list(results):
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def types_of(tensors):
+    return [f"{x.dtype.name}{list(x.shape)}" for x in tensors]
+
+
+def assert_as_the_reference(name, sample, results):
+    record = RECORDS[name]
+    with np.errstate(all="ignore"):
+        expected = [np.asarray(x) for x in as_list(record.reference(*sample.args, **sample.kwargs))]
+        assert types_of(results) == types_of(expected), f"{types_of(results)} should be {types_of(expected)}"
+        record.compare(results, expected, sample)
+
+
+class Failures:
+    """Lets a test go on after a sample fails, and fails it at the end with a line for each."""
+
+    def __init__(self, name):
+        self._name, self._lines = name, []
+
+    @contextmanager
+    def of(self, sample):
+        try:
+            yield
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0][:200]
+            self._lines.append(f"{self._name}({sample}): {type(error).__name__}: {reason}")
+
+    def report(self):
+        if self._lines:
+            pytest.fail("\n".join([f"{len(self._lines)} samples failed", *self._lines[:_SHOWN]]), pytrace=False)

@@ -1,0 +1,117 @@
+"""The suites that every op's record feeds."""
+
+import jsonschema
+import numpy as np
+import pytest
+
+import tensord as td
+from tensord.spec.ops import OPS
+from tests.ops.record import refuses
+from tests.ops.records import RECORDS
+from tests.ops.running import (
+    Failures,
+    as_list,
+    assert_as_the_reference,
+    chosen_samples,
+    draw_for,
+    first_sample,
+    record_call,
+    types_of,
+)
+from tests.service.backends.harness import why_no_card
+
+each_op = pytest.mark.parametrize("name", RECORDS)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, service):
+    if request.param == "cuda" and why_no_card():
+        pytest.skip(why_no_card())
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def document(http):
+    return http.get("/openapi.json").json()
+
+
+def _by_name(name, sample):
+    return OPS[name].signature.bind(*sample.args, **sample.kwargs).arguments
+
+
+def test_every_op_has_a_record():
+    assert RECORDS.keys() == OPS.keys()
+
+
+@each_op
+def test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(name, device):
+    failures, rng, recorded = Failures(name), draw_for(name).rng, []
+    for sample in chosen_samples(name):
+        with failures.of(sample):
+            tensors = record_call(name, sample, device, rng)
+            # The SDK reads a small view from its base, so it takes a copy to run the service's own kernel.
+            recorded.append((sample, types_of(tensors), [td.asarray(x, copy=True) for x in tensors]))
+    for sample, predicted, tensors in recorded:
+        with failures.of(sample):
+            results = [x.numpy() for x in tensors]
+            assert types_of(results) == predicted, f"the rule says {predicted}, and the kernel {types_of(results)}"
+            assert_as_the_reference(name, sample, results)
+            assert {x.device for x in tensors} <= {_by_name(name, sample).get("device", device)}, "it is elsewhere"
+    failures.report()
+
+
+@each_op
+def test_a_single_call_gives_what_the_rule_predicts_and_the_reference_gives(service, name):
+    sample = first_sample(name)
+    predicted = types_of(record_call(name, sample, "cpu", draw_for(name).rng))
+    results = as_list(service.call(name, **_by_name(name, sample)))
+    assert types_of(results) == predicted
+    assert_as_the_reference(name, sample, results)
+
+
+@each_op
+def test_a_refusal_opens_with_the_ops_name_and_says_what_is_wrong(name, device):
+    failures, rng, (args, kwargs) = Failures(name), draw_for(name).rng, first_sample(name)
+    unknown = refuses(td.InvalidArgumentError, "there is no argument 'colour'", *args, **kwargs, colour=1)
+    for refusal in (unknown, *RECORDS[name].refusals):
+        with failures.of(refusal.sample):
+            error = _error_of(name, refusal, device, rng)
+            assert type(error) is refusal.error, f"{error!r} should be a {refusal.error.__name__}"
+            assert str(error).startswith(f"{name}: "), f"{error!r} should open with the op"
+            assert refusal.message in str(error), f"{error!r} should say {refusal.message!r}"
+    failures.report()
+
+
+def _error_of(name, refusal, device, rng):
+    try:
+        tensors = record_call(name, refusal.sample, device, rng)
+        if refusal.depends_on_data:
+            tensors[0].numpy()
+    except td.TensordError as error:
+        return error
+    return None
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDS if name.startswith("random.")])
+def test_a_seed_gives_the_same_values_each_time_and_everywhere_and_another_seed_others(name, device):
+    sample, rng = first_sample(name), draw_for(name).rng
+    reseeded = sample._replace(kwargs={**sample.kwargs, "seed": sample.kwargs["seed"] + 1})
+    runs = [(sample, "cpu"), (sample, device), (reseeded, device)]
+    first, again, other = (record_call(name, given, where, rng)[0].numpy() for given, where in runs)
+    np.testing.assert_array_equal(again, first)
+    assert (other != first).mean() > 0.8
+
+
+@each_op
+def test_the_example_runs_and_fits_the_schemas_of_request_and_reply(http, document, name):
+    def validate(value, entry):
+        jsonschema.Draft202012Validator({**entry["schema"], "components": document["components"]}).validate(value)
+
+    operation = document["paths"][f"/v1/ops/{name}"]["post"]
+    request = operation["requestBody"]["content"]["application/json"]
+    validate(request["example"], request)
+    reply = http.post(f"/v1/ops/{name}", json=request["example"])
+    assert reply.status_code == 200, reply.text
+    validate(reply.json(), operation["responses"]["200"]["content"]["application/json"])
+    with pytest.raises(jsonschema.ValidationError):
+        validate({**request["example"], "colour": 1}, request)
