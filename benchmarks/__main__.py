@@ -9,7 +9,8 @@ from importlib.metadata import distributions
 
 from benchmarks.report import Report
 
-PARTS = ("kernels", "calls", "cuda", "cuda_calls")  # imported when run, so that each needs only its own packages
+# Each is imported when run, so that it needs only its own packages.
+PARTS = ("kernels", "calls", "programs", "cuda", "cuda_calls")
 
 
 def main() -> int:

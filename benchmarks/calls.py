@@ -2,18 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-import psutil
 
 import tensord as td
 from benchmarks import clients
-from benchmarks.report import Report, in_turns, ratio, seconds
+from benchmarks.isolation import Isolated
+from benchmarks.report import Report, in_turns, ratio
 from tensord.spec.dtypes import Array
 
 LARGE, SMALL = 1 << 24, 16
@@ -23,62 +22,26 @@ def _sample(size: int) -> Array:
     return np.random.default_rng(0).standard_normal(size, np.float32)
 
 
-def _drive(name: str, pipe: Connection) -> None:
-    """In a process of its own: time as many calls as each message asks for, and answer with their median."""
-    samples = {size: _sample(size) for size in (LARGE, SMALL)}
+@contextlib.contextmanager
+def _calls(name: str) -> Iterator[Mapping[str, Callable[[], object]]]:
+    samples = {"large": _sample(LARGE), "small": _sample(SMALL)}
     with clients.CONTENDERS[name]() as call:
         for x in samples.values():
             if (results := call(x)) is not None:
                 np.testing.assert_array_equal(np.asarray(results[0]), np.minimum.accumulate(x))
         del results
-        pipe.send(None)
-        while order := pipe.recv():
-            size, count = order
-            pipe.send(median(seconds(partial(call, samples[size])) for _ in range(count)))
-
-
-class _Contender:
-    """Its processes are suspended between its turns, since some peers poll while idle and would slow the others."""
-
-    def __init__(self, name: str) -> None:
-        self._pipe, theirs = clients.SPAWN.Pipe()
-        self._driver = clients.SPAWN.Process(target=_drive, args=(name, theirs))
-        self._driver.start()
-        theirs.close()
-        self._pipe.recv()
-        driver = psutil.Process(self._driver.pid)
-        self._processes = [driver, *driver.children(recursive=True)]
-        for process in self._processes:
-            process.suspend()
-
-    @contextlib.contextmanager
-    def _awake(self) -> Iterator[None]:
-        for process in self._processes:
-            process.resume()
-        yield
-        for process in self._processes:
-            process.suspend()
-
-    def time(self, size: int, count: int) -> float:
-        with self._awake():
-            self._pipe.send((SMALL, 5))  # let it catch up on its timers
-            self._pipe.recv()
-            self._pipe.send((size, count))
-            return float(self._pipe.recv())
-
-    def close(self) -> None:
-        for process in self._processes:
-            process.resume()
-        self._pipe.send(None)
-        self._driver.join()
+        yield {size: partial(call, x) for size, x in samples.items()}
 
 
 def _speed(report: Report) -> None:
     with contextlib.ExitStack() as stack:
-        running = {name: stack.enter_context(contextlib.closing(_Contender(name))) for name in clients.CONTENDERS}
-        large = in_turns({name: partial(one.time, LARGE, 1) for name, one in running.items()}, 21)
+        running = {
+            name: stack.enter_context(contextlib.closing(Isolated(partial(_calls, name), ("small", 5))))
+            for name in clients.CONTENDERS
+        }
+        large = in_turns({name: partial(one.time, "large", 1) for name, one in running.items()}, 21)
         small = in_turns(
-            {name: partial(one.time, SMALL, 20 if name == "Dask" else 300) for name, one in running.items()}, 11
+            {name: partial(one.time, "small", 20 if name == "Dask" else 300) for name, one in running.items()}, 11
         )
 
     title = "One cummin call: large is 64 MiB up and 192 MiB down, small is 16 elements. Ratios are to tensord's time."

@@ -1,7 +1,6 @@
 """The contenders for a remote cummin. Each starts its server on loopback, and gives a function that makes one call."""
 
 import asyncio
-import multiprocessing
 import os
 import socket
 import subprocess
@@ -18,11 +17,10 @@ import httpx
 import numpy as np
 
 import tensord as td
+from benchmarks.isolation import SPAWN
 from tensord.spec.dtypes import Array
 
 Call: TypeAlias = Callable[[Array], Any]
-
-SPAWN = multiprocessing.get_context("spawn")
 
 
 @contextmanager
@@ -122,19 +120,25 @@ def _torch_cummin(x: Any) -> Any:
 
 
 @contextmanager
-def torch_rpc(*, tcp_only: bool) -> Iterator[Call]:
+def rpc_pair(*, tcp_only: bool) -> Iterator[Any]:
     """With huge pages, its fastest. Unless `tcp_only`, it skips the socket and shares memory with its server."""
     os.environ.update(THP_MEM_ALLOC_ENABLE="1", TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", PYTHONWARNINGS="ignore")
     warnings.simplefilter("ignore")  # PyTorch warns about its own internals
-    import torch
-
     with tempfile.TemporaryDirectory() as folder:
         server = SPAWN.Process(target=_answer_rpc, args=(f"{folder}/meeting", tcp_only))
         server.start()
         rpc = _join_rpc(0, f"{folder}/meeting", tcp_only)
-        yield lambda x: rpc.rpc_sync("rank1", _torch_cummin, (torch.from_numpy(x),))
+        yield rpc
         rpc.shutdown()
         server.join()
+
+
+@contextmanager
+def torch_rpc(*, tcp_only: bool) -> Iterator[Call]:
+    with rpc_pair(tcp_only=tcp_only) as rpc:
+        import torch
+
+        yield lambda x: rpc.rpc_sync("rank1", _torch_cummin, (torch.from_numpy(x),))
 
 
 def _numpy_cummin(x: Array) -> Any:
@@ -144,7 +148,7 @@ def _numpy_cummin(x: Array) -> Any:
 
 
 @contextmanager
-def dask() -> Iterator[Call]:
+def dask_client() -> Iterator[Any]:
     import distributed
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
@@ -152,6 +156,12 @@ def dask() -> Iterator[Call]:
         distributed.LocalCluster(n_workers=1, threads_per_worker=2, silence_logs=50, **options) as cluster,
         distributed.Client(cluster, direct_to_workers=True) as client,
     ):
+        yield client
+
+
+@contextmanager
+def dask() -> Iterator[Call]:
+    with dask_client() as client:
 
         def call(x: Array) -> Any:
             sent = client.scatter(x, hash=False) if x.nbytes > 1 << 20 else x

@@ -87,12 +87,12 @@ class _Reader:
                 raise InvalidArgumentError(f'a step is {{"op": ..., "args": ..., "out": [...]}}, not {show(step)}')
             if not step.keys() <= _STEP_FIELDS:
                 _only("a step", step, ("op", "args", "out"))
-            op, out = find_op(text("op", step["op"])), step["out"]
-            arguments = op.complete(field(step, "args", dict))
+            op, args, out = find_op(text("op", step["op"])), step.get("args"), step["out"]
+            arguments = op.complete(args if type(args) is dict else field(step, "args", dict))
             if self._scalars:  # an input that is a bare number adapts to the tensor beside it
                 arguments.update({name: self._with_scalars(arguments[name]) for name in op.tensors})
-            names = [out] if isinstance(out, str) else field(step, "out", list)
-            return Step(op, op.convert(arguments, self._as_tensor), [_name(name) for name in names])
+            names = out if type(out) is list else [out] if type(out) is str else field(step, "out", list)
+            return Step(op, op.convert(arguments, self._as_tensor), list(map(_name, names)))
         except TensordError as error:
             raise error.having(step=position) from None
 

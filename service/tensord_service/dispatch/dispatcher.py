@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tensord.spec.errors import DeviceError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.dispatch import notes, state
-from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
+from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel, Registrations, Table, compute_table
 from tensord_service.dispatch.tensor import Tensor, TensorSubclass
 
@@ -16,9 +16,7 @@ class Dispatcher:
     `device_keys` gives the keys of a device by its name, for an op that has no operands.
     """
 
-    def __init__(
-        self, ops: Iterable[Op], device_keys: Callable[[str], DispatchKeySet] = lambda name: DispatchKeySet()
-    ) -> None:
+    def __init__(self, ops: Iterable[Op], device_keys: Callable[[str], DispatchKeySet] = lambda name: NO_KEYS) -> None:
         self._device_keys = device_keys
         self._registered = {op: Registrations() for op in ops}
         self._fallbacks: dict[DispatchKey, Kernel] = {}
@@ -53,14 +51,17 @@ class Dispatcher:
                 return state.pop_mode().handle(op, arguments)
 
         operands = op.operands(arguments)
-        keys = now.included if operands else now.included | self._device_keys(arguments.get("device", ""))
+        keys = operands[0].keys if operands else self._device_keys(arguments.get("device", ""))
         for operand in operands:
             if isinstance(operand, TensorSubclass) and now.disabled is state.Disabled.ENABLED:
                 return operand.handle(op, arguments)
             if operand.device != operands[0].device:
                 raise DeviceError(f"{op.name}: its operands are on {operands[0].device} and {operand.device}; use one")
-            keys |= operand.keys
-        return self._run(op, keys - now.excluded, arguments)
+            if operand.keys is not keys:
+                keys |= operand.keys
+        if now.included is not NO_KEYS or now.excluded is not NO_KEYS:  # equal sets are one object
+            keys = (keys | now.included) - now.excluded
+        return self._run(op, keys, arguments)
 
     def redispatch(self, op: Op, keys: DispatchKeySet, arguments: Arguments, *, below: DispatchKey) -> Sequence[Tensor]:
         """From inside a kernel: go on with the keys of lower priority than `below`."""
@@ -68,7 +69,7 @@ class Dispatcher:
 
     def _run(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         table = self._tables[op]
-        live = keys - table.fallthrough
+        live = keys if table.fallthrough is NO_KEYS else keys - table.fallthrough
         entry = table.entries.get(live.highest())
         if entry is None:
             served = ", ".join(key.name for key in table.entries if key not in table.fallthrough) or "no key"

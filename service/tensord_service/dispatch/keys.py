@@ -106,6 +106,9 @@ def _from_bits(bits: int) -> DispatchKeySet:
     return keys
 
 
+NO_KEYS = DispatchKeySet()
+
+
 def runtime_keys(key: DispatchKey) -> tuple[DispatchKey, ...]:
     """The keys that `key` stands for, lowest first."""
     return AUTOGRAD_KEYS if key is DispatchKey.Autograd else (key,)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
 from tensord.spec.program import Step
-from tensord.spec.sizes import extent, within_limits
+from tensord.spec.sizes import Shape, extent, within_limits
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
 from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
 
@@ -17,13 +17,15 @@ class Checker:
 
     def __init__(self, steps: Sequence[Step], inputs: Mapping[str, Tensor]) -> None:
         self.outs: list[Sequence[str]] = []  # the names of each step's results
-        self.last_use: dict[str, int] = {}  # the last step that reads a name, or else the one that gives it
+        self.is_waiting = False  # whether some shape depends on data
+        self.last_use = dict.fromkeys(inputs, -1)  # the last step that reads a name, or else the one that gives it
         self._steps, self._types = steps, dict(inputs)
         self._waiting: defaultdict[str, list[int]] = defaultdict(list)
         self._unknown: dict[int, int] = {}  # how many operands a waiting step lacks
+        self._last_shape: Shape = ()
+        self._last_extent = 1
         self._work = sum([extent(tensor.shape) for tensor in inputs.values()])
         self._count(0)
-        self.last_use = dict.fromkeys(inputs, -1)
         for position, step in enumerate(steps):
             try:
                 self._add(position, step)
@@ -80,9 +82,13 @@ class Checker:
             own = ", ".join(op.output_names(len(results))[:8])
             raise InvalidArgumentError(f"out has {len(out)} names, but the op gives {len(results)} results: {own}")
         for name, result in zip(out, results, strict=True):
-            if not isinstance(result, DependsOnData):
-                types[name] = result
-                self._count(_STEP_COST + extent(within_limits(result.shape)))
+            if type(result) is DependsOnData:
+                self.is_waiting = True
+                continue
+            types[name] = result
+            if result.shape != self._last_shape:  # steps in a row tend to share one
+                self._last_shape, self._last_extent = result.shape, extent(within_limits(result.shape))
+            self._count(_STEP_COST + self._last_extent)
         return out
 
     def _count(self, elements: int) -> None:

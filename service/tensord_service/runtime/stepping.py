@@ -1,6 +1,7 @@
 """The way through a checked program's steps. Each tensor is let go at its last use."""
 
 import logging
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -13,7 +14,7 @@ from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.runtime.checking import Checker
 
-SPARE_FROM = 1 << 14  # bytes; a smaller result is quicker to allocate
+SPARE_FROM = 1 << 11  # elements; a smaller result is quicker to allocate
 
 _log = logging.getLogger("tensord")
 
@@ -32,9 +33,11 @@ def run_steps(
 
     for position, step in enumerate(steps):
         op, last_uses = step.op, dying.get(position, ())
-        spared = (
-            [_spare(values, name) for name in last_uses if name in values] if may_spare and not op.is_composite else ()
-        )
+        spared = []
+        if may_spare and not op.is_composite:
+            for name in last_uses:
+                if name in values and math.prod(values[name].shape) >= SPARE_FROM:
+                    spared.append(_spare(values, name))
         arguments = op.replace(step.args, values.__getitem__, str)
         if "device" in arguments and arguments["device"] is None and not op.operands(arguments):
             arguments["device"] = device
@@ -48,9 +51,10 @@ def run_steps(
         except Exception:  # with its step, a client can leave this one out and go on
             _log.exception("The op %s failed", op.name)
             raise ServiceError(f"{op.name}: the service failed; its log has the cause").having(step=position) from None
-        _unspare(spared)
-        del arguments, spared
-        for name in checker.outs[position]:
+        while spared:  # an op may have given its operand back as its result
+            spared.pop().is_spare = False
+        del arguments
+        for name in checker.outs[position] if checker.is_waiting else ():
             checker.learn(name, values[name])
         for name in last_uses:
             del values[name]
@@ -60,7 +64,7 @@ def _spare(values: dict[str, Tensor], name: str) -> Tensor:
     """Mark a tensor as spare if nothing else holds its memory: let go of it, and see whether that is freed."""
     tensor = values[name]
     allocation = tensor.allocation
-    if allocation is None or allocation.size < SPARE_FROM or allocation.is_borrowed or type(tensor) is not Tensor:
+    if allocation is None or allocation.is_borrowed or type(tensor) is not Tensor:
         return tensor
     if tensor.nbytes != allocation.size or not tensor.meta.is_non_overlapping_and_dense:
         return tensor
@@ -83,9 +87,3 @@ def _spare(values: dict[str, Tensor], name: str) -> Tensor:
 def _is_writable(tensor: Tensor) -> bool:
     """NumPy marks a broadcast or a diagonal as read-only, even one that repeats nothing."""
     return not hasattr(tensor.data, "flags") or bool(tensor.data.flags.writeable)
-
-
-def _unspare(tensors: Sequence[Tensor]) -> None:
-    """An op may have given its operand back as its result."""
-    for tensor in tensors:
-        tensor.is_spare = False

@@ -82,8 +82,8 @@ class Op:
         try:
             for name, kind in self.kinds.items():
                 value = arguments[name]
-                is_default = name in defaults and value is defaults[name]
-                converted[name] = value if is_default else kind.convert(name, value, as_tensor)
+                is_ready = type(value) in kind.ready or (name in defaults and value is defaults[name])
+                converted[name] = value if is_ready else kind.convert(name, value, as_tensor)
             first = self.tensors[0] if self._needs_a_tensor else ""
             starts_with_a_scalar = first and type(converted[first]) in DEFAULTS
             if starts_with_a_scalar and all(type(converted[name]) in DEFAULTS for name in self.tensors):

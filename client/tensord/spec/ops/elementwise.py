@@ -66,9 +66,10 @@ class Elementwise:
 
     def dtypes(self, x1: Any, x2: Any = False) -> tuple[DType, DType]:
         """The dtype to compute in, and the result's. False stands for no operand, since it promotes nothing."""
-        computed, result = self._by_kinds(kind_of(x1), kind_of(x2))
-        if type(x1) is int or type(x2) is int:
-            name, scalar = ("x1", x1) if type(x1) is int else ("x2", x2)
+        one, two = type(x1), type(x2)
+        computed, result = self._by_kinds(one if one in DEFAULTS else x1.dtype, two if two in DEFAULTS else x2.dtype)
+        if one is int or two is int:
+            name, scalar = ("x1", x1) if one is int else ("x2", x2)
             if not fits(scalar, computed):
                 if result == dtypes.bool_:  # a comparison has an answer even so
                     is_exact = computed != dtypes.uint64 and fits(scalar, dtypes.int64)

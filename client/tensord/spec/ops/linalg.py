@@ -174,10 +174,11 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 @composite(x1=[1, 0, 0], x2=[0, 1, 0])
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of 3 elements along `axis`. The other dims broadcast."""
-    a, b = views.moveaxis(x1, axis, -1), views.moveaxis(x2, axis, -1)
+    dtype = promote(x1.dtype, x2.dtype)
+    a, b = (views.moveaxis(x, axis, -1).astype(dtype).astype(dtypes.working(dtype)) for x in (x1, x2))
     require((a.shape[-1] == 3) & (b.shape[-1] == 3), lambda: f"axis {axis} must have size 3 in both operands")
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return joining.stack(tuple(parts), axis=axis)
+    return joining.stack(tuple(parts), axis=axis).astype(dtype)
 
 
 @composite(x=SQUARE, n=3)
@@ -186,10 +187,11 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
     order = _order(x)
     if n == 0:
         return views.broadcast_to(creation.eye(order, dtype=x.dtype, device=x.device), x.shape)
+    dtype, x = inexact(x.dtype) if n < 0 else x.dtype, x.astype(dtypes.working(x.dtype))
     result = x = inv(x) if n < 0 else x
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ x if bit == "1" else result @ result
-    return result
+    return result.astype(dtype)
 
 
 def _is_significant(x: Tensor, values: Tensor, rtol: Tensor | float | None) -> Tensor:

@@ -59,6 +59,7 @@ class Kind:
         self.is_key, self.is_dtype, self.is_tensor = annotation == Key, DType in options, Tensor in options
         self.plain = {kind for option in options for kind in _IMPLIED.get(option, (option,)) if kind in _WORDS}
         self.plain.discard(Tensor)
+        self.ready = self.plain if self.is_tensor else self.plain - {int}  # the types that need no look at the value
         self.words: tuple[str, ...] = origins.get(Literal, ())
         self.item = Kind(origins[Sequence][0]) if Sequence in origins else None
         self.holds_tensors: bool = self.is_tensor or self.is_key or bool(self.item and self.item.holds_tensors)
@@ -82,11 +83,12 @@ class Kind:
 
     def _convert(self, value: Any, as_tensor: AsTensor) -> Any:
         if type(value) in self.plain:
-            if type(value) is int and not self.is_tensor and not -(2**63) <= value < 2**64:
+            if type(value) not in self.ready and not -(2**63) <= value < 2**64:
                 raise OutOfRangeError(f"{show(value)} is out of range; an integer has at most 64 bits")
             return value
         if self.is_tensor:
-            if self.plain and not isinstance(value, Tensor) and type(number := as_scalar(value)) in self.plain:
+            is_named = isinstance(value, Tensor) or (type(value) is str and value not in NOT_FINITE)
+            if self.plain and not is_named and type(number := as_scalar(value)) in self.plain:
                 return number
             if value is None:
                 raise _Mismatch

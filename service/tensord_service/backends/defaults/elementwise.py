@@ -9,6 +9,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
 from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into
 from tensord_service.dispatch import notes
@@ -45,30 +46,41 @@ class _Declared(NamedTuple):
 
 
 def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    operands = [arguments[name] for name in op.tensors]
+    """A chain of small ops spends most of its time here, so the two operands are spelled out."""
+    operands: tuple[Any, ...]
+    given: tuple[DType | None, ...]
+    if "x" in arguments:
+        first = arguments["x"]
+        operands, given, shape = (first,), (first.dtype,), first.shape
+    else:
+        operands = first, second = arguments["x1"], arguments["x2"]
+        if type(second) in DEFAULTS:
+            given, shape = (first.dtype, None), first.shape
+        elif type(first) in DEFAULTS:
+            first, given, shape = second, (None, second.dtype), second.shape
+        else:
+            given = first.dtype, second.dtype
+            shape = first.shape if first.shape == second.shape else broadcast(first.shape, second.shape)
     computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
-    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    first, last = tensors[0], tensors[-1]
     arrays: Arrays = find(first.device).arrays
-    given = tuple([operand.dtype if isinstance(operand, Tensor) else None for operand in operands])
-    loop = _loop(arrays, op.name, given, computed, dtype)
-    if (function := loop.function) is None:
+    function, working, casts = _loop(arrays, op.name, given, computed, dtype)
+    if function is None:
         return (first,)
-    shape = first.shape if first.shape == last.shape else broadcast(first.shape, last.shape)
-    if loop.casts and notes.wanted():
-        notes.add(op, casts=_casts(op, given, loop.working, dtype))
+    if casts and notes.wanted():
+        notes.add(op, casts=_casts(op, given, working, dtype))
 
     def work() -> Sequence[Tensor]:
+        spare: tuple[Tensor, ...] = ()
         natives, out = [], None
         for operand in operands:
-            if isinstance(operand, Tensor):
+            if type(operand) in DEFAULTS:  # a scalar is rounded to the tensor's dtype first
+                scalar = computed.type(operand)
+                natives.append(scalar if computed is working else working.type(scalar))
+            else:
                 natives.append(arrays.unwrap(operand))
                 if operand.is_spare and operand.dtype == dtype and operand.shape == shape:
-                    out = natives[-1]
-            else:  # a scalar is rounded to the tensor's dtype first
-                scalar = computed.type(operand)
-                natives.append(scalar if computed is loop.working else loop.working.type(scalar))
-        return (arrays.wrap(arrays.map(function, natives, shape, dtype, out), () if out is None else tensors),)
+                    out, spare = natives[-1], (operand,)
+        return (arrays.wrap(arrays.map(function, natives, shape, dtype, out), spare),)
 
     return arrays.run(work)
 

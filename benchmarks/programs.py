@@ -1,0 +1,146 @@
+"""Work on resident tensors: a chain of small ops beside the peers, and large ops beside local NumPy."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from statistics import median
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import tensord as td
+from benchmarks import clients
+from benchmarks.isolation import Isolated, Setup
+from benchmarks.report import Report, in_turns, ratio
+from tensord.spec.dtypes import Array
+
+Works: TypeAlias = Iterator[Mapping[str, Callable[[], object]]]
+
+CHAIN = [(operator.mul, 1.01), (operator.add, 0.5)] * 50
+LARGE: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "a + b": lambda xp, a, b: a + b,
+    "a * 2 + b": lambda xp, a, b: a * 2 + b,
+    "a.T + b": lambda xp, a, b: a.T + b,
+    "exp(a)": lambda xp, a, b: xp.exp(a),
+    "a > b": lambda xp, a, b: a > b,
+    "where(a > b, a, b)": lambda xp, a, b: xp.where(a > b, a, b),
+    "sum(a)": lambda xp, a, b: xp.sum(a),
+    "sum(a, axis=0)": lambda xp, a, b: xp.sum(a, axis=0),
+    "max(a, axis=1)": lambda xp, a, b: xp.max(a, axis=1),
+    "argmin(a)": lambda xp, a, b: xp.argmin(a),
+    "var(a, axis=1)": lambda xp, a, b: xp.var(a, axis=1),
+    "a[:2048] @ b[:, :2048]": lambda xp, a, b: a[:2048] @ b[:, :2048],
+}
+
+
+def _small() -> Array:
+    return np.random.default_rng(0).standard_normal(16, np.float32)
+
+
+def _chained(x: Any, step: Callable[[Any, Any, float], Any], read: Callable[[Any], Any]) -> dict[str, Any]:
+    def chain(x: Any, step: Callable[[Any, Any, float], Any]) -> Any:
+        for op, number in CHAIN:
+            x = step(op, x, number)
+        return x
+
+    np.testing.assert_allclose(read(chain(x, step)), chain(_small(), operator.call), rtol=1e-5)
+    return {"chain": lambda: read(chain(x, step))}
+
+
+@contextlib.contextmanager
+def _tensord_chain() -> Works:
+    with clients.tensord_service() as (url, _), td.connect(url):
+        x = td.asarray(_small())
+        td.sync(x)
+        yield _chained(x, operator.call, lambda y: y.numpy())
+
+
+def _on_reference(op: Any, reference: Any, number: float) -> Any:
+    return op(reference.local_value(), number)
+
+
+@contextlib.contextmanager
+def _rpc_chain(*, tcp_only: bool) -> Works:
+    """No op waits for the one before it: only the last result is asked for."""
+    with clients.rpc_pair(tcp_only=tcp_only) as rpc:
+        import torch
+
+        x = rpc.remote("rank1", torch.clone, (torch.from_numpy(_small()),))
+        yield _chained(x, lambda *given: rpc.remote("rank1", _on_reference, given), lambda y: y.to_here().numpy())
+
+
+@contextlib.contextmanager
+def _dask_chain() -> Works:
+    with clients.dask_client() as client:
+        yield _chained(client.scatter(_small()), partial(client.submit, pure=False), lambda y: y.result())
+
+
+_CHAINS: dict[str, Setup] = {
+    "tensord": _tensord_chain,
+    "torch RPC, TCP": partial(_rpc_chain, tcp_only=True),
+    "torch RPC, shared memory": partial(_rpc_chain, tcp_only=False),
+    "Dask": _dask_chain,
+}
+
+
+def _operands() -> Array:
+    return np.random.default_rng(0).standard_normal((2, 4096, 4096), np.float32)
+
+
+@contextlib.contextmanager
+def _numpy_large() -> Works:
+    a, b = (np.array(operand) for operand in _operands())
+    yield {"wake": lambda: None, **{name: partial(work, np, a, b) for name, work in LARGE.items()}}
+
+
+@contextlib.contextmanager
+def _tensord_large() -> Works:
+    """Timed from recording until the result is resident. Giving the last one back is timed too."""
+    with clients.tensord_service() as (url, _), td.connect(url):
+        local = _operands()
+        a, b = (td.asarray(operand) for operand in local)
+        for work in LARGE.values():
+            np.testing.assert_allclose(work(td, a, b), work(np, *local), rtol=1e-3, atol=1e-2)
+
+        def resident(work: Callable[[Any, Any, Any], Any]) -> td.Tensor:
+            result: td.Tensor = work(td, a, b)
+            td.sync(result)
+            return result
+
+        yield {"wake": lambda: td.sync(td.ones(2)), **{name: partial(resident, work) for name, work in LARGE.items()}}
+
+
+def _chain(report: Report) -> None:
+    with contextlib.ExitStack() as stack:
+        running = {
+            name: stack.enter_context(contextlib.closing(Isolated(setup, ("chain", 1))))
+            for name, setup in _CHAINS.items()
+        }
+        times = in_turns(
+            {name: partial(one.time, "chain", 1 if name == "Dask" else 9) for name, one in running.items()}, 11
+        )
+    report.table("A chain of 100 ops on a resident tensor of 16 float32, and its result.", "client", "ms", "ratio")
+    for name in _CHAINS:
+        figure = ratio(times[name], times["tensord"])
+        report.row(name, f"{1e3 * median(times[name]):.1f}", f"{figure:.1f}x")
+        if name.startswith("torch RPC"):
+            report.target(figure >= 8, f"the chain: at least 8x {name}")
+
+
+def _large(report: Report) -> None:
+    report.table("Large ops on resident (4096, 4096) float32.", "work", "tensord ms", "local NumPy ms", "ratio")
+    with (
+        contextlib.closing(Isolated(_tensord_large, ("wake", 2))) as ours,
+        contextlib.closing(Isolated(_numpy_large, ("wake", 1))) as local,
+    ):
+        for name in LARGE:
+            times = in_turns({"ours": partial(ours.time, name, 3), "local": partial(local.time, name, 3)}, 7)
+            figure = ratio(times["ours"], times["local"])
+            report.row(f"`{name}`", *[f"{1e3 * median(taken):.1f}" for taken in times.values()], f"{figure:.2f}x")
+            report.target(figure <= 1.1, f"{name}: at most 1.1x local NumPy")
+
+
+def run(report: Report) -> None:
+    _chain(report)
+    _large(report)
