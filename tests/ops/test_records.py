@@ -92,6 +92,12 @@ def _error_of(name, refusal, device, rng):
     return None
 
 
+def test_a_view_keeps_its_values_on_the_way_to_a_device(device):
+    x = td.asarray(np.arange(12).reshape(3, 4), device="cpu").T[::-2]
+    for moved in (td.to_device(x, device), td.astype(x, td.float32, device=device)):
+        assert (moved.device, (moved + 1).tolist()) == (device, [[4, 8, 12], [2, 6, 10]])
+
+
 @pytest.mark.parametrize("name", [name for name in RECORDS if name.startswith("random.")])
 def test_a_seed_gives_the_same_values_each_time_and_everywhere_and_another_seed_others(name, device):
     sample, rng = first_sample(name), draw_for(name).rng

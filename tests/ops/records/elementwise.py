@@ -5,10 +5,15 @@ import operator
 import numpy as np
 import scipy.special
 
-from tests.op_records import ALL, COMPLEX, FLOATING, WHOLE, from_torch, to_torch
+from tests.op_records import ALL, BFLOAT16, COMPLEX, FLOATING, WHOLE, from_torch, to_torch
 from tests.ops.dtype_rules import (
     BOOL,
+    COMPLEX64,
+    FLOAT16,
     FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
     INT64,
     INTEGERS,
     NUMERIC,
@@ -44,6 +49,7 @@ from tests.ops.samples import BROADCASTS, LARGE, SHAPES, call, edges, extremes
 
 REAL_NUMERIC = INTEGERS + FLOATING
 _SCALARS = [True, 3, 0.3, 1.5 - 2j]  # one of each kind
+_MIXTURES = [(INT32, BFLOAT16), (FLOAT16, INT64), (FLOAT16, BFLOAT16), (UINT8, INT8), (FLOAT64, COMPLEX64)]
 _REASONS = {0: "bool has no such arithmetic", 2: "it takes integers or bool", 3: "has no order"}
 
 
@@ -100,6 +106,9 @@ def binary(function, dtypes=ALL, compare=EXACT, computed=_same, result=_same, *,
             yield draw(left, dtype), draw(right, draw.partner(dtype, dtypes))
             x, scalar = draw(left, dtype), scalars[position % len(scalars)]
             yield (x, scalar) if position < len(scalars) else (scalar, x)
+        for pair in _MIXTURES if dtype == (FLOAT32 if FLOAT32 in dtypes else INT32) else ():
+            if set(pair) <= set(dtypes):  # with integers that bfloat16 has to round
+                yield [draw((9,), own, *((-300, 300) if own == INT32 else ())) for own in pair]
 
     def samples(draw, dtype):
         for pair in operands(draw, dtype):
@@ -120,8 +129,8 @@ def binary(function, dtypes=ALL, compare=EXACT, computed=_same, result=_same, *,
 
 def _beyond_the_dtype(draw, dtype):
     for whole in (UINT8, INT64, UINT64) if dtype == FLOAT32 else ():
-        yield call(edges(whole), np.iinfo(whole).min - 1)
-        yield call(np.iinfo(whole).max + 1, edges(whole))
+        for beyond in (np.iinfo(whole).min - 1, np.iinfo(whole).max + 1):
+            yield from (call(edges(whole), beyond), call(beyond, edges(whole)))
 
 
 def comparison(function, dtypes=REAL):

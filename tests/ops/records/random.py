@@ -61,7 +61,7 @@ def _check_integers(x, high, low=0):
 
 def _integer_laws(dtype):
     limits = np.iinfo(dtype)
-    return [{"high": 16}, {"low": limits.max - 7, "high": limits.max + 1}, {"low": limits.min, "high": limits.max + 1}]
+    return [{"low": limits.max - 15, "high": limits.max + 1}, {"high": 8}, {"low": limits.min, "high": limits.max + 1}]
 
 
 def _check_permutation(results, expected, sample):
