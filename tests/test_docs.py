@@ -30,6 +30,8 @@ def test_an_example_gives_what_it_shows(kind, text, url, tmp_path):
         env["TENSORD_URL"] = url
     else:
         typed, *shown = text.replace("\\\n", "").splitlines()
+        while typed.count("'") % 2:  # a quoted argument goes on over the next line
+            typed += shown.pop(0)
         command = ["bash", "-o", "pipefail", "-c", typed.removeprefix("$ ")]
     done = subprocess.run(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert done.returncode == 0, done.stdout
@@ -48,6 +50,11 @@ def test_every_link_leads_somewhere():
             assert anchor in ["", *[heading.lower().replace(" ", "-") for heading in headings]], (page, target, anchor)
 
 
+def test_the_reference_page_is_that_of_the_definitions():
+    written = subprocess.run([sys.executable, ROOT / "scripts/reference"], capture_output=True, text=True, check=True)
+    assert (ROOT / "docs/ops.md").read_text() == written.stdout, "run: scripts/reference > docs/ops.md"
+
+
 def test_the_manual_names_the_whole_public_surface():
-    page = (ROOT / "docs/python.md").read_text()
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("python", "array-api", "ops"))
     assert [name for name in td.__all__ if not re.search(rf"`(td\.)?{name}\b", page)] == []

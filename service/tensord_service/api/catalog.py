@@ -42,9 +42,7 @@ class Health(BaseModel):
 
 
 def _summary(op: Op) -> dict[str, Any]:
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in op.parameters.values()]
-    signature = op.signature.replace(parameters=bare, return_annotation=op.signature.empty)
-    return {"name": op.name, "signature": f"{op.name}{signature}", "summary": op.doc.partition("\n")[0]}
+    return {"name": op.name, "signature": op.plain_signature, "summary": op.doc.partition("\n")[0]}
 
 
 def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:

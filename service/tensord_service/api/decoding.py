@@ -54,7 +54,7 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> Call:
         if name in given:
             raise InvalidArgumentError(f"the argument {show(name)} is given twice")
         given[name] = value
-    arguments = op.complete(given)
+    arguments = op.complete({"device": device, **given} if op.name == "to_device" else given)
     if queried or arrays.keys() - op.tensors:
         arguments = {name: _checked_source(op, name, value) for name, value in arguments.items()}
     inputs = Inputs()

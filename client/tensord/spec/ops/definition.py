@@ -60,6 +60,12 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    @property
+    def plain_signature(self) -> str:
+        """Without annotations."""
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in self.parameters.values()]
+        return f"{self.name}{self.signature.replace(parameters=bare, return_annotation=self.signature.empty)}"
+
     def output_names(self, count: int) -> tuple[str, ...]:
         if self.gives_a_list:
             return tuple(f"out{position}" for position in range(count))

@@ -1,6 +1,7 @@
 """Elementwise ops. Operands broadcast, and meet in one dtype."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -66,14 +67,14 @@ class Elementwise:
 
     def dtypes(self, x1: Any, x2: Any = False) -> tuple[DType, DType]:
         """The dtype to compute in, and the result's. False stands for no operand, since it promotes nothing."""
-        one, two = type(x1), type(x2)
+        one: Any = type(x1)
+        two: Any = type(x2)
         computed, result = self._by_kinds(one if one in DEFAULTS else x1.dtype, two if two in DEFAULTS else x2.dtype)
         if one is int or two is int:
             name, scalar = ("x1", x1) if one is int else ("x2", x2)
             if not fits(scalar, computed):
-                if result == dtypes.bool_:  # a comparison has an answer even so
-                    is_exact = computed != dtypes.uint64 and fits(scalar, dtypes.int64)
-                    computed = dtypes.int64 if is_exact else dtypes.float64
+                if result == dtypes.bool_ and computed in dtypes.INTEGERS:  # see `saturated`
+                    return dtypes.float64, result
                 check_scalar(name, scalar, computed)
         return computed, result
 
@@ -87,6 +88,13 @@ class Elementwise:
         else:
             shape = x1.shape if x1.shape == x2.shape else broadcast(x1.shape, x2.shape)
         return (TensorType(shape, self.dtypes(x1, x2)[1]),)
+
+
+def saturated(x1: Any, x2: Any) -> tuple[Any, Any]:
+    """The operands of a comparison. An integer beyond the other's dtype is beyond each element, as an infinity is."""
+    dtype = common_dtype(kind_of(x1), kind_of(x2))
+    one, two = ((math.inf if x > 0 else -math.inf) if type(x) is int and not fits(x, dtype) else x for x in (x1, x2))
+    return one, two
 
 
 def _unary(operand: Callable[[DType], DType], result: Callable[[DType], DType] = _any) -> Callable[[F], F]:

@@ -83,7 +83,7 @@ class Kind:
 
     def _convert(self, value: Any, as_tensor: AsTensor) -> Any:
         if type(value) in self.plain:
-            if type(value) not in self.ready and not -(2**63) <= value < 2**64:
+            if type(value) not in self.ready and not -(2**63) <= value <= 2**64:
                 raise OutOfRangeError(f"{show(value)} is out of range; an integer has at most 64 bits")
             return value
         if self.is_tensor:

@@ -1,4 +1,4 @@
-"""Scans: each result element combines all the elements up to it along one dim."""
+"""Each result element combines all the elements up to it along one dim."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias, overload

@@ -9,6 +9,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.elementwise import saturated
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
 from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into
@@ -66,6 +67,8 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     function, working, casts = _loop(arrays, op.name, given, computed, dtype)
     if function is None:
         return (first,)
+    if casts and None in given and dtype == dtypes.bool_:
+        operands = saturated(*operands)
     if casts and notes.wanted():
         notes.add(op, casts=_casts(op, given, working, dtype))
 
@@ -113,7 +116,7 @@ def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: 
         return into(out, mended(arrays.xp, ufunc, *exact) if mended else ufunc(*exact), dtype)
 
     is_direct = all(own is None or own == computed or computed == working for own in given)
-    can_cast = mended is None and is_direct and dtype == computed != dtypes.bool_ and name != "erf"
+    can_cast = mended is None and is_direct and dtype == computed != dtypes.bool_ and name not in ("erf", "nextafter")
     return _Loop(casting_inside if can_cast else casting_first, working, casts)
 
 

@@ -10,6 +10,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.elementwise import saturated
 from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.defaults import creation, indexing
@@ -148,7 +149,7 @@ def _matmul(arrays: Arrays, result: TensorType, x1: Native, x2: Native) -> Nativ
 
 def _compared(arrays: Arrays, *operands: Any) -> list[Native]:
     dtype = COMPARISON.dtypes(*operands)[0]
-    return [_widened(as_array(arrays, operand, dtype)) for operand in operands]
+    return [_widened(as_array(arrays, operand, dtype)) for operand in saturated(*operands)]
 
 
 def _searchsorted(arrays: Arrays, result: TensorType, x1: Native, x2: Any, side: str, sorter: Native) -> Native:
