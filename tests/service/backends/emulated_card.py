@@ -98,10 +98,10 @@ class EmulatedDriver:
     def compile(self, source):
         return _library(source)
 
-    def launch(self, compiled, name, blocks, threads, arguments):
+    def launch(self, compiled, name, blocks, threads, job):
         def run():
             with _running:
-                diverged = compiled.launch(getattr(compiled, name), blocks, threads, (ctypes.c_int64 * 11)(*arguments))
+                diverged = compiled.launch(getattr(compiled, name), blocks, threads, job, len(job))
             assert not diverged
 
         assert 0 < blocks < 2**31

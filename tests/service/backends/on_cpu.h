@@ -8,6 +8,7 @@
 #define __noinline__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __grid_constant__
 
 extern "C" {
 double exp(double), log(double), log1p(double), sin(double), cos(double), fabs(double), nan(const char*);
@@ -59,21 +60,23 @@ inline unsigned __ballot_sync(unsigned, bool v) {
   });
 }
 
-// Calls a kernel of five pointers and six integers. Gives 1 if its threads did not all reach the same barriers.
-typedef void Kernel(void*, void*, void*, void*, void*, long long, long long, long long, long long, long long, long long);
-extern "C" int launch(Kernel* kernel, unsigned blocks, unsigned threads, long long* arguments) {
+// Calls a kernel whose one parameter is a struct. Gives 1 if its threads did not all reach the same barriers.
+struct Parameter { long long words[512]; };  // a card's limit. Any struct too large for registers is passed alike.
+typedef void Kernel(Parameter);
+extern "C" int launch(Kernel* kernel, unsigned blocks, unsigned threads, const char* job, unsigned size) {
   alignas(16) static char stacks[256][1 << 14];
   static Kernel* body;
-  static long long* a;
+  static Parameter parameter;
   static unsigned running;
-  body = kernel, a = arguments;
+  body = kernel;
+  memcpy(&parameter, job, size);
   for (unsigned block = 0; block < blocks; block++) {
     blockIdx.x = blocks - 1 - block;  // no order is promised, of blocks or of threads
     for (unsigned t = 0; t < threads; t++) {
       getcontext(&fibers[t]);
       fibers[t].uc_stack.ss_sp = stacks[t], fibers[t].uc_stack.ss_size = sizeof stacks[t];
       makecontext(&fibers[t], [] {
-        body((void*)a[0], (void*)a[1], (void*)a[2], (void*)a[3], (void*)a[4], a[5], a[6], a[7], a[8], a[9], a[10]);
+        body(parameter);
         running--;
         jump(to_scheduler);
       }, 0);

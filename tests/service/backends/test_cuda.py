@@ -18,7 +18,7 @@ from tensord.spec.ops import OPS
 from tensord_service.backends.cuda import card, compiling, scan_plan
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.driver import CupyDriver
-from tensord_service.backends.cuda.scan_plan import Variant, plan_scan
+from tensord_service.backends.cuda.scan_plan import Work, gathering_source, plan_scan
 from tensord_service.runtime.runner import Runner
 from tests.op_records import RECORDS, assert_right
 from tests.service.backends.emulated_card import EmulatedDriver
@@ -68,9 +68,7 @@ def test_positions_of_64_bits_and_the_passes_of_each_kind_of_plan(device, shape,
 def test_a_plan_of_any_size_covers_its_lines_and_fits_the_grid(shape, multiprocessors):
     outer, n, inner = shape
     if outer * n * inner <= 2**38:
-        plan = plan_scan(
-            "cummin", dtypes.float32, dtypes.float32, shape, strided=False, multiprocessors=multiprocessors
-        )
+        plan = plan_scan(Work("cummin", dtypes.float32, dtypes.float32), shape, multiprocessors)
         assert 0 < plan.blocks < 2**31
         assert plan.length % n == 0 if plan.pieces == 1 else 0 < n - (plan.pieces - 1) * plan.length <= plan.length
         assert plan.variant.wide_index or n + plan.length < 2**31
@@ -78,7 +76,7 @@ def test_a_plan_of_any_size_covers_its_lines_and_fits_the_grid(shape, multiproce
 
 def test_a_line_is_whole_or_cut_for_every_count_of_lines_on_a_real_card():
     for op, outer, inner in itertools.product(["cummin", "cumsum"], range(1, 300), [1, 4, 64]):
-        plan = plan_scan(op, dtypes.float32, dtypes.float32, (outer, 99_999, inner), strided=False, multiprocessors=132)
+        plan = plan_scan(Work(op, dtypes.float32, dtypes.float32), (outer, 99_999, inner), 132)
         assert (plan.length % 99_999 == 0) == (plan.pieces == 1)
 
 
@@ -167,32 +165,36 @@ def test_the_driver_running_out_of_memory_is_tried_again_and_then_named():
 
 
 def _variants():
-    """All that a plan can ask for, without casts, at the widest tile, which takes the most shared memory."""
+    """All that a plan can ask for without casts, with the narrow tile that takes the most shared memory."""
+    shapes = [(1, 99_999, 16), (1, 99_999, 32), (999, 9999, 1), (1, 2**30, 16), (1, 9, 10**6)]
+    options = [(False, False, False), (True, True, False), (True, True, True)]
     for op, record in RECORDS.items():
-        for dtype, shape in itertools.product(record.dtypes, [(1, 9999, 32), (1, 2**30, 32), (1, 9, 10**6)]):
-            dtype = np.dtype(dtype)
+        for dtype, shape, chosen in itertools.product(map(np.dtype, record.dtypes), shapes, options):
             result = OPS[op].infer(OPS[op].complete({"x": np.empty(1, dtype), "dim": 0}))[0].dtype
-            yield plan_scan(op, dtype, result, shape, strided=shape[1] > 9999, multiprocessors=132).variant
+            yield plan_scan(Work(op, dtype, result, *chosen), shape, 132).variant
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_the_kernels(architecture):
     pytest.importorskip("cupy")
-    variants = list(_variants())
-    if settings().max_examples <= 100:  # each op's widest dtype, and a seeded sample
-        widest = {v.op: v for v in variants if v.wide_index}
-        variants = [*widest.values(), *variants[int(architecture[3:]) // 10 :: 17]]
-    narrow = [Variant("cummin", dtypes.float16, dtypes.float32, width, 16, False, False) for width in (1, 2, 4, 8, 16)]
-    for variant in variants + narrow:
+    variants, number = list(_variants()), int(architecture[3:]) // 10
+    if settings().max_examples <= 100:  # the most shared memory for each size of element, and a seeded sample
+        sizes = {(v.work.dtype.itemsize, v.items): v for v in variants if v.width == 16 and v.work.op == "cummin"}
+        variants = [*list(sizes.values())[number % 2 :: 2], *variants[number::331]]
+    else:
+        variants = variants[number % 2 :: 4]
+    for variant in variants:
         cubin = compiling.compile_cubin(variant.source(), architecture)
         magic, table, entry_size, entries = struct.unpack_from("<4s28xQ14xHH", cubin)
         assert (magic, table + entry_size * entries <= len(cubin)) == (b"\x7fELF", True)
         assert (b".text.scan" in cubin, b".text.total" in cubin) == (True, bool(variant.width))
+    for carried in (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128):
+        assert b".text.gather" in compiling.compile_cubin(gathering_source(carried), architecture)
 
 
 def test_no_float_is_flushed_to_zero():
     nvrtc = pytest.importorskip("cupy.cuda.nvrtc")
-    source = Variant("cummin", dtypes.float32, dtypes.float32, 1, 8, False, False).source()
+    source = plan_scan(Work("cummin", dtypes.float32, dtypes.float32), (1, 9, 1), 132).variant.source()
 
     def flushes(options):
         program = nvrtc.createProgram(source, "scan.cu", [], [])
@@ -204,7 +206,7 @@ def test_no_float_is_flushed_to_zero():
 
 def test_a_compiled_kernel_is_cached_and_a_damaged_one_compiled_again(tmp_path, monkeypatch):
     pytest.importorskip("cupy")
-    source = Variant("cumsum", dtypes.int64, dtypes.int64, 0, 8, False, False).source()
+    source = gathering_source(dtypes.int64)
     compiled, real = [], compiling.compile_cubin
     monkeypatch.setattr(compiling, "cache_directory", lambda name: tmp_path)
     monkeypatch.setattr(compiling, "compile_cubin", lambda *given: compiled.append(given[1]) or real(*given))

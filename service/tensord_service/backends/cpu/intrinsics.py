@@ -86,13 +86,25 @@ def wins(typing: Any, smallest: Any, infinity: Any, later: Any, earlier: Any) ->
 
 
 @_typed
-def start_of(typing: Any, array: Any) -> Any:
-    """A pointer to an array's first element."""
+def pointer_to(typing: Any, array: Any, position: Any) -> Any:
+    """A pointer into a contiguous array."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return context.make_array(array)(context, builder, args[0]).data
+        return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
 
-    return types.CPointer(array.dtype)(array), generate
+    return types.CPointer(array.dtype)(array, types.int64), generate
+
+
+@_typed
+def any_set(typing: Any, flags: Any, offset: Any) -> Any:
+    """Whether any of LANES bytes is not zero, from `offset` up."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = _Lanes(builder, args[1])
+        vector = lanes.load(args[0])
+        return lanes.any(builder.icmp_unsigned("!=", vector, vector.type(None)))
+
+    return types.boolean(flags, types.int64), generate
 
 
 @_typed
@@ -261,16 +273,21 @@ def lanes_across(
     typing: Any, smallest: Any, infinity: Any, pointers: Any, carries: Any, offset: Any, position: Any, store: Any,
     stream: Any,
 ) -> Any:  # fmt: skip
-    """Move LANES columns on by the row at `position`. `carries` point to the columns' extremes and their indices."""
+    """Move LANES columns on by the row at `position`.
+
+    `carries` point to the columns' extremes and their indices, and perhaps to what each adds to `position`.
+    """
     element = pointers[0].dtype
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
-        (x, values, indices), (carry, carry_at) = cgutils.unpack_tuple(b, args[2]), cgutils.unpack_tuple(b, args[3])
+        x, values, indices = cgutils.unpack_tuple(b, args[2])
+        carry, carry_at, *bases = cgutils.unpack_tuple(b, args[3])
         start, index, stores, streams = args[4:]
         lanes = _Lanes(b, start)
         new, held, held_at = lanes.load(x), lanes.load(carry), lanes.load(carry_at)
         records = _Order(b, element, smallest, infinity).wins(new, held)
-        result, result_at = b.select(records, new, held), b.select(records, lanes.spread(index), held_at)
+        new_at = b.add(lanes.spread(index), lanes.load(*bases)) if bases else lanes.spread(index)
+        result, result_at = b.select(records, new, held), b.select(records, new_at, held_at)
         lanes.store(result, carry)
         lanes.store(result_at, carry_at)
         with b.if_then(stores):

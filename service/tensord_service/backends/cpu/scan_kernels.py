@@ -19,14 +19,15 @@ _WIDE = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 
 
 class Carry(NamedTuple):
-    """Where the scan of some columns stands."""
+    """Where the scan of some columns stands, or with `base` of some lines: see `scan_loops`."""
 
     state: Array
     at: Array
+    base: Array | None = None
 
 
 class ScanKernel:
-    """One op on one dtype. Its two loops are compiled when first used."""
+    """One op on one dtype. Its loops are compiled when first used."""
 
     def __init__(self, op: str, dtype: DType) -> None:
         self.op, self.dtype = op, dtype
@@ -43,14 +44,14 @@ class ScanKernel:
         real_logarithm = op == "logcumsumexp" and dtype in dtypes.FLOATS
         self.can_cut_lines = self.indexed or real_logarithm or dtype in dtypes.INTEGERS
         self._nowhere = np.empty((0, 0, 0), dtype), np.empty((0, 0, 0), np.int64)
-        self._loops: dict[bool, Callable[..., None]] = {}
+        self._loops: dict[tuple[bool, bool, bool], Callable[..., None]] = {}
 
     def new_carry(self, *shape: int) -> Carry:
         return Carry(np.empty(shape, self.wide), np.empty(shape, np.int64))
 
     def __call__(
-        self, x: Array, results: list[Array] | None, carry: Carry,
-        first: int = 0, resume: bool = False, *, reverse: bool = False, stream: bool = False,
+        self, x: Array, results: list[Array] | None, carry: Carry, first: int = 0, resume: bool = False,
+        resets: Array | None = None, *, reverse: bool = False, stream: bool = False,
     ) -> None:  # fmt: skip
         """Scan a tile, as `scan_loops` describes it. With no `results`, only move the carry on."""
         outputs = self.results if results is None else [result.dtype for result in results]
@@ -60,21 +61,25 @@ class ScanKernel:
         is_line = x.shape[2] == 1 and x.strides[1] == x.itemsize and (not store or values.strides[1] == x.itemsize)
         if self._stored != self.dtype:
             x, values, state = x.view(self._stored), values.view(self._stored), state.view(self._stored)
-        self._loop(is_line)(x, values, indices, state, carry.at, first, reverse, resume, store, stream)
+        loop = self._loop(is_line, resets is not None, carry.base is not None)
+        flags = None if resets is None else resets.view(np.uint8)
+        loop(x, values, indices, flags, state, carry.at, carry.base, first, reverse, resume, store, stream)
 
-    def _loop(self, is_line: bool) -> Callable[..., None]:
-        if is_line not in self._loops:
+    def _loop(self, is_line: bool, segmented: bool, based: bool) -> Callable[..., None]:
+        key = is_line, segmented, based
+        if key not in self._loops:
             leave_event_loop()
             from tensord_service.backends.cpu import compiling, scan_loops  # Numba is slow to import
 
             build = scan_loops.along if is_line else scan_loops.across
             infinity = _INFINITY_BITS.get(self.dtype, 0)
-            self._loops[is_line] = compiling.compile_kernel(
-                build(RULES.index(self.op), infinity),
-                f"{self.op}_{(self.dtype if infinity else self._stored).name}_{build.__name__}",
-                scan_loops.signature(self._stored, self._stored_wide),
+            options = "_segmented" * segmented + "_based" * based
+            self._loops[key] = compiling.compile_kernel(
+                build(RULES.index(self.op), infinity, segmented, based),
+                f"{self.op}_{(self.dtype if infinity else self._stored).name}_{build.__name__}{options}",
+                scan_loops.signature(self._stored, self._stored_wide, segmented, based),
             )
-        return self._loops[is_line]
+        return self._loops[key]
 
 
 _kernel = functools.cache(ScanKernel)

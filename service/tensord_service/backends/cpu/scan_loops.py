@@ -1,14 +1,17 @@
 """The two loops of every scan, as Numba source. Both see a tile as [outer, rows, width], and scan down its rows.
 
     x, values, indices   the tile; its last dim has stride 1, and for `along` so have its rows
+    resets               None, or a tile of any strides: where it is not 0, the scan starts afresh
     carry, carry_at      the state of each column, left as it stands after the last row
+    bases                None, or what each line adds to its indices. With it, every line of the tile has a carry of
+                         its own, and one whose `carry_at` is negative starts afresh.
     first                the index of the tile's first row in the whole line
     reverse              scan from the last row to the first
-    resume               start from the carry, not afresh; only for a tile with one outer entry
+    resume               start from the carry, not afresh; without `bases`, only for a tile with one outer entry
     store                false to compute the carry alone
     stream               the results will not fit the cache, so write around it
 
-Nothing here checks bounds.
+A loop is compiled with or without `resets` and `bases`, so that a plain scan pays for neither. Nothing checks bounds.
 """
 
 import cmath
@@ -23,12 +26,13 @@ from numba.extending import overload, register_jitable
 from tensord.spec.dtypes import Array, DType
 from tensord_service.backends.cpu.intrinsics import (
     LANES,
+    any_set,
     fence,
     lane_of,
     lanes_across,
     lanes_along,
+    pointer_to,
     row,
-    start_of,
     wins,
 )
 
@@ -37,101 +41,136 @@ NARROW_ROWS = 128
 ALIGN_FROM = 256  # in a shorter run, the scalar steps up to an aligned address cost more than streaming saves
 
 
-def signature(element: DType, wide: DType) -> tuple[Any, ...]:
+def signature(element: DType, wide: DType, segmented: bool, based: bool) -> tuple[Any, ...]:
     def tile(kind: Any, readonly: bool = False) -> Any:
         return types.Array(kind, 3, "A", readonly=readonly)
 
     kind, whole, flag = numba.from_dtype(element), types.int64, types.boolean
-    carries = numba.from_dtype(wide)[::1], whole[::1]
-    return tile(kind, readonly=True), tile(kind), tile(whole), *carries, whole, flag, flag, flag, flag
+    resets = tile(types.uint8, readonly=True) if segmented else types.none
+    carries = numba.from_dtype(wide)[::1], whole[::1], whole[::1] if based else types.none
+    return tile(kind, readonly=True), tile(kind), tile(whole), resets, *carries, whole, flag, flag, flag, flag
 
 
-def along(rule: int, infinity: int) -> Callable[..., None]:
+def along(rule: int, infinity: int, segmented: bool, based: bool) -> Callable[..., None]:
     """For a width of 1: each line lies in one run of memory, and its state stays in registers."""
     indexed, smallest = rule in (MIN, MAX), rule == MIN
 
     def loop(
-        x: Array, values: Array, indices: Array, carry: Array, carry_at: Array,
+        x: Array, values: Array, indices: Array, resets: Array, carry: Array, carry_at: Array, bases: Array,
         first: int, reverse: bool, resume: bool, store: bool, stream: bool,
     ) -> None:  # fmt: skip
         n = x.shape[1]
         start, stop, step = (n - 1, -1, -1) if reverse else (0, n, 1)
         stream &= n >= ALIGN_FROM or n % LANES == 0
-        state, at = carry[0], carry_at[0]
+        state, at, origin, afresh = carry[0], carry_at[0], first, not resume
         for outer in range(x.shape[0]):
             source, out, out_at = line = row(x, outer, 0), row(values, outer, 0), row(indices, outer, 0)
-            if not resume:
-                state, at = _seed(rule, source[start]), first + start
+            if based:
+                state, at, origin = carry[outer], carry_at[outer], first + bases[outer]
+                afresh = not resume or at < 0
+            if afresh:
+                state, at = _seed(rule, source[start]), origin + start
             low, high = _vectors(out, n, stream)
             k = start
             while k != stop:
                 if indexed:
-                    if low <= k < high:
+                    if low <= k < high and (k - low) % LANES == (LANES - 1 if reverse else 0):
+                        begin = k
                         if reverse:
-                            for j in range(high - LANES, low - 1, -LANES):
+                            for j in range(k + 1 - LANES, low - 1, -LANES):
+                                if segmented:
+                                    if _any_set(row(resets, outer, 0), resets.strides[1], j):
+                                        break
                                 state, at = lanes_along(
-                                    smallest, infinity, True, line, j, first, store, stream, state, at
+                                    smallest, infinity, True, line, j, origin, store, stream, state, at
                                 )
-                            k = low - 1
+                                k = j - 1
                         else:
-                            for j in range(low, high, LANES):
+                            for j in range(k, high, LANES):
+                                if segmented:
+                                    if _any_set(row(resets, outer, 0), resets.strides[1], j):
+                                        break
                                 state, at = lanes_along(
-                                    smallest, infinity, False, line, j, first, store, stream, state, at
+                                    smallest, infinity, False, line, j, origin, store, stream, state, at
                                 )
-                            k = high
-                        continue
-                state, at = _advance(rule, infinity, state, at, source[k], first + k)
+                                k = j + LANES
+                        if k != begin:
+                            continue
+                if segmented:
+                    if row(resets, outer, k)[0]:
+                        state = _seed(rule, source[k])
+                state, at = _advance(rule, infinity, state, at, source[k], origin + k)
                 if store:
                     out[k] = state
                     if indexed:
                         out_at[k] = at
                 k += step
-        carry[0], carry_at[0] = state, at
+            if based:
+                carry[outer], carry_at[outer] = state, at
+        if not based:
+            carry[0], carry_at[0] = state, at
         fence()
 
     return loop
 
 
-def across(rule: int, infinity: int) -> Callable[..., None]:
+def across(rule: int, infinity: int, segmented: bool, based: bool) -> Callable[..., None]:
     """For wider tiles: a row at a time, so that memory is read in order and the columns fill the vector lanes."""
     indexed, smallest = rule in (MIN, MAX), rule == MIN
 
     def loop(
-        x: Array, values: Array, indices: Array, carry: Array, carry_at: Array,
+        x: Array, values: Array, indices: Array, resets: Array, carry: Array, carry_at: Array, bases: Array,
         first: int, reverse: bool, resume: bool, store: bool, stream: bool,
     ) -> None:  # fmt: skip
         n, width = x.shape[1], x.shape[2]
         start, stop, step = (n - 1, -1, -1) if reverse else (0, n, 1)
         stream &= width >= ALIGN_FROM or width % LANES == 0
-        state, at = carries = start_of(carry), start_of(carry_at)
         for outer in range(x.shape[0]):
-            if not resume:
+            if based:
+                state, at = pointer_to(carry, outer * width), pointer_to(carry_at, outer * width)
+                base = pointer_to(bases, outer * width)
+                carries: Any = (state, at, base)
+            else:
+                state, at = carries = pointer_to(carry, 0), pointer_to(carry_at, 0)
+            if based or not resume:
                 source = row(x, outer, start)
                 for j in range(width):
-                    state[j], at[j] = _seed(rule, source[j]), first + start
+                    if not resume or at[j] < 0:
+                        state[j], at[j] = _seed(rule, source[j]), first + start
             if indexed:
                 if width < LANES:  # a column at a time, over a few rows that stay in the cache
                     for begin in range(start, stop, step * NARROW_ROWS):
                         end = max(begin - NARROW_ROWS, stop) if reverse else min(begin + NARROW_ROWS, stop)
                         for j in range(width):
-                            best, best_at = state[j], at[j]
+                            best, best_at, origin = state[j], at[j], first + base[j] if based else first
                             for k in range(begin, end, step):
                                 element = row(x, outer, k)[j]
+                                if segmented:
+                                    if row(resets, outer, k)[j * resets.strides[2]]:
+                                        best = element
                                 if wins(smallest, infinity, element, best):
                                     # The stores keep this a branch, which beats a chain of dependent selects.
-                                    state[j], at[j] = best, best_at = element, first + k
+                                    state[j], at[j] = best, best_at = element, origin + k
                                 if store:
                                     row(values, outer, k)[j], row(indices, outer, k)[j] = best, best_at
                     continue
             for k in range(start, stop, step):
                 source, out, out_at = line = row(x, outer, k), row(values, outer, k), row(indices, outer, k)
+                if segmented:
+                    flags, spacing = row(resets, outer, k), resets.strides[2]
+                    for begin in range(0, width if spacing or flags[0] else 0, LANES):
+                        if begin + LANES > width or _any_set(flags, spacing, begin):
+                            for j in range(begin, min(begin + LANES, width)):
+                                if flags[j * spacing]:
+                                    state[j] = _seed(rule, source[j])
                 if indexed:
                     low, high = _vectors(out, width, stream)
                     for j in range(low, high, LANES):
                         lanes_across(smallest, infinity, line, carries, j, first + k, store, stream)
                     for left in range(width - (high - low)):
                         j = left if left < low else left + (high - low)
-                        best, best_at = _advance(rule, infinity, state[j], at[j], source[j], first + k)
+                        origin = first + base[j] if based else first
+                        best, best_at = _advance(rule, infinity, state[j], at[j], source[j], origin + k)
                         state[j], at[j] = best, best_at
                         if store:
                             out[j], out_at[j] = best, best_at
@@ -146,6 +185,16 @@ def across(rule: int, infinity: int) -> Callable[..., None]:
     return loop
 
 
+def _any_set(flags: Any, spacing: int, begin: int) -> bool:
+    """Among LANES flags, from `begin` up."""
+    if spacing == 1:
+        return any_set(flags, begin)  # type: ignore[no-any-return]
+    found = False
+    for j in range(begin, begin + LANES):
+        found |= flags[j * spacing] != 0
+    return found
+
+
 def _vectors(out: Any, length: int, stream: bool) -> tuple[int, int]:
     """The part of a run that is done in vectors. To stream, it starts where `out` is aligned."""
     low = -lane_of(out) % LANES if stream and length >= ALIGN_FROM else 0
@@ -153,7 +202,7 @@ def _vectors(out: Any, length: int, stream: bool) -> tuple[int, int]:
 
 
 def _seed(rule: int, first: Any) -> Any:
-    """The state before a line's first element."""
+    """The state before the first element of a line or a segment."""
 
 
 def _advance(rule: int, infinity: int, state: Any, at: int, element: Any, position: int) -> Any:
@@ -206,6 +255,7 @@ def _complex_log_add(a: complex, b: complex) -> complex:
 
 overload(_seed, prefer_literal=True)(_choose_seed)
 overload(_advance, prefer_literal=True)(_choose_advance)
+register_jitable(_any_set)
 register_jitable(_vectors)
 register_jitable(_log_add)
 register_jitable(_complex_log_add)

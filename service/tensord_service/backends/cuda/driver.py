@@ -1,6 +1,6 @@
 """All that tensord asks of CuPy for one card, and the search for cards. Nothing else here touches a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -38,7 +38,9 @@ class Driver(Protocol):
     def to_card(self, pinned: Array, memory: Memory, offset: int) -> None: ...
     def to_host(self, pinned: Array, memory: Memory, offset: int) -> None: ...
     def compile(self, source: str) -> bytes: ...
-    def launch(self, compiled: bytes, name: str, blocks: int, threads: int, arguments: Sequence[int]) -> None: ...
+
+    def launch(self, compiled: bytes, name: str, blocks: int, threads: int, job: bytes) -> None:
+        """`job` is the kernel's one parameter, a struct."""
 
     def mark(self) -> Callable[[], None]:
         """A function that waits for all that is on the stream now."""
@@ -88,14 +90,16 @@ class CupyDriver:
             self._compiled[source] = cached_cubin(source, self._architecture)
         return self._compiled[source]
 
-    def launch(self, compiled: bytes, name: str, blocks: int, threads: int, arguments: Sequence[int]) -> None:
+    def launch(self, compiled: bytes, name: str, blocks: int, threads: int, job: bytes) -> None:
+        by_value = np.frombuffer(job, [("bytes", np.uint8, len(job))])
+
         def attempt() -> None:
             if compiled not in self._modules:
                 module = self._cupy.cuda.Module()
                 module.load(compiled)
                 self._modules[compiled] = module
             kernel = self._modules[compiled].get_function(name)
-            kernel((blocks,), (threads,), tuple(map(np.int64, arguments)))  # on this thread's stream
+            kernel((blocks,), (threads,), (by_value,))  # on this thread's stream
 
         self._with_room(attempt)
 

@@ -61,3 +61,42 @@ template <class To, class From> __device__ To cast(From v) {
     return (To)v;
   }
 }
+
+// The bits of the fraction, for the types whose NaN a cast to double would change.
+template <class T> constexpr int fraction_bits = same<T, float> ? 23 : same<T, f16> ? 10 : same<T, bf16> ? 7 : 0;
+
+// As `cast` to and from a type that holds every T, but a NaN comes back with the very bits that it had.
+template <class Wide, class T> __device__ Wide stow(T v) {
+  if constexpr (fraction_bits<T> > 0) {
+    if (v != v) {
+      u64 bits = 0;
+      memcpy(&bits, &v, sizeof v);
+      bits = bits >> (8 * sizeof v - 1) << 63 | 0x7ffull << 52 | bits << (64 - fraction_bits<T>) >> 12;
+      double wide;
+      memcpy(&wide, &bits, sizeof wide);
+      return wide;
+    }
+  }
+  return cast<Wide>(v);
+}
+
+template <class T, class Wide> __device__ T unstow(Wide v) {
+  if constexpr (fraction_bits<T> > 0) {
+    if (v != v) {
+      constexpr u64 SIGN = 1ull << (8 * sizeof(T) - 1), LEAD = 1ull << fraction_bits<T>;
+      u64 bits;
+      memcpy(&bits, &v, sizeof v);
+      const u64 fraction = bits << 12 >> (64 - fraction_bits<T>);
+      bits = (bits >> 63) * SIGN | (SIGN - LEAD) | (fraction ? fraction : LEAD / 2);
+      T own;
+      memcpy(&own, &bits, sizeof own);
+      return own;
+    }
+  }
+  return cast<T>(v);
+}
+
+template <class T> __device__ i64 count_in(T v) {
+  if constexpr (is_complex<T>) return (i64)v.re;
+  else return (i64)v;
+}

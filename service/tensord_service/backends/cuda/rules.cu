@@ -1,7 +1,7 @@
 // The five scans as rules. A rule is a state, with `of` for one element, an associative `then`, and `result`.
-// None needs a seed: a line starts from its first element.
+// None needs a seed: a line starts from its first element. `accumulator` fills a carry, and `resumed` reads it.
 
-template <class T, class Index, bool Min> struct Extreme {
+template <class T, class Wide, class Index, bool Min> struct Extreme {
   typedef T Value;
   static constexpr bool indexed = true;
   T value;
@@ -11,6 +11,8 @@ template <class T, class Index, bool Min> struct Extreme {
     return b.value != b.value || (Min ? b.value <= value : b.value >= value) ? b : *this;
   }
   __device__ T result() const { return value; }
+  __device__ Wide accumulator() const { return stow<Wide>(value); }
+  __device__ static Extreme resumed(Wide v, Index at) { return {unstow<T>(v), at}; }
 };
 
 template <class T, class Wide, class Op> struct Fold {
@@ -20,6 +22,8 @@ template <class T, class Wide, class Op> struct Fold {
   __device__ static Fold of(T v, i64) { return {cast<Wide>(v)}; }
   __device__ Fold then(Fold b) const { return {Op::apply(value, b.value)}; }
   __device__ T result() const { return cast<T>(value); }
+  __device__ Wide accumulator() const { return value; }
+  __device__ static Fold resumed(Wide v, i64) { return {v}; }
 };
 
 struct Add {
@@ -65,5 +69,7 @@ template <class T, class Wide> struct Product {
   }
   __device__ static Product of(T v, i64) { return normal(cast<Wide>(v), 0); }
   __device__ Product then(Product b) const { return normal(fraction * b.fraction, exponent + b.exponent); }
-  __device__ T result() const { return cast<T>(scaled(fraction, (int)max(min(exponent, (i64)4096), (i64)-4096))); }
+  __device__ T result() const { return cast<T>(accumulator()); }
+  __device__ Wide accumulator() const { return scaled(fraction, (int)max(min(exponent, (i64)4096), (i64)-4096)); }
+  __device__ static Product resumed(Wide v, i64) { return normal(v, 0); }
 };

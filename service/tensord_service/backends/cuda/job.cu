@@ -1,0 +1,75 @@
+// What the scan kernels are given, and a thread's place in it. The launch plan defines In, Wide, Index, State and the
+// constants of its variant before this file. The tensor is [outer, n, inner], and results are contiguous. The order of
+// combining is fixed, so floating results repeat from run to run. Index holds an index; offsets always have 64 bits.
+
+typedef State::Value T;
+
+// The total of a piece of a line, from its last reset if it has one.
+struct Partial {
+  State state;
+  bool restarts;
+};
+static_assert(sizeof(Partial) <= 48 && sizeof(State) % 4 == 0, "the plan gives a partial result 48 bytes");
+
+struct Job {
+  const In* x;
+  const bool* resets;
+  const Wide* earlier;  // the carry to resume from, as [outer, 3, inner]; null to start afresh
+  T* values;
+  i64* indices;
+  Wide* carry;
+  Partial* partials;
+  i64 outer, n, inner, length, pieces, direction;
+  Layout x_layout, reset_layout;
+};
+
+template <class S> __device__ Index index_of(S state) {
+  if constexpr (S::indexed) return state.index;
+  else return 0;
+}
+
+// A kernel walks the rows from the first, or with `reverse` from the very last. This is the row of its nth step.
+__device__ inline i64 row_of(const Job& job, i64 step) {
+  return job.direction > 0 ? step : job.outer * job.n - 1 - step;
+}
+
+// A place in one column. `line` and `position` count in the direction of the scan, and may run past the tensor's end.
+struct Cursor {
+  const Job& job;
+  i64 column, line;
+  Index position, seen;
+
+  __device__ Cursor(const Job& job, i64 column, i64 line, Index position)
+      : job(job), column(column), line(line), position(position) {
+    enter_line();
+  }
+  __device__ i64 slot(int row) const {
+    return ((job.direction > 0 ? line : job.outer - 1 - line) * 3 + row) * job.inner + column;
+  }
+  __device__ void enter_line() {
+    seen = CARRIES && job.earlier && line < job.outer ? count_in(job.earlier[slot(2)]) : 0;
+  }
+  __device__ void step() {
+    if (++position == (Index)job.n) position = 0, line++, enter_line();
+  }
+  __device__ Index index(Index at) const {
+    return (job.direction > 0 ? seen : (Index)job.n - 1) + (int)job.direction * at;
+  }
+
+  // `start` is the state of the line's first elements, with no reset among them.
+  __device__ State resume(State start) const {
+    if (!CARRIES || !seen) return start;
+    const i64 index = count_in(job.earlier[slot(1)]) + (job.direction > 0 ? 0 : job.n);
+    return State::resumed(job.earlier[slot(0)], index).then(start);
+  }
+  __device__ State state_of(T element, bool is_reset) const {
+    const State own = State::of(element, index(position));
+    return CARRIES && !position && !is_reset ? resume(own) : own;
+  }
+  __device__ void leave_carry(State state) const {
+    if (!CARRIES || position != (Index)job.n - 1) return;
+    job.carry[slot(0)] = state.accumulator();
+    job.carry[slot(1)] = cast<Wide>((i64)index_of(state));
+    job.carry[slot(2)] = cast<Wide>(seen + job.n);
+  }
+};
