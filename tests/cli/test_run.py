@@ -18,19 +18,6 @@ X = np.array([[3, 1.5], [1, 2], [2, -1]], np.float32)
 
 
 @pytest.fixture
-def run(url, tmp_path):
-    def call(*words, status=0, **options):
-        done = subprocess.run(
-            [*TENSORD, "run", *map(str, words), "--url", url], cwd=tmp_path, capture_output=True, text=True, **options
-        )
-        assert done.returncode == status, done.stderr
-        assert "Traceback" not in done.stderr
-        return done
-
-    return call
-
-
-@pytest.fixture
 def on_terminal(url, tmp_path):
     def call(*words):
         ours, theirs = pty.openpty()
@@ -136,6 +123,13 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
         ("cummin t.xlsx", 2, "save it as CSV"),
         ("cummin t.csv --columns b", 1, "t.csv: line 3, column 'b': 'NA'"),
         ("cummin t.csv --columns a --dim 2", 2, "dim 2 is out of range"),
+        ("cummin t.csv --by c", 2, "t.csv: the table has no column 'c'"),
+        ("cummin t.csv --by b --columns a,b", 2, "'b' names the groups, so it cannot be scanned"),
+        ("cummin t.csv --by b --dim 1", 2, "leave out --dim"),
+        ("cummin t.csv --by a,b", 1, "no numeric column; it has 'a' (names the groups)"),
+        ("cummin blank.csv --by a", 1, "line 3, column 'a': an empty cell names no group"),
+        ("cummin cube.npy --by a", 2, "--by is for a table"),
+        ("add t.csv", 2, "add is not a scan; this command runs cummin, cummax"),
         ("cummin t.csv -o t.csv", 2, "this is the input"),
         ("cummin t.csv -o o.txt", 2, "must end in"),
         ("cummin t.csv -o gone/o.csv", 2, "no folder gone"),
@@ -148,6 +142,7 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
 )
 def test_a_mistake_gets_a_message_and_changes_no_file(run, tmp_path, words, status, message):
     (tmp_path / "t.csv").write_text("a,b\n1,2\n3,NA\n")
+    (tmp_path / "blank.csv").write_text("a,b\nx,2\n ,3\n")
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
     np.save(tmp_path / "cube.npy", np.zeros((2, 2, 2)))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "objects.npz").read_bytes()[:99])

@@ -13,6 +13,8 @@ from tensord._client.service import connect
 from tensord.spec.errors import InvalidArgumentError, TensordError, naming
 from tensord.spec.ops import find_op
 
+SCANS = ("cummin", "cummax", "cumsum", "cumprod", "logcumsumexp")
+
 app = typer.Typer(
     help="Run tensor ops on a tensord service.",
     no_args_is_help=True,
@@ -51,12 +53,13 @@ def serve(
 
 @app.command()
 def run(
-    op: Annotated[str, typer.Argument(help="cummin, cummax, cumsum, cumprod or logcumsumexp.")],
+    op: Annotated[str, typer.Argument(help=f"One of {', '.join(SCANS)}.")],
     file: Annotated[Path, typer.Argument(help="A CSV, JSON, npy, npz or safetensors file.")],
     dim: Annotated[int, typer.Option("--dim", "--axis", help="The dim to scan; 0 runs down a table's rows.")] = 0,
     reverse: Annotated[bool, typer.Option("--reverse", help="Scan from the far end.")] = False,
     dtype: Annotated[str | None, typer.Option(help="Cast to this dtype before the scan.")] = None,
     columns: Annotated[list[str] | None, typer.Option(help="A table's columns, as A,B; else the numeric ones.")] = None,
+    by: Annotated[list[str] | None, typer.Option(help="Scan each group that this column names by itself.")] = None,
     decimal: Annotated[str | None, typer.Option(help="A table's decimal mark, . or , where it is unclear.")] = None,
     delimiter: Annotated[str | None, typer.Option(help="The character between a table's cells.")] = None,
     header: Annotated[bool | None, typer.Option(help="Whether a table's first row names its columns.")] = None,
@@ -67,13 +70,21 @@ def run(
     out: Annotated[Path | None, typer.Option("-o", "--out", help="Write a .csv, .json, .npz or .safetensors.")] = None,
 ) -> None:
     """Run a scan on a file."""
-    found = find_op(op)
+    if find_op(op).name not in SCANS:
+        raise InvalidArgumentError(
+            f"{op} is not a scan; this command runs {', '.join(SCANS)}. For other ops, use Python or REST"
+        )
+    if by and dim in (1, -1):
+        raise InvalidArgumentError("--by groups the rows, so the scan must run down them; leave out --dim")
     if out is not None:
         outputs.check_destination(out, file)
     with naming(str(file)):
-        choices = inputs.Choices(",".join(columns) if columns else None, decimal, delimiter, header, skip, tensor)
+        wanted, grouping = (",".join(names) if names else None for names in (columns, by))
+        choices = inputs.Choices(wanted, decimal, delimiter, header, skip, tensor, grouping)
         x, table = inputs.read_input(file, choices)
-    arguments = {found.tensors[0]: x, "dim": dim, "reverse": reverse, "dtype": dtype}
+    arguments = {"x": x, "dim": dim, "reverse": reverse, "dtype": dtype}
+    if groups := table and table.groups:
+        arguments["x"], arguments["reset"] = groups.gathered(x, reverse)
     report = None if table is None else table.report(op, arguments)
     if report is not None:
         display.describe_table(report)
@@ -81,7 +92,9 @@ def run(
     with service, display.transfer_progress() as progress:
         reply = service.request(op, arguments, progress=progress)
 
-    result = outputs.Result(op, reply.outputs, dim, reverse, table, report)
+    result = outputs.Result(
+        op, groups.restored(reply.outputs) if groups else reply.outputs, dim, reverse, table, report
+    )
     if out is None:
         display.print_result(result)
     else:

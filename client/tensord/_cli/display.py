@@ -116,13 +116,19 @@ def _print_columns(columns: list[Column]) -> None:
 
 
 def summarize(result: Result) -> None:
-    """For the running extremes of a table's columns: where each ended."""
+    """For the running extremes of a table's columns: where each ended, in each group."""
     table = result.table
     if table is None or "indices" not in result.outputs or result.dim % 2:
         return
-    end = 0 if result.reverse else -1
+    end, groups = 0 if result.reverse else -1, table.groups
+    ends = {"": end}
+    if groups:
+        named = range(min(len(groups), max(_MOST_NAMED // len(table.scanned), 1)))
+        ends = {f" for {groups.label(group)}": groups.rows(group)[end] for group in named}
     word = "lowest" if result.op == "cummin" else "highest"
-    for j, name in enumerate(table.scanned[:_MOST_NAMED]):
-        row = int(result.outputs["indices"][end, j])
+    for (j, name), (group, last) in itertools.product(enumerate(table.scanned[:_MOST_NAMED]), ends.items()):
+        row = int(result.outputs["indices"][last, j])
         date = f" on {table.others[table.date][row]}," if table.date and table.others[table.date][row] else ""
-        say(f"{name}: {word} {result.outputs['values'][end, j]}{date} at row {row}")
+        say(f"{name}{group}: {word} {result.outputs['values'][last, j]}{date} at row {row}")
+    if groups and len(groups) > len(ends):
+        say(f"that is {len(ends)} of {len(groups)} groups; the result has them all")

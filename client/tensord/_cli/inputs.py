@@ -25,6 +25,7 @@ class Choices(NamedTuple):
     header: bool | None = None
     skip: int | None = None
     tensor: str | None = None
+    by: str | None = None
 
 
 def read_input(path: Path, choices: Choices) -> tuple[Array, Table | None]:
@@ -40,9 +41,10 @@ def read_input(path: Path, choices: Choices) -> tuple[Array, Table | None]:
     if isinstance(found, Cells):
         if choices.tensor is not None:
             raise InvalidArgumentError("this is a table: choose with --columns, not --tensor")
-        table = make_table(found, None if choices.columns is None else split_names(choices.columns), choices.decimal)
+        wanted, by = (None if names is None else split_names(names) for names in (choices.columns, choices.by))
+        table = make_table(found, wanted, choices.decimal, by)
         return table.data, table
-    for flag in ("columns", "decimal", "delimiter", "header", "skip"):
+    for flag in ("columns", "by", "decimal", "delimiter", "header", "skip"):
         if getattr(choices, flag) is not None:
             raise InvalidArgumentError(f"--{flag} is for a table, and this is a tensor")
     return found, None

@@ -14,6 +14,7 @@ from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.tables import dates
 from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.columns import TextColumn
+from tensord.spec.tables.groups import Groups
 from tensord.spec.tables.numbers import Mark
 
 _SUMMARY = re.compile(
@@ -29,24 +30,47 @@ class Table:
     date: str | None  # the one of the others that dates each row
     reasons: dict[str, str]  # why each of the others was left out
     notes: list[str]
+    groups: Groups | None = None
 
     def report(self, op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        warnings = []
         dim, reverse = arguments.get("dim", 0) % 2, arguments.get("reverse", False)
-        if self.date and dim == 0 and not reverse and dates.run_newest_first(self.others[self.date]):
-            warnings.append(
-                f"the dates in {show(self.date)} run newest first, so the scan goes back in time; "
-                "use --reverse to go from the oldest"
-            )
+        warnings = [self._order_of_dates(reverse) if dim == 0 else None]
         if op in ("cumsum", "cumprod") and self.data.dtype == np.int64 and arguments.get("dtype") is None:
-            with np.errstate(all="ignore"):
-                wide = getattr(np, op)(np.flip(self.data, dim) if reverse else self.data, dim, np.float64)
-            if (np.abs(wide) >= 2**63).any():
-                warnings.append("the result overflows int64 and wraps around; use --dtype float64")
-        return {"columns": self.scanned, "left_out": self.reasons, "notes": self.notes, "warnings": warnings}
+            warnings.append(self._overflow(op, dim, reverse))
+        report = {"columns": self.scanned, "left_out": self.reasons, "notes": self.notes}
+        if self.groups:
+            report["by"] = self.groups.columns
+            warnings.append(self.groups.lookalikes())
+        return {**report, "warnings": list(filter(None, warnings))}
+
+    def _order_of_dates(self, reverse: bool) -> str | None:
+        if not self.date:
+            return None
+        cells, subject = self.others[self.date], f"the dates in {show(self.date)} run newest first"
+        if self.groups:
+            back, forward = self.groups.running_back(cells)
+            if forward:
+                return f"{subject} for {show(back)}, but oldest first for {show(forward)}; sort the rows by date"
+            if reverse or not back:
+                return None
+        elif reverse or not dates.run_newest_first(cells):
+            return None
+        return f"{subject}, so the scan goes back in time; use --reverse to go from the oldest"
+
+    def _overflow(self, op: str, dim: int, reverse: bool) -> str | None:
+        groups = self.groups
+        with np.errstate(all="ignore"):
+            for data in (self.data[groups.rows(group)] for group in range(len(groups))) if groups else [self.data]:
+                wide = getattr(np, op)(np.flip(data, dim) if reverse else data, dim, np.float64)
+                if (np.abs(wide) >= 2**63).any():
+                    return "the result overflows int64 and wraps around; use --dtype float64"
+        return None
 
 
-def make_table(cells: Cells, wanted: Sequence[str] | None = None, decimal: str | None = None) -> Table:
+def make_table(
+    cells: Cells, wanted: Sequence[str] | None = None, decimal: str | None = None, by: Sequence[str] | None = None
+) -> Table:
+    """The columns in `by` group the rows, and stay the text that they are."""
     if decimal not in (None, ".", ","):
         raise InvalidArgumentError(f"the decimal mark is . or , and not {show(decimal)}")
     asked: Mark | None = None if decimal is None else "." if decimal == "." else ","
@@ -60,22 +84,27 @@ def make_table(cells: Cells, wanted: Sequence[str] | None = None, decimal: str |
     reasons = {name: reason for name, column in columns.items() if (reason := column.not_numeric_because())}
     if not cells.names[0] and any(cells.names):
         reasons.setdefault(names[0], "row names")
+    dated = [name for name, reason in reasons.items() if reason == "dates"]
+    grouping = [] if by is None else _find(by, names)
+    reasons |= dict.fromkeys(grouping, "names the groups")
     shown = {mark for name, column in columns.items() if name not in reasons for mark in column.marks}
     scanned = [name for name in names if name not in reasons] if wanted is None else _find(wanted, names)
+    if both := next((name for name in grouping if name in scanned), None):
+        raise InvalidArgumentError(f"{show(both)} names the groups, so it cannot be scanned; take it out of --columns")
     if not scanned:
         found = ", ".join(f"{show(name)} ({reason})" for name, reason in list(reasons.items())[:10])
         raise MalformedDataError(f"the table has no numeric column; it has {found}")
 
     chosen = set(scanned)
     beside = {name: column for name, column in columns.items() if name not in chosen}
-    dated = [name for name in beside if reasons.get(name) == "dates"]
-    date = min(dated, key=lambda name: dates.is_time_of_day(columns[name].cells[0]), default=None)
+    dated = [name for name in dated if name in beside]
+    date = min(dated, key=lambda name: (name in grouping, dates.is_time_of_day(columns[name].cells[0])), default=None)
     _refuse_totals(columns.values(), columns[date] if date else None, cells)
     data = _tensor({columns[name]: columns[name].texts(asked, shown) for name in scanned})
     others = {name: c.cells if name in reasons else c.respelled(asked, shown) for name, c in beside.items()}
-    return Table(
-        data, scanned, others, date, {name: reasons.get(name, "not asked for") for name in others}, cells.notes
-    )
+    left_out = {name: reasons.get(name, "not asked for") for name in others}
+    groups = Groups([columns[name] for name in grouping]) if grouping else None
+    return Table(data, scanned, others, date, left_out, cells.notes, groups)
 
 
 def split_names(text: str) -> list[str]:
