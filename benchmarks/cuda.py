@@ -1,6 +1,7 @@
 """cummin and cumsum of 2^26 float32 on a card, beside a copy, PyTorch, JAX and CuPy. It imports no web package."""
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from benchmarks import scan_cases
 from benchmarks.report import Report, in_turns, ratio
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
@@ -24,6 +26,7 @@ Timer: TypeAlias = Callable[[], float]
 SIZE = 1 << 26
 SHAPES = [(SIZE,), (8192, 8192), (SIZE // 64, 64), (64, SIZE // 64), (SIZE // 4, 4)]
 LAYOUTS = [(shape, dim) for shape in SHAPES for dim in range(len(shape))]
+OPTION_LAYOUTS = [((SIZE,), 0), ((8192, 8192), 1), ((SIZE // 64, 64), 0)]
 LIMITS = {"cummin": (1.2, 1.5), "cumsum": (1.5, 1.9)}  # times the copy, in one pass and in two
 
 
@@ -94,14 +97,23 @@ def _jax(op: str, x: Array, dim: int) -> Timer | None:
 PEERS = {"cummin": {"PyTorch": _pytorch, "JAX": _jax}, "cumsum": {"PyTorch": _pytorch, "CuPy": _cupy}}
 
 
-def _check(op: str, x: Array, dim: int, results: list[Array]) -> None:
-    if op == "cumsum":
-        np.testing.assert_allclose(results[0], x.cumsum(dim, np.float64), rtol=1e-6, atol=1e-2)
-        return
-    lowest = np.minimum.accumulate(x, dim)
-    positions: Array = np.indices(x.shape, sparse=True)[dim]
-    np.testing.assert_array_equal(results[0], lowest)
-    np.testing.assert_array_equal(results[1], np.maximum.accumulate(np.where(x == lowest, positions, 0), dim))
+def _ours(card: Card, op: str, x: Array, dim: int, **options: Array) -> tuple[Timer, int]:
+    """With its number of passes. A carry is checked as the scan is made, and that is not timed."""
+    tensors = {name: card.upload(array) for name, array in {"x": x, **options}.items()}
+    scan = Scan(OPS[op], OPS[op].complete({**tensors, "dim": dim}))
+    scan_cases.check(op, x, dim, [card.download(result) for result in card.run(scan.launch)], **options)
+    timer = card.run(partial(_timer, scan.launch, lambda _: card.driver.mark()()))
+    return partial(card.run, timer), 1 + (scan.plan.pieces > 1)
+
+
+def _segmented_and_resumed(report: Report, card: Card, walk: Array) -> None:
+    title = f"Segmented and resumed scans of 2^26 float32 on {card.driver.model}."
+    report.table(title, "op", "shape", "dim", "scan", "tensord ms", "to a copy")
+    for op, (shape, dim) in itertools.product(LIMITS, OPTION_LAYOUTS):
+        for kind, options in scan_cases.options(op, shape, dim).items():
+            times = in_turns({"ours": _ours(card, op, walk.reshape(shape), dim, **options)[0], "copy": _copy(op)}, 7)
+            figures = f"{1000 * median(times['ours']):.3f}", f"{ratio(times['ours'], times['copy']):.2f}x"
+            report.row(op, str(shape), str(dim), kind, *figures)
 
 
 def run(report: Report) -> None:
@@ -113,17 +125,14 @@ def run(report: Report) -> None:
         report.table(title, "shape", "dim", "passes", "tensord ms", "to a copy", *PEERS[op])
         for shape, dim in LAYOUTS:
             x = walk.reshape(shape)
-            scan = Scan(OPS[op], OPS[op].complete({"x": card.upload(x), "dim": dim}))
-            _check(op, x, dim, [card.download(result) for result in card.run(scan.launch)])
-
-            ours = card.run(partial(_timer, scan.launch, lambda _: card.driver.mark()()))
-            timers: dict[str, Timer] = {"ours": partial(card.run, ours), "copy": _copy(op)}
+            ours, passes = _ours(card, op, x, dim)
+            timers: dict[str, Timer] = {"ours": ours, "copy": _copy(op)}
             for name, peer in PEERS[op].items():
                 with contextlib.suppress(ImportError):
                     if timer := peer(op, x, dim):
                         timers[name] = timer
             times = in_turns(timers, 7)
-            to_copy, passes = ratio(times["ours"], times["copy"]), 1 + (scan.plan.pieces > 1)
+            to_copy = ratio(times["ours"], times["copy"])
             peers = {name: ratio(times[name], times["ours"]) for name in PEERS[op] if name in times}
             shown = [f"{peers[name]:.2f}x" if name in peers else "not measured" for name in PEERS[op]]
             report.row(
@@ -134,3 +143,4 @@ def run(report: Report) -> None:
             report.target(to_copy <= limit, f"{case}: at most {limit}x a copy")
             for name, figure in peers.items() if op == "cummin" else ():
                 report.target(figure >= 1 / 1.05, f"{case}: behind {name} by at most 5%")
+    _segmented_and_resumed(report, card, walk)

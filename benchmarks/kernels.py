@@ -1,5 +1,6 @@
 """cummin of 2^24 float32 through the dispatcher, beside a floor and PyTorch."""
 
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -10,6 +11,7 @@ import numba
 import numpy as np
 import torch
 
+from benchmarks import scan_cases
 from benchmarks.report import Report, in_turns, ratio, seconds
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
@@ -22,6 +24,7 @@ from tensord_service.runtime.runner import Runner
 SIZE = 1 << 24
 WORST_CASE = "falling walk"  # records in every vector, at random places; shown, but held to no ratio to the floor
 LAYOUTS = [((SIZE,), 0), ((4096, 4096), 0), ((4096, 4096), 1), ((SIZE // 64, 64), 0), ((SIZE // 64, 64), 1)]
+OPTION_LAYOUTS = [((SIZE,), 0), ((4096, 4096), 1), ((SIZE // 64, 64), 0)]
 
 
 def _samples(shape: tuple[int, ...], dim: int) -> dict[str, Array]:
@@ -56,6 +59,24 @@ def _timed(**works: Callable[[], Any]) -> dict[str, Callable[[], float]]:
     return {name: partial(seconds, work) for name, work in works.items()}
 
 
+def _segmented_and_resumed(report: Report, runner: Runner) -> None:
+    def scan(name: str, x: Array, dim: int, **options: Array) -> Callable[[], Any]:
+        inputs = {"x": x, **options}
+        step = Step(OPS[name], OPS[name].complete({"dim": dim, **{f: f"given {f}" for f in inputs}}), None)
+        return partial(runner.run, Program({f"given {f}": array for f, array in inputs.items()}, [step], None))
+
+    header = ("op", "shape", "dim", "scan", "tensord ms", "to the plain scan")
+    report.table("Segmented and resumed scans of a random walk of 2^24 float32.", *header)
+    for name, (shape, dim) in itertools.product(("cummin", "cumsum"), OPTION_LAYOUTS):
+        x = _samples(shape, dim)["random walk"]
+        for kind, options in scan_cases.options(name, shape, dim).items():
+            ours = scan(name, x, dim, **options)
+            scan_cases.check(name, x, dim, list(ours().outputs.values()), **options)
+            times = in_turns(_timed(ours=ours, plain=scan(name, x, dim)), 31)
+            figures = f"{1000 * median(times['ours']):.1f}", f"{ratio(times['ours'], times['plain']):.2f}x"
+            report.row(name, str(shape), str(dim), kind, *figures)
+
+
 def run(report: Report) -> None:
     runner, op = Runner([CpuBackend(BufferPool(1 << 30))]), OPS["cummin"]
     header = ("shape", "dim", "data", "tensord ms", "floor ms", "to the floor", "`torch.cummin`", "with `out=`")
@@ -83,4 +104,5 @@ def run(report: Report) -> None:
                     report.target(to_floor <= limit, f"{case}: at most {limit}x the floor")
                 report.target(fresh >= 5, f"{case}: at least 5x torch.cummin")
                 report.target(reused > 1, f"{case}: ahead of torch.cummin with out=")
+    _segmented_and_resumed(report, runner)
     runner.close()
