@@ -15,6 +15,7 @@ Truth: TypeAlias = bool
 Shape: TypeAlias = tuple[Size, ...]
 
 MAX_RANK = 64
+MAX_LOW_RANK = 32  # for some kernels: beyond it NumPy's sorts and factorizations fail, and its `add.at` crashes
 # Sizes of 0 count as 1 here. NumPy refuses an array, even an empty one, whose other sizes overflow 64 bits as bytes.
 MAX_EXTENT = 2**56
 
@@ -114,6 +115,12 @@ def checked_shape(sizes: object) -> Shape:
     if not isinstance(sizes, list | tuple) or not all(type(size) is int and size >= 0 for size in sizes):
         raise MalformedDataError(f"shape {show(sizes)} is not a list of sizes, each 0 or more")
     return within_limits(tuple(sizes))
+
+
+def low_rank(shape: Shape) -> Shape:
+    if len(shape) > MAX_LOW_RANK:
+        raise TooLargeError(f"it takes at most {MAX_LOW_RANK} dims, and this tensor has {len(shape)}; reshape it first")
+    return shape
 
 
 def within_limits(shape: Shape) -> Shape:

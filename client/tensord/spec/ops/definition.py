@@ -10,6 +10,7 @@ from tensord.spec.binding import Arguments, bind, evaluator
 from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
 from tensord.spec.ops.parameters import AsTensor, Kind
 from tensord.spec.promotion import DEFAULTS
+from tensord.spec.sizes import within_limits
 from tensord.spec.tensor import Tensor, TensorType
 
 __all__ = ["MATRIX", "SQUARE", "VECTOR", "Arguments", "Op", "Rule", "composite", "op_of", "primitive"]
@@ -178,7 +179,10 @@ _kind = functools.cache(Kind)
 
 
 def _by_rule(op: Op, arguments: Arguments) -> Sequence[TensorType]:
-    return op.rule(**arguments)
+    results = op.rule(**arguments)
+    for result in results:  # no caller sees these, so none has checked them
+        within_limits(result.shape)
+    return results
 
 
 def op_of(function: Callable[..., Any]) -> Op:

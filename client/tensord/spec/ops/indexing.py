@@ -2,12 +2,23 @@
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
-from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, show
+from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TooLargeError, show
 from tensord.spec.ops import creation, views
 from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
 from tensord.spec.ops.parameters import Key
 from tensord.spec.promotion import check_cast, check_scalar, is_same_kind_or_lower
-from tensord.spec.sizes import Shape, Size, broadcast, require, require_broadcasts_to, slice_length, wrap_axis
+from tensord.spec.sizes import (
+    MAX_RANK,
+    Shape,
+    Size,
+    broadcast,
+    low_rank,
+    require,
+    require_broadcasts_to,
+    slice_length,
+    within_limits,
+    wrap_axis,
+)
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 
 
@@ -28,6 +39,11 @@ def spans(shape: Shape, key: Key) -> list[range]:
         raise OutOfRangeError("an index can hold only one ...")
     if sum(widths) > len(shape):
         raise OutOfRangeError(f"{sum(widths)} indices are too many for shape {shape}")
+    rank = len(shape) + widths.count(0) - len(ellipses)
+    if rank >= MAX_RANK and (rank > MAX_RANK or any(isinstance(entry, Tensor) for entry in key)):  # NumPy's limits
+        raise TooLargeError(
+            f"with those that the index adds, x has {rank} dims; use at most {MAX_RANK}, or one less beside a tensor"
+        )
     if ellipses:
         widths[ellipses[0]] = len(shape) - sum(widths)
     found, start = [], 0
@@ -68,6 +84,7 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
         # As in NumPy, the gathered dims stand where their indices do if those are neighbours, and else come first.
         at = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0
         sizes[at:at] = broadcast(*gathered, error=OutOfRangeError)
+        within_limits(tuple(sizes))
     return None if has_mask else tuple(sizes)
 
 
@@ -132,7 +149,7 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> tuple[TensorType]:
     _require_integers("index", index)
-    axis = wrap_axis(dim, x.ndim)
+    axis = wrap_axis(dim, len(low_rank(x.shape)))
     fits = index.ndim == x.ndim
     for d, (own, size) in enumerate(zip(index.shape, x.shape, strict=False)):
         fits &= (d == axis) | (own <= size)

@@ -9,7 +9,7 @@ from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, joining, reductions, views
 from tensord.spec.ops.definition import MATRIX, SQUARE, VECTOR, composite, primitive
 from tensord.spec.promotion import promote
-from tensord.spec.sizes import Size, broadcast, require, size_max, size_min
+from tensord.spec.sizes import Size, broadcast, low_rank, require, size_max, size_min
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 
@@ -42,7 +42,7 @@ def _order(x: Tensor, name: str = "x") -> Size:
 
 def _each(x: Tensor, *shape: Size, dtype: DType | None = None) -> TensorType:
     """A result of this shape for each matrix."""
-    return TensorType((*x.shape[:-2], *shape), inexact(x.dtype) if dtype is None else dtype)
+    return TensorType((*low_rank(x.shape)[:-2], *shape), inexact(x.dtype) if dtype is None else dtype)
 
 
 def _reals(x: Tensor, *shape: Size) -> TensorType:
@@ -149,7 +149,7 @@ def svdvals(x: Tensor, /) -> Tensor:
 def _diagonal(x: Tensor, offset: int) -> tuple[TensorType]:
     rows, columns = views.matrix_shape(x)
     count = size_max(size_min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    return (_each(x, count, dtype=x.dtype),)
+    return (TensorType((*x.shape[:-2], count), x.dtype),)
 
 
 @primitive(_diagonal, x=MATRIX)

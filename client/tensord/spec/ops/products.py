@@ -57,7 +57,7 @@ def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     return matmul(elementwise.conj(a)[..., None, :], b[..., None])[..., 0, 0]
 
 
-_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+_TERM = re.compile(r"([a-zA-Z]*)(?:(\.\.\.)([a-zA-Z]*))?")
 _MAX_OPERANDS = 64
 
 # A label is a letter, or for a dim under `...` its position from the right, as a number in text.
@@ -68,11 +68,12 @@ def _labels(term: str, rank: int | None, spare: int = 0) -> Labels:
     """For an operand of this rank; or for the result, whose `...` stands for `spare` dims."""
     if not (match := _TERM.fullmatch(term)):
         raise InvalidArgumentError(f"the term {show(term)} may hold only letters and one ...")
-    named = len(match[1]) + len(match[3])
-    if rank is not None and (named > rank or (named < rank and not match[2])):
+    before, dots, after = match.groups("")
+    named = len(before) + len(after)
+    if rank is not None and (named > rank or (named < rank and not dots)):
         raise InvalidArgumentError(f"the term {show(term)} does not fit an operand of {rank} dims")
-    count = (spare if rank is None else rank - named) if match[2] else 0
-    return [*match[1], *map(str, reversed(range(count))), *match[3]]
+    count = (spare if rank is None else rank - named) if dots else 0
+    return [*before, *map(str, reversed(range(count))), *after]
 
 
 def _parse(subscripts: str, operands: Sequence[Tensor]) -> tuple[list[Labels], Labels]:

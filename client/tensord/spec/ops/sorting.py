@@ -8,7 +8,7 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import indexing, views
 from tensord.spec.ops.definition import VECTOR, composite, primitive
 from tensord.spec.ops.elementwise import Elementwise, ordered
-from tensord.spec.sizes import require, wrap_axis
+from tensord.spec.sizes import low_rank, require, wrap_axis
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 
 # Searches compare as `less` and `equal` do.
@@ -39,7 +39,7 @@ class UniqueInverse(NamedTuple):
 
 def _sort(x: Tensor, axis: int, descending: bool, stable: bool) -> tuple[TensorType]:
     wrap_axis(axis, x.ndim)
-    return (TensorType(x.shape, ordered(x.dtype)),)
+    return (TensorType(low_rank(x.shape), ordered(x.dtype)),)
 
 
 @primitive(_sort, x=VECTOR)

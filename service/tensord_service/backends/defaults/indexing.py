@@ -67,7 +67,7 @@ def _getitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...]
         return x[key[0]]
     x, key = _with_dims_for_scalar_masks(x, key)
     key = _checked(arrays, x, key)
-    within_limits(selected_shape(x.shape, _types(key)) or ())
+    selected_shape(x.shape, _types(key))  # the rule could not check what the masks select
     return x[key]
 
 
