@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from tensord.spec.dtypes import Array, DType
+from tensord.spec.dtypes import Array, DType, bfloat16
 from tensord.spec.sizes import Shape
 from tensord_service.dispatch.tensor import Tensor
 
@@ -56,6 +56,11 @@ def into(out: Native, result: Native, dtype: DType) -> Native:
     return out
 
 
+def rounded(scalar: Any, dtype: DType) -> Any:
+    """A Python scalar in this dtype. bfloat16 itself takes no integer beyond int64."""
+    return dtype.type(float(scalar) if dtype.type is bfloat16.type else scalar)
+
+
 def as_array(arrays: Arrays, operand: Any, dtype: DType) -> Native:
     """A Python scalar or an array, as an array of this dtype."""
-    return cast(operand, dtype) if hasattr(operand, "dtype") else arrays.xp.asarray(dtype.type(operand))
+    return cast(operand, dtype) if hasattr(operand, "dtype") else arrays.xp.asarray(rounded(operand, dtype))

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.defaults.arrays import Arrays, Native, as_array
+from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, rounded
 
 
 def _full(arrays: Arrays, result: TensorType, fill_value: Any, **settings: Any) -> Native:
@@ -40,8 +40,9 @@ def _drawing(draw: Callable[..., Any]) -> Callable[..., Native]:
 
 
 def _uniform(generator: np.random.Generator, result: TensorType, low: float, high: float) -> Any:
-    drawn, rounded = np.asarray(generator.uniform(low, high, result.shape), result.dtype), result.dtype.type
-    return np.minimum(drawn, np.nextafter(rounded(high), rounded(low)))  # rounding may have reached `high`
+    drawn = np.asarray(generator.uniform(low, high, result.shape), result.dtype)
+    below_high = np.nextafter(rounded(high, result.dtype), rounded(low, result.dtype))
+    return np.minimum(drawn, below_high)  # rounding may have reached `high`
 
 
 FUNCTIONS: dict[str, Callable[..., Native]] = {

@@ -12,7 +12,7 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import saturated
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
-from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into
+from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into, rounded
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 from tensord_service.dispatch.keys import DispatchKeySet
@@ -67,7 +67,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     function, working, casts = _loop(arrays, op.name, given, computed, dtype)
     if function is None:
         return (first,)
-    if casts and None in given and dtype == dtypes.bool_:
+    if casts and dtype == dtypes.bool_ and int in map(type, operands):
         operands = saturated(*operands)
     if casts and notes.wanted():
         notes.add(op, casts=_casts(op, given, working, dtype))
@@ -77,7 +77,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
         natives, out = [], None
         for operand in operands:
             if type(operand) in DEFAULTS:  # a scalar is rounded to the tensor's dtype first
-                scalar = computed.type(operand)
+                scalar = rounded(operand, computed)
                 natives.append(scalar if computed is working else working.type(scalar))
             else:
                 natives.append(arrays.unwrap(operand))

@@ -65,10 +65,6 @@ def _by_name(name: str, prepare: Callable[[Native, TensorType], Native]) -> Func
     return function
 
 
-def _as_given(x: Native, result: TensorType) -> Native:
-    return x
-
-
 def _in_working_precision(x: Native, result: TensorType) -> Native:
     return _widened(x)
 
@@ -126,6 +122,12 @@ def _where(arrays: Arrays, result: TensorType, condition: Native, x1: Any, x2: A
     return arrays.map(choose, [condition, *choices], result.shape, result.dtype, None)
 
 
+def _diagonal(arrays: Arrays, result: TensorType, x: Native, offset: int) -> Native:
+    """NumPy's own `offset` has only 32 bits."""
+    rows, columns = x.shape[-2:]
+    return arrays.xp.linalg.diagonal(x[..., min(max(-offset, 0), rows) :, min(max(offset, 0), columns) :])
+
+
 def _imag(arrays: Arrays, result: TensorType, x: Native) -> Native:
     return x.imag if x.dtype in dtypes.COMPLEXES else arrays.xp.zeros(x.shape, dtype=x.dtype)
 
@@ -163,7 +165,6 @@ def _isin(arrays: Arrays, result: TensorType, x1: Any, x2: Any, invert: bool) ->
 
 
 FUNCTIONS: dict[str, Function] = {
-    **{name: _by_name(name, _as_given) for name in ("permute_dims", "linalg.diagonal")},
     **{
         name: _by_name(name, _in_working_precision)
         for name in (
@@ -185,6 +186,8 @@ FUNCTIONS: dict[str, Function] = {
     "unique_values": lambda arrays, result, x: arrays.xp.unique_counts(_widened(x)).values,
     "reshape": lambda arrays, result, x, shape, copy: arrays.xp.reshape(x, result.shape),
     "broadcast_to": lambda arrays, result, x, shape: arrays.xp.broadcast_to(x, result.shape),
+    "permute_dims": lambda arrays, result, x, axes: arrays.xp.permute_dims(x, axes),
+    "linalg.diagonal": _diagonal,
     "real": lambda arrays, result, x: x.real,
     "imag": _imag,
     "make_complex": _make_complex,
