@@ -50,10 +50,12 @@ class CpuBackend:
         return array
 
     def retain(self, tensor: Tensor) -> Tensor:
-        """A part of a request's body would keep all of it alive, so it is copied out."""
-        if tensor.allocation and tensor.allocation.is_borrowed and 8 * tensor.nbytes < 7 * _buffer_size(tensor.data):
-            return self.arrays.wrap(np.array(tensor.data))
-        return tensor
+        """An input that is a lesser part of its request's body would keep all of it alive, so it is copied out."""
+        allocation, array = tensor.allocation, tensor.data
+        if not (allocation and allocation.is_borrowed and 8 * allocation.size < 7 * _buffer_size(array)):
+            return tensor
+        copy = self.arrays.wrap(np.array(array[tuple([slice(None if stride else 1) for stride in array.strides])]))
+        return copy if copy.shape == array.shape else self.arrays.wrap(np.broadcast_to(copy.data, array.shape), [copy])
 
     def describe(self) -> dict[str, Any]:
         memory, usage = psutil.virtual_memory(), self.arrays.usage
