@@ -44,8 +44,6 @@ class RunningRoute:
             work = partial(self._work, decode, wanted, perf_counter())
             reply, reply_headers = await self._workers.run(work, may_be_tiny=len(body) <= _INLINE_BYTES[given])
         except TensordError as error:
-            if is_unnamed(error.input or ""):
-                error.input = None
             # The frames of a failed program hold its tensors, and would until the garbage collector came by.
             error.__traceback__ = error.__context__ = None
             raise (name_subject(error, op.name).having(step=None) if op else error) from None
@@ -57,7 +55,13 @@ class RunningRoute:
         call, leases = decode(), self._runner.leases
         check_format(call, wanted)
         decoded = perf_counter()
-        outcome = self._runner.run(call.program)
+        try:
+            outcome = self._runner.run(call.program)
+        except TensordError as error:
+            if is_unnamed(error.input or ""):  # it was written in place, so the caller knows it by its step
+                reads = [error.input in step.op.operands(step.args, str) for step in call.program.steps]
+                error.having(input=None, step=reads.index(True))
+            raise
         computed = perf_counter()
         refs = {name: leases.new_ref() for name in outcome.kept}
         reply, headers = encode_reply(call, outcome, refs, leases.seconds, wanted)

@@ -30,6 +30,10 @@ def step(op, out, **args):
     return {"op": op, "args": args, "out": out.split()}
 
 
+def one(rank):
+    return {"shape": [1] * rank, "data": [0]}
+
+
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     """A service whose count of live bytes no other test moves."""
@@ -202,6 +206,46 @@ def test_a_kept_input_does_not_hold_the_rest_of_its_body(alone):
     run(alone, release=[kept["small"]["ref"]])
 
 
+def test_a_kept_view_of_an_upload_is_no_copy(alone):
+    def upload(tensors, **program):
+        body = safetensors.numpy.save(tensors, metadata={"tensord": json.dumps(program)})
+        return alone.post("/v1/run", content=body, headers={"content-type": SAFETENSORS}).json()["kept"]["x"]["ref"]
+
+    whole = upload({"x": np.ones(1 << 17)}, keep=["x"])
+    steps = [step("getitem", "half", x={"ref": whole}, key=[{"slice": [None, None, 2]}])]
+    half = run(alone, steps=steps, keep=["half"])["kept"]["half"]["ref"]
+    assert alone.memory()["live"] == 8 << 17
+
+    steps = [step("broadcast_to", "x", x="row", shape=[1000, 3])]
+    wide = upload({"row": np.arange(3), "other": np.ones(1 << 17)}, steps=steps, keep=["x"])
+    reply = run(alone, steps=[step("sum", "s", x={"ref": wide}, axis=0)], fetch=["s"], release=[whole, half])
+    assert (data(reply), alone.memory()["live"]) == ({"s": [0, 1000, 2000]}, 3 * 8)
+    run(alone, release=[wide])
+
+
+@pytest.mark.parametrize("name", ["logical_not", "isnan", "isinf", "isfinite", "signbit"])
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "float32", "float64"])
+def test_a_predicate_takes_any_real_dtype(http, name, dtype):
+    x = np.array([0, 1], dtype)
+    reply = http.post(f"/v1/ops/{name}", json={"x": {"dtype": dtype, "data": x.tolist()}}).json()
+    assert data(reply) == {"out": getattr(np, name)(x).tolist()}
+
+
+def test_bfloat16_takes_an_integer_beyond_int64(http):
+    steps = [
+        step("full", "a", shape=1, fill_value=2**63, dtype="bfloat16"),
+        step("add", "b", x1="a", x2=2**63),
+        step("random.uniform", "c", shape=1, seed=0, low=2**63, high=2**63, dtype="bfloat16"),
+    ]
+    found = data(run(http, steps=steps, fetch=["a", "b", "c"]))
+    np.testing.assert_array_equal(np.array(list(found.values()), np.float32), [[2.0**63], [2.0**64], [2.0**63]])
+
+
+@pytest.mark.parametrize("offset", [2**31, -(2**63), 2**64])
+def test_a_diagonal_far_outside_its_matrix_is_empty(http, offset):
+    assert data(http.post("/v1/ops/linalg.diagonal", json={"x": [[1, 2]], "offset": offset}).json()) == {"out": []}
+
+
 def test_mixed_dtypes_show_their_casts_in_the_trace(http):
     x1, x2 = {"dtype": "int8", "data": [1]}, {"dtype": "float16", "data": [2]}
     steps = [step("add", "mixed", x1=x1, x2=x2), step("add", "same", x1=x1, x2=x1)]
@@ -232,6 +276,17 @@ def test_mixed_dtypes_show_their_casts_in_the_trace(http):
         ({"steps": [step("zeros", "y", shape=[2**40, 2**40])]}, "413 0 zeros: .*too large"),
         ({"steps": [step("zeros", "y", shape=2**50)]}, "503 0 zeros: .*no memory"),
         ({"steps": [step("ones", "y", shape=1, device="tpu")]}, "422 0 ones: there is no device 'tpu'"),
+        ({"steps": [step("sin", "y", x=1), step("sin", "z", x={"ref": "~"})]}, "404 1 there is no ref"),
+        ({"steps": [step("sin", "y", x={"data": 1, "device": "tpu"})]}, "422 0 there is no device 'tpu'"),
+        ({"steps": [step("einsum", "y", subscripts="i" * 10**6 + "!", operands=[[1]])]}, "422 0 .*only letters"),
+        ({"steps": [step("sort", "y", x=one(33))]}, "413 0 sort: it takes at most 32 dims"),
+        ({"steps": [step("linalg.eigh", "y z", x=one(64))]}, "413 0 .*at most 32 dims"),
+        ({"steps": [step("scatter_add", "y", x=one(33), dim=0, index=one(33), src=1)]}, "413 0 .*at most 32 dims"),
+        ({"steps": [step("vecdot", "y", x1=one(64), x2=one(64))]}, "413 0 vecdot: .*65 dims"),
+        ({"steps": [step("getitem", "y", x=[1], key=[True] * 64)]}, "413 0 getitem: .*65 dims"),
+        ({"steps": [step("getitem", "y", x=one(64), key=[[0]] * 64)]}, "413 0 getitem: .*64 dims"),
+        ({"steps": [step("setitem", "y", x=[1], key=[None] * 64, value=0)]}, "413 0 setitem: .*65 dims"),
+        ({"steps": [step("setitem", "y", x=one(9), key=[one(60)], value=0)]}, "413 0 setitem: .*has 68"),
         ({"inputs": {"x": [[1], [1, 2]]}}, "422 None input 'x': the data is ragged"),
         ({"inputs": {"x": {"ref": "~" + "A" * 30}}}, "410 None .*lost in a restart"),
         ({"inputs": {"x": {"ref": "~", "dtype": "int8"}}}, "422 None input 'x': a ref has its own"),
