@@ -140,7 +140,9 @@ def _floor_divide(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
 
 
 def _complex_expm1(xp: Any, ufunc: Any, x: Native) -> Native:
-    return xp.where(xp.isfinite(x), ufunc(x), xp.exp(x) - 1)
+    result = xp.where(xp.isfinite(x), ufunc(x), xp.exp(x) - 1)
+    result.real[...] += 0.0  # the standard has +0 for -0 too
+    return result
 
 
 def _complex_tanh(xp: Any, ufunc: Any, x: Native) -> Native:
