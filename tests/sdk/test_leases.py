@@ -49,6 +49,24 @@ def test_a_long_loop_leaves_nothing_behind_and_grows_neither_end(tmp_path):
         assert memory(served.url)["peak"] < 200_000
 
 
+def test_releases_keep_up_with_a_loop_that_drops_more_than_a_request_carries(served):
+    with td.connect(served.url):
+        for _ in range(3):
+            batch = [td.ones(10) for _ in range(2000)]
+            batch[0].numpy()
+        assert memory(served.url)["live"] == 2000 * 80
+
+
+def test_a_copy_of_a_part_does_not_keep_the_whole_alive(served):
+    with td.connect(served.url):
+        whole = td.arange(100_000)
+        parts = [whole[:2].copy(), whole[2:4].flatten(), td.asarray(whole[4:6], copy=True)]
+        assert [part.tolist() for part in parts] == [[0, 1], [2, 3], [4, 5]]
+        del whole
+        td.sync()
+        assert memory(served.url)["live"] == 6 * 8
+
+
 def test_the_sdk_renews_its_leases_and_gives_back_what_it_drops_while_idle(served):
     with td.connect(served.url):
         kept, dropped = td.ones(20_000), td.ones(50_000)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tensord as td
-from tensord._lazy import session
+from tensord._lazy import graph, session
 from tensord.spec.ops import OPS
 from tests.serving import ROOT, running_service
 
@@ -122,6 +122,31 @@ def test_a_release_rides_on_the_next_request(programs, http):
     assert list(http.post("/v1/leases", json={"refs": [ref]}).json()["gone"]) == [ref]
 
 
+def test_dropping_a_tensor_runs_no_python_code_that_could_swallow_an_interrupt():
+    x, events = td.ones(3), []
+    td.sync()
+    sys.setprofile(lambda frame, event, _: events.append(event))
+    del x
+    sys.setprofile(None)
+    assert "call" not in events
+
+
+def test_a_release_whose_reply_was_lost_is_sent_again(connection, programs):
+    def send_and_break(request):
+        del connection._connection.send
+        connection._connection.send(request)
+        raise td.ConnectionFailedError("the connection broke")
+
+    x = td.arange(3)
+    td.sync()
+    ref, x = x._value.lease.ref, td.arange(3) + 1
+    connection._connection.send = send_and_break
+    with pytest.raises(td.ConnectionFailedError):
+        x.numpy()
+    assert x.tolist() == [1, 2, 3]
+    assert [program.release for program in programs] == [[], [ref], [ref]]
+
+
 def test_asarray_takes_a_snapshot_and_uploads_it_once(programs):
     array = np.ones(50_000)
     x = td.asarray(array)
@@ -143,6 +168,31 @@ def test_uploads_and_steps_are_split_to_fit_the_services_cap(tmp_path, programs)
             total = total[:3] + 1
         np.testing.assert_allclose(total, arrays[0][:3] * 2 + 2000)
     assert [program.size > 100_000 for program in programs].count(True) == 1  # from whose refusal it learnt the cap
+
+
+def test_releases_fit_beside_a_full_upload_and_a_step_past_the_cap_fails_alone(tmp_path):
+    with running_service(tmp_path, "--max-body-size=100000") as served, td.connect(served.url):
+        parts = [td.ones(2) for _ in range(2000)]
+        too_wide, beside = td.concat(parts), parts[0] + 1
+        assert beside.tolist() == [2, 2]
+        with pytest.raises(td.TooLargeError, match=r"limit is 100000\n.*\n +too_wide, beside"):
+            too_wide.numpy()
+        for count in (100, 250):
+            del parts[:count]
+            assert float(td.asarray(np.ones(50_000)).sum()) == 50_000
+
+
+def test_an_interrupt_between_the_results_of_one_op_loses_neither(monkeypatch):
+    def settle_and_interrupt(value):
+        monkeypatch.undo()
+        value.settle()
+        raise KeyboardInterrupt
+
+    values, indices = td.cummin(td.arange(3.0, 0.0, -1), dim=0)
+    monkeypatch.setattr(graph.Value, "settle", settle_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        td.sync()
+    assert (values * indices).tolist() == [0, 2, 2]
 
 
 @pytest.mark.parametrize(("shape", "most"), [((40, 5), 1), ((30_000,), 5), ((3, 12_000), 7), ((6000, 4), 4)])
@@ -203,11 +253,19 @@ def test_threads_share_tensors_and_write_to_their_own_parts_of_one():
 
 def test_after_a_fork_old_tensors_raise_and_new_ones_work(url):
     code = """
-import os, sys, tensord as td
+import os, signal, sys, threading, tensord as td
 x = td.arange(3) + 1
 td.sync()
+inside, forked = threading.Event(), threading.Event()
+def write_and_run():
+    with x.device.session.writing, x.device.session._running:
+        inside.set()
+        forked.wait()
+threading.Thread(target=write_and_run).start()
+inside.wait()
 if not os.fork():
-    for use in (x.numpy, lambda: x + 1, lambda: td.ones(3) + x):
+    signal.alarm(60)
+    for use in (x.numpy, lambda: x + 1, lambda: td.ones(3) + x, lambda: td.sync(x), lambda: x.__iadd__(1)):
         try:
             use()
         except td.ForkError as error:
@@ -217,10 +275,11 @@ if not os.fork():
     td.sync()
     sys.exit()
 os.wait()
+forked.set()
 print(x.tolist())
 """
     done = subprocess.run([sys.executable, "-c", code], env={**os.environ, "TENSORD_URL": url}, capture_output=True)
-    assert done.stdout.decode().split("\n") == [*["ForkError"] * 3, "[1.0, 1.0]", "[1, 2, 3]", ""], done.stderr
+    assert done.stdout.decode().split("\n") == [*["ForkError"] * 5, "[1.0, 1.0]", "[1, 2, 3]", ""], done.stderr
 
 
 def test_a_tensor_stays_with_its_own_connection(url):

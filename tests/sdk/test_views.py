@@ -43,6 +43,7 @@ def random_view(rng, a):
         *[lambda xp, x: xp.permute_dims(x, order)] * 2,
         lambda xp, x: x.T,
         lambda xp, x: x.squeeze(),
+        lambda xp, x: x.ravel(),
         lambda xp, x: x.copy(),
     ]
     if a.ndim:
@@ -116,6 +117,40 @@ def test_an_element_is_a_copy_so_a_swap_works(service):
     first = x[0]
     first += 10
     assert (x.tolist(), int(first)) == ([2, 1, 0], 12)
+
+
+def pick_rows(xp, x):
+    x[xp.argmax(x[:, 0])][0] = -1
+    for position in xp.arange(2):
+        x[..., position][1:] *= 10
+
+
+def ravel_a_column(xp, x):
+    x[:, 0].ravel()[:] = -1
+    x[1:].ravel()[1] = -2
+
+
+def arrange_by_arrays(xp, x):
+    x.reshape(xp.asarray([4, 3])).transpose(np.argsort([1, 0]))[0] = -1
+
+
+@pytest.mark.parametrize("write", [pick_rows, ravel_a_column, arrange_by_arrays])
+def test_a_write_reaches_the_base_just_where_numpys_does(service, write):
+    expected = np.arange(12).reshape(3, 4)
+    x = td.asarray(expected)
+    write(np, expected)
+    write(td, x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_0d_index_is_checked_and_takes_a_request_only_for_a_view(service, programs):
+    x = td.arange(6).reshape(3, 2)
+    position = td.argmax(x[:, 0])
+    element, row = x[position, 1], td.take(x, position, axis=0)
+    assert programs == []
+    assert (element.item(), row.tolist(), x[position].tolist()) == (5, [4, 5], [4, 5])
+    with pytest.raises(IndexError, match="index 3 is out of range for dim 0"):
+        x[position + 1]
 
 
 def test_a_result_keeps_the_value_that_its_operand_had_then(service):

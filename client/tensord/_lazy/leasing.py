@@ -3,9 +3,9 @@
 import contextlib
 import threading
 import time
-from collections import deque
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from tensord._client import calls
 from tensord.spec.errors import TensordError, from_problem
@@ -19,13 +19,15 @@ _LONGEST_SECONDS = 60.0  # between renewals, so that a machine that sleeps has n
 
 
 class Lease:
-    __slots__ = ("_dropped", "ref")
+    """A ref is given back once nothing holds its lease."""
 
-    def __init__(self, ref: str, dropped: deque[str]) -> None:
-        self.ref, self._dropped = ref, dropped
+    __slots__ = ("__weakref__", "ref")
 
-    def __del__(self) -> None:
-        self._dropped.append(self.ref)  # no lock, since this runs wherever the garbage collector does
+    def __init__(self, ref: str) -> None:
+        self.ref = ref
+
+
+Refs: TypeAlias = dict[weakref.ref[Lease], str]
 
 
 class Keeper:
@@ -34,52 +36,49 @@ class Keeper:
     def __init__(self, connect: Callable[[], "Connection"]) -> None:
         self._connect = connect
         self._connection: Connection | None = None
-        self._refs: set[str] = set()
-        self._dropped: deque[str] = deque()
+        self._refs: Refs = {}
+        self._dropped: set[weakref.ref[Lease]] = set()
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._thread: threading.Thread | None = None
         self._interval, self._last_ride = _LONGEST_SECONDS, 0.0
 
     def lease(self, ref: str, seconds: float) -> Lease:
+        lease = Lease(ref)
         with self._lock:
-            self._refs.add(ref)
+            # The callback runs no Python code, in which Ctrl-C would be swallowed and the ref never given back.
+            self._refs[weakref.ref(lease, self._dropped.add)] = ref
             self._interval = min(seconds / 4, _LONGEST_SECONDS)
             if self._thread is None:
                 self._connection = self._connection or self._connect()
                 self._thread = threading.Thread(target=self._keep, name="tensord-leases", daemon=True)
                 self._thread.start()
-        return Lease(ref, self._dropped)
+        return lease
 
-    def take_releases(self, most: int) -> list[str]:
-        """For a request to carry. Tell `released` or `put_back` how that went."""
+    def due(self, most: int) -> Refs:
+        """Refs for a request to give back. They stay due until `released` is told, and releasing twice is harmless."""
         self._last_ride = time.monotonic()
         with self._lock:
-            return [self._dropped.popleft() for _ in range(min(most, len(self._dropped)))]
+            return {lease: self._refs[lease] for lease in list(self._dropped)[:most]}
 
-    def released(self, refs: list[str]) -> None:
+    def released(self, refs: Refs) -> None:
         with self._lock:
-            self._refs.difference_update(refs)
+            self._dropped.difference_update(refs)
+            for lease in refs:
+                self._refs.pop(lease, None)
 
-    def put_back(self, refs: list[str]) -> None:
-        self._dropped.extend(refs)
-
-    def release_now(self, most: int = BATCH) -> bool:
-        """Whether there was anything to release."""
+    def release_now(self, leaving: int = 0) -> bool:
+        """Release until at most `leaving` refs are due. Gives whether there was anything to release."""
         any_at_all = False
-        while refs := self.take_releases(most):
-            any_at_all = True
-            try:
-                self._release(refs)
-            except BaseException:
-                self.put_back(refs)
-                raise
+        while len(self._dropped) > leaving:
+            any_at_all, refs = True, self.due(BATCH)
+            self._release(list(refs.values()))
             self.released(refs)
         return any_at_all
 
     def renew(self) -> dict[str, TensordError]:
         """Renew every lease. Gives the refs that are gone, each with the reason."""
         with self._lock:
-            refs = list(self._refs)
+            refs = list(self._refs.values())
         gone = {}
         for begin in range(0, len(refs), BATCH):
             reply = calls.decode_json(
@@ -93,9 +92,8 @@ class Keeper:
         self._closing.set()
         if thread := self._thread:
             thread.join()
-        refs, self._refs = list(self._refs), set()
         with contextlib.suppress(TensordError):
-            self._release(refs)
+            self._release(list(self._refs.values()))
         if self._connection:
             self._connection.close()
 

@@ -32,6 +32,7 @@ class Plan:
         needed = (*read_by_steps, *self.keep.values(), *self.fetch.values())
         self.inputs = {value.name: value for value in needed if value.node is None}
         self.uploads = [value for value in self.inputs.values() if value.lease is None]
+        self.upload_bytes = sum([value.nbytes for value in self.uploads])
 
     @property
     def is_empty(self) -> bool:
@@ -47,9 +48,16 @@ class Plan:
                 arrays[name] = value.local
                 if value.device != "cpu":
                     inputs[name] = {"device": value.device}
-        steps = [{"op": node.op.name, "args": _given(node), "out": node.out} for node, _ in self.steps]
+        steps = [
+            {"op": node.op.name, "args": _given(node), "out": node.out if len(node.out) == 1 else self._out(node)}
+            for node, _ in self.steps
+        ]
         program = {"inputs": inputs, "steps": steps, "fetch": [*self.fetch], "keep": [*self.keep], "release": release}
         return calls.Request("/v1/run", safetensors.encode(arrays, calls.to_json(program)))
+
+    def _out(self, node: Node) -> list[str]:
+        """Another thread's request, or an interrupted one, may have made some results. Their names are taken."""
+        return [f"{name}_" if name in self.inputs else name for name in node.out]
 
     def settle(self, outputs: dict[str, Array], kept: dict[str, Any], keeper: Keeper) -> None:
         for name, entry in kept.items():

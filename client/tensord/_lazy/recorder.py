@@ -75,8 +75,12 @@ def _view(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | No
 
 def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
     x, key = arguments["x"], arguments["key"]
-    if any(type(entry) is RemoteTensor for entry in key):
-        return None
+    if tensors := [entry for entry in key if type(entry) is RemoteTensor]:
+        if any(entry.shape or entry.dtype == dtypes.bool_ for entry in tensors) or not result.shape:
+            return None
+        # A 0-d integer tensor stands for NumPy's scalar, so the result is a view, which must know its place.
+        key = tuple([int(entry) if type(entry) is RemoteTensor else entry for entry in key])
+        op.infer(arguments := {"x": x, "key": key})
     if within_limits(result.shape) or any(entry is Ellipsis for entry in key):
         return _view(op, arguments, result)
     # One element is a copy, as NumPy's scalar is.
@@ -91,7 +95,8 @@ def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor |
 def _reshape(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
     x: RemoteTensor = arguments["x"]
     copy = arguments["copy"]
-    if not copy and (not x._chain or views.layout(x._root.shape, x._chain).reshaped(result.shape)):
+    if not x._chain or views.layout(x._root.shape, x._chain).reshaped(result.shape):
+        x = x.copy() if copy else x  # type: ignore[assignment]
         return x._view(ViewStep(op.name, result.shape, result.shape), x.dtype)
     if copy is False:
         raise InvalidArgumentError(f"reshape: this view cannot have shape {result.shape} without a copy")
@@ -109,7 +114,12 @@ def _unchanged(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor
     x: RemoteTensor = arguments["x"]
     if result.dtype != x.dtype or arguments["device"] is not x.device:
         return None
-    return RemoteTensor(x._current()) if arguments.get("copy") else x  # values never change, so a copy shares one
+    if not arguments.get("copy"):
+        return x
+    value = x._current()  # values never change, so a copy shares one
+    if x._chain and 1 < x.size < x._root.size:  # but a part needs its own memory, or it would keep the whole alive
+        value = x.device.session.emit("concat", x.device, arrays=(value,))
+    return RemoteTensor(value)
 
 
 _WITHOUT_A_STEP: dict[str, Any] = {

@@ -139,33 +139,37 @@ class Session:
     def _run(self, held: list[Value], read: Value | None) -> Array | None:
         """A request that fails has changed nothing. So leave out what failed, or make room, and send the rest again."""
         while not (plan := Plan(held, read)).is_empty:
-            release = self._keeper.take_releases(min(BATCH, self._cap // 400))
             try:
-                request = plan.encode(release)
-                data = sum([value.nbytes for value in plan.uploads])
-                fits = request.body.size <= self._cap and request.body.size - data <= MAX_HEADER_BYTES
-                if fits or not self._can_split(plan):
-                    outputs, rest = calls.decode_tensors(self.connection.send(request))
-                    self._keeper.released(release)
-                    release = []
-                    plan.settle(outputs, rest.get("kept", {}), self._keeper)
-                    return None if read is None else outputs.get(read.name)
-                failure = None
+                outputs = self._send(plan)
             except TensordError as error:
-                failure = error
-            finally:
-                self._keeper.put_back(release)
-            if failure is None:
-                self._send_ahead(plan, data)
-            elif not self._recover(plan, failure, held):
-                raise failure
-            del failure  # its traceback holds this frame
+                if not self._recover(plan, error, held):
+                    raise
+            else:
+                if outputs is not None:
+                    return None if read is None else outputs.get(read.name)
+                self._send_ahead(plan)
         return None
+
+    def _send(self, plan: Plan) -> dict[str, Array] | None:
+        """Gives what was fetched, or None if the plan must be split first."""
+        riders = min(BATCH, self._cap // 1000)  # they fit in what `_room` leaves
+        self._keeper.release_now(leaving=riders)
+        release = self._keeper.due(riders)
+        request = plan.encode(list(release.values()))
+        size = request.body.size
+        if (size > self._cap or size - plan.upload_bytes > MAX_HEADER_BYTES) and self._can_split(plan):
+            return None
+        outputs, rest = calls.decode_tensors(self.connection.send(request))
+        self._keeper.released(release)
+        plan.settle(outputs, rest.get("kept", {}), self._keeper)
+        return outputs
 
     def _recover(self, plan: Plan, error: TensordError, held: list[Value]) -> bool:
         if error.limit is not None and error.limit < self._cap:
             self._cap = error.limit
             return True
+        if error.limit is not None and len(plan.steps) == 1:  # too large even by itself
+            error.step = 0
         if isinstance(error, OutOfMemoryError) and self._keeper.release_now():
             return True
         if error.input not in plan.inputs:
@@ -192,10 +196,10 @@ class Session:
     def _room(self) -> int:
         return max(self._cap - 1024, 512) * 15 // 16
 
-    def _send_ahead(self, plan: Plan, data: int) -> None:
+    def _send_ahead(self, plan: Plan) -> None:
         """Make part of a plan that is too large resident, in requests of its own."""
         uploads = [value for value in plan.uploads if not value.is_scalar]
-        if not uploads or (len(plan.steps) > 1 and data < self._cap // 2):
+        if not uploads or (len(plan.steps) > 1 and plan.upload_bytes < self._cap // 2):
             self._run(plan.first_half(), None)
             return
         batches: list[list[Value]] = [[]]
@@ -232,6 +236,7 @@ def raise_failure(values: Sequence[Value]) -> None:
 def _disown() -> None:
     for session in _sessions:
         session.is_forked = True
+        session.writing = session._running = threading.RLock()  # a thread that held one is not in the child
 
 
 @atexit.register

@@ -51,6 +51,12 @@ class RemoteTensor(Tensor):
     def _current(self) -> Value:
         return self._value if self._base is None else views.derived(self._base._value, self._chain)
 
+    def ravel(self) -> Tensor:
+        flat = views.layout(self._root.shape, self._chain).reshaped((self.size,))
+        is_part = self.dtype != self._root.dtype  # real or imaginary parts lie between the others
+        is_contiguous = self.size < 2 or (flat is not None and flat.strides == (1,) and not is_part)
+        return self.reshape(-1) if is_contiguous else self.flatten()
+
     def numpy(self) -> Array:
         array = reading.read(self._root._value, self._chain)
         return array if array.flags.writeable and array.flags.c_contiguous else array.copy()

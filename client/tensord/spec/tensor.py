@@ -146,6 +146,7 @@ class Tensor:
         return _call("reshape", self, _sizes(shape))
 
     def ravel(self) -> "Tensor":
+        """The elements in one dim: a view if they are contiguous and in order, and else a copy."""
         return self.reshape(-1)
 
     def flatten(self) -> "Tensor":
@@ -158,7 +159,7 @@ class Tensor:
         return _call("astype", self, dtype, copy=copy)
 
     def copy(self) -> "Tensor":
-        """A tensor that later writes to this one leave alone. No memory is copied until one of them is written."""
+        """A tensor that later writes to this one leave alone. It shares memory until then, unless it is a part."""
         return self.astype(self.dtype)
 
     def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
@@ -294,5 +295,5 @@ def _reduce(name: str, x: Tensor, axis: Axes, options: dict[str, Any]) -> Tensor
 
 
 def _sizes(given: tuple[Any, ...]) -> Any:
-    """Sizes may come one by one, or as a sequence."""
-    return given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
+    """Sizes may come one by one, or as a sequence or an array."""
+    return given[0] if len(given) == 1 and isinstance(given[0], Sequence | np.ndarray | Tensor) else given
