@@ -29,8 +29,8 @@ from tensord.spec.dtypes import (
 )
 from tensord.spec.errors import (
     ConnectionFailedError, DTypeError, DeviceError, ForkError, InvalidArgumentError, LinAlgError, MalformedDataError,
-    MissingKernelError, NotFoundError, OutOfMemoryError, OutOfRangeError, RefExpiredError, RefLostError, ServiceError,
-    StartupError, TensordError, TooLargeError,
+    MissingKernelError, NotFiniteError, NotFoundError, OutOfMemoryError, OutOfRangeError, RefExpiredError, RefLostError,
+    ServiceError, StartupError, TensordError, TooLargeError,
 )
 from tensord.spec.ops.casts import astype, imag, make_complex, real, to_device
 from tensord.spec.ops.creation import (
@@ -44,8 +44,10 @@ from tensord.spec.ops.elementwise import (
     not_equal, positive, pow, reciprocal, remainder, round, sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh,
     trunc, where,
 )
+from tensord.spec.ops.gradients import stop_gradient
 from tensord.spec.ops.indexing import getitem, scatter_add, setitem, take, take_along_axis
 from tensord.spec.ops.joining import concat, diff, pad, repeat, roll, stack, tile
+from tensord.spec.ops.masks import filled, mask_nans, mask_of, with_mask
 from tensord.spec.ops.neural import gelu, layer_norm, log_softmax, logsumexp, relu, rsqrt, sigmoid, softmax
 from tensord.spec.ops.products import einsum, matmul, tensordot, vecdot
 from tensord.spec.ops.reductions import all, any, argmax, argmin, count_nonzero, max, mean, min, prod, std, sum, var
@@ -71,12 +73,15 @@ __all__ = [
     "sync",
     # Errors
     "ConnectionFailedError", "DTypeError", "DeviceError", "ForkError", "InvalidArgumentError", "LinAlgError",
-    "MalformedDataError", "MissingKernelError", "NotFoundError", "OutOfMemoryError", "OutOfRangeError",
-    "RefExpiredError", "RefLostError", "ServiceError", "StartupError", "TensordError", "TooLargeError",
+    "MalformedDataError", "MissingKernelError", "NotFiniteError", "NotFoundError", "OutOfMemoryError",
+    "OutOfRangeError", "RefExpiredError", "RefLostError", "ServiceError", "StartupError", "TensordError",
+    "TooLargeError",
     # Dtypes, constants and inspection
     "bool", "bfloat16", "complex64", "complex128", "float16", "float32", "float64", "int8", "int16", "int32", "int64",
     "uint8", "uint16", "uint32", "uint64", "e", "inf", "nan", "newaxis", "pi", "__array_api_version__",
     "__array_namespace_info__", "broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type",
+    # Modes, gradients and gaps
+    "filled", "mask_nans", "mask_of", "stop_gradient", "with_mask",
     # Ops
     "fft", "linalg", "random", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort",
     "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift",

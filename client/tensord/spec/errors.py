@@ -6,20 +6,21 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-_EXTENSIONS = ("step", "input", "limit")
+_EXTENSIONS = ("step", "input", "mode", "limit")
 
 
 class TensordError(Exception):
     """Any error from tensord. `code` is stable; `status` is the HTTP status that goes with it.
 
-    In a program, `step` is the position of the step that failed, and `input` the name of the input that did. `limit` is
-    the size in bytes that a body went past.
+    In a program, `step` is the position of the step that failed, and `input` the name of the input that did. `mode` is
+    the id or name of a mode that was refused, and `limit` the size in bytes that a body went past.
     """
 
     code = "error"
     status = 500
     step: int | None = None
     input: str | None = None
+    mode: str | None = None
     limit: int | None = None
     _by_code: ClassVar[dict[str, type["TensordError"]]] = {}
 
@@ -68,6 +69,12 @@ class LinAlgError(InvalidArgumentError, np.linalg.LinAlgError):
     code = "linalg_failed"
 
 
+class NotFiniteError(TensordError, FloatingPointError):
+    """The `check_finite` mode found NaN or infinity in a result."""
+
+    code, status = "not_finite", 422
+
+
 class DeviceError(InvalidArgumentError):
     """A device is not there, or the operands lie on different ones."""
 
@@ -75,7 +82,7 @@ class DeviceError(InvalidArgumentError):
 
 
 class MissingKernelError(TensordError, NotImplementedError):
-    """The op has no kernel for the device."""
+    """The op has no kernel for the device, no rule for masked tensors, or no derivative."""
 
     code, status = "missing_kernel", 422
 

@@ -1,6 +1,6 @@
 """A program: inputs, steps, and the results wanted. Every request becomes one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,12 +8,21 @@ from tensord.spec.dtypes import Array
 from tensord.spec.ops.definition import Op
 
 MAX_STEPS = 1 << 17
+DISABLES = ("subclasses", "all")
 
 
 class Ref(NamedTuple):
     """A tensor that the service holds."""
 
     name: str
+
+
+class ModeUse(NamedTuple):
+    """A mode, as a request names it. Its report goes under `id`, if it has one."""
+
+    name: str
+    settings: Mapping[str, Any] = {}
+    id: str | None = None
 
 
 @dataclass(slots=True)
@@ -23,6 +32,8 @@ class Step:
     op: Op
     args: Mapping[str, Any]
     out: Sequence[str] | None  # None for the op's own names
+    modes: Sequence[ModeUse] = ()  # on top of the program's
+    disable: str | None = None
 
 
 @dataclass(slots=True)
@@ -31,7 +42,14 @@ class Program:
     steps: Sequence[Step]
     fetch: Sequence[str] | None  # None for the last step's results
     device: str = "cpu"
-    modes: Sequence[str] = ()  # from the bottom of the stack
+    modes: Sequence[ModeUse] = ()  # from the bottom of the stack
     keep: Sequence[str] = ()
     release: Sequence[str] = ()
     placed: Mapping[str, str] = field(default_factory=dict)  # the inputs that have a device of their own
+    tracked: Collection[str] = ()  # the inputs that require a gradient
+    disable: str | None = None
+
+    @property
+    def has_stacks(self) -> bool:
+        """Whether it names a mode, or disables anything."""
+        return bool(self.modes or self.disable) or bool([step for step in self.steps if step.modes or step.disable])

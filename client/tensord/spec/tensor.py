@@ -8,6 +8,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from tensord.spec import gaps
 from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
@@ -206,7 +207,7 @@ class Tensor:
     # Reading and writing. Only the SDK's tensors can: an op's definition may not look at values.
 
     def numpy(self) -> Array:
-        """Run what is pending, and give the values as a new NumPy array."""
+        """Run what is pending, and give the values as a new NumPy array. That of a masked tensor is `numpy.ma`'s."""
         raise NotImplementedError
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
@@ -217,13 +218,15 @@ class Tensor:
         raise NotImplementedError
 
     def tolist(self) -> Any:
-        return self.numpy().tolist()
+        """Nested lists of Python numbers, with None for what is missing."""
+        data, mask = gaps.parted(self.numpy())
+        return (data if mask is None else np.where(mask, None, data.astype(object))).tolist()  # type: ignore[call-overload]
 
     def item(self) -> Any:
         """The one element, as a Python number."""
         if self.size != 1:
             raise InvalidArgumentError(f"a tensor of shape {self.shape} is not one value; index or reduce it")
-        return self.numpy().item()
+        return gaps.whole(self.numpy()).item()
 
     def __bool__(self, /) -> bool:
         return bool(self.item())
@@ -248,7 +251,7 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a tensor lives on a service, so NumPy can only have a copy of it")
-        return np.asarray(self.numpy(), dtype)
+        return np.asarray(gaps.whole(self.numpy()), dtype)
 
     def __dlpack__(
         self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -256,7 +259,7 @@ class Tensor:
         """Export a copy in this machine's memory."""
         if copy is False:
             raise BufferError("a tensor lives on a service, so DLPack can only have a copy of it")
-        return self.numpy().__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+        return gaps.whole(self.numpy()).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
         return _DLPACK_CPU

@@ -37,6 +37,7 @@ class _Application(FastAPI):
 def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
     pool, workers = BufferPool(settings.pool_size), Workers()
     runner = Runner([CpuBackend(pool, settings.threads), CudaBackend(pool)], settings.lease_seconds)
+    runner.modes.load_plug_ins()
     ready = asyncio.Event()
 
     async def compile_common_kernels() -> None:

@@ -1,4 +1,4 @@
-"""The routes that describe the service: its ops, its devices and its health."""
+"""The routes that describe the service: its ops, its modes, its devices and its health."""
 
 import contextlib
 from collections.abc import Callable
@@ -33,6 +33,16 @@ class OpDetail(OpSummary):
     dispatch_table: dict[str, str]
 
 
+class ModeDetail(BaseModel):
+    name: str
+    doc: str
+    settings: dict[str, Any]
+
+
+class ModeList(BaseModel):
+    modes: list[ModeDetail]
+
+
 class DeviceList(BaseModel):
     devices: list[dict[str, Any]]
 
@@ -65,6 +75,16 @@ def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:
             outputs=list(found.outputs),
             example=dict(found.example),
             dispatch_table={key.name: str(entry) for key, entry in entries.items()},
+        )
+
+    @router.get("/v1/modes")
+    async def list_modes() -> ModeList:
+        """The modes, each with a JSON Schema for each of its settings."""
+        return ModeList(
+            modes=[
+                ModeDetail(name=mode.name, doc=mode.doc, settings=request_schema(mode)["properties"])
+                for mode in runner.modes
+            ]
         )
 
     @router.get("/v1/devices")

@@ -10,11 +10,12 @@ from tensord.spec import wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops.definition import Op
-from tensord.spec.program import Program, Step
+from tensord.spec.program import ModeUse, Program, Step
 from tensord.spec.tables.cells import Layout, read_cells
 from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord_service.api.inputs import Inputs
+from tensord_service.api.stacks import read_disable, read_queried_mode
 
 MAX_TABLE_CELLS = 1 << 25
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
@@ -31,7 +32,7 @@ class Call(NamedTuple):
 
 def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> Call:
     modes, options = _read_query(query)
-    device = options.pop("device", "cpu")
+    device, disable = options.pop("device", "cpu"), read_disable(options.pop("disable", None))
     arrays: dict[str, Array] = {}
     given: dict[str, Any] = {}
     table = None
@@ -63,7 +64,8 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> Call:
         return inputs.add_unnamed(listed.get(value, value) if isinstance(value, str) else value)
 
     step = Step(op, op.convert(arguments, as_tensor), None)
-    return Call(Program(inputs.sources, [step], None, device, modes, placed=inputs.placed), table)
+    program = Program(inputs.sources, [step], None, device, modes, (), (), inputs.placed, inputs.tracked, disable)
+    return Call(program, table)
 
 
 def _first_tensor(op: Op) -> str:
@@ -91,11 +93,11 @@ def _checked_source(op: Op, name: str, value: Any) -> Any:
     return str(value)
 
 
-def _read_query(query: bytes) -> tuple[list[str], dict[str, str]]:
+def _read_query(query: bytes) -> tuple[list[ModeUse], dict[str, str]]:
     modes, options = [], {}
     for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True) if query else ():
         if name == "mode":
-            modes.append(value)
+            modes.append(read_queried_mode(value))
         elif name in options:
             raise InvalidArgumentError(f"{show(name)} is given twice in the query")
         else:

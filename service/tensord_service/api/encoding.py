@@ -11,6 +11,7 @@ from tensord.spec.wire import json_writing, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.decoding import Call
 from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
+from tensord_service.modes.masked.tensor import Masked
 from tensord_service.runtime.runner import Outcome
 
 MAX_TEXT_ITEMS = 1 << 26
@@ -37,6 +38,7 @@ def encode_reply(
     if refs:
         rest["kept"] = {
             name: {"ref": refs[name], "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
+            | ({"masked": True} if isinstance(x, Masked) else {})
             | {"expires_in": lease_seconds}
             for name, x in outcome.kept.items()
         }

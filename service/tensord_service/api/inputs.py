@@ -18,11 +18,21 @@ class Inputs:
     def __init__(self) -> None:
         self.sources: dict[str, Array | Ref] = {}
         self.placed: dict[str, str] = {}
+        self.tracked: list[str] = []
+
+    def take_options(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+        """Note an input's device and whether it requires a gradient, and give the rest of its entry."""
+        rest = dict(entry)
+        if "device" in rest:
+            self.placed[name] = text("device", rest.pop("device"))
+        if type(is_tracked := rest.pop("requires_grad", False)) is not bool:
+            raise InvalidArgumentError(f"requires_grad is {show(is_tracked)}, but should be true or false")
+        self.tracked += [name] * is_tracked
+        return rest
 
     def add(self, name: str, value: Any) -> None:
-        if isinstance(value, dict) and "device" in value:
-            value = dict(value)
-            self.placed[name] = text("device", value.pop("device"))
+        if isinstance(value, dict) and ("device" in value or "requires_grad" in value):
+            value = self.take_options(name, value)
         if isinstance(value, np.ndarray):
             self.sources[name] = value
         elif isinstance(value, Mapping) and "ref" in value:

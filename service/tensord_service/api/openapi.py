@@ -5,14 +5,16 @@ from typing import Any
 from tensord.spec import dtypes, wire
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Op
+from tensord.spec.program import DISABLES
 from tensord.spec.sizes import MAX_RANK
 from tensord_service.api.schemas import Schema, ref, request_schema
-from tensord_service.modes import MODES
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _TEXT = {"schema": {"type": "string"}}
 _STRING, _NUMBER = {"type": "string"}, {"type": "number"}
 _NAMES = {"type": "array", "items": _STRING}
+_OPTIONS_OF_AN_INPUT = {"device": _STRING, "requires_grad": {"type": "boolean"}}
+_STACK: dict[str, Schema] = {"modes": {"type": "array", "items": ref("Mode")}, "disable": {"enum": list(DISABLES)}}
 _TENSORS = {"type": "object", "additionalProperties": ref("Tensor")}
 _EXAMPLE = {
     "inputs": {"price": [10.0, 12.0, 9.0, 11.0]},
@@ -36,14 +38,15 @@ _TENSOR: Schema = {
         "dtype": {"enum": list(dtypes.BY_NAME)},
         "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}, "maxItems": MAX_RANK},
         "data": ref("TensorData"),
+        "mask": ref("TensorData"),
     },
     "additionalProperties": False,
 }
 _SCHEMAS: dict[str, Schema] = {
     "TensorData": {
-        "description": "An element, or nested lists of them. A complex element is [re, im].",
+        "description": "An element, or nested lists of them. A complex element is [re, im], and a missing one null.",
         "anyOf": [
-            {"type": ["number", "boolean"]},
+            {"type": ["number", "boolean", "null"]},
             {"enum": ["NaN", "Infinity", "-Infinity"]},
             {"type": "array", "items": ref("TensorData")},
         ],
@@ -52,8 +55,8 @@ _SCHEMAS: dict[str, Schema] = {
     "TensorInput": {
         "description": "A tensor, whose data may be flat if it has a shape; a ref; or the data alone.",
         "anyOf": [
-            {**_TENSOR, "properties": {**_TENSOR["properties"], "device": _STRING}, "required": ["data"]},
-            _closed({"ref": _STRING, "device": _STRING}, "ref"),
+            {**_TENSOR, "properties": {**_TENSOR["properties"], **_OPTIONS_OF_AN_INPUT}, "required": ["data"]},
+            _closed({"ref": _STRING, **_OPTIONS_OF_AN_INPUT}, "ref"),
             ref("TensorData"),
         ],
     },
@@ -71,26 +74,31 @@ _SCHEMAS: dict[str, Schema] = {
             ]
         },
     },
+    "Mode": {
+        "description": "A mode's name, with its settings beside it. GET /v1/modes lists them.",
+        "anyOf": [_STRING, {"type": "object", "properties": {"name": _STRING, "id": _STRING}, "required": ["name"]}],
+    },
     "Program": _closed(
         {
             "inputs": {"type": "object", "additionalProperties": {"anyOf": [ref("TensorInput"), ref("Complex")]}},
             "steps": {
                 "type": "array",
-                "items": _closed({"op": _STRING, "args": {"type": "object"}, "out": _NAMES}, "op", "out"),
+                "items": _closed({"op": _STRING, "args": {"type": "object"}, "out": _NAMES, **_STACK}, "op", "out"),
             },
             **dict.fromkeys(("fetch", "keep", "release"), _NAMES),
             "device": _STRING,
-            "modes": {"type": "array", "items": _closed({"name": {"enum": list(MODES)}}, "name")},
+            **_STACK,
         }
     ),
     "Kept": _closed(
-        {"ref": _STRING, "dtype": _STRING, "shape": {"type": "array"}, "device": _STRING, "expires_in": _NUMBER},
+        {"ref": _STRING, "dtype": _STRING, "shape": {"type": "array"}, "device": _STRING, "expires_in": _NUMBER}
+        | {"masked": {"const": True}},
         *("ref", "dtype", "shape", "device", "expires_in"),
     ),
     "Problem": {
         "type": "object",
         "properties": {
-            **{name: {"type": "string"} for name in ("type", "title", "code", "detail", "input")},
+            **{name: {"type": "string"} for name in ("type", "title", "code", "detail", "input", "mode")},
             **{name: {"type": "integer"} for name in ("status", "step", "limit")},
         },
         "required": ["type", "title", "status", "code", "detail"],
@@ -99,7 +107,8 @@ _SCHEMAS: dict[str, Schema] = {
 _PROBLEM = {"description": "What was wrong.", "content": {wire.PROBLEM: {"schema": ref("Problem")}}}
 _OPTIONS: list[tuple[str, Schema, str]] = [
     ("device", {"type": "string", "default": "cpu"}, "Where the op runs."),
-    ("mode", {"type": "array", "items": {"enum": list(MODES)}}, "The mode stack, from the bottom."),
+    ("mode", _NAMES, "The mode stack, from the bottom. Each is a name, or a JSON object with settings too."),
+    ("disable", _STACK["disable"], "Let the op see plain data; with all, no mode sees it either."),
     ("columns", {"type": "string"}, "For a CSV body: the columns to scan, as A,B."),
     ("decimal", {"enum": [".", ","]}, "For a CSV body: the decimal mark."),
     ("delimiter", {"type": "string"}, "For a CSV body: the character between cells."),

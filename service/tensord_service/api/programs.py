@@ -19,9 +19,11 @@ from tensord.spec.promotion import DEFAULTS
 from tensord.spec.wire import json_text, safetensors
 from tensord_service.api.decoding import Call
 from tensord_service.api.inputs import Inputs, is_unnamed, text
+from tensord_service.api.stacks import read_disable, read_mode
 
-_FIELDS = ("inputs", "steps", "fetch", "keep", "release", "device", "modes")
-_STEP_FIELDS = frozenset(("op", "args", "out"))
+_FIELDS = ("inputs", "steps", "fetch", "keep", "release", "device", "modes", "disable")
+_STEP_FIELDS = ("op", "args", "out", "modes", "disable")
+_PLAIN_STEP = frozenset(_STEP_FIELDS[:3])
 _RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
 _WORDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 MAX_NAME = 256
@@ -54,8 +56,10 @@ def decode_program(query: bytes, media: str, body: memoryview) -> Call:
         keep=list(dict.fromkeys(map(_name, field(document, "keep", list)))),
         release=[text("a ref in release", ref) for ref in field(document, "release", list)],
         device=field(document, "device", str) or "cpu",
-        modes=[_mode(mode) for mode in field(document, "modes", list)],
+        modes=[read_mode(mode) for mode in field(document, "modes", list)],
         placed=reader.inputs.placed,
+        tracked=reader.inputs.tracked,
+        disable=read_disable(document.get("disable")),
     )
     return Call(program, None)
 
@@ -66,7 +70,7 @@ class _Reader:
         self._scalars: dict[str, Any] = {}
 
     def read_input(self, name: str, array: Array | None, given: Any) -> None:
-        """A tensor in a safetensors body may have an entry in `inputs` too, for its device."""
+        """A tensor in a safetensors body may have an entry in `inputs` too, for its device and `requires_grad`."""
         try:
             if array is None:
                 self.inputs.add(name, given)
@@ -74,10 +78,10 @@ class _Reader:
                     self._scalars[name] = number
                 return
             self.inputs.add(name, array)
-            if given is not None:
-                if not isinstance(given, dict) or given.keys() != {"device"}:
-                    raise InvalidArgumentError("it is in the body already, so its entry may hold only a device")
-                self.inputs.placed[name] = text("device", given["device"])
+            if given is not None and (not isinstance(given, dict) or self.inputs.take_options(name, given)):
+                raise InvalidArgumentError(
+                    "it is in the body already, so its entry may hold only a device and requires_grad"
+                )
         except TensordError as error:
             raise name_subject(error, f"input {show(name)}").having(input=name) from None
 
@@ -85,14 +89,18 @@ class _Reader:
         try:
             if type(step) is not dict or "op" not in step or "out" not in step:
                 raise InvalidArgumentError(f'a step is {{"op": ..., "args": ..., "out": [...]}}, not {show(step)}')
-            if not step.keys() <= _STEP_FIELDS:
-                _only("a step", step, ("op", "args", "out"))
+            if not (is_plain := step.keys() <= _PLAIN_STEP):
+                _only("a step", step, _STEP_FIELDS)
             op, args, out = find_op(text("op", step["op"])), step.get("args"), step["out"]
             arguments = op.complete(args if type(args) is dict else field(step, "args", dict))
             if self._scalars:  # an input that is a bare number adapts to the tensor beside it
                 arguments.update({name: self._with_scalars(arguments[name]) for name in op.tensors})
             names = out if type(out) is list else [out] if type(out) is str else field(step, "out", list)
-            return Step(op, op.convert(arguments, self._as_tensor), list(map(_name, names)))
+            read = Step(op, op.convert(arguments, self._as_tensor), list(map(_name, names)))
+            if not is_plain:
+                read.modes = [read_mode(mode) for mode in field(step, "modes", list)]
+                read.disable = read_disable(step.get("disable"))
+            return read
         except TensordError as error:
             raise error.having(step=position) from None
 
@@ -127,10 +135,3 @@ def _name(name: Any) -> str:
             "NaN, Infinity, -Infinity, ... and __metadata__"
         )
     return name
-
-
-def _mode(mode: Any) -> str:
-    if isinstance(mode, dict):
-        _only("a mode", mode, ("name",))
-        mode = mode.get("name")
-    return text("a mode's name", mode)

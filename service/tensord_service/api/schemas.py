@@ -1,10 +1,11 @@
-"""JSON Schema for an op's arguments, made from its definition."""
+"""JSON Schema for an op's arguments or a mode's settings, made from its definition."""
 
 from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Op
 from tensord.spec.ops.parameters import NOT_FINITE, Kind
+from tensord_service.modes.registry import ModeKind
 
 Schema = dict[str, Any]
 
@@ -33,10 +34,10 @@ def _schema(kind: Kind) -> Schema:
     return options[0] if len(options) == 1 else {"anyOf": options}
 
 
-def request_schema(op: Op) -> Schema:
+def request_schema(owner: Op | ModeKind) -> Schema:
     properties = {
-        name: {**_schema(kind), **({"default": op.defaults[name]} if name in op.defaults else {})}
-        for name, kind in op.kinds.items()
+        name: {**_schema(kind), **({"default": owner.defaults[name]} if name in owner.defaults else {})}
+        for name, kind in owner.kinds.items()
     }
-    required = [name for name in op.kinds if name not in op.defaults]
+    required = [name for name in owner.kinds if name not in owner.defaults]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

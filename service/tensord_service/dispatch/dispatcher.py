@@ -53,9 +53,9 @@ class Dispatcher:
         operands = op.operands(arguments)
         keys = operands[0].keys if operands else self._device_keys(arguments.get("device", ""))
         for operand in operands:
-            if isinstance(operand, TensorSubclass) and now.disabled is state.Disabled.ENABLED:
-                return operand.handle(op, arguments)
-            if operand.device != operands[0].device:
+            if isinstance(operand, TensorSubclass):
+                return self._subclass(op, operand, arguments)
+            if operand.device != operands[0].device and op.name != "grad":  # a tape may lead across devices
                 raise DeviceError(f"{op.name}: its operands are on {operands[0].device} and {operand.device}; use one")
             if operand.keys is not keys:
                 keys |= operand.keys
@@ -66,6 +66,15 @@ class Dispatcher:
     def redispatch(self, op: Op, keys: DispatchKeySet, arguments: Arguments, *, below: DispatchKey) -> Sequence[Tensor]:
         """From inside a kernel: go on with the keys of lower priority than `below`."""
         return self._run(op, keys.below(below), arguments)
+
+    def _subclass(self, op: Op, first: TensorSubclass, arguments: Arguments) -> Sequence[Tensor]:
+        if state.disabled() is not state.Disabled.ENABLED:
+            return self.call(op, op.replace(arguments, lambda x: x.unwrapped(), TensorSubclass))
+        for operand in op.operands(arguments):
+            operand.is_spare = False  # the subclass may read it more than once
+        if notes.wanted():
+            notes.add(op, dispatch=repr(first.keys), kernel=f"subclass: {type(first).__name__}")
+        return first.handle(op, arguments)
 
     def _run(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         table = self._tables[op]

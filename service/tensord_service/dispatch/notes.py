@@ -8,6 +8,7 @@ from typing import Any
 from tensord.spec.ops.definition import Op
 
 _watchers: ContextVar[tuple[tuple[Op, dict[str, Any]], ...]] = ContextVar("watchers", default=())
+step = ContextVar("the position of the step that runs, in a program with modes", default=0)
 
 
 @contextmanager
@@ -17,6 +18,15 @@ def watching(op: Op) -> Iterator[dict[str, Any]]:
     token = _watchers.set((*_watchers.get(), (op, collected)))
     try:
         yield collected
+    finally:
+        _watchers.reset(token)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    token = _watchers.set(())
+    try:
+        yield
     finally:
         _watchers.reset(token)
 

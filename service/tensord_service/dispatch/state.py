@@ -8,16 +8,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.dispatch import notes
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet, runtime_key_set
-from tensord_service.dispatch.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tensord_service.dispatch.tensor import Tensor
 
 
 class Mode(Protocol):
-    def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        """Run the op. The mode is off the stack meanwhile, so `bind(op, arguments)` passes it on."""
+    def handle(self, op: Op, arguments: Arguments) -> Sequence["Tensor"]:
+        """Run the op. The mode is off the stack meanwhile, so `op.bind(arguments)` passes it on."""
 
 
 class Disabled(Enum):
@@ -98,6 +101,13 @@ def modes_are_on() -> bool:
 
 def all_is_disabled() -> bool:
     return disabled() is Disabled.ALL
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """For a mode's own ops: no other mode sees them, and no tape."""
+    with using(Snapshot(disabled=disabled(), excluded=runtime_key_set(DispatchKey.Autograd))), notes.unwatched():
+        yield
 
 
 @contextmanager

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensord.spec import tensor
-from tensord.spec.dtypes import DType
+from tensord.spec.dtypes import Array, DType
 from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.dispatch import state
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.shapes.meta import ShapeMeta
@@ -38,6 +39,23 @@ class Tensor(tensor.Tensor):
         self.allocation = allocation
         self.is_spare = False
 
+    def detached(self) -> "Tensor":
+        """The same values, without a tape."""
+        return self
+
+    def wait(self) -> None:
+        """Until a device that works by itself has made this tensor."""
+        if wait := getattr(self.data, "block_until_ready", None):
+            wait()
+
+    def numpy(self) -> Array:
+        """The values, for a mode to read. No mode sees the download."""
+        with state.aside():
+            here: Any = self.to_device("cpu")
+        view: Array = here.data.view()
+        view.flags.writeable = False
+        return view
+
 
 class TensorSubclass(Tensor):
     """A tensor that sees its ops after the modes and before the dispatch table."""
@@ -47,4 +65,8 @@ class TensorSubclass(Tensor):
     @classmethod
     def handle(cls, op: Op, arguments: Arguments) -> Sequence[Tensor]:
         """Run the op, as a rule by calling ops on the plain tensors inside."""
+        raise NotImplementedError
+
+    def unwrapped(self) -> Tensor:
+        """What ops see while subclasses are disabled."""
         raise NotImplementedError

@@ -1,27 +1,29 @@
-"""The `trace` mode: each op, with its keys, its kernel, its casts and its tensors' layouts."""
+"""The `trace` mode."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from tensord.spec.binding import bind
 from tensord.spec.dtypes import NAMES
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.modes.masked.tensor import Masked
 from tensord_service.shapes.meta import FLAGS
 
 
 class Trace:
+    """Lists each op, with its keys, its kernel, its casts and its tensors' layouts."""
+
     def __init__(self) -> None:
         self._entries: list[dict[str, Any]] = []
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
         with notes.watching(op) as noted:
-            results = bind(op, arguments)
+            results = op.bind(arguments)
         noted.setdefault("casts", [])
         inputs = {name: found for name in op.tensors if (found := _describe_all(arguments[name]))}
         outputs = dict(zip(op.output_names(len(results)), map(_describe, results), strict=True))
-        self._entries.append({"op": op.name, **noted, "inputs": inputs, "outputs": outputs})
+        self._entries.append({"op": op.name, "step": notes.step.get(), **noted, "inputs": inputs, "outputs": outputs})
         return results
 
     def report(self) -> list[dict[str, Any]]:
@@ -37,4 +39,5 @@ def _describe_all(argument: Any) -> Any:
 def _describe(tensor: Tensor) -> dict[str, Any]:
     meta = tensor.meta
     layout = {"shape": meta.sizes, "strides": meta.strides, "storage_offset": meta.storage_offset, "numel": meta.numel}
-    return {"dtype": NAMES[tensor.dtype], **layout, **{flag: getattr(meta, flag) for flag in FLAGS}}
+    flags = {flag: getattr(meta, flag) for flag in FLAGS} | ({"masked": True} if isinstance(tensor, Masked) else {})
+    return {"dtype": NAMES[tensor.dtype], **layout, **flags}

@@ -19,6 +19,7 @@ class Checker:
         self.outs: list[Sequence[str]] = []  # the names of each step's results
         self.is_waiting = False  # whether some shape depends on data
         self.last_use = dict.fromkeys(inputs, -1)  # the last step that reads a name, or else the one that gives it
+        self.last_grad = -1  # the last step that is a grad
         self._steps, self._types = steps, dict(inputs)
         self._waiting: defaultdict[str, list[int]] = defaultdict(list)
         self._unknown: dict[int, int] = {}  # how many operands a waiting step lacks
@@ -57,6 +58,9 @@ class Checker:
 
     def _add(self, position: int, step: Step) -> None:
         last_use, unknown = self.last_use, 0
+        if step.op.name == "grad":  # it may take many steps
+            self.last_grad = position
+            leave_event_loop()
         for name in step.op.operands(step.args, str):
             if name not in last_use:
                 raise InvalidArgumentError(f"{show(name)} is neither an input nor an earlier result")

@@ -9,19 +9,22 @@ import numpy as np
 from tensord.spec import tensor
 from tensord.spec.binding import evaluator
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import DeviceError, TensordError, TooLargeError, show
+from tensord.spec.errors import DeviceError, TensordError, show
 from tensord.spec.ops import OPS
+from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Program, Ref
+from tensord_service import autograd
 from tensord_service.backends import Backend, Device, defaults
 from tensord_service.dispatch import state
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.modes import new_mode
+from tensord_service.modes import masked
+from tensord_service.modes.registry import Modes
+from tensord_service.runtime import placing
 from tensord_service.runtime.checking import Checker
 from tensord_service.runtime.leases import Leases
+from tensord_service.runtime.stacking import Stacks
 from tensord_service.runtime.stepping import run_steps
-
-MAX_MODES = 16
 
 
 class Outcome(NamedTuple):
@@ -37,9 +40,12 @@ class Runner:
     def __init__(self, backends: Sequence[Backend], lease_seconds: float = 3600) -> None:
         self.dispatcher = Dispatcher(OPS.values(), lambda name: self.device(name).keys)
         self.leases = Leases(lease_seconds)
+        self.modes = Modes()
         self._backends = backends
         self._found: dict[str, Device] = {}
         defaults.register(self.dispatcher, self.device)
+        autograd.register(self.dispatcher)
+        masked.register(self.dispatcher)
         for backend in backends:
             backend.register(self.dispatcher)
 
@@ -57,9 +63,7 @@ class Runner:
 
     def run(self, program: Program) -> Outcome:
         self.device(program.device)
-        if len(program.modes) > MAX_MODES:
-            raise TooLargeError(f"a request may have {MAX_MODES} modes, and this one has {len(program.modes)}")
-        modes = [new_mode(name) for name in program.modes]
+        stacks = Stacks(program, self.modes) if program.has_stacks else None
 
         values: dict[str, Tensor] = {}
         types: dict[str, tensor.Tensor] = {}
@@ -79,16 +83,18 @@ class Runner:
         uploaded = perf_counter()
         token = evaluator.set(self.dispatcher.call)
         try:
-            with state.using(state.Snapshot(tuple(modes))), np.errstate(all="ignore"):
-                run_steps(program.steps, checker, values, {*fetch, *program.keep}, program.device)
+            with state.using(state.CLEAN), np.errstate(all="ignore"):
+                for name in program.tracked:
+                    values[name] = _tracked(name, values[name])
+                states = stacks.states if stacks else ()
+                run_steps(program.steps, checker, values, {*fetch, *program.keep}, program.device, states)
         finally:
             evaluator.reset(token)
         computed = perf_counter()
-        outputs = {name: self.device(values[name].device).download(values[name]) for name in fetch}
+        outputs = {name: placing.download(self.device(values[name].device), values[name]) for name in fetch}
         copying = uploaded - started + perf_counter() - computed
-        kept = {name: self.device(values[name].device).retain(values[name]) for name in program.keep}
-        reports = {name: mode.report() for name, mode in zip(program.modes, modes, strict=True)}
-        return Outcome(outputs, reports, kept, copying)
+        kept = {name: placing.retain(self.device(values[name].device), values[name]) for name in program.keep}
+        return Outcome(outputs, stacks.reports() if stacks else {}, kept, copying)
 
     def close(self) -> None:
         self.leases.clear()
@@ -106,9 +112,17 @@ class Runner:
         try:
             source = program.inputs[name]
             if not isinstance(source, Ref):
-                return self.device(program.placed.get(name, program.device)).upload(source)
+                return placing.upload(self.device(program.placed.get(name, program.device)), source)
             assert resident is not None
             own, target = self.device(resident.device), self.device(program.placed.get(name, resident.device))
-            return resident if target is own else target.upload(own.download(resident))
+            return resident if target is own else placing.upload(target, placing.download(own, resident))
         except TensordError as error:
             raise error.having(input=name) from None
+
+
+def _tracked(name: str, x: Tensor) -> Any:
+    try:
+        require_real("an input that has requires_grad", x)
+    except TensordError as error:
+        raise error.having(input=name) from None
+    return track(x)

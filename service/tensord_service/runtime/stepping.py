@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from tensord.spec.binding import bind
 from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, name_subject
 from tensord.spec.program import Step
-from tensord_service.dispatch import state
+from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.runtime.checking import Checker
@@ -20,19 +20,31 @@ _log = logging.getLogger("tensord")
 
 
 def run_steps(
-    steps: Sequence[Step], checker: Checker, values: dict[str, Tensor], wanted: Collection[str], device: str
+    steps: Sequence[Step],
+    checker: Checker,
+    values: dict[str, Tensor],
+    wanted: Collection[str],
+    device: str,
+    states: Sequence[state.Snapshot],
 ) -> None:
-    """Afterwards `values` has only what is `wanted`. A tensor from nothing goes to `device`, unless it has its own."""
+    """Afterwards `values` has only what is `wanted`. A tensor from nothing goes to `device`, unless it has its own.
+
+    `states` has each step's dispatch state, or is empty if all are clean.
+    """
     dying: defaultdict[int, list[str]] = defaultdict(list)
     for name, position in checker.last_use.items():
         if name not in wanted:
             dying[position].append(name)
     for name in dying[-1]:
         del values[name]
-    may_spare = not state.modes_are_on()  # a mode may look at an operand after the op
+    may_spare = True
 
     for position, step in enumerate(steps):
         op, last_uses = step.op, dying.get(position, ())
+        if states:
+            state.restore(states[position])
+            notes.step.set(position)
+            may_spare = not state.modes_are_on()  # a mode may look at an operand after the op
         spared = []
         if may_spare and not op.is_composite:
             for name in last_uses:
@@ -41,6 +53,8 @@ def run_steps(
         arguments = op.replace(step.args, values.__getitem__, str)
         if "device" in arguments and arguments["device"] is None and not op.operands(arguments):
             arguments["device"] = device
+        elif op.name == "grad" and arguments["create_graph"] is None:
+            arguments["create_graph"] = position < checker.last_grad
         try:
             values.update(zip(checker.outs[position], bind(op, arguments), strict=True))
         except TensordError as error:

@@ -9,7 +9,7 @@ import pytest
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS
-from tensord.spec.program import Program, Step
+from tensord.spec.program import ModeUse, Program, Step
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.driver import find_drivers
@@ -69,7 +69,8 @@ def run(runner, op, x, modes=(), device="cpu", **arguments):
     found = OPS[op]
     arrays = {"x": x, **{name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}}
     step = Step(found, found.complete({**arguments, **{name: f"given {name}" for name in arrays}}), None)
-    return runner.run(Program({f"given {name}": array for name, array in arrays.items()}, [step], None, device, modes))
+    uses = [ModeUse(name) for name in modes]
+    return runner.run(Program({f"given {name}": array for name, array in arrays.items()}, [step], None, device, uses))
 
 
 def check(device, op, x, cores=3, **arguments):

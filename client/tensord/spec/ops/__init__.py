@@ -9,9 +9,11 @@ from tensord.spec.ops import (
     creation,
     elementwise,
     fft,
+    gradients,
     indexing,
     joining,
     linalg,
+    masks,
     neural,
     products,
     random,
@@ -26,7 +28,7 @@ __all__ = ["OPS", "find_op"]
 
 _FAMILIES = (
     scans, elementwise, casts, creation, random, views, joining, indexing, reductions, sorting, products, linalg, fft,
-    neural,
+    neural, masks, gradients,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS.update({op.name: op for family in _FAMILIES for op in _defined if family.__name__.endswith(f".{op.family}")})

@@ -121,6 +121,10 @@ class Op:
                 replaced[name] = tuple([replacement(item) if isinstance(item, kind) else item for item in value])
         return replaced
 
+    def bind(self, arguments: Arguments) -> Sequence[Any]:
+        """Run the op with all its arguments. From inside a mode, this passes it on to the modes below."""
+        return bind(self, arguments)
+
     def infer(self, arguments: Arguments) -> Sequence[TensorType]:
         """Check the arguments, and give each result's shape and dtype."""
         try:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.ops import creation, elementwise, reductions
+from tensord.spec.ops import creation, elementwise, gradients, reductions
 from tensord.spec.ops.definition import MATRIX, VECTOR, composite
 from tensord.spec.sizes import require_broadcasts_to
 from tensord.spec.tensor import Axes, Tensor
@@ -48,9 +48,10 @@ def gelu(x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none") -> Tens
 
 
 def _peak(x: Tensor, axis: Axes) -> Tensor:
+    """A shift that cancels out, so it needs no gradient."""
     if reductions.reduced_count(x.shape, axis) == 0:
         return creation.zeros(reductions.reduced_shape(x.shape, axis, True), dtype=x.dtype, device=x.device)
-    return x.max(axis, keepdims=True)
+    return gradients.stop_gradient(x).max(axis, keepdims=True)
 
 
 @composite(x=MATRIX)

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from types import NoneType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tensord.spec import dtypes
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import NAMES, Array, DType
-from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
+from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.sizes import Shape, checked_shape
 from tensord.spec.wire.json_text import NegativeZero
 
@@ -17,17 +18,19 @@ _WHOLE = {int, NegativeZero}
 
 
 def read_tensor(value: Any) -> Array:
-    """Read `{"dtype", "shape", "data"}`, a bare list, or a bare number."""
+    """Read `{"dtype", "shape", "data", "mask"}`, a bare list, or a bare number. A null is a missing element."""
     if not isinstance(value, dict):
         value = {"data": value}
-    elif unknown := value.keys() - {"dtype", "shape", "data"}:
-        raise InvalidArgumentError(f"a tensor has the fields dtype, shape and data, and no {show(min(unknown))}")
+    elif unknown := value.keys() - {"dtype", "shape", "data", "mask"}:
+        raise InvalidArgumentError(f"a tensor has the fields dtype, shape, data and mask, and no {show(min(unknown))}")
     elif "data" not in value:
         raise InvalidArgumentError("a tensor needs the field data")
 
-    nesting, leaves, kinds = _flatten(value["data"])
-    dtype = _inferred(kinds) if value.get("dtype") is None else dtypes.named(value["dtype"])
-    if dtype in dtypes.COMPLEXES and leaves:
+    named = None if value.get("dtype") is None else dtypes.named(value["dtype"])
+    is_complex = named is not None and named in dtypes.COMPLEXES
+    nesting, leaves, kinds = _flatten(value["data"], is_complex)
+    dtype = _inferred(kinds - {NoneType}) if named is None else named
+    if is_complex and leaves:
         if nesting[-1:] != (2,):
             raise InvalidArgumentError(f"each element of {NAMES[dtype]} data is a pair, [re, im]")
         nesting = nesting[:-1]
@@ -36,13 +39,32 @@ def read_tensor(value: Any) -> Array:
     is_cut_short = not leaves and shape[: len(nesting)] == nesting  # nothing can be nested inside an empty list
     if not (shape == nesting or is_flat or is_cut_short):
         raise InvalidArgumentError(f"shape {shape} disagrees with its data, which has shape {nesting}")
-    return _elements(leaves, kinds, dtype).reshape(shape)
+    mask = None if value.get("mask") is None else _read_mask(value["mask"], shape)
+    if NoneType in kinds:
+        nulls = np.array([leaf is None for leaf in leaves]).reshape(-1, 1 + is_complex).any(axis=1).reshape(shape)
+        mask = np.asarray(nulls if mask is None else mask | nulls)
+        stand_in = "NaN" if dtypes.is_inexact(dtype) else 0
+        leaves, kinds = [stand_in if leaf is None else leaf for leaf in leaves], kinds - {NoneType} | {type(stand_in)}
+    return gaps.joined(_elements(leaves, kinds, dtype).reshape(shape), mask)
 
 
-def _flatten(data: Any) -> tuple[Shape, list[Any], set[type]]:
+def _read_mask(given: Any, shape: Shape) -> Array:
+    with naming("mask"):
+        mask = read_tensor({"dtype": "bool", "shape": list(shape), "data": given})
+        if gaps.is_masked(mask):
+            raise InvalidArgumentError("it holds a null; write true for a missing element")
+    return mask
+
+
+def _flatten(data: Any, is_complex: bool) -> tuple[Shape, list[Any], set[type]]:
     nesting: list[int] = []
-    level = [data]
-    while (kinds := set(map(type, level))) == {list}:
+    level, has_pairs = [data], not is_complex
+    while True:
+        kinds = set(map(type, level))
+        if not has_pairs and NoneType in kinds and kinds <= {list, NoneType}:  # a null stands for a whole pair
+            level, has_pairs = [[None, None] if item is None else item for item in level], True
+        elif kinds != {list}:
+            break
         lengths = set(map(len, level))
         if len(lengths) > 1:
             raise InvalidArgumentError(
@@ -67,8 +89,6 @@ def _elements(leaves: list[Any], kinds: set[type], dtype: DType) -> Array:
     allowed = {*_WHOLE, bool} if dtype == dtypes.bool_ else {*_WHOLE, float, str}
     if not kinds <= allowed or str in kinds:
         for position, leaf in enumerate(leaves):
-            if leaf is None:
-                raise MalformedDataError(f"element {position} is null, and missing values are not supported")
             if type(leaf) not in allowed or (type(leaf) is str and leaf not in _SPECIALS):
                 _refuse(position, leaf, "is not a bool" if dtype == dtypes.bool_ else "is not a number")
     return _floats(leaves, dtype) if dtypes.is_inexact(dtype) else _integers(leaves, kinds, dtype)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensord.spec import dtypes
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.sizes import Shape
 
@@ -26,7 +26,11 @@ def reply_chunks(outputs: Mapping[str, Array], rest: Mapping[str, Any]) -> Itera
     for position, (name, array) in enumerate(outputs.items()):
         head = f'{_compact(name)}:{{"dtype":"{dtypes.NAMES[array.dtype]}","shape":{_compact(array.shape)},"data":'
         yield (b"," if position else b"") + head.encode()
-        yield from _data_chunks(array)
+        data, mask = gaps.parted(array)
+        yield from _data_chunks(data)
+        if mask is not None:
+            yield b',"mask":'
+            yield from _data_chunks(mask)
         yield b"}"
     yield b"}," + _compact(rest)[1:].encode() if rest else b"}}"
 

@@ -5,7 +5,7 @@ import itertools
 
 from numpy.lib import format as npy_format
 
-from tensord.spec import dtypes
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import MalformedDataError, NotAcceptableError
 from tensord.spec.sizes import checked_shape
@@ -33,6 +33,8 @@ def decode(body: memoryview) -> Array:
 def check_writable(array: Array) -> None:
     if array.dtype == dtypes.bfloat16:
         raise NotAcceptableError("NumPy's files have no bfloat16; use safetensors or JSON, or give a dtype")
+    if gaps.is_masked(array):
+        raise NotAcceptableError("NumPy's files have no mask; use safetensors or JSON")
 
 
 def encode(array: Array) -> Body:

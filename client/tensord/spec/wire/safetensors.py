@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tensord.spec import dtypes
+from tensord.spec import dtypes, gaps
 from tensord.spec.buffers import ALIGNMENT
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, MalformedDataError, TooLargeError, naming, show
@@ -38,12 +38,32 @@ class _Entry(NamedTuple):
 
 def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any] | str) -> Body:
     """`rest`, an object or its JSON text, goes under the metadata key `tensord`."""
-    types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
     text = rest if isinstance(rest, str) else _compact(rest) if rest else "{}"
+    if any(map(gaps.is_masked, tensors.values())):
+        tensors, masks = _with_masks_apart(tensors)
+        text = _extended(text, "masks", masks)
+    types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
     is_short = len(text) + 100 * len(types) <= _SHORT_HEADER_BYTES
     head, order, size = (_write_short_header if is_short else _write_header)(types, text)
     first: list[bytes | memoryview] = [head]
     return Body(size, itertools.chain(first, *[array_chunks(tensors[name]) for name in order]))
+
+
+def _with_masks_apart(tensors: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]]:
+    """Plain tensors, and for each that was masked the name of its mask."""
+    plain, masks = dict(tensors), {}
+    for name, array in tensors.items():
+        plain[name], mask = gaps.parted(array)
+        if mask is not None:
+            masks[name] = f"{name}.mask"
+            while masks[name] in plain:
+                masks[name] += "_"
+            plain[masks[name]] = mask
+    return plain, masks
+
+
+def _extended(rest: str, field: str, value: Any) -> str:
+    return f'{rest[:-1]}{"," * (rest != "{}")}"{field}":{_compact(value)}}}'
 
 
 def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tuple[bytes, list[str], int]:
@@ -59,7 +79,7 @@ def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tup
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (end, end + size)}
         end += size
     if paired:
-        rest = f'{rest[:-1]}{"," * (rest != "{}")}"complex128":{_compact(paired)}}}'
+        rest = _extended(rest, "complex128", paired)
     if rest != "{}":
         header["__metadata__"] = {"tensord": rest}
     text = _compact(header).encode()
@@ -67,19 +87,32 @@ def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tup
     return len(text).to_bytes(8, "little") + text, [name for name, _, _ in widest_first], 8 + len(text) + end
 
 
-def decode(body: memoryview) -> tuple[dict[str, Array], dict[str, Any]]:
+def decode(body: memoryview, max_header: float = MAX_HEADER_BYTES) -> tuple[dict[str, Array], dict[str, Any]]:
     """The tensors, as views of `body` in the header's order, and the JSON rest."""
     length = int.from_bytes(body[:8], "little")
     if length > len(body) - 8:
         raise MalformedDataError(f"not safetensors: it claims a header of {length} bytes, but has {len(body)} in all")
-    if length > MAX_HEADER_BYTES:
-        raise TooLargeError(f"the safetensors header has {length} bytes; the limit is {MAX_HEADER_BYTES}")
+    if length > max_header:
+        raise TooLargeError(f"the safetensors header has {length} bytes; the limit is {max_header}")
     data = body[8 + length :]
     read = _read_short_header if length <= _SHORT_HEADER_BYTES else _read_header
     entries, text = read(bytes(body[8 : 8 + length]), len(data))
     rest = json_text.parse_object(text) if text else {}
     rest.pop("complex128", None)
-    return {name: array_over(data[span], dtype, shape) for name, dtype, shape, span in entries}, rest
+    tensors = {name: array_over(data[span], dtype, shape) for name, dtype, shape, span in entries}
+    return _with_masks_joined(tensors, rest.pop("masks")) if "masks" in rest else tensors, rest
+
+
+def _with_masks_joined(tensors: dict[str, Array], masks: Any) -> dict[str, Array]:
+    if not isinstance(masks, dict) or not all(type(n) is str and n in tensors for n in (*masks, *masks.values())):
+        raise MalformedDataError(f"the metadata's masks must map tensors in the header to others, not {show(masks)}")
+    for name, own in masks.items():
+        if own in masks or tensors[own].dtype != dtypes.bool_ or tensors[own].shape != tensors[name].shape:
+            raise MalformedDataError(
+                f"the mask of {show(name)} must be a BOOL tensor of its shape, with no mask itself"
+            )
+    used = set(masks.values())
+    return {n: gaps.joined(x, tensors[masks[n]]) if n in masks else x for n, x in tensors.items() if n not in used}
 
 
 def _read_header(text: bytes, data_size: int) -> tuple[list[_Entry], bytes]:

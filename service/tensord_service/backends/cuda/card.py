@@ -31,6 +31,9 @@ class Storage(NamedTuple):
     card: "Card"
     memory: Memory
 
+    def block_until_ready(self) -> None:
+        self.card.run(lambda: self.card.driver.mark()())
+
 
 class Card:
     keys = _KEYS

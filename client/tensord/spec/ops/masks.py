@@ -1,0 +1,49 @@
+"""The ways into and out of a [masked tensor](masked.md). A mask is true where an element is missing."""
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES
+from tensord.spec.errors import DTypeError
+from tensord.spec.ops import elementwise
+from tensord.spec.ops.definition import VECTOR, composite, primitive
+from tensord.spec.promotion import check_cast, check_scalar
+from tensord.spec.sizes import require_broadcasts_to
+from tensord.spec.tensor import Operand, Tensor, TensorType
+
+_GAPS = {"data": VECTOR, "mask": [False, True, False, False]}
+
+
+def _with_mask(x: Tensor, mask: Tensor) -> tuple[TensorType]:
+    if mask.dtype != dtypes.bool_:
+        raise DTypeError(f"mask is {NAMES[mask.dtype]}, but must be bool")
+    require_broadcasts_to("mask", mask.shape, x.shape)
+    return (TensorType(x.shape, x.dtype),)
+
+
+@primitive(_with_mask, x=VECTOR, mask=_GAPS["mask"])
+def with_mask(x: Tensor, mask: Tensor, /) -> Tensor:
+    """`x`, missing wherever `mask` is true, and wherever it was missing before."""
+
+
+@composite(x=[1.0, "NaN", 2.0])
+def mask_nans(x: Tensor, /) -> Tensor:
+    """`x`, missing wherever it is NaN."""
+    return with_mask(x, elementwise.isnan(x))
+
+
+@primitive(lambda x: (TensorType(x.shape, dtypes.bool_),), x=_GAPS)
+def mask_of(x: Tensor, /) -> Tensor:
+    """Whether each element is missing. For a plain tensor, none is."""
+
+
+def _filled(x: Tensor, fill_value: Operand) -> tuple[TensorType]:
+    if isinstance(fill_value, Tensor):
+        check_cast("fill_value", fill_value.dtype, x.dtype)
+        require_broadcasts_to("fill_value", fill_value.shape, x.shape)
+    else:
+        check_scalar("fill_value", fill_value, x.dtype)
+    return (TensorType(x.shape, x.dtype),)
+
+
+@primitive(_filled, x=_GAPS, fill_value=0)
+def filled(x: Tensor, fill_value: Operand, /) -> Tensor:
+    """`x` with `fill_value`, cast to its dtype, in place of what is missing. It is plain if `fill_value` is."""

@@ -1,0 +1,127 @@
+"""Rules for elementwise ops and casts. At a kink or a tie they choose as PyTorch does."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.ops import casts
+from tensord.spec.ops import elementwise as e
+from tensord.spec.ops.neural import rsqrt, sigmoid
+from tensord.spec.tensor import Tensor
+from tensord_service.autograd.rules.table import Rules, as_tensor
+
+
+def _same(g: Tensor) -> Tensor:
+    return g
+
+
+def _flat() -> None:
+    return None
+
+
+def _sign(g: Tensor, x: Tensor, out: Tensor) -> Tensor | None:
+    if x.dtype not in dtypes.COMPLEXES:
+        return None
+    return e.where(x == 0, 0, 1j * casts.imag(g * out) / e.where(x == 0, 1, x))
+
+
+def _power_base(g: Tensor, x1: Tensor, x2: Any) -> Any:
+    if not isinstance(x2, Tensor):
+        return None if x2 == 0 else g * x2 if x2 == 1 else g * (x2 * (x1 if x2 == 2 else x1 ** (x2 - 1)))
+    x2 = as_tensor(x2, g)
+    return g * x2 * e.where((x2 == 0) & (x1 == 0), 1, x1) ** (x2 - 1)
+
+
+def _power_exponent(g: Tensor, x1: Any, x2: Tensor, out: Tensor) -> Tensor:
+    x1 = as_tensor(x1, g)
+    return g * out * e.log(e.where((x1 == 0) & (casts.real(x2) >= 0), 1, x1))
+
+
+def _share(g: Tensor, ties: Tensor, loses: Tensor) -> Tensor:
+    return e.where(loses, 0, e.where(ties, g / 2, g))
+
+
+def _clip(which: str) -> Callable[..., Tensor]:
+    def derivative(g: Tensor, x: Tensor, min: Any, max: Any) -> Tensor:
+        low, high = as_tensor(-math.inf if min is None else min, g), as_tensor(math.inf if max is None else max, g)
+        if which == "x":
+            return e.where((x >= low) & (x <= high), g, 0)
+        return e.where((x < low) & (low < high) if which == "min" else (x > high) | (high < low), g, 0)
+
+    return derivative
+
+
+def _over_squares(g: Tensor, top: Any, x1: Any, x2: Any) -> Any:
+    squares = e.square(as_tensor(x1, g)) + e.square(as_tensor(x2, g))
+    return g * top / e.where(squares == 0, 1, squares)
+
+
+_UNARY: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("ceil", "floor", "round", "trunc"), _flat),
+    **dict.fromkeys(("positive", "astype", "to_device", "real", "track"), _same),
+    "abs": lambda g, x: g * e.conj(e.sign(x)),
+    "acos": lambda g, x: -g * rsqrt(1 - x * x),
+    "acosh": lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1),
+    "asin": lambda g, x: g * rsqrt(1 - x * x),
+    "asinh": lambda g, x: g * rsqrt(x * x + 1),
+    "atan": lambda g, x: g / (x * x + 1),
+    "atanh": lambda g, x: g / (1 - x * x),
+    "conj": lambda g: e.conj(g),
+    "cos": lambda g, x: -g * e.sin(x),
+    "cosh": lambda g, x: g * e.sinh(x),
+    "erf": lambda g, x: g * (2 / math.sqrt(math.pi)) * e.exp(-x * x),
+    "exp": lambda g, out: g * out,
+    "expm1": lambda g, out: g * (out + 1),
+    "imag": lambda g, like: g * -1j if like.dtype in dtypes.COMPLEXES else None,
+    "log": lambda g, x: g / x,
+    "log10": lambda g, x: g / (x * math.log(10)),
+    "log1p": lambda g, x: g / (x + 1),
+    "log2": lambda g, x: g / (x * math.log(2)),
+    "negative": lambda g: -g,
+    "reciprocal": lambda g, out: -g * out * out,
+    "sign": _sign,
+    "sin": lambda g, x: g * e.cos(x),
+    "sinh": lambda g, x: g * e.cosh(x),
+    "sqrt": lambda g, out: g / (2 * out),
+    "square": lambda g, x: g * (2 * x),
+    "tan": lambda g, out: g * (1 + out * out),
+    "tanh": lambda g, out: g * (1 - out * out),
+    # Composites whose bodies would give half the gradient at the kink, or NaN far out.
+    "relu": lambda g, out: e.where(out <= 0, 0, g),
+    "sigmoid": lambda g, out: g * out * (1 - out),
+}
+_BINARY: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    "add": (_same, _same),
+    "atan2": (lambda g, x1, x2: _over_squares(g, x2, x1, x2), lambda g, x1, x2: _over_squares(-g, x1, x1, x2)),
+    "copysign": (lambda g, x1, out: g * (e.sign(x1) * e.sign(out)), _flat),
+    "divide": (lambda g, x2: g / x2, lambda g, x2, out: -g * (out / x2)),
+    "floor_divide": (_flat, _flat),
+    "hypot": (lambda g, x1, out: g * (x1 / out), lambda g, x2, out: g * (x2 / out)),
+    "logaddexp": (
+        lambda g, x1, x2: g * sigmoid(x1 - as_tensor(x2, g)),
+        lambda g, x1, x2: g * sigmoid(x2 - as_tensor(x1, g)),
+    ),
+    "maximum": (lambda g, x1, x2: _share(g, x1 == x2, x1 < x2), lambda g, x1, x2: _share(g, x1 == x2, x2 < x1)),
+    "minimum": (lambda g, x1, x2: _share(g, x1 == x2, x1 > x2), lambda g, x1, x2: _share(g, x1 == x2, x2 > x1)),
+    "multiply": (lambda g, x2: g * x2, lambda g, x1: g * x1),
+    "nextafter": (lambda g, x1, x2: e.where(x1 == x2, 0, g), _flat),
+    "pow": (_power_base, _power_exponent),
+    "remainder": (_same, lambda g, x1, x2: -g * (x1 // x2)),
+    "subtract": (_same, lambda g: -g),
+}
+
+_WHERE: dict[str, Callable[..., Any]] = {
+    "condition": _flat,
+    "x1": lambda g, condition: e.where(condition, g, 0),
+    "x2": lambda g, condition: e.where(condition, 0, g),
+}
+
+RULES: Rules = {
+    **{name: {"x": function} for name, function in _UNARY.items()},
+    **{name: {"x1": first, "x2": second} for name, (first, second) in _BINARY.items()},
+    "where": _WHERE,
+    "make_complex": {"real": _same, "imag": lambda g: -casts.imag(g)},
+    "full": {"fill_value": _same},
+    "clip": {name: _clip(name) for name in ("x", "min", "max")},
+}

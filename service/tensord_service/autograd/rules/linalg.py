@@ -1,0 +1,155 @@
+"""Rules for products and factorizations. A symmetric matrix gets a symmetric gradient, as in PyTorch."""
+
+import math
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.errors import MissingKernelError
+from tensord.spec.ops import creation, joining, linalg
+from tensord.spec.ops import elementwise as e
+from tensord.spec.ops.creation import tril, triu
+from tensord.spec.ops.linalg import inv, solve
+from tensord.spec.tensor import Tensor
+from tensord_service.autograd.rules.reductions import product_of_others
+from tensord_service.autograd.rules.table import Like, Rules, zeros
+
+
+def _as_matrices(g: Tensor, left: int, right: int) -> Tensor:
+    """A product's cotangent, with the dims back that vectors of these ranks dropped."""
+    g = g[..., None] if right == 1 else g
+    return g[..., None, :] if left == 1 else g
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _matmul_left(g: Tensor, like: Like, x2: Tensor) -> Tensor:
+    found = _as_matrices(g, len(like.shape), x2.ndim) @ (x2[None] if x2.ndim == 1 else x2.mT)
+    return found[..., 0, :] if len(like.shape) == 1 else found
+
+
+def _matmul_right(g: Tensor, like: Like, x1: Tensor) -> Tensor:
+    g, x1 = _as_matrices(g, x1.ndim, len(like.shape)), x1[None] if x1.ndim == 1 else x1
+    found = _rows(x1).mT @ _rows(g) if len(like.shape) <= 2 else x1.mT @ g  # one product sums over the batch too
+    return found[..., 0] if len(like.shape) == 1 else found
+
+
+def _solve_right(g: Tensor, x1: Tensor, likes: dict[str, Any]) -> Tensor:
+    return solve(x1.mT, g[..., None])[..., 0] if len(likes["x2"].shape) == 1 else solve(x1.mT, g)
+
+
+def _solve_left(g: Tensor, x1: Tensor, out: Tensor, likes: dict[str, Any]) -> Tensor:
+    right = _solve_right(g, x1, likes)
+    return -right[..., None] * out[..., None, :] if len(likes["x2"].shape) == 1 else -right @ out.mT
+
+
+def _real(x: Tensor) -> Tensor:
+    if x.dtype in dtypes.COMPLEXES:
+        raise MissingKernelError("there is no rule for a complex matrix")
+    return x
+
+
+def _identity(x: Tensor) -> Tensor:
+    return creation.eye(x.shape[-1], dtype=dtypes.bool_, device=x.device)
+
+
+def _diagonal_matrix(values: Tensor) -> Tensor:
+    return e.where(_identity(values), values[..., None, :], 0)
+
+
+def _gaps(values: Tensor) -> Tensor:
+    """`values[j] - values[i]`, with ones on the diagonal."""
+    return e.where(_identity(values), 1, values[..., None, :] - values[..., None])
+
+
+def _det(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """The cofactors come from the inverse, or for a singular matrix from its SVD. Each way sees a harmless stand-in."""
+    is_singular = (_real(out) == 0)[..., None, None]
+    stand_in = _diagonal_matrix(creation.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device))
+    u, values, vh = linalg.svd(e.where(is_singular, x, stand_in))
+    cofactors = linalg.det(u @ vh)[..., None, None] * (u * product_of_others(values)[..., None, :]) @ vh
+    regular = out[..., None, None] * inv(e.where(is_singular, stand_in, x)).mT
+    return g[..., None, None] * e.where(is_singular, cofactors, regular)
+
+
+def _cholesky(g: Tensor, out: Tensor, upper: bool) -> Tensor:
+    g, lower = (g.mT, _real(out).mT) if upper else (g, _real(out))
+    inner = tril(lower.mT @ g)
+    return solve(lower.mT, solve(lower.mT, (inner + tril(inner, k=-1).mT) / 2).mT)
+
+
+def _eigh(gs: Any, out: Any) -> Tensor:
+    values, vectors = out[0], _real(out[1])
+    inner = _diagonal_matrix(zeros(values) if gs[0] is None else gs[0])
+    if gs[1] is not None:
+        turn = vectors.mT @ gs[1]
+        inner = inner + (turn - turn.mT) / (2 * _gaps(values))
+    return vectors @ inner @ vectors.mT
+
+
+def _eig(gs: Any, out: Any) -> Tensor:
+    """An eigenvector has length 1 and any phase, so this holds for a loss that does not depend on the phase."""
+    values, vectors = out
+    inner = _diagonal_matrix(zeros(values) if gs[0] is None else gs[0])
+    if gs[1] is not None:
+        turn = vectors.mT @ gs[1]
+        turn = turn - vectors.mT @ e.conj(vectors) * linalg.diagonal(turn).real[..., None, :]
+        inner = inner + e.where(_identity(values), 0, turn / _gaps(values))
+    return solve(vectors.mT, inner @ vectors.mT)
+
+
+def _svd(gs: Any, out: Any) -> Tensor:
+    count = out[1].shape[-1]
+    u, values, vh = _real(out[0])[..., :count], out[1], out[2][..., :count, :]
+    by_column, inner = values[..., None, :], _diagonal_matrix(zeros(values) if gs[1] is None else gs[1])
+    outside: Any = 0
+    if gs[0] is not None:
+        gu = gs[0][..., :count]
+        turn = u.mT @ gu
+        inner = inner + (turn - turn.mT) / _gaps(values * values) * by_column
+        outside = ((gu - u @ turn) / by_column) @ vh if u.shape[-2] > count else 0
+    if gs[2] is not None:
+        gv = gs[2][..., :count, :].mT
+        turn = vh @ gv
+        inner = inner + by_column.mT * (turn - turn.mT) / _gaps(values * values)
+        outside = u @ ((gv - vh.mT @ turn) / by_column).mT if vh.shape[-1] > count else outside
+    found: Tensor = u @ inner @ vh + outside
+    return found
+
+
+def _qr(gs: Any, out: Any, x: Tensor, mode: str) -> Tensor:
+    q, r, (rows, columns) = _real(out[0]), out[1], x.shape[-2:]
+    if mode == "complete" and rows > columns:
+        raise MissingKernelError("the last columns of a complete Q are arbitrary, and have none; use mode reduced")
+    gq, gr = (zeros(result) if g is None else g for g, result in zip(gs, out, strict=True))
+    # A wide matrix is a square one, and columns beside it that R holds in the basis Q.
+    count = min(rows, columns)
+    gq = gq + x[..., count:] @ gr[..., count:].mT
+    inner = triu(gr[..., :count] @ r[..., :count].mT - q.mT @ gq)
+    square = solve(r[..., :count], (gq + q @ (inner + triu(inner, k=1).mT)).mT).mT
+    return joining.concat((square, q @ gr[..., count:]), axis=-1)
+
+
+def _pinv(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    """It holds while the rank stays the same, and unlike the SVD's, also where singular values repeat."""
+    left, right = g.mT @ _real(out) @ out.mT, out.mT @ out @ g.mT
+    return -out.mT @ g @ out.mT + left - x @ (out @ left) + right - right @ out @ x
+
+
+RULES: Rules = {
+    "matmul": {"x1": _matmul_left, "x2": _matmul_right},
+    "linalg.solve": {"x1": _solve_left, "x2": _solve_right},
+    "linalg.inv": {"x": lambda g, out: -out.mT @ g @ out.mT},
+    "linalg.det": {"x": _det},
+    "linalg.slogdet": {"x": lambda gs, x: None if gs[1] is None else gs[1][..., None, None] * inv(_real(x)).mT},
+    "linalg.cholesky": {"x": _cholesky},
+    "linalg.eigh": {"x": _eigh},
+    "linalg.eigvalsh": {"x": lambda g, x: _eigh((g, None), linalg.eigh(x))},
+    "linalg.eig": {"x": _eig},
+    "linalg.eigvals": {"x": lambda g, x: _eig((g, None), linalg.eig(x))},
+    "linalg.svd": {"x": _svd},
+    "linalg.svdvals": {"x": lambda g, x: _svd((None, g, None), linalg.svd(x, full_matrices=False))},
+    "linalg.qr": {"x": _qr},
+    "linalg.pinv": {"x": _pinv, "rtol": lambda: None},
+}

@@ -1,0 +1,76 @@
+"""Rules for reductions."""
+
+import math
+
+from tensord.spec import dtypes
+from tensord.spec.ops import creation, joining, reductions, views
+from tensord.spec.ops import elementwise as e
+from tensord.spec.ops.scans import cumprod
+from tensord.spec.sizes import Shape, resized, wrap_axes
+from tensord.spec.tensor import Axes, Tensor
+from tensord_service.autograd.rules.table import Like, Rules, as_tensor
+
+
+def _kept(result: Tensor, shape: Shape, axis: Axes) -> Tensor:
+    return result.reshape(reductions.reduced_shape(shape, axis, True))
+
+
+def _sum(g: Tensor, like: Like, axis: Axes) -> Tensor:
+    return views.broadcast_to(_kept(g, like.shape, axis), like.shape)
+
+
+def product_of_others(x: Tensor) -> Tensor:
+    """For each element, that of the others along the last dim. It divides by nothing, so it is exact at a zero."""
+    ones = creation.ones(resized(x.shape, x.ndim - 1, 1), dtype=x.dtype, device=x.device)
+    before = cumprod(joining.concat((ones, x), axis=-1), -1)[..., :-1]
+    return before * cumprod(joining.concat((x, ones), axis=-1), -1, reverse=True)[..., 1:]
+
+
+def _prod(g: Tensor, x: Tensor, axis: Axes) -> Tensor:
+    axes = wrap_axes(axis, x.ndim)
+    last = list(range(x.ndim - len(axes), x.ndim))
+    moved = views.moveaxis(as_tensor(x, g), axes, last)
+    lines = moved.reshape(*moved.shape[: x.ndim - len(axes)], reductions.reduced_count(x.shape, axis))
+    return _kept(g, x.shape, axis) * views.moveaxis(product_of_others(lines).reshape(moved.shape), last, axes)
+
+
+def _extreme(g: Tensor, x: Tensor, out: Tensor, axis: Axes) -> Tensor:
+    """Ties share the gradient evenly."""
+    chosen = (x == _kept(out, x.shape, axis)) | e.isnan(x)
+    count = reductions.sum(chosen, axis=axis, dtype=dtypes.working(g.dtype), keepdims=True)
+    return e.where(chosen, _kept(g, x.shape, axis) / count, 0)
+
+
+def _unless_zero(g: Tensor, out: Tensor) -> Tensor:
+    """`g / out`. At the cusp where `out` is 0, the gradient is 0."""
+    return e.where(out == 0, 0, g / e.where(out == 0, 1, out))
+
+
+def _std(g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float) -> Tensor:
+    x, freedom = reductions.widened(x)[0], reductions.reduced_count(x.shape, axis) - correction
+    centred = e.conj(x - x.mean(axis, keepdims=True)) / (freedom if freedom > 0 else math.nan)
+    return _kept(_unless_zero(g, out), x.shape, axis) * centred
+
+
+def _vector_norm(g: Tensor, x: Tensor, out: Tensor, axis: Axes, ord: float) -> Tensor | None:
+    if ord == 0:
+        return None
+    if ord == 2:
+        return _kept(_unless_zero(g, out), x.shape, axis) * e.conj(x)
+    sizes, direction = abs(x), e.conj(e.sign(x))
+    if math.isinf(ord):
+        return direction * _extreme(g, sizes, out, axis)
+    g, out = _kept(g, x.shape, axis), _kept(out, x.shape, axis)
+    is_cusp = (sizes == 0) | (out == 0)
+    return e.where(is_cusp, 0, g * direction * (e.where(is_cusp, 1, sizes) / e.where(out == 0, 1, out)) ** (ord - 1))
+
+
+RULES: Rules = {
+    "sum": {"x": _sum},
+    "prod": {"x": _prod},
+    "max": {"x": _extreme},
+    "min": {"x": _extreme},
+    # Composites whose bodies would give NaN where the result is 0.
+    "std": {"x": _std},
+    "linalg.vector_norm": {"x": _vector_norm},
+}

@@ -1,0 +1,147 @@
+"""Rules for the five scans, with `reverse`, segments and carries.
+
+The rules for sums and products see a plain case: a forward scan along dim 0, with no carry. `_accumulating` brings
+every scan to that. A carry's accumulator becomes one more element in front, and its cotangent joins the last element's.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.ops import creation, indexing, joining, views
+from tensord.spec.ops import elementwise as e
+from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumsum
+from tensord.spec.tensor import Tensor
+from tensord_service.autograd.rules.arrangement import gathered_back
+from tensord_service.autograd.rules.table import Like, Rules, zeros
+
+# Takes the cotangent, the operand, the result, and where a segment starts (None if only at the front).
+Plain = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def _ends(starts: Tensor | None) -> Tensor | None:
+    return None if starts is None else joining.roll(starts, -1, axis=0)
+
+
+def _unless(cut: Tensor | None, instead: float, x: Tensor) -> Tensor:
+    return x if cut is None else e.where(cut, instead, x)
+
+
+def _solved(a: Tensor, b: Tensor, ends: Tensor | None) -> Tensor:
+    """The `s` with `s[i] = b[i] + a[i] * s[i + 1]`; at the end of a segment, or of all, `s[i] = b[i]`.
+
+    Neighbours are joined in pairs, which halves the problem. So the work is linear, in a logarithmic number of ops. It
+    divides by nothing, so it is exact at zeros, to every order.
+    """
+    n = len(b)
+    if n < 2:
+        return b
+    if n % 2:
+        rest = _solved(a[1:], b[1:], None if ends is None else ends[1:])
+        return joining.concat((b[:1] + _unless(None if ends is None else ends[:1], 0, a[:1] * rest[:1]), rest))
+    even, odd = (None, None) if ends is None else (ends[::2], ends[1::2])
+    evens = _solved(a[::2] * a[1::2], b[::2] + _unless(even, 0, a[::2] * b[1::2]), None if even is None else even | odd)
+    odds = b[1:-1:2] + _unless(None if odd is None else odd[:-1], 0, a[1:-1:2] * evens[1:])
+    return joining.stack((evens, joining.concat((odds, b[-1:]))), axis=1).reshape(b.shape)
+
+
+def _cumprod(g: Tensor, x: Tensor, out: Tensor, starts: Tensor | None) -> Tensor:
+    before = joining.concat((creation.ones_like(out[:1]), out[:-1]))
+    return _unless(starts, 1, before) * _solved(joining.roll(x, -1, axis=0), g, _ends(starts))
+
+
+def _logcumsumexp(g: Tensor, x: Tensor, out: Tensor, starts: Tensor | None) -> Tensor:
+    total, ends = e.where(out == -math.inf, 0, out), _ends(starts)  # a sum of nothing passes no gradient on
+    decay = joining.concat((out[:-1] - total[1:], zeros(out[:1])))
+    return e.exp(x - total) * _solved(e.exp(_unless(ends, 0, decay)), g, ends)
+
+
+def _accumulating(plain: Plain | None, which: str) -> Callable[..., Tensor]:
+    """None is the rule of `cumsum`, which needs no values."""
+
+    def general(gs: Any, x: Any, out: Any, dim: int, reverse: bool, reset: Any, carry: Any) -> Tensor:
+        shape = x.shape or (1,)
+
+        def along(tensor: Tensor) -> Tensor:
+            lines = views.moveaxis(tensor.reshape((1,) * (len(shape) - tensor.ndim) + tensor.shape), dim, 0)
+            return lines[::-1] if reverse else lines
+
+        g = along(zeros(gs[1], shape) if gs[0] is None else gs[0])
+        wide = carry_dtype(g.dtype)
+        values = [along(tensor).astype(wide) for tensor in ((x, out[0] if gs[1:] else out) if plain else ())]
+        starts = None if reset is None else along(reset)
+        starts = starts if starts is None else views.broadcast_to(starts, (len(g), *starts.shape[1:]))
+        if is_resumed := isinstance(carry, Tensor):
+            earlier = views.moveaxis(carry, dim, 0)
+            is_fresh = (_first(g) & (earlier[2] == 0)) | (False if starts is None else starts)
+            starts = joining.concat((creation.ones_like(earlier[:1], dtype=dtypes.bool_), is_fresh))
+            values = [joining.concat((earlier[:1], tensor)) for tensor in values]
+            g = joining.concat((zeros(earlier[:1]), g))
+        if gs[1:] and gs[1] is not None and len(g):
+            g = joining.concat((g[:-1], g[-1:] + views.moveaxis(gs[1], dim, 0)[:1]))
+
+        if plain is None:
+            found = cumsum(g, 0, reverse=True, reset=_ends(starts))
+        else:
+            found = plain(g.astype(wide), values[0], values[1], starts)
+        if which == "carry":
+            return views.moveaxis(_as_carry(found[:1], 0), 0, dim)
+        found = found[1:] if is_resumed else found
+        return views.moveaxis(found[::-1] if reverse else found, 0, dim).reshape(x.shape)
+
+    if plain is None:
+        return lambda gs, likes, reset, carry: general(
+            gs, likes["x"], None, likes["dim"], likes["reverse"], reset, carry
+        )
+    return general
+
+
+def _first(lines: Tensor) -> Tensor:
+    return (creation.arange(len(lines), device=lines.device) == 0).reshape(len(lines), *[1] * (lines.ndim - 1))
+
+
+def _as_carry(accumulator: Tensor, dim: int) -> Tensor:
+    """The index and the offset are counts, and have no gradient."""
+    return joining.concat((accumulator, *[zeros(accumulator)] * (CARRY_SIZE - 1)), axis=dim)
+
+
+def _choosing(which: str) -> Callable[..., Tensor]:
+    """Each result is an element of `x`, or the accumulator of the carry, and its cotangent goes there."""
+
+    def derivative(gs: Any, likes: dict[str, Any], out: list[Tensor], carry: Any) -> Tensor:
+        x: Like = likes["x"]
+        shape = x.shape or (1,)
+        dim, indices = likes["dim"] % len(shape), out[1].reshape(shape)
+        g = zeros(out[0], shape) if gs[0] is None else gs[0].reshape(shape)
+        if carry is False:
+            return gathered_back(g, Like.of(g), dim, indices).reshape(x.shape)
+
+        n = shape[dim]
+        if gs[2] is not None:
+            g = joining.concat((g, _row(gs[2], dim, 0)), axis=dim)
+            indices = joining.concat((indices, _row(out[2], dim, 1).astype(dtypes.int64)), axis=dim)
+        if carry is not True and not likes["reverse"]:
+            indices = indices - _row(carry, dim, 2).astype(dtypes.int64)
+        is_own = (indices >= 0) & (indices < n)
+        if which == "carry":
+            return _as_carry(e.where(is_own, 0, g).sum(dim, keepdims=True), dim)
+        if not n:
+            return zeros(x)
+        own = indexing.scatter_add(zeros(g, shape), dim, e.where(is_own, indices, 0), e.where(is_own, g, 0))
+        return own.reshape(x.shape)
+
+    return derivative
+
+
+def _row(carry: Tensor, dim: int, row: int) -> Tensor:
+    return carry[views.along(dim, slice(row, row + 1))]
+
+
+RULES: Rules = {
+    **{name: {which: _choosing(which) for which in ("x", "carry")} for name in ("cummin", "cummax")},
+    **{
+        name: {which: _accumulating(plain, which) for which in ("x", "carry")}
+        for name, plain in (("cumsum", None), ("cumprod", _cumprod), ("logcumsumexp", _logcumsumexp))
+    },
+}

@@ -1,0 +1,91 @@
+"""The tape. A tensor that requires a gradient points at the node that made it, so a node goes when its results do."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tensord.spec import dtypes
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.autograd.rules import RULES
+from tensord_service.autograd.rules.table import Like
+from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet, autograd_key
+from tensord_service.dispatch.tensor import Tensor
+
+_numbers = itertools.count()
+
+
+class Edge(NamedTuple):
+    """From an operand of a node to the result of an earlier node that it was."""
+
+    argument: str
+    item: int | None  # its position, in an argument that is a list
+    like: Like
+    node: "Node"
+    result: int
+
+
+class Node:
+    """One op that ran, with those of its arguments and results that its rule will ask for. A leaf has no op."""
+
+    __slots__ = ("count", "edges", "number", "op", "results", "saved")
+
+    def __init__(self, op: Op | None = None, count: int = 1) -> None:
+        self.op, self.count, self.number = op, count, next(_numbers)
+        self.edges: Sequence[Edge] = ()
+        self.saved: dict[str, Any] = {}
+        self.results: Sequence[Tensor] = ()  # detached, or they and this node would keep each other alive
+
+
+class Tracked(Tensor):
+    """A tensor that requires a gradient. Beside its backend's key, it carries that backend's autograd key."""
+
+    __slots__ = ("node", "plain", "result")
+
+    def __init__(self, plain: Tensor, node: Node, result: int) -> None:
+        keys = plain.keys.add(autograd_key(plain.keys.highest()))
+        super().__init__(plain.data, plain.dtype, plain.meta, plain.device, keys, plain.allocation)
+        self.plain, self.node, self.result = plain, node, result
+
+    def detached(self) -> Tensor:
+        return self.plain
+
+
+def leaf(x: Tensor) -> Tracked:
+    return Tracked(x.detached(), Node(), 0)
+
+
+def attached(results: Sequence[Tensor], node: Node) -> list[Tensor]:
+    return [Tracked(x, node, position) if dtypes.is_inexact(x.dtype) else x for position, x in enumerate(results)]
+
+
+def record(dispatcher: Dispatcher, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+    """The kernel of all seven autograd keys. An op without a rule is recorded too, and fails the way back."""
+    below = dispatcher.redispatch(op, keys, op.replace(arguments, _lent), below=DispatchKey.Autograd)
+    results = [x.detached() for x in below]
+    if not any(dtypes.is_inexact(x.dtype) for x in results):
+        return results
+    node = Node(op, len(results))
+    node.edges = list(_edges(op, arguments))
+    rule = RULES.get(op.name, {})
+    for name in {name for edge in node.edges if edge.argument in rule for name in rule[edge.argument].needs}:
+        if name == "out":
+            node.results = results
+        elif name == "likes":
+            node.saved[name] = op.replace(arguments, Like.of)
+        else:
+            node.saved[name] = arguments[name]
+    return attached(results, node)
+
+
+def _lent(operand: Tensor) -> Tensor:
+    operand.is_spare = False  # the tape may hold it
+    return operand.detached()
+
+
+def _edges(op: Op, arguments: Arguments) -> Iterator[Edge]:
+    for name in op.tensors:
+        value = arguments[name]
+        for item, operand in enumerate(value) if type(value) is tuple else [(None, value)]:
+            if isinstance(operand, Tracked):
+                yield Edge(name, item, Like.of(operand), operand.node, operand.result)

@@ -1,0 +1,27 @@
+"""The `autocast` mode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensord.spec import autocast, dtypes, tensor
+from tensord.spec.dtypes import DType
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.dispatch.tensor import Tensor
+
+
+class Autocast:
+    """Runs products in lower precision, and keeps reductions and scans wide."""
+
+    def __init__(self, dtype: autocast.Precision = autocast.DEFAULT) -> None:
+        self._low = dtypes.named(dtype)
+        self._counts = {"lowered": 0, "widened": 0}
+
+    def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
+        return op.bind(autocast.recast(op, arguments, self._low, self._cast))
+
+    def _cast(self, x: tensor.Tensor, dtype: DType) -> tensor.Tensor:
+        self._counts["lowered" if dtype.itemsize < x.dtype.itemsize else "widened"] += 1
+        return x.astype(dtype)
+
+    def report(self) -> dict[str, Any]:
+        return self._counts

@@ -1,0 +1,48 @@
+"""The `check_finite` mode."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import dtypes, tensor
+from tensord.spec.errors import NotFiniteError
+from tensord.spec.ops import elementwise, masks
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.dispatch import state
+from tensord_service.dispatch.tensor import Tensor
+
+
+class CheckFinite:
+    """Stops at the first step whose result holds NaN or infinity, and names the step and the element."""
+
+    def __init__(self, allow_infinity: bool = False) -> None:
+        self._allow_infinity, self._checked = allow_infinity, 0
+
+    def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
+        results = op.bind(arguments)
+        with state.aside():
+            for name, result in zip(op.output_names(len(results)), results, strict=True):
+                if found := self._first(name, result):
+                    given = [(name, x) for name in op.tensors for x in _tensors(arguments[name])]
+                    cause = next((found for name, x in given if (found := self._first(name, x))), None)
+                    raise NotFiniteError(found + (f", and its operand {cause}" if cause else ""))
+        self._checked += 1
+        return results
+
+    def _first(self, name: str, x: tensor.Tensor) -> str | None:
+        """Words for the first element that is not finite. One that is missing does not count."""
+        if not dtypes.is_inexact(x.dtype):
+            return None
+        is_bad = masks.filled(elementwise.isnan(x) if self._allow_infinity else ~elementwise.isfinite(x), False)
+        if not is_bad.any():
+            return None
+        at = tuple(map(int, np.unravel_index(int(is_bad.argmax()), x.shape)))
+        return f"{name}{list(at) if at else ''} is {x[at].item()}"
+
+    def report(self) -> dict[str, Any]:
+        return {"checked": self._checked}
+
+
+def _tensors(argument: Any) -> list[Tensor]:
+    return [x for x in (argument if isinstance(argument, tuple) else (argument,)) if isinstance(x, Tensor)]

@@ -1,0 +1,192 @@
+"""What each op does with gaps. A composite that is not here decomposes, and any other op is refused.
+
+A value leaves a masked tensor only through `where`, so the cotangent of a missing element is always an exact zero.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import DType
+from tensord.spec.errors import MissingKernelError
+from tensord.spec.ops import OPS, creation, reductions, views
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.elementwise import isnan, sqrt, where
+from tensord.spec.ops.indexing import spans
+from tensord.spec.ops.masks import filled, mask_of
+from tensord.spec.sizes import resized
+from tensord.spec.tensor import Tensor
+from tensord_service.autograd.tape import Tracked
+from tensord_service.modes.masked.tensor import Masked, Rule, masked, parts
+
+
+def _plain(op: Op, arguments: Arguments) -> dict[str, Any]:
+    return op.replace(arguments, Masked.unwrapped, Masked)
+
+
+def _either(*masks: Tensor | None) -> Any:
+    present = [mask for mask in masks if mask is not None]
+    return functools.reduce(operator.or_, present) if present else None
+
+
+def _refuse(op: Op, what: str) -> MissingKernelError:
+    return MissingKernelError(f"{op.name}: it has no rule for a masked {what}; close its gaps with filled")
+
+
+def _filled(x: Any, value: Any) -> Any:
+    plain, mask = parts(x)
+    return plain if mask is None else where(mask, creation.full((), value, dtype=x.dtype, device=x.device), plain)
+
+
+def _elementwise(op: Op, arguments: Arguments) -> Sequence[Any]:
+    mask, plain = _either(*[x.mask for x in op.operands(arguments, Masked)]), _plain(op, arguments)
+    # What lies in a gap must not fail a power of integers, nor put 0 * NaN into the other operand's gradient.
+    if op.name == "pow" or op.operands(plain, Tracked):
+        plain = op.replace(plain, lambda x: where(mask, True, x))
+    [result] = op.bind(plain)
+    return (masked(result, mask if mask.device == result.device else mask.to_device(result.device)),)
+
+
+def _where(op: Op, arguments: Arguments) -> Sequence[Any]:
+    (condition, unknown), first, second = (parts(arguments[name]) for name in op.tensors)
+    gaps = [False if mask is None else mask for _, mask in (first, second)]
+    chosen = None if first[1] is None and second[1] is None else where(condition, *gaps)
+    return (masked(where(condition, first[0], second[0]), _either(unknown, chosen)),)
+
+
+def _moving(op: Op, arguments: Arguments) -> Sequence[Any]:
+    """The mask goes where the elements go."""
+    if isinstance(arguments.get("repeats"), Masked):
+        raise _refuse(op, "repeats")
+    moved = (
+        {"arrays": tuple(map(mask_of, arguments["arrays"]))} if "arrays" in arguments else {"x": arguments["x"].mask}
+    )
+    return (masked(op.bind(_plain(op, arguments))[0], op.bind({**arguments, **moved})[0]),)
+
+
+def _getitem(op: Op, arguments: Arguments) -> Sequence[Any]:
+    """A missing truth selects nothing, and a missing position gives a missing element."""
+    (x, mask), given = parts(arguments["x"]), arguments["key"]
+    key = tuple([_filled(entry, False) for entry in given])
+    found = [None if mask is None else mask[key]]
+    for position, (entry, dims) in enumerate(zip(given, spans(x.shape, given), strict=False)):
+        if isinstance(entry, Masked) and entry.dtype != dtypes.bool_:
+            # Indexing false and true by the entry's mask spreads that mask as the key spreads the entry.
+            truths = (creation.arange(2, device=x.device) == 1).reshape(2, *[1] * (x.ndim - dims.stop))
+            marks = views.broadcast_to(truths, resized(x.shape, dims.start, 2))
+            found.append(marks[(*key[:position], entry.mask.astype(dtypes.int64), *key[position + 1 :])])
+    return (masked(x[key], _either(*found)),)
+
+
+def _setitem(op: Op, arguments: Arguments) -> Sequence[Any]:
+    if any(isinstance(entry, Masked) and entry.dtype != dtypes.bool_ for entry in arguments["key"]):
+        raise _refuse(op, "position")
+    (x, mask), (value, gaps) = parts(arguments["x"]), parts(arguments["value"])
+    key = tuple([_filled(entry, False) for entry in arguments["key"]])
+    if mask is not None or gaps is not None:
+        [mask] = op.bind({"x": mask_of(arguments["x"]), "key": key, "value": False if gaps is None else gaps})
+    return (masked(op.bind({"x": x, "key": key, "value": value})[0], mask),)
+
+
+def _neutral(name: str, dtype: DType) -> Any:
+    """The element that leaves a scan or a reduction as it is."""
+    if name.endswith(("sum", "prod")) or name in ("any", "all"):
+        return name.endswith(("prod", "all"))
+    if dtypes.is_inexact(dtype):
+        return math.inf if name.endswith("min") else -math.inf
+    low, high = (False, True) if dtype == dtypes.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return high if name.endswith("min") else low
+
+
+def _scan(op: Op, arguments: Arguments) -> Sequence[Any]:
+    """A tie goes to the last index, so the neutral element in a gap never wins where the result is present."""
+    if isinstance(arguments["carry"], Masked):
+        raise _refuse(op, "carry")
+    x, dtype = arguments["x"], op.infer(arguments)[0].dtype
+    closed = _filled(x.astype(dtype), _neutral(op.name, dtype))
+    results = op.bind({**arguments, "x": closed, "reset": _filled(arguments["reset"], False)})
+    count = len(results) - (arguments["carry"] is not False)
+    return (*[masked(result, parts(x)[1]) for result in results[:count]], *results[count:])
+
+
+def _total(op: Op, arguments: Arguments) -> Sequence[Any]:
+    x = arguments["x"]
+    return op.bind({**arguments, "x": _filled(x, _neutral(op.name, x.dtype))})
+
+
+def _extreme(op: Op, arguments: Arguments) -> Sequence[Any]:
+    x, over = arguments["x"], {name: arguments[name] for name in ("axis", "keepdims")}
+    return (masked(_total(op, arguments)[0], reductions.all(x.mask, **over)),)
+
+
+def _position(op: Op, arguments: Arguments) -> Sequence[Any]:
+    x, axis, keepdims = arguments["x"], arguments["axis"], arguments["keepdims"]
+    [best] = _total(OPS[op.name.removeprefix("arg")], {"x": x, "axis": axis, "keepdims": True})
+    is_best = ((x.plain == best) | isnan(x.plain)) & ~x.mask
+    return (masked(is_best.argmax(axis, keepdims=keepdims), x.mask.all(axis, keepdims=keepdims)),)
+
+
+def _averaged(x: Any, axis: Any, keepdims: bool, correction: float = 0) -> Any:
+    """The sum of what is present over its count, less `correction`. It is missing where that is not positive."""
+    count = (~x.mask).sum(axis, keepdims=keepdims) - correction
+    is_missing = count <= 0
+    return masked(x.sum(axis, keepdims=keepdims) / where(is_missing, 1, count).astype(x.dtype), is_missing)
+
+
+def _moment(op: Op, arguments: Arguments) -> Sequence[Any]:
+    (x, dtype), axis, keepdims = reductions.widened(arguments["x"]), arguments["axis"], arguments["keepdims"]
+    if op.name == "mean":
+        return (_averaged(x, axis, keepdims).astype(dtype),)
+    squares = reductions.squared_magnitude(x - _averaged(x, axis, True))
+    result = _averaged(squares, axis, keepdims, arguments["correction"])
+    if op.name == "std":  # at the cusp the gradient is 0, as for a plain tensor
+        result = where(result == 0, 0, sqrt(where(result == 0, 1, result)))
+    return (result.astype(dtypes.real_of(dtype)),)
+
+
+def _with_mask(op: Op, arguments: Arguments) -> Sequence[Any]:
+    x, mask = parts(arguments["x"])
+    return (masked(x, _either(mask, _filled(arguments["mask"], True))),)
+
+
+def _fill(op: Op, arguments: Arguments) -> Sequence[Any]:
+    x, value = arguments["x"], arguments["fill_value"]
+    if not isinstance(x, Masked):
+        return (x,)
+    return (where(x.mask, value.astype(x.dtype), x.plain) if isinstance(value, Tensor) else _filled(x, value),)
+
+
+def _keeping_the_mask(op: Op, arguments: Arguments) -> Sequence[Any]:
+    return (masked(op.bind(_plain(op, arguments))[0], arguments["x"].mask),)
+
+
+def _grad(op: Op, arguments: Arguments) -> Sequence[Any]:
+    """A gradient is plain, and zero in the gaps."""
+    closed = {name: _filled(arguments[name], 0) for name in ("y", "cotangent")}
+    found = op.bind({**_plain(op, arguments), **closed})
+    return [filled(masked(g, parts(x)[1]), 0) for g, x in zip(found, arguments["wrt"], strict=True)]
+
+
+RULES: dict[str, Rule] = {
+    **{name: _elementwise for name, op in OPS.items() if op.family in ("elementwise", "casts")},
+    **{name: _scan for name, op in OPS.items() if op.family == "scans" and not op.is_composite},
+    **dict.fromkeys(("relu", "sigmoid"), _elementwise),  # which have derivatives of their own
+    **dict.fromkeys(("reshape", "permute_dims", "broadcast_to", "linalg.diagonal", "concat", "repeat"), _moving),
+    **dict.fromkeys(("sum", "prod", "any", "all"), _total),
+    **dict.fromkeys(("min", "max"), _extreme),
+    **dict.fromkeys(("argmin", "argmax"), _position),
+    **dict.fromkeys(("mean", "var", "std"), _moment),
+    **dict.fromkeys(("track", "stop_gradient"), _keeping_the_mask),
+    "where": _where,
+    "getitem": _getitem,
+    "setitem": _setitem,
+    "with_mask": _with_mask,
+    "mask_of": lambda op, arguments: (arguments["x"].mask,),
+    "filled": _fill,
+    "grad": _grad,
+}

@@ -1,0 +1,58 @@
+"""The subclass: a plain tensor, and a mask that is true where an element is missing."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from tensord.spec import gaps
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import MissingKernelError
+from tensord.spec.ops import views
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.dispatch.tensor import Tensor, TensorSubclass
+
+Rule: TypeAlias = Callable[[Op, Arguments], Sequence[Any]]
+
+
+class Masked(TensorSubclass):
+    """What lies under the mask may be anything, NaN too. `plain` may require a gradient."""
+
+    __slots__ = ("mask", "plain")
+    rules: ClassVar[Mapping[str, Rule]]
+
+    def __init__(self, plain: Tensor, mask: Tensor) -> None:
+        super().__init__(plain.data, plain.dtype, plain.meta, plain.device, plain.keys, plain.allocation)
+        self.plain, self.mask = plain, mask
+
+    @classmethod
+    def handle(cls, op: Op, arguments: Arguments) -> Sequence[Tensor]:
+        if rule := cls.rules.get(op.name):
+            return rule(op, arguments)
+        if op.is_composite:
+            return op.decompose(arguments)
+        raise MissingKernelError(
+            f"{op.name}: it has no rule for masked tensors; close the gaps with filled, or disable subclasses"
+        )
+
+    def unwrapped(self) -> Tensor:
+        return self.plain
+
+    def detached(self) -> Tensor:
+        plain = self.plain.detached()
+        return self if plain is self.plain else Masked(plain, self.mask)
+
+    def numpy(self) -> Array:
+        return gaps.joined(self.plain.numpy(), self.mask.numpy())
+
+
+def masked(plain: Any, mask: Any) -> Any:
+    """The mask may be None, or broadcast to the tensor."""
+    if mask is None:
+        return plain
+    if mask.shape != plain.shape:
+        mask = views.broadcast_to(mask, plain.shape)
+    return Masked(plain, mask)
+
+
+def parts(x: Any) -> tuple[Any, Any]:
+    """The plain value of any argument, and its mask or None."""
+    return (x.plain, x.mask) if isinstance(x, Masked) else (x, None)

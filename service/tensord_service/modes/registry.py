@@ -1,0 +1,89 @@
+"""The modes that a service offers: its own, and those that installed packages add."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from importlib.metadata import entry_points
+from typing import Any, Protocol
+
+from tensord.spec.errors import InvalidArgumentError, StartupError, naming, show
+from tensord.spec.ops.parameters import Kind
+from tensord_service.dispatch.inline import leave_event_loop
+from tensord_service.dispatch.state import Mode
+from tensord_service.modes.autocast import Autocast
+from tensord_service.modes.check_finite import CheckFinite
+from tensord_service.modes.crosscheck import Crosscheck
+from tensord_service.modes.no_grad import NoGrad
+from tensord_service.modes.profile import Profile
+from tensord_service.modes.trace import Trace
+
+ENTRY_POINTS = "tensord.modes"
+
+_BUILT_IN: dict[str, type] = {
+    "trace": Trace, "profile": Profile, "check_finite": CheckFinite, "autocast": Autocast, "crosscheck": Crosscheck,
+    "no_grad": NoGrad,
+}  # fmt: skip
+_log = logging.getLogger("tensord")
+
+
+class ReportingMode(Mode, Protocol):
+    def report(self) -> Any:
+        """What the reply carries for this mode, as JSON."""
+
+
+class ModeKind:
+    """A class of modes. Its settings are the parameters of its constructor, and their annotations check them."""
+
+    def __init__(self, name: str, cls: type) -> None:
+        self.name, self._cls = name, cls
+        self.doc = inspect.getdoc(cls) or ""
+        parameters = inspect.signature(cls, eval_str=True).parameters
+        self.kinds = {name: Kind(parameter.annotation) for name, parameter in parameters.items()}
+        self.defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+        for method in ("handle", "report"):
+            if not callable(getattr(cls, method, None)):
+                raise TypeError(f"it has no method {method}")
+        for setting, kind in self.kinds.items():
+            if setting in ("name", "id") or kind.holds_tensors or not (str(kind) or kind.is_dtype):
+                raise TypeError(
+                    f"{setting} cannot be a setting; use a name other than name and id, and annotate it with bool, "
+                    "int, float, str, a Literal, a Sequence of these, or a union"
+                )
+
+    def new(self, settings: Mapping[str, Any]) -> ReportingMode:
+        if self.name not in _BUILT_IN:  # nobody knows how long a plug-in takes
+            leave_event_loop()
+        with naming(f"the mode {self.name}"):
+            if unknown := settings.keys() - self.kinds.keys():
+                takes = ", ".join(self.kinds) or "none"
+                raise InvalidArgumentError(f"there is no setting {show(min(unknown))}; it takes {takes}")
+            if missing := self.kinds.keys() - settings.keys() - self.defaults.keys():
+                raise InvalidArgumentError(f"the setting {min(missing)} is missing")
+            checked = {name: self.kinds[name].convert(name, value, str) for name, value in settings.items()}
+            mode: ReportingMode = self._cls(**checked)
+        return mode
+
+
+class Modes:
+    def __init__(self) -> None:
+        self._kinds = {name: ModeKind(name, cls) for name, cls in _BUILT_IN.items()}
+
+    def __iter__(self) -> Iterator[ModeKind]:
+        return iter(self._kinds.values())
+
+    def load_plug_ins(self) -> None:
+        for point in entry_points(group=ENTRY_POINTS):
+            try:
+                if point.name in self._kinds:
+                    raise ValueError("another mode has that name")
+                self._kinds[point.name] = ModeKind(point.name, point.load())
+            except Exception as error:
+                raise StartupError(
+                    f"cannot load the mode {point.name} from {point.value}: {error}; mend or uninstall its package"
+                ) from error
+            _log.info("The mode %s comes from %s", point.name, point.value)
+
+    def find(self, name: str) -> ModeKind:
+        if name not in self._kinds:
+            raise InvalidArgumentError(f"there is no mode {show(name)}; use {', '.join(self._kinds)}")
+        return self._kinds[name]

@@ -1,0 +1,24 @@
+"""Tensors on their way to a device and back. A masked one is two tensors there."""
+
+from tensord.spec import gaps
+from tensord.spec.dtypes import Array
+from tensord_service.backends import Device
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.modes.masked.tensor import Masked
+
+
+def upload(device: Device, array: Array) -> Tensor:
+    data, mask = gaps.parted(array)
+    return device.upload(data) if mask is None else Masked(device.upload(data), device.upload(mask))
+
+
+def download(device: Device, x: Tensor) -> Array:
+    if isinstance(x, Masked):
+        return gaps.joined(device.download(x.plain), device.download(x.mask))
+    return device.download(x)
+
+
+def retain(device: Device, x: Tensor) -> Tensor:
+    """A tape lives for one request, so what outlives that is detached."""
+    x = x.detached()
+    return Masked(device.retain(x.plain), device.retain(x.mask)) if isinstance(x, Masked) else device.retain(x)
