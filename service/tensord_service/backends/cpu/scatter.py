@@ -1,0 +1,80 @@
+"""`scatter_add` on the CPU's threads. One thread has a whole line and adds in order, so the bits are NumPy's."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
+from tensord_service.backends.defaults import indexing
+from tensord_service.backends.defaults.arrays import as_array, cast, into
+from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
+from tensord_service.dispatch.keys import DispatchKeySet
+from tensord_service.dispatch.tensor import Tensor
+
+COMPILED_FROM = 1 << 13  # elements of the index; fewer are not worth waiting for a compiler
+WIDEST, NARROWEST = 2048, 64  # columns in a tile: their running sums stay in the cache, and threads share few lines
+
+
+def scatter_add(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+    [result] = op.infer(arguments)
+    given = op.replace(arguments, arrays.unwrap)
+    x, index, dim = given["x"], given["index"], given["dim"] % result.ndim
+    if max(x.size, index.size) > INLINE_ELEMENTS:
+        leave_event_loop()
+    if index.size < COMPILED_FROM:
+        return (arrays.wrap(cast(indexing.FUNCTIONS[op.name](arrays, result, **given), x.dtype)),)
+
+    working = dtypes.working(x.dtype)
+    src = _once(given["src"]) if isinstance(given["src"], np.ndarray) else given["src"]
+    src = np.broadcast_to(cast(as_array(arrays, src, x.dtype), working), index.shape)
+    if index.dtype != dtypes.int64:
+        index = np.broadcast_to(indexing.in_range(_once(index), dim, x.shape[dim]), index.shape)
+    lead = next((operand for operand in (index, src) if _once(operand).size == operand.size), None)
+    order = sorted(range(x.ndim), key=lambda d: 0 if lead is None else -abs(lead.strides[d]))
+    x = x.transpose(order)
+    out = arrays.empty(x.shape, working)
+    arrays.map(lambda part, out: into(out, part, working), [x], x.shape, working, out)
+    if not _add(arrays, out, order.index(dim), index.transpose(order), src.transpose(order)):
+        indexing.in_range(_once(index), dim, result.shape[dim])  # raises
+    return (arrays.wrap(cast(out, x.dtype).transpose(np.argsort(order))),)
+
+
+def _once(x: Array) -> Array:
+    """Without what a broadcast repeats."""
+    return x[(*[slice(None if stride else 1) for stride in x.strides], ...)]
+
+
+def _add(arrays: NumpyArrays, out: Array, dim: int, index: Array, src: Array) -> bool:
+    """Whether every position was in range. Folding copies only an operand whose strides do not allow a view."""
+    reached = out[tuple([slice(None if d == dim else size) for d, size in enumerate(index.shape)])]
+    outer, n, inner = math.prod(index.shape[:dim]), index.shape[dim], math.prod(index.shape[dim + 1 :])
+    folded = reached.reshape(outer, out.shape[dim], inner)
+    stored = np.dtype(f"u{out.itemsize}") if out.dtype in dtypes.INTEGERS else out.dtype  # signed overflow is undefined
+    operands = folded.view(stored), index.reshape(outer, n, inner), src.reshape(outer, n, inner).view(stored)
+    sharing = arrays.threads.count if index.size >= PARALLEL_FROM else 1
+    width = min(inner, WIDEST, max(NARROWEST, -(-inner * outer // sharing)))
+    height = -(-PARALLEL_FROM // (n * width))
+    loop, is_wrong = _loop(stored, inner == 1), np.zeros(1, np.uint8)
+    arrays.threads.run(
+        functools.partial(loop, *[x[top : top + height, :, left : left + width] for x in operands], is_wrong)
+        for top in range(0, outer, height)
+        for left in range(0, inner, width)
+    )
+    if not np.may_share_memory(folded, out):
+        reached[...] = folded.reshape(reached.shape)
+    return not is_wrong[0]
+
+
+@functools.cache
+def _loop(dtype: DType, is_line: bool) -> Callable[..., None]:
+    leave_event_loop()
+    from tensord_service.backends.cpu import compiling, scatter_loops  # Numba is slow to import
+
+    loop = (scatter_loops.along if is_line else scatter_loops.across)()
+    name = f"scatter_add_{dtype.name}_{'along' if is_line else 'across'}"
+    return compiling.compile_kernel(loop, name, scatter_loops.signature(dtype))
