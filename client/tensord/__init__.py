@@ -18,9 +18,12 @@ from tensord._client.calls import Reply
 from tensord._client.service import AsyncService, Service, connect, connect_async
 from tensord._launcher import embedded
 from tensord._lazy import recorder as _recorder
+from tensord._lazy.scopes import Mode
+from tensord._namespace.gradients import grad, value_and_grad
 from tensord._namespace.inspection import (
     __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type,
 )
+from tensord._namespace.modes import disable, mode
 from tensord._namespace.transfers import asarray, from_dlpack, sync
 from tensord.spec import binding as _binding, dtypes as _dtypes
 from tensord.spec.dtypes import (
@@ -81,7 +84,7 @@ __all__ = [
     "uint8", "uint16", "uint32", "uint64", "e", "inf", "nan", "newaxis", "pi", "__array_api_version__",
     "__array_namespace_info__", "broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type",
     # Modes, gradients and gaps
-    "filled", "mask_nans", "mask_of", "stop_gradient", "with_mask",
+    "Mode", "disable", "filled", "grad", "mask_nans", "mask_of", "mode", "stop_gradient", "value_and_grad", "with_mask",
     # Ops
     "fft", "linalg", "random", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort",
     "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift",

@@ -2,18 +2,19 @@
 
 import contextlib
 import ctypes
-import sys
 from typing import Any
 
 import numpy as np
 
-from tensord.spec import dtypes
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.promotion import check_cast
 from tensord.spec.sizes import MAX_RANK
+from tensord.spec.tensor import Tensor
 
 _DLPACK_CPU_DEVICES = (1, 3, 11)  # plain memory, and that pinned for CUDA or ROCm
+_NUMBERS = frozenset((bool, int, float, complex))
 
 
 def is_array(value: object) -> bool:
@@ -21,10 +22,14 @@ def is_array(value: object) -> bool:
 
 
 def to_array(value: Any) -> Array:
-    if "numpy.ma" in sys.modules and _has_mask(value):
-        raise InvalidArgumentError("it has masked elements, and missing values are not supported; fill them in")
     if isinstance(value, np.ndarray):
-        array = np.asarray(value)
+        data, mask = gaps.parted(value)
+        dtypes.native(data.dtype)
+        return gaps.joined(np.asarray(data), mask)
+    if isinstance(value, Tensor):
+        array = value.numpy()
+    elif isinstance(value, list | tuple) and _has_gaps(value):
+        array = gaps.joined(*map(to_array, _apart(value)))
     elif hasattr(value, "__dlpack__"):
         array = _from_dlpack(value)
     else:
@@ -35,30 +40,44 @@ def to_array(value: Any) -> Array:
 
 def snapshot_of(value: Any, dtype: DType | None) -> Array:
     """A row-major copy in native byte order, which nothing else holds."""
+    if dtype is not None and isinstance(value, list | tuple) and _has_gaps(value):
+        data, mask = _apart(value)
+        return gaps.joined(snapshot_of(data, dtype), to_array(mask))
     if dtype is not None and isinstance(value, int | float | list | tuple | range):
         # Straight into the dtype, so that a number which does not fit it is noticed.
         try:
             with np.errstate(over="ignore"):
-                if not ("numpy.ma" in sys.modules and _has_mask(value)):
-                    return np.array(value, dtype)
+                return np.array(value, dtype)
         except OverflowError as error:
             raise InvalidArgumentError(f"a number does not fit {dtypes.NAMES[dtype]}: {error}") from None
         except (ValueError, TypeError) as error:
             check_cast("the data", to_array(value).dtype, dtype)
             raise InvalidArgumentError(f"the data does not fit {dtypes.NAMES[dtype]}: {error}") from None
-    array = to_array(value)
+    array, mask = gaps.parted(to_array(value))
     own = dtypes.native(array.dtype)
     check_cast("the data", own, own if dtype is None else dtype)
     with np.errstate(all="ignore"):
-        return np.array(array, own if dtype is None else dtype, order="C")
+        array = np.array(array, own if dtype is None else dtype, order="C")
+    return gaps.joined(array, None if mask is None else mask.copy())
 
 
-def _has_mask(value: object, depth: int = MAX_RANK) -> bool:
-    """NumPy drops the masks of the rows in a list."""
+def _has_gaps(value: object, depth: int = 0) -> bool:
+    """NumPy would drop the masks of the rows in a list, and take None for an object or for NaN."""
     if not isinstance(value, list | tuple):
-        return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
-    is_nested = depth and value and isinstance(value[0], list | tuple | np.ndarray)
-    return bool(is_nested) and any(_has_mask(row, depth - 1) for row in value)
+        return value is None or gaps.is_masked(value)
+    if depth == MAX_RANK:
+        raise InvalidArgumentError(f"the data is nested too deeply; a tensor has at most {MAX_RANK} dims")
+    return not _NUMBERS.issuperset(map(type, value)) and any([_has_gaps(row, depth + 1) for row in value])  # noqa: C419
+
+
+def _apart(value: Any) -> tuple[Any, Any]:
+    """Nested lists as their data and their mask. False stands in for what is missing, since it promotes nothing."""
+    if isinstance(value, list | tuple):
+        rows = [_apart(row) for row in value]
+        return [data for data, _ in rows], [mask for _, mask in rows]
+    if value is None or value is np.ma.masked:
+        return False, True
+    return gaps.parted(value) if gaps.is_masked(value) else (value, np.zeros(np.shape(value), bool))
 
 
 def _from_python(value: Any) -> Array:

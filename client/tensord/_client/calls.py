@@ -3,15 +3,17 @@
 import collections
 import functools
 import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 from urllib.parse import quote, urlencode
 
 import numpy as np
 
 from tensord._client.arrays import is_array, to_array
+from tensord._lazy.scopes import Scope
 from tensord.spec import dtypes, wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DTypeError, InvalidArgumentError, ServiceError, TensordError, from_problem, naming, show
@@ -22,6 +24,7 @@ from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.raw import Body
 
 T = TypeVar("T")
+Modes: TypeAlias = Sequence[str | Mapping[str, Any]]
 
 
 class Request(NamedTuple):
@@ -71,7 +74,9 @@ def json_request(target: str, document: Mapping[str, Any] | None = None) -> Requ
     return Request(target, Body.of([to_json(document).encode()]), wire.JSON)
 
 
-def encode_call(op: str, arguments: Mapping[str, Any], device: str, modes: Sequence[str]) -> Request:
+def encode_call(
+    op: str, arguments: Mapping[str, Any], device: str, modes: Modes, scope: Scope | None = None
+) -> Request:
     known = OPS.get(op)  # a newer service may have ops that this client does not know
     tensors: dict[str, Array] = {}
     rest: dict[str, Any] = {}
@@ -86,7 +91,7 @@ def encode_call(op: str, arguments: Mapping[str, Any], device: str, modes: Seque
             with naming(name):
                 if kind is not None and kind.is_tensor:
                     if type(scalar := as_scalar(value)) in kind.plain:
-                        rest[name] = _setting(name, scalar)
+                        rest[name] = as_setting(name, scalar)
                     else:
                         tensors[name] = to_array(value)
                 elif kind is not None and kind.holds_tensors:
@@ -96,18 +101,32 @@ def encode_call(op: str, arguments: Mapping[str, Any], device: str, modes: Seque
                 elif kind is None and is_array(value):
                     rest[name] = None  # the service names the unknown argument, without an upload
                 else:
-                    rest[name] = _setting(name, value)
-    target = _target(op, device, (modes,) if isinstance(modes, str) else tuple(modes))
+                    rest[name] = as_setting(name, value)
+    stack = (
+        (*(scope.wire if scope else ()), *([modes] if isinstance(modes, str | Mapping) else modes))
+        if modes or scope
+        else ()
+    )
+    target = _target(op, device, tuple(map(_mode_text, stack)), scope.disable if scope else None)
     return Request(target, safetensors.encode(tensors, to_json(rest)))
 
 
+def _mode_text(mode: Any) -> str:
+    if isinstance(mode, Mapping):
+        return to_json({name: as_setting(name, value) for name, value in mode.items()})
+    if not isinstance(mode, str):
+        raise InvalidArgumentError(f"a mode is a name, or a dict of its name and settings, not {show(mode)}")
+    return mode
+
+
 @functools.lru_cache(maxsize=256)
-def _target(op: str, device: str, modes: tuple[str, ...]) -> str:
-    query = urlencode([*([] if device == "cpu" else [("device", device)]), *[("mode", mode) for mode in modes]])
+def _target(op: str, device: str, modes: tuple[str, ...], disable: str | None) -> str:
+    options = {"device": None if device == "cpu" else device, "disable": disable}
+    query = urlencode([*[(name, value) for name, value in options.items() if value], *[("mode", m) for m in modes]])
     return f"/v1/ops/{quote(op, safe='')}{'?' if query else ''}{query}"
 
 
-def _setting(name: str, value: Any) -> Any:
+def as_setting(name: str, value: Any) -> Any:
     if isinstance(value, int) and value.bit_length() > 1024:
         raise InvalidArgumentError(f"{show(value)} is too large")
     if value is None or isinstance(value, int | float | complex | str):
@@ -118,9 +137,9 @@ def _setting(name: str, value: Any) -> Any:
         except TypeError:
             raise DTypeError(f"{show(value)} is not a dtype; give its name, or NumPy's") from None
     if isinstance(value, np.generic | np.ndarray):
-        return _setting(name, value.tolist())
+        return as_setting(name, value.tolist())
     if isinstance(value, list | tuple):
-        return [_setting(name, item) for item in value]
+        return [as_setting(name, item) for item in value]
     raise InvalidArgumentError(f"a {type(value).__name__} cannot be sent as this argument")
 
 
@@ -137,12 +156,17 @@ def decode_json(response: Response) -> dict[str, Any]:
     return _decoded(response, json_text.parse_object)
 
 
+_decode_reply = functools.partial(safetensors.decode, max_header=math.inf)  # a long trace is in the header
+
+
 def decode_tensors(response: Response) -> tuple[dict[str, Array], dict[str, Any]]:
-    return _decoded(response, safetensors.decode)
+    return _decoded(response, _decode_reply)
 
 
-def decode_reply(response: Response) -> Reply:
+def decode_reply(response: Response, scope: Scope | None = None) -> Reply:
     outputs, rest = decode_tensors(response)
+    if scope is not None:
+        scope.take(rest.get("reports", {}))
     return Reply(outputs, rest.get("reports", {}), response.timing)
 
 

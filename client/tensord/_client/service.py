@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
 from tensord._client import calls
-from tensord._client.calls import Reply
+from tensord._client.calls import Modes, Reply
+from tensord._lazy import scopes
 from tensord._lazy.session import Session
 
 DEFAULT_URL = "http://127.0.0.1:8470"
@@ -76,15 +77,17 @@ class Service(_Base):
         arguments: Mapping[str, Any],
         *,
         device: str | None = None,
-        modes: Sequence[str] = (),
+        modes: Modes = (),
         progress: Callable[[str, int, int | None], None] | None = None,
     ) -> Reply:
         """Like `call`, with modes, and the whole reply.
 
+        A mode is a name, or a dict of its `name` and settings. They go on top of those of the open `td.mode` blocks.
         `progress` is called with `"upload"` or `"download"`, the bytes done, and the bytes in all if that is known.
         """
-        request = calls.encode_call(op, arguments, device or self.device, modes)
-        return calls.decode_reply(self._connection.send(request, progress))
+        scope = scopes.current()
+        request = calls.encode_call(op, arguments, device or self.device, modes, scope)
+        return calls.decode_reply(self._connection.send(request, progress), scope)
 
     def close(self) -> None:
         """Give back every tensor, and close the connection."""
@@ -124,11 +127,12 @@ class AsyncService(_Base):
         return calls.results(await self.request(op, arguments, device=device))
 
     async def request(
-        self, op: str, arguments: Mapping[str, Any], *, device: str | None = None, modes: Sequence[str] = ()
+        self, op: str, arguments: Mapping[str, Any], *, device: str | None = None, modes: Modes = ()
     ) -> Reply:
         """See `Service.request`."""
-        request = calls.encode_call(op, arguments, device or self.device, modes)
-        return calls.decode_reply(await self._connection.send(request))
+        scope = scopes.current()
+        request = calls.encode_call(op, arguments, device or self.device, modes, scope)
+        return calls.decode_reply(await self._connection.send(request), scope)
 
     async def aclose(self) -> None:
         await self._connection.aclose()

@@ -4,10 +4,13 @@ import itertools
 import linecache
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from tensord._lazy.failures import restated
+from tensord._lazy.scopes import Scope
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import TensordError
 from tensord.spec.ops.definition import Op
@@ -55,6 +58,10 @@ class Value(Tensor):
         """One element travels as cheaply as its ref would, so it lives on the client alone."""
         return self.shape is not None and self.size <= 1
 
+    @property
+    def upload_bytes(self) -> int:
+        return self.nbytes + self.size if gaps.is_masked(self.local) else self.nbytes
+
     def settle(self, error: TensordError | None = None) -> None:
         """Let go of the steps that led here."""
         self.error = error
@@ -62,12 +69,16 @@ class Value(Tensor):
 
 
 class Node:
-    """One recorded op. Its results refer to it, and it knows only their names."""
+    """One recorded op. Its results refer to it, and it knows only their names.
 
-    __slots__ = ("arguments", "code", "error", "line", "number", "op", "out")
+    `replay` has the steps that must run in the same request as this one, even if they have run before.
+    """
 
-    def __init__(self, op: Op, arguments: dict[str, Any]) -> None:
+    __slots__ = ("arguments", "code", "error", "line", "number", "op", "out", "replay", "scope")
+
+    def __init__(self, op: Op, arguments: dict[str, Any], scope: Scope | None, replay: Sequence["Node"] = ()) -> None:
         self.op, self.arguments, self.number = op, arguments, next(_numbers)
+        self.scope, self.replay = scope, replay
         self.out: list[str] = []
         self.error: TensordError | None = None
         frame = sys._getframe(2)
@@ -75,6 +86,18 @@ class Node:
             frame = frame.f_back
         self.code: CodeType = frame.f_code
         self.line = frame.f_lineno
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether a mode waits for it. It then runs even if nothing holds its results."""
+        return self.scope is not None and self.scope.is_watched
+
+    def silence(self) -> None:
+        """It has run or failed, and its modes are to hear no more of it."""
+        if self.scope is not None and self.scope.is_watched:
+            if self.error is not None:
+                self.scope.fail(self.error)
+            self.scope = self.scope.silenced
 
     def fail(self, error: TensordError) -> None:
         """Keep the service's error, with the caller's line in it."""
@@ -84,21 +107,17 @@ class Node:
         self.error = restated(error, detail)
 
 
-def restated(error: TensordError, detail: str | None = None) -> TensordError:
-    """A fresh error to keep or to raise. One that has been raised holds its frames, and so their tensors."""
-    fresh = type(error)(detail or error.detail)
-    fresh.code, fresh.status = error.code, error.status
-    return fresh
-
-
-def ancestry(wanted: Iterable[Value]) -> list[tuple[Node, list[Value]]]:
-    """The steps that these values need, in the order of their recording, each with its operands."""
+def ancestry(last: Iterable[Node | None], *, replaying: bool = False) -> list[tuple[Node, list[Value]]]:
+    """These steps and those that they need, in the order of their recording, each with its operands."""
     found: dict[int, tuple[Node, list[Value]]] = {}
-    unseen = list(wanted)
+    unseen = list(last)
     while unseen:
-        node = unseen.pop().node
+        node = unseen.pop()
         if node is not None and node.number not in found:
             operands = node.op.operands(node.arguments)
             found[node.number] = node, operands
-            unseen += operands
+            for operand in operands:
+                unseen.append(operand.node)
+            if replaying:
+                unseen += node.replay
     return [found[number] for number in sorted(found)]

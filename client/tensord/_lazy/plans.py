@@ -3,22 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tensord._client import calls
 from tensord._lazy.graph import SMALL_BYTES, Node, Value, ancestry
 from tensord._lazy.leasing import Keeper
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
 from tensord.spec.wire import safetensors
 
 
 class Plan:
-    """Makes `held` resident, and brings `read` here. What depends on a failure fails at once, and is left out."""
+    """Makes `held` resident, and brings `read` here and runs `watched`. What a failure reaches is left out.
 
-    def __init__(self, held: Sequence[Value], read: Value | None) -> None:
+    `steps` are those of the request. `fresh` lacks those that only run again for a gradient's sake.
+    """
+
+    def __init__(self, held: Sequence[Value], read: Value | None, watched: Sequence[Node] = ()) -> None:
         wanted = [*held, *([] if read is None else [read])]
-        self.steps = ancestry(wanted)
+        self._gather(wanted, watched)
         if _spread_failures(self.steps, wanted):
-            self.steps = ancestry(wanted)
+            self._gather(wanted, watched)
         self.wanted = {value.name: value for value in wanted if value.error is None}
         self.keep: dict[str, Value] = {}
         self.fetch: dict[str, Value] = {} if read is None or read.error else {read.name: read}
@@ -31,12 +37,23 @@ class Plan:
         read_by_steps = [operand for _, operands in self.steps for operand in operands]
         needed = (*read_by_steps, *self.keep.values(), *self.fetch.values())
         self.inputs = {value.name: value for value in needed if value.node is None}
+        for node, _ in self.steps if self.steps is not self.fresh else ():
+            for name in [name for again in node.replay for name in again.out]:
+                self.inputs.pop(name, None)
         self.uploads = [value for value in self.inputs.values() if value.lease is None]
-        self.upload_bytes = sum([value.nbytes for value in self.uploads])
+        self.upload_bytes = sum([value.upload_bytes for value in self.uploads])
+
+    def _gather(self, wanted: list[Value], watched: Sequence[Node]) -> None:
+        self._watched = [node for node in watched if node.is_watched]
+        last = [*[value.node for value in wanted], *self._watched]
+        self.steps = self.fresh = ancestry(last)
+        if [node for node, _ in self.fresh if node.replay]:
+            self.steps = ancestry(last, replaying=True)
+        self._scoped = [(position, node) for position, (node, _) in enumerate(self.steps) if node.scope is not None]
 
     @property
     def is_empty(self) -> bool:
-        return not (self.keep or self.fetch)
+        return not (self.keep or self.fetch or self._watched)
 
     def encode(self, release: list[str]) -> calls.Request:
         arrays, inputs = {}, {}
@@ -48,10 +65,12 @@ class Plan:
                 arrays[name] = value.local
                 if value.device != "cpu":
                     inputs[name] = {"device": value.device}
-        steps = [
+        steps: list[dict[str, Any]] = [
             {"op": node.op.name, "args": _given(node), "out": node.out if len(node.out) == 1 else self._out(node)}
             for node, _ in self.steps
         ]
+        for position, node in self._scoped:
+            steps[position].update(node.scope.fields if node.scope else {})
         program = {"inputs": inputs, "steps": steps, "fetch": [*self.fetch], "keep": [*self.keep], "release": release}
         return calls.Request("/v1/run", safetensors.encode(arrays, calls.to_json(program)))
 
@@ -59,8 +78,8 @@ class Plan:
         """Another thread's request, or an interrupted one, may have made some results. Their names are taken."""
         return [f"{name}_" if name in self.inputs else name for name in node.out]
 
-    def settle(self, outputs: dict[str, Array], kept: dict[str, Any], keeper: Keeper) -> None:
-        for name, entry in kept.items():
+    def settle(self, outputs: dict[str, Array], rest: dict[str, Any], keeper: Keeper) -> None:
+        for name, entry in rest.get("kept", {}).items():
             value = self.keep[name]
             value.shape, value.lease = tuple(entry["shape"]), keeper.lease(entry["ref"], entry["expires_in"])
             if value.nbytes > SMALL_BYTES:
@@ -68,23 +87,49 @@ class Plan:
             value.settle()
         for name, array in outputs.items():
             if array.nbytes <= SMALL_BYTES:
-                value, local = self.fetch[name], array.copy()  # so that it does not hold the whole reply
+                value, local = (
+                    self.fetch[name],
+                    gaps.on_both(np.copy, array),
+                )  # so that it does not hold the whole reply
                 local.flags.writeable = False
                 value.local = local
                 value.settle()
+        if reports := rest.get("reports"):
+            self._add_sources(reports)
+        for _, node in self._scoped:
+            if reports and node.scope is not None:
+                node.scope.take(reports)
+            node.silence()
+
+    def _add_sources(self, report: Any) -> None:
+        """Beside each `step` in a report, say where the caller recorded it."""
+        if type(report) is dict and type(step := report.get("step")) is int and 0 <= step < len(self.steps):
+            node = self.steps[step][0]
+            report.setdefault("source", f"{node.code.co_filename}:{node.line}")
+        elif type(report) in (dict, list):
+            for item in report.values() if type(report) is dict else report:
+                self._add_sources(item)
 
     def blame(self, error: TensordError) -> bool:
-        """Mark the step that the service says has failed, if it names one."""
+        """Mark the step that the service says has failed, if it names one, or all those of a mode that it refuses."""
+        refused = [node for _, node in self._scoped if error.mode and node.scope and node.scope.names(error.mode)]
+        if refused:
+            refused[0].fail(error)
+            for node in refused:
+                node.error = refused[0].error
+            return True
         if error.step is None or not 0 <= error.step < len(self.steps):
             return False
         self.steps[error.step][0].fail(error)
         return True
 
-    def first_half(self) -> list[Value]:
-        """What the first half of the steps must leave behind for the rest."""
-        later = self.steps[len(self.steps) // 2 :]
+    def first_half(self) -> tuple[list[Value], list[Node]]:
+        """What the first half of the steps must leave behind for the rest, and which of them modes wait for."""
+        later = self.fresh[len(self.fresh) // 2 :]
+        edge = later[0][0].number
         needed = (*[operand for _, operands in later for operand in operands], *self.wanted.values())
-        return [value for value in needed if value.node and value.node.number < later[0][0].number]
+        early = [node for node in self._watched if node.number < edge]
+        return [value for value in needed if value.node and value.node.number < edge], early
 
 
 def _given(node: Node) -> dict[str, Any]:
@@ -99,11 +144,16 @@ def _failure(value: Value) -> TensordError | None:
 
 
 def _spread_failures(steps: list[tuple[Node, list[Value]]], wanted: list[Value]) -> bool:
+    has_failed = False
     for node, operands in steps:
         for operand in operands:
             if node.error is None:
                 node.error = _failure(operand)
-    failed = [value for value in wanted if value.node and value.node.error]
-    for value in failed:
+        for again in node.replay:
+            node.error = node.error or again.error
+        if node.error is not None:
+            has_failed = True
+            node.silence()
+    for value in [value for value in wanted if value.node and value.node.error]:
         value.settle(_failure(value))
-    return bool(failed)
+    return has_failed

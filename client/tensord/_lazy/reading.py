@@ -3,9 +3,12 @@
 import itertools
 import math
 
+import numpy as np
+
 from tensord._lazy import views
 from tensord._lazy.graph import SMALL_BYTES, Value
 from tensord._lazy.views import Chain, ViewStep
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.sizes import Shape
 
@@ -23,7 +26,7 @@ def read(value: Value, chain: Chain) -> Array:
     path, rest = _split(value, chain)
     array = session.read(views.derived(value, path))
     if array.nbytes <= SMALL_BYTES:
-        array = array.copy()  # so that it does not hold the whole reply
+        array = gaps.on_both(np.copy, array)  # so that it does not hold the whole reply
         array.flags.writeable = False
         value.page = path, array
     return views.applied(array, rest)
@@ -61,5 +64,5 @@ def _paged(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
     position = key[dim] % shape[dim]
     start = position - position % rows
     stop = min(start + rows, shape[dim])
-    page = ViewStep("getitem", (*key[:dim], slice(start, stop), *key[dim + 1 :]), (stop - start, *step.shape))
+    page = step._replace(setting=(*key[:dim], slice(start, stop), *key[dim + 1 :]), shape=(stop - start, *step.shape))
     return page, (ViewStep("getitem", (position - start,), step.shape),)

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tensord._client.service import current
-from tensord._lazy import reading, views
-from tensord._lazy.graph import Value
+from tensord._lazy import reading, scopes, views
+from tensord._lazy.graph import Node, Value
 from tensord._lazy.session import Device, raise_failure
 from tensord._lazy.tensor import RemoteTensor, beside, check_same_service
 from tensord._lazy.views import ViewStep
-from tensord.spec import dtypes
+from tensord.spec import dtypes, gaps
 from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import within_limits
@@ -40,14 +42,15 @@ def record(op: Op, given: Arguments) -> Sequence[Tensor]:
     if op.is_composite and op.family == "views":
         with naming(op.name):
             return op.decompose(arguments)
-    types, device = op.infer(arguments), own
+    scope = scopes.current()
+    types, device = op.infer(arguments if scope is None else scope.retyped(op, arguments)), own
     if "device" in arguments:
         arguments["device"] = device = device_named(arguments["device"], own)
     if op.name in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op.name](op, arguments, types[0])) is not None:
         session.catch_up()
         return (same,)
 
-    values = session.record(op, op.replace(arguments, RemoteTensor._current), types, device)
+    values = session.record(Node(op, op.replace(arguments, RemoteTensor._current), scope), types, device)
     if types and type(types[0]) is DependsOnData:
         session.run(values)
         raise_failure(values)
@@ -85,8 +88,10 @@ def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor |
         return _view(op, arguments, result)
     # One element is a copy, as NumPy's scalar is.
     base, chain = x._root._value, (*x._chain, ViewStep(op.name, key, ()))
+    if scopes.current() is not None or x.device.session.is_taped(base):
+        return None
     if (found := reading.at_hand(base, chain)) is not None:
-        return RemoteTensor(Value.of(found.copy(), x.device))
+        return RemoteTensor(Value.of(gaps.on_both(np.copy, found), x.device))
     element = views.derived(base, chain)
     element.origin = (base, chain) if base.origin is None else None
     return RemoteTensor(element)
@@ -116,10 +121,10 @@ def _unchanged(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor
         return None
     if not arguments.get("copy"):
         return x
-    value = x._current()  # values never change, so a copy shares one
-    if x._chain and 1 < x.size < x._root.size:  # but a part needs its own memory, or it would keep the whole alive
-        value = x.device.session.emit("concat", x.device, arrays=(value,))
-    return RemoteTensor(value)
+    scope = scopes.current()
+    if x._chain and 1 < x.size < x._root.size:  # a part needs its own memory, or it would keep the whole alive
+        return RemoteTensor(x.device.session.emit("concat", x.device, scope, arrays=(x._current(),)))
+    return RemoteTensor(x._current()) if scope is None else None  # values never change, so a copy shares one
 
 
 _WITHOUT_A_STEP: dict[str, Any] = {

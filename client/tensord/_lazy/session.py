@@ -1,21 +1,35 @@
 """The tensors of one connection: what is pending, and the requests that run it."""
 
 import atexit
+import contextlib
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tensord._client import calls
-from tensord._lazy.graph import Node, Value, restated
+from tensord._lazy.failures import raise_again, restated
+from tensord._lazy.graph import Node, Value
 from tensord._lazy.leasing import BATCH, Keeper
 from tensord._lazy.plans import Plan
+from tensord._lazy.scopes import Scope
+from tensord._lazy.tapes import Tape
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import ConnectionFailedError, ForkError, NotFoundError, OutOfMemoryError, TensordError
+from tensord.spec.errors import (
+    ConnectionFailedError,
+    ForkError,
+    NotFoundError,
+    OutOfMemoryError,
+    TensordError,
+    TooLargeError,
+)
 from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import Op
+from tensord.spec.program import MAX_STEPS
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
 
@@ -48,6 +62,8 @@ class Session:
         self._keeper = Keeper(connect_aside)
         self._devices: dict[str, Device] = {}
         self._holders: deque[weakref.ref[Any]] = deque()  # tensors whose `_value` may be pending
+        self._watched: deque[Node] = deque()  # steps that a mode waits for
+        self._tapes: tuple[Tape, ...] = ()
         self._recorded = self._snapshot_bytes = 0
         self._cap = MAX_PENDING_BYTES
         self._running = threading.RLock()
@@ -61,18 +77,41 @@ class Session:
             self._devices.setdefault(name, device)
         return self._devices[name]
 
-    def record(self, op: Op, arguments: dict[str, Any], types: Sequence[TensorType], device: Device) -> list[Value]:
-        node = Node(op, arguments)
+    def record(self, node: Node, types: Sequence[TensorType], device: Device) -> list[Value]:
         values = [Value(None if type(t) is DependsOnData else t.shape, t.dtype, device, node) for t in types]  # type: ignore[arg-type]
         node.out = [value.name for value in values]
         self._recorded += 1
+        if node.scope is not None and node.scope.is_watched:
+            node.scope.expect(self)
+            self._watched.append(node)
+        for tape in self._tapes:
+            tape.follow(node, values)
         return values
 
-    def emit(self, name: str, device: Device, /, **given: Any) -> Value:
-        """Record an op of one result, whose arguments are values and plain settings."""
+    def step(
+        self, name: str, device: Device, scope: Scope | None, given: dict[str, Any], replay: Sequence[Node] = ()
+    ) -> tuple[Node, list[Value]]:
+        """Record an op whose arguments are values and plain settings."""
         op = OPS[name]
-        arguments = op.complete(given)
-        return self.record(op, arguments, op.infer(arguments), device)[0]
+        node = Node(op, op.complete(given), scope, replay)
+        return node, self.record(node, op.infer(node.arguments), device)
+
+    def emit(self, name: str, device: Device, scope: Scope | None = None, /, **given: Any) -> Value:
+        """`step`, for an op of one result."""
+        return self.step(name, device, scope, given)[1][0]
+
+    @contextlib.contextmanager
+    def taping(self, tape: Tape) -> Iterator[None]:
+        with self.writing:
+            self._tapes = (*self._tapes, tape)
+        try:
+            yield
+        finally:
+            with self.writing:
+                self._tapes = tuple([other for other in self._tapes if other is not tape])
+
+    def is_taped(self, value: Value) -> bool:
+        return bool(self._tapes) and any(value in tape for tape in self._tapes)
 
     def snapshot(self, array: Array, device: Device) -> Value:
         self._recorded += 1
@@ -97,6 +136,11 @@ class Session:
             self._keeper.release_now()
         raise_failure(ran if values is None else values)
 
+    def run_watched(self) -> None:
+        with self._running:  # another thread's request may have them
+            if self._watched and not self.is_forked:
+                self.run()
+
     def read(self, value: Value) -> Array:
         """Read-only if the value keeps it."""
         self.check_process()
@@ -117,11 +161,13 @@ class Session:
                 return local, []
             self._recorded = self._snapshot_bytes = 0
             holders = [self._holders.popleft() for _ in range(len(self._holders))]
+            watched = [self._watched.popleft() for _ in range(len(self._watched))]
             try:
                 held = [*also, *[tensor._value for holder in holders if (tensor := holder()) is not None]]
-                return self._run(held, read), held
+                return self._run(held, read, watched), held
             except BaseException:
                 self._holders.extend([holder for holder in holders if holder() is not None])
+                self._watched.extend([node for node in watched if node.is_watched])
                 raise
 
     def check_process(self) -> None:
@@ -133,12 +179,15 @@ class Session:
 
     def close(self) -> None:
         if not (self._is_closed or self.is_forked):
+            if any(node.scope and node.scope.is_open for node in list(self._watched)):  # its block ends after this
+                with contextlib.suppress(TensordError):
+                    self.run()
             self._is_closed = True
             self._keeper.close()
 
-    def _run(self, held: list[Value], read: Value | None) -> Array | None:
+    def _run(self, held: list[Value], read: Value | None, watched: Sequence[Node] = ()) -> Array | None:
         """A request that fails has changed nothing. So leave out what failed, or make room, and send the rest again."""
-        while not (plan := Plan(held, read)).is_empty:
+        while not (plan := Plan(held, read, watched)).is_empty:
             try:
                 outputs = self._send(plan)
             except TensordError as error:
@@ -157,19 +206,20 @@ class Session:
         release = self._keeper.due(riders)
         request = plan.encode(list(release.values()))
         size = request.body.size
-        if (size > self._cap or size - plan.upload_bytes > MAX_HEADER_BYTES) and self._can_split(plan):
+        is_too_long = size - plan.upload_bytes > MAX_HEADER_BYTES or len(plan.steps) > MAX_STEPS
+        if (size > self._cap or is_too_long) and self._can_split(plan):
             return None
         outputs, rest = calls.decode_tensors(self.connection.send(request))
         self._keeper.released(release)
-        plan.settle(outputs, rest.get("kept", {}), self._keeper)
+        plan.settle(outputs, rest, self._keeper)
         return outputs
 
     def _recover(self, plan: Plan, error: TensordError, held: list[Value]) -> bool:
         if error.limit is not None and error.limit < self._cap:
             self._cap = error.limit
             return True
-        if error.limit is not None and len(plan.steps) == 1:  # too large even by itself
-            error.step = 0
+        if isinstance(error, TooLargeError) and error.step is None and len(plan.fresh) == 1:  # even by itself
+            error.step = len(plan.steps) - 1
         if isinstance(error, OutOfMemoryError) and self._keeper.release_now():
             return True
         if error.input not in plan.inputs:
@@ -190,7 +240,9 @@ class Session:
 
     def _can_split(self, plan: Plan) -> bool:
         uploads = [value for value in plan.uploads if not value.is_scalar]
-        return len(plan.steps) > 1 or len(uploads) > 1 or any(plan.steps or x.nbytes > self._room for x in uploads)
+        return (
+            len(plan.fresh) > 1 or len(uploads) > 1 or any(plan.steps or x.upload_bytes > self._room for x in uploads)
+        )
 
     @property
     def _room(self) -> int:
@@ -199,17 +251,18 @@ class Session:
     def _send_ahead(self, plan: Plan) -> None:
         """Make part of a plan that is too large resident, in requests of its own."""
         uploads = [value for value in plan.uploads if not value.is_scalar]
-        if not uploads or (len(plan.steps) > 1 and plan.upload_bytes < self._cap // 2):
-            self._run(plan.first_half(), None)
+        if not uploads or (len(plan.fresh) > 1 and plan.upload_bytes < self._cap // 2):
+            held, watched = plan.first_half()
+            self._run(held, None, watched)
             return
         batches: list[list[Value]] = [[]]
         size = 0
         for value in uploads:
-            if value.nbytes > self._room:
+            if value.upload_bytes > self._room:
                 self._upload_in_pieces(value)
-            elif (size := size + value.nbytes + 512) > self._room or len(batches[-1]) == BATCH:
+            elif (size := size + value.upload_bytes + 512) > self._room or len(batches[-1]) == BATCH:
                 batches.append([value])
-                size = value.nbytes + 512
+                size = value.upload_bytes + 512
             else:
                 batches[-1].append(value)
         for batch in batches:
@@ -217,7 +270,8 @@ class Session:
 
     def _upload_in_pieces(self, value: Value) -> None:
         assert value.local is not None
-        flat, count, device = value.local.reshape(-1), self._room // value.dtype.itemsize, value.device
+        flat, device = gaps.on_both(np.ravel, value.local), value.device
+        count = self._room // (value.upload_bytes // value.size)
         pieces = tuple([Value.of(flat[begin : begin + count], device) for begin in range(0, flat.size, count)])
         whole = self.emit("reshape", device, x=self.emit("concat", device, arrays=pieces), shape=value.shape)
         for piece in pieces:
@@ -230,7 +284,7 @@ class Session:
 def raise_failure(values: Sequence[Value]) -> None:
     for value in values:
         if value.error is not None:
-            raise restated(value.error)
+            raise_again(value.error)
 
 
 def _disown() -> None:

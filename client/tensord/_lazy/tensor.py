@@ -6,10 +6,11 @@ from typing import Any, Self
 import numpy as np
 
 from tensord._client.arrays import snapshot_of
-from tensord._lazy import reading, views
+from tensord._lazy import reading, scopes, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
 from tensord._lazy.views import Chain, ViewStep
+from tensord.spec import gaps
 from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
@@ -43,6 +44,10 @@ class RemoteTensor(Tensor):
         return self if self._base is None else self._base
 
     def _view(self, step: ViewStep, dtype: DType) -> "RemoteTensor":
+        if (scope := scopes.current()) is not None:
+            if scope.is_watched:  # its modes see it now, and not at each use
+                views.derived(self._current(), (step._replace(scope=scope),))
+            step = step._replace(scope=scope.for_views)
         view, root = object.__new__(RemoteTensor), self._root
         view.shape, view.dtype, view.device = step.shape, dtype, self.device
         view._base, view._chain = root, views.extended(root.shape, self._chain, step)
@@ -59,7 +64,7 @@ class RemoteTensor(Tensor):
 
     def numpy(self) -> Array:
         array = reading.read(self._root._value, self._chain)
-        return array if array.flags.writeable and array.flags.c_contiguous else array.copy()
+        return array if array.flags.writeable and array.flags.c_contiguous else gaps.on_both(np.ndarray.copy, array)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         op, session = OPS["setitem"], self.device.session
@@ -122,6 +127,7 @@ class RemoteTensor(Tensor):
         shape = "" if 0 < self.size <= np.get_printoptions()["threshold"] else f", shape={self.shape}"
         return f"Tensor({text}{shape}, dtype={NAMES[self.dtype]}, device={str(self.device)!r})"
 
+    @scopes.outside()
     def _text(self, separator: str, prefix: str) -> str:
         """Of a large tensor, only the corners that NumPy would print come here."""
         options, shown, threshold = np.get_printoptions(), Tensor.astype(self, self.dtype, copy=False), sys.maxsize
@@ -130,7 +136,11 @@ class RemoteTensor(Tensor):
             for dim, size in enumerate(self.shape):
                 if size > 2 * edge + 1:
                     shown = shown[(*[slice(None)] * dim, [*range(edge + 1), *range(size - edge, size)])]
-        return np.array2string(shown.numpy(), separator=separator, prefix=prefix, threshold=threshold)
+        (data, mask), formatter = gaps.parted(shown.numpy()), None
+        if mask is not None:
+            words = ["--" if is_missing else str(x) for x, is_missing in zip(data.flat, mask.flat, strict=True)]
+            data, formatter = np.array(words, object).reshape(data.shape), {"all": str}
+        return np.array2string(data, separator=separator, prefix=prefix, threshold=threshold, formatter=formatter)  # type: ignore[arg-type]
 
 
 def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:

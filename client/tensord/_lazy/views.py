@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tensord._lazy import scopes
 from tensord._lazy.graph import Value
 from tensord._lazy.layouts import Layout
-from tensord.spec import dtypes
+from tensord._lazy.scopes import Scope
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.sizes import Shape
@@ -31,6 +33,7 @@ class ViewStep(NamedTuple):
     op: str
     setting: Any
     shape: Shape
+    scope: Scope | None = None
 
 
 Chain: TypeAlias = tuple[ViewStep, ...]
@@ -52,13 +55,14 @@ def extended(base: Shape, chain: Chain, step: ViewStep) -> Chain:
     else:
         short = (ViewStep(_GATHER, found, shape),)
     # Taking a part commutes with the other steps. A broadcast to the same shape keeps the view read-only.
-    short += tuple([old._replace(shape=shape) for old in chain if old.op in ("real", "imag")])
+    short += tuple([ViewStep(old.op, None, shape) for old in chain if old.op in ("real", "imag")])
+    short += tuple([ViewStep("reshape", shape, shape, scope) for scope in {old.scope for old in chain} if scope])
     return (*short, ViewStep("broadcast_to", shape, shape)) if any(old.op in _READ_ONLY for old in chain) else short
 
 
 def layout(base: Shape, chain: Chain) -> Layout:
     found: Any = Layout.packed(base)
-    for op, setting, shape in chain:
+    for op, setting, shape, _ in chain:
         if op == "getitem":
             found = found.indexed(setting, shape)
         elif op == "permute_dims":
@@ -83,7 +87,15 @@ def check_writable(chain: Chain) -> None:
 
 def applied(array: Array, chain: Chain) -> Array:
     """The view of an array that is here."""
-    for op, setting, shape in chain:
+    data, mask = gaps.parted(array)
+    if mask is None or any(step.scope and step.scope.disable for step in chain):
+        return _applied(data, chain)
+    moves = tuple([step for step in chain if step.op not in ("real", "imag")])
+    return gaps.joined(_applied(data, chain), _applied(mask, moves))
+
+
+def _applied(array: Array, chain: Chain) -> Array:
+    for op, setting, shape, _ in chain:
         if op == "getitem":
             array = array[setting if any(entry is Ellipsis for entry in setting) else (*setting, ...)]
         elif op == "linalg.diagonal":
@@ -97,37 +109,37 @@ def applied(array: Array, chain: Chain) -> Array:
 
 
 def derived(value: Value, chain: Chain) -> Value:
-    for op, setting, _ in chain:
+    for op, setting, _, scope in chain:
         if op == _GATHER:
-            value = _emit("getitem", _flat(value), key=(_positions(setting, value),))
+            value = _emit("getitem", _flat(value), scope, key=(_positions(setting, value),))
         else:
-            value = _emit(op, value, **({SETTINGS[op]: setting} if SETTINGS[op] else {}))
+            value = _emit(op, value, scope, **({SETTINGS[op]: setting} if SETTINGS[op] else {}))
     return value
 
 
 def written(base: Value, chain: Chain, key: Any, given: Any) -> Value:
     """The base after `view[key] = given`. With None for a key, `given` is the view's whole new value."""
-    operands = [base]
+    operands, scope = [base], scopes.current()
     for step in chain[: len(chain) - (key is None)]:
-        operands.append(derived(operands[-1], (step,)))
-    new: Value = given if key is None else _emit("setitem", operands[-1], key=key, value=given)
-    for (op, setting, _), old in reversed(list(zip(chain, operands, strict=False))):
+        operands.append(derived(operands[-1], (step._replace(scope=None),)))
+    new: Value = given if key is None else _emit("setitem", operands[-1], scope, key=key, value=given)
+    for (op, setting, *_), old in reversed(list(zip(chain, operands, strict=False))):
         if op == "getitem":
-            new = _emit("setitem", old, key=setting, value=new)
+            new = _emit("setitem", old, scope, key=setting, value=new)
         elif op == "permute_dims":
-            new = _emit(op, new, axes=tuple(np.argsort([axis % len(setting) for axis in setting]).tolist()))
+            new = _emit(op, new, scope, axes=tuple(np.argsort([axis % len(setting) for axis in setting]).tolist()))
         elif op in ("real", "imag"):
             other = "imag" if op == "real" else "real"
-            new = old.device.session.emit("make_complex", old.device, **{op: new, other: _emit(other, old)})
+            new = old.device.session.emit("make_complex", old.device, scope, **{op: new, other: _emit(other, old)})
         else:
             if op == _GATHER:
-                new = _emit("setitem", _flat(old), key=(_positions(setting, old),), value=new)
-            new = _emit("reshape", new, shape=old.shape)
+                new = _emit("setitem", _flat(old), scope, key=(_positions(setting, old),), value=new)
+            new = _emit("reshape", new, scope, shape=old.shape)
     return new
 
 
-def _emit(op: str, x: Value, **settings: Any) -> Value:
-    return x.device.session.emit(op, x.device, x=x, **settings)
+def _emit(op: str, x: Value, scope: Scope | None = None, **settings: Any) -> Value:
+    return x.device.session.emit(op, x.device, scope, x=x, **settings)
 
 
 def _flat(value: Value) -> Value:

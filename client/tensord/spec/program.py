@@ -8,6 +8,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.ops.definition import Op
 
 MAX_STEPS = 1 << 17
+MAX_MODES = 16  # on one stack
 DISABLES = ("subclasses", "all")
 
 

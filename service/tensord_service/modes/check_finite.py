@@ -24,8 +24,8 @@ class CheckFinite:
         with state.aside():
             for name, result in zip(op.output_names(len(results)), results, strict=True):
                 if found := self._first(name, result):
-                    given = [(name, x) for name in op.tensors for x in _tensors(arguments[name])]
-                    cause = next((found for name, x in given if (found := self._first(name, x))), None)
+                    causes = (self._first(own, x) for own in op.tensors for x in _tensors(arguments[own]))
+                    cause = next(filter(None, causes), None)
                     raise NotFiniteError(found + (f", and its operand {cause}" if cause else ""))
         self._checked += 1
         return results

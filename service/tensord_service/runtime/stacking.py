@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensord.spec.errors import InvalidArgumentError, TensordError, TooLargeError, show
-from tensord.spec.program import ModeUse, Program
+from tensord.spec.program import MAX_MODES, ModeUse, Program
 from tensord.spec.reports import as_json
 from tensord_service.dispatch.state import Disabled, Snapshot
 from tensord_service.modes.registry import Modes, ReportingMode
-
-MAX_MODES = 16
 
 
 class Stacks:

@@ -1,0 +1,32 @@
+"""The steps of a function inside `td.grad`. The service's tape lives for one request, so they may have to run again."""
+
+from tensord._lazy.graph import Node, Value
+from tensord.spec import dtypes
+
+
+class Tape:
+    """It follows the data, not the context, so it also has what the function records on other threads."""
+
+    def __init__(self) -> None:
+        self._makers: dict[str, Node] = {}
+
+    def __contains__(self, value: Value) -> bool:
+        return value.name in self._makers
+
+    def watch(self, leaf: Value, node: Node) -> None:
+        self._makers[leaf.name] = node
+
+    def follow(self, node: Node, results: list[Value]) -> None:
+        if node.op.name != "stop_gradient" and any(operand in self for operand in node.op.operands(node.arguments)):
+            self._makers.update({value.name: node for value in results if dtypes.is_inexact(value.dtype)})
+
+    def steps_to(self, ends: list[Value]) -> list[Node]:
+        """The steps that lead from the leaves to these values."""
+        found: dict[int, Node] = {}
+        unseen = list(ends)
+        while unseen:
+            node = self._makers.get(unseen.pop().name)
+            if node is not None and node.number not in found:
+                found[node.number] = node
+                unseen += node.op.operands(node.arguments)
+        return list(found.values())
