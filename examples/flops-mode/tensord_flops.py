@@ -1,0 +1,25 @@
+"""A plug-in mode. Install it beside the service, with `pip install examples/flops-mode`, and restart that."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensord as td
+
+
+class Flops:
+    """Counts the multiplications and additions of `matmul`, and refuses a request that would pass `limit`."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        self._limit, self._flops = limit, 0
+
+    def handle(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[td.Tensor]:
+        if op.name == "matmul":
+            [result] = op.infer(arguments)
+            self._flops += 2 * result.size * arguments["x1"].shape[-1]
+            if self._limit is not None and self._flops > self._limit:
+                raise td.InvalidArgumentError(f"it brings the count to {self._flops} flops, past {self._limit}")
+        results: Sequence[td.Tensor] = op.bind(arguments)
+        return results
+
+    def report(self) -> dict[str, int]:
+        return {"flops": self._flops}

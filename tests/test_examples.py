@@ -1,0 +1,68 @@
+"""The examples of gradients, against pandas and PyTorch."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.datasets import load_digits
+
+import tensord as td
+from examples import digits
+from tests.serving import ROOT
+
+
+def printed(url, script):
+    command, env = [sys.executable, ROOT / "examples" / script], {**os.environ, "TENSORD_URL": url}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+def test_the_drawdown_has_the_dates_of_pandas_and_the_gradient_of_pytorch(url):
+    table = pd.read_csv(ROOT / "examples/prices.csv", index_col="date")
+    worth = table.sum(axis=1, skipna=False)
+    fall = 1 - worth / worth.cummax()
+    trough = fall.idxmax()
+    peak = worth[:trough].idxmax()
+    assert worth[peak:trough].isna().any()
+
+    whole = table.dropna()
+    shares, prices = (torch.tensor(x, requires_grad=True) for x in (np.ones(2), whole.to_numpy()))
+    (1 - (prices @ shares) / torch.cummax(prices @ shares, 0).values).max().backward()
+    assert printed(url, "drawdown.py") == [
+        f"one share of each fell by {fall.max():.2%}, from {peak} to {trough}",
+        *[f"per share of {name}: {slope:+.6f}" for name, slope in zip(table, shares.grad, strict=True)],
+        *[
+            f"per unit of {table.columns[column]}'s price on {whole.index[row]}: {prices.grad[row, column]:+.6f}"
+            for row, column in prices.grad.nonzero().tolist()
+        ],
+    ]
+
+
+def test_the_classifiers_losses_follow_pytorchs_at_one_request_a_step(url, programs):
+    images, labels = load_digits(return_X_y=True)
+    with td.connect(url):
+        weights, resident = digits.initial(), (td.asarray(images / 16), td.asarray(labels))
+        w1, b1, w2, b2 = reference = [torch.tensor(x.numpy(), requires_grad=True) for x in weights.values()]
+        programs.clear()
+        losses = list(digits.train(weights, *resident, 100))
+        assert [(program.uploaded, len(program.fetch)) for program in programs] == [(0, 1)] * 100
+        assert len({len(program.steps) for program in programs}) == 1
+
+    expected, optimizer = [], torch.optim.SGD(reference, digits.RATE)
+    for step in range(100):
+        rows = slice(step % 15 * 100, step % 15 * 100 + 100)
+        logits = torch.relu(torch.tensor(images[rows] / 16) @ w1 + b1) @ w2 + b2
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(labels[rows]))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+    np.testing.assert_allclose(losses, expected, rtol=1e-9)
+
+
+def test_the_classifier_learns(url):
+    assert float(printed(url, "digits.py")[-1].partition("%")[0]) > 85
