@@ -13,10 +13,10 @@ def test_the_ops_are_listed(http):
 def test_an_op_shows_its_signature_and_its_table(http):
     op = http.get("/v1/ops/cummin").json()
     assert op["signature"] == "cummin(x, dim, *, reverse=False, dtype=None, reset=None, carry=False)"
-    assert (op["outputs"], op["dispatch_table"]) == (
-        ["values", "indices"],
-        {"CPU": "direct: cpu.scan", "CUDA": "direct: cuda.scan"},
-    )
+    assert op["outputs"] == ["values", "indices"]
+    suffixes = ("CPU", "CUDA", "XLA", "Other", "PrivateUse1", "PrivateUse2", "PrivateUse3")
+    recording = {f"Autograd{suffix}": "Autograd alias: autograd.record" for suffix in suffixes}
+    assert op["dispatch_table"] == {"CPU": "direct: cpu.scan", "CUDA": "direct: cuda.scan", **recording}
     assert http.get("/v1/ops/nothing").json()["code"] == "not_found"
 
 

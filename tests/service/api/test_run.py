@@ -292,7 +292,7 @@ def test_mixed_dtypes_show_their_casts_in_the_trace(http):
         ({"inputs": {"x": {"ref": "~", "dtype": "int8"}}}, "422 None input 'x': a ref has its own"),
         ({"fetch": ["y"]}, "422 None fetch names 'y'"),
         ({"keep": ["y"]}, "422 None keep names 'y'"),
-        ({"modes": [{"name": "trace", "depth": 1}]}, "422 None a mode has no field 'depth'"),
+        ({"modes": [{"name": "trace", "depth": 1}]}, "422 None the mode trace: there is no setting 'depth'"),
         ({"release": [1]}, "422 None a ref in release is 1"),
     ],
     ids=lambda value: str(value)[:40],

@@ -155,6 +155,9 @@ def test_modes_see_an_op_from_the_top_and_then_subclasses(dispatcher, seen, disa
             seen.append("subclass")
             return bind(op, {name: tensor(value.data, Key.CPU) for name, value in arguments.items()})
 
+        def unwrapped(self):
+            return tensor(self.data, Key.CPU)
+
     state.push_mode(Spy("bottom", seen))
     state.push_mode(Spy("top", seen))
     state.set_disabled(disabled)
