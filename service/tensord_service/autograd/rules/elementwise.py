@@ -9,7 +9,12 @@ from tensord.spec.ops import casts
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.neural import rsqrt, sigmoid
 from tensord.spec.tensor import Tensor
-from tensord_service.autograd.rules.table import Rules, as_tensor
+from tensord_service.autograd.rules.table import Rules, as_tensor, widening
+
+_WIDENED = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atanh", "erf", "log10", "log2", "reciprocal"),
+    *("atan2", "divide", "logaddexp", "pow"),
+)
 
 
 def _same(g: Tensor) -> Tensor:
@@ -47,7 +52,7 @@ def _clip(which: str) -> Callable[..., Tensor]:
         low, high = as_tensor(-math.inf if min is None else min, g), as_tensor(math.inf if max is None else max, g)
         if which == "x":
             return e.where((x >= low) & (x <= high), g, 0)
-        return e.where((x < low) & (low < high) if which == "min" else (x > high) | (high < low), g, 0)
+        return e.where((x < low) & (low <= high) if which == "min" else (x > high) | (high < low), g, 0)
 
     return derivative
 
@@ -125,3 +130,4 @@ RULES: Rules = {
     "full": {"fill_value": _same},
     "clip": {name: _clip(name) for name in ("x", "min", "max")},
 }
+RULES |= {name: {argument: widening(function) for argument, function in RULES[name].items()} for name in _WIDENED}

@@ -11,7 +11,7 @@ from tensord.spec.ops.creation import tril, triu
 from tensord.spec.ops.linalg import inv, solve
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.reductions import product_of_others
-from tensord_service.autograd.rules.table import Like, Rules, zeros
+from tensord_service.autograd.rules.table import Like, Rules, widening, zeros
 
 
 def _as_matrices(g: Tensor, left: int, right: int) -> Tensor:
@@ -73,6 +73,11 @@ def _det(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return g[..., None, None] * e.where(is_singular, cofactors, regular)
 
 
+def _slogdet(gs: Any, x: Tensor) -> Any:
+    x = _real(x)  # whose sign is flat
+    return None if gs[1] is None else gs[1][..., None, None] * inv(x).mT
+
+
 def _cholesky(g: Tensor, out: Tensor, upper: bool) -> Tensor:
     g, lower = (g.mT, _real(out).mT) if upper else (g, _real(out))
     inner = tril(lower.mT @ g)
@@ -99,21 +104,25 @@ def _eig(gs: Any, out: Any) -> Tensor:
     return solve(vectors.mT, inner @ vectors.mT)
 
 
+def _outside(basis: Tensor, g: Tensor, count: int) -> Tensor:
+    """What turns the first `count` columns out of their span. Any others turn with them, and not among themselves."""
+    first, gfirst = basis[..., :count], g[..., :count]
+    return gfirst - first @ (first.mT @ gfirst) - basis[..., count:] @ (g[..., count:].mT @ first)
+
+
 def _svd(gs: Any, out: Any) -> Tensor:
     count = out[1].shape[-1]
     u, values, vh = _real(out[0])[..., :count], out[1], out[2][..., :count, :]
     by_column, inner = values[..., None, :], _diagonal_matrix(zeros(values) if gs[1] is None else gs[1])
     outside: Any = 0
     if gs[0] is not None:
-        gu = gs[0][..., :count]
-        turn = u.mT @ gu
+        turn = u.mT @ gs[0][..., :count]
         inner = inner + (turn - turn.mT) / _gaps(values * values) * by_column
-        outside = ((gu - u @ turn) / by_column) @ vh if u.shape[-2] > count else 0
+        outside = (_outside(out[0], gs[0], count) / by_column) @ vh if u.shape[-2] > count else 0
     if gs[2] is not None:
-        gv = gs[2][..., :count, :].mT
-        turn = vh @ gv
+        turn = vh @ gs[2][..., :count, :].mT
         inner = inner + by_column.mT * (turn - turn.mT) / _gaps(values * values)
-        outside = u @ ((gv - vh.mT @ turn) / by_column).mT if vh.shape[-1] > count else outside
+        outside = u @ (_outside(out[2].mT, gs[2].mT, count) / by_column).mT if vh.shape[-1] > count else outside
     found: Tensor = u @ inner @ vh + outside
     return found
 
@@ -137,12 +146,11 @@ def _pinv(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return -out.mT @ g @ out.mT + left - x @ (out @ left) + right - right @ out @ x
 
 
-RULES: Rules = {
-    "matmul": {"x1": _matmul_left, "x2": _matmul_right},
+_FACTORIZATIONS: Rules = {
     "linalg.solve": {"x1": _solve_left, "x2": _solve_right},
     "linalg.inv": {"x": lambda g, out: -out.mT @ g @ out.mT},
     "linalg.det": {"x": _det},
-    "linalg.slogdet": {"x": lambda gs, x: None if gs[1] is None else gs[1][..., None, None] * inv(_real(x)).mT},
+    "linalg.slogdet": {"x": _slogdet},
     "linalg.cholesky": {"x": _cholesky},
     "linalg.eigh": {"x": _eigh},
     "linalg.eigvalsh": {"x": lambda g, x: _eigh((g, None), linalg.eigh(x))},
@@ -152,4 +160,8 @@ RULES: Rules = {
     "linalg.svdvals": {"x": lambda g, x: _svd((None, g, None), linalg.svd(x, full_matrices=False))},
     "linalg.qr": {"x": _qr},
     "linalg.pinv": {"x": _pinv, "rtol": lambda: None},
+}
+RULES: Rules = {
+    "matmul": {"x1": _matmul_left, "x2": _matmul_right},
+    **{name: {key: widening(function) for key, function in rule.items()} for name, rule in _FACTORIZATIONS.items()},
 }

@@ -8,7 +8,7 @@ from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.scans import cumprod
 from tensord.spec.sizes import Shape, resized, wrap_axes
 from tensord.spec.tensor import Axes, Tensor
-from tensord_service.autograd.rules.table import Like, Rules, as_tensor
+from tensord_service.autograd.rules.table import Like, Rules, as_tensor, widening
 
 
 def _kept(result: Tensor, shape: Shape, axis: Axes) -> Tensor:
@@ -26,6 +26,7 @@ def product_of_others(x: Tensor) -> Tensor:
     return before * cumprod(joining.concat((x, ones), axis=-1), -1, reverse=True)[..., 1:]
 
 
+@widening
 def _prod(g: Tensor, x: Tensor, axis: Axes) -> Tensor:
     axes = wrap_axes(axis, x.ndim)
     last = list(range(x.ndim - len(axes), x.ndim))
@@ -46,12 +47,14 @@ def _unless_zero(g: Tensor, out: Tensor) -> Tensor:
     return e.where(out == 0, 0, g / e.where(out == 0, 1, out))
 
 
+@widening
 def _std(g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float) -> Tensor:
-    x, freedom = reductions.widened(x)[0], reductions.reduced_count(x.shape, axis) - correction
+    freedom = reductions.reduced_count(x.shape, axis) - correction
     centred = e.conj(x - x.mean(axis, keepdims=True)) / (freedom if freedom > 0 else math.nan)
     return _kept(_unless_zero(g, out), x.shape, axis) * centred
 
 
+@widening
 def _vector_norm(g: Tensor, x: Tensor, out: Tensor, axis: Axes, ord: float) -> Tensor | None:
     if ord == 0:
         return None

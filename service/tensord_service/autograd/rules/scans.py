@@ -11,13 +11,14 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.ops import creation, indexing, joining, views
 from tensord.spec.ops import elementwise as e
-from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumsum
+from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumprod, cumsum, logcumsumexp
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.arrangement import gathered_back
 from tensord_service.autograd.rules.table import Like, Rules, zeros
 
-# Takes the cotangent, the operand, the result, and where a segment starts (None if only at the front).
-Plain = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+# Takes the cotangent, the operand, and where a segment starts (None if only at the front). It scans again, in double
+# precision, since the op's own result may have been rounded to nothing, or past the differences that count here.
+Plain = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def _ends(starts: Tensor | None) -> Tensor | None:
@@ -46,12 +47,14 @@ def _solved(a: Tensor, b: Tensor, ends: Tensor | None) -> Tensor:
     return joining.stack((evens, joining.concat((odds, b[-1:]))), axis=1).reshape(b.shape)
 
 
-def _cumprod(g: Tensor, x: Tensor, out: Tensor, starts: Tensor | None) -> Tensor:
-    before = joining.concat((creation.ones_like(out[:1]), out[:-1]))
-    return _unless(starts, 1, before) * _solved(joining.roll(x, -1, axis=0), g, _ends(starts))
+def _cumprod(g: Tensor, x: Tensor, starts: Tensor | None) -> Tensor:
+    before = _unless(starts, 1, joining.concat((creation.ones_like(x[:1]), cumprod(x, 0, reset=starts)[:-1])))
+    after = _solved(joining.roll(x, -1, axis=0), g, _ends(starts))
+    return before * e.where((before != 0) | e.isfinite(after), after, 0)  # past a zero, an overflow counts for nothing
 
 
-def _logcumsumexp(g: Tensor, x: Tensor, out: Tensor, starts: Tensor | None) -> Tensor:
+def _logcumsumexp(g: Tensor, x: Tensor, starts: Tensor | None) -> Tensor:
+    out = logcumsumexp(x, 0, reset=starts)
     total, ends = e.where(out == -math.inf, 0, out), _ends(starts)  # a sum of nothing passes no gradient on
     decay = joining.concat((out[:-1] - total[1:], zeros(out[:1])))
     return e.exp(x - total) * _solved(e.exp(_unless(ends, 0, decay)), g, ends)
@@ -60,8 +63,8 @@ def _logcumsumexp(g: Tensor, x: Tensor, out: Tensor, starts: Tensor | None) -> T
 def _accumulating(plain: Plain | None, which: str) -> Callable[..., Tensor]:
     """None is the rule of `cumsum`, which needs no values."""
 
-    def general(gs: Any, x: Any, out: Any, dim: int, reverse: bool, reset: Any, carry: Any) -> Tensor:
-        shape = x.shape or (1,)
+    def general(gs: Any, x: Any, likes: dict[str, Any], reset: Any, carry: Any) -> Tensor:
+        shape, dim, reverse = x.shape or (1,), likes["dim"], likes["reverse"]
 
         def along(tensor: Tensor) -> Tensor:
             lines = views.moveaxis(tensor.reshape((1,) * (len(shape) - tensor.ndim) + tensor.shape), dim, 0)
@@ -69,7 +72,7 @@ def _accumulating(plain: Plain | None, which: str) -> Callable[..., Tensor]:
 
         g = along(zeros(gs[1], shape) if gs[0] is None else gs[0])
         wide = carry_dtype(g.dtype)
-        values = [along(tensor).astype(wide) for tensor in ((x, out[0] if gs[1:] else out) if plain else ())]
+        values = [along(x if likes["dtype"] is None else x.astype(likes["dtype"])).astype(wide)] if plain else []
         starts = None if reset is None else along(reset)
         starts = starts if starts is None else views.broadcast_to(starts, (len(g), *starts.shape[1:]))
         if is_resumed := isinstance(carry, Tensor):
@@ -84,16 +87,14 @@ def _accumulating(plain: Plain | None, which: str) -> Callable[..., Tensor]:
         if plain is None:
             found = cumsum(g, 0, reverse=True, reset=_ends(starts))
         else:
-            found = plain(g.astype(wide), values[0], values[1], starts)
+            found = plain(g.astype(wide), values[0], starts)
         if which == "carry":
             return views.moveaxis(_as_carry(found[:1], 0), 0, dim)
         found = found[1:] if is_resumed else found
         return views.moveaxis(found[::-1] if reverse else found, 0, dim).reshape(x.shape)
 
     if plain is None:
-        return lambda gs, likes, reset, carry: general(
-            gs, likes["x"], None, likes["dim"], likes["reverse"], reset, carry
-        )
+        return lambda gs, likes, reset, carry: general(gs, likes["x"], likes, reset, carry)
     return general
 
 

@@ -14,10 +14,12 @@ A complex cotangent `g` pairs with a change `dz` as `real(g * dz)`, as in JAX. S
 and complex numbers, with no conjugate in it.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.ops import creation, reductions, views
 from tensord.spec.sizes import Shape
@@ -50,6 +52,17 @@ class Derivative:
 
     def __call__(self, known: Mapping[str, Any]) -> Any:
         return self._function(*[known[name] for name in self._names])
+
+
+def widening(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function of several steps, which half precision would overflow or cancel in: it sees float32 instead."""
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, list):
+            return [widened(item) for item in value]
+        return value.astype(dtypes.float32) if isinstance(value, Tensor) and value.dtype in dtypes.HALVES else value
+
+    return functools.wraps(function)(lambda *known: function(*map(widened, known)))
 
 
 def zeros(like: Like | Tensor, shape: Shape | None = None) -> Tensor:
