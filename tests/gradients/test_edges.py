@@ -29,6 +29,7 @@ def gradient_of_sum(device, op, x, *args, **kwargs):
         ("cummin", [2, NAN, 1, NAN, 0], (0,), [1, 2, 0, 2, 0]),
         ("cummax", [-INF, -INF, INF, 1], (0,), [1, 1, 2, 0]),
         ("logcumsumexp", [-INF, -INF, 0, -INF], (0,), [0, 0, 2, 0]),
+        ("logcumsumexp", [1, INF, 2], (0,), [1, NAN, 0]),
         ("cumprod", [0, 1e200, 1e200, 1e200, 2], (0,), [INF, 0, 0, 0, 0]),
         ("max", [1, NAN, NAN], (), [0, 0.5, 0.5]),
         ("std", [2, 2, 2], (), [0, 0, 0]),

@@ -56,7 +56,7 @@ def _cumprod(g: Tensor, x: Tensor, starts: Tensor | None) -> Tensor:
 def _logcumsumexp(g: Tensor, x: Tensor, starts: Tensor | None) -> Tensor:
     out = logcumsumexp(x, 0, reset=starts)
     total, ends = e.where(out == -math.inf, 0, out), _ends(starts)  # a sum of nothing passes no gradient on
-    decay = joining.concat((out[:-1] - total[1:], zeros(out[:1])))
+    decay = joining.concat((e.where(total[1:] == math.inf, -math.inf, out[:-1] - total[1:]), zeros(out[:1])))
     return e.exp(x - total) * _solved(e.exp(_unless(ends, 0, decay)), g, ends)
 
 
