@@ -58,6 +58,7 @@ def _upload(rng, device, x):
         return td.flip(td.asarray(np.flip(x, axis).copy(), device=device), axis=axis)
     if layout == "stepped":
         spacious = np.full((*x.shape[:-1], 2 * x.shape[-1] + 1), 77).astype(x.dtype)
+        spacious = np.ma.array(spacious, fill_value=x.fill_value) if np.ma.isMaskedArray(x) else spacious
         spacious[..., 1::2] = x
         return td.asarray(spacious, device=device)[..., 1::2]
     return td.asarray(x, device=device)
@@ -69,7 +70,8 @@ def record_call(name, sample, device, rng):
     args, kwargs = sample.map(lambda x: operands.append(_upload(rng, device, x)) or operands[-1])
     if not operands and "device" in OPS[name].parameters:
         kwargs = {"device": device, **kwargs}
-    return as_list(functools.reduce(getattr, name.split("."), td)(*args, **kwargs))
+    function = RECORDS[name].function or functools.reduce(getattr, name.split("."), td)
+    return as_list(function(*args, **kwargs))
 
 
 def as_list(results):
@@ -83,9 +85,11 @@ def types_of(tensors):
 def assert_as_the_reference(name, sample, results):
     record = RECORDS[name]
     with np.errstate(all="ignore"):
-        expected = [np.asarray(x) for x in as_list(record.reference(*sample.args, **sample.kwargs))]
+        expected = [np.asanyarray(x) for x in as_list(record.reference(*sample.args, **sample.kwargs))]
         assert types_of(results) == types_of(expected), f"{types_of(results)} should be {types_of(expected)}"
-        record.compare(results, expected, sample)
+        for got, wanted in zip(results, expected, strict=True):
+            assert np.array_equal(np.ma.getmask(got), np.ma.getmask(wanted)), "the masks differ"
+        record.compare([*map(np.asarray, results)], [*map(np.asarray, expected)], sample)
 
 
 class Failures:

@@ -60,7 +60,7 @@ def test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(na
     failures.report()
 
 
-@each_op
+@pytest.mark.parametrize("name", [name for name in RECORDS if name != "grad"])  # an array has no tape
 def test_a_single_call_gives_what_the_rule_predicts_and_the_reference_gives(service, name):
     sample = first_sample(name)
     predicted = types_of(record_call(name, sample, "cpu", draw_for(name).rng))

@@ -5,9 +5,11 @@ from tests.ops.records import (
     creation,
     elementwise,
     fft,
+    gradients,
     indexing,
     joining,
     linalg,
+    masks,
     neural,
     products,
     random,
@@ -19,6 +21,6 @@ from tests.ops.records import (
 
 _FAMILIES = (
     scans, elementwise, casts, creation, random, views, joining, indexing, reductions, sorting, products, linalg, fft,
-    neural,
+    neural, masks, gradients,
 )  # fmt: skip
 RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

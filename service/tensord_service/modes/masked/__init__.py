@@ -10,13 +10,13 @@ from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import FALLTHROUGH, Kernel
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes.masked.rules import RULES
-from tensord_service.modes.masked.tensor import Masked, masked
+from tensord_service.modes.masked.tensor import Masked
 
 Masked.rules = RULES
 
 
 def register(dispatcher: Dispatcher) -> None:
-    """What the ops on masks do to a plain tensor. They hand it on as it is, so the tape has nothing to record."""
+    """What the ops on masks do to a plain tensor. They are made of other ops, which the tape records."""
     for name in ("with_mask", "mask_of", "filled"):
         dispatcher.register_default(OPS[name], Kernel("masks", _on_plain))
         dispatcher.register(OPS[name], DispatchKey.Autograd, FALLTHROUGH)
@@ -26,4 +26,4 @@ def _on_plain(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Te
     x = arguments["x"]
     if op.name == "mask_of":
         return (views.broadcast_to(creation.zeros((), dtype=dtypes.bool_, device=x.device), x.shape),)  # type: ignore[return-value]
-    return (masked(x, arguments["mask"]) if op.name == "with_mask" else x,)
+    return RULES[op.name](op, arguments)

@@ -121,7 +121,10 @@ def _total(op: Op, arguments: Arguments) -> Sequence[Any]:
 
 def _extreme(op: Op, arguments: Arguments) -> Sequence[Any]:
     x, over = arguments["x"], {name: arguments[name] for name in ("axis", "keepdims")}
-    return (masked(_total(op, arguments)[0], reductions.all(x.mask, **over)),)
+    [best] = _total(op, arguments)
+    if isinstance(best, Tracked):  # if all that is present ties with the gaps, they must get no share of the gradient
+        best = where(best == _neutral(op.name, x.dtype), reductions.mean(x, **over), best)
+    return (masked(parts(best)[0], reductions.all(x.mask, **over)),)
 
 
 def _position(op: Op, arguments: Arguments) -> Sequence[Any]:
@@ -151,6 +154,7 @@ def _moment(op: Op, arguments: Arguments) -> Sequence[Any]:
 
 def _with_mask(op: Op, arguments: Arguments) -> Sequence[Any]:
     x, mask = parts(arguments["x"])
+    x = x[...] if isinstance(x, Tracked) else x  # so that the result has a gradient of its own
     return (masked(x, _either(mask, _filled(arguments["mask"], True))),)
 
 
