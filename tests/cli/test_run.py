@@ -121,7 +121,7 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
         ("cumin t.csv", 1, "did you mean cummin"),
         ("cummin gone.csv", 2, "gone.csv: cannot read it: No such file"),
         ("cummin t.xlsx", 2, "save it as CSV"),
-        ("cummin t.csv --columns b", 1, "t.csv: line 3, column 'b': 'NA'"),
+        ("cummin t.csv --columns b", 1, "t.csv: line 3, column 'b': 'x' is not a number"),
         ("cummin t.csv --columns a --dim 2", 2, "dim 2 is out of range"),
         ("cummin t.csv --by c", 2, "t.csv: the table has no column 'c'"),
         ("cummin t.csv --by b --columns a,b", 2, "'b' names the groups, so it cannot be scanned"),
@@ -134,6 +134,7 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
         ("cummin t.csv -o o.txt", 2, "must end in"),
         ("cummin t.csv -o gone/o.csv", 2, "no folder gone"),
         ("cummin objects.npz", 2, "'object' is not a tensor"),
+        ("cummin misfit.npz", 1, "'x.mask' is the mask of 'x', and must be bool of its shape"),
         ("cummin cut.npz", 1, "not a valid npz"),
         ("cummin cube.npy --columns a", 2, "--columns is for a table"),
         ("cummin cube.npy -o t.csv", 1, "does not make a table"),
@@ -141,9 +142,10 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
     ],
 )
 def test_a_mistake_gets_a_message_and_changes_no_file(run, tmp_path, words, status, message):
-    (tmp_path / "t.csv").write_text("a,b\n1,2\n3,NA\n")
+    (tmp_path / "t.csv").write_text("a,b\n1,2\n3,x\n")
     (tmp_path / "blank.csv").write_text("a,b\nx,2\n ,3\n")
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
+    np.savez(tmp_path / "misfit.npz", **{"x": [1, 2], "x.mask": [True]})
     np.save(tmp_path / "cube.npy", np.zeros((2, 2, 2)))
     (tmp_path / "cut.npz").write_bytes((tmp_path / "objects.npz").read_bytes()[:99])
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
@@ -166,6 +168,13 @@ def test_a_terminal_gets_the_ends_of_a_table_with_no_number_cut_short(on_termina
     assert "2013/06/01" not in shown
     assert "\N{HORIZONTAL ELLIPSIS}" not in shown
     assert "upload" not in shown
+
+
+def test_a_terminal_does_not_show_what_lies_in_a_gap(on_terminal, tmp_path):
+    (tmp_path / "t.csv").write_text("who,a\nAnn,5\nBob,NA\n")
+    assert re.search(r"Ann +5 +0\s+1 +Bob\s+tensord: a: lowest 5 at row 0", on_terminal("cummin", "t.csv"))
+    (tmp_path / "x.json").write_text("[[[5]], [[null]]]")
+    assert on_terminal("cumsum", "x.json").split()[-2:] == ["[[[5]]", "[[--]]]"]
 
 
 def test_a_files_text_cannot_steer_the_terminal(on_terminal, tmp_path):

@@ -15,7 +15,9 @@ from rich.table import Table
 from rich.text import Text
 
 from tensord._cli.outputs import Result
+from tensord.spec import gaps
 from tensord.spec.errors import NotAcceptableError
+from tensord.spec.tables.numbers import is_missing
 from tensord.spec.tables.results import Column, csv_chunks
 from tensord.spec.wire import json_writing
 
@@ -81,7 +83,7 @@ def print_result(result: Result) -> None:
         _print_columns(result.columns())
     except NotAcceptableError:
         for name, array in result.outputs.items():
-            print(f"{name}: {array.dtype}, shape {array.shape}\n{np.array2string(array)}")
+            print(f"{name}: {array.dtype}, shape {array.shape}\n{array}")
 
 
 def _print_columns(columns: list[Column]) -> None:
@@ -116,19 +118,25 @@ def _print_columns(columns: list[Column]) -> None:
 
 
 def summarize(result: Result) -> None:
-    """For the running extremes of a table's columns: where each ended, in each group."""
+    """For the running extremes of a table's columns: where each ended, in each group, at its last value."""
     table = result.table
     if table is None or "indices" not in result.outputs or result.dim % 2:
         return
-    end, groups = 0 if result.reverse else -1, table.groups
-    ends = {"": end}
+    groups, (_, mask) = table.groups, gaps.parted(table.data)
+    spans = {"": np.arange(len(table.data))}
     if groups:
         named = range(min(len(groups), max(_MOST_NAMED // len(table.scanned), 1)))
-        ends = {f" for {groups.label(group)}": groups.rows(group)[end] for group in named}
+        spans = {f" for {groups.label(group)}": groups.rows(group) for group in named}
     word = "lowest" if result.op == "cummin" else "highest"
-    for (j, name), (group, last) in itertools.product(enumerate(table.scanned[:_MOST_NAMED]), ends.items()):
+    for (j, name), (group, rows) in itertools.product(enumerate(table.scanned[:_MOST_NAMED]), spans.items()):
+        present = rows if mask is None else rows[~mask[rows, j]]
+        if not len(present):
+            say(f"{name}{group}: every value is missing")
+            continue
+        last = present[0 if result.reverse else -1]
         row = int(result.outputs["indices"][last, j])
-        date = f" on {table.others[table.date][row]}," if table.date and table.others[table.date][row] else ""
+        day = table.others[table.date][row] if table.date else ""
+        date = "" if is_missing(day) else f" on {day},"
         say(f"{name}{group}: {word} {result.outputs['values'][last, j]}{date} at row {row}")
-    if groups and len(groups) > len(ends):
-        say(f"that is {len(ends)} of {len(groups)} groups; the result has them all")
+    if groups and len(groups) > len(spans):
+        say(f"that is {len(spans)} of {len(groups)} groups; the result has them all")

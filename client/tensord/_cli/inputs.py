@@ -8,6 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, naming, show
 from tensord.spec.tables.cells import Cells, Layout, read_cells
@@ -82,13 +83,20 @@ def _choose(names: Collection[str], wanted: str | None) -> str:
 
 
 def _read_npz(path: Path, wanted: str | None) -> Array:
+    """An array `A.mask` is the mask of `A`."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            data = archive.read(members[_choose(members, wanted)])
+            masks = {f"{name}.mask" for name in members} - {wanted}
+            name = _choose([name for name in members if name not in masks], wanted)
+            found = {own: archive.read(members[own]) for own in (name, f"{name}.mask") if own in members}
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise MalformedDataError(f"not a valid npz file: {error}") from None
-    return npy.decode(memoryview(data))
+    arrays = {own: npy.decode(memoryview(member)) for own, member in found.items()}
+    data, mask = arrays[name], arrays.get(f"{name}.mask")
+    if mask is not None and (mask.dtype, mask.shape) != (dtypes.bool_, data.shape):
+        raise MalformedDataError(f"{show(name + '.mask')} is the mask of {show(name)}, and must be bool of its shape")
+    return gaps.joined(data, mask)
 
 
 def _read_json(document: Any, wanted: str | None) -> Array | Cells:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, TensordError
 from tensord.spec.tables.results import Column, csv_chunks, result_columns
@@ -50,9 +51,10 @@ def write_file(path: Path, result: Result) -> None:
     try:
         with partial.open("xb") as file:
             if suffix == ".npz":
-                for array in result.outputs.values():
+                arrays, _ = gaps.apart(result.outputs)
+                for array in arrays.values():
                     npy.check_writable(array)
-                np.savez(file, allow_pickle=False, **result.outputs)
+                np.savez(file, allow_pickle=False, **arrays)
             else:
                 file.writelines(_chunks(suffix, result))
         if target.exists():

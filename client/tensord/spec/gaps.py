@@ -1,7 +1,7 @@
 """An array with gaps is a `numpy.ma.MaskedArray`. That module is slow to import, so a plain array never touches it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -24,6 +24,19 @@ def joined(data: Array, mask: Array | None) -> Array:
 def parted(array: Array) -> tuple[Array, Array | None]:
     """The data, and the mask if there is one."""
     return (np.asarray(array), np.ma.getmaskarray(array)) if is_masked(array) else (array, None)
+
+
+def apart(arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]]:
+    """Plain arrays, as a file holds them, and for each that was masked the name of its mask."""
+    plain, masks = dict(arrays), {}
+    for name, array in arrays.items():
+        plain[name], mask = parted(array)
+        if mask is not None:
+            masks[name] = f"{name}.mask"
+            while masks[name] in plain:
+                masks[name] += "_"
+            plain[masks[name]] = mask
+    return plain, masks
 
 
 def whole(array: Array) -> Array:

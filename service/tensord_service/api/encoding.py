@@ -81,6 +81,8 @@ def _csv(call: Call, outputs: Mapping[str, Array]) -> Body:
     if len(shapes) != 1 or "carry" in outputs:
         raise NotAcceptableError(f"{_listed(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}")
     # The table's other columns belong beside the result only if each of its rows is still the same row.
-    keeps_rows = step.op.family in ("scans", "elementwise", "neural") and table and shapes == {table.data.shape}
+    keeps_rows = (
+        step.op.family in ("scans", "elementwise", "neural", "masks") and table and shapes == {table.data.shape}
+    )
     columns = result_columns(step.op.name, outputs, step.args.get("dim", 0), table if keeps_rows else None)
     return Body.of(list(csv_chunks(columns)))

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TooLargeError, show
@@ -32,6 +32,14 @@ class Cells:
     place: str = "line"
     notes: list[str] = field(default_factory=list)
     typed: frozenset[int] = frozenset()  # the columns whose numbers are known to have decimal points
+    empty_rows: dict[int, int] = field(default_factory=dict)  # how many were left out above a row, by its position
+
+    def with_empty_rows(self) -> "Cells":
+        """The empty rows between the others, put back."""
+        places = [at - k for row, at in enumerate(self.places) for k in range(self.empty_rows.get(row, 0), -1, -1)]
+        by_place = (dict(zip(self.places, column, strict=True)) for column in self.columns)
+        columns = [[cells.get(place, "") for place in places] for cells in by_place]
+        return replace(self, columns=columns, places=places, empty_rows={})
 
     def note(self, text: str) -> None:
         if len(self.notes) < _MOST_NOTES:
@@ -75,7 +83,8 @@ def _names(header: Row, below: list[Row], delimiter: str | None) -> list[str]:
     names = list(header.cells)
     if _COMMENT.match(names[0]) and not names[0].startswith("# of "):
         names[0] = names[0].lstrip("# ")
-    has_row_names = below and all(len(row.cells) == len(names) + 1 and row.cells[-1] for row in below)
+    is_one_short = all(len(row.cells) == len(names) + 1 for row in below)
+    has_row_names = is_one_short and 2 * sum(bool(row.cells[-1]) for row in below) > len(below)
     # R gives its row names no header. Between commas, a cell too many is more likely a decimal comma without quotes.
     return ["", *names] if has_row_names and delimiter != "," else names
 
@@ -83,18 +92,22 @@ def _names(header: Row, below: list[Row], delimiter: str | None) -> list[str]:
 def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
     width, footer = len(table.names), None
     flat: list[str] = []
+    is_spaced, is_padded = True, False  # whether every row so far, but for the first, follows an empty one
     for row in rows:
         cells = row.cells
         if _COMMENT.match(cells[0]) and (len(cells) != width or not any(cells[1:])):
             table.note(f"skipped the comment on line {row.line}")
             continue
-        if (row.follows_gap or footer or len(cells) == 1) and width > 1 and not any(cells[1:]) and row.is_words:
+        is_set_apart = row.follows_gap and not (is_spaced and len(table.places) > 1)
+        if (is_set_apart or footer or len(cells) == 1) and width > 1 and not any(cells[1:]) and row.is_words:
             footer = footer or row
             continue
         if footer:
             raise MalformedDataError(f"line {footer.line}, {show(footer.cells[0])}, interrupts the table; remove it")
-        if width == 1 and row.follows_gap and flat:
-            table.note(f"skipped the empty row above line {row.line}")
+        if not row.follows_gap:
+            is_spaced = is_spaced and not flat
+        elif row.empty_above and len(cells) >= width:
+            table.empty_rows[len(table.places)] = row.empty_above
         if len(cells) != width:
             # Short rows are padded, but a wide header over many of them must not multiply the memory.
             if any(cells[width:]) or len(flat) > most:
@@ -102,9 +115,18 @@ def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
                     f"line {row.line} has {len(cells)} cells, but the table has {width} columns; put quotes around "
                     f"a cell that holds {table.delimiter!r}, or say with --skip how many lines are above the table"
                 )
+            if not is_padded and (is_padded := any(table.names[len(cells) :])):
+                table.note(
+                    f"line {row.line} has {len(cells)} of {width} cells; a short row's last cells count as empty"
+                )
             cells = (cells + [""] * width)[:width]
         flat += cells
         table.places.append(row.line)
+    if not any(table.names):  # without a header, the table starts at its first value
+        table.empty_rows.pop(0, None)
+    if width == 1 and is_spaced and len(table.empty_rows) > 1:
+        table.note("every row follows an empty line, so those are skipped, and not read as missing values")
+        table.empty_rows.clear()
     if footer:
         table.note(f"skipped the text from line {footer.line} on, {show(footer.cells[0])}")
     columns = [(name, flat[j::width]) for j, name in enumerate(table.names)]

@@ -12,7 +12,6 @@ from tensord.spec.tables.numbers import Mark, Number
 _CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero is part of it
 _WITH_UNIT = re.compile(r"[+-]?[0-9][0-9.,'\s]*[^0-9.,'\s]{1,6}\.?|(?:[A-Z]{3}\s|[A-Z]{1,2}\$\s?)[+-]?[0-9][0-9.,'\s]*")
 _COULD_BE_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}(?:[eE].*)?")
-_MISSING = "marks a missing value, which a scan cannot take; fill it in or remove the row"
 _SECOND_HEADER = " (a table has one header row; --skip passes over lines above it)"
 _SAY_MARK = "say which with --decimal . or --decimal ,"
 
@@ -20,18 +19,21 @@ _SAY_MARK = "say which with --decimal . or --decimal ,"
 class TextColumn:
     def __init__(self, name: str, cells: list[str], table: Cells, *, is_typed: bool) -> None:
         self.name, self.cells, self._table, self._is_typed = name, cells, table, is_typed
-        self.is_plain = numbers.are_plain(cells)
+        is_clean = numbers.are_plain(cells)
+        self.present = cells if is_clean else numbers.present(cells)
+        self.has_gaps = len(self.present) < len(cells)
+        self.is_plain = is_clean or (self.has_gaps and numbers.are_plain(self.present))
 
     @cached_property
     def numbers(self) -> dict[str, Number]:
         """The distinct cells that are numbers. A plain column gets by without this."""
-        return {cell: number for cell in dict.fromkeys(self.cells) if (number := numbers.parse(cell))}
+        return {cell: number for cell in dict.fromkeys(self.present) if (number := numbers.parse(cell))}
 
     @cached_property
     def marks(self) -> dict[Mark, str]:
         """The decimal marks that some cell cannot do without, each with the first such cell."""
         if self.is_plain:
-            cell = next((cell for cell in self.cells if "." in cell and not _COULD_BE_GROUPED.fullmatch(cell)), None)
+            cell = next((cell for cell in self.present if "." in cell and not _COULD_BE_GROUPED.fullmatch(cell)), None)
             return {".": cell} if cell else {}
         found: dict[Mark, str] = {}
         for cell, number in self.numbers.items():
@@ -40,32 +42,32 @@ class TextColumn:
         return found
 
     def not_numeric_because(self) -> str | None:
-        if self.is_plain:
-            if dates.are_numbered_dates(self.name, self.cells):
-                return "dates"
-            is_codes = len(set(map(len, self.cells))) == 1 and len(self.cells[0]) > 3
-            return "codes with leading zeros" if is_codes and any(map(_CODE.fullmatch, self.cells)) else None
-        count = sum(cell in self.numbers for cell in self.cells)
-        present = sum(not numbers.is_missing(cell) for cell in self.cells)
-        if not present:
+        if not (cells := self.present):
             return "empty"
-        if 2 * count >= present:
+        if self.is_plain:
+            if dates.are_numbered_dates(self.name, cells):
+                return "dates"
+            is_codes = len(set(map(len, cells))) == 1 and len(cells[0]) > 3
+            return "codes with leading zeros" if is_codes and any(map(_CODE.fullmatch, cells)) else None
+        count = sum(cell in self.numbers for cell in cells)
+        if 2 * count >= len(cells):
             return None
-        if dates.are_dates(self.cells):
+        if dates.are_dates(cells):
             return "dates"
-        if all(len(cell) < 64 and _WITH_UNIT.fullmatch(cell) for cell in self.cells):
-            return f"numbers with a unit, such as {show(self.cells[0])}; move the unit to the header to scan them"
-        return f"text, though {count} of {present} cells are numbers" if count else "text"
+        if all(len(cell) < 64 and _WITH_UNIT.fullmatch(cell) for cell in cells):
+            return f"numbers with a unit, such as {show(cells[0])}; move the unit to the header to scan them"
+        return f"text, though {count} of {len(cells)} cells are numbers" if count else "text"
 
     def texts(self, asked: Mark | None, shown: set[Mark]) -> list[str]:
-        """Each cell as Python would write it. `shown` are the decimal marks that the file's columns show."""
-        for cell in () if self.is_plain else dict.fromkeys(self.cells):
+        """Each cell as Python would write it, and 0 in a gap. `shown` are the decimal marks that the file shows."""
+        for cell in () if self.is_plain else dict.fromkeys(self.present):
             if cell not in self.numbers:
-                reason = _MISSING if numbers.is_missing(cell) else "is not a number"
-                self.refuse(cell, reason + (_SECOND_HEADER if cell == self.cells[0] else ""))
+                self.refuse(cell, "is not a number" + (_SECOND_HEADER if cell == self.cells[0] else ""))
+        if self.has_gaps and self._table.delimiter == " " and "" in self.cells:
+            self.refuse("", "could belong to any column, since spaces set off the cells; write NA in its place")
         mark: Mark = "." if self._is_typed else asked or self._mark(shown)
         if self.is_plain and mark == ".":
-            return self.cells
+            return ["0" if numbers.is_missing(cell) else cell for cell in self.cells] if self.has_gaps else self.cells
         units = {number.unit: cell for cell, number in reversed(self.numbers.items())}
         if len(units.keys() - {""}) > 1 or ("%" in units and "" in units):
             one, other, *_ = units.values()
@@ -73,11 +75,11 @@ class TextColumn:
         if "%" in units:
             self._table.note(f"column {show(self.name)} is scanned in percent: 5% counts as 5, not 0.05")
         plain = {}
-        for cell in dict.fromkeys(self.cells):
+        for cell in dict.fromkeys(self.present):
             if cell not in self.numbers or (text := self.numbers[cell].under(mark)) is None:
                 self.refuse(cell, f"is not a number with {mark!r} as its decimal mark")
             plain[cell] = text
-        return [plain[cell] for cell in self.cells]
+        return [plain.get(cell, "0") for cell in self.cells]
 
     def respelled(self, asked: Mark | None, shown: set[Mark]) -> list[str]:
         """A numeric column that only stands beside the results gets their spelling, as far as its own is clear."""
@@ -94,7 +96,7 @@ class TextColumn:
             self.refuse(later, f"has another decimal mark than {show(earlier)}")
         if self.marks or shown == {","}:
             return next(iter(self.marks or shown))
-        cell = next((cell for cell in self.cells if "." in cell or "," in cell), None)
+        cell = next((cell for cell in self.present if "." in cell or "," in cell), None)
         if cell is None or (number := numbers.parse(cell)) is None:
             return "."
 
@@ -103,7 +105,7 @@ class TextColumn:
         if delimiter == "," and "," not in shown:
             is_sure, is_likely = "." in cell or bool(shown), True
         elif "." in cell:  # beside whole numbers, as in 990 and 1.100, a point is more likely to set off thousands
-            is_likely = all("." in other for other in self.cells) and (
+            is_likely = all("." in other for other in self.present) and (
                 shown == {"."} or (not shown and delimiter != ";")
             )
             is_sure = is_likely and bool(shown)

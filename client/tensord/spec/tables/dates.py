@@ -7,6 +7,8 @@ from datetime import datetime
 
 from dateutil import parser
 
+from tensord.spec.tables import numbers
+
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _TIME = re.compile(r"\d\d?:\d\d")
 _LOOKS_LIKE = re.compile(
@@ -61,7 +63,7 @@ def is_date(cell: str) -> bool:
 
 
 def _spread(cells: Sequence[str]) -> list[str]:
-    return [cell for cell in cells[:: len(cells) // _SAMPLE + 1] if cell]
+    return numbers.present(cells[:: len(cells) // _SAMPLE + 1])
 
 
 def are_dates(cells: Sequence[str]) -> bool:

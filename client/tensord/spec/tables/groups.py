@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import show
 from tensord.spec.tables import dates, numbers
@@ -42,7 +43,11 @@ class Groups:
     def restored(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         """Its results in the table's own order, with indices that point at the table's rows."""
         places = np.argsort(self._order)
-        return {name: (self._order[array] if name == "indices" else array)[places] for name, array in outputs.items()}
+        restored = {name: array[places] for name, array in outputs.items()}
+        if "indices" in restored:
+            indices, mask = gaps.parted(restored["indices"])
+            restored["indices"] = gaps.joined(self._order[indices], mask)
+        return restored
 
     def lookalikes(self) -> str | None:
         """A warning, if two groups were probably meant to be one."""

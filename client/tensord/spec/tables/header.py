@@ -9,6 +9,7 @@ from tensord.spec.tables import dates, numbers
 from tensord.spec.tables.rows import Row, kind
 
 _LONGEST_PREAMBLE = 60
+_JUDGED = 20  # values of a column, from which its kind is judged
 
 
 def find_start(sample: Sequence[Row]) -> int:
@@ -22,7 +23,8 @@ def find_start(sample: Sequence[Row]) -> int:
         is_set_apart = row.follows_gap or above.cells[0].startswith("#") or above.cells[0].endswith(":")
         is_set_apart |= len(above.cells) != len(row.cells) or (above.is_words and above.filled < row.filled)
         is_named = all(
-            name or kind(cell) != "number" for name, cell in zip(row.cells[1:], below.cells[1:], strict=False)
+            name or not (numbers.is_number(cell) or (cell and numbers.is_missing(cell)))
+            for name, cell in zip(row.cells[1:], below.cells[1:], strict=False)
         )
         is_header = row.is_words and is_named and 2 * row.filled > below.filled and not row.cells[0].startswith("#")
         if is_set_apart and is_header and not below.is_words and _kinds(below) not in map(_kinds, sample[start:i]):
@@ -54,29 +56,43 @@ def _is_title(row: Row, below: Row, width: int) -> bool:
 def is_header(first: Row, below: Sequence[Row]) -> bool:
     """A header has words where the rows below have numbers or dates."""
     if not below:
-        if not first.is_words and any(kind(cell) == "text" for cell in first.cells):
+        if not first.is_words and any(kind(cell) == "text" for cell in numbers.present(first.cells)):
             _refuse(first, "is the only line (curl's -d joins lines, and --data-binary keeps them), and")
         return first.is_words
-    columns = [list(column) for column in itertools.zip_longest(*[row.cells for row in below[:20]], fillvalue="")]
-    if len(first.cells) > 1 and not first.cells[0] and all(columns[0]) and _are_row_names(columns[0]):
+    labels = [row.cells[0] for row in below[:_JUDGED]]
+    if len(first.cells) > 1 and not first.cells[0] and all(labels) and _are_row_names(labels):
+        if dates.are_dates(labels) and not _are_labels(list(filter(numbers.is_number, first.cells))):
+            _refuse(first)  # it may be a row whose date is missing
         return True
     numeric = []
-    for cell, column in zip(first.cells, columns, strict=False):
-        if dates.are_dates(column):
+    for cell, *cells in zip(
+        first.cells, *[itertools.chain(row.cells, itertools.repeat("")) for row in below], strict=False
+    ):
+        column = list(itertools.islice(itertools.filterfalse(numbers.is_missing, cells), _JUDGED))
+        if dates.are_dates(column) and not numbers.is_missing(cell):
             return not dates.is_date(cell)
-        if 2 * sum(map(numbers.is_number, column)) >= len(column):
+        if column and 2 * sum(map(numbers.is_number, column)) >= len(column):
             numeric.append((cell, column))
     given = [(cell, column) for cell, column in numeric if numbers.is_number(cell)]
     words = [cell for cell, _ in numeric if not numbers.is_number(cell) and not numbers.is_missing(cell)]
     if (words and not given) or (first.is_words and not numeric):
         return True
-    if words or first.is_words or (given and _could_be_names(given)):
+    # Alone, NA may be North America, and Na sodium. No two columns have one name.
+    marks = [cell for cell, _ in numeric]
+    has_value = any(kind(cell) != "text" for cell in first.cells)
+    are_marks_names = marks and not has_value and all(map(str.isalpha, marks)) and len(set(marks)) == len(marks)
+    if words or first.is_words or are_marks_names or (given and _could_be_names(given)):
         _refuse(first)
     return False
 
 
 def _are_row_names(column: list[str]) -> bool:
-    return not any(map(numbers.is_number, column)) or column == [str(i) for i in range(len(column))]
+    is_text = numbers.present(column) and not any(map(numbers.is_number, column))
+    return bool(is_text) or column == [str(i) for i in range(len(column))]
+
+
+def _are_labels(cells: list[str]) -> bool:
+    return all(map(dates.is_year, cells)) or cells == [str(i) for i in range(len(cells))]
 
 
 def _could_be_names(given: list[tuple[str, list[str]]]) -> bool:

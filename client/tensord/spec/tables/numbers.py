@@ -1,12 +1,17 @@
 """Numbers as people write them: either decimal mark, thousands separators, a currency or a percent sign."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 Mark: TypeAlias = Literal[".", ","]
 
-_MISSING = {"", "na", "n/a", "#n/a", "#na", "<na>", "null", "none", "nil", "-", "--", "?", "."}
+_MISSING = {
+    "", "na", "n/a", "n.a.", "n.a", "<na>", "na_real_", "na_integer_", "nat", "none", "nil", "missing", "undefined",
+    "null", "(null)", "[null]", "<null>", "\\n",  # databases
+    "#n/a", "#na", "#n/a n/a", "#nv", "#n/d", "#n/b", "#null!", "(blank)",  # spreadsheets, in several languages
+    ".", "..", "...", ":", "?", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}",  # statistics packages and offices
+}  # fmt: skip
 _PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _UNIT = "[%$\xa2-\xa5\u20a0-\u20c0\uffe0\uffe1\uffe5\uffe6]"  # percent, and the currency signs
@@ -40,6 +45,10 @@ class Number(NamedTuple):
 
 def is_missing(cell: str) -> bool:
     return cell.lower() in _MISSING
+
+
+def present(cells: Iterable[str]) -> list[str]:
+    return [cell for cell in cells if cell.lower() not in _MISSING]
 
 
 def is_number(cell: str) -> bool:

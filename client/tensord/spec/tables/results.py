@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensord.spec import dtypes
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.tables import numbers
@@ -37,6 +37,13 @@ class Column:
         values = self.values[rows]
         if not isinstance(values, np.ndarray):
             return values
+        data, mask = gaps.parted(values)
+        if mask is None:
+            return self._texts(data)
+        present = iter(self._texts(data[~mask]))
+        return ["" if is_missing else next(present) for is_missing in mask.tolist()]
+
+    def _texts(self, values: Array) -> list[str]:
         if self.labels is not None:
             return [self.labels[index] for index in values.tolist()]
         # NumPy gives a narrow float the fewest digits that tell it apart; Python would give it a double's.

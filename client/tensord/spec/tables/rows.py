@@ -18,6 +18,7 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     follows_gap: bool
+    empty_above: int  # how many rows of that gap have as many cells as this one
 
     @property
     def filled(self) -> int:
@@ -42,7 +43,8 @@ def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = Tru
             raw.append(text_line)
             yield text_line
 
-    line, gap = skip + 1, False
+    line = skip + 1
+    gap: list[int] = []  # the widths of the empty rows since the last that held anything
     try:
         for row in csv.reader(lines(), delimiter=delimiter or "\0", skipinitialspace=True):
             if strict and len(row) > MAX_COLUMNS:
@@ -52,8 +54,11 @@ def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = Tru
             cells = [cell.strip() for cell in row]
             # In a table of one column, an empty cell is written as two quotes, to tell it from an empty row.
             if any(cells) or (delimiter is None and raw[0].strip() == '""'):
-                yield Row(line, cells, gap)
-            line, gap = line + len(raw), not any(cells)
+                yield Row(line, cells, bool(gap), gap.count(len(cells)))
+                gap.clear()
+            else:
+                gap.append(len(cells) or 1)
+            line += len(raw)
             raw.clear()
     except csv.Error as error:
         if strict:
@@ -82,11 +87,12 @@ def find_delimiter(text: str, skip: int) -> str | None:
         runs = itertools.groupby(len(row.cells) for row in sample(delimiter))
         return max((len(list(run)) for width, run in runs if width > 1), default=0)
 
-    lines = [row.cells[0] for row in sample(None) if not row.cells[0].startswith("# ")]
+    lines = numbers.present(row.cells[0] for row in sample(None) if not row.cells[0].startswith("# "))
     heading = list(itertools.takewhile(lambda line: not numbers.is_number(line), lines))
     is_one_number = 2 * sum(map(numbers.is_number, lines[len(heading) :])) > len(lines) - len(heading)
     # One column of numbers such as 1,5 has commas too, but none in its header.
-    if not (is_one_number and heading and not any(mark in heading[-1] for mark in _DELIMITERS)):
+    has_tabs = any("\t" in line for line in lines[len(heading) :])  # those beside an empty cell have been stripped
+    if has_tabs or not (is_one_number and heading and not any(mark in heading[-1] for mark in _DELIMITERS)):
         scores = {delimiter: longest_run(delimiter) for delimiter in _DELIMITERS}
         best = max(scores, key=scores.__getitem__)
         if scores[best] > (len(lines) > 2):
@@ -94,7 +100,9 @@ def find_delimiter(text: str, skip: int) -> str | None:
 
     spaced = [row for row in sample(" ") if not row.cells[0].startswith("#")]
     widths = {row.filled for row in spaced}
-    if len(widths) != 1 or widths == {1} or not any(map(numbers.is_number, spaced[-1].cells)):
+    last = next((row for row in reversed(spaced) if not any(map(numbers.is_missing, row.cells[: row.filled]))), None)
+    ends = [row.cells for row in (last, *spaced[-1:]) if row]  # the last row may have gaps in place of its numbers
+    if len(widths) != 1 or widths == {1} or not any(map(numbers.is_number, itertools.chain(*ends))):
         return None
     if is_one_number:
         raise MalformedDataError(

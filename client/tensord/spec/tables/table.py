@@ -2,6 +2,7 @@
 
 import csv
 import difflib
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
-from tensord.spec.tables import dates
+from tensord.spec.tables import dates, numbers
 from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.columns import TextColumn
 from tensord.spec.tables.groups import Groups
@@ -24,7 +26,7 @@ _SUMMARY = re.compile(
 
 @dataclass
 class Table:
-    data: Array  # (rows, scanned columns): int64 if every number is written as an integer, else float64
+    data: Array  # (rows, scanned columns): int64 if every number is written as one, else float64; masked if it has gaps
     scanned: list[str]
     others: dict[str, list[str]]
     date: str | None  # the one of the others that dates each row
@@ -87,6 +89,9 @@ def make_table(
     dated = [name for name, reason in reasons.items() if reason == "dates"]
     grouping = [] if by is None else _find(by, names)
     reasons |= dict.fromkeys(grouping, "names the groups")
+    # Where no column labels the rows, an empty one is a row of gaps, and keeps its place. Elsewhere it is a spacer.
+    if cells.empty_rows and set(reasons.values()) <= {"empty"}:
+        return make_table(cells.with_empty_rows(), wanted, decimal, by)
     shown = {mark for name, column in columns.items() if name not in reasons for mark in column.marks}
     scanned = [name for name in names if name not in reasons] if wanted is None else _find(wanted, names)
     if both := next((name for name in grouping if name in scanned), None):
@@ -98,9 +103,11 @@ def make_table(
     chosen = set(scanned)
     beside = {name: column for name, column in columns.items() if name not in chosen}
     dated = [name for name in dated if name in beside]
-    date = min(dated, key=lambda name: (name in grouping, dates.is_time_of_day(columns[name].cells[0])), default=None)
+    date = min(dated, key=lambda name: (name in grouping, dates.is_time_of_day(columns[name].present[0])), default=None)
     _refuse_totals(columns.values(), columns[date] if date else None, cells)
     data = _tensor({columns[name]: columns[name].texts(asked, shown) for name in scanned})
+    if any(columns[name].has_gaps for name in scanned):
+        data = _with_gaps(data, [columns[name] for name in scanned], cells)
     others = {name: c.cells if name in reasons else c.respelled(asked, shown) for name, c in beside.items()}
     left_out = {name: reasons.get(name, "not asked for") for name in others}
     groups = Groups([columns[name] for name in grouping]) if grouping else None
@@ -144,13 +151,32 @@ def _refuse_totals(columns: Iterable[TextColumn], date: TextColumn | None, cells
     for column in columns:
         if _SUMMARY.fullmatch(cell := column.cells[last]) and column.cells.count(cell) == 1:
             column.refuse(cell, reason)
-    if date is not None and not date.is_plain:
-        undated = [row for row, cell in enumerate(date.cells) if not dates.looks_like_date(cell)]
-        if undated and undated[-1] == last and len(undated) <= 3:
+    if date is not None and (date.has_gaps or not date.is_plain):
+        is_dated = numbers.is_number if date.is_plain else dates.looks_like_date
+        undated = [row for row, cell in enumerate(date.cells) if not is_dated(cell)]
+        is_marked = date.cells[last] and numbers.is_missing(date.cells[last])  # nobody writes NA beside a total
+        if undated and undated[-1] == last and len(undated) <= 3 and not is_marked:
             date.refuse(date.cells[last], f"is no date, so this {reason}", last)
         if undated:
             place = f"{cells.place} {cells.places[undated[0]]}"
             cells.note(f"{len(undated)} rows have no date, the first on {place}; they are scanned like the others")
+
+
+def _with_gaps(data: Array, columns: Sequence[TextColumn], cells: Cells) -> Array:
+    """The note names the marks, since one such as a dash may have been meant as zero."""
+    mask = np.zeros(data.shape, bool)
+    marks: dict[str, None] = {}
+    for j, column in enumerate(columns):
+        if column.has_gaps:
+            mask[:, j] = list(map(numbers.is_missing, column.cells))
+            marks |= dict.fromkeys(itertools.compress(column.cells, mask[:, j].tolist()))
+    if data.dtype == np.float64:
+        data[mask] = np.nan
+    row, j = divmod(int(mask.argmax()), len(columns))
+    written = ", ".join(show(mark) if mark else "empty" for mark in list(marks)[:5])
+    first = f"{cells.place} {cells.places[row]}, column {show(columns[j].name)}"
+    cells.notes.append(f"read {mask.sum()} of {mask.size} cells as missing ({written}), the first on {first}")
+    return gaps.joined(data, mask)
 
 
 def _tensor(texts: dict[TextColumn, list[str]]) -> Array:

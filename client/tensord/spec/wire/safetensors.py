@@ -40,26 +40,13 @@ def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any] | str) -> Body:
     """`rest`, an object or its JSON text, goes under the metadata key `tensord`."""
     text = rest if isinstance(rest, str) else _compact(rest) if rest else "{}"
     if any(map(gaps.is_masked, tensors.values())):
-        tensors, masks = _with_masks_apart(tensors)
+        tensors, masks = gaps.apart(tensors)
         text = _extended(text, "masks", masks)
     types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
     is_short = len(text) + 100 * len(types) <= _SHORT_HEADER_BYTES
     head, order, size = (_write_short_header if is_short else _write_header)(types, text)
     first: list[bytes | memoryview] = [head]
     return Body(size, itertools.chain(first, *[array_chunks(tensors[name]) for name in order]))
-
-
-def _with_masks_apart(tensors: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]]:
-    """Plain tensors, and for each that was masked the name of its mask."""
-    plain, masks = dict(tensors), {}
-    for name, array in tensors.items():
-        plain[name], mask = gaps.parted(array)
-        if mask is not None:
-            masks[name] = f"{name}.mask"
-            while masks[name] in plain:
-                masks[name] += "_"
-            plain[masks[name]] = mask
-    return plain, masks
 
 
 def _extended(rest: str, field: str, value: Any) -> str:
