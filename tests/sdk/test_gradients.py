@@ -146,6 +146,61 @@ def test_no_gradient_flows_through(how):
     close(td.grad(function)(X), X)
 
 
+def test_a_write_under_no_grad_cuts_only_what_it_writes():
+    def function(x):
+        y, whole = x * 2, x * 1
+        with td.mode("no_grad"):
+            y[0] = 0
+            y[1:2] += x[3]
+            whole *= 2
+        return (y + whole).sum()
+
+    close(td.grad(function)(X), [0, 0, 2, 2])
+
+
+def test_tensors_in_a_list_keep_their_gradients():
+    def written(x):
+        y = x * 1
+        y[:2] = [x[2], 1]
+        return y.sum()
+
+    def nested(x):
+        y = td.asarray([[x[0], None], x[2:], (1, x[0] * 2)], dtype=td.float32)
+        assert (y.dtype, y.tolist()) == (td.float32, [[0.5, None], [2, 1.5], [1, 1]])
+        return y.sum()
+
+    close(td.grad(written)(X), [0, 0, 2, 1])
+    close(td.grad(nested)(X), [3, 0, 1, 1])
+    close(td.grad(lambda x: (x[:2] * [x[3], True]).sum())(X), [1.5, 1, 0, 0.5])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        np.sin,
+        np.asarray,
+        np.add.reduce,
+        lambda x: np.concatenate([x, x]),
+        lambda x: td.linspace(x[0], 1, 3),
+        lambda x: td.random.normal((2,), std=x[0], seed=1),
+    ],
+)
+@recorded_only
+def test_a_hidden_read_is_an_error_unless_the_gradient_has_been_cut(use):
+    def function(x):
+        with pytest.raises(td.InvalidArgumentError, match="would lose its gradient"):
+            use(x)
+        with td.mode("no_grad"):
+            fixed = [x[:], x * 1]
+            use(x)
+        for constant in (*fixed, td.stop_gradient(x)):
+            use(constant)
+        assert np.isfinite(x).all()
+        return x.sum()
+
+    close(td.grad(function)(X), [1] * 4)
+
+
 def test_a_function_may_record_on_other_threads_and_threads_may_take_gradients_at_once():
     x = td.asarray(X)
     with ThreadPoolExecutor(4) as threads:

@@ -120,6 +120,21 @@ def test_check_finite_raises_at_the_end_of_its_block_and_names_the_line_and_the_
     assert kept[0].tolist() == [[1, 2], [3, 4]]
 
 
+def test_many_failures_do_not_each_send_every_step_again(programs):
+    def block():
+        with td.mode("trace") as trace, td.mode("check_finite"):
+            kept.append(trace)
+            for _ in range(200):
+                td.log(x)
+                kept.append(kept[-1] + 1 if len(kept) > 1 else x + 1)
+
+    x, kept = td.zeros(2), []
+    with pytest.raises(td.NotFiniteError):
+        block()
+    assert (ops(kept[0]), kept[-1].tolist()) == (["add"] * 200, [200, 200])
+    assert sum(len(program.steps) for program in programs) < 8000
+
+
 def test_a_failure_that_was_caught_inside_is_not_raised_again_and_an_exception_is_not_hidden():
     with td.mode("check_finite") as check:
         with pytest.raises(FloatingPointError):

@@ -38,6 +38,8 @@ def record(op: Op, given: Arguments) -> Sequence[Tensor]:
     own = _device_of_operands(op, given) or device_named(given.get("device"))
     session = own.session
     session.check_process()
+    if session.tapes:
+        _check_settings(op, given)
     arguments = op.convert(given, partial(beside, own))
     if op.is_composite and op.family == "views":
         with naming(op.name):
@@ -57,6 +59,13 @@ def record(op: Op, given: Arguments) -> Sequence[Tensor]:
     results = [RemoteTensor(value) for value in values]
     session.catch_up()
     return results
+
+
+def _check_settings(op: Op, given: Arguments) -> None:
+    """A tensor that stands for a plain number, such as an end of `linspace`, is read."""
+    for name, value in given.items():
+        if type(value) is RemoteTensor and name not in op.tensors:
+            value._keep_gradient(f"{op.name}: its setting {name}")
 
 
 def _device_of_operands(op: Op, arguments: Arguments) -> Device | None:

@@ -86,6 +86,7 @@ class Scope:
         self.disable = "all" if "all" in entries else "subclasses" if "subclasses" in entries else None
         self.modes = [entry for entry in entries if isinstance(entry, Mode) and self.disable != "all"]
         self.is_watched = bool(self.modes) and not is_silent
+        self.is_no_grad = any(mode.name == "no_grad" for mode in self.modes)
         self.wire = [mode._silent if is_silent else mode._wire for mode in self.modes]
         fields: dict[str, Any] = {"modes": self.wire, "disable": self.disable}
         self.fields = {name: value for name, value in fields.items() if value}
@@ -98,7 +99,11 @@ class Scope:
     @functools.cached_property
     def for_views(self) -> "Scope | None":
         """A view is derived anew at each use, under only what changes its result."""
-        return _for_views(any(mode.name == "no_grad" for mode in self.modes), bool(self.disable))
+        return _for_views(self.is_no_grad, bool(self.disable))
+
+    @functools.cached_property
+    def with_grad(self) -> "Scope":
+        return Scope(tuple([entry for entry in self.entries if isinstance(entry, str) or entry.name != "no_grad"]))
 
     @property
     def is_open(self) -> bool:

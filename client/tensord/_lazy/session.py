@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 MAX_PENDING = 2048  # steps and uploads; this many run without waiting for a read
 MAX_PENDING_BYTES = 256 << 20  # of snapshots, likewise; and the largest request, unless the service's cap is lower
+_FEW_STEPS = 8  # not worth splitting
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 
@@ -63,7 +64,7 @@ class Session:
         self._devices: dict[str, Device] = {}
         self._holders: deque[weakref.ref[Any]] = deque()  # tensors whose `_value` may be pending
         self._watched: deque[Node] = deque()  # steps that a mode waits for
-        self._tapes: tuple[Tape, ...] = ()
+        self.tapes: tuple[Tape, ...] = ()
         self._recorded = self._snapshot_bytes = 0
         self._cap = MAX_PENDING_BYTES
         self._running = threading.RLock()
@@ -84,7 +85,7 @@ class Session:
         if node.scope is not None and node.scope.is_watched:
             node.scope.expect(self)
             self._watched.append(node)
-        for tape in self._tapes:
+        for tape in self.tapes:
             tape.follow(node, values)
         return values
 
@@ -103,15 +104,15 @@ class Session:
     @contextlib.contextmanager
     def taping(self, tape: Tape) -> Iterator[None]:
         with self.writing:
-            self._tapes = (*self._tapes, tape)
+            self.tapes = (*self.tapes, tape)
         try:
             yield
         finally:
             with self.writing:
-                self._tapes = tuple([other for other in self._tapes if other is not tape])
+                self.tapes = tuple([other for other in self.tapes if other is not tape])
 
     def is_taped(self, value: Value) -> bool:
-        return bool(self._tapes) and any(value in tape for tape in self._tapes)
+        return bool(self.tapes) and any(value in tape for tape in self.tapes)
 
     def snapshot(self, array: Array, device: Device) -> Value:
         self._recorded += 1
@@ -186,13 +187,22 @@ class Session:
             self._keeper.close()
 
     def _run(self, held: list[Value], read: Value | None, watched: Sequence[Node] = ()) -> Array | None:
-        """A request that fails has changed nothing. So leave out what failed, or make room, and send the rest again."""
+        """A request that fails has changed nothing. So leave out what failed, or make room, and send the rest again.
+
+        Once several steps have failed, the rest goes in halves, or each further failure would cost all the steps again.
+        """
+        failures = 0
         while not (plan := Plan(held, read, watched)).is_empty:
+            if failures > 1 and len(plan.fresh) > _FEW_STEPS:
+                failures = 1
+                self._send_first_half(plan)
+                continue
             try:
                 outputs = self._send(plan)
             except TensordError as error:
                 if not self._recover(plan, error, held):
                     raise
+                failures += error.step is not None
             else:
                 if outputs is not None:
                     return None if read is None else outputs.get(read.name)
@@ -252,8 +262,7 @@ class Session:
         """Make part of a plan that is too large resident, in requests of its own."""
         uploads = [value for value in plan.uploads if not value.is_scalar]
         if not uploads or (len(plan.fresh) > 1 and plan.upload_bytes < self._cap // 2):
-            held, watched = plan.first_half()
-            self._run(held, None, watched)
+            self._send_first_half(plan)
             return
         batches: list[list[Value]] = [[]]
         size = 0
@@ -267,6 +276,10 @@ class Session:
                 batches[-1].append(value)
         for batch in batches:
             self._run(batch, None)
+
+    def _send_first_half(self, plan: Plan) -> None:
+        held, watched = plan.first_half()
+        self._run(held, None, watched)
 
     def _upload_in_pieces(self, value: Value) -> None:
         assert value.local is not None

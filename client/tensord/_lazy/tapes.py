@@ -17,7 +17,8 @@ class Tape:
         self._makers[leaf.name] = node
 
     def follow(self, node: Node, results: list[Value]) -> None:
-        if node.op.name != "stop_gradient" and any(operand in self for operand in node.op.operands(node.arguments)):
+        is_cut = node.op.name == "stop_gradient" or (node.scope is not None and node.scope.is_no_grad)
+        if not is_cut and any(operand in self for operand in node.op.operands(node.arguments)):
             self._makers.update({value.name: node for value in results if dtypes.is_inexact(value.dtype)})
 
     def steps_to(self, ends: list[Value]) -> list[Node]:

@@ -10,11 +10,12 @@ from tensord._lazy import reading, scopes, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
 from tensord._lazy.views import Chain, ViewStep
-from tensord.spec import gaps
+from tensord.spec import dtypes, gaps
 from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
 from tensord.spec.promotion import is_same_kind_or_lower
+from tensord.spec.sizes import MAX_RANK
 from tensord.spec.tensor import Tensor
 
 # The ufuncs behind NumPy's operators, with our names for them.
@@ -55,6 +56,25 @@ class RemoteTensor(Tensor):
 
     def _current(self) -> Value:
         return self._value if self._base is None else views.derived(self._base._value, self._chain)
+
+    @property
+    def _has_gradient(self) -> bool:
+        """Whether a running `td.grad` would follow a use of it here."""
+        if not self.device.session.is_taped(self._root._value):
+            return False
+        return not any(scope and scope.is_no_grad for scope in (scopes.current(), *[s.scope for s in self._chain]))
+
+    def _keep_gradient(self, reader: str) -> None:
+        """Refuse a read that the caller did not ask for, since the gradient would be wrong without a word."""
+        if self._has_gradient:
+            raise InvalidArgumentError(
+                f"{reader} reads this tensor, so td.grad would lose its gradient; use td's ops on it, "
+                "or pass it through td.stop_gradient"
+            )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        self._keep_gradient("NumPy")
+        return super().__array__(dtype, copy)
 
     def ravel(self) -> Tensor:
         flat = views.layout(self._root.shape, self._chain).reshaped((self.size,))
@@ -104,7 +124,12 @@ class RemoteTensor(Tensor):
         if any(isinstance(x, Tensor) for x in (*options.get("out", ()), *inputs[: method == "at"])):
             return NotImplemented
         options = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in options.items()}
-        return getattr(ufunc, method)(*[x.numpy() if isinstance(x, Tensor) else x for x in inputs], **options)
+        result = getattr(ufunc, method)(*[x.numpy() if isinstance(x, Tensor) else x for x in inputs], **options)
+        if getattr(result, "dtype", None) != dtypes.bool_:
+            for x in inputs:
+                if type(x) is RemoteTensor:
+                    x._keep_gradient(f"np.{ufunc.__name__}")
+        return result
 
     def __copy__(self) -> Tensor:
         return self.copy()
@@ -144,7 +169,30 @@ class RemoteTensor(Tensor):
 
 
 def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
+    if device.session.tapes and _holds_gradient(data):
+        return _stacked(data, device, dtype)
     return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device))
+
+
+def _holds_gradient(data: Any, depth: int = 0) -> bool:
+    if not isinstance(data, list | tuple):
+        return type(data) is RemoteTensor and data._has_gradient
+    if depth == MAX_RANK:
+        raise InvalidArgumentError(f"the data is nested too deeply; a tensor has at most {MAX_RANK} dims")
+    return any(_holds_gradient(row, depth + 1) for row in data)
+
+
+def _stacked(data: Any, device: Device, dtype: DType | None) -> RemoteTensor:
+    """Nested lists as a tensor that is made on the service, so that the tensors in them keep their gradients."""
+    rows = []
+    for row in data:
+        if not _holds_gradient(row):
+            rows.append(uploaded([row], device, dtype))
+        else:
+            x = row if type(row) is RemoteTensor else _stacked(row, device, dtype)
+            rows.append(OPS["astype"].function(x, dtype or x.dtype, copy=False, device=device)[None])
+    result: RemoteTensor = OPS["concat"].function(rows)
+    return result
 
 
 def beside(device: Device, operand: Any) -> RemoteTensor:

@@ -120,6 +120,9 @@ def derived(value: Value, chain: Chain) -> Value:
 def written(base: Value, chain: Chain, key: Any, given: Any) -> Value:
     """The base after `view[key] = given`. With None for a key, `given` is the view's whole new value."""
     operands, scope = [base], scopes.current()
+    if scope is not None and scope.is_no_grad and base.device.session.is_taped(base):
+        # Only what is written loses its gradient, and not the rest of the base.
+        scope, given = scope.with_grad, _emit("stop_gradient", given) if type(given) is Value else given
     for step in chain[: len(chain) - (key is None)]:
         operands.append(derived(operands[-1], (step._replace(scope=None),)))
     new: Value = given if key is None else _emit("setitem", operands[-1], scope, key=key, value=given)
