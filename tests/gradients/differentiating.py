@@ -11,8 +11,7 @@ from tensord.spec import dtypes
 from tensord.spec.binding import evaluator
 from tensord.spec.buffers import BufferPool
 from tensord.spec.ops import casts, gradients
-from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.backends import installed
 from tensord_service.dispatch import state
 from tensord_service.runtime.runner import Runner
 from tests.service.backends.harness import why_no_card
@@ -22,8 +21,7 @@ DEVICES = ["cpu", "cuda"]
 
 @functools.cache
 def runner():
-    pool = BufferPool(0)
-    return Runner([CpuBackend(pool), CudaBackend(pool)])
+    return Runner(installed.backends(BufferPool(0)))
 
 
 @contextmanager

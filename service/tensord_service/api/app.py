@@ -16,8 +16,7 @@ from tensord_service.api import openapi, problems
 from tensord_service.api.catalog import catalog_routes
 from tensord_service.api.renewing import RenewingRoute
 from tensord_service.api.running import RunningRoute
-from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.backends import installed
 from tensord_service.runtime.runner import Runner
 from tensord_service.runtime.warm_up import common_programs
 from tensord_service.runtime.workers import Workers
@@ -36,7 +35,7 @@ class _Application(FastAPI):
 
 def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
     pool, workers = BufferPool(settings.pool_size), Workers()
-    runner = Runner([CpuBackend(pool, settings.threads), CudaBackend(pool)], settings.lease_seconds)
+    runner = Runner(installed.backends(pool, settings.threads), settings.lease_seconds)
     runner.modes.load_plug_ins()
     ready = asyncio.Event()
 

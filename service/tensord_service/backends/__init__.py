@@ -16,6 +16,9 @@ class Device(Protocol):
     def upload(self, array: Array) -> Tensor:
         """A tensor on this device. It may share the array's memory."""
 
+    def finish(self, tensors: Sequence[Tensor]) -> None:
+        """All that a program fetches or keeps here. A lazy device computes them now, together."""
+
     def download(self, tensor: Tensor) -> Array: ...
 
     def retain(self, tensor: Tensor) -> Tensor:

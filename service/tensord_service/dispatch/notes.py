@@ -8,7 +8,7 @@ from typing import Any
 from tensord.spec.ops.definition import Op
 
 _watchers: ContextVar[tuple[tuple[Op, dict[str, Any]], ...]] = ContextVar("watchers", default=())
-step = ContextVar("the position of the step that runs, in a program with modes", default=0)
+step = ContextVar("the position of the step that runs", default=0)
 
 
 @contextmanager

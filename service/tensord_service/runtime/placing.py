@@ -1,5 +1,7 @@
 """Tensors on their way to a device and back. A masked one is two tensors there."""
 
+from collections.abc import Callable, Iterable
+
 from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord_service.backends import Device
@@ -10,6 +12,14 @@ from tensord_service.modes.masked.tensor import Masked
 def upload(device: Device, array: Array) -> Tensor:
     data, mask = gaps.parted(array)
     return device.upload(data) if mask is None else Masked(device.upload(data), device.upload(mask))
+
+
+def finish(find: Callable[[str], Device], results: Iterable[Tensor]) -> None:
+    by_device: dict[str, list[Tensor]] = {}
+    for x in results:
+        by_device.setdefault(x.device, []).extend((x.plain, x.mask) if isinstance(x, Masked) else (x,))
+    for name, tensors in by_device.items():
+        find(name).finish(tensors)
 
 
 def download(device: Device, x: Tensor) -> Array:

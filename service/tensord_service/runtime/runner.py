@@ -88,6 +88,7 @@ class Runner:
                     values[name] = _tracked(name, values[name])
                 states = stacks.states if stacks else ()
                 run_steps(program.steps, checker, values, {*fetch, *program.keep}, program.device, states)
+                placing.finish(self.device, [values[name] for name in (*fetch, *program.keep)])
         finally:
             evaluator.reset(token)
         computed = perf_counter()

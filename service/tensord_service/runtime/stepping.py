@@ -41,9 +41,9 @@ def run_steps(
 
     for position, step in enumerate(steps):
         op, last_uses = step.op, dying.get(position, ())
+        notes.step.set(position)
         if states:
             state.restore(states[position])
-            notes.step.set(position)
             may_spare = not state.modes_are_on()  # a mode may look at an operand after the op
         spared = []
         if may_spare and not op.is_composite:

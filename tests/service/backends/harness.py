@@ -10,6 +10,7 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS
 from tensord.spec.program import ModeUse, Program, Step
+from tensord_service.backends import installed
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.driver import find_drivers
@@ -29,8 +30,8 @@ def why_no_card():
 
 
 @functools.cache
-def _real_cards():
-    return CudaBackend(BufferPool(0))
+def _as_installed():
+    return Runner(installed.backends(BufferPool(0)))
 
 
 class GuardedPool(BufferPool):
@@ -52,13 +53,13 @@ class GuardedPool(BufferPool):
 
 @contextmanager
 def scanning(device, cores=3, driver=None):
-    """Gives a function that runs one scan on `cpu`, `cuda` or `emulated`. `cores` are threads, or multiprocessors."""
-    pool, driver = GuardedPool(), driver or EmulatedDriver(cores)
-    if device == "cuda":
-        if why_no_card():
+    """Gives a function that runs one scan on a device, or on `emulated`. `cores` are threads, or multiprocessors."""
+    if device not in ("cpu", "emulated"):
+        if device == "cuda" and why_no_card():
             pytest.skip(why_no_card())
-        yield functools.partial(run, Runner([_real_cards()]), device="cuda")
+        yield functools.partial(run, _as_installed(), device=device)
         return
+    pool, driver = GuardedPool(), driver or EmulatedDriver(cores)
     with closing(Runner([CpuBackend(pool, cores), CudaBackend(pool, lambda: [driver])])) as runner:
         yield functools.partial(run, runner, device="cpu" if device == "cpu" else "cuda")
     pool.assert_guards_hold()

@@ -46,6 +46,9 @@ class CpuBackend:
             array = array.copy()
         return self.arrays.wrap(array, is_borrowed=True)
 
+    def finish(self, tensors: Sequence[Tensor]) -> None:
+        pass
+
     def download(self, tensor: Tensor) -> Array:
         array: Array = tensor.data
         return array

@@ -1,6 +1,6 @@
 """One card as a device: its worker thread, its memory, and copies through reused pinned buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -74,6 +74,9 @@ class Card:
         lowest = array[(*[slice(-1, None) if stride < 0 else slice(1) for stride in strides], ...)]
         spanned = as_strided(lowest.view(f"V{size}"), (count,), (size,), writeable=False).view(np.uint8)
         return self.tensor(self.run(lambda: self.put(spanned)), array.dtype, ShapeMeta(array.shape, strides, before))
+
+    def finish(self, tensors: Sequence[Tensor]) -> None:
+        pass
 
     def download(self, tensor: Tensor) -> Array:
         meta, size = tensor.meta, tensor.dtype.itemsize
