@@ -7,15 +7,15 @@ from typing import Any
 
 from tensord.spec.ops.definition import Op
 
-_watchers: ContextVar[tuple[tuple[Op, dict[str, Any]], ...]] = ContextVar("watchers", default=())
+_watchers: ContextVar[tuple[tuple[Op, dict[str, Any], object], ...]] = ContextVar("watchers", default=())
 step = ContextVar("the position of the step that runs", default=0)
 
 
 @contextmanager
-def watching(op: Op) -> Iterator[dict[str, Any]]:
+def watching(op: Op, watcher: object = None) -> Iterator[dict[str, Any]]:
     """Collect the notes on `op`, and none on the ops that it is made of."""
     collected: dict[str, Any] = {}
-    token = _watchers.set((*_watchers.get(), (op, collected)))
+    token = _watchers.set((*_watchers.get(), (op, collected, watcher)))
     try:
         yield collected
     finally:
@@ -35,9 +35,14 @@ def wanted() -> bool:
     return bool(_watchers.get())
 
 
+def watchers() -> dict[object, dict[str, Any]]:
+    """Each watcher's notes on the op that runs. A lazy device adds to them when it comes to compute that op."""
+    return {watcher: collected for _, collected, watcher in _watchers.get()}
+
+
 def add(op: Op, **facts: Any) -> None:
     """The first note under a name stays, so a redispatch does not hide the keys with which the call began."""
-    for watched, collected in _watchers.get():
+    for watched, collected, _ in _watchers.get():
         if watched is op:
             for name, fact in facts.items():
                 collected.setdefault(name, fact)
