@@ -35,7 +35,7 @@ from tensord.spec.errors import (
     MissingKernelError, NotFiniteError, NotFoundError, OutOfMemoryError, OutOfRangeError, RefExpiredError, RefLostError,
     ServiceError, StartupError, TensordError, TooLargeError,
 )
-from tensord.spec.ops.casts import astype, imag, make_complex, real, to_device
+from tensord.spec.ops.casts import astype, contiguous, imag, make_complex, real, to_device
 from tensord.spec.ops.creation import (
     arange, empty, empty_like, eye, full, full_like, linspace, meshgrid, ones, ones_like, tril, triu, zeros, zeros_like,
 )
@@ -89,16 +89,17 @@ __all__ = [
     "fft", "linalg", "random", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort",
     "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift",
     "bitwise_or", "bitwise_right_shift", "bitwise_xor", "broadcast_arrays", "broadcast_to", "ceil", "clip", "concat",
-    "conj", "copysign", "cos", "cosh", "count_nonzero", "cummax", "cummin", "cumprod", "cumsum", "cumulative_prod",
-    "cumulative_sum", "diff", "divide", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "expm1",
-    "eye", "flip", "floor", "floor_divide", "full", "full_like", "gelu", "getitem", "greater", "greater_equal", "hypot",
-    "imag", "isfinite", "isin", "isinf", "isnan", "layer_norm", "less", "less_equal", "linspace", "log", "log10",
-    "log1p", "log2", "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "make_complex", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid",
-    "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nonzero", "not_equal", "ones", "ones_like",
-    "pad", "permute_dims", "positive", "pow", "prod", "real", "reciprocal", "relu", "remainder", "repeat", "reshape",
-    "roll", "round", "rsqrt", "scatter_add", "searchsorted", "setitem", "sigmoid", "sign", "signbit", "sin", "sinh",
-    "softmax", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "take", "take_along_axis", "tan",
-    "tanh", "tensordot", "tile", "to_device", "topk", "tril", "triu", "trunc", "unique_all", "unique_counts",
-    "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where", "zeros", "zeros_like",
+    "conj", "contiguous", "copysign", "cos", "cosh", "count_nonzero", "cummax", "cummin", "cumprod", "cumsum",
+    "cumulative_prod", "cumulative_sum", "diff", "divide", "einsum", "empty", "empty_like", "equal", "erf", "exp",
+    "expand_dims", "expm1", "eye", "flip", "floor", "floor_divide", "full", "full_like", "gelu", "getitem", "greater",
+    "greater_equal", "hypot", "imag", "isfinite", "isin", "isinf", "isnan", "layer_norm", "less", "less_equal",
+    "linspace", "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logcumsumexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "make_complex", "matmul", "matrix_transpose", "max",
+    "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "negative", "nextafter", "nonzero",
+    "not_equal", "ones", "ones_like", "pad", "permute_dims", "positive", "pow", "prod", "real", "reciprocal", "relu",
+    "remainder", "repeat", "reshape", "roll", "round", "rsqrt", "scatter_add", "searchsorted", "setitem", "sigmoid",
+    "sign", "signbit", "sin", "sinh", "softmax", "sort", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
+    "take", "take_along_axis", "tan", "tanh", "tensordot", "tile", "to_device", "topk", "tril", "triu", "trunc",
+    "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var", "vecdot", "where", "zeros",
+    "zeros_like",
 ]

@@ -163,6 +163,10 @@ class Tensor:
         """A tensor that later writes to this one leave alone. It shares memory until then, unless it is a part."""
         return self.astype(self.dtype)
 
+    def contiguous(self, memory_format: str = "contiguous") -> "Tensor":
+        """A copy that the service holds in this layout: `contiguous`, `channels_last` or `channels_last_3d`."""
+        return _call("contiguous", self, memory_format=memory_format)
+
     def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
         """This tensor on another device of its service."""
         if stream is not None:

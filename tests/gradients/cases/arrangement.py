@@ -38,6 +38,7 @@ def _written(x, key, value):
 _NUMPY = {
     "getitem": lambda x, key: x[key],
     "setitem": _written,
+    "contiguous": lambda x, memory_format=None: x,
     "linalg.diagonal": np.linalg.diagonal,
     "fft.fftshift": np.fft.fftshift,
     "fft.ifftshift": np.fft.ifftshift,
@@ -59,6 +60,7 @@ def _samples(r):
         "reshape": [call(x, (4, -1)), call(r(), (1, 1)), call(r(0, 2), (2, 0))],
         "permute_dims": [call(x, (1, -1, 0)), call(r(), ())],
         "broadcast_to": [call(r(3, 1), (2, 3, 4)), call(r(), (2,)), call(r(1, 2), (0, 2)), call(r(2), (1, 2))],
+        "contiguous": [call(x), call(r(2, 3, 1, 2), memory_format="channels_last")],
         "broadcast_arrays": [call(r(3, 1), r(2), r())],
         "expand_dims": [call(x, 1)],
         "squeeze": [call(r(1, 3, 1))],

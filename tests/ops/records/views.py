@@ -49,6 +49,13 @@ RECORDS = {
         [refuses(Invalid, "does not broadcast to (3,)", MATRIX, (3,)),
          refuses(Invalid, "does not broadcast to (1,)", VECTOR, 1), refuses(Invalid, "negative", VECTOR, (-1, 3))],
     ),
+    "contiguous": rearranging(
+        lambda x, memory_format=None: x,
+        [call((2, 3, 4)), call(()), call((0, 3)), call((2, 3, 4, 2), memory_format="channels_last"),
+         call((2, 3, 1, 2, 2), memory_format="channels_last_3d"), call((2, 0, 1, 2), memory_format="channels_last")],
+        [refuses(Invalid, "channels_last is for a tensor of 4 dims", MATRIX, memory_format="channels_last"),
+         refuses(Invalid, "memory_format is 'fortran'", MATRIX, memory_format="fortran")],
+    ),
     "broadcast_arrays": Record(
         ALL, _broadcast_samples, np.broadcast_arrays, EXACT, [refuses(Invalid, "do not broadcast", MATRIX, VECTOR[:2])]
     ),

@@ -1,7 +1,10 @@
-"""The same values in another dtype or on another device, and the parts of complex numbers."""
+"""The same values in another dtype, layout or device, and the parts of complex numbers."""
+
+from typing import Literal, TypeAlias
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
+from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import VECTOR, primitive
 from tensord.spec.ops.elementwise import real_floating
 from tensord.spec.promotion import check_cast, promote
@@ -28,6 +31,28 @@ def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: str | None 
 @primitive(lambda x, device: (TensorType(x.shape, x.dtype),), x=VECTOR, device="cpu")
 def to_device(x: Tensor, device: str, /) -> Tensor:
     """`x` on another device of the service."""
+
+
+MemoryFormat: TypeAlias = Literal["contiguous", "channels_last", "channels_last_3d"]
+
+
+def format_order(memory_format: str, rank: int) -> tuple[int, ...]:
+    """The dims from the slowest in memory to the fastest."""
+    if memory_format == "contiguous":
+        return tuple(range(rank))
+    if rank != (wanted := 4 if memory_format == "channels_last" else 5):
+        raise InvalidArgumentError(f"{memory_format} is for a tensor of {wanted} dims, and this one has {rank}")
+    return (0, *range(2, rank), 1)
+
+
+def _contiguous(x: Tensor, memory_format: str) -> tuple[TensorType]:
+    format_order(memory_format, x.ndim)
+    return (TensorType(x.shape, x.dtype),)
+
+
+@primitive(_contiguous, x=VECTOR)
+def contiguous(x: Tensor, /, *, memory_format: MemoryFormat = "contiguous") -> Tensor:
+    """`x`, packed in the service's memory in row-major order, or with dim 1 fastest. It copies only if it must."""
 
 
 def _part(x: Tensor) -> tuple[TensorType]:

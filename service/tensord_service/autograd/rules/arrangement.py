@@ -82,6 +82,7 @@ def _sort(g: Tensor, x: Tensor, axis: int, descending: bool) -> Tensor:
 RULES: Rules = {
     "reshape": {"x": lambda g, like: g.reshape(like.shape)},
     "permute_dims": {"x": _permute_dims},
+    "contiguous": {"x": lambda g: g},
     "broadcast_to": {"x": lambda g: g},
     "linalg.diagonal": {"x": _diagonal},
     "getitem": {"x": _getitem},

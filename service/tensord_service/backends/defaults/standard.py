@@ -9,6 +9,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
 from tensord.spec.ops import OPS
+from tensord.spec.ops.casts import format_order
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import saturated
 from tensord.spec.ops.sorting import COMPARISON
@@ -122,6 +123,16 @@ def _where(arrays: Arrays, result: TensorType, condition: Native, x1: Any, x2: A
     return arrays.map(choose, [condition, *choices], result.shape, result.dtype, None)
 
 
+def _contiguous(arrays: Arrays, result: TensorType, x: Native, memory_format: str) -> Native:
+    order = format_order(memory_format, x.ndim)
+    walked = x.transpose(order)
+    if walked.flags.c_contiguous:
+        return x
+    out = arrays.empty(walked.shape, x.dtype)
+    arrays.map(lambda part, out: into(out, part, x.dtype), [walked], walked.shape, x.dtype, out)
+    return out.transpose(np.argsort(order).tolist())
+
+
 def _diagonal(arrays: Arrays, result: TensorType, x: Native, offset: int) -> Native:
     """NumPy's own `offset` has only 32 bits."""
     rows, columns = x.shape[-2:]
@@ -193,6 +204,7 @@ FUNCTIONS: dict[str, Function] = {
     "make_complex": _make_complex,
     "astype": _astype,
     "to_device": lambda arrays, result, x: x,
+    "contiguous": _contiguous,
     "where": _where,
     "concat": _concat,
     "matmul": _matmul,

@@ -181,6 +181,7 @@ RULES: dict[str, Rule] = {
     **{name: _scan for name, op in OPS.items() if op.family == "scans" and not op.is_composite},
     **dict.fromkeys(("relu", "sigmoid"), _elementwise),  # which have derivatives of their own
     **dict.fromkeys(("reshape", "permute_dims", "broadcast_to", "linalg.diagonal", "concat", "repeat"), _moving),
+    "contiguous": _moving,
     **dict.fromkeys(("sum", "prod", "any", "all"), _total),
     **dict.fromkeys(("min", "max"), _extreme),
     **dict.fromkeys(("argmin", "argmax"), _position),
