@@ -36,6 +36,11 @@ class Dispatcher:
         own.default = kernel
         self._compute([op])
 
+    def withhold_default(self, op: Op, key: DispatchKey) -> None:
+        """Keep an op's default kernel from a backend whose tensors it cannot take."""
+        self._registered[op].withheld.add(key)
+        self._compute([op])
+
     def register_fallback(self, key: DispatchKey, kernel: Kernel) -> None:
         """Serve, at one key or at the `Autograd` alias, every op that nothing else serves there."""
         _put(self._fallbacks, key, kernel, "the fallback")

@@ -42,6 +42,7 @@ class Registrations:
 
     direct: dict[DispatchKey, Kernel] = field(default_factory=dict)  # the alias may be a key here
     default: Kernel | None = None
+    withheld: set[DispatchKey] = field(default_factory=set)  # where the default does not serve
 
 
 class Table(NamedTuple):
@@ -56,7 +57,7 @@ def compute_table(op: Op, own: Registrations, fallbacks: Mapping[DispatchKey, Ke
         if key in BACKEND_KEYS:
             candidates = [
                 ("direct", own.direct.get(key)),
-                ("default", own.default),
+                ("default", None if key in own.withheld else own.default),
                 ("composite", composite),
                 ("fallback", fallbacks.get(key)),
             ]
