@@ -51,7 +51,9 @@ class Crosscheck:
         else:
             return None
         try:
-            return op.bind(other)
+            expected = op.bind(other)
+            expected[0].wait()  # a lazy device fails only now
+            return expected
         except (MissingKernelError, LinAlgError):
             return None
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord_service.backends import Device
+from tensord_service.dispatch import notes
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes.masked.tensor import Masked
 
@@ -15,7 +16,7 @@ def upload(device: Device, array: Array) -> Tensor:
 
 
 def finish(find: Callable[[str], Device], results: Iterable[Tensor]) -> None:
-    by_device: dict[str, list[Tensor]] = {}
+    by_device: dict[str, list[Tensor]] = {name: [] for name in notes.unsettled.get() or ()}
     for x in results:
         by_device.setdefault(x.device, []).extend((x.plain, x.mask) if isinstance(x, Masked) else (x,))
     for name, tensors in by_device.items():

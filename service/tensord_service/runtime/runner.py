@@ -15,7 +15,7 @@ from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Program, Ref
 from tensord_service import autograd
 from tensord_service.backends import Backend, Device, defaults
-from tensord_service.dispatch import state
+from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes import masked
@@ -24,7 +24,7 @@ from tensord_service.runtime import placing
 from tensord_service.runtime.checking import Checker
 from tensord_service.runtime.leases import Leases
 from tensord_service.runtime.stacking import Stacks
-from tensord_service.runtime.stepping import run_steps
+from tensord_service.runtime.stepping import blamed, run_steps
 
 
 class Outcome(NamedTuple):
@@ -81,7 +81,7 @@ class Runner:
         for name in program.inputs:
             values[name] = self._placed(program, name, values.get(name))
         uploaded = perf_counter()
-        token = evaluator.set(self.dispatcher.call)
+        token, unsettled = evaluator.set(self.dispatcher.call), notes.unsettled.set({})
         try:
             with state.using(state.CLEAN), np.errstate(all="ignore"):
                 for name in program.tracked:
@@ -89,8 +89,11 @@ class Runner:
                 states = stacks.states if stacks else ()
                 run_steps(program.steps, checker, values, {*fetch, *program.keep}, program.device, states)
                 placing.finish(self.device, [values[name] for name in (*fetch, *program.keep)])
+        except TensordError as error:
+            raise blamed(error, program.steps) from None
         finally:
             evaluator.reset(token)
+            notes.unsettled.reset(unsettled)
         computed = perf_counter()
         outputs = {name: placing.download(self.device(values[name].device), values[name]) for name in fetch}
         copying = uploaded - started + perf_counter() - computed

@@ -58,7 +58,7 @@ def run_steps(
         try:
             values.update(zip(checker.outs[position], bind(op, arguments), strict=True))
         except TensordError as error:
-            raise name_subject(error, op.name).having(step=position) from None
+            raise blamed(error if error.step is not None else error.having(step=position), steps) from None
         except MemoryError:
             detail = f"{op.name}: the service has no memory for this now; try again, or ask for less"
             raise OutOfMemoryError(detail).having(step=position) from None
@@ -72,6 +72,11 @@ def run_steps(
             checker.learn(name, values[name])
         for name in last_uses:
             del values[name]
+
+
+def blamed(error: TensordError, steps: Sequence[Step]) -> TensordError:
+    """Name the op of the error's step. On a lazy device that may be an earlier step than the one that runs."""
+    return error if error.step is None else name_subject(error, steps[error.step].op.name)
 
 
 def _spare(values: dict[str, Tensor], name: str) -> Tensor:
