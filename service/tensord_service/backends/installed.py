@@ -8,4 +8,5 @@ from tensord_service.backends.xla.backend import XlaBackend
 
 
 def backends(pool: BufferPool, threads: int | None = None) -> list[Backend]:
-    return [CpuBackend(pool, threads), CudaBackend(pool), XlaBackend(), *plug_ins.load()]
+    cpu = CpuBackend(pool, threads)
+    return [cpu, CudaBackend(pool), XlaBackend(cpu), *plug_ins.load()]

@@ -44,9 +44,10 @@ class Tensor(tensor.Tensor):
         return self
 
     def wait(self) -> None:
-        """Until a device that works by itself has made this tensor."""
+        """Until a device that works by itself has made this tensor. A lazy one makes it, and its memory, now."""
         if wait := getattr(self.data, "block_until_ready", None):
             wait()
+            self.allocation = self.allocation or getattr(self.data, "allocation", None)
 
     def numpy(self) -> Array:
         """The values, for a mode to read. No mode sees the download."""

@@ -15,19 +15,20 @@ class Trace:
     """Lists each op, with its keys, its kernel, its casts and its tensors' layouts."""
 
     def __init__(self) -> None:
-        self._entries: list[dict[str, Any]] = []
+        self._entries: list[tuple[dict[str, Any], ...]] = []
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        with notes.watching(op) as noted:
+        with notes.watching(op, self) as noted:
             results = op.bind(arguments)
         noted.setdefault("casts", [])
         inputs = {name: found for name in op.tensors if (found := _describe_all(arguments[name]))}
         outputs = dict(zip(op.output_names(len(results)), map(_describe, results), strict=True))
-        self._entries.append({"op": op.name, "step": notes.step.get(), **noted, "inputs": inputs, "outputs": outputs})
+        self._entries.append(({"op": op.name, "step": notes.step.get()}, noted, {"inputs": inputs, "outputs": outputs}))
         return results
 
     def report(self) -> list[dict[str, Any]]:
-        return self._entries
+        """A lazy device adds to an op's notes when it computes that op, which may be after the last step."""
+        return [{**head, **noted, **tensors} for head, noted, tensors in self._entries]
 
 
 def _describe_all(argument: Any) -> Any:

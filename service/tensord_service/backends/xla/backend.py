@@ -1,20 +1,40 @@
-"""The `xla` device."""
+"""The `xla` backend. Its kernel is registered whether or not JAX is installed."""
 
+import importlib.util
 from collections.abc import Sequence
+from functools import partial
 
+from tensord.spec.errors import DeviceError
+from tensord.spec.ops import OPS
 from tensord_service.backends import Device
+from tensord_service.backends.xla import kernel
+from tensord_service.backends.xla.device import NO_JAX, XlaDevice
 from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.dispatch.keys import DispatchKey
+from tensord_service.dispatch.table import Kernel
+
+_MADE_OF_OTHER_OPS = ("masks", "gradients")  # families whose default kernels serve every device
 
 
 class XlaBackend:
+    def __init__(self, host: Device) -> None:
+        self.device, self._host = XlaDevice(), host
+
     def register(self, dispatcher: Dispatcher) -> None:
-        pass
+        building = Kernel("xla.node", partial(kernel.run, self.device, self._host))
+        for op in OPS.values():
+            if not op.is_composite and op.family not in _MADE_OF_OTHER_OPS:
+                dispatcher.register(op, DispatchKey.XLA, building)
 
-    def devices(self) -> Sequence[Device]:
-        return []
+    def devices(self) -> Sequence[XlaDevice]:
+        return [self.device] if importlib.util.find_spec("jax") else []
 
-    def find(self, name: str) -> Device | None:
-        return None
+    def find(self, name: str) -> XlaDevice | None:
+        if name != self.device.name:
+            return None
+        if not self.devices():
+            raise DeviceError(NO_JAX)
+        return self.device
 
     def close(self) -> None:
-        pass
+        self.device.cache.clear()

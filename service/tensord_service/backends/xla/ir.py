@@ -1,4 +1,4 @@
-"""The lazy IR: a graph of the ops that have not run yet. It needs no JAX.
+"""The lazy IR: a graph of the ops that have not run yet. Only lowering needs JAX.
 
 Building, hashing and printing only store sizes and turn them into text, so sizes may be symbolic. No walk recurses.
 """
@@ -6,7 +6,9 @@ Building, hashing and printing only store sizes and turn them into text, so size
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from tensord.spec import dtypes, tensor
 from tensord.spec.dtypes import NAMES, DType
@@ -17,8 +19,11 @@ from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation
 
+if TYPE_CHECKING:
+    from tensord_service.backends.xla.lowerings.table import Instruction
+
 # A number is an operand where a tensor could stand, and under these names. Its value is no part of any hash.
-_NUMBERS = ("start", "stop", "step", "seed", "low", "high", "mean", "std")
+_NUMBERS = ("start", "stop", "step")
 _SHAPING = ("carry", "repeats")  # a tensor, or else an attribute
 
 _numbers = itertools.count()
@@ -36,16 +41,25 @@ class Slot(NamedTuple):
 class Value:
     """One output of a node. `uses` counts the nodes built on it, and `holder` leads to its tensor."""
 
-    __slots__ = ("__weakref__", "holder", "index", "known", "node", "uses")
+    __slots__ = ("__weakref__", "compute", "holder", "index", "known", "node", "uses")
 
     def __init__(self, node: "Node", index: int = 0, known: TensorType | None = None) -> None:
         self.node, self.index, self.known, self.uses = node, index, known, 0
         self.holder: Callable[[], object] | None = None
+        self.compute: Callable[[Sequence[Value]], None] | None = None
 
     @property
     def type(self) -> TensorType:
         """The shape and the dtype."""
         return self.node.types[self.index] if self.known is None else self.known
+
+    @property
+    def allocation(self) -> Allocation | None:
+        return self.node.allocation if isinstance(self.node, Leaf) else None
+
+    def block_until_ready(self) -> None:
+        if self.compute:
+            self.compute([self])
 
     def become(self, other: "Value") -> None:
         """Turn into a leaf, and so let go of the nodes that led here."""
@@ -103,6 +117,12 @@ class Node:
         if len(operands) != len(self.operands):
             raise ValueError(f"{self.kind} has {len(self.operands)} operands, not {len(operands)}")
         return Node(self.op, operands, self.attributes, self.count)
+
+    def lower(self) -> tuple["Instruction", list["Value | np.generic"]]:
+        """The node in JAX's terms, and the values and scalars that it then takes. This imports JAX."""
+        from tensord_service.backends.xla.lowerings import LOWERINGS
+
+        return LOWERINGS[self.kind].instruction(self)
 
     def __str__(self) -> str:
         return _call(self, [_Text(f"%{position}") for position in range(len(self.operands))])

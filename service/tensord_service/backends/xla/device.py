@@ -1,0 +1,117 @@
+"""The `xla` device. A tensor's `data` is a `Value`: a leaf with an array, or an output of a node yet to run."""
+
+import importlib.metadata
+import importlib.util
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import psutil
+
+from tensord.spec.binding import evaluator
+from tensord.spec.buffers import aligned_empty
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import DeviceError
+from tensord_service.backends.xla import ir
+from tensord_service.backends.xla.cache import Cache
+from tensord_service.dispatch import notes
+from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.inline import leave_event_loop
+from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.shapes.meta import ShapeMeta
+
+if TYPE_CHECKING:
+    from tensord_service.backends.xla.engine import Engine
+
+NO_JAX = "the device 'xla' is not available: it needs JAX; run pip install '.[xla]'"
+_PLUG_INS = "jax_plugins"  # a namespace package, and a group of entry points
+
+
+class XlaDevice:
+    name, keys = "xla", DispatchKeySet(DispatchKey.XLA)
+
+    def __init__(self) -> None:
+        self.usage, self.cache = Usage(), Cache()
+        self._engine: Engine | None = None
+        self._lock = threading.Lock()
+
+    def start(self) -> "Engine":
+        """Whatever runs here may wait for the compiler, so none of it runs inline. The first call imports JAX."""
+        leave_event_loop()
+        if self._engine is None:
+            with self._lock:
+                try:
+                    from tensord_service.backends.xla.engine import Engine
+
+                    self._engine = self._engine or Engine(self.usage, self.cache)
+                except ImportError as error:
+                    raise DeviceError(f"{NO_JAX} ({error})") from None
+                except RuntimeError as error:
+                    raise DeviceError(f"the device 'xla' is not available: JAX did not start ({error})") from None
+        return self._engine
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        """XLA chooses the layouts inside a computation, and gives its results in row-major order."""
+        kind, strides = value.type, [1]
+        for size in reversed(kind.shape):
+            strides.append(strides[-1] * max(size, 1))
+        meta = ShapeMeta(kind.shape, tuple(strides[-2::-1]))
+        tensor = Tensor(value, kind.dtype, meta, self.name, self.keys, value.allocation)
+        value.holder, value.compute = weakref.ref(tensor), self.force
+        return tensor
+
+    def adopt(self, array: Array) -> Tensor:
+        """A tensor that reads this array whenever its graph runs."""
+        leave_event_loop()
+        return self.tensor(ir.placeholder(array.shape, array.dtype, array, Allocation(self.usage, array.nbytes, True)))
+
+    def upload(self, array: Array) -> Tensor:
+        """Nothing writes to a program's inputs. But an array that a step brings may be reused by a later one."""
+        leave_event_loop()
+        return self.adopt(_copied(array) if evaluator.get(None) or not array.flags.aligned else array)
+
+    def force(self, values: Sequence[ir.Value]) -> None:
+        """In the middle of a program."""
+        if any(not isinstance(value.node, ir.Leaf) for value in values):
+            self.start().run(values, [], is_last=False)
+            if unsettled := (notes.unsettled.get() or {}).get(self.name):
+                unsettled[:] = [node for node in unsettled if not node.has_run]
+
+    def finish(self, tensors: Sequence[Tensor]) -> None:
+        """A step that can fail is checked even if nothing reads its results, as on a device that runs every step."""
+        unsettled = [node for node in (notes.unsettled.get() or {}).pop(self.name, ()) if not node.has_run]
+        if unsettled or any(not isinstance(x.data.node, ir.Leaf) for x in tensors):
+            self.start().run([x.data for x in tensors], unsettled, is_last=True)
+
+    def download(self, tensor: Tensor) -> Array:
+        self.force([tensor.data])
+        return np.asarray(tensor.data.node.data)
+
+    def retain(self, tensor: Tensor) -> Tensor:
+        """JAX may alias a NumPy array even when told not to, so an input is copied before it is handed over."""
+        self.force([tensor.data])
+        if not isinstance(array := tensor.data.node.data, np.ndarray):
+            return tensor
+        resident = self.start().put(_copied(array))
+        return self.tensor(ir.placeholder(tensor.shape, tensor.dtype, resident, Allocation(self.usage, array.nbytes)))
+
+    def describe(self) -> dict[str, Any]:
+        """Without a plug-in JAX has only the CPU, and need not be imported to say so."""
+        platform, figures = "cpu", {}
+        if self._engine or importlib.util.find_spec(_PLUG_INS) or importlib.metadata.entry_points(group=_PLUG_INS):
+            platform, figures = self.start().platform, self.start().memory()
+        if platform == "cpu":
+            host = psutil.virtual_memory()
+            figures = {"total": host.total, "available": host.available}
+        memory = {**figures, "live": self.usage.live, "peak": self.usage.peak}
+        return {"name": self.name, "platform": platform, "memory": memory, "executables": self.cache.describe()}
+
+
+def _copied(array: Array) -> Array:
+    """Aligned, so that XLA on the CPU reads it where it lies."""
+    copy = aligned_empty(array.size, array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

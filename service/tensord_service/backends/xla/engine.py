@@ -1,0 +1,158 @@
+"""JAX: its device, its settings, and the way from nodes to arrays. Importing this module imports JAX."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.backends.xla import cutting, ir
+from tensord_service.backends.xla.cache import Cache
+from tensord_service.backends.xla.computation import Check, Computation
+from tensord_service.backends.xla.lowerings import LOWERINGS
+from tensord_service.backends.xla.lowerings.table import Native
+from tensord_service.dispatch.allocations import Allocation, Usage
+
+_OPTIONS = {
+    # The algebraic simplifier takes floats for real numbers: log(exp(x)) becomes x, and x / y becomes x * (1 / y).
+    "xla_disable_hlo_passes": "algsimp",
+    # Or a fused chain of half precision would not be rounded after each op.
+    "xla_allow_excess_precision": False,
+    # On the CPU, YNNPACK gets the matrix products alone. Its `max`, in a reduction or fused into one, drops NaN.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_NO_MEMORY = "the device xla has no memory for this now; try again, or ask for less"
+
+_log = logging.getLogger("tensord")
+
+
+class Engine:
+    def __init__(self, usage: Usage, cache: Cache) -> None:
+        self._usage, self._cache, self._device = usage, cache, _first_device()
+        self.platform: str = self._device.platform
+        self._capacity = self.memory().get("total") or psutil.virtual_memory().total
+
+    def memory(self) -> dict[str, int]:
+        """Empty on the CPU."""
+        figures = self._device.memory_stats() or {}
+        if "bytes_limit" not in figures:
+            return {}
+        return {"total": figures["bytes_limit"], "available": figures["bytes_limit"] - figures["bytes_in_use"]}
+
+    def can_fail(self, op: Op, arguments: Arguments) -> bool:
+        return LOWERINGS[op.name].can_fail(arguments)
+
+    def put(self, array: Array) -> Native:
+        with self._settings(), _failing_at(None):
+            return jax.device_put(array).block_until_ready()
+
+    def run(self, values: Sequence[ir.Value], checked: list[ir.Node], *, is_last: bool) -> None:
+        """Turn the values into leaves, and make the checks of `checked`, which is emptied.
+
+        Unless this `is_last` in a program, so does any value on the way that may be read later, which would else be
+        computed again.
+        """
+        nodes = [node for node in ir.walk([*[value.node for value in values], *checked]) if type(node) is not ir.Leaf]
+        uses = Counter([id(operand) for node in nodes for operand in node.operands])
+        wanted, pieces = set(map(id, values)), cutting.pieces(nodes)
+        del nodes, checked[:]  # so that what one piece leaves for the next is freed after that
+
+        def is_output(value: ir.Value, inside: int) -> bool:
+            if id(value) in wanted or inside < uses[id(value)]:
+                return True
+            return not is_last and (uses[id(value)] < value.uses or (value.holder and value.holder()) is not None)
+
+        with self._settings():
+            while pieces:
+                self._run_piece(pieces.popleft(), is_output)
+
+    def _run_piece(self, nodes: Sequence[ir.Node], is_output: Callable[[ir.Value, int], bool]) -> None:
+        inside = Counter([id(operand) for node in nodes for operand in node.operands])
+        alive = [value for node in nodes for ref in node.outputs if (value := ref()) and value.node is node]
+        outputs = [value for value in alive if is_output(value, inside[id(value)])]
+        self._require_room(nodes, outputs)
+        with _failing_at(nodes[-1].step):
+            computation = Computation(nodes, outputs)
+            (executable, checks), seconds = self._cache.get(computation.key, lambda: _compiled(computation))
+            results, findings = jax.block_until_ready(executable(computation.inputs, computation.scalars))
+        _report(nodes, seconds)
+        for node in nodes:
+            node.has_run = True
+        for check, found in zip(checks, findings, strict=True):
+            try:
+                check.judge(*map(np.asarray, found))
+            except TensordError as error:
+                raise error.having(step=nodes[check.position].step) from None
+        for value, array in zip(outputs, results, strict=True):
+            kind = value.type
+            value.become(ir.placeholder(kind.shape, kind.dtype, array, Allocation(self._usage, kind.nbytes)))
+
+    def _require_room(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:
+        """XLA is not asked for what cannot fit: it may abort on such sizes, or take memory that the host lacks."""
+        sized = [(node, kind) for node in nodes if node.kind != "broadcast_to" for kind in node.types]
+        for node, kind in (*sized, *[(value.node, value.type) for value in outputs]):
+            if kind.nbytes > self._capacity:
+                raise OutOfMemoryError(_NO_MEMORY).having(step=node.step)
+
+    @contextmanager
+    def _settings(self) -> Iterator[None]:
+        """For this thread alone: an embedded service shares JAX with its caller, who may have set anything."""
+        with (
+            jax.enable_x64(True),
+            jax.default_device(self._device),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+            jax.default_matmul_precision("highest"),
+            jax.transfer_guard("allow"),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.disable_jit(False),
+        ):
+            yield
+
+
+def _first_device() -> Any:
+    """A GPU if JAX has one. Left alone, JAX takes most of its memory, and only the environment can say otherwise."""
+    is_ours = _PREALLOCATE not in os.environ
+    os.environ.setdefault(_PREALLOCATE, "false")
+    try:
+        return jax.local_devices()[0]
+    finally:
+        if is_ours:
+            os.environ.pop(_PREALLOCATE, None)
+
+
+def _compiled(computation: Computation) -> tuple[Callable[..., Any], list[Check]]:
+    function, checks = computation.function()
+    given = computation.inputs, computation.scalars
+    kinds = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays] for arrays in given]
+    return jax.jit(function).lower(*kinds).compile(_OPTIONS), checks
+
+
+@contextmanager
+def _failing_at(step: int | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
+            raise OutOfMemoryError(_NO_MEMORY).having(step=step) from None
+        _log.exception("A computation on xla failed")
+        raise ServiceError("the service failed; its log has the cause").having(step=step) from None
+
+
+def _report(nodes: Sequence[ir.Node], seconds: float | None) -> None:
+    """Each trace is told in its entry for the last op that it saw of these."""
+    facts = {"nodes": len(nodes), "hits": int(seconds is None), "misses": int(seconds is not None)}
+    for noted in {watcher: noted for node in nodes for watcher, noted in node.watchers.items()}.values():
+        earlier = noted.get("xla", {})
+        now = {**facts, "compile_seconds": seconds or 0.0}
+        noted["xla"] = {name: earlier.get(name, 0) + amount for name, amount in now.items()}

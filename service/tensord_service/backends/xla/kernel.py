@@ -1,0 +1,75 @@
+"""The one kernel at the XLA key. It builds a node, unless the op has to run on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.ops import OPS
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.elementwise import Elementwise
+from tensord.spec.tensor import DependsOnData, TensorType
+from tensord_service.backends import Device
+from tensord_service.backends.scan_lines import cast_entries
+from tensord_service.backends.xla import ir
+from tensord_service.backends.xla.device import XlaDevice
+from tensord_service.dispatch import notes, state
+from tensord_service.dispatch.keys import DispatchKeySet
+from tensord_service.dispatch.tensor import Tensor
+
+# Of complex numbers, XLA's take the wrong side of a branch cut, lose digits, or miss the standard's special cases.
+_REAL_ONLY = frozenset({
+    "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "expm1", "log", "log1p", "log2", "log10", "pow",
+    "sign", "sin", "sinh", "sqrt", "tan", "tanh",
+})  # fmt: skip
+
+
+def run(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+    engine, types, target = device.start(), op.infer(arguments), arguments.get("device")
+    if op.name in ("astype", "to_device", "contiguous") and types[0].dtype == arguments["x"].dtype:
+        results = [arguments["x"]]
+    elif _needs_the_host(op, arguments, types):
+        results = _on_the_host(device, host, op, arguments)
+    else:
+        values = ir.apply(op, arguments, types)
+        if (unsettled := notes.unsettled.get()) is not None and engine.can_fail(op, arguments):
+            unsettled.setdefault(device.name, []).append(values[0].node)
+        if notes.wanted():
+            notes.add(op, casts=_casts(op, arguments, types[0]))
+        results = [device.tensor(value) for value in values]
+    if target in (None, device.name):
+        return results
+    here = host.upload(device.download(results[0]))
+    with state.aside():
+        return (here,) if target == host.name else OPS["to_device"].bind({"x": here, "device": target})
+
+
+def _needs_the_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> bool:
+    """XLA has no shape that depends on data. And random values must be those that NumPy draws for every device."""
+    if op.name in _REAL_ONLY:
+        return types[0].dtype in dtypes.COMPLEXES
+    if op.name == "setitem":
+        key, value = arguments["key"], arguments["value"]
+        masks = [entry for entry in key if isinstance(entry, Tensor) and entry.dtype == dtypes.bool_]
+        is_where = len(key) == len(masks) == 1 and masks[0].size and not getattr(value, "shape", ())
+        return bool(masks) and not is_where
+    return op.family == "random" or op.name == "linspace" or any(type(kind) is DependsOnData for kind in types)
+
+
+def _on_the_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) -> list[Tensor]:
+    """Cut the graph: compute the operands, and begin again from the results of the CPU's kernel."""
+    device.force([x.data for x in op.operands(arguments)])
+    notes.add(op, path="host")
+    here = op.replace(arguments, lambda x: host.upload(device.download(x)))
+    with state.aside():
+        results = op.bind({**here, "device": host.name} if "device" in here else here)
+    return [device.adopt(host.download(result)) for result in results]
+
+
+def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
+    given: list[Any] = [arguments[name] for name in op.tensors]
+    if isinstance(op.rule, Elementwise):
+        computed = op.rule.dtypes(*given)[0]
+        working = computed if op.name == "nextafter" else dtypes.working(computed)
+        steps = [(name, x.dtype, working) for name, x in zip(op.tensors, given, strict=True) if isinstance(x, Tensor)]
+        return cast_entries(steps + [("out", working, result.dtype)] * (result.dtype in dtypes.HALVES))
+    return cast_entries([("x", arguments["x"].dtype, result.dtype)] * (op.family == "scans"))
