@@ -1,5 +1,6 @@
 """The `cpu` device."""
 
+import mmap
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
@@ -75,7 +76,10 @@ class CpuBackend:
 
 
 def _buffer_size(holder: Any) -> int:
-    """The size of what an array is a view of."""
+    """The size of what an array is a view of. Another library's memory counts as far as NumPy sees it."""
+    size = 0
     while (base := holder.obj if isinstance(holder, memoryview) else getattr(holder, "base", None)) is not None:
-        holder = base
-    return holder.nbytes if isinstance(holder, np.ndarray) else len(holder)
+        size, holder = getattr(holder, "nbytes", size), base
+    if isinstance(holder, np.ndarray):
+        return holder.nbytes
+    return len(holder) if isinstance(holder, bytes | bytearray | mmap.mmap) else size
