@@ -1,4 +1,4 @@
-"""What the scans of every backend share: a tensor seen as lines, the trace's casts, and the check of a carry."""
+"""What the scans of every backend share: a tensor seen as lines, the trace's casts, and a carry's check and casts."""
 
 import math
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.sizes import wrap_dim
@@ -13,6 +14,8 @@ from tensord_service.shapes.meta import ShapeMeta
 from tensord_service.shapes.traversal import memory_order
 
 COUNT_LIMIT = 1 << 53  # float64 holds every count below this
+# A cast would change a NaN of these dtypes, and an extreme must come back as the very element that it was.
+_FRACTION_BITS = {dtypes.float16: 10, dtypes.bfloat16: 7, dtypes.float32: 23}
 
 
 class Lines(NamedTuple):
@@ -48,3 +51,24 @@ def check_carry(op: str, carry: Array, dim: int) -> None:
                 f"{op}: the carry has the {name} {counts[is_count.argmin()]}, which is no whole number from 0 to "
                 "2^53 - 1; pass a carry as an earlier scan gave it, or zeros"
             )
+
+
+def to_carry(own: Array, dtype: DType) -> Array:
+    with np.errstate(invalid="ignore"):
+        wide = own.astype(dtype)
+    if (kept := _FRACTION_BITS.get(own.dtype)) and (is_nan := np.isnan(wide)).any():
+        bits = own[is_nan].view(f"u{own.itemsize}").astype(np.uint64)
+        sign = bits >> (8 * own.itemsize - 1)
+        wide.view(np.uint64)[is_nan] = sign << 63 | 0x7FF << 52 | bits << (64 - kept) >> 12
+    return wide
+
+
+def from_carry(wide: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        own = (wide.astype(np.float32) if dtype in dtypes.HALVES else wide).astype(dtype)
+    if (kept := _FRACTION_BITS.get(dtype)) and (is_nan := np.isnan(wide)).any():
+        bits, sign, lead = wide[is_nan].view(np.uint64), 1 << (8 * dtype.itemsize - 1), 1 << kept
+        fraction = bits << 12 >> (64 - kept)
+        fraction[fraction == 0] = lead // 2  # or it would be an infinity
+        own.view(f"u{dtype.itemsize}")[is_nan] = (bits >> 63) * sign | (sign - lead) | fraction
+    return own

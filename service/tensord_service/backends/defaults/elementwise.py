@@ -25,7 +25,7 @@ _UFUNCS = {
 }  # fmt: skip
 _WHOLE = (dtypes.bool_, *dtypes.INTEGERS)
 # The dtypes that an op leaves as they are.
-_IDENTITIES = {
+IDENTITIES = {
     **dict.fromkeys(("ceil", "floor", "round", "trunc"), _WHOLE),
     "abs": (dtypes.bool_, *dtypes.UNSIGNED),
     "conj": (*_WHOLE, *dtypes.FLOATS),
@@ -70,7 +70,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     if casts and dtype == dtypes.bool_ and int in map(type, operands):
         operands = saturated(*operands)
     if casts and notes.wanted():
-        notes.add(op, casts=_casts(op, given, working, dtype))
+        notes.add(op, casts=cast_notes(op, given, working, dtype))
 
     def work() -> Sequence[Tensor]:
         spare: tuple[Tensor, ...] = ()
@@ -88,7 +88,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     return arrays.run(work)
 
 
-def _casts(op: Op, given: tuple[DType | None, ...], working: DType, dtype: DType) -> list[dict[str, str]]:
+def cast_notes(op: Op, given: tuple[DType | None, ...], working: DType, dtype: DType) -> list[dict[str, str]]:
     steps = [(name, own, working) for name, own in zip(op.tensors, given, strict=True) if own is not None]
     steps += [("out", working, dtype)] if dtype in dtypes.HALVES else []
     return [{"operand": name, "from": NAMES[old], "to": NAMES[new]} for name, old, new in steps if old != new]
@@ -96,7 +96,7 @@ def _casts(op: Op, given: tuple[DType | None, ...], working: DType, dtype: DType
 
 @functools.lru_cache(maxsize=4096)
 def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: DType, dtype: DType) -> _Loop:
-    if computed in _IDENTITIES.get(name, ()):
+    if computed in IDENTITIES.get(name, ()):
         return _Loop(None, computed, False)
     working = computed if name == "nextafter" else dtypes.working(computed)
     declared = _Declared((working,) * len(given), (working if dtype == computed else dtype,))

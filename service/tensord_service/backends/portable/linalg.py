@@ -1,0 +1,57 @@
+"""The standard's linear algebra. It does not say how a factorization fails: a library raises, or gives NaN."""
+
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.errors import LinAlgError
+from tensord.spec.ops import OPS
+from tensord.spec.tensor import TensorType
+from tensord_service.backends.portable.namespace import Function, Namespace, Native
+
+_ITERATIVE = ("svd", "svdvals", "eig", "eigvals", "eigh", "eigvalsh")
+_FAILURES = {
+    "cholesky": "a matrix is not positive definite",
+    **dict.fromkeys(("inv", "solve"), "a matrix is singular"),
+    **dict.fromkeys(_ITERATIVE, "it did not converge"),
+}
+
+
+def _are_finite(ns: Namespace, *arrays: Native) -> bool:
+    return all(ns.xp.all(ns.xp.isfinite(x)) for x in arrays)
+
+
+def _factorization(name: str) -> Function:
+    tensors = OPS[f"linalg.{name}"].tensors
+
+    def function(ns: Namespace, result: TensorType, **arguments: Any) -> Any:
+        dtype = result.dtype if name == "solve" else dtypes.inexact(ns.dtype_of(arguments["x"]))
+        operands = [ns.widened(ns.cast(arguments.pop(own), dtype)) for own in tensors]
+        if name in _ITERATIVE and not _are_finite(ns, *operands):
+            raise LinAlgError("x holds NaN or infinity")  # on which LAPACK may never return
+        try:
+            found = getattr(ns.xp.linalg, name)(*operands, **arguments)
+        except Exception as error:
+            if name in _FAILURES and "LinAlgError" in type(error).__name__:
+                raise LinAlgError(_FAILURES[name]) from None
+            raise
+        results = tuple(found) if isinstance(found, tuple) else (found,)
+        if name in _FAILURES and not _are_finite(ns, *results) and _are_finite(ns, *operands):
+            raise LinAlgError(_FAILURES[name])
+        return results
+
+    return function
+
+
+def _diagonal(ns: Namespace, result: TensorType, x: Native, offset: int) -> Native:
+    """By slices, so that it needs no extension."""
+    if not result.size:
+        return ns.zeros(result.shape, result.dtype)
+    *batch, rows, columns = x.shape
+    first, step = offset if offset >= 0 else -offset * columns, columns + 1
+    return ns.xp.reshape(x, (*batch, rows * columns))[..., first : first + step * (result.shape[-1] - 1) + 1 : step]
+
+
+FUNCTIONS: dict[str, Function] = {
+    **{f"linalg.{name}": _factorization(name) for name in (*_FAILURES, "det", "slogdet", "qr")},
+    "linalg.diagonal": _diagonal,
+}
