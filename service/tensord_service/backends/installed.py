@@ -9,4 +9,4 @@ from tensord_service.backends.xla.backend import XlaBackend
 
 def backends(pool: BufferPool, threads: int | None = None) -> list[Backend]:
     cpu = CpuBackend(pool, threads)
-    return [cpu, CudaBackend(pool), XlaBackend(cpu), *plug_ins.load()]
+    return [cpu, CudaBackend(pool), XlaBackend(cpu), *plug_ins.load(cpu)]

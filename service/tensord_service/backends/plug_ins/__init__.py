@@ -1,7 +1,5 @@
 """Devices that installed packages add."""
 
-from tensord_service.backends import Backend
+from tensord_service.backends.plug_ins.loading import load
 
-
-def load() -> list[Backend]:
-    return []
+__all__ = ["load"]

@@ -1,0 +1,87 @@
+"""A plug-in's device, and the tensors on it."""
+
+import logging
+import math
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensord.spec.dtypes import NAMES, Array, DType
+from tensord.spec.errors import DeviceError
+from tensord.spec.ops.definition import Op
+from tensord_service.backends.plug_ins.declaration import Device
+from tensord_service.backends.plug_ins.library import Library
+from tensord_service.backends.portable.namespace import Native, require_held
+from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.inline import leave_event_loop
+from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.shapes.meta import ShapeMeta
+
+_log = logging.getLogger("tensord")
+
+
+class PlugInDevice:
+    def __init__(self, name: str, package: str, declared: Device) -> None:
+        self.name, self.package, self.declared, self.key = name, package, declared, DispatchKey[declared.key]
+        self.keys = DispatchKeySet(self.key)
+        self._usage, self._fallbacks, self._lock = Usage(), Counter[str](), threading.Lock()
+        self._library: Library | None = None
+
+    def upload(self, array: Array) -> Tensor:
+        library = self.library()
+        require_held(self.name, array.dtype, library.dtypes)
+        if library.namespace:
+            library.namespace.require_rank(array.shape)
+        with library.failures():
+            return self.wrap(library.from_host(np.array(array, order="C")), array.dtype)
+
+    def finish(self, tensors: Sequence[Tensor]) -> None:
+        pass
+
+    def download(self, tensor: Tensor) -> Array:
+        library = self.library()
+        with library.failures():
+            array = np.asarray(library.to_host(tensor.data))
+        if (array.dtype, array.shape) != (tensor.dtype, tensor.shape):
+            raise RuntimeError(f"{self.package} gave {array.dtype} {array.shape} for {tensor.dtype} {tensor.shape}")
+        return array
+
+    def retain(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "package": self.package,
+            "key": self.key.name,
+            "dtypes": [NAMES[dtype] for dtype in self.library().dtypes],
+            "memory": {"live": self._usage.live, "peak": self._usage.peak},
+            **({"cpu_fallbacks": dict(self._fallbacks)} if self.declared.cpu_fallback else {}),
+        }
+
+    def count_fallback(self, op: Op) -> None:
+        with self._lock:
+            self._fallbacks[op.name] += 1
+
+    def library(self) -> Library:
+        leave_event_loop()  # nobody knows how long a plug-in takes
+        if self._library is None:
+            with self._lock:
+                try:
+                    self._library = self._library or Library(self.name, self.declared)
+                except Exception as error:
+                    _log.warning("The device %s did not start: %r", self.name, error)
+                    raise DeviceError(f"the device {self.name}, of {self.package}, did not start: {error}") from error
+        return self._library
+
+    def wrap(self, array: Native, dtype: DType, shared: Allocation | None = None) -> Tensor:
+        """The standard has no strides, so every tensor counts as contiguous."""
+        shape = tuple(map(int, array.shape))
+        strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+        tensor = Tensor(array, dtype, ShapeMeta(shape, strides), self.name, self.keys)
+        tensor.allocation = shared or Allocation(self._usage, tensor.nbytes)
+        return tensor

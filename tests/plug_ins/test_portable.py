@@ -1,0 +1,79 @@
+"""What the portable kernels work out for themselves, against NumPy and Python."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tensord as td
+from tensord.spec.ops import OPS
+from tests.gradients.differentiating import on
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def some_key(rng, shape):
+    key, dim = [], 0
+    while dim < len(shape) and rng.random() < 0.85:
+        size, kind = shape[dim], rng.choice(["slice", "slice", "integer", "array", "mask", "none", "truth", "..."])
+        if kind == "slice":
+            ends = [None if rng.random() < 0.5 else int(rng.integers(-6, 7)) for _ in range(2)]
+            key.append(slice(*ends, int(rng.choice([1, 1, -1, 2, -2, 3, 2**62]))))
+        elif kind in ("integer", "array"):
+            at = rng.integers(-size, size + (not size or rng.random() < 0.1), [(), (2,), (3, 1), (0,)][rng.integers(4)])
+            key.append(np.asarray(at) if kind == "array" else int(rng.integers(-size, max(size, 1))))
+        elif kind == "mask":
+            key.append(rng.random(shape[dim : dim + rng.integers(1, 3)]) < 0.4)
+            dim += key[-1].ndim - 1
+        elif kind == "..." and not any(entry is ... for entry in key):
+            key.append(...)
+            dim += int(rng.integers(2)) - 1
+        else:
+            key.append(np.array(rng.random() < 0.7) if kind == "truth" else None)
+            dim -= 1
+        dim += 1
+    return tuple(key)
+
+
+def test_any_key_reads_and_writes_as_on_the_cpu(device):
+    @given(st.integers(0, 2**32))
+    def agrees(seed):
+        rng = np.random.default_rng(seed)
+        shape = tuple(rng.choice([0, 1, 2, 3, 3, 4, 5], rng.integers(5)).tolist())
+        x, key = np.arange(math.prod(shape)).reshape(shape), some_key(rng, shape)
+        found = []
+        for where in (device, "cpu"):
+            with on(where) as upload:
+                own = tuple(upload(entry) if isinstance(entry, np.ndarray) else entry for entry in key)
+                try:
+                    read = OPS["getitem"].function(upload(x), own).numpy()
+                    value = -1 - np.arange(read.size).reshape(read.shape)
+                    found.append((read, OPS["setitem"].function(upload(x), own, upload(value)).numpy()))
+                except td.OutOfRangeError:
+                    found.append(None)
+        assert (found[0] is None) == (found[1] is None), key
+        if found[0]:
+            np.testing.assert_array_equal(found[0][0], x[key], strict=True)
+            x[key] = value
+            np.testing.assert_array_equal(found[0][1], x, strict=True)
+
+    agrees()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_erf_is_within_a_few_units_of_the_last_place(dtype):
+    x = np.concatenate([np.linspace(-7, 7, 20_001), np.geomspace(1e-30, 1, 500)]).astype(dtype)
+    with on("strict") as upload:
+        found = td.erf(upload(x)).numpy()
+    np.testing.assert_allclose(found, [math.erf(value) for value in x.tolist()], rtol=3 * np.finfo(dtype).eps)
+
+
+def test_scatter_add_sums_long_runs_of_one_position(device):
+    rng = np.random.default_rng(0)
+    index, src, expected = rng.integers(-3, 3, 5000), rng.integers(-9, 9, 5000), np.arange(7)
+    with on(device) as upload:
+        found = td.scatter_add(upload(expected), 0, upload(index), upload(src)).numpy()
+    np.add.at(expected, index, src)
+    assert found.tolist() == expected.tolist()
