@@ -1,0 +1,1 @@
+"""Symbolic integers and booleans. Only `_sympy` imports SymPy, and only a symbol imports that."""
