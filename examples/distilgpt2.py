@@ -36,14 +36,14 @@ class GPT2:
         cache: dict[int, tuple[td.Tensor, td.Tensor]] = {}
         new, start = list(prompt), 0
         for _ in range(count):
-            token = int(td.argmax(self.logits(new, start, cache)))  # this read is the request
+            token = int(td.argmax(self.logits(td.asarray(new), start, cache)))  # this read is the request
             yield token
             new, start = [token], start + len(new)
 
-    def logits(self, tokens: list[int], start: int, cache: dict[int, tuple[td.Tensor, td.Tensor]]) -> td.Tensor:
+    def logits(self, tokens: td.Tensor, start: int, cache: dict[int, tuple[td.Tensor, td.Tensor]]) -> td.Tensor:
         """For the token after `tokens`, the first of which has position `start`."""
-        embedding, stop = self.weights["wte.weight"], start + len(tokens)
-        x = embedding[td.asarray(tokens)] + self.weights["wpe.weight"][start:stop]
+        embedding, stop = self.weights["wte.weight"], start + tokens.shape[0]
+        x = embedding[tokens] + self.weights["wpe.weight"][start:stop]
         is_visible = td.arange(stop) <= td.arange(start, stop)[:, None]
         for layer in range(self.config["n_layer"]):
             x = x + self._attention(layer, self._norm(f"h.{layer}.ln_1", x), is_visible, cache)
@@ -54,7 +54,7 @@ class GPT2:
     def _attention(
         self, layer: int, x: td.Tensor, is_visible: td.Tensor, cache: dict[int, tuple[td.Tensor, td.Tensor]]
     ) -> td.Tensor:
-        joined = self._linear(f"h.{layer}.attn.c_attn", x).reshape(len(x), 3, self.config["n_head"], -1)
+        joined = self._linear(f"h.{layer}.attn.c_attn", x).reshape(x.shape[0], 3, self.config["n_head"], -1)
         queries, keys, values = td.permute_dims(joined, (1, 2, 0, 3))  # each is (head, token, feature)
         if layer in cache:
             keys, values = td.concat([cache[layer][0], keys], axis=1), td.concat([cache[layer][1], values], axis=1)

@@ -38,7 +38,7 @@ def test_the_architecture_with_seeded_weights_takes_one_request_a_token(url, pro
         assert list(model.generate(prompt, 12)) == expected
         assert [program.uploaded for program in programs] == [32, *[8] * 11]
         logits = reference(torch.tensor([prompt])).logits[0, -1].detach().numpy()
-        np.testing.assert_allclose(model.logits(prompt, 0, {}), logits, atol=2e-3)
+        np.testing.assert_allclose(model.logits(td.asarray(prompt), 0, {}), logits, atol=2e-3)
 
 
 @pytest.mark.full

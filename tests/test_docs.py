@@ -57,6 +57,7 @@ def test_the_reference_page_is_that_of_the_definitions():
 
 def test_the_manual_names_the_whole_public_surface():
     page = "".join(
-        (ROOT / f"docs/{name}.md").read_text() for name in ("python", "array-api", "ops", "modes", "gradients")
+        (ROOT / f"docs/{name}.md").read_text()
+        for name in ("python", "array-api", "ops", "modes", "gradients", "explain")
     )
     assert [name for name in td.__all__ if not re.search(rf"`(td\.)?{name}\b", page)] == []

@@ -19,6 +19,7 @@ from tensord._client.service import AsyncService, Service, connect, connect_asyn
 from tensord._launcher import embedded
 from tensord._lazy import recorder as _recorder
 from tensord._lazy.scopes import Mode
+from tensord._namespace.explaining import Explanation, explain, placeholder
 from tensord._namespace.gradients import grad, value_and_grad
 from tensord._namespace.inspection import (
     __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type,
@@ -62,6 +63,7 @@ from tensord.spec.ops.views import (
     broadcast_arrays, broadcast_to, expand_dims, flip, matrix_transpose, moveaxis, permute_dims, reshape, squeeze,
     unstack,
 )
+from tensord.spec.symbolic.values import SymBool, SymInt, symbol
 from tensord.spec.tensor import Tensor
 
 __array_api_version__ = "2025.12"
@@ -85,6 +87,8 @@ __all__ = [
     "__array_namespace_info__", "broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type",
     # Modes, gradients and gaps
     "Mode", "disable", "filled", "grad", "mask_nans", "mask_of", "mode", "stop_gradient", "value_and_grad", "with_mask",
+    # Programs without data
+    "Explanation", "SymBool", "SymInt", "explain", "placeholder", "symbol",
     # Ops
     "fft", "linalg", "random", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin", "argsort",
     "asin", "asinh", "astype", "atan", "atan2", "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift",

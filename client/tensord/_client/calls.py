@@ -19,6 +19,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import DTypeError, InvalidArgumentError, ServiceError, TensordError, from_problem, naming, show
 from tensord.spec.ops import OPS
 from tensord.spec.ops.parameters import as_scalar
+from tensord.spec.symbolic.values import SymInt
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.raw import Body
@@ -59,6 +60,8 @@ def _on_the_wire(value: Any) -> Any:
         return value.name  # type: ignore[attr-defined]  # a recorded value
     if isinstance(value, slice):
         return {"slice": [value.start, value.stop, value.step]}
+    if isinstance(value, SymInt):
+        return {"size": str(value)}
     if isinstance(value, complex):
         return {"complex": [value.real, value.imag]}
     return "..." if value is Ellipsis else dtypes.NAMES[value]

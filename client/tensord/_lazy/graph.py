@@ -30,15 +30,17 @@ _numbers = itertools.count()
 class Value(Tensor):
     """An immutable tensor. It is to be made by `node`, is resident under `lease`, is here in `local`, or has failed.
 
-    A shape that depends on data is None until the value has been made.
+    A shape that depends on data is None until the value has been made. A value that `is_abstract` comes of a
+    placeholder or a symbol, and is never made.
     """
 
-    __slots__ = ("device", "dtype", "error", "lease", "local", "name", "node", "origin", "page", "shape")
+    __slots__ = ("device", "dtype", "error", "is_abstract", "lease", "local", "name", "node", "origin", "page", "shape")
     device: "Device"
 
     def __init__(self, shape: Shape, dtype: DType, device: "Device", node: "Node | None" = None) -> None:
         self.shape, self.dtype, self.device, self.node = shape, dtype, device, node
         self.name = str(next(_numbers))
+        self.is_abstract = False
         self.lease: Lease | None = None
         self.local: Array | None = None  # read-only
         self.error: TensordError | None = None
@@ -56,7 +58,7 @@ class Value(Tensor):
     @property
     def is_scalar(self) -> bool:
         """One element travels as cheaply as its ref would, so it lives on the client alone."""
-        return self.shape is not None and self.size <= 1
+        return self.shape is not None and (self.size <= 1) is True
 
     @property
     def upload_bytes(self) -> int:
@@ -74,12 +76,13 @@ class Node:
     `replay` has the steps that must run in the same request as this one, even if they have run before.
     """
 
-    __slots__ = ("arguments", "code", "error", "line", "number", "op", "out", "replay", "scope")
+    __slots__ = ("arguments", "code", "error", "line", "number", "op", "out", "replay", "scope", "symbols")
 
     def __init__(self, op: Op, arguments: dict[str, Any], scope: Scope | None, replay: Sequence["Node"] = ()) -> None:
         self.op, self.arguments, self.number = op, arguments, next(_numbers)
         self.scope, self.replay = scope, replay
         self.out: list[str] = []
+        self.symbols: Sequence[str] = ()  # of an abstract step's sizes that depend on data
         self.error: TensordError | None = None
         frame = sys._getframe(2)
         while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
@@ -100,11 +103,14 @@ class Node:
             self.scope = self.scope.silenced
 
     def fail(self, error: TensordError) -> None:
-        """Keep the service's error, with the caller's line in it."""
+        self.error = self.located(error)
+
+    def located(self, error: TensordError) -> TensordError:
+        """The service's error, with the caller's line in it."""
         file = self.code.co_filename
         source = linecache.getline(file, self.line).strip()
         detail = f'{error.detail}\n  recorded in File "{file}", line {self.line}' + f"\n    {source}" * bool(source)
-        self.error = restated(error, detail)
+        return restated(error, detail)
 
 
 def ancestry(last: Iterable[Node | None], *, replaying: bool = False) -> list[tuple[Node, list[Value]]]:

@@ -56,12 +56,17 @@ class Plan:
         return not (self.keep or self.fetch or self._watched)
 
     def encode(self, release: list[str]) -> calls.Request:
+        arrays, program = self.program()
+        program["release"] = release
+        return calls.Request("/v1/run", safetensors.encode(arrays, calls.to_json(program)))
+
+    def program(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        """What is to be uploaded, and the rest. A placeholder is in neither."""
         arrays, inputs = {}, {}
         for name, value in self.inputs.items():
             if value.lease is not None:
                 inputs[name] = {"ref": value.lease.ref}
-            else:
-                assert value.local is not None
+            elif value.local is not None:
                 arrays[name] = value.local
                 if value.device != "cpu":
                     inputs[name] = {"device": value.device}
@@ -71,8 +76,7 @@ class Plan:
         ]
         for position, node in self._scoped:
             steps[position].update(node.scope.fields if node.scope else {})
-        program = {"inputs": inputs, "steps": steps, "fetch": [*self.fetch], "keep": [*self.keep], "release": release}
-        return calls.Request("/v1/run", safetensors.encode(arrays, calls.to_json(program)))
+        return arrays, {"inputs": inputs, "steps": steps, "fetch": [*self.fetch], "keep": [*self.keep]}
 
     def _out(self, node: Node) -> list[str]:
         """Another thread's request, or an interrupted one, may have made some results. Their names are taken."""

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tensord._lazy import views
+from tensord._lazy import abstract, views
 from tensord._lazy.graph import SMALL_BYTES, Value
 from tensord._lazy.views import Chain, ViewStep
 from tensord.spec import gaps
@@ -17,6 +17,7 @@ def read(value: Value, chain: Chain) -> Array:
     """Read-only, unless nothing else holds it."""
     session = value.device.session
     session.check_process()
+    abstract.require_data(value, chain)
     if (origin := value.origin) is not None:
         value, chain = origin[0], (*origin[1], *chain)
     if (array := at_hand(value, chain)) is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensord._client.service import current
-from tensord._lazy import reading, scopes, views
+from tensord._lazy import abstract, reading, scopes, views
 from tensord._lazy.graph import Node, Value
 from tensord._lazy.session import Device, raise_failure
 from tensord._lazy.tensor import RemoteTensor, beside, check_same_service
@@ -16,6 +16,7 @@ from tensord.spec import dtypes, gaps
 from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import within_limits
+from tensord.spec.symbolic.values import symbol
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
 
 
@@ -40,7 +41,7 @@ def record(op: Op, given: Arguments) -> Sequence[Tensor]:
     session.check_process()
     if session.tapes:
         _check_settings(op, given)
-    arguments = op.convert(given, partial(beside, own))
+    arguments = op.convert(given, partial(beside, own), symbol)
     if op.is_composite and op.family == "views":
         with naming(op.name):
             return op.decompose(arguments)
@@ -53,7 +54,7 @@ def record(op: Op, given: Arguments) -> Sequence[Tensor]:
         return (same,)
 
     values = session.record(Node(op, op.replace(arguments, RemoteTensor._current), scope), types, device)
-    if types and type(types[0]) is DependsOnData:
+    if types and type(types[0]) is DependsOnData and not values[0].is_abstract:
         session.run(values)
         raise_failure(values)
     results = [RemoteTensor(value) for value in values]
@@ -90,6 +91,8 @@ def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor |
     if tensors := [entry for entry in key if type(entry) is RemoteTensor]:
         if any(entry.shape or entry.dtype == dtypes.bool_ for entry in tensors) or not result.shape:
             return None
+        if any(entry._is_abstract for entry in (x, *tensors)):
+            return None
         # A 0-d integer tensor stands for NumPy's scalar, so the result is a view, which must know its place.
         key = tuple([int(entry) if type(entry) is RemoteTensor else entry for entry in key])
         op.infer(arguments := {"x": x, "key": key})
@@ -97,7 +100,7 @@ def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor |
         return _view(op, arguments, result)
     # One element is a copy, as NumPy's scalar is.
     base, chain = x._root._value, (*x._chain, ViewStep(op.name, key, ()))
-    if scopes.current() is not None or x.device.session.is_taped(base):
+    if scopes.current() is not None or x.device.session.is_taped(base) or abstract.is_view(base, chain):
         return None
     if (found := reading.at_hand(base, chain)) is not None:
         return RemoteTensor(Value.of(gaps.on_both(np.copy, found), x.device))
@@ -131,7 +134,7 @@ def _unchanged(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor
     if not arguments.get("copy"):
         return x
     scope = scopes.current()
-    if x._chain and 1 < x.size < x._root.size:  # a part needs its own memory, or it would keep the whole alive
+    if x._chain and ((x.size > 1) & (x.size < x._root.size)) is True:  # a part would keep the whole alive
         return RemoteTensor(x.device.session.emit("concat", x.device, scope, arrays=(x._current(),)))
     return RemoteTensor(x._current()) if scope is None else None  # values never change, so a copy shares one
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensord._client import calls
+from tensord._lazy import abstract
 from tensord._lazy.failures import raise_again, restated
 from tensord._lazy.graph import Node, Value
 from tensord._lazy.leasing import BATCH, Keeper
@@ -30,6 +31,7 @@ from tensord.spec.errors import (
 )
 from tensord.spec.ops import OPS
 from tensord.spec.program import MAX_STEPS
+from tensord.spec.symbolic.values import has_made_a_symbol
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
 
@@ -58,7 +60,7 @@ class Session:
 
     def __init__(self, connection: "Connection", connect_aside: Callable[[], "Connection"], *, eager: bool) -> None:
         self.connection, self.is_eager = connection, eager
-        self.is_forked = self._is_closed = False
+        self.is_forked = self._is_closed = self.has_placeholders = False
         self.writing = threading.RLock()  # a write reads a tensor's value, and then replaces it
         self._keeper = Keeper(connect_aside)
         self._devices: dict[str, Device] = {}
@@ -82,7 +84,9 @@ class Session:
         values = [Value(None if type(t) is DependsOnData else t.shape, t.dtype, device, node) for t in types]  # type: ignore[arg-type]
         node.out = [value.name for value in values]
         self._recorded += 1
-        if node.scope is not None and node.scope.is_watched:
+        if (self.has_placeholders or has_made_a_symbol()) and abstract.is_abstract(node):
+            abstract.mark(node, types, values)
+        elif node.scope is not None and node.scope.is_watched:
             node.scope.expect(self)
             self._watched.append(node)
         for tape in self.tapes:
@@ -132,6 +136,8 @@ class Session:
 
     def sync(self, values: Sequence[Value] | None = None) -> None:
         """Run what is pending, and raise the first failure among `values`, or among all that ran."""
+        for value in values or ():
+            abstract.require_data(value)
         with self._running:
             ran = self.run(values or ())[1]
             self._keeper.release_now()
@@ -145,6 +151,7 @@ class Session:
     def read(self, value: Value) -> Array:
         """Read-only if the value keeps it."""
         self.check_process()
+        abstract.require_data(value)
         array = value.local
         if array is None and value.error is None:
             array = self.run(read=value)[0]
@@ -165,6 +172,7 @@ class Session:
             watched = [self._watched.popleft() for _ in range(len(self._watched))]
             try:
                 held = [*also, *[tensor._value for holder in holders if (tensor := holder()) is not None]]
+                held = [value for value in held if not value.is_abstract]
                 return self._run(held, read, watched), held
             except BaseException:
                 self._holders.extend([holder for holder in holders if holder() is not None])

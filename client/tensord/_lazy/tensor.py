@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from tensord._client.arrays import snapshot_of
-from tensord._lazy import reading, scopes, views
+from tensord._lazy import abstract, reading, scopes, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
 from tensord._lazy.views import Chain, ViewStep
@@ -15,7 +15,8 @@ from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
 from tensord.spec.promotion import is_same_kind_or_lower
-from tensord.spec.sizes import MAX_RANK
+from tensord.spec.sizes import MAX_RANK, alike, are_equal
+from tensord.spec.symbolic.values import SymInt, symbol
 from tensord.spec.tensor import Tensor
 
 # The ufuncs behind NumPy's operators, with our names for them.
@@ -58,6 +59,10 @@ class RemoteTensor(Tensor):
         return self._value if self._base is None else views.derived(self._base._value, self._chain)
 
     @property
+    def _is_abstract(self) -> bool:
+        return abstract.is_view(self._root._value, self._chain)
+
+    @property
     def _has_gradient(self) -> bool:
         """Whether a running `td.grad` would follow a use of it here."""
         if not self.device.session.is_taped(self._root._value):
@@ -79,7 +84,7 @@ class RemoteTensor(Tensor):
     def ravel(self) -> Tensor:
         flat = views.layout(self._root.shape, self._chain).reshaped((self.size,))
         is_part = self.dtype != self._root.dtype  # real or imaginary parts lie between the others
-        is_contiguous = self.size < 2 or (flat is not None and flat.strides == (1,) and not is_part)
+        is_contiguous = (self.size < 2) is True or (flat is not None and alike(flat.strides, (1,)) and not is_part)
         return self.reshape(-1) if is_contiguous else self.flatten()
 
     def numpy(self) -> Array:
@@ -92,7 +97,7 @@ class RemoteTensor(Tensor):
         if isinstance(value, list | tuple):  # as NumPy does, read the numbers straight into this dtype
             value = uploaded(value, self.device, self.dtype)
         given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
-        arguments = op.convert(given, lambda operand: beside(self.device, operand))
+        arguments = op.convert(given, lambda operand: beside(self.device, operand), symbol)
         op.infer(arguments)
         with session.writing:
             arguments = op.replace({**arguments, "x": None}, RemoteTensor._current)
@@ -103,7 +108,7 @@ class RemoteTensor(Tensor):
         with self.device.session.writing, naming(name):
             views.check_writable(self._chain)
             [result] = bind(OPS[name], {"x1": self, "x2": other})
-            if result.shape != self.shape:
+            if are_equal(result.shape, self.shape) is False:
                 raise InvalidArgumentError(f"the result has shape {result.shape}, so it cannot replace {self.shape}")
             if not is_same_kind_or_lower(result.dtype, self.dtype):
                 own, new = NAMES[self.dtype], NAMES[result.dtype]
@@ -142,9 +147,11 @@ class RemoteTensor(Tensor):
         return self.__array_namespace__().asarray, (self.numpy(),)
 
     def __str__(self) -> str:
-        return self._text(" ", "")
+        return repr(self) if self._is_abstract else self._text(" ", "")
 
     def __repr__(self) -> str:
+        if self._is_abstract:
+            return f"Tensor(shape={self.shape}, dtype={NAMES[self.dtype]}, device={str(self.device)!r})"
         try:
             text = self._text(", ", "Tensor(")
         except TensordError as error:  # a debugger or a traceback must be able to show it
@@ -169,6 +176,8 @@ class RemoteTensor(Tensor):
 
 
 def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
+    if type(data) is SymInt:
+        return RemoteTensor(device.session.emit("full", device, shape=(), fill_value=data, dtype=dtype, device=device))
     if device.session.tapes and _holds_gradient(data):
         return _stacked(data, device, dtype)
     return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device))

@@ -11,12 +11,13 @@ import numpy as np
 
 from tensord._lazy import scopes
 from tensord._lazy.graph import Value
-from tensord._lazy.layouts import Layout
 from tensord._lazy.scopes import Scope
 from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.layouts import Layout
 from tensord.spec.sizes import Shape
+from tensord.spec.symbolic.values import is_symbolic
 
 MAX_CHAIN = 12  # a longer one is restated by its layout, so that a loop of views holds bounded memory
 
@@ -44,6 +45,8 @@ def extended(base: Shape, chain: Chain, step: ViewStep) -> Chain:
     if len(chain) <= MAX_CHAIN:
         return chain
     found, shape = layout(base, chain), step.shape
+    if is_symbolic(*base, *shape, *found.strides, found.offset):
+        return chain
     flat = found.reshaped((math.prod(shape),))
     if flat is not None and (flat.strides[0] or flat.shape[0] < 2):
         count, stride = flat.shape[0], flat.strides[0] or 1
@@ -122,7 +125,7 @@ def written(base: Value, chain: Chain, key: Any, given: Any) -> Value:
     operands, scope = [base], scopes.current()
     if scope is not None and scope.is_no_grad and base.device.session.is_taped(base):
         # Only what is written loses its gradient, and not the rest of the base.
-        scope, given = scope.with_grad, _emit("stop_gradient", given) if type(given) is Value else given
+        scope, given = scope.with_grad, _emit("stop_gradient", given) if isinstance(given, Value) else given
     for step in chain[: len(chain) - (key is None)]:
         operands.append(derived(operands[-1], (step._replace(scope=None),)))
     new: Value = given if key is None else _emit("setitem", operands[-1], scope, key=key, value=given)

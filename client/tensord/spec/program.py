@@ -4,8 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tensord.spec.dtypes import Array
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Op
+from tensord.spec.sizes import Shape
 
 MAX_STEPS = 1 << 17
 MAX_MODES = 16  # on one stack
@@ -13,9 +15,18 @@ DISABLES = ("subclasses", "all")
 
 
 class Ref(NamedTuple):
-    """A tensor that the service holds."""
+    """A tensor that the service holds. An explanation may take it to have a symbolic `shape`."""
 
     name: str
+    shape: Shape | None = None
+
+
+class Described(NamedTuple):
+    """An input without data, for an explanation."""
+
+    layout: Layout
+    dtype: DType
+    is_masked: bool
 
 
 class ModeUse(NamedTuple):
@@ -35,11 +46,12 @@ class Step:
     out: Sequence[str] | None  # None for the op's own names
     modes: Sequence[ModeUse] = ()  # on top of the program's
     disable: str | None = None
+    symbols: Sequence[str] = ()  # for an explanation: the names of its sizes that depend on data
 
 
 @dataclass(slots=True)
 class Program:
-    inputs: Mapping[str, Array | Ref]
+    inputs: Mapping[str, Array | Ref | Described]
     steps: Sequence[Step]
     fetch: Sequence[str] | None  # None for the last step's results
     device: str = "cpu"
@@ -49,6 +61,7 @@ class Program:
     placed: Mapping[str, str] = field(default_factory=dict)  # the inputs that have a device of their own
     tracked: Collection[str] = ()  # the inputs that require a gradient
     disable: str | None = None
+    symbols: Collection[str] = ()  # all that it names
 
     @property
     def has_stacks(self) -> bool:

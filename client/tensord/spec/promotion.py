@@ -8,10 +8,13 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, show
+from tensord.spec.sizes import require
+from tensord.spec.symbolic.values import SymInt
 
 Scalar: TypeAlias = bool | int | float | complex
 
 DEFAULTS: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
+DEFAULTS[SymInt] = dtypes.int64
 _LEVELS = {
     dtype: level
     for level, kind in enumerate([(dtypes.bool_,), dtypes.INTEGERS, dtypes.FLOATS, dtypes.COMPLEXES])
@@ -61,6 +64,10 @@ def check_scalar(name: str, scalar: Scalar, dtype: DType) -> None:
     """That a scalar can become this dtype, as it would in NumPy."""
     if isinstance(scalar, complex):
         check_cast(name, dtypes.complex128, dtype)
+    elif isinstance(scalar, SymInt):
+        if dtype in _RANGES and dtype.itemsize < 8:  # no size is beyond the wider ones
+            within = (scalar >= _RANGES[dtype].start) & (scalar < _RANGES[dtype].stop)
+            require(within, lambda: f"{name} is {show(scalar)}, which does not fit {NAMES[dtype]}")
     elif isinstance(scalar, int) or dtype in _RANGES:
         is_finite = isinstance(scalar, int) or abs(scalar) < float("inf")
         if not (is_finite and fits(int(scalar), dtype)):

@@ -1,16 +1,19 @@
 """Sizes and shapes.
 
 A rule never branches on a size. It uses arithmetic, comparisons joined by `&` and `|`, and the helpers here, so that
-it will hold unchanged for a symbolic size. A rank is always a plain integer.
+it holds unchanged for a symbolic size. A rank is always a plain integer. To a type checker a `SymInt` is an `int`.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Annotated, TypeAlias
 
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, OutOfRangeError, TooLargeError, show
+from tensord.spec.symbolic import values
+from tensord.spec.symbolic.guards import guard
+from tensord.spec.symbolic.values import SymBool, SymInt, UndecidedError
 
-Size: TypeAlias = int
+Size: TypeAlias = Annotated[int, "size"]  # as an op's parameter, it takes an expression too
 Truth: TypeAlias = bool
 Shape: TypeAlias = tuple[Size, ...]
 
@@ -23,44 +26,98 @@ MAX_EXTENT = 2**56
 def require(
     condition: Truth, message: Callable[[], str], error: type[InvalidArgumentError] = InvalidArgumentError
 ) -> None:
-    """What a rule demands of sizes."""
-    if not condition:
+    """What a rule demands of sizes. Where that depends on a symbol, it becomes a guard."""
+    if isinstance(condition, SymBool):
+        guard(condition)
+    elif not condition:
         raise error(message())
 
 
 def size_min(a: Size, b: Size) -> Size:
-    return min(a, b)
+    return values.extreme("Least", a, b) if isinstance(a, SymInt) or isinstance(b, SymInt) else min(a, b)
 
 
 def size_max(a: Size, b: Size) -> Size:
-    return max(a, b)
+    return values.extreme("Most", a, b) if isinstance(a, SymInt) or isinstance(b, SymInt) else max(a, b)
 
 
 def size_where(condition: Truth, a: Size, b: Size) -> Size:
-    return a if condition else b
+    return values.chosen(condition, a, b) if isinstance(condition, SymBool) else a if condition else b
+
+
+def as_float(size: Size) -> float:
+    """For a scalar operand. Only shapes are made of symbolic sizes, so any float will do for one."""
+    return math.nan if isinstance(size, SymInt) else float(size)
+
+
+def alike(a: object, b: object) -> bool:
+    """Whether two sizes or shapes are equal whatever their symbols are."""
+    try:
+        return bool(a == b)
+    except UndecidedError:
+        return False
+
+
+def are_equal(a: Sequence[Size], b: Sequence[Size]) -> Truth:
+    equal = len(a) == len(b)
+    for one, other in zip(a, b, strict=False):
+        equal &= one == other
+    return equal
 
 
 def broadcast(*shapes: Shape, error: type[InvalidArgumentError] = InvalidArgumentError) -> Shape:
     result = shapes[0] if shapes else ()
     for shape in shapes[1:]:
-        if shape and shape != result:
+        if shape and not alike(shape, result):
             rank = max(len(shape), len(result))
             pairs = list(zip(*[(1,) * (rank - len(s)) + s for s in (result, shape)], strict=True))
-            if not all(a == b or 1 in (a, b) for a, b in pairs):
+            met = [_met(a, b) for a, b in pairs]
+            if any(size is None for size in met):
                 raise error(f"the shapes {result} and {shape} do not broadcast: sizes must be equal, or 1")
-            result = tuple([b if a == 1 else a for a, b in pairs])
+            result = tuple(met)  # type: ignore[arg-type]
     return result
+
+
+def _met(a: Size, b: Size) -> Size | None:
+    if type(a) is int and type(b) is int:
+        return b if a == 1 else a if b in (a, 1) else None
+    a, b = sorted((a, b), key=lambda size: (is_spread(size), isinstance(size, SymInt), len(str(size))))
+    if (fits := _fits(b, a)) is False:
+        return None
+    require(fits, str)
+    return a
+
+
+def is_spread(size: Size) -> bool:
+    """Whether a broadcast repeats this size: it is 1, or like `min(N, 1)` at most that."""
+    return (size <= 1) is True if isinstance(size, SymInt) else size == 1
+
+
+def _fits(size: Size, wanted: Size) -> Truth:
+    """Two symbolic sizes are taken to be equal, as in PyTorch. Beside a number, one may also be 1."""
+    are_symbolic = isinstance(size, SymInt) and isinstance(wanted, SymInt)
+    return size == wanted if are_symbolic and not is_spread(size) else (size == 1) | (size == wanted)
 
 
 def require_broadcasts_to(name: str, shape: Shape, target: Shape) -> None:
     fits = len(shape) <= len(target)
     for size, wanted in zip(reversed(shape), reversed(target), strict=False):
-        fits &= (size == 1) | (size == wanted)
+        fits &= _fits(size, wanted)
     require(fits, lambda: f"{name} has shape {shape}, which does not broadcast to {target}")
 
 
-def slice_length(part: slice, size: Size) -> Size:
-    return len(range(*part.indices(size)))
+def slice_span(part: slice, size: Size) -> tuple[Size, Size]:
+    """Where a slice starts, if it takes anything, and its length."""
+    if not values.is_symbolic(size, part.start, part.stop):
+        taken = range(*part.indices(size))
+        return taken.start, len(taken)
+    step = part.step or 1
+    # Count from the end that the slice starts at. A bound is clamped only on the side where that matters.
+    start, stop = (None if b is None else b if step > 0 else -1 - b for b in (part.start, part.stop))
+    start = 0 if start is None else size_where(start < 0, size_max(start + size, 0), start)
+    stop = size if stop is None else size_where(stop < 0, stop + size, size_min(stop, size))
+    span = size_min(size_max(stop - start, 0), size)
+    return start if step > 0 else size - 1 - start, (span + abs(step) - 1) // abs(step)
 
 
 def resized(shape: Shape, axis: int, size: Size) -> Shape:
@@ -68,12 +125,12 @@ def resized(shape: Shape, axis: int, size: Size) -> Shape:
 
 
 def as_tuple(given: int | Sequence[int]) -> tuple[int, ...]:
-    return (given,) if isinstance(given, int) else tuple(given)
+    return (given,) if isinstance(given, int | SymInt) else tuple(given)
 
 
 def extent(shape: Shape) -> Size:
-    """The number of elements of a concrete shape, with each size of 0 counted as 1."""
-    return math.prod(filter(None, shape))
+    """The number of elements of a shape, with each size that is 0 or symbolic counted as 1."""
+    return math.prod([size for size in shape if type(size) is int and size])
 
 
 def wrap_dim(dim: int, shape: Shape) -> int:

@@ -14,6 +14,7 @@ from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.promotion import Scalar
 from tensord.spec.sizes import Shape
+from tensord.spec.symbolic.values import SymInt
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -22,7 +23,7 @@ _DLPACK_CPU = (1, 0)
 
 
 def _is_operand(value: object) -> bool:
-    return isinstance(value, (Tensor, int, float, complex, list, tuple)) or hasattr(value, "__array__")
+    return isinstance(value, (Tensor, int, float, complex, list, tuple, SymInt)) or hasattr(value, "__array__")
 
 
 def _unary(name: str) -> Callable[["Tensor"], "Tensor"]:

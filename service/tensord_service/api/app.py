@@ -14,6 +14,7 @@ from starlette.routing import Route
 from tensord.spec.buffers import BufferPool
 from tensord_service.api import openapi, problems
 from tensord_service.api.catalog import catalog_routes
+from tensord_service.api.explaining import ExplainingRoute
 from tensord_service.api.renewing import RenewingRoute
 from tensord_service.api.running import RunningRoute
 from tensord_service.backends import installed
@@ -79,6 +80,7 @@ def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
     app.router.routes[:0] = [
         Route("/v1/ops/{op}", running, methods=["POST"]),
         Route("/v1/run", running, methods=["POST"]),
+        Route("/v1/explain", ExplainingRoute(settings, pool, runner, workers), methods=["POST"]),
         Route("/v1/leases", RenewingRoute(pool, runner.leases, workers), methods=["POST"]),
     ]
     app.include_router(catalog_routes(runner, ready.is_set))

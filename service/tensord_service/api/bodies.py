@@ -6,12 +6,21 @@ from collections.abc import Iterable
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from tensord.spec import wire
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import TooLargeError
 from tensord.spec.wire.raw import Body
+from tensord_service.api import media
 from tensord_service.api.connection import SHORT_CUTS, ShortCuts
+from tensord_service.settings import Settings
 
 _SMALL = 64 << 10
+
+
+def limits(settings: Settings) -> dict[str, int]:
+    """The largest body of each format."""
+    largest = int(settings.max_body_size)
+    return dict.fromkeys(media.FORMATS, largest) | {wire.JSON: min(int(settings.max_json_size), largest)}
 
 
 class Exchange:

@@ -8,7 +8,7 @@ import numpy as np
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.ops.parameters import as_scalar
-from tensord.spec.program import Ref
+from tensord.spec.program import Described, Ref
 from tensord.spec.wire.json_reading import read_tensor
 
 _UNNAMED = "\0"  # no caller's name is unprintable
@@ -16,7 +16,7 @@ _UNNAMED = "\0"  # no caller's name is unprintable
 
 class Inputs:
     def __init__(self) -> None:
-        self.sources: dict[str, Array | Ref] = {}
+        self.sources: dict[str, Array | Ref | Described] = {}
         self.placed: dict[str, str] = {}
         self.tracked: list[str] = []
 
@@ -37,9 +37,7 @@ class Inputs:
             self.sources[name] = value
         elif isinstance(value, Mapping) and "ref" in value:
             if len(value) > 1:
-                raise InvalidArgumentError(
-                    f"a ref has its own dtype, shape and data, so no {show(min(value.keys() - {'ref'}))}"
-                )
+                raise InvalidArgumentError(f"a ref has its own data, so no {show(min(value.keys() - {'ref'}))}")
             self.sources[name] = Ref(text("ref", value["ref"]))
         elif isinstance(number := as_scalar(value), complex):
             self.sources[name] = np.asarray(number)

@@ -8,6 +8,7 @@ from tensord.spec.ops.definition import Op
 from tensord.spec.program import DISABLES
 from tensord.spec.sizes import MAX_RANK
 from tensord_service.api.schemas import Schema, ref, request_schema
+from tensord_service.shapes.meta import FLAGS
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _TEXT = {"schema": {"type": "string"}}
@@ -15,6 +16,10 @@ _STRING, _NUMBER = {"type": "string"}, {"type": "number"}
 _NAMES = {"type": "array", "items": _STRING}
 _OPTIONS_OF_AN_INPUT = {"device": _STRING, "requires_grad": {"type": "boolean"}}
 _STACK: dict[str, Schema] = {"modes": {"type": "array", "items": ref("Mode")}, "disable": {"enum": list(DISABLES)}}
+_BOUND = {"anyOf": [{"type": ["integer", "string", "null"]}, ref("Size")]}
+_SIZE, _TRUTH = {"type": ["integer", "string"]}, {"type": ["boolean", "string"]}
+_SIZES = {"type": "array", "items": _SIZE, "maxItems": MAX_RANK}
+_LAYOUT = {"dtype": {"enum": list(dtypes.BY_NAME)}, "shape": _SIZES, "strides": _SIZES, "storage_offset": _SIZE}
 _TENSORS = {"type": "object", "additionalProperties": ref("Tensor")}
 _EXAMPLE = {
     "inputs": {"price": [10.0, 12.0, 9.0, 11.0]},
@@ -60,6 +65,23 @@ _SCHEMAS: dict[str, Schema] = {
             ref("TensorData"),
         ],
     },
+    "Size": _closed({"size": {"type": "string", "description": "An expression over the symbols."}}, "size"),
+    "NamedInput": {
+        "description": "A program's input. Its shape may have symbols. For an explanation it needs no data.",
+        "anyOf": [
+            _closed(
+                {
+                    **_TENSOR["properties"],
+                    **_LAYOUT,
+                    **_OPTIONS_OF_AN_INPUT,
+                    "ref": _STRING,
+                    "masked": {"type": "boolean"},
+                }
+            ),
+            ref("TensorData"),
+            ref("Complex"),
+        ],
+    },
     "Complex": _closed(
         {"complex": {"type": "array", "items": ref("TensorData"), "minItems": 2, "maxItems": 2}}, "complex"
     ),
@@ -69,7 +91,8 @@ _SCHEMAS: dict[str, Schema] = {
             "anyOf": [
                 {"type": ["integer", "null"]},
                 {"const": "..."},
-                _closed({"slice": {"type": "array", "items": {"type": ["integer", "null"]}}}, "slice"),
+                _closed({"slice": {"type": "array", "items": _BOUND}}, "slice"),
+                ref("Size"),
                 ref("TensorInput"),
             ]
         },
@@ -80,15 +103,44 @@ _SCHEMAS: dict[str, Schema] = {
     },
     "Program": _closed(
         {
-            "inputs": {"type": "object", "additionalProperties": {"anyOf": [ref("TensorInput"), ref("Complex")]}},
+            "inputs": {"type": "object", "additionalProperties": ref("NamedInput")},
             "steps": {
                 "type": "array",
-                "items": _closed({"op": _STRING, "args": {"type": "object"}, "out": _NAMES, **_STACK}, "op", "out"),
+                "items": _closed(
+                    {"op": _STRING, "args": {"type": "object"}, "out": _NAMES, "symbols": _NAMES, **_STACK}, "op", "out"
+                ),
             },
             **dict.fromkeys(("fetch", "keep", "release"), _NAMES),
             "device": _STRING,
             **_STACK,
         }
+    ),
+    "Explanation": _closed(
+        {
+            "values": {
+                "type": "object",
+                "additionalProperties": _closed(
+                    {
+                        **_LAYOUT,
+                        "numel": _SIZE,
+                        **dict.fromkeys(FLAGS, _TRUTH),
+                        "device": _STRING,
+                        "masked": {"const": True},
+                    },
+                    *(*_LAYOUT, "numel", *FLAGS, "device"),
+                ),
+            },
+            "guards": _NAMES,
+            "symbols": {"type": "object", "additionalProperties": _closed({"step": {"type": "integer"}, "max": _SIZE})},
+            "steps": {
+                "type": "array",
+                "items": _closed({"op": _STRING, "out": _NAMES, "dispatch": _STRING, "casts": {"type": "array"}}),
+            },
+            "peak_bytes": _SIZE,
+            "resident_bytes": _SIZE,
+            "ir": _STRING,
+        },
+        *("values", "guards", "symbols", "steps", "peak_bytes", "resident_bytes"),
     ),
     "Kept": _closed(
         {"ref": _STRING, "dtype": _STRING, "shape": {"type": "array"}, "device": _STRING, "expires_in": _NUMBER}
@@ -178,8 +230,10 @@ def _program_paths() -> Schema:
     ran = _closed({"outputs": _TENSORS, "kept": kept, "reports": {"type": "object"}}, "outputs")
     renewed = _closed({"expires_in": _NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
     program, refs = {"schema": ref("Program"), "example": _EXAMPLE}, {"schema": _closed({"refs": _NAMES}, "refs")}
+    question = {**program, "example": {**_EXAMPLE, "inputs": {"price": {"dtype": "float32", "shape": ["N"]}}}}
     return {
         "/v1/run": _posting("run_program", "Run a program.", program, ran, {wire.SAFETENSORS: _BINARY}),
+        "/v1/explain": _posting("explain_program", "Say what a program will do.", question, ref("Explanation"), {}),
         "/v1/leases": _posting("renew_leases", "Renew the leases of refs.", refs, renewed, {}),
     }
 

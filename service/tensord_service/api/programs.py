@@ -1,5 +1,6 @@
-"""From the body of `POST /v1/run` to a program."""
+"""From the body of `POST /v1/run` or `/v1/explain` to a program."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tensord.spec import wire
@@ -9,27 +10,32 @@ from tensord.spec.errors import (
     TensordError,
     TooLargeError,
     UnsupportedMediaTypeError,
-    name_subject,
     show,
 )
 from tensord.spec.ops import find_op
 from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
 from tensord.spec.program import MAX_STEPS, Program, Step
 from tensord.spec.promotion import DEFAULTS
+from tensord.spec.symbolic.values import check_name
+from tensord.spec.tensor import Tensor
 from tensord.spec.wire import json_text, safetensors
 from tensord_service.api.decoding import Call
 from tensord_service.api.inputs import Inputs, is_unnamed, text
 from tensord_service.api.stacks import read_disable, read_mode
+from tensord_service.api.symbols import Bound, about_input
 
 _FIELDS = ("inputs", "steps", "fetch", "keep", "release", "device", "modes", "disable")
-_STEP_FIELDS = ("op", "args", "out", "modes", "disable")
+_STEP_FIELDS = ("op", "args", "out", "modes", "disable", "symbols")
 _PLAIN_STEP = frozenset(_STEP_FIELDS[:3])
 _RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
 _WORDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
+_IN_THE_BODY = "it is in the body already, so its entry may hold only a device, requires_grad, its dtype and its shape"
 MAX_NAME = 256
 
 
-def decode_program(query: bytes, media: str, body: memoryview) -> Call:
+def decode_program(
+    resident: Callable[[str], Tensor], query: bytes, media: str, body: memoryview, symbols: type[Bound] = Bound
+) -> Call:
     if query:
         raise InvalidArgumentError("a program takes no query; its device and modes are fields of the body")
     arrays: dict[str, Array] = {}
@@ -41,10 +47,11 @@ def decode_program(query: bytes, media: str, body: memoryview) -> Call:
         raise UnsupportedMediaTypeError(f"a program is {wire.JSON} or {wire.SAFETENSORS}, not {media}")
     _only("a program", document, _FIELDS)
 
-    reader = _Reader()
+    reader = _Reader(symbols, resident)
     given = field(document, "inputs", dict)
     for name in {**arrays, **given}:
         reader.read_input(_name(name), arrays.get(name), given.get(name))
+    reader.symbols.finish()
     listed = field(document, "steps", list)
     if len(listed) > MAX_STEPS:
         raise TooLargeError(f"a program may have {MAX_STEPS} steps, and this one has {len(listed)}")
@@ -60,30 +67,55 @@ def decode_program(query: bytes, media: str, body: memoryview) -> Call:
         placed=reader.inputs.placed,
         tracked=reader.inputs.tracked,
         disable=read_disable(document.get("disable")),
+        symbols={*reader.symbols.names, *reader.counts},
     )
     return Call(program, None)
 
 
+def blame_step(error: TensordError, program: Program) -> TensordError:
+    """The caller knows a tensor that was written in place by its step."""
+    if is_unnamed(error.input or ""):
+        reads = [error.input in step.op.operands(step.args, str) for step in program.steps]
+        error.having(input=None, step=reads.index(True))
+    return error
+
+
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, symbols: type[Bound], resident: Callable[[str], Tensor]) -> None:
         self.inputs = Inputs()
+        self.symbols, self.counts = symbols(self.inputs, resident), set[str]()
         self._scalars: dict[str, Any] = {}
 
     def read_input(self, name: str, array: Array | None, given: Any) -> None:
-        """A tensor in a safetensors body may have an entry in `inputs` too, for its device and `requires_grad`."""
+        """A tensor in a safetensors body may have an entry in `inputs` too, for all but its data."""
         try:
-            if array is None:
+            if array is not None and given is None:
+                self.inputs.add(name, array)
+            elif type(given) is dict and "complex" not in given:
+                self._read_entry(name, array, self.inputs.take_options(name, given))
+            elif array is not None:
+                raise InvalidArgumentError(_IN_THE_BODY)
+            else:
                 self.inputs.add(name, given)
                 if type(number := as_scalar(given)) in DEFAULTS:
                     self._scalars[name] = number
-                return
-            self.inputs.add(name, array)
-            if given is not None and (not isinstance(given, dict) or self.inputs.take_options(name, given)):
-                raise InvalidArgumentError(
-                    "it is in the body already, so its entry may hold only a device and requires_grad"
-                )
         except TensordError as error:
-            raise name_subject(error, f"input {show(name)}").having(input=name) from None
+            raise about_input(error, name) from None
+
+    def _read_entry(self, name: str, array: Array | None, entry: dict[str, Any]) -> None:
+        if array is not None or "ref" in entry:
+            dtype, shape = entry.pop("dtype", None), entry.pop("shape", None)
+            if array is not None and entry:
+                raise InvalidArgumentError(_IN_THE_BODY)
+            self.inputs.add(name, entry if array is None else array)
+            self.symbols.declare(name, dtype, shape)
+        elif "data" not in entry:
+            self.symbols.describe(name, entry)
+        else:
+            has_symbols = type(entry.get("shape")) is list and str in map(type, entry["shape"])
+            shape = entry.pop("shape") if has_symbols else None
+            self.inputs.add(name, entry)
+            self.symbols.declare(name, None, shape, may_be_flat=True)
 
     def read_step(self, position: int, step: Any) -> Step:
         try:
@@ -96,10 +128,12 @@ class _Reader:
             if self._scalars:  # an input that is a bare number adapts to the tensor beside it
                 arguments.update({name: self._with_scalars(arguments[name]) for name in op.tensors})
             names = out if type(out) is list else [out] if type(out) is str else field(step, "out", list)
-            read = Step(op, op.convert(arguments, self._as_tensor), list(map(_name, names)))
+            read = Step(op, op.convert(arguments, self._as_tensor, self.symbols.meaning), list(map(_name, names)))
             if not is_plain:
                 read.modes = [read_mode(mode) for mode in field(step, "modes", list)]
                 read.disable = read_disable(step.get("disable"))
+                read.symbols = list(map(check_name, field(step, "symbols", list)))
+                self.counts.update(read.symbols)
             return read
         except TensordError as error:
             raise error.having(step=position) from None

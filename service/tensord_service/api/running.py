@@ -14,8 +14,7 @@ from tensord.spec.wire.raw import Body
 from tensord_service.api import bodies, media
 from tensord_service.api.decoding import Call, decode_call
 from tensord_service.api.encoding import check_format, encode_reply
-from tensord_service.api.inputs import is_unnamed
-from tensord_service.api.programs import decode_program
+from tensord_service.api.programs import blame_step, decode_program
 from tensord_service.runtime.runner import Runner
 from tensord_service.runtime.workers import Workers
 from tensord_service.settings import Settings
@@ -29,8 +28,7 @@ class RunningRoute:
 
     def __init__(self, settings: Settings, pool: BufferPool, runner: Runner, workers: Workers) -> None:
         self._pool, self._runner, self._workers = pool, runner, workers
-        self._limits = dict.fromkeys(media.FORMATS, int(settings.max_body_size))
-        self._limits[wire.JSON] = int(min(settings.max_json_size, settings.max_body_size))
+        self._limits, self._decode_program = bodies.limits(settings), partial(decode_program, runner.leases.get)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         op = find_op(scope["path_params"]["op"]) if scope["path_params"] else None
@@ -40,7 +38,8 @@ class RunningRoute:
             given = media.body_format(headers.get(b"content-type", ""), headers.get(b"content-encoding", ""))
             wanted = media.reply_format(headers.get(b"accept", ""))
             body = await exchange.receive(self._limits[given], self._pool)
-            decode = partial(partial(decode_call, op) if op else decode_program, scope["query_string"], given, body)
+            read = partial(decode_call, op) if op else self._decode_program
+            decode = partial(read, scope["query_string"], given, body)
             work = partial(self._work, decode, wanted, perf_counter())
             reply, reply_headers = await self._workers.run(work, may_be_tiny=len(body) <= _INLINE_BYTES[given])
         except TensordError as error:
@@ -58,10 +57,7 @@ class RunningRoute:
         try:
             outcome = self._runner.run(call.program)
         except TensordError as error:
-            if is_unnamed(error.input or ""):  # it was written in place, so the caller knows it by its step
-                reads = [error.input in step.op.operands(step.args, str) for step in call.program.steps]
-                error.having(input=None, step=reads.index(True))
-            raise
+            raise blame_step(error, call.program) from None
         computed = perf_counter()
         refs = {name: leases.new_ref() for name in outcome.kept}
         reply, headers = encode_reply(call, outcome, refs, leases.seconds, wanted)

@@ -30,6 +30,8 @@ def _schema(kind: Kind) -> Schema:
     options += [{"enum": list(dtypes.BY_NAME)}] if kind.is_dtype else []
     options += [{"enum": list(kind.words)}] if kind.words else []
     options += [{"type": "array", "items": _schema(kind.item)}] if kind.item else []
+    options += [{"type": "string", "description": "An expression over the symbols."}] if kind.is_size else []
+    options += [ref("Size")] if kind.is_size or (kind.is_tensor and int in kind.plain) else []
     options += [option for plain, schemas in _PLAIN.items() if plain in kind.plain for option in schemas]
     return options[0] if len(options) == 1 else {"anyOf": options}
 

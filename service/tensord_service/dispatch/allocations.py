@@ -2,6 +2,8 @@
 
 import threading
 
+SPARE_FROM = 1 << 11  # elements; a smaller result is quicker to allocate than to put in an operand's memory
+
 
 class Usage:
     def __init__(self) -> None:

@@ -9,6 +9,7 @@ from tensord.spec import dtypes, tensor
 from tensord.spec.errors import NotFiniteError
 from tensord.spec.ops import elementwise, masks
 from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.backends.meta import sketch
 from tensord_service.dispatch import state
 from tensord_service.dispatch.tensor import Tensor
 
@@ -35,7 +36,8 @@ class CheckFinite:
         if not dtypes.is_inexact(x.dtype):
             return None
         is_bad = masks.filled(elementwise.isnan(x) if self._allow_infinity else ~elementwise.isfinite(x), False)
-        if not is_bad.any():
+        is_found = is_bad.any()
+        if sketch.current.get() or not is_found:  # an explanation has no values
             return None
         at = tuple(map(int, np.unravel_index(int(is_bad.argmax()), x.shape)))
         return f"{name}{list(at) if at else ''} is {x[at].item()}"

@@ -10,6 +10,7 @@ from tensord.spec import dtypes, gaps, reports, tensor
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError, LinAlgError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.backends.meta import sketch
 from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.tensor import Tensor
 
@@ -28,7 +29,7 @@ class Crosscheck:
         results = op.bind(arguments)
         with state.aside():
             expected = self._again(op, arguments)
-            if expected is None:
+            if expected is None or sketch.current.get():  # an explanation has no values
                 self._skipped += 1
                 return results
             self._checked += 1

@@ -90,7 +90,7 @@ class Checker:
                 self.is_waiting = True
                 continue
             types[name] = result
-            if result.shape != self._last_shape:  # steps in a row tend to share one
+            if result.shape is not self._last_shape:  # steps in a row tend to share one
                 self._last_shape, self._last_extent = result.shape, extent(within_limits(result.shape))
             self._count(_STEP_COST + self._last_extent)
         return out

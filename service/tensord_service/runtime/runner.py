@@ -15,8 +15,11 @@ from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Program, Ref
 from tensord_service import autograd
 from tensord_service.backends import Backend, Device, defaults
+from tensord_service.backends.meta import kernels as meta_kernels
+from tensord_service.backends.meta import sketch
 from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes import masked
 from tensord_service.modes.registry import Modes
@@ -38,7 +41,7 @@ class Outcome(NamedTuple):
 
 class Runner:
     def __init__(self, backends: Sequence[Backend], lease_seconds: float = 3600) -> None:
-        self.dispatcher = Dispatcher(OPS.values(), lambda name: self.device(name).keys)
+        self.dispatcher = Dispatcher(OPS.values(), self._keys_of)
         self.leases = Leases(lease_seconds)
         self.modes = Modes()
         self._backends = backends
@@ -46,6 +49,7 @@ class Runner:
         defaults.register(self.dispatcher, self.device)
         autograd.register(self.dispatcher)
         masked.register(self.dispatcher)
+        meta_kernels.register(self.dispatcher)
         for backend in backends:
             backend.register(self.dispatcher)
 
@@ -70,7 +74,7 @@ class Runner:
         for name, source in program.inputs.items():
             if isinstance(source, Ref):
                 types[name] = values[name] = self._resident(name, source)
-            else:
+            elif isinstance(source, np.ndarray):
                 types[name] = tensor.TensorType(source.shape, source.dtype)
         checker = Checker(program.steps, types)
         fetch = checker.outs[-1] if program.fetch is None else program.fetch
@@ -85,7 +89,7 @@ class Runner:
         try:
             with state.using(state.CLEAN), np.errstate(all="ignore"):
                 for name in program.tracked:
-                    values[name] = _tracked(name, values[name])
+                    values[name] = tracked(name, values[name])
                 states = stacks.states if stacks else ()
                 run_steps(program.steps, checker, values, {*fetch, *program.keep}, program.device, states)
                 placing.finish(self.device, [values[name] for name in (*fetch, *program.keep)])
@@ -105,6 +109,9 @@ class Runner:
         for backend in self._backends:
             backend.close()
 
+    def _keys_of(self, name: str) -> DispatchKeySet:
+        return sketch.KEYS if sketch.current.get() else self.device(name).keys
+
     def _resident(self, name: str, ref: Ref) -> Tensor:
         try:
             return self.leases.get(ref.name)
@@ -115,7 +122,7 @@ class Runner:
         """Data goes to the program's device, and a ref stays where it is, unless the input names its own."""
         try:
             source = program.inputs[name]
-            if not isinstance(source, Ref):
+            if isinstance(source, np.ndarray):
                 return placing.upload(self.device(program.placed.get(name, program.device)), source)
             assert resident is not None
             own, target = self.device(resident.device), self.device(program.placed.get(name, resident.device))
@@ -124,7 +131,7 @@ class Runner:
             raise error.having(input=name) from None
 
 
-def _tracked(name: str, x: Tensor) -> Any:
+def tracked(name: str, x: Tensor) -> Any:
     try:
         require_real("an input that has requires_grad", x)
     except TensordError as error:

@@ -4,17 +4,17 @@ import logging
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tensord.spec.binding import bind
 from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, name_subject
+from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import Step
+from tensord.spec.sizes import alike
 from tensord_service.dispatch import notes, state
-from tensord_service.dispatch.allocations import Allocation
+from tensord_service.dispatch.allocations import SPARE_FROM, Allocation
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.runtime.checking import Checker
-
-SPARE_FROM = 1 << 11  # elements; a smaller result is quicker to allocate
 
 _log = logging.getLogger("tensord")
 
@@ -26,6 +26,7 @@ def run_steps(
     wanted: Collection[str],
     device: str,
     states: Sequence[state.Snapshot],
+    call: Callable[[Op, Arguments], Sequence[Tensor]] = bind,
 ) -> None:
     """Afterwards `values` has only what is `wanted`. A tensor from nothing goes to `device`, unless it has its own.
 
@@ -48,7 +49,7 @@ def run_steps(
         spared = []
         if may_spare and not op.is_composite:
             for name in last_uses:
-                if name in values and math.prod(values[name].shape) >= SPARE_FROM:
+                if name in values and (math.prod(values[name].shape) >= SPARE_FROM) is not False:
                     spared.append(_spare(values, name))
         arguments = op.replace(step.args, values.__getitem__, str)
         if "device" in arguments and arguments["device"] is None and not op.operands(arguments):
@@ -56,7 +57,7 @@ def run_steps(
         elif op.name == "grad" and arguments["create_graph"] is None:
             arguments["create_graph"] = position < checker.last_grad
         try:
-            values.update(zip(checker.outs[position], bind(op, arguments), strict=True))
+            values.update(zip(checker.outs[position], call(op, arguments), strict=True))
         except TensordError as error:
             raise blamed(error if error.step is not None else error.having(step=position), steps) from None
         except MemoryError:
@@ -85,7 +86,7 @@ def _spare(values: dict[str, Tensor], name: str) -> Tensor:
     allocation = tensor.allocation
     if allocation is None or allocation.is_borrowed or type(tensor) is not Tensor:
         return tensor
-    if tensor.nbytes != allocation.size or not tensor.meta.is_non_overlapping_and_dense:
+    if not alike(tensor.nbytes, allocation.size) or tensor.meta.is_non_overlapping_and_dense is not True:
         return tensor
     parts = tensor.data, tensor.dtype, tensor.meta, tensor.device, tensor.keys
     usage, size, old_tensor, old_allocation = (

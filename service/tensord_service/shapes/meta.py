@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from tensord.spec.sizes import Shape, Size, Truth
+from tensord.spec.symbolic.values import is_symbolic, typical
 from tensord_service.shapes import layouts
 from tensord_service.shapes.layouts import CHANNELS_LAST, CHANNELS_LAST_3D
 
@@ -97,6 +98,11 @@ class ShapeMeta:
             packed |= self.is_channels_last_contiguous
         elif len(self.sizes) == 5:
             packed |= self.is_channels_last_3d_contiguous
+        if is_symbolic(*self.sizes, *self.strides):  # the likely order gives a far simpler answer, where it holds
+            order = sorted(
+                range(len(self.sizes)), key=lambda dim: (typical(self.strides[dim]), typical(self.sizes[dim]))
+            )
+            packed |= layouts.is_packed(self.sizes, self.strides, order) is True
         return packed is True or packed | layouts.is_packed_in_some_order(self.sizes, self.strides)
 
     def refresh_numel(self) -> None:

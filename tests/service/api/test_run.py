@@ -289,7 +289,7 @@ def test_mixed_dtypes_show_their_casts_in_the_trace(http):
         ({"steps": [step("setitem", "y", x=one(9), key=[one(60)], value=0)]}, "413 0 setitem: .*has 68"),
         ({"inputs": {"x": [[1], [1, 2]]}}, "422 None input 'x': the data is ragged"),
         ({"inputs": {"x": {"ref": "~" + "A" * 30}}}, "410 None .*lost in a restart"),
-        ({"inputs": {"x": {"ref": "~", "dtype": "int8"}}}, "422 None input 'x': a ref has its own"),
+        ({"inputs": {"x": {"ref": "~", "data": []}}}, "422 None input 'x': a ref has its own"),
         ({"fetch": ["y"]}, "422 None fetch names 'y'"),
         ({"keep": ["y"]}, "422 None keep names 'y'"),
         ({"modes": [{"name": "trace", "depth": 1}]}, "422 None the mode trace: there is no setting 'depth'"),

@@ -10,11 +10,11 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import elementwise, views
 from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
 from tensord.spec.promotion import check_cast, check_scalar, common_dtype, kind_of
-from tensord.spec.sizes import Size, new_shape, require, require_broadcasts_to, size_max, size_min
+from tensord.spec.sizes import Size, alike, new_shape, require, require_broadcasts_to, size_max
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
 
-def _full(shape: int | Sequence[int], fill_value: Operand, dtype: DType | None, device: str) -> tuple[TensorType]:
+def _full(shape: Size | Sequence[Size], fill_value: Operand, dtype: DType | None, device: str) -> tuple[TensorType]:
     result = TensorType(new_shape(shape), common_dtype(kind_of(fill_value)) if dtype is None else dtype)
     if isinstance(fill_value, Tensor):
         check_cast("fill_value", fill_value.dtype, result.dtype)
@@ -26,25 +26,25 @@ def _full(shape: int | Sequence[int], fill_value: Operand, dtype: DType | None, 
 
 @primitive(_full, shape=[2, 3], fill_value=7)
 def full(
-    shape: int | Sequence[int], fill_value: Operand, *, dtype: DType | None = None, device: str | None = None
+    shape: Size | Sequence[Size], fill_value: Operand, *, dtype: DType | None = None, device: str | None = None
 ) -> Tensor:
     """A tensor with `fill_value` everywhere."""
 
 
 @composite(shape=[2, 3])
-def zeros(shape: int | Sequence[int], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+def zeros(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor of zeros, float64 by default."""
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
 @composite(shape=[2, 3])
-def ones(shape: int | Sequence[int], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+def ones(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor of ones, float64 by default."""
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
 @composite(shape=[2, 3])
-def empty(shape: int | Sequence[int], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
+def empty(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor to be filled in. It holds zeros, since unwritten memory could be another caller's."""
     return zeros(shape, dtype=dtype, device=device)
 
@@ -76,13 +76,14 @@ def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None =
 def _arange(start: float, stop: float | None, step: float, dtype: DType | None, device: str) -> tuple[TensorType]:
     start, stop = (0, start) if stop is None else (start, stop)
     own = common_dtype(type(start), type(stop), type(step))
-    if step == 0 or not all(map(math.isfinite, (start, stop, step, (stop - start) / step))):
+    is_whole = own == dtypes.int64
+    if step == 0 or not (is_whole or all(map(math.isfinite, (start, stop, step, (stop - start) / step)))):
         raise InvalidArgumentError(f"there is no range from {start} to {stop} in steps of {step}")
-    count = size_max(-((start - stop) // step) if own == dtypes.int64 else math.ceil((stop - start) / step), 0)  # type: ignore[arg-type]
+    count = size_max(-((start - stop) // step) if is_whole else math.ceil((stop - start) / step), 0)  # type: ignore[arg-type]
     dtype = own if dtype is None else dtype
     if dtype == dtypes.bool_:
         raise DTypeError("dtype bool has no arithmetic; use an integer dtype")
-    if count:
+    if not alike(count, 0):
         check_scalar("start", start, dtype)
         check_scalar("the last element", start + (count - 1) * step, dtype)
     return (TensorType(new_shape(count), dtype),)
@@ -90,9 +91,9 @@ def _arange(start: float, stop: float | None, step: float, dtype: DType | None, 
 
 @primitive(_arange, start=0, stop=10, step=3)
 def arange(
-    start: float,
+    start: Size | float,
     /,
-    stop: float | None = None,
+    stop: Size | float | None = None,
     step: float = 1,
     *,
     dtype: DType | None = None,
@@ -117,7 +118,7 @@ def linspace(
     start: complex,
     stop: complex,
     /,
-    num: int,
+    num: Size,
     *,
     dtype: DType | None = None,
     device: str | None = None,
@@ -129,13 +130,14 @@ def linspace(
 def _diagonals(rows: Size, columns: Size, k: int, device: str | None) -> tuple[Tensor, Tensor]:
     """For each element of a matrix: the column at which its row meets diagonal `k`, and its own."""
     new_shape((rows, columns))
-    k = size_max(size_min(k, columns), -rows - 1)
+    if type(k) is int:  # no matrix is this large, so a diagonal beyond it means the same
+        k = max(min(k, 2**60), -(2**60))
     return arange(k, rows + k, device=device)[:, None], arange(columns, device=device)
 
 
 @composite(n_rows=3)
 def eye(
-    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DType | None = None, device: str | None = None
+    n_rows: Size, n_cols: Size | None = None, /, *, k: Size = 0, dtype: DType | None = None, device: str | None = None
 ) -> Tensor:
     """A matrix with ones on diagonal `k`, and zeros elsewhere."""
     diagonal, column = _diagonals(n_rows, n_rows if n_cols is None else n_cols, k, device)
@@ -143,14 +145,14 @@ def eye(
 
 
 @composite(x=MATRIX)
-def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+def tril(x: Tensor, /, *, k: Size = 0) -> Tensor:
     """Each matrix with zeros above diagonal `k`."""
     diagonal, column = _diagonals(*views.matrix_shape(x), k, x.device)
     return elementwise.where(column <= diagonal, x, False)
 
 
 @composite(x=MATRIX)
-def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+def triu(x: Tensor, /, *, k: Size = 0) -> Tensor:
     """Each matrix with zeros below diagonal `k`."""
     diagonal, column = _diagonals(*views.matrix_shape(x), k, x.device)
     return elementwise.where(column >= diagonal, x, False)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from tensord.spec.binding import Arguments, bind, evaluator
 from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
-from tensord.spec.ops.parameters import AsTensor, Kind
+from tensord.spec.ops.parameters import AsTensor, Kind, Meaning, unbound
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import within_limits
 from tensord.spec.tensor import Tensor, TensorType
@@ -83,14 +83,14 @@ class Op:
             raise InvalidArgumentError(f"{self.name}: the argument {missing} is missing")
         return arguments
 
-    def convert(self, arguments: Arguments, as_tensor: AsTensor) -> dict[str, Any]:
+    def convert(self, arguments: Arguments, as_tensor: AsTensor, meaning: Meaning = unbound) -> dict[str, Any]:
         """Check a caller's complete arguments against the annotations, and give them as rules and kernels take them."""
         converted, defaults = {}, self.defaults
         try:
             for name, kind in self.kinds.items():
                 value = arguments[name]
                 is_ready = type(value) in kind.ready or (name in defaults and value is defaults[name])
-                converted[name] = value if is_ready else kind.convert(name, value, as_tensor)
+                converted[name] = value if is_ready else kind.convert(name, value, as_tensor, meaning)
             first = self.tensors[0] if self._needs_a_tensor else ""
             starts_with_a_scalar = first and type(converted[first]) in DEFAULTS
             if starts_with_a_scalar and all(type(converted[name]) in DEFAULTS for name in self.tensors):

@@ -10,7 +10,7 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError
 from tensord.spec.ops.definition import VECTOR, composite, primitive
 from tensord.spec.promotion import DEFAULTS, check_scalar, common_dtype, fits, kind_of
-from tensord.spec.sizes import broadcast
+from tensord.spec.sizes import alike, broadcast
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -86,7 +86,7 @@ class Elementwise:
         elif type(x1) in DEFAULTS:
             shape = x2.shape
         else:
-            shape = x1.shape if x1.shape == x2.shape else broadcast(x1.shape, x2.shape)
+            shape = x1.shape if alike(x1.shape, x2.shape) else broadcast(x1.shape, x2.shape)
         return (TensorType(shape, self.dtypes(x1, x2)[1]),)
 
 

@@ -8,11 +8,12 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, show
 from tensord.spec.ops import creation, elementwise, joining
 from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
-from tensord.spec.sizes import Size, new_shape, require, resized, wrap_axes, wrap_axis
+from tensord.spec.sizes import Size, alike, as_float, new_shape, require, resized, wrap_axes, wrap_axis
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]
-Sizes: TypeAlias = Sequence[int] | None
+Sizes: TypeAlias = Sequence[Size] | None
+Dims: TypeAlias = Sequence[int] | None
 
 _OPPOSITE: dict[Norm, Norm] = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
@@ -41,43 +42,43 @@ def _irfft(x: Tensor, n: int | None, axis: int, norm: Norm) -> tuple[TensorType]
 
 
 @primitive(_fft, x=VECTOR)
-def fft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def fft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The discrete Fourier transform along `axis`."""
 
 
 @primitive(_fft, x=VECTOR)
-def ifft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def ifft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `fft`."""
 
 
 @primitive(_rfft, x=VECTOR)
-def rfft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def rfft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The transform of a real signal: its `n // 2 + 1` frequencies that are not negative."""
 
 
 @primitive(_irfft, x=VECTOR)
-def irfft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def irfft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `rfft`. `n` is the signal's length, even by default."""
 
 
 @composite(x=VECTOR)
-def hfft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def hfft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The real spectrum of a Hermitian signal, given its first half."""
     return irfft(elementwise.conj(x), n=n, axis=axis, norm=_OPPOSITE[norm])
 
 
 @composite(x=VECTOR)
-def ihfft(x: Tensor, /, *, n: int | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
+def ihfft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `hfft`."""
     return elementwise.conj(rfft(x, n=n, axis=axis, norm=_OPPOSITE[norm]))
 
 
-def _passes(x: Tensor, s: Sizes, axes: Sizes) -> list[tuple[int | None, int]]:
+def _passes(x: Tensor, s: Sizes, axes: Dims) -> list[tuple[int | None, int]]:
     """The `n` and `axis` of each transform. Without `axes`, `s` is for the last dims; -1 in it is the whole dim."""
     dims = wrap_axes(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
     if not dims or (s is not None and len(s) != len(dims)):
         raise InvalidArgumentError(f"s is {show(s)} and the axes are {dims}; they need one length, of 1 or more")
-    return [(None if s is None else x.shape[dim] if s[i] == -1 else s[i], dim) for i, dim in enumerate(dims)]
+    return [(None if s is None else x.shape[dim] if alike(s[i], -1) else s[i], dim) for i, dim in enumerate(dims)]
 
 
 def _along(transform: Callable[..., Tensor], x: Tensor, passes: list[tuple[int | None, int]], norm: Norm) -> Tensor:
@@ -87,26 +88,26 @@ def _along(transform: Callable[..., Tensor], x: Tensor, passes: list[tuple[int |
 
 
 @composite(x=MATRIX)
-def fftn(x: Tensor, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward") -> Tensor:
+def fftn(x: Tensor, /, *, s: Sizes = None, axes: Dims = None, norm: Norm = "backward") -> Tensor:
     """`fft` along each of `axes`, or along all."""
     return _along(fft, x, _passes(x, s, axes), norm)
 
 
 @composite(x=MATRIX)
-def ifftn(x: Tensor, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward") -> Tensor:
+def ifftn(x: Tensor, /, *, s: Sizes = None, axes: Dims = None, norm: Norm = "backward") -> Tensor:
     """The inverse of `fftn`."""
     return _along(ifft, x, _passes(x, s, axes), norm)
 
 
 @composite(x=MATRIX)
-def rfftn(x: Tensor, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward") -> Tensor:
+def rfftn(x: Tensor, /, *, s: Sizes = None, axes: Dims = None, norm: Norm = "backward") -> Tensor:
     """`rfft` along the last of `axes`, and `fft` along the others."""
     *others, last = _passes(x, s, axes)
     return _along(fft, _along(rfft, x, [last], norm), others, norm)
 
 
 @composite(x=MATRIX)
-def irfftn(x: Tensor, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "backward") -> Tensor:
+def irfftn(x: Tensor, /, *, s: Sizes = None, axes: Dims = None, norm: Norm = "backward") -> Tensor:
     """The inverse of `rfftn`."""
     *others, last = _passes(x, s, axes)
     return _along(irfft, _along(ifft, x, others, norm), [last], norm)
@@ -115,17 +116,17 @@ def irfftn(x: Tensor, /, *, s: Sizes = None, axes: Sizes = None, norm: Norm = "b
 def _frequencies(steps: Tensor, n: int, d: float, dtype: DType | None) -> Tensor:
     if dtype is not None and dtype not in dtypes.FLOATS:
         raise DTypeError(f"dtype is {NAMES[dtype]}; use a real floating dtype")
-    return (steps / float(n * d)).astype(dtypes.float64 if dtype is None else dtype)
+    return (steps / (as_float(n) * d)).astype(dtypes.float64 if dtype is None else dtype)
 
 
 @composite(n=4)
-def fftfreq(n: int, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Tensor:
+def fftfreq(n: Size, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """The frequency of each element of an `fft` of `n` samples that lie `d` apart."""
     return _frequencies((creation.arange(_points(n), device=device) + n // 2) % n - n // 2, n, d, dtype)
 
 
 @composite(n=4)
-def rfftfreq(n: int, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Tensor:
+def rfftfreq(n: Size, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """The frequency of each element of an `rfft` of `n` samples that lie `d` apart."""
     return _frequencies(creation.arange(_points(n) // 2 + 1, device=device), n, d, dtype)
 

@@ -7,7 +7,7 @@ from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops.definition import VECTOR, primitive
 from tensord.spec.promotion import check_cast
-from tensord.spec.sizes import require
+from tensord.spec.sizes import are_equal, require
 from tensord.spec.tensor import Tensor, TensorType
 
 
@@ -22,7 +22,7 @@ def _grad(y: Tensor, wrt: Sequence[Tensor], cotangent: Tensor | None, create_gra
         require(y.size == 1, lambda: f"y has shape {y.shape}, but must be one number; sum it first")
     else:
         check_cast("cotangent", cotangent.dtype, y.dtype)
-        require(cotangent.shape == y.shape, lambda: f"cotangent has shape {cotangent.shape}, and y {y.shape}")
+        require(are_equal(cotangent.shape, y.shape), lambda: f"cotangent has shape {cotangent.shape}, and y {y.shape}")
     if not wrt:
         raise InvalidArgumentError("wrt is empty; name at least one tensor")
     for position, x in enumerate(wrt):

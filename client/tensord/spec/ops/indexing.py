@@ -11,11 +11,12 @@ from tensord.spec.sizes import (
     MAX_RANK,
     Shape,
     Size,
+    alike,
     broadcast,
     low_rank,
     require,
     require_broadcasts_to,
-    slice_length,
+    slice_span,
     within_limits,
     wrap_axis,
 )
@@ -68,7 +69,7 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
     has_mask = False
     for position, (entry, dims) in enumerate(zip((*key, ...), spans(shape, key), strict=True)):
         if isinstance(entry, slice):
-            sizes.append(slice_length(entry, shape[dims.start]))
+            sizes.append(slice_span(entry, shape[dims.start])[1])
         elif entry is None or entry is Ellipsis:
             sizes += (1,) if entry is None else shape[dims.start : dims.stop]
         else:
@@ -91,7 +92,7 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
 def _check_mask(mask: Shape, masked: Shape) -> None:
     fits = True
     for own, size in zip(mask, masked, strict=True):
-        fits &= (own == size) | (own == 0)
+        fits &= (own == size) | alike(own, 0)
     require(fits, lambda: f"a mask of shape {mask} does not fit dims of shape {masked}", OutOfRangeError)
 
 

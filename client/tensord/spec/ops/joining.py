@@ -11,6 +11,9 @@ from tensord.spec.ops import creation, elementwise, indexing, views
 from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
 from tensord.spec.promotion import Scalar, common_dtype
 from tensord.spec.sizes import (
+    Size,
+    alike,
+    are_equal,
     as_tuple,
     new_shape,
     require,
@@ -34,7 +37,7 @@ def _concat(arrays: Sequence[Tensor], axis: int | None) -> tuple[TensorType]:
         return (TensorType((sum(x.size for x in arrays),), dtype),)
     dim = wrap_axis(axis, first.ndim)
     for x in arrays:
-        fits = x.ndim == first.ndim and resized(x.shape, dim, 0) == resized(first.shape, dim, 0)
+        fits = x.ndim == first.ndim and are_equal(resized(x.shape, dim, 0), resized(first.shape, dim, 0))
         require(fits, functools.partial("shapes {} and {} differ outside axis {}".format, first.shape, x.shape, dim))
     return (TensorType(resized(first.shape, dim, sum(x.shape[dim] for x in arrays)), dtype),)
 
@@ -49,7 +52,7 @@ def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     """Tensors of one shape, joined along a new axis."""
     shape = _first(arrays).shape
     for x in arrays:
-        require(x.shape == shape, functools.partial("the shapes {} and {} differ".format, shape, x.shape))
+        require(are_equal(x.shape, shape), functools.partial("the shapes {} and {} differ".format, shape, x.shape))
     return concat(tuple([views.expand_dims(x, axis) for x in arrays]), axis=axis)
 
 
@@ -65,12 +68,12 @@ def _repeat(x: Tensor, repeats: Tensor | int, axis: int | None) -> tuple[TensorT
 
 
 @primitive(_repeat, x=[1, 2], repeats=2)
-def repeat(x: Tensor, repeats: Tensor | int, /, *, axis: int | None = None) -> Tensor:
+def repeat(x: Tensor, repeats: Tensor | Size, /, *, axis: int | None = None) -> Tensor:
     """Each position along `axis` repeated, as often as `repeats` says for it. Without an axis, `x` is flattened."""
 
 
 @composite(x=[1, 2], repetitions=[2, 2])
-def tile(x: Tensor, repetitions: int | Sequence[int], /) -> Tensor:
+def tile(x: Tensor, repetitions: Size | Sequence[Size], /) -> Tensor:
     """The whole of `x` repeated along each axis. The shorter of the two gets leading 1s."""
     counts = new_shape(repetitions)
     x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
@@ -81,12 +84,12 @@ def tile(x: Tensor, repetitions: int | Sequence[int], /) -> Tensor:
 
 
 @composite(x=VECTOR, shift=1)
-def roll(x: Tensor, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
+def roll(x: Tensor, /, shift: Size | Sequence[Size], *, axis: Axes = None) -> Tensor:
     """The elements moved on by `shift` along `axis`, coming round at the end. Without an axis, as if `x` were flat."""
     if axis is None:
         return roll(x.ravel(), sum(as_tuple(shift)), axis=0).reshape(x.shape)
     axes = as_tuple(axis)
-    shifts = (shift,) * len(axes) if isinstance(shift, int) else shift
+    shifts = shift if isinstance(shift, Sequence) else (shift,) * len(axes)
     if len(shifts) != len(axes):
         raise InvalidArgumentError(f"shift {show(shift)} and axis {show(axis)} differ in length")
     totals: dict[int, int] = {}
@@ -100,13 +103,14 @@ def roll(x: Tensor, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tens
 
 
 def _widths(pad_width: int | Sequence[int | Sequence[int]], rank: int) -> list[tuple[int, ...]]:
-    given = [pad_width] if isinstance(pad_width, int) else list(pad_width)
-    is_flat = all(isinstance(item, int) for item in given)
+    given = list(pad_width) if isinstance(pad_width, Sequence) else [pad_width]
+    is_flat = not any(isinstance(item, Sequence) for item in given)
     pairs = [as_tuple(item) for item in ([given] if is_flat and given else given)]  # type: ignore[arg-type]
-    if len(pairs) not in (1, rank) or not all(len(pair) in (1, 2) and min(pair) >= 0 for pair in pairs):
-        raise InvalidArgumentError(
-            f"pad_width is {show(pad_width)}; use a width, a pair of them, or a pair for each of the {rank} dims"
-        )
+    fits = len(pairs) in (1, rank)
+    for pair in pairs:
+        fits &= len(pair) in (1, 2) and (pair[0] >= 0) & (pair[-1] >= 0)
+    advice = f"use a width, a pair of them, or a pair for each of the {rank} dims"
+    require(fits, lambda: f"pad_width is {show(pad_width)}; {advice}")
     return [(pair[0], pair[-1]) for pair in (pairs if len(pairs) == rank else pairs * rank)]
 
 
@@ -114,7 +118,7 @@ def _widths(pad_width: int | Sequence[int | Sequence[int]], rank: int) -> list[t
 def pad(
     x: Tensor,
     /,
-    pad_width: int | Sequence[int | Sequence[int]],
+    pad_width: Size | Sequence[Size | Sequence[Size]],
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
     *,
     constant_values: Scalar = 0,
@@ -126,7 +130,7 @@ def pad(
         inside = tuple([slice(before, before + size) for (before, _), size in zip(widths, x.shape, strict=True)])
         return indexing.setitem(creation.full(shape, constant_values, dtype=x.dtype, device=x.device), inside, x)
     for axis, ((before, after), size) in enumerate(zip(widths, x.shape, strict=True)):
-        if before or after:
+        if not alike(before + after, 0):
             require(size > 0, lambda: f"mode {mode!r} has nothing to pad an empty dim with")
             at = creation.arange(-before, size + after, device=x.device)
             if mode == "reflect":

@@ -9,7 +9,7 @@ from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, joining, reductions, views
 from tensord.spec.ops.definition import MATRIX, SQUARE, VECTOR, composite, primitive
 from tensord.spec.promotion import promote
-from tensord.spec.sizes import Size, broadcast, low_rank, require, size_max, size_min
+from tensord.spec.sizes import Size, as_float, broadcast, low_rank, require, size_max, size_min
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 
@@ -196,7 +196,7 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
 
 def _is_significant(x: Tensor, values: Tensor, rtol: Tensor | float | None) -> Tensor:
     if rtol is None:
-        rtol = size_max(*views.matrix_shape(x)) * float(dtypes.limits(values.dtype).eps)
+        rtol = as_float(size_max(*views.matrix_shape(x))) * float(dtypes.limits(values.dtype).eps)
     return values > values[..., :1] * (rtol[..., None] if isinstance(rtol, Tensor) else rtol)
 
 

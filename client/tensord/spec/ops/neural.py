@@ -7,7 +7,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, gradients, reductions
 from tensord.spec.ops.definition import MATRIX, VECTOR, composite
-from tensord.spec.sizes import require_broadcasts_to
+from tensord.spec.sizes import alike, require_broadcasts_to
 from tensord.spec.tensor import Axes, Tensor
 
 
@@ -49,7 +49,7 @@ def gelu(x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none") -> Tens
 
 def _peak(x: Tensor, axis: Axes) -> Tensor:
     """A shift that cancels out, so it needs no gradient."""
-    if reductions.reduced_count(x.shape, axis) == 0:
+    if alike(reductions.reduced_count(x.shape, axis), 0):
         return creation.zeros(reductions.reduced_shape(x.shape, axis, True), dtype=x.dtype, device=x.device)
     return gradients.stop_gradient(x).max(axis, keepdims=True)
 

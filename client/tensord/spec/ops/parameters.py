@@ -12,15 +12,19 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TensordError, name_subject, show
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.sizes import Size
+from tensord.spec.symbolic.parser import evaluate
+from tensord.spec.symbolic.values import SymBool, SymInt
 from tensord.spec.tensor import Tensor
 
 Key: TypeAlias = tuple[int | slice | types.EllipsisType | Tensor | None, ...]
 # Gives what stands for a tensor argument: the SDK's record of it, or its name in a program.
 AsTensor: TypeAlias = Callable[[Any], Any]
+Meaning: TypeAlias = Callable[[str], Size]  # of a symbol
 
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 MAX_ITEMS = 1 << 16  # of a list of tensors or of settings
+_NUMBERS: tuple[type, ...] = (bool, int, float, complex)
 _IMPLIED = {complex: (complex, float, int), float: (float, int)}  # as for a type checker
 _WORDS = {
     type(None): "null", bool: "true or false", int: "an integer", float: "a number", complex: "a complex number",
@@ -30,6 +34,22 @@ _WORDS = {
 
 class _Mismatch(Exception):
     pass
+
+
+def unbound(name: str) -> Size:
+    raise InvalidArgumentError(f"the symbol {name} has no value, since no input has it as a size in its shape")
+
+
+def as_size(value: Any, meaning: Meaning) -> Size | None:
+    """What an expression stands for: as text, in `{"size": ...}`, or as the SDK has it. None for anything else."""
+    if type(value) is dict and value.keys() == {"size"} and type(value["size"]) is str:
+        value = value["size"]
+    if type(value) is str:
+        value = evaluate(value, meaning)
+    elif not isinstance(value, SymInt | SymBool):
+        return None
+    size: Size = value + 0
+    return size
 
 
 def as_scalar(value: Any) -> Any:
@@ -46,7 +66,7 @@ def as_scalar(value: Any) -> Any:
                     with contextlib.suppress(OverflowError):
                         return complex(*parts)
         return value
-    return next((kind(value) for kind in DEFAULTS if isinstance(value, kind)), value)
+    return next((kind(value) for kind in _NUMBERS if isinstance(value, kind)), value)
 
 
 class Kind:
@@ -55,6 +75,8 @@ class Kind:
     def __init__(self, annotation: Any) -> None:
         is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
         options = typing.get_args(annotation) if is_union else (annotation,)
+        self.is_size = Size in options
+        options = tuple([int if option == Size else option for option in options])
         origins = {typing.get_origin(option): typing.get_args(option) for option in options}
         self.is_key, self.is_dtype, self.is_tensor = annotation == Key, DType in options, Tensor in options
         self.plain = {kind for option in options for kind in _IMPLIED.get(option, (option,)) if kind in _WORDS}
@@ -69,10 +91,10 @@ class Kind:
         listed = [f"a list, each item {self.item}"] if self.item else []
         return " or ".join([*reversed(plain), *map(repr, self.words), *listed])
 
-    def convert(self, name: str, value: Any, as_tensor: AsTensor) -> Any:
+    def convert(self, name: str, value: Any, as_tensor: AsTensor, meaning: Meaning = unbound) -> Any:
         """The argument as rules and kernels take it: plain numbers, tuples, and our dtypes."""
         try:
-            return self._convert(value, as_tensor)
+            return self._convert(value, as_tensor, meaning)
         except _Mismatch:
             raise InvalidArgumentError(f"{name} is {_shown(value)}, but should be {self}") from None
         except TensordError as error:
@@ -81,7 +103,7 @@ class Kind:
                 raise DTypeError(f"{name} is {_shown(value)}, which is not a dtype; use one of {names}") from None
             raise name_subject(error, name) from None
 
-    def _convert(self, value: Any, as_tensor: AsTensor) -> Any:
+    def _convert(self, value: Any, as_tensor: AsTensor, meaning: Meaning) -> Any:
         if type(value) in self.plain:
             if type(value) not in self.ready and not -(2**63) <= value <= 2**64:
                 raise OutOfRangeError(f"{show(value)} is out of range; an integer has at most 64 bits")
@@ -90,11 +112,13 @@ class Kind:
             is_named = isinstance(value, Tensor) or (type(value) is str and value not in NOT_FINITE)
             if self.plain and not is_named and type(number := as_scalar(value)) in self.plain:
                 return number
+            if int in self.plain and type(value) is not str and (size := as_size(value, meaning)) is not None:
+                return size
             if value is None:
                 raise _Mismatch
             return as_tensor(value)
         if self.is_key:
-            return tuple([_entry(entry, as_tensor) for entry in _items(value) or _as_key(value)])
+            return tuple([_entry(entry, as_tensor, meaning) for entry in _items(value) or _as_key(value)])
         if self.is_dtype:
             return dtypes.like(value)
         if isinstance(value, str) and (value in self.words or str in self.plain):
@@ -104,9 +128,11 @@ class Kind:
         elif isinstance(value, Tensor | np.ndarray):
             value = value.tolist()
         if self.item and isinstance(value, list | tuple | range):
-            return tuple([self.item._convert(item, as_tensor) for item in _items(value)])
+            return tuple([self.item._convert(item, as_tensor, meaning) for item in _items(value)])
         if type(number := as_scalar(value)) in self.plain:
-            return self._convert(number, as_tensor)
+            return self._convert(number, as_tensor, meaning)
+        if self.is_size and (size := as_size(number, meaning)) is not None:
+            return self._convert(size, as_tensor, meaning) if type(size) is int else size
         raise _Mismatch
 
 
@@ -126,29 +152,37 @@ def _as_key(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-def _entry(entry: Any, as_tensor: AsTensor) -> Any:
+def _entry(entry: Any, as_tensor: AsTensor, meaning: Meaning) -> Any:
     if type(entry) is int or entry is None or entry is Ellipsis:
         return entry
     if isinstance(entry, slice):
-        return _slice(entry.start, entry.stop, entry.step)
+        return _slice(meaning, entry.start, entry.stop, entry.step)
     if isinstance(entry, dict) and "slice" in entry:
         if len(entry) > 1 or not isinstance(entry["slice"], list) or len(entry["slice"]) != 3:
             raise InvalidArgumentError(f'{show(entry)} is not a slice; write {{"slice": [start, stop, step]}}')
-        return _slice(*entry["slice"])
+        return _slice(meaning, *entry["slice"])
     if isinstance(entry, str) and entry == "...":
         return Ellipsis
     if isinstance(entry, np.integer | int) and not isinstance(entry, bool):
         return int(entry)
+    if type(entry) is not str and (size := as_size(entry, meaning)) is not None:
+        return size
     is_empty = isinstance(entry, list | tuple | range) and not entry
     return as_tensor(np.empty(0, np.int64) if is_empty else entry)
 
 
-def _slice(*bounds: Any) -> slice:
+def _bound(given: Any, meaning: Meaning) -> Any:
+    if type(given) is not int and (size := as_size(given, meaning)) is not None:
+        given = size
+    # No tensor is this long, so a bound beyond it means the same.
+    return given if isinstance(given, SymInt) else max(min(operator.index(given), 2**60), -(2**60))
+
+
+def _slice(meaning: Meaning, *bounds: Any) -> slice:
     try:
-        # No tensor is this long, so a bound beyond it means the same.
-        start, stop, step = [None if b is None else max(min(operator.index(b), 2**60), -(2**60)) for b in bounds]
+        start, stop, step = [None if given is None else _bound(given, meaning) for given in bounds]
     except TypeError:
         raise DTypeError("a slice's start, stop and step must be integers, or null") from None
-    if step == 0:
+    if step is not None and operator.index(step) == 0:
         raise InvalidArgumentError("a slice's step cannot be 0")
     return slice(start, stop, step)

@@ -10,7 +10,7 @@ from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.ops import elementwise, linalg, reductions, views
 from tensord.spec.ops.definition import MATRIX, SQUARE, composite, primitive
 from tensord.spec.promotion import common_dtype, promote
-from tensord.spec.sizes import broadcast, require, wrap_axes
+from tensord.spec.sizes import are_equal, broadcast, require, wrap_axes
 from tensord.spec.tensor import Tensor, TensorType
 
 
@@ -37,7 +37,7 @@ def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | Sequence[int | Sequence[
         raise InvalidArgumentError(f"axes is {show(axes)}; use 0 to {min(x1.ndim, x2.ndim)}, or two lists of axes")
     first, second = wrap_axes(axes[0], x1.ndim), wrap_axes(axes[1], x2.ndim)
     sizes, others = [x1.shape[d] for d in first], [x2.shape[d] for d in second]
-    require(sizes == others, lambda: f"the dims to sum over have the sizes {sizes} and {others}")
+    require(are_equal(sizes, others), lambda: f"the dims to sum over have the sizes {sizes} and {others}")
     left, right = [d for d in range(x1.ndim) if d not in first], [d for d in range(x2.ndim) if d not in second]
     product = matmul(_grouped(x1, left, first), _grouped(x2, second, right))
     return product.reshape([x1.shape[d] for d in left] + [x2.shape[d] for d in right])

@@ -8,11 +8,11 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops.definition import primitive
 from tensord.spec.promotion import check_scalar
-from tensord.spec.sizes import new_shape
+from tensord.spec.sizes import Size, new_shape, require
 from tensord.spec.tensor import Tensor, TensorType
 
 
-def _drawn(shape: int | Sequence[int], seed: int, dtype: DType | None, default: DType) -> tuple[TensorType]:
+def _drawn(shape: Size | Sequence[Size], seed: int, dtype: DType | None, default: DType) -> tuple[TensorType]:
     dtype = default if dtype is None else dtype
     allowed = dtypes.FLOATS if default in dtypes.FLOATS else dtypes.INTEGERS
     if dtype not in allowed:
@@ -23,7 +23,7 @@ def _drawn(shape: int | Sequence[int], seed: int, dtype: DType | None, default: 
 
 
 def _uniform(
-    shape: int | Sequence[int], seed: int, low: float, high: float, dtype: DType | None, device: str
+    shape: Size | Sequence[Size], seed: int, low: float, high: float, dtype: DType | None, device: str
 ) -> tuple[TensorType]:
     if not 0 <= high - low < math.inf:
         raise InvalidArgumentError(f"there is no finite range from {low} to {high}")
@@ -32,7 +32,7 @@ def _uniform(
 
 @primitive(_uniform, shape=[2, 3], seed=0)
 def uniform(
-    shape: int | Sequence[int],
+    shape: Size | Sequence[Size],
     *,
     seed: int,
     low: float = 0.0,
@@ -44,7 +44,7 @@ def uniform(
 
 
 def _normal(
-    shape: int | Sequence[int], seed: int, mean: float, std: float, dtype: DType | None, device: str
+    shape: Size | Sequence[Size], seed: int, mean: float, std: float, dtype: DType | None, device: str
 ) -> tuple[TensorType]:
     if not std >= 0:
         raise InvalidArgumentError(f"std is {std}; use 0 or more")
@@ -53,7 +53,7 @@ def _normal(
 
 @primitive(_normal, shape=[2, 3], seed=0)
 def normal(
-    shape: int | Sequence[int],
+    shape: Size | Sequence[Size],
     *,
     seed: int,
     mean: float = 0.0,
@@ -65,11 +65,10 @@ def normal(
 
 
 def _integers(
-    shape: int | Sequence[int], seed: int, low: int, high: int, dtype: DType | None, device: str
+    shape: Size | Sequence[Size], seed: int, low: int, high: int, dtype: DType | None, device: str
 ) -> tuple[TensorType]:
     [result] = _drawn(shape, seed, dtype, dtypes.int64)
-    if low >= high:
-        raise InvalidArgumentError(f"there is no integer from {low} up to {high}")
+    require(low < high, lambda: f"there is no integer from {low} up to {high}")
     check_scalar("low", low, result.dtype)
     check_scalar("high - 1", high - 1, result.dtype)
     return (result,)
@@ -77,11 +76,11 @@ def _integers(
 
 @primitive(_integers, shape=[2, 3], seed=0, high=10)
 def integers(
-    shape: int | Sequence[int],
+    shape: Size | Sequence[Size],
     *,
     seed: int,
     low: int = 0,
-    high: int,
+    high: Size,
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
@@ -89,5 +88,5 @@ def integers(
 
 
 @primitive(lambda n, seed, device: _drawn(n, seed, None, dtypes.int64), n=5, seed=0)
-def permutation(n: int, /, *, seed: int, device: str | None = None) -> Tensor:
+def permutation(n: Size, /, *, seed: int, device: str | None = None) -> Tensor:
     """The integers from 0 up to `n`, shuffled."""

@@ -9,12 +9,18 @@ from tensord.spec.errors import DTypeError
 from tensord.spec.ops import casts, elementwise
 from tensord.spec.ops.definition import MATRIX, Rule, composite, primitive
 from tensord.spec.promotion import check_cast
-from tensord.spec.sizes import Shape, Size, require, wrap_axes
+from tensord.spec.sizes import Shape, Size, as_float, require, wrap_axes
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 
 def reduced_count(shape: Shape, axis: Axes) -> Size:
     return math.prod([shape[dim] for dim in wrap_axes(axis, len(shape))])
+
+
+def freedom(shape: Shape, axis: Axes, correction: float) -> float:
+    """What a variance divides by."""
+    left = as_float(reduced_count(shape, axis)) - correction
+    return left if left > 0 else math.nan
 
 
 def reduced_shape(shape: Shape, axis: Axes, keepdims: bool) -> Shape:
@@ -122,8 +128,7 @@ def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: b
     """The variance, divided by the count less `correction`. It is NaN where that is not positive."""
     x, dtype = widened(x)
     total = sum(squared_magnitude(x - mean(x, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
-    freedom = reduced_count(x.shape, axis) - correction
-    return (total / (freedom if freedom > 0 else math.nan)).astype(dtypes.real_of(dtype))
+    return (total / freedom(x.shape, axis, correction)).astype(dtypes.real_of(dtype))
 
 
 @composite(x=MATRIX, axis=1)

@@ -8,7 +8,7 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, joining, reductions
 from tensord.spec.ops.definition import Rule, composite, primitive
-from tensord.spec.sizes import require, require_broadcasts_to, resized, wrap_axis, wrap_dim
+from tensord.spec.sizes import are_equal, require, require_broadcasts_to, resized, wrap_axis, wrap_dim
 from tensord.spec.tensor import Tensor, TensorType
 
 CARRY_SIZE = 3  # along the scan's dim: the accumulator, its index, and the count of elements so far
@@ -61,7 +61,7 @@ def _carry(values: TensorType, dim: int, given: Tensor | bool) -> TensorType:
     carry = TensorType(resized(values.shape, dim, CARRY_SIZE), carry_dtype(values.dtype))
     if isinstance(given, Tensor):
         require(
-            given.dtype == carry.dtype and given.shape == carry.shape,
+            given.dtype == carry.dtype and are_equal(given.shape, carry.shape),
             lambda: (
                 f"carry is {NAMES[given.dtype]} of shape {given.shape}, but this scan leaves {NAMES[carry.dtype]} of "
                 f"shape {carry.shape}; give what an earlier call left, or true to begin"

@@ -8,7 +8,7 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import indexing, views
 from tensord.spec.ops.definition import VECTOR, composite, primitive
 from tensord.spec.ops.elementwise import Elementwise, ordered
-from tensord.spec.sizes import low_rank, require, wrap_axis
+from tensord.spec.sizes import Size, are_equal, low_rank, require, wrap_axis
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 
 # Searches compare as `less` and `equal` do.
@@ -53,7 +53,7 @@ def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: b
 
 
 @composite(x=VECTOR, k=2)
-def topk(x: Tensor, /, k: int, *, axis: int = -1, largest: bool = True) -> TopK:
+def topk(x: Tensor, /, k: Size, *, axis: int = -1, largest: bool = True) -> TopK:
     """The `k` largest, or smallest, elements along `axis`, in order, and their positions. On a tie the first wins."""
     axis = wrap_axis(axis, x.ndim)
     require((k >= 0) & (k <= x.shape[axis]), lambda: f"k is {k}; use 0 to {x.shape[axis]}")
@@ -72,7 +72,7 @@ def _searchsorted(x1: Tensor, x2: Operand, side: str, sorter: Tensor | None) -> 
     if sorter is not None:
         if sorter.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"sorter must be integers, not {NAMES[sorter.dtype]}")
-        require(sorter.shape == x1.shape, lambda: f"sorter has shape {sorter.shape}, and x1 {x1.shape}")
+        require(are_equal(sorter.shape, x1.shape), lambda: f"sorter has shape {sorter.shape}, and x1 {x1.shape}")
     return (TensorType(_shape(x2), dtypes.int64),)
 
 

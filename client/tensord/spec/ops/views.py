@@ -8,15 +8,16 @@ from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
 from tensord.spec.ops.parameters import MAX_ITEMS
 from tensord.spec.sizes import (
     Size,
+    alike,
     as_tuple,
     broadcast,
     new_shape,
     require,
     require_broadcasts_to,
-    size_max,
     wrap_axes,
     wrap_axis,
 )
+from tensord.spec.symbolic.guards import decide
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 
@@ -31,19 +32,20 @@ def along(axis: int, entry: object) -> tuple[object, ...]:
     return (*[slice(None)] * axis, entry, ...)
 
 
-def _reshape(x: Tensor, shape: int | Sequence[int], copy: bool | None) -> tuple[TensorType]:
+def _reshape(x: Tensor, shape: Size | Sequence[Size], copy: bool | None) -> tuple[TensorType]:
     asked = sizes = as_tuple(shape)
-    if sizes.count(-1) == 1:
-        known = math.prod(new_shape([size for size in sizes if size != -1]))
+    others = [size for size in sizes if type(size) is not int or size != -1]
+    if len(others) == len(sizes) - 1:
+        known = math.prod(new_shape(others))
         require(known > 0, lambda: f"shape {show(asked)} has no elements, so -1 could be any size")
-        sizes = tuple([x.size // size_max(known, 1) if size == -1 else size for size in sizes])
+        sizes = tuple([x.size // known if alike(size, -1) else size for size in sizes])
     sizes = new_shape(sizes)
     require(math.prod(sizes) == x.size, lambda: f"the {x.size} elements of shape {x.shape} do not fill {show(asked)}")
     return (TensorType(sizes, x.dtype),)
 
 
 @primitive(_reshape, x=MATRIX, shape=[3, -1])
-def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+def reshape(x: Tensor, /, shape: Size | Sequence[Size], *, copy: bool | None = None) -> Tensor:
     """The elements, in row-major order, in another shape. One size may be -1.
 
     In the SDK it is a view where NumPy's would be; `copy=True` forbids that, and `copy=False` demands it.
@@ -62,14 +64,14 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     """A view with the dims in the order of `axes`."""
 
 
-def _broadcast_to(x: Tensor, shape: int | Sequence[int]) -> tuple[TensorType]:
+def _broadcast_to(x: Tensor, shape: Size | Sequence[Size]) -> tuple[TensorType]:
     target = new_shape(shape)
     require_broadcasts_to("x", x.shape, target)
     return (TensorType(target, x.dtype),)
 
 
 @primitive(_broadcast_to, x=VECTOR, shape=[2, 4])
-def broadcast_to(x: Tensor, /, shape: int | Sequence[int]) -> Tensor:
+def broadcast_to(x: Tensor, /, shape: Size | Sequence[Size]) -> Tensor:
     """A view that repeats `x` to fill `shape`. It cannot be written to."""
 
 
@@ -77,7 +79,7 @@ def broadcast_to(x: Tensor, /, shape: int | Sequence[int]) -> Tensor:
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     """Views of the tensors, broadcast to one shape."""
     shape = broadcast(*[x.shape for x in arrays])
-    return tuple([x[...] if x.shape == shape else broadcast_to(x, shape) for x in arrays])
+    return tuple([x[...] if alike(x.shape, shape) else broadcast_to(x, shape) for x in arrays])
 
 
 @composite(x=VECTOR, axis=0)
@@ -91,8 +93,9 @@ def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
 @composite(x=[VECTOR], axis=0)
 def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
     """A view without the dims in `axis`, which must have size 1. None is all such dims."""
-    dropped = [d for d, size in enumerate(x.shape) if size == 1] if axis is None else wrap_axes(axis, x.ndim)
-    require(math.prod([x.shape[d] for d in dropped]) == 1, lambda: f"axis {axis} of shape {x.shape} is not of size 1")
+    dropped = [d for d, size in enumerate(x.shape) if decide(size == 1)] if axis is None else wrap_axes(axis, x.ndim)
+    for d in dropped:
+        require(x.shape[d] == 1, lambda: f"axis {axis} of shape {x.shape} is not of size 1")
     return reshape(x, [size for d, size in enumerate(x.shape) if d not in dropped])
 
 

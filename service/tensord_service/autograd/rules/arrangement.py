@@ -7,6 +7,7 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.ops import creation, elementwise, indexing, joining, sorting, views
 from tensord.spec.ops.parameters import Key
+from tensord.spec.sizes import alike
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.table import Like, Part, Rules, zeros
 
@@ -69,7 +70,7 @@ def _permute_dims(g: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _diagonal(g: Tensor, like: Like, offset: int) -> Tensor | None:
-    if not g.size:
+    if alike(g.size, 0):
         return None
     steps = creation.arange(g.shape[-1], device=g.device)
     return indexing.setitem(zeros(like), (..., steps + max(-offset, 0), steps + max(offset, 0)), g)

@@ -3,13 +3,14 @@
 from tensord.spec import dtypes
 from tensord.spec.ops import creation, elementwise, fft, views
 from tensord.spec.ops.fft import Norm
+from tensord.spec.sizes import size_min
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.table import Like, Part, Rules
 
 
 def _uncut(whole: Tensor, like: Like, axis: int) -> Part:
     """The transpose of cutting or padding the operand to the transform's length."""
-    common = views.along(axis % whole.ndim, slice(min(whole.shape[axis], like.shape[axis])))
+    common = views.along(axis % whole.ndim, slice(size_min(whole.shape[axis], like.shape[axis])))
     return Part(common, (whole if like.dtype in dtypes.COMPLEXES else whole.real)[common])
 
 

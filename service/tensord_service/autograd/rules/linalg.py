@@ -9,6 +9,8 @@ from tensord.spec.ops import creation, joining, linalg
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.creation import tril, triu
 from tensord.spec.ops.linalg import inv, solve
+from tensord.spec.sizes import alike, size_min
+from tensord.spec.symbolic.guards import decide
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.reductions import product_of_others
 from tensord_service.autograd.rules.table import Like, Rules, widening, zeros
@@ -118,22 +120,24 @@ def _svd(gs: Any, out: Any) -> Tensor:
     if gs[0] is not None:
         turn = u.mT @ gs[0][..., :count]
         inner = inner + (turn - turn.mT) / _gaps(values * values) * by_column
-        outside = (_outside(out[0], gs[0], count) / by_column) @ vh if u.shape[-2] > count else 0
+        outside = (_outside(out[0], gs[0], count) / by_column) @ vh if not alike(u.shape[-2], count) else 0
     if gs[2] is not None:
         turn = vh @ gs[2][..., :count, :].mT
         inner = inner + by_column.mT * (turn - turn.mT) / _gaps(values * values)
-        outside = u @ (_outside(out[2].mT, gs[2].mT, count) / by_column).mT if vh.shape[-1] > count else outside
+        outside = (
+            u @ (_outside(out[2].mT, gs[2].mT, count) / by_column).mT if not alike(vh.shape[-1], count) else outside
+        )
     found: Tensor = u @ inner @ vh + outside
     return found
 
 
 def _qr(gs: Any, out: Any, x: Tensor, mode: str) -> Tensor:
     q, r, (rows, columns) = _real(out[0]), out[1], x.shape[-2:]
-    if mode == "complete" and rows > columns:
+    if mode == "complete" and decide(rows > columns):
         raise MissingKernelError("the last columns of a complete Q are arbitrary, and have none; use mode reduced")
     gq, gr = (zeros(result) if g is None else g for g, result in zip(gs, out, strict=True))
     # A wide matrix is a square one, and columns beside it that R holds in the basis Q.
-    count = min(rows, columns)
+    count = size_min(rows, columns)
     gq = gq + x[..., count:] @ gr[..., count:].mT
     inner = triu(gr[..., :count] @ r[..., :count].mT - q.mT @ gq)
     square = solve(r[..., :count], (gq + q @ (inner + triu(inner, k=1).mT)).mT).mT

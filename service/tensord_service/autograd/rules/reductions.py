@@ -49,8 +49,7 @@ def _unless_zero(g: Tensor, out: Tensor) -> Tensor:
 
 @widening
 def _std(g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float) -> Tensor:
-    freedom = reductions.reduced_count(x.shape, axis) - correction
-    centred = e.conj(x - x.mean(axis, keepdims=True)) / (freedom if freedom > 0 else math.nan)
+    centred = e.conj(x - x.mean(axis, keepdims=True)) / reductions.freedom(x.shape, axis, correction)
     return _kept(_unless_zero(g, out), x.shape, axis) * centred
 
 

@@ -12,6 +12,8 @@ from tensord.spec import dtypes
 from tensord.spec.ops import creation, indexing, joining, views
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumprod, cumsum, logcumsumexp
+from tensord.spec.symbolic.guards import decide
+from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.arrangement import gathered_back
 from tensord_service.autograd.rules.table import Like, Rules, zeros
@@ -35,7 +37,9 @@ def _solved(a: Tensor, b: Tensor, ends: Tensor | None) -> Tensor:
     Neighbours are joined in pairs, which halves the problem. So the work is linear, in a logarithmic number of ops. It
     divides by nothing, so it is exact at zeros, to every order.
     """
-    n = len(b)
+    n = b.shape[0]
+    if is_symbolic(n):
+        return _in_outline(a, b)
     if n < 2:
         return b
     if n % 2:
@@ -45,6 +49,12 @@ def _solved(a: Tensor, b: Tensor, ends: Tensor | None) -> Tensor:
     evens = _solved(a[::2] * a[1::2], b[::2] + _unless(even, 0, a[::2] * b[1::2]), None if even is None else even | odd)
     odds = b[1:-1:2] + _unless(None if odd is None else odd[:-1], 0, a[1:-1:2] * evens[1:])
     return joining.stack((evens, joining.concat((odds, b[-1:]))), axis=1).reshape(b.shape)
+
+
+def _in_outline(a: Tensor, b: Tensor) -> Tensor:
+    """For a symbolic length, which cannot be halved to its end, and has no values: as much memory, and the shape."""
+    levels = joining.stack((a, b, b))
+    return (levels * levels).sum(0)
 
 
 def _cumprod(g: Tensor, x: Tensor, starts: Tensor | None) -> Tensor:
@@ -74,14 +84,14 @@ def _accumulating(plain: Plain | None, which: str) -> Callable[..., Tensor]:
         wide = carry_dtype(g.dtype)
         values = [along(x if likes["dtype"] is None else x.astype(likes["dtype"])).astype(wide)] if plain else []
         starts = None if reset is None else along(reset)
-        starts = starts if starts is None else views.broadcast_to(starts, (len(g), *starts.shape[1:]))
+        starts = starts if starts is None else views.broadcast_to(starts, (g.shape[0], *starts.shape[1:]))
         if is_resumed := isinstance(carry, Tensor):
             earlier = views.moveaxis(carry, dim, 0)
             is_fresh = (_first(g) & (earlier[2] == 0)) | (False if starts is None else starts)
             starts = joining.concat((creation.ones_like(earlier[:1], dtype=dtypes.bool_), is_fresh))
             values = [joining.concat((earlier[:1], tensor)) for tensor in values]
             g = joining.concat((zeros(earlier[:1]), g))
-        if gs[1:] and gs[1] is not None and len(g):
+        if gs[1:] and gs[1] is not None and decide(g.shape[0] > 0):
             g = joining.concat((g[:-1], g[-1:] + views.moveaxis(gs[1], dim, 0)[:1]))
 
         if plain is None:
@@ -99,7 +109,8 @@ def _accumulating(plain: Plain | None, which: str) -> Callable[..., Tensor]:
 
 
 def _first(lines: Tensor) -> Tensor:
-    return (creation.arange(len(lines), device=lines.device) == 0).reshape(len(lines), *[1] * (lines.ndim - 1))
+    count = lines.shape[0]
+    return (creation.arange(count, device=lines.device) == 0).reshape(count, *[1] * (lines.ndim - 1))
 
 
 def _as_carry(accumulator: Tensor, dim: int) -> Tensor:
@@ -127,7 +138,7 @@ def _choosing(which: str) -> Callable[..., Tensor]:
         is_own = (indices >= 0) & (indices < n)
         if which == "carry":
             return _as_carry(e.where(is_own, 0, g).sum(dim, keepdims=True), dim)
-        if not n:
+        if decide(n == 0):
             return zeros(x)
         own = indexing.scatter_add(zeros(g, shape), dim, e.where(is_own, indices, 0), e.where(is_own, g, 0))
         return own.reshape(x.shape)

@@ -12,8 +12,8 @@ from tensord_service.dispatch.inline import leave_event_loop
 
 
 def erf(x: Array, out: Array | None = None) -> Array:
-    result = np.array(x, order="C")
-    _loop(x.dtype)(result.reshape(-1))
+    result = np.array(x, order="K")
+    _loop(x.dtype)(result.ravel("K"))
     done: Array = into(out, result, x.dtype)
     return done
 

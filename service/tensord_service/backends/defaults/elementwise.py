@@ -88,6 +88,22 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     return arrays.run(work)
 
 
+def is_identity(name: str, dtype: DType) -> bool:
+    return dtype in IDENTITIES.get(name, ())
+
+
+def casts_of(op: Op, arguments: Arguments) -> list[dict[str, str]]:
+    """What `run` would note."""
+    operands = [arguments[name] for name in op.tensors]
+    computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
+    given = tuple([None if type(operand) in DEFAULTS else operand.dtype for operand in operands])
+    return cast_notes(op, given, _working(op.name, computed), dtype)
+
+
+def _working(name: str, computed: DType) -> DType:
+    return computed if name == "nextafter" else dtypes.working(computed)
+
+
 def cast_notes(op: Op, given: tuple[DType | None, ...], working: DType, dtype: DType) -> list[dict[str, str]]:
     steps = [(name, own, working) for name, own in zip(op.tensors, given, strict=True) if own is not None]
     steps += [("out", working, dtype)] if dtype in dtypes.HALVES else []
@@ -96,9 +112,9 @@ def cast_notes(op: Op, given: tuple[DType | None, ...], working: DType, dtype: D
 
 @functools.lru_cache(maxsize=4096)
 def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: DType, dtype: DType) -> _Loop:
-    if computed in IDENTITIES.get(name, ()):
+    if is_identity(name, computed):
         return _Loop(None, computed, False)
-    working = computed if name == "nextafter" else dtypes.working(computed)
+    working = _working(name, computed)
     declared = _Declared((working,) * len(given), (working if dtype == computed else dtype,))
     casts = needs_dynamic_casting(declared, Operands([working if own is None else own for own in given], (dtype,)))
     ufunc = arrays.ufunc(_UFUNCS.get(name, name))

@@ -8,6 +8,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops import views
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.sizes import alike
 from tensord_service.dispatch.tensor import Tensor, TensorSubclass
 
 Rule: TypeAlias = Callable[[Op, Arguments], Sequence[Any]]
@@ -48,7 +49,7 @@ def masked(plain: Any, mask: Any) -> Any:
     """The mask may be None, or broadcast to the tensor."""
     if mask is None:
         return plain
-    if mask.shape != plain.shape:
+    if not alike(mask.shape, plain.shape):
         mask = views.broadcast_to(mask, plain.shape)
     return Masked(plain, mask)
 

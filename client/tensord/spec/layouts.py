@@ -1,11 +1,11 @@
-"""Where a view's elements would lie if its base were a row-major NumPy array. That decides if a reshape is a view."""
+"""Where a view's elements lie in its base, by NumPy's rules. That decides whether a reshape is a view."""
 
 import math
 from typing import NamedTuple
 
 from tensord.spec.ops.indexing import spans
 from tensord.spec.ops.parameters import Key
-from tensord.spec.sizes import Shape
+from tensord.spec.sizes import Shape, Size, alike, is_spread, size_where, slice_span
 
 
 class Layout(NamedTuple):
@@ -28,18 +28,18 @@ class Layout(NamedTuple):
                 continue
             size, stride = self.shape[dims.start], self.strides[dims.start]
             if isinstance(entry, slice):
-                taken = range(*entry.indices(size))
-                strides.append(stride * taken.step if len(taken) > 1 else 0)
-                offset += stride * taken.start if taken else 0
+                start, length = slice_span(entry, size)
+                strides.append(stride if (length <= 1) is True else stride * (entry.step or 1))
+                offset += 0 if alike(length, 0) else stride * start
             else:
-                offset += stride * (entry % size)  # type: ignore[assignment]
+                offset += stride * size_where(entry < 0, entry + size, entry)  # type: ignore[arg-type]
         return Layout(shape, tuple(strides), offset)
 
     def permuted(self, axes: Shape, shape: Shape) -> "Layout":
         return Layout(shape, tuple([self.strides[axis] for axis in axes]), self.offset)
 
     def broadcast(self, shape: Shape) -> "Layout":
-        own = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        own = [0 if is_spread(size) else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return Layout(shape, (*[0] * (len(shape) - len(own)), *own), self.offset)
 
     def diagonal(self, offset: int, shape: Shape) -> "Layout":
@@ -47,19 +47,19 @@ class Layout(NamedTuple):
         return Layout(shape, (*batch, row + column), self.offset + (offset * column if offset > 0 else -offset * row))
 
     def reshaped(self, shape: Shape) -> "Layout | None":
-        """None if it takes a copy: a new dim must not straddle two runs of evenly spaced elements."""
-        if 0 in shape:
+        """None if it takes a copy, or may: a new dim must not straddle two runs of evenly spaced elements."""
+        if any(alike(size, 0) for size in shape):
             return Layout(shape, (0,) * len(shape), 0)
-        runs: list[tuple[int, int]] = []  # sizes and strides, the fastest last
+        runs: list[tuple[Size, Size]] = []  # sizes and strides, the fastest last
         for size, stride in zip(self.shape, self.strides, strict=True):
-            if size > 1:
-                runs.append((runs.pop()[0] * size if runs and runs[-1][1] == size * stride else size, stride))
-        strides, left, stride = [], 1, 0
+            if not alike(size, 1):
+                runs.append((runs.pop()[0] * size if runs and alike(runs[-1][1], size * stride) else size, stride))
+        strides, left, stride = [], 1, 1
         for size in reversed(shape):
-            if left == 1 and size > 1:
+            if runs and alike(left, 1) and not alike(size, 1):
                 left, stride = runs.pop()
-            if left % size:
+            if runs and not alike(left % size, 0):  # the last run holds all that is left, whatever its symbols
                 return None
             strides.append(stride)
-            left, stride = left // size, stride * size
+            left, stride = left // size if runs else 1, stride * size
         return Layout(shape, tuple(reversed(strides)), self.offset)

@@ -1,0 +1,58 @@
+"""The program that leads to some values, placeholders and all. Sending it settles nothing, so it can be sent again."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensord._client import calls
+from tensord._lazy.abstract import Placeholder
+from tensord._lazy.graph import Value
+from tensord._lazy.plans import Plan
+from tensord._lazy.session import raise_failure
+from tensord.spec import gaps
+from tensord.spec.dtypes import NAMES, Array
+from tensord.spec.errors import InvalidArgumentError, TensordError
+from tensord.spec.wire import safetensors
+
+
+class Traced(Plan):
+    def __init__(self, results: Sequence[Value]) -> None:
+        super().__init__(results, None)
+        raise_failure(results)
+        self.session = results[0].device.session
+        self.fetch, self.keep = {value.name: value for value in results}, {}
+        self.inputs |= {value.name: value for value in results if value.node is None}
+        self.placeholders: dict[str, Placeholder] = {}
+        for value in (*results, *[operand for _, operands in self.steps for operand in operands]):
+            if isinstance(value, Placeholder) and self.placeholders.setdefault(value.name, value) is not value:
+                raise InvalidArgumentError(f"two placeholders have the name {value.name}")
+
+    def explain(self) -> dict[str, Any]:
+        """No data is sent."""
+        arrays, program = self.program()
+        for name, array in arrays.items():
+            described = {"dtype": NAMES[array.dtype], "shape": array.shape, "masked": gaps.is_masked(array)}
+            program["inputs"][name] = {**described, "device": self.inputs[name].device}
+        program["inputs"].update({name: value.entry for name, value in self.placeholders.items()})
+        for step, (node, _) in zip(program["steps"], self.steps, strict=True):
+            step.update({"symbols": node.symbols} if node.symbols else {})
+        document: dict[str, Any] = self._send(calls.json_request("/v1/explain", program), calls.decode_json)
+        for step, (node, _) in zip(document["steps"], self.steps, strict=True):
+            step["source"] = f"{node.code.co_filename}:{node.line}"
+        return document
+
+    def run(self, given: Mapping[str, Array]) -> dict[str, Array]:
+        arrays, program = self.program()
+        for name, value in self.placeholders.items():
+            program["inputs"][name] = {field: value.entry[field] for field in ("shape", "device")}
+        request = calls.Request("/v1/run", safetensors.encode({**arrays, **given}, calls.to_json(program)))
+        outputs: dict[str, Array] = self._send(request, calls.decode_tensors)[0]
+        return outputs
+
+    def _send(self, request: calls.Request, decode: Any) -> Any:
+        self.session.check_process()
+        try:
+            return decode(self.session.connection.send(request))
+        except TensordError as error:
+            if error.step is None:
+                raise
+            raise self.steps[error.step][0].located(error) from None

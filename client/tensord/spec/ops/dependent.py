@@ -1,0 +1,46 @@
+"""The shapes that depend on data, in terms of counts that nobody knows before the op has run."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+from tensord.spec import dtypes
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.indexing import selected_shape, spans
+from tensord.spec.sizes import Shape, Size, resized
+from tensord.spec.tensor import DependsOnData, Tensor, TensorType
+
+# Takes a tensor, what is counted in it, and the most that the count can be. The same two give the same count.
+Counter: TypeAlias = Callable[[Any, Hashable, Size], Size]
+
+MAX_REPEATED = 2**53 - 1
+
+
+def counted(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Counter) -> list[TensorType]:
+    """What the op's rule gave, with a shape for each result that had none."""
+    x = arguments["x"]
+    if op.name == "getitem":
+        shape = _selected(x.shape, arguments["key"], count)
+    elif op.name == "repeat":
+        axis = arguments["axis"]
+        whole, dim = ((x.size,), 0) if axis is None else (x.shape, axis % x.ndim)
+        shape = resized(whole, dim, count(arguments["repeats"], ("repeats", str(whole[dim])), MAX_REPEATED))
+    else:
+        shape = (count(x, "nonzero" if op.name == "nonzero" else "distinct", x.size),)
+    return [TensorType(shape, kind.dtype) if type(kind) is DependsOnData else kind for kind in types]
+
+
+def _selected(shape: Shape, key: tuple[Any, ...], count: Counter) -> Shape:
+    """A mask is the positions of its true elements along each of its dims. A 0-d one indexes a new dim of size 1."""
+    entries: list[Any] = []
+    sizes: list[Size] = []
+    *indexed, rest = spans(shape, key)
+    for entry, dims in zip(key, indexed, strict=True):
+        if isinstance(entry, Tensor) and entry.dtype == dtypes.bool_:
+            entries += [TensorType((count(entry, "nonzero", entry.size),), dtypes.int64)] * (entry.ndim or 1)
+            sizes += entry.shape or (1,)
+        else:
+            entries.append(entry)
+            sizes += shape[dims.start : dims.stop]
+    found = selected_shape((*sizes, *shape[rest.start :]), tuple(entries))
+    assert found is not None
+    return found

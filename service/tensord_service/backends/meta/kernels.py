@@ -1,0 +1,108 @@
+"""One kernel for every primitive. Its rule gives the shapes; memory is taken, shared and reused as on the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.layouts import Layout
+from tensord.spec.ops import OPS
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.dependent import counted
+from tensord.spec.ops.elementwise import Elementwise
+from tensord.spec.sizes import alike, size_where, within_limits
+from tensord.spec.symbolic.values import is_symbolic
+from tensord.spec.tensor import DependsOnData, TensorType
+from tensord_service.backends.cpu.scan_kernels import kernel_for
+from tensord_service.backends.defaults import elementwise
+from tensord_service.backends.meta import layouts, sketch
+from tensord_service.backends.meta.sketch import READ_ONLY, WRITABLE, CopyOrView, Sketch
+from tensord_service.backends.scan_lines import cast_entries
+from tensord_service.backends.xla import ir
+from tensord_service.dispatch import notes
+from tensord_service.dispatch.allocations import SPARE_FROM, Allocation
+from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
+from tensord_service.dispatch.table import Kernel
+from tensord_service.dispatch.tensor import Tensor
+
+STRIDED = (DispatchKey.CPU, DispatchKey.CUDA)  # on other devices, every tensor counts as row-major
+
+
+def register(dispatcher: Dispatcher) -> None:
+    for op in OPS.values():
+        if not op.is_composite and op.family not in ("masks", "gradients"):  # whose kernels are made of other ops
+            dispatcher.register(op, DispatchKey.Meta, Kernel("meta", _run))
+
+
+def placed(own: Sketch, layout: Layout, dtype: dtypes.DType, device: str, allocation: Allocation | None) -> Tensor:
+    """A tensor that comes from outside the device."""
+    key = own.key_of(device)
+    data = ir.placeholder(layout.shape, dtype) if key is DispatchKey.XLA else WRITABLE
+    return own.tensor(layout if key in STRIDED else Layout.packed(layout.shape), dtype, device, allocation, data)
+
+
+def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+    own, types, operands = sketch.current.get(), op.infer(arguments), op.operands(arguments)
+    assert own is not None
+    if types and type(types[0]) is DependsOnData:
+        types = counted(op, arguments, types, own.count)
+    for kind in types:
+        within_limits(kind.shape)
+    device = own.find(operands[0].device if operands else arguments["device"]).name
+    key = own.key_of(device)
+    if _is_identity(op, operands, types[0]):
+        results = operands
+    elif key in STRIDED:
+        if notes.wanted():
+            notes.add(op, casts=_casts(op, arguments, types[0]))
+        results = [_strided(own, op, arguments, kind, device) for kind in types]
+    else:
+        nodes: Sequence[Any] = ir.apply(op, arguments, types) if key is DispatchKey.XLA else [WRITABLE] * len(types)
+        results = [
+            own.tensor(Layout.packed(kind.shape), kind.dtype, device, None, node)
+            for kind, node in zip(types, nodes, strict=True)
+        ]
+    if (target := own.find(arguments.get("device") or device).name) == device:
+        return results
+    return [placed(own, Layout.packed(x.shape), x.dtype, target, None) for x in results]
+
+
+def _is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
+    if op.name in ("astype", "to_device"):
+        return operands[0].dtype == result.dtype
+    return bool(operands) and elementwise.is_identity(op.name, operands[0].dtype)
+
+
+def _strided(own: Sketch, op: Op, arguments: Arguments, kind: TensorType, device: str) -> Tensor:
+    if (view := layouts.view(op, arguments, kind.shape)) is not None:
+        x = arguments["x"]
+        data = READ_ONLY if op.name in ("broadcast_to", "linalg.diagonal") else x.data
+        return own.tensor(view, kind.dtype, device, x.allocation, data)
+    if op.name == "reshape" and is_symbolic(*arguments["x"].shape, *arguments["x"].meta.strides):
+        memory = CopyOrView(own.ledger, kind.nbytes)
+        memory.base = arguments["x"].allocation
+        return own.tensor(Layout.packed(kind.shape), kind.dtype, device, memory, WRITABLE)
+    if (spare := _spare(op, arguments, kind)) is not None:
+        if (kind.size >= SPARE_FROM) is not True and type(kind.size) is not int:  # a small one is not reused
+            Allocation(own.ledger, size_where(kind.size < SPARE_FROM, kind.nbytes, 0))
+        return own.tensor(layouts.layout_of(spare), kind.dtype, device, spare.allocation, WRITABLE)
+    return own.tensor(layouts.fresh(op, arguments, kind.shape), kind.dtype, device, None, WRITABLE)
+
+
+def _spare(op: Op, arguments: Arguments, result: TensorType) -> Tensor | None:
+    operands = op.operands(arguments)
+    if op.name == "setitem":
+        operands = operands[:1] * (sum(x is operands[0] for x in operands) == 1)
+    elif not isinstance(op.rule, Elementwise):
+        return None
+    fitting = [x for x in operands if x.is_spare and x.dtype == result.dtype and alike(x.shape, result.shape)]
+    return fitting[-1] if fitting else None
+
+
+def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
+    if isinstance(op.rule, Elementwise):
+        return elementwise.casts_of(op, arguments)
+    if op.family != "scans":
+        return []
+    given, inner = arguments["x"].dtype, kernel_for(op.name, result.dtype).dtype
+    return cast_entries([("x", given, result.dtype), ("x", result.dtype, inner), ("out", inner, result.dtype)])
