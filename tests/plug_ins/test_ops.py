@@ -5,6 +5,7 @@ import functools
 import httpx
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import tensord as td
 from tests.gradients import test_requests as gradient_requests
@@ -52,7 +53,12 @@ def test_results_equal_the_reference_and_only_wide_unsigned_integers_need_the_cp
         monkeypatch.setattr(test_records, "chosen_samples", lambda name: samples)
         test_records.test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(name, device)
 
+    if name not in INTRICATE:  # in the full pass too, the dtypes take turns at the others' samples
+        monkeypatch.setattr(running, "settings", lambda: settings.get_profile("sample"))
     samples = [sample for sample in running.chosen_samples(name) if holds(device, *dtypes_in(sample))]
+    if device == "strict":  # which has no fallback
+        check(samples)
+        return
     before = cpu_fallbacks(http)
     check([sample for sample in samples if not dtypes_in(sample) & WIDE_UNSIGNED])
     assert cpu_fallbacks(http) == before
@@ -65,7 +71,7 @@ def test_a_refusal_that_depends_on_data_is_the_cpus(name, device):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", [name for name in RECORDS if RECORDS[name].refusals])
 def test_every_refusal_is_the_cpus(name, device):
     test_records.test_a_refusal_opens_with_the_ops_name_and_says_what_is_wrong(name, device)
 

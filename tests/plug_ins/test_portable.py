@@ -62,6 +62,12 @@ def test_any_key_reads_and_writes_as_on_the_cpu(device):
     agrees()
 
 
+def test_an_upper_factor_comes_from_the_lower_triangle(device):
+    with on(device) as upload:
+        found = td.linalg.cholesky(upload([[2, 100], [1j, 3]]), upper=True).numpy()
+    np.testing.assert_allclose(found.conj().T @ found, [[2, -1j], [1j, 3]], rtol=1e-14)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_erf_is_within_a_few_units_of_the_last_place(dtype):
     x = np.concatenate([np.linspace(-7, 7, 20_001), np.geomspace(1e-30, 1, 500)]).astype(dtype)

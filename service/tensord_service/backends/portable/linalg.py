@@ -51,7 +51,15 @@ def _diagonal(ns: Namespace, result: TensorType, x: Native, offset: int) -> Nati
     return ns.xp.reshape(x, (*batch, rows * columns))[..., first : first + step * (result.shape[-1] - 1) + 1 : step]
 
 
+def _cholesky(ns: Namespace, result: TensorType, x: Native, upper: bool) -> Native:
+    """From the lower triangle of x in either case, as on the CPU."""
+    [lower] = _factorization("cholesky")(ns, result, x=x)
+    lower = ns.xp.conj(lower) if upper and result.dtype in dtypes.COMPLEXES else lower
+    return ns.xp.matrix_transpose(lower) if upper else lower
+
+
 FUNCTIONS: dict[str, Function] = {
     **{f"linalg.{name}": _factorization(name) for name in (*_FAILURES, "det", "slogdet", "qr")},
+    "linalg.cholesky": _cholesky,
     "linalg.diagonal": _diagonal,
 }

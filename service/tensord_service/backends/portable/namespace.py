@@ -46,7 +46,7 @@ class Namespace:
     ) -> None:
         self.name, self.from_host, self.to_host = name, from_host, to_host
         self.xp: Any = _Functions(xp, name)
-        self._device = from_host(np.zeros(1, bool)).device
+        self._device = getattr(from_host(np.zeros(1, bool)), "device", None)  # a Dask array has none
         info = xp.__array_namespace_info__()
         self._finds_nonzero = info.capabilities()["data-dependent shapes"]
         self._max_rank = info.capabilities().get("max dimensions") or MAX_RANK
