@@ -38,3 +38,4 @@ class XlaBackend:
 
     def close(self) -> None:
         self.device.cache.clear()
+        self.device.spares.trim(0)

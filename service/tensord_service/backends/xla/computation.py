@@ -50,11 +50,14 @@ class Computation:
         self.key: Hashable = tuple([hashes[value.node] for value in outputs]), self._body, self._outputs, kinds
 
     def function(self) -> tuple[Callable[..., Any], list[Check]]:
-        """It gives the outputs, and the findings of the checks, which tracing it lists. It holds no data."""
+        """It gives the outputs, and the findings of the checks, which tracing it lists. It holds no data.
+
+        It never reads `donated`: those arrays only lend their memory to outputs.
+        """
         body, outputs = self._body, self._outputs
         checks: list[Check] = []
 
-        def tensord(inputs: Sequence[Native], scalars: Sequence[Native]) -> Any:
+        def tensord(inputs: Sequence[Native], scalars: Sequence[Native], donated: Sequence[Native]) -> Any:
             results: list[Sequence[Native]] = []
             findings: list[Sequence[Native]] = []
 

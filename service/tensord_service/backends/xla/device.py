@@ -16,6 +16,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError
 from tensord_service.backends.xla import ir
 from tensord_service.backends.xla.cache import Cache
+from tensord_service.backends.xla.spares import Recycled, Spares
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.inline import leave_event_loop
@@ -34,7 +35,7 @@ class XlaDevice:
     name, keys = "xla", DispatchKeySet(DispatchKey.XLA)
 
     def __init__(self) -> None:
-        self.usage, self.cache = Usage(), Cache()
+        self.usage, self.cache, self.spares = Usage(), Cache(), Spares()
         self._engine: Engine | None = None
         self._lock = threading.Lock()
 
@@ -46,7 +47,7 @@ class XlaDevice:
                 try:
                     from tensord_service.backends.xla.engine import Engine
 
-                    self._engine = self._engine or Engine(self.usage, self.cache)
+                    self._engine = self._engine or Engine(self.usage, self.cache, self.spares)
                 except ImportError as error:
                     raise DeviceError(f"{NO_JAX} ({error})") from None
                 except RuntimeError as error:
@@ -88,7 +89,10 @@ class XlaDevice:
 
     def download(self, tensor: Tensor) -> Array:
         self.force([tensor.data])
-        return np.asarray(tensor.data.node.data)
+        array, allocation = np.asarray(tensor.data.node.data), tensor.data.allocation
+        if isinstance(allocation, Recycled):  # every view of the array holds the array
+            weakref.finalize(array, lambda held: None, allocation)
+        return array
 
     def retain(self, tensor: Tensor) -> Tensor:
         """JAX may alias a NumPy array even when told not to, so an input is copied before it is handed over."""
@@ -105,7 +109,7 @@ class XlaDevice:
             platform, figures = self.start().platform, self.start().memory()
         if platform == "cpu":
             host = psutil.virtual_memory()
-            figures = {"total": host.total, "available": host.available}
+            figures = {"total": host.total, "available": host.available, "pooled": self.spares.idle_bytes}
         memory = {**figures, "live": self.usage.live, "peak": self.usage.peak}
         return {"name": self.name, "platform": platform, "memory": memory, "executables": self.cache.describe()}
 

@@ -14,11 +14,13 @@ import psutil
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.tensor import TensorType
 from tensord_service.backends.xla import cutting, ir
 from tensord_service.backends.xla.cache import Cache
 from tensord_service.backends.xla.computation import Check, Computation
 from tensord_service.backends.xla.lowerings import LOWERINGS
 from tensord_service.backends.xla.lowerings.table import Native
+from tensord_service.backends.xla.spares import LIMIT, SPARE_FROM, Recycled, Spares
 from tensord_service.dispatch.allocations import Allocation, Usage
 
 _OPTIONS = {
@@ -28,6 +30,8 @@ _OPTIONS = {
     "xla_allow_excess_precision": False,
     # On the CPU, YNNPACK gets the matrix products alone. Its `max`, in a reduction or fused into one, drops NaN.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # Where the CPU has them. With the default of 256, a chain of exp and tanh takes twice as long.
+    "xla_cpu_prefer_vector_width": 512,
 }
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _NO_MEMORY = "the device xla has no memory for this now; try again, or ask for less"
@@ -36,8 +40,8 @@ _log = logging.getLogger("tensord")
 
 
 class Engine:
-    def __init__(self, usage: Usage, cache: Cache) -> None:
-        self._usage, self._cache, self._device = usage, cache, _first_device()
+    def __init__(self, usage: Usage, cache: Cache, spares: Spares) -> None:
+        self._usage, self._cache, self._spares, self._device = usage, cache, spares, _first_device()
         self.platform: str = self._device.platform
         self._capacity = self.memory().get("total") or psutil.virtual_memory().total
 
@@ -82,8 +86,10 @@ class Engine:
         self._require_room(nodes, outputs)
         with _failing_at(nodes[-1].step):
             computation = Computation(nodes, outputs)
-            (executable, checks), seconds = self._cache.get(computation.key, lambda: _compiled(computation))
-            results, findings = jax.block_until_ready(executable(computation.inputs, computation.scalars))
+            donated = [self._spare(value.type) for value in outputs if self._is_recycled(value.type)]
+            arguments = computation.inputs, computation.scalars, donated
+            (executable, checks), seconds = self._cache.get(computation.key, lambda: _compiled(computation, arguments))
+            results, findings = jax.block_until_ready(executable(*arguments))
         _report(nodes, seconds)
         for node in nodes:
             node.has_run = True
@@ -94,7 +100,19 @@ class Engine:
                 raise error.having(step=nodes[check.position].step) from None
         for value, array in zip(outputs, results, strict=True):
             kind = value.type
-            value.become(ir.placeholder(kind.shape, kind.dtype, array, Allocation(self._usage, kind.nbytes)))
+            if self._is_recycled(kind):
+                allocation: Allocation = Recycled(self._usage, self._spares, kind, array)
+            else:
+                allocation = Allocation(self._usage, kind.nbytes)
+            value.become(ir.placeholder(kind.shape, kind.dtype, array, allocation))
+
+    def _is_recycled(self, kind: TensorType) -> bool:
+        """On a GPU, XLA's own allocator reuses memory."""
+        return self.platform == "cpu" and SPARE_FROM <= kind.nbytes <= LIMIT
+
+    def _spare(self, kind: TensorType) -> Native:
+        found = self._spares.take(kind)
+        return jax.numpy.zeros(kind.shape, kind.dtype) if found is None else found
 
     def _require_room(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:
         """XLA is not asked for what cannot fit: it may abort on such sizes, or take memory that the host lacks."""
@@ -131,11 +149,10 @@ def _first_device() -> Any:
             os.environ.pop(_PREALLOCATE, None)
 
 
-def _compiled(computation: Computation) -> tuple[Callable[..., Any], list[Check]]:
+def _compiled(computation: Computation, arguments: Sequence[Sequence[Any]]) -> tuple[Callable[..., Any], list[Check]]:
     function, checks = computation.function()
-    given = computation.inputs, computation.scalars
-    kinds = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays] for arrays in given]
-    return jax.jit(function).lower(*kinds).compile(_OPTIONS), checks
+    kinds = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays] for arrays in arguments]
+    return jax.jit(function, donate_argnums=2, keep_unused=True).lower(*kinds).compile(_OPTIONS), checks
 
 
 @contextmanager

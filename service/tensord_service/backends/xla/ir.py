@@ -173,10 +173,6 @@ def apply(op: Op, arguments: Arguments, types: Sequence[TensorType] | None = Non
     def slotted(given: Any) -> Any:
         if given is None or given is Ellipsis:
             return given
-        if type(given) is tuple:
-            return tuple(map(slotted, given))
-        if type(given) is slice:
-            return slice(slotted(given.start), slotted(given.stop), given.step)
         if isinstance(given, tensor.Tensor):
             value: Value = given.data  # type: ignore[attr-defined]
             if value.known is None or type(value.known) is DependsOnData:
@@ -190,7 +186,7 @@ def apply(op: Op, arguments: Arguments, types: Sequence[TensorType] | None = Non
     for name in op.parameters:
         given = arguments[name]
         is_operand = isinstance(given, tensor.Tensor) if name in _SHAPING else name in op.tensors or name in _NUMBERS
-        attributes[name] = slotted(given) if is_operand else given
+        attributes[name] = mapped(slotted, given) if is_operand else given
     return Node(op, operands, attributes, _count(op, arguments)).values(types)
 
 
@@ -204,13 +200,19 @@ def filled(attributes: Arguments, operands: Sequence[Any]) -> dict[str, Any]:
     """The attributes with an operand in each slot."""
 
     def fill(given: Any) -> Any:
-        if type(given) is Slot:
-            return operands[given.position]
-        if type(given) is slice:
-            return slice(fill(given.start), fill(given.stop), given.step)
-        return tuple(map(fill, given)) if type(given) is tuple else given
+        return operands[given.position] if type(given) is Slot else given
 
-    return {name: fill(given) for name, given in attributes.items()}
+    return {name: mapped(fill, given) for name, given in attributes.items()}
+
+
+def mapped(function: Callable[[Any], Any], given: Any) -> Any:
+    """Apply a function to an argument, or to its items and the bounds of its slices.
+
+    A nested function that called itself would be a cycle, and keep its operands' memory until the collector came.
+    """
+    if type(given) is slice:
+        return slice(function(given.start), function(given.stop), given.step)
+    return tuple([mapped(function, item) for item in given]) if type(given) in (tuple, list) else function(given)
 
 
 def is_scalar(value: Value) -> bool:

@@ -72,4 +72,4 @@ def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, s
         working = computed if op.name == "nextafter" else dtypes.working(computed)
         steps = [(name, x.dtype, working) for name, x in zip(op.tensors, given, strict=True) if isinstance(x, Tensor)]
         return cast_entries(steps + [("out", working, result.dtype)] * (result.dtype in dtypes.HALVES))
-    return cast_entries([("x", arguments["x"].dtype, result.dtype)] * (op.family == "scans"))
+    return cast_entries([("x", arguments["x"].dtype, result.dtype)]) if op.family == "scans" else []

@@ -90,7 +90,7 @@ def _complex_exp(x: Native) -> Native:
 
 
 ON_WHOLE: dict[str, Callable[..., Native]] = {
-    **dict.fromkeys(("ceil", "floor", "round", "trunc"), jnp.asarray),
+    "round": lambda x: x,
     "floor_divide": _unless_by_zero(jnp.floor_divide),
     "pow": _integer_power,
     "remainder": _unless_by_zero(jnp.remainder),

@@ -70,12 +70,12 @@ class Lowering(NamedTuple):
             if isinstance(given, Operand | np.generic):
                 operands.append(given.value if isinstance(given, Operand) else given)
                 return ir.Slot(len(operands) - 1)
-            return tuple(map(slotted, given)) if isinstance(given, tuple | list) else given
+            return given
 
         arguments = node.arguments(lambda value: value.node.data if ir.is_scalar(value) else Operand(value))  # type: ignore[attr-defined]
         arguments.pop("device", None)
         with np.errstate(all="ignore"):
-            staged = {name: slotted(given) for name, given in self.stage(node.types[0], arguments).items()}
+            staged = {name: ir.mapped(slotted, given) for name, given in self.stage(node.types[0], arguments).items()}
         results = tuple([(kind.shape, kind.dtype) for kind in node.types])
         return Instruction(node.kind, self, staged, results, self.can_fail(arguments)), operands
 
