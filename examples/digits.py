@@ -37,6 +37,7 @@ def loss(weights: Weights, images: td.Tensor, labels: td.Tensor) -> td.Tensor:
 
 def train(weights: Weights, images: td.Tensor, labels: td.Tensor, steps: int) -> Iterator[float]:
     """Updates `weights`, and gives the loss before each step."""
+    td.sync(*weights.values(), images, labels)  # so that the first step is like the others, and xla compiles once
     for step in range(steps):
         start = step * BATCH % TRAINING
         value, slopes = td.value_and_grad(loss)(weights, images[start : start + BATCH], labels[start : start + BATCH])

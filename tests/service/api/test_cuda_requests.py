@@ -7,6 +7,7 @@ import pytest
 
 import tensord as td
 from tensord_service.api import app
+from tensord_service.backends import installed
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.settings import Settings
 from tests.op_records import assert_right
@@ -17,7 +18,7 @@ from tests.service.backends.harness import why_no_card
 def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, service):
     if not why_no_card():
         pytest.skip("there is a card")
-    assert [device["name"] for device in http.get("/v1/devices").json()["devices"]] == ["cpu"]
+    assert [device["name"] for device in http.get("/v1/devices").json()["devices"]] == ["cpu", "xla"]
     with pytest.raises(td.DeviceError) as raised:
         service.call("cummin", x=[1], dim=0, device="cuda")
     assert raised.value.detail == f"cummin: the device 'cuda' is not available: {why_no_card()}"
@@ -37,7 +38,8 @@ def test_the_application_serves_an_emulated_card_and_survives_its_running_full(m
         def attach(self):
             raise td.DeviceError("another program holds it")
 
-    monkeypatch.setattr(app, "CudaBackend", partial(CudaBackend, find=lambda: [EmulatedDriver(capacity=1000), Held()]))
+    cards = [EmulatedDriver(capacity=1000), Held()]
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: cards))
 
     async def main():
         transport = httpx.ASGITransport(app.create_app(Settings()))
@@ -50,4 +52,4 @@ def test_the_application_serves_an_emulated_card_and_survives_its_running_full(m
     assert (full.status_code, full.json()["code"]) == (503, "out_of_memory")
     assert fits.json()["outputs"]["indices"]["data"] == [0, 1, 1, 3]
     assert "copy;dur=" in fits.headers["server-timing"]
-    assert [device["name"] for device in devices.json()["devices"]] == ["cpu", "cuda"]
+    assert [device["name"] for device in devices.json()["devices"]] == ["cpu", "cuda", "xla"]

@@ -1,0 +1,19 @@
+"""Short programs for a runner."""
+
+from tensord.spec.ops import OPS
+from tensord.spec.program import ModeUse, Program, Step
+
+
+def step(op, out, **arguments):
+    return Step(OPS[op], OPS[op].complete(arguments), out.split())
+
+
+def run(runner, inputs, *steps, device="xla", fetch=None, modes=(), **fields):
+    """By default it fetches the last step's results."""
+    return runner.run(Program(inputs, steps, fetch, device, [ModeUse(name) for name in modes], **fields))
+
+
+def counts(runner):
+    """Hits and misses so far."""
+    figures = runner.device("xla").describe()["executables"]
+    return figures["hits"], figures["misses"]
