@@ -27,14 +27,17 @@ def measured_service():
 
 
 class Inputs:
-    """Placeholders for arrays. With `is_symbolic`, each size above 1 is a symbol that is named after it."""
+    """Placeholders for arrays. With `is_symbolic`, each size above 1 in the first `dims` is a symbol."""
 
-    def __init__(self, is_symbolic):
+    def __init__(self, is_symbolic, dims=64):
+        self._dims = dims
         self.is_symbolic, self.arrays, self.point = is_symbolic, {}, {}
 
     def __call__(self, x):
         self.arrays[name := f"x{len(self.arrays)}"] = x.copy()
-        shape = [f"n{size}" if self.is_symbolic and size > 1 else size for size in x.shape]
+        shape = [
+            f"n{size}" if self.is_symbolic and size > 1 and d < self._dims else size for d, size in enumerate(x.shape)
+        ]
         self.point.update({f"n{size}": size for size in x.shape})
         return td.placeholder(name, shape, x.dtype, masked=np.ma.isMaskedArray(x))
 

@@ -151,6 +151,12 @@ def test_modes_and_gradients_are_explained_as_they_run(http, mode):
         assert (said["dtype"], [python(size)({"B": 3}) for size in said["shape"]]) == (real["dtype"], real["shape"])
 
 
+def test_a_peak_of_many_cases_is_bounded_by_a_sum(http):
+    peak = python(explain(http, steps=[step("zeros", f"z{n}", shape=f"N{n}") for n in range(40)])["peak_bytes"])
+    for sizes in np.eye(40, dtype=int):
+        assert peak({f"N{n}": size for n, size in enumerate(sizes)}) == 8
+
+
 def test_xla_has_an_ir_and_the_cpu_none(http):
     program = {"inputs": {"x": IMAGES}, "steps": [step("cummin", "v i", x="x", dim=1)], "fetch": ["v"]}
     found = explain(http, **program, device="xla")
@@ -177,6 +183,8 @@ def test_it_allocates_nothing_and_releases_nothing(alone):  # noqa: F811
         ({"shape": ["B"], "colour": 1}, [], "no 'colour'"),
         ({"shape": ["B"], "masked": 1}, [], "masked is 1"),
         ({"shape": ["-1 - B"]}, [], "negative size"),
+        ({"shape": ["B"] * 11}, [], "may have 10 dims"),
+        ({"shape": [f"max({','.join(f'n{n}' for n in range(33))})"]}, [], "32 cases"),
         ({"shape": "B"}, [], "not a list"),
         ({"shape": ["B"], "dtype": "int8", "requires_grad": True}, [], "needs a real floating dtype"),
         ({"shape": ["B"], "device": "abacus"}, [], "no device"),

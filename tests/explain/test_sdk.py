@@ -30,7 +30,7 @@ both_ways = pytest.mark.parametrize("is_symbolic", [False, True], ids=["concrete
 @both_ways
 @pytest.mark.parametrize("rows", [60, 50_000])
 def test_the_peak_of_the_drawdown(usage, is_symbolic, rows):
-    inputs, prices = Inputs(is_symbolic), np.ma.masked_less(RNG.uniform(1, 2, (rows, 2)), 1.05)
+    inputs, prices = Inputs(is_symbolic, 1), np.ma.masked_less(RNG.uniform(1, 2, (rows, 2)), 1.05)
     with_slopes = td.value_and_grad(drawdown.drawdown, argnums=(0, 1), has_aux=True)
     (worst, days), slopes = with_slopes(td.ones(2), inputs(prices))
     assert_peak_is_near(usage, [worst, *days, *slopes], inputs)
@@ -39,7 +39,7 @@ def test_the_peak_of_the_drawdown(usage, is_symbolic, rows):
 @both_ways
 @pytest.mark.parametrize("batch", [7, 100, 1500])
 def test_the_peak_of_a_training_step(usage, is_symbolic, batch):
-    inputs, weights = Inputs(is_symbolic), digits.initial()
+    inputs, weights = Inputs(is_symbolic, 1), digits.initial()
     td.sync()
     images, labels = inputs(RNG.random((batch, 64))), inputs(RNG.integers(10, size=batch))
     value, slopes = td.value_and_grad(digits.loss)(weights, images, labels)
@@ -51,7 +51,7 @@ def test_the_peak_of_a_training_step(usage, is_symbolic, batch):
 def test_the_peak_of_the_language_model(usage, is_symbolic, length):
     config = transformers.GPT2Config(n_layer=2, n_embd=96, vocab_size=500, bos_token_id=0, eos_token_id=0)
     weights = {name: x.numpy() for name, x in transformers.GPT2LMHeadModel(config).state_dict().items()}
-    inputs, model, cache = Inputs(is_symbolic), distilgpt2.GPT2(config.to_dict(), weights), {}
+    inputs, model, cache = Inputs(is_symbolic, 1), distilgpt2.GPT2(config.to_dict(), weights), {}
     logits = model.logits(inputs(RNG.integers(500, size=length)), 0, cache)
     assert_peak_is_near(usage, [logits, *[x for pair in cache.values() for x in pair]], inputs)
     assert td.explain(logits).guards == [f"n{length} >= 1 and n{length} <= 1024"] * is_symbolic

@@ -175,6 +175,10 @@ def extreme(kind: str, *sizes: Any) -> Any:
     return wrapped(algebra().extreme(getattr(algebra(), kind), map(integer_of, sizes)))
 
 
+def ceiling(size: Any, most_cases: int) -> Any:
+    return wrapped(algebra().ceiling(size.expression, most_cases)) if type(size) is SymInt else size
+
+
 def chosen(condition: SymBool, first: Any, second: Any) -> Any:
     return wrapped(algebra().chosen(condition.expression, integer_of(first), integer_of(second)))
 

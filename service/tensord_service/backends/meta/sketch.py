@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from tensord.spec.dtypes import DType
-from tensord.spec.errors import MissingKernelError
+from tensord.spec.errors import MissingKernelError, TooLargeError
 from tensord.spec.layouts import Layout
-from tensord.spec.sizes import Size, require
-from tensord.spec.symbolic.values import extreme, symbol
+from tensord.spec.sizes import Size, require, size_max
+from tensord.spec.symbolic.values import ceiling, is_symbolic, symbol
 from tensord_service.backends import Device
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation, Usage
@@ -19,6 +19,8 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
 KEYS = DispatchKeySet(DispatchKey.Meta)
+MAX_SYMBOLIC_RANK = 10  # the flags compare every pair of dims
+_PEAK_CASES = 12
 
 current: ContextVar["Sketch | None"] = ContextVar("sketch", default=None)
 
@@ -46,12 +48,13 @@ class Ledger(Usage):
         self._changes.append(size)
 
     def highest(self, simplified: Callable[[Size], Size]) -> Size:
-        live, has_risen, tops = 0, False, {0: None}
+        live, peak, has_risen, tops = 0, 0, False, set[Size]()
         for change in map(simplified, [*self._changes, -1]):
             if has_risen and (change >= 0) is not True:
-                tops[live], has_risen = None, False
+                peak = peak if live in tops else ceiling(size_max(peak, live), _PEAK_CASES)
+                tops.add(live)
+                has_risen = False
             live, has_risen = live + change, has_risen or (change <= 0) is not True
-        peak: Size = extreme("Most", *tops)
         return peak
 
 
@@ -76,6 +79,8 @@ class Sketch:
         return self.find(device).keys.highest()
 
     def tensor(self, layout: Layout, dtype: DType, device: str, allocation: Allocation | None, data: Any) -> Tensor:
+        if len(layout.shape) > MAX_SYMBOLIC_RANK and is_symbolic(*layout.shape, *layout.strides):
+            raise TooLargeError(f"a symbolic shape may have {MAX_SYMBOLIC_RANK} dims, not {len(layout.shape)}")
         made = Tensor(data, dtype, ShapeMeta(*layout), device, KEYS, allocation)
         made.allocation = allocation or Allocation(self.ledger, made.nbytes)
         return made

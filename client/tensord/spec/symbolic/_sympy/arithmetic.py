@@ -8,6 +8,7 @@ import sympy
 from tensord.spec.symbolic._sympy import logic
 from tensord.spec.symbolic._sympy.expressions import (
     FALSE,
+    MAX_CASES,
     TRUE,
     Choice,
     Every,
@@ -20,12 +21,14 @@ from tensord.spec.symbolic._sympy.expressions import (
     Variable,
     Within,
     atoms,
+    bounds,
     cached,
     number,
     product,
     rebuilt,
     spans_of,
     terms,
+    too_large,
     total,
 )
 from tensord.spec.symbolic._sympy.printing import text
@@ -75,11 +78,23 @@ def extreme(kind: type, parts: Iterable[Expr]) -> Expr:
 @cached
 def _extreme(kind: type, given: frozenset[Expr]) -> Expr:
     sign = 1 if kind is Most else -1
+    if len(given) > MAX_CASES:
+        raise too_large()
     kept: list[Expr] = []
     for part in sorted({case for e in given for case in _cases(kind, e)}, key=lambda e: (len(text(e)), text(e))):
         if not any(is_never_negative(sign * (other - part)) for other in kept):
             kept = [other for other in kept if not is_never_negative(sign * (part - other))] + [part]
     return kept[0] if len(kept) == 1 else kind(*sorted(kept, key=lambda e: (e.is_Integer, text(e))))
+
+
+def ceiling(e: Expr, most_cases: int) -> Expr:
+    """At least `e`. A `max` of more cases than these becomes one polynomial, with the largest of each term."""
+    if type(e) is not Most or len(e.args) <= most_cases:
+        return e
+    monomials = {monomial for case in e.args for monomial in terms(case)}
+    if any(bounds(monomial)[0] < 0 for monomial in monomials):
+        return e
+    return total(max(terms(case).get(monomial, 0) for case in e.args) * monomial for monomial in monomials)
 
 
 def _cases(kind: type, e: Expr) -> list[Expr]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ from tensord.spec.errors import TooLargeError
 Expr: TypeAlias = Any
 Span: TypeAlias = tuple[Any, Any]  # both ends are in it; each is an integer or an infinity
 
-MAX_TERMS, MAX_NODES, MAX_DEPTH = 128, 4000, 40
+MAX_TERMS, MAX_CASES, MAX_NODES, MAX_DEPTH = 128, 32, 4000, 40
 LARGEST = 2**256
 TRUE, FALSE = sympy.true, sympy.false
 cached = functools.lru_cache(maxsize=1 << 14)
@@ -84,7 +85,7 @@ def total(parts: Iterable[Expr]) -> Expr:
 def product(a: Expr, b: Expr) -> Expr:
     left, right = sympy.Add.make_args(a), sympy.Add.make_args(b)
     if len(left) * len(right) > MAX_TERMS:
-        raise _too_large()
+        raise too_large()
     return total([x * y for x in left for y in right])
 
 
@@ -125,7 +126,7 @@ def rebuilt(e: Expr, replace: Callable[[Expr], Expr]) -> Expr:
 def _measure(e: Expr) -> tuple[int, int]:
     """How many nodes its text has, and how deep they lie."""
     if e.is_Integer and abs(int(e)) > LARGEST:
-        raise _too_large()
+        raise too_large()
     if type(e) is Variable:
         return 1, 1
     parts = [_measure(part) for part in e.args]
@@ -136,14 +137,14 @@ def _measure(e: Expr) -> tuple[int, int]:
 def limited(e: Expr) -> Expr:
     nodes, depth = _measure(e)
     if nodes > MAX_NODES or depth > MAX_DEPTH or (e.is_Add and len(e.args) > MAX_TERMS):
-        raise _too_large()
+        raise too_large()
     return e
 
 
-def _too_large() -> TooLargeError:
+def too_large() -> TooLargeError:
     return TooLargeError(
-        f"a symbolic size may have {MAX_TERMS} terms and {MAX_NODES} parts, {MAX_DEPTH} deep, and numbers up to 2^256; "
-        "give some sizes as numbers"
+        f"a symbolic size may have {MAX_TERMS} terms, {MAX_CASES} cases in one min, max, and or or, and {MAX_NODES} "
+        f"parts, {MAX_DEPTH} deep, with numbers up to 2^256; give some sizes as numbers"
     )
 
 
@@ -184,11 +185,13 @@ def _multiplied(a: Span, b: Span) -> Span:
 
 @cached
 def sampled(e: Expr, at: int) -> Any:
-    """Its value where each symbol is as near to `at` as it can be. Dividing by 0 gives 0."""
+    """Its value with each symbol as near to `at` as it can be, or scattered if that is negative. `x // 0` is 0."""
     kind = type(e)
-    if e.is_Integer or kind is Variable:
+    if e.is_Integer:
+        return int(e)
+    if kind is Variable:
         low, high = bounds(e)
-        return max(low, min(at, high))
+        return max(low, min(at if at >= 0 else 3 ** (zlib.crc32(f"{e.args[0].name}{at}".encode()) % 7) - 1, high))
     if kind is Within:
         return any(low <= sampled(e.args[0], at) <= high for low, high in spans_of(e))
     parts = [sampled(part, at) for part in e.args]

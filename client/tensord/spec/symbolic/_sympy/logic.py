@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from tensord.spec.symbolic._sympy.expressions import (
     FALSE,
+    MAX_CASES,
     TRUE,
     Every,
     Expr,
@@ -22,6 +23,7 @@ from tensord.spec.symbolic._sympy.expressions import (
     powers,
     spans_of,
     terms,
+    too_large,
     total,
 )
 from tensord.spec.symbolic._sympy.printing import in_order, text
@@ -114,6 +116,8 @@ def some(conditions: Iterable[Expr]) -> Expr:
 @cached
 def _every(conditions: frozenset[Expr]) -> Expr:
     parts = {part for given in conditions for part in (given.args if type(given) is Every else [given])} - {TRUE}
+    if len(parts) > MAX_CASES:
+        raise too_large()
     known: dict[Expr, list[Span]] = {}
     for part in parts:
         if type(part) is Within:

@@ -1,5 +1,7 @@
 """Prove that an expression is never negative. No proof is no disproof."""
 
+from collections.abc import Sequence
+
 from tensord.spec.errors import TooLargeError
 from tensord.spec.symbolic._sympy.expressions import (
     Choice,
@@ -21,15 +23,25 @@ from tensord.spec.symbolic._sympy.expressions import (
     variable,
 )
 
-_STEPS = 6
-_POINTS = (0, 1, 5, 1 << 30)  # most false claims fail at one of these, which is quicker than a proof's failing
+_STEPS, _ATOMS, _TERMS = 6, 8, 32  # so a proof has at most 64 cases, and each is short
+_POINTS = (
+    0,
+    1,
+    1 << 30,
+    -1,
+    -2,
+    -3,
+    -4,
+)  # most false claims fail at one of these, which is quicker than a proof's failing
 
 
 @cached
 def is_never_negative(e: Expr, steps: int = _STEPS) -> bool:
     if bounds(e)[0] >= 0:
         return True
-    if steps <= 0 or any(sampled(e, at) < 0 for at in _POINTS):
+    if steps <= 0 or len(terms(e)) > _TERMS or sum(type(atom) is not Variable for atom in atoms(e)) > _ATOMS:
+        return False
+    if any(sampled(e, at) < 0 for at in _POINTS):
         return False
     try:
         return _by_cases(e, steps - 1)
@@ -52,10 +64,10 @@ def _by_cases(e: Expr, steps: int) -> bool:
     for atom, sign in options:
         if (type(atom) is Most and sign <= 0) or (type(atom) is Least and sign >= 0) or type(atom) is Choice:
             cases = atom.args[type(atom) is Choice :]
-            return all(is_never_negative(_with(e, atom, case), steps - (len(cases) > 2)) for case in cases)
+            return all(is_never_negative(_with(e, atom, case), _after(cases, steps)) for case in cases)
     for atom, sign in options:
         if type(atom) in (Least, Most):
-            return any(is_never_negative(_with(e, atom, case), steps - (len(atom.args) > 2)) for case in atom.args)
+            return any(is_never_negative(_with(e, atom, case), _after(atom.args, steps)) for case in atom.args)
         top, divisor = atom.args
         if sign and type(atom) is Remainder and bounds(divisor)[0] > 0:
             return is_never_negative(_with(e, atom, divisor - 1 if sign < 0 else divisor * 0), steps)
@@ -64,6 +76,10 @@ def _by_cases(e: Expr, steps: int) -> bool:
             return is_never_negative(product(line[0], multiple) + divisor * line[1] + divisor - 1, steps)
     counted_from_zero = rebuilt(e, _from_zero)
     return bool(bounds(counted_from_zero)[0] >= 0)
+
+
+def _after(cases: Sequence[Expr], steps: int) -> int:
+    return steps + 1 - (len(cases) - 1).bit_length()
 
 
 def _sign_of_slope(e: Expr, atom: Expr) -> int:
