@@ -205,6 +205,12 @@ def test_a_bad_question_gets_a_problem(http, x, steps, words):
     assert re.search(words, problem["detail"]), problem
 
 
+def test_a_size_halved_layer_after_layer_stays_short(http):
+    steps = [step("getitem", f"x{n + 1}", x=f"x{n}", key=[{"slice": [1, None, 2]}]) for n in range(20)]
+    reply = explain(http, inputs={"x0": {"shape": ["H"]}}, steps=steps)
+    assert reply["values"]["x20"]["shape"] == [f"H//{2**20}"]
+
+
 def test_the_reference_describes_it(http):
     document = http.get("/openapi.json").json()
     operation = document["paths"]["/v1/explain"]["post"]

@@ -51,7 +51,21 @@ def divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     if left == 0 or (is_never_negative(left) and is_never_negative(b - 1 - left)):
         return whole, left
     common = math.gcd(*terms(left).values(), *terms(b).values())
-    return whole + Quotient(left / common, b / common), common * Remainder(left / common, b / common)
+    return whole + _quotient(left / common, b / common), common * Remainder(left / common, b / common)
+
+
+def _quotient(a: Expr, b: Expr) -> Expr:
+    """Kept flat where `b` is a number, so that a size halved by layer after layer grows no deeper."""
+    if not b.is_Integer:
+        return Quotient(a, b)
+    extremes = [type(atom) for atom in atoms(a) if type(atom) in (Most, Least)]
+    if len(extremes) == 1 and len(cases := _cases(extremes[0], a)) > 1:  # more would multiply the cases
+        return extreme(extremes[0], [divided(case, b)[0] for case in cases])
+    for atom in atoms(a):
+        if type(atom) is Quotient and atom.args[1].is_Integer and (line := linear_in(a, atom)) and line[0] == 1:
+            top, divisor = atom.args
+            return divided(top + divisor * line[1], divisor * b)[0]
+    return Quotient(a, b)
 
 
 def _exact_quotient(a: Expr, b: Expr) -> Expr:
