@@ -6,14 +6,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-_EXTENSIONS = ("step", "input", "mode", "limit")
+_EXTENSIONS = ("step", "input", "mode", "limit", "needed", "allowed", "retry_after")
 
 
 class TensordError(Exception):
     """Any error from tensord. `code` is stable; `status` is the HTTP status that goes with it.
 
     In a program, `step` is the position of the step that failed, and `input` the name of the input that did. `mode` is
-    the id or name of a mode that was refused, and `limit` the size in bytes that a body went past.
+    the id or name of a mode that was refused, and `limit` the size in bytes that a body went past. Where
+    memory or disk is short, `needed` and `allowed` are bytes. `retry_after` is in seconds.
     """
 
     code = "error"
@@ -22,6 +23,9 @@ class TensordError(Exception):
     input: str | None = None
     mode: str | None = None
     limit: int | None = None
+    needed: int | None = None
+    allowed: int | None = None
+    retry_after: int | None = None
     _by_code: ClassVar[dict[str, type["TensordError"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -88,7 +92,7 @@ class MissingKernelError(TensordError, NotImplementedError):
 
 
 class NotFoundError(TensordError, LookupError):
-    """There is no such op, route or ref."""
+    """There is no such op, route, ref or stored tensor."""
 
     code, status = "not_found", 404
 
@@ -103,6 +107,43 @@ class RefLostError(NotFoundError):
     """A ref is from before the service's restart."""
 
     code, status = "ref_lost", 410
+
+
+class UnauthorizedError(TensordError):
+    """The service needs a key, and the request has none, or one that is unknown or revoked."""
+
+    code, status = "unauthorized", 401
+
+
+class ForbiddenError(TensordError):
+    """A service without keys got a foreign `Host` or `Origin`."""
+
+    code, status = "forbidden", 403
+
+
+class PreconditionError(TensordError):
+    """A stored tensor is not the version that `If-Match` or `If-None-Match` asks for."""
+
+    code, status = "precondition_failed", 412
+
+
+class DeadlineError(TensordError, TimeoutError):
+    """The request's time ran out, or its upload stalled. It has changed nothing."""
+
+    code, status = "deadline_exceeded", 408
+
+
+class BusyError(TensordError):
+    """The queue is full, or the request waited in it too long. It has changed nothing."""
+
+    code, status = "busy", 429
+    retry_after = 1
+
+
+class QuotaError(TensordError):
+    """What the tenant keeps or stores leaves no room for this."""
+
+    code, status = "quota_exceeded", 413
 
 
 class MethodNotAllowedError(TensordError):
@@ -139,6 +180,25 @@ class OutOfMemoryError(ServiceError):
     """The device has no room for this request now."""
 
     code, status = "out_of_memory", 503
+
+
+class ShuttingDownError(ServiceError):
+    """The service is stopping, and takes no new work."""
+
+    code, status = "shutting_down", 503
+    retry_after = 1
+
+
+class StorageError(ServiceError):
+    """The service's disk is full or failing. What was stored before is as it was."""
+
+    code, status = "storage_failed", 507
+
+
+class DamagedError(ServiceError):
+    """A stored tensor's file is missing, or fails its checksum."""
+
+    code, status = "tensor_damaged", 500
 
 
 class ConnectionFailedError(TensordError, ConnectionError):
