@@ -2,32 +2,72 @@
 
 import io
 import itertools
+import re
 
+import numpy as np
 from numpy.lib import format as npy_format
 
 from tensord.spec import dtypes, gaps
-from tensord.spec.dtypes import Array
-from tensord.spec.errors import MalformedDataError, NotAcceptableError
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import DTypeError, MalformedDataError, NotAcceptableError, show
 from tensord.spec.sizes import checked_shape
 from tensord.spec.wire.raw import Body, array_chunks, array_over, check_size
 
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+_LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
+
+# NumPy hands the header to Python's compiler, whose warnings would let a caller write to the log.
+_SIZE = r"(?:0|[1-9][0-9]{0,30})L?"  # the L is Python 2's
+_FIELDS = {
+    "descr": r"""'[^'\\\n]*'|"[^"\\\n]*"|\[.*\]""",
+    "fortran_order": "True|False",
+    "shape": rf"\( *(?:(?:{_SIZE} *, *)+(?:{_SIZE} *)?)?\)",
+}
+_FIELD = re.compile(r""" *(['"])(descr|fortran_order|shape)\1 *: *""")
+_VALUES = {name: re.compile(rf"({pattern}) *(?:,|\Z)") for name, pattern in _FIELDS.items()}
+_SIMPLE_DTYPE = re.compile(r"[<>|=]?[?A-Zb-z][a-z]*[0-9]{0,4}(?:\[[A-Za-z]+\])?")  # NumPy warns of an a
 
 
 def decode(body: memoryview) -> Array:
-    head = io.BytesIO(body[: _MAX_HEADER_BYTES + 12])
+    if body[:6] != npy_format.MAGIC_PREFIX or (width := _LENGTH_BYTES.get(bytes(body[6:8]))) is None:
+        raise MalformedDataError(f"not a valid npy file of version 1, 2 or 3: it starts with {show(bytes(body[:8]))}")
+    length = int.from_bytes(body[8 : 8 + width], "little")
+    if length > (most := min(_MAX_HEADER_BYTES, max(len(body) - 8 - width, 0))):
+        raise MalformedDataError(f"not a valid npy file: it claims a header of {length} bytes, but may have {most}")
+    fields = _read_header(str(body[8 + width : 8 + width + length], "latin-1"))
+    dtype, shape = _dtype(fields["descr"]), checked_shape(list(map(int, re.findall("[0-9]+", fields["shape"]))))
+    data = body[8 + width + length :]
+    check_size(len(data), dtype, shape)
+    return array_over(data, dtype, shape, "F" if fields["fortran_order"] == "True" else "C")
+
+
+def _read_header(header: str) -> dict[str, str]:
+    """The text of each field's value."""
+    whole = re.sub(r"[\t\r\n]", " ", header).strip(" ")
+    text = whole[1:-1].rstrip(" ") if whole[:1] + whole[-1:] == "{}" else ""
+    fields: dict[str, str] = {}
+    at = 0
+    while (name := _FIELD.match(text, at)) and (value := _VALUES[name[2]].match(text, name.end())):
+        fields[name[2]], at = value[1], value.end()
+    if at < len(text) or len(fields) < len(_FIELDS):
+        raise MalformedDataError(
+            f"not a valid npy file: its header has {show(text[at:].lstrip() or whole)}, "
+            "and should be like {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3)}"
+        )
+    return fields
+
+
+def _dtype(descr: str) -> DType:
+    """In the file's byte order."""
+    name = descr if descr[0] == "[" else descr[1:-1]
     try:
-        major, _ = npy_format.read_magic(head)
-        if major not in (1, 2, 3):
-            raise ValueError(f"version {major} is unknown")
-        read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(head)
-    except Exception as error:  # the header is a Python literal, and its parser fails in many ways
-        raise MalformedDataError(f"not a valid npy file: {str(error)[:120]}") from None
+        dtype = np.dtype(name) if _SIMPLE_DTYPE.fullmatch(name) else None
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None:
+        raise DTypeError(f"an array of dtype {show(name)} is not a tensor; use one of {', '.join(dtypes.BY_NAME)}")
     dtypes.native(dtype)
-    data = body[head.tell() :]
-    check_size(len(data), dtype, checked_shape(shape))
-    return array_over(data, dtype, shape, "F" if fortran_order else "C")
+    return dtype
 
 
 def check_writable(array: Array) -> None:
