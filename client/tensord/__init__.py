@@ -16,6 +16,7 @@ from math import e, inf, nan, pi
 from tensord import fft, linalg, random
 from tensord._client.calls import Reply
 from tensord._client.service import AsyncService, Service, connect, connect_async
+from tensord._client.stored import StoredTensors, TensorInfo
 from tensord._launcher import embedded
 from tensord._lazy import recorder as _recorder
 from tensord._lazy.scopes import Mode
@@ -32,9 +33,10 @@ from tensord.spec.dtypes import (
     uint64,
 )
 from tensord.spec.errors import (
-    ConnectionFailedError, DTypeError, DeviceError, ForkError, InvalidArgumentError, LinAlgError, MalformedDataError,
-    MissingKernelError, NotFiniteError, NotFoundError, OutOfMemoryError, OutOfRangeError, RefExpiredError, RefLostError,
-    ServiceError, StartupError, TensordError, TooLargeError,
+    BusyError, ConnectionFailedError, DTypeError, DamagedError, DeadlineError, DeviceError, ForbiddenError, ForkError,
+    InvalidArgumentError, LinAlgError, MalformedDataError, MissingKernelError, NotFiniteError, NotFoundError,
+    OutOfMemoryError, OutOfRangeError, PreconditionError, QuotaError, RefExpiredError, RefLostError, ServiceError,
+    ShuttingDownError, StartupError, StorageError, TensordError, TooLargeError, UnauthorizedError,
 )
 from tensord.spec.ops.casts import astype, contiguous, imag, make_complex, real, to_device
 from tensord.spec.ops.creation import (
@@ -74,13 +76,14 @@ _binding.set_outermost(_recorder.record)
 
 __all__ = [
     # Connections and tensors
-    "AsyncService", "Reply", "Service", "Tensor", "asarray", "connect", "connect_async", "embedded", "from_dlpack",
-    "sync",
+    "AsyncService", "Reply", "Service", "StoredTensors", "Tensor", "TensorInfo", "asarray", "connect", "connect_async",
+    "embedded", "from_dlpack", "sync",
     # Errors
-    "ConnectionFailedError", "DTypeError", "DeviceError", "ForkError", "InvalidArgumentError", "LinAlgError",
-    "MalformedDataError", "MissingKernelError", "NotFiniteError", "NotFoundError", "OutOfMemoryError",
-    "OutOfRangeError", "RefExpiredError", "RefLostError", "ServiceError", "StartupError", "TensordError",
-    "TooLargeError",
+    "BusyError", "ConnectionFailedError", "DTypeError", "DamagedError", "DeadlineError", "DeviceError",
+    "ForbiddenError", "ForkError", "InvalidArgumentError", "LinAlgError", "MalformedDataError", "MissingKernelError",
+    "NotFiniteError", "NotFoundError", "OutOfMemoryError", "OutOfRangeError", "PreconditionError", "QuotaError",
+    "RefExpiredError", "RefLostError", "ServiceError", "ShuttingDownError", "StartupError", "StorageError",
+    "TensordError", "TooLargeError", "UnauthorizedError",
     # Dtypes, constants and inspection
     "bool", "bfloat16", "complex64", "complex128", "float16", "float32", "float64", "int8", "int16", "int32", "int64",
     "uint8", "uint16", "uint32", "uint64", "e", "inf", "nan", "newaxis", "pi", "__array_api_version__",

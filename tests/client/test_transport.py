@@ -109,7 +109,8 @@ def test_a_connection_that_was_closed_while_idle_is_replaced(connected):
     ids=lambda value: str(value)[:24],
 )
 def test_a_broken_reply_raises_and_the_next_call_works(connected, reply, error, message):
-    with scripted([reply], [sized()]) as (url, _, closed), connected(url, timeout=1.0 if reply is None else 60) as call:
+    options = {"timeout": 1.0 if reply is None else 60, "retries": 0}
+    with scripted([reply], [sized()]) as (url, _, closed), connected(url, **options) as call:
         with pytest.raises(error, match=message):
             call()
         closed.acquire()
@@ -163,6 +164,11 @@ def test_tls(connected, tmp_path, monkeypatch):
         {"api_key": "a\r\nb: c"},
         {"timeout": 0},
         {"timeout": float("inf")},
+        {"retries": -1},
+        {"retries": 1.5},
+        {"deadline": 0},
+        {"deadline": float("nan")},
+        {"deadline": "5"},
     ],
 )
 def test_a_bad_setting_is_refused_at_once(options):

@@ -110,7 +110,7 @@ def test_a_silent_clients_tensors_are_freed_when_its_lease_runs_out(served, fate
 def test_a_restart_fails_the_tensors_that_it_lost_and_no_others(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with td.connect(f"http://127.0.0.1:{port}"):
+    with td.connect(f"http://127.0.0.1:{port}", retries=1):
         with running_service(tmp_path, f"--port={port}"):
             lost = [td.ones(20_000) for _ in range(3)]
             td.sync()

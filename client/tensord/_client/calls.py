@@ -4,6 +4,7 @@ import collections
 import functools
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from tensord.spec.wire.raw import Body
 
 T = TypeVar("T")
 Modes: TypeAlias = Sequence[str | Mapping[str, Any]]
+Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 
 class Request(NamedTuple):
@@ -33,11 +35,12 @@ class Request(NamedTuple):
     body: Body
     media: str = wire.SAFETENSORS  # of the body, and of the reply
     method: str = "POST"
+    headers: Headers = ()
 
 
 class Response(NamedTuple):
     status: int
-    timing: str
+    headers: Mapping[bytes, bytes]  # by their names in lower case
     body: memoryview
 
 
@@ -68,6 +71,11 @@ def _on_the_wire(value: Any) -> Any:
 
 
 to_json = json.JSONEncoder(separators=(",", ":"), default=_on_the_wire, check_circular=False).encode
+
+
+def new_key() -> tuple[bytes, bytes]:
+    """The header of a request that keeps, stores or deletes: however often it is sent, it takes effect once."""
+    return b"idempotency-key", os.urandom(16).hex().encode()
 
 
 def json_request(target: str, document: Mapping[str, Any] | None = None) -> Request:
@@ -146,9 +154,14 @@ def as_setting(name: str, value: Any) -> Any:
     raise InvalidArgumentError(f"a {type(value).__name__} cannot be sent as this argument")
 
 
+def check(response: Response) -> None:
+    if response.status not in (200, 201, 204):
+        raise error_in(response)
+
+
 def _decoded(response: Response, decode: Callable[[memoryview], T]) -> T:
     if response.status != 200:
-        raise _error(response)
+        check(response)
     try:
         return decode(response.body)
     except TensordError as error:
@@ -170,10 +183,10 @@ def decode_reply(response: Response, scope: Scope | None = None) -> Reply:
     outputs, rest = decode_tensors(response)
     if scope is not None:
         scope.take(rest.get("reports", {}))
-    return Reply(outputs, rest.get("reports", {}), response.timing)
+    return Reply(outputs, rest.get("reports", {}), response.headers.get(b"server-timing", b"").decode("latin-1"))
 
 
-def _error(response: Response) -> TensordError:
+def error_in(response: Response) -> TensordError:
     try:
         return from_problem(json.loads(bytes(response.body)), response.status)
     except (ValueError, KeyError, TypeError):

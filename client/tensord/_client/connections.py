@@ -1,18 +1,22 @@
-"""Send a request through httpx, and read the reply into one buffer."""
+"""Send a request through httpx, again if need be, and read the reply into one buffer."""
 
+import abc
+import asyncio
 import contextlib
 import functools
+import time
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypeAlias
 
 import httpx
 
-from tensord._client.calls import Request, Response
+from tensord._client.calls import Request, Response, error_in
+from tensord._client.retrying import LATER, Policy
 from tensord._client.sockets import finish
 from tensord._client.transport import DirectStream, DirectTransport
 from tensord.spec.buffers import BufferPool
-from tensord.spec.errors import ConnectionFailedError, InvalidArgumentError, show
+from tensord.spec.errors import ConnectionFailedError, InvalidArgumentError, QuotaError, show
 from tensord.spec.wire.raw import Body
 
 Progress: TypeAlias = Callable[[str, int, int | None], None]
@@ -46,8 +50,7 @@ class _Download:
 
     def __init__(self, response: httpx.Response, pool: BufferPool, progress: Progress | None = None) -> None:
         self._response, self._progress = response, progress
-        headers = {name.lower(): value for name, value in response.headers.raw}
-        self._timing = headers.get(b"server-timing", b"").decode("latin-1")
+        self._headers = headers = {name.lower(): value for name, value in response.headers.raw}
         is_sized = b"content-length" in headers and not headers.keys() & {b"content-encoding", b"transfer-encoding"}
         self.size = int(headers[b"content-length"]) if is_sized else None
         self._buffer = bytearray() if self.size is None else pool.take(self.size).data
@@ -72,13 +75,19 @@ class _Download:
             self._progress("download", self._filled, self.size)
 
     def result(self) -> Response:
-        return Response(self._response.status_code, self._timing, memoryview(self._buffer)[: self._filled])
+        return Response(self._response.status_code, self._headers, memoryview(self._buffer)[: self._filled])
 
 
-class _Endpoint:
+class _Endpoint(abc.ABC):
     """Plain HTTP takes the direct transport. TLS, proxies and passwords in the URL take httpx's own."""
 
-    def __init__(self, url: str, api_key: str, timeout: float | None, *, may_proxy: bool) -> None:
+    # Where the service is short of room: frees what it can, and gives whether anything was freed since that time.
+    make_room: Callable[[float], bool] | None = None
+
+    def __init__(
+        self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None, *, may_proxy: bool
+    ) -> None:
+        self._policy = Policy(retries, deadline)
         try:
             base = httpx.URL(url if "://" in url else f"http://{url}")
             if base.scheme not in ("http", "https") or not base.host or base.query or (base.port or 0) > 65535:
@@ -108,26 +117,57 @@ class _Endpoint:
         self._closed = True
         self._pool.close()
 
-    def _build(self, request: Request, progress: Progress | None = None) -> httpx.Request:
+    @abc.abstractmethod
+    async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response: ...
+
+    @abc.abstractmethod
+    async def _sleep(self, seconds: float) -> None: ...
+
+    async def _persist(self, request: Request, progress: Progress | None) -> Response:
+        policy, tries, has_made_room = self._policy, 0, False
+        began = time.monotonic()
+        while True:
+            try:
+                response = await self._exchange(self._build(request, progress, began), progress)
+            except httpx.RequestError as error:
+                if (wait := policy.wait_after_break(error, tries := tries + 1, began)) is None:
+                    raise self._failure(error, tries) from error
+            else:
+                policy.was_reached = True
+                if response.status < 400:
+                    return response
+                is_full = response.status in LATER or isinstance(error_in(response), QuotaError)
+                if is_full and not has_made_room and self.make_room and self.make_room(began):
+                    has_made_room = True
+                    continue
+                if (wait := policy.wait_after_refusal(response, tries := tries + 1, began)) is None:
+                    return response
+            await self._sleep(wait)
+
+    def _build(self, request: Request, progress: Progress | None, began: float) -> httpx.Request:
         if self._closed:
             raise ConnectionFailedError("this connection is closed")
         media, size = request.media.encode(), b"%d" % request.body.size
         headers = [*self._headers, (b"content-type", media), (b"accept", media), (b"content-length", size)]
+        headers += request.headers
+        if self._policy.deadline is not None:
+            headers.append((b"tensord-deadline", b"%.6f" % max(self._policy.seconds_left(began), 1e-6)))
         url, stream = (
             self._url(request.target),
             _Upload(request.body, _PIECE if self._direct else _STOCK_PIECE, progress),
         )
         return httpx.Request(request.method, url, headers=headers, stream=stream, extensions=self._extensions)
 
-    def _failure(self, error: httpx.RequestError) -> ConnectionFailedError:
+    def _failure(self, error: httpx.RequestError, tries: int) -> ConnectionFailedError:
         place = f"{self._base.scheme}://{self._base.netloc.decode()}"
+        reason = f"{error}" + f"; tried {tries} times" * (tries > 1)
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-            return ConnectionFailedError(f"cannot reach {place}; is `tensord serve` running there? ({error})")
+            return ConnectionFailedError(f"cannot reach {place}; is `tensord serve` running there? ({reason})")
         if isinstance(error, httpx.TimeoutException):
             return ConnectionFailedError(
                 f"{place} was silent for {self._timeout.read} s; raise `timeout` to wait longer"
             )
-        return ConnectionFailedError(f"the connection to {place} broke: {error}")
+        return ConnectionFailedError(f"the connection to {place} broke: {reason}")
 
 
 def _join(base: httpx.URL, target: str) -> httpx.URL:
@@ -135,23 +175,30 @@ def _join(base: httpx.URL, target: str) -> httpx.URL:
 
 
 class Connection(_Endpoint):
-    def __init__(self, url: str, api_key: str, timeout: float | None, *, may_proxy: bool) -> None:
-        super().__init__(url, api_key, timeout, may_proxy=may_proxy)
+    progress: Progress | None = None  # for the requests that bring none of their own
+
+    def __init__(
+        self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None, *, may_proxy: bool
+    ) -> None:
+        super().__init__(url, api_key, timeout, retries, deadline, may_proxy=may_proxy)
         self._sender = sender = self._direct or httpx.Client()
         self._send: Callable[[httpx.Request], httpx.Response] = (
             functools.partial(sender.send, stream=True) if isinstance(sender, httpx.Client) else sender.handle_request
         )
 
     def send(self, request: Request, progress: Progress | None = None) -> Response:
-        try:
-            with contextlib.closing(self._send(self._build(request, progress))) as response:
-                download = _Download(response, self._pool, progress)
-                if not finish(download.read_directly()):
-                    for chunk in response.iter_bytes():
-                        download.add(chunk)
-                return download.result()
-        except httpx.RequestError as error:
-            raise self._failure(error) from error
+        return finish(self._persist(request, progress or self.progress))
+
+    async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response:
+        with contextlib.closing(self._send(request)) as response:
+            download = _Download(response, self._pool, progress)
+            if not await download.read_directly():
+                for chunk in response.iter_bytes():
+                    download.add(chunk)
+            return download.result()
+
+    async def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     def close(self) -> None:
         self._retire()
@@ -159,8 +206,8 @@ class Connection(_Endpoint):
 
 
 class AsyncConnection(_Endpoint):
-    def __init__(self, url: str, api_key: str, timeout: float | None) -> None:
-        super().__init__(url, api_key, timeout, may_proxy=True)
+    def __init__(self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None) -> None:
+        super().__init__(url, api_key, timeout, retries, deadline, may_proxy=True)
         self._sender = sender = self._direct or httpx.AsyncClient()
         self._send: Callable[[httpx.Request], Awaitable[httpx.Response]] = (
             functools.partial(sender.send, stream=True)
@@ -169,15 +216,18 @@ class AsyncConnection(_Endpoint):
         )
 
     async def send(self, request: Request) -> Response:
-        try:
-            async with contextlib.aclosing(await self._send(self._build(request))) as response:
-                download = _Download(response, self._pool)
-                if not await download.read_directly():
-                    async for chunk in response.aiter_bytes():
-                        download.add(chunk)
-                return download.result()
-        except httpx.RequestError as error:
-            raise self._failure(error) from error
+        return await self._persist(request, None)
+
+    async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response:
+        async with contextlib.aclosing(await self._send(request)) as response:
+            download = _Download(response, self._pool, progress)
+            if not await download.read_directly():
+                async for chunk in response.aiter_bytes():
+                    download.add(chunk)
+            return download.result()
+
+    async def _sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
 
     async def aclose(self) -> None:
         self._retire()

@@ -9,12 +9,13 @@ from typing import Any, Self
 
 from tensord._client import calls
 from tensord._client.calls import Modes, Reply
+from tensord._client.stored import StoredTensors
 from tensord._lazy import scopes
 from tensord._lazy.session import Session
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 DEFAULT_TIMEOUT = 300.0
-_LEASE_TIMEOUT = 20.0
+DEFAULT_RETRIES = 10  # their waits add up to 15 seconds, which rides out a restart
 _VARIABLES = ("TENSORD_URL", "TENSORD_API_KEY", "TENSORD_DEVICE", "TENSORD_EAGER")
 
 _entered: ContextVar[tuple["Service", ...]] = ContextVar("services of with blocks", default=())
@@ -46,15 +47,17 @@ class Service(_Base):
         device: str | None,
         timeout: float | None,
         eager: bool | None = None,
+        retries: int = DEFAULT_RETRIES,
+        deadline: float | None = None,
         _may_proxy: bool = True,
     ) -> None:
         from tensord._client.connections import Connection
 
         key = self._configure(url, api_key, device)
-        self._connection = Connection(self.url, key, timeout, may_proxy=_may_proxy)
+        self._connection = Connection(self.url, key, timeout, retries, deadline, may_proxy=_may_proxy)
         self._cleanup = contextlib.ExitStack()
         is_eager = os.environ.get("TENSORD_EAGER", "").lower() not in ("", "0", "false") if eager is None else eager
-        aside = partial(Connection, self.url, key, _LEASE_TIMEOUT, may_proxy=_may_proxy)
+        aside = partial(Connection, self.url, key, may_proxy=_may_proxy)
         self._new_session = partial(Session, self._connection, aside, eager=is_eager)
         self._sessions = {os.getpid(): self._new_session()}
 
@@ -62,6 +65,11 @@ class Service(_Base):
         """A forked child starts its own, and leaves its parent's tensors alone."""
         process = os.getpid()
         return self._sessions.get(process) or self._sessions.setdefault(process, self._new_session())
+
+    @property
+    def tensors(self) -> StoredTensors:
+        """The tensors that the service stores under names."""
+        return StoredTensors(self._session, self.device)
 
     def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
         """Run one op in one request.
@@ -116,11 +124,20 @@ def current() -> Service:
 class AsyncService(_Base):
     """`Service` for asyncio, from `connect_async`. Tasks may share it."""
 
-    def __init__(self, url: str | None, *, api_key: str | None, device: str | None, timeout: float | None) -> None:
+    def __init__(
+        self,
+        url: str | None,
+        *,
+        api_key: str | None,
+        device: str | None,
+        timeout: float | None,
+        retries: int = DEFAULT_RETRIES,
+        deadline: float | None = None,
+    ) -> None:
         from tensord._client.connections import AsyncConnection
 
         key = self._configure(url, api_key, device)
-        self._connection = AsyncConnection(self.url, key, timeout)
+        self._connection = AsyncConnection(self.url, key, timeout, retries, deadline)
 
     async def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
         """See `Service.call`."""
@@ -150,15 +167,21 @@ def connect(
     api_key: str | None = None,
     device: str | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    retries: int = DEFAULT_RETRIES,
+    deadline: float | None = None,
     eager: bool | None = None,
 ) -> Service:
     """Connect to a service. Nothing is sent until the first call.
 
     `url`, `api_key` and `device` default to `TENSORD_URL`, `TENSORD_API_KEY` and `TENSORD_DEVICE`, and then to
     `http://127.0.0.1:8470`, no key and `cpu`. `timeout` is the longest silence, in seconds, that a call waits out.
+    `retries` is how often a request is sent again after a lost connection, a 429 or a 503. `deadline` is the seconds
+    that one request may take, retries included; the service then stops it.
     `eager`, or `TENSORD_EAGER=1`, runs each op as it is called, so that a failure is raised on its own line.
     """
-    return Service(url, api_key=api_key, device=device, timeout=timeout, eager=eager)
+    return Service(
+        url, api_key=api_key, device=device, timeout=timeout, retries=retries, deadline=deadline, eager=eager
+    )
 
 
 def connect_async(
@@ -167,6 +190,8 @@ def connect_async(
     api_key: str | None = None,
     device: str | None = None,
     timeout: float | None = DEFAULT_TIMEOUT,
+    retries: int = DEFAULT_RETRIES,
+    deadline: float | None = None,
 ) -> AsyncService:
     """Like `connect`, for `async with` and `await service.call(...)`."""
-    return AsyncService(url, api_key=api_key, device=device, timeout=timeout)
+    return AsyncService(url, api_key=api_key, device=device, timeout=timeout, retries=retries, deadline=deadline)

@@ -20,6 +20,10 @@ _MAX_HEAD_BYTES = 256 << 10
 _IDLE_SECONDS = 60.0  # under the service's 75, so that it does not close a connection just as we reuse it
 
 
+class NotHTTPError(httpx.RemoteProtocolError):
+    """Something else listens there."""
+
+
 class _Idle(NamedTuple):
     socket: BlockingSocket
     since: float
@@ -149,7 +153,7 @@ class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
             if not (count := await self._feed()):
                 raise httpx.RemoteProtocolError("it was closed without a reply")
             if not self.status and (received := received + count) > _MAX_HEAD_BYTES:
-                raise httpx.RemoteProtocolError("the reply's headers do not end")
+                raise NotHTTPError("the reply's headers do not end")
 
     async def read_into(self, buffer: memoryview) -> int:
         if self._parsed:
@@ -198,7 +202,7 @@ class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
         except OSError as error:
             raise _read_error(error) from error
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            raise httpx.RemoteProtocolError(f"the reply is not HTTP ({error})") from error
+            raise NotHTTPError(f"the reply is not HTTP ({error})") from error
         return len(data)
 
 

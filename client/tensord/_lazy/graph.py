@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensord._lazy.failures import restated
 from tensord._lazy.scopes import Scope
-from tensord.spec import gaps
+from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import TensordError
 from tensord.spec.ops.definition import Op
@@ -50,7 +50,7 @@ class Value(Tensor):
     @classmethod
     def of(cls, array: Array, device: "Device") -> "Value":
         """The array becomes the value's own."""
-        value = cls(array.shape, array.dtype, device)
+        value = cls(array.shape, dtypes.native(array.dtype), device)
         array.flags.writeable = False
         value.local = array
         return value

@@ -1,7 +1,7 @@
 """One request's worth of recorded work: as a program on the way out, and as settled values on the way back."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,17 +14,28 @@ from tensord.spec.errors import TensordError
 from tensord.spec.wire import safetensors
 
 
+class Storing(NamedTuple):
+    """Distinct values to store under names, all or none, and the service's entries for them once they are."""
+
+    values: Mapping[str, Value]
+    entries: list[dict[str, Any]]
+
+
 class Plan:
-    """Makes `held` resident, and brings `read` here and runs `watched`. What a failure reaches is left out.
+    """Makes `held` resident, brings `read` here, runs `watched`, and stores. What a failure reaches is left out.
 
     `steps` are those of the request. `fresh` lacks those that only run again for a gradient's sake.
     """
 
-    def __init__(self, held: Sequence[Value], read: Value | None, watched: Sequence[Node] = ()) -> None:
-        wanted = [*held, *([] if read is None else [read])]
+    def __init__(
+        self, held: Sequence[Value], read: Value | None, watched: Sequence[Node] = (), storing: Storing | None = None
+    ) -> None:
+        stored = list(storing.values.values()) if storing else []
+        wanted = [*held, *([] if read is None else [read]), *stored]
         self._gather(wanted, watched)
         if _spread_failures(self.steps, wanted):
             self._gather(wanted, watched)
+        self._storing = None if stored and any(value.error for value in stored) else storing
         self.wanted = {value.name: value for value in wanted if value.error is None}
         self.keep: dict[str, Value] = {}
         self.fetch: dict[str, Value] = {} if read is None or read.error else {read.name: read}
@@ -35,7 +46,7 @@ class Plan:
                 elif value.local is None:
                     self.fetch[value.name] = value
         read_by_steps = [operand for _, operands in self.steps for operand in operands]
-        needed = (*read_by_steps, *self.keep.values(), *self.fetch.values())
+        needed = (*read_by_steps, *self.keep.values(), *self.fetch.values(), *(stored if self._storing else ()))
         self.inputs = {value.name: value for value in needed if value.node is None}
         for node, _ in self.steps if self.steps is not self.fresh else ():
             for name in [name for again in node.replay for name in again.out]:
@@ -53,12 +64,15 @@ class Plan:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.keep or self.fetch or self._watched)
+        return not (self.keep or self.fetch or self._watched or self._storing)
 
     def encode(self, release: list[str]) -> calls.Request:
         arrays, program = self.program()
         program["release"] = release
-        return calls.Request("/v1/run", safetensors.encode(arrays, calls.to_json(program)))
+        if self._storing:
+            program["store"] = {value.name: name for name, value in self._storing.values.items()}
+        headers = (calls.new_key(),) if self.keep or self._storing else ()
+        return calls.Request("/v1/run", safetensors.encode(arrays, calls.to_json(program)), headers=headers)
 
     def program(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """What is to be uploaded, and the rest. A placeholder is in neither."""
@@ -98,6 +112,8 @@ class Plan:
                 local.flags.writeable = False
                 value.local = local
                 value.settle()
+        if self._storing:
+            self._storing.entries.extend(rest["stored"].values())
         if reports := rest.get("reports"):
             self._add_sources(reports)
         for _, node in self._scoped:

@@ -2,30 +2,33 @@
 
 import atexit
 import contextlib
+import operator
 import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tensord._client import calls
 from tensord._lazy import abstract
 from tensord._lazy.failures import raise_again, restated
 from tensord._lazy.graph import Node, Value
-from tensord._lazy.leasing import BATCH, Keeper
-from tensord._lazy.plans import Plan
+from tensord._lazy.leasing import BATCH, Connect, Keeper
+from tensord._lazy.plans import Plan, Storing
 from tensord._lazy.scopes import Scope
 from tensord._lazy.tapes import Tape
-from tensord.spec import gaps
+from tensord.spec import dtypes, gaps
+from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
+    BusyError,
     ConnectionFailedError,
+    DeadlineError,
     ForkError,
     NotFoundError,
-    OutOfMemoryError,
+    QuotaError,
+    ShuttingDownError,
     TensordError,
     TooLargeError,
 )
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
 MAX_PENDING = 2048  # steps and uploads; this many run without waiting for a read
 MAX_PENDING_BYTES = 256 << 20  # of snapshots, likewise; and the largest request, unless the service's cap is lower
 _FEW_STEPS = 8  # not worth splitting
+_PASSING = (BusyError, DeadlineError, QuotaError, ShuttingDownError)  # no step's fault, even if they name one
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 
@@ -58,17 +62,19 @@ class Device(str):
 class Session:
     """Recording takes no lock, so it never waits for a request. Requests take turns."""
 
-    def __init__(self, connection: "Connection", connect_aside: Callable[[], "Connection"], *, eager: bool) -> None:
+    def __init__(self, connection: "Connection", connect_aside: Connect, *, eager: bool) -> None:
         self.connection, self.is_eager = connection, eager
         self.is_forked = self._is_closed = self.has_placeholders = False
         self.writing = threading.RLock()  # a write reads a tensor's value, and then replaces it
         self._keeper = Keeper(connect_aside)
+        connection.make_room = self._keeper.make_room
         self._devices: dict[str, Device] = {}
         self._holders: deque[weakref.ref[Any]] = deque()  # tensors whose `_value` may be pending
+        self._shelved: list[weakref.ref[Any]] = []  # those of a request that failed as a whole, or was interrupted
         self._watched: deque[Node] = deque()  # steps that a mode waits for
         self.tapes: tuple[Tape, ...] = ()
         self._recorded = self._snapshot_bytes = 0
-        self._cap = MAX_PENDING_BYTES
+        self._cap, self._most_steps = MAX_PENDING_BYTES, MAX_STEPS
         self._running = threading.RLock()
         _sessions.add(self)
 
@@ -130,7 +136,9 @@ class Session:
     def catch_up(self) -> None:
         """After an op: run what is pending if that has grown large, or if each op is to run at once."""
         if self.is_eager:
-            self.sync()
+            ran = self.run()[1]
+            self._keeper.release_now()
+            raise_failure(ran)
         elif max(self._recorded, len(self._holders) // 4) >= MAX_PENDING or self._snapshot_bytes >= MAX_PENDING_BYTES:
             self.run()
 
@@ -139,6 +147,9 @@ class Session:
         for value in values or ():
             abstract.require_data(value)
         with self._running:
+            if values is None:
+                self._holders.extend(self._shelved)
+                self._shelved = []
             ran = self.run(values or ())[1]
             self._keeper.release_now()
         raise_failure(ran if values is None else values)
@@ -159,8 +170,30 @@ class Session:
         assert array is not None
         return array
 
-    def run(self, also: Sequence[Value] = (), read: Value | None = None) -> tuple[Array | None, list[Value]]:
-        """Run and keep every pending value that a tensor holds. Gives what was read, and those values."""
+    def load(self, name: str, device: Device) -> Value:
+        """The present version of a stored tensor, resident."""
+        request = calls.json_request("/v1/run", {"inputs": {"x": {"ref": name}}, "keep": ["x"], "device": device})
+        entry = calls.decode_json(self.connection.send(request._replace(headers=(calls.new_key(),))))["kept"]["x"]
+        value = Value(tuple(entry["shape"]), dtypes.named(entry["dtype"]), device)
+        value.lease = self._keeper.lease(entry["ref"], entry["expires_in"])
+        return value
+
+    def store(self, values: Mapping[str, Value]) -> list[dict[str, Any]]:
+        """Store distinct values under names, all or none. Gives their entries."""
+        self.run(storing=(storing := Storing(values, [])))
+        raise_failure(list(values.values()))
+        return storing.entries
+
+    def lower_cap(self, limit: int) -> None:
+        self._cap = min(self._cap, limit)
+
+    def run(
+        self, also: Sequence[Value] = (), read: Value | None = None, storing: Storing | None = None
+    ) -> tuple[Array | None, list[Value]]:
+        """Run and keep every pending value that a tensor holds. Gives what was read, and those values.
+
+        If that fails, any of them may be why. So they are shelved: each runs only once something needs it.
+        """
         self.check_process()
         with self._running:
             if self._is_closed:
@@ -171,13 +204,19 @@ class Session:
             holders = [self._holders.popleft() for _ in range(len(self._holders))]
             watched = [self._watched.popleft() for _ in range(len(self._watched))]
             try:
-                held = [*also, *[tensor._value for holder in holders if (tensor := holder()) is not None]]
-                held = [value for value in held if not value.is_abstract]
-                return self._run(held, read, watched), held
+                held = [value for value in (*also, *_values(holders)) if not value.is_abstract]
+                if self._shelved:
+                    held += self._needed_from_shelf(Plan(held, read, watched, storing))
+                return self._run(held, read, watched, storing), held
             except BaseException:
-                self._holders.extend([holder for holder in holders if holder() is not None])
-                self._watched.extend([node for node in watched if node.is_watched])
+                self._shelved += holders
                 raise
+
+    def _needed_from_shelf(self, plan: Plan) -> list[Value]:
+        """What the plan makes or uploads anyway is worth keeping."""
+        self._shelved = [holder for holder in self._shelved if any(map(_is_pending, _values([holder])))]
+        steps = {node for node, _ in plan.fresh}
+        return [value for value in _values(self._shelved) if value.node in steps or value.name in plan.inputs]
 
     def check_process(self) -> None:
         if self.is_forked:
@@ -194,13 +233,15 @@ class Session:
             self._is_closed = True
             self._keeper.close()
 
-    def _run(self, held: list[Value], read: Value | None, watched: Sequence[Node] = ()) -> Array | None:
+    def _run(
+        self, held: list[Value], read: Value | None, watched: Sequence[Node] = (), storing: Storing | None = None
+    ) -> Array | None:
         """A request that fails has changed nothing. So leave out what failed, or make room, and send the rest again.
 
         Once several steps have failed, the rest goes in halves, or each further failure would cost all the steps again.
         """
         failures = 0
-        while not (plan := Plan(held, read, watched)).is_empty:
+        while not (plan := Plan(held, read, watched, storing)).is_empty:
             if failures > 1 and len(plan.fresh) > _FEW_STEPS:
                 failures = 1
                 self._send_first_half(plan)
@@ -224,7 +265,7 @@ class Session:
         release = self._keeper.due(riders)
         request = plan.encode(list(release.values()))
         size = request.body.size
-        is_too_long = size - plan.upload_bytes > MAX_HEADER_BYTES or len(plan.steps) > MAX_STEPS
+        is_too_long = size - plan.upload_bytes > MAX_HEADER_BYTES or len(plan.steps) > self._most_steps
         if (size > self._cap or is_too_long) and self._can_split(plan):
             return None
         outputs, rest = calls.decode_tensors(self.connection.send(request))
@@ -236,17 +277,23 @@ class Session:
         if error.limit is not None and error.limit < self._cap:
             self._cap = error.limit
             return True
-        if isinstance(error, TooLargeError) and error.step is None and len(plan.fresh) == 1:  # even by itself
-            error.step = len(plan.steps) - 1
-        if isinstance(error, OutOfMemoryError) and self._keeper.release_now():
-            return True
+        if isinstance(error, _PASSING):
+            return False
+        if isinstance(error, TooLargeError) and (error.step, error.input, error.mode, error.needed) == (None,) * 4:
+            if len(plan.fresh) > 1 and error.limit is None:  # the service takes fewer steps
+                self._most_steps = len(plan.steps) - 1
+                return True
+            if len(plan.fresh) == 1:  # even by itself, so a plan's length may never have been the cause
+                error.step, self._most_steps = len(plan.steps) - 1, MAX_STEPS
         if error.input not in plan.inputs:
             return plan.blame(error)
         named = plan.inputs[error.input]
         if not isinstance(error, NotFoundError) or named.lease is None:
             named.settle(restated(error))
             return True
-        gone = {**self._keeper.renew(), named.lease.ref: error}  # all at once, since a restart loses them all
+        gone: dict[str, TensordError] = {named.lease.ref: error}
+        with contextlib.suppress(TensordError):
+            gone = self._keeper.renew() | gone  # all at once, since a restart loses them all
         for value in plan.inputs.values():
             if value.lease is not None and (reason := gone.get(value.lease.ref)):
                 value.lease = None
@@ -290,16 +337,26 @@ class Session:
         self._run(held, None, watched)
 
     def _upload_in_pieces(self, value: Value) -> None:
-        assert value.local is not None
-        flat, device = gaps.on_both(np.ravel, value.local), value.device
-        count = self._room // (value.upload_bytes // value.size)
-        pieces = tuple([Value.of(flat[begin : begin + count], device) for begin in range(0, flat.size, count)])
-        whole = self.emit("reshape", device, x=self.emit("concat", device, arrays=pieces), shape=value.shape)
+        array, device = value.local, value.device
+        assert array is not None
+        parts = boxes(value.shape, self._room // (value.upload_bytes // value.size))
+        pieces = tuple([Value.of(gaps.on_both(operator.itemgetter(box.slices), array), device) for box in parts])
+        flat = self.emit("concat", device, arrays=pieces, axis=None)
+        whole = self.emit("reshape", device, x=flat, shape=value.shape)
         for piece in pieces:
             self._run([piece], None)
         self._run([whole], None)
         value.lease, value.local = whole.lease, None
         value.settle(whole.error)
+
+
+def _values(holders: Iterable[weakref.ref[Any]]) -> list[Value]:
+    return [tensor._value for holder in holders if (tensor := holder()) is not None]
+
+
+def _is_pending(value: Value) -> bool:
+    is_here_for_good = value.is_scalar and value.local is not None
+    return value.lease is None and value.error is None and not (is_here_for_good or value.is_abstract)
 
 
 def raise_failure(values: Sequence[Value]) -> None:
@@ -311,6 +368,7 @@ def raise_failure(values: Sequence[Value]) -> None:
 def _disown() -> None:
     for session in _sessions:
         session.is_forked = True
+        session.connection.make_room = None  # what the child drops, the parent may still hold
         session.writing = session._running = threading.RLock()  # a thread that held one is not in the child
 
 

@@ -1,5 +1,6 @@
 """Arrays as plain bytes, without a copy where none is needed."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -16,7 +17,7 @@ _COPY_BYTES = 1 << 20
 
 
 class Body(NamedTuple):
-    """Bytes to send, in chunks that are never joined. The chunks can be read once."""
+    """Bytes to send, in chunks that are never joined. A list, or `ArrayChunks`, can be read more than once."""
 
     size: int
     chunks: Iterable[bytes | memoryview]
@@ -24,6 +25,18 @@ class Body(NamedTuple):
     @classmethod
     def of(cls, chunks: list[bytes]) -> "Body":
         return cls(sum(map(len, chunks)), chunks)
+
+
+class ArrayChunks:
+    """A header, and then arrays. Each reading starts afresh, so a request can be sent again."""
+
+    __slots__ = ("_arrays", "_head")
+
+    def __init__(self, head: bytes, arrays: list[Array]) -> None:
+        self._head, self._arrays = head, arrays
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        return itertools.chain((self._head,), *map(array_chunks, self._arrays))
 
 
 def array_chunks(array: Array) -> Iterator[memoryview]:

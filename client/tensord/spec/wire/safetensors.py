@@ -1,11 +1,12 @@
 """The safetensors format, over a memoryview. The library's own loader copies, and lacks bfloat16 for NumPy."""
 
 import functools
-import itertools
 import json
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tensord.spec import dtypes, gaps
 from tensord.spec.buffers import ALIGNMENT
@@ -13,9 +14,10 @@ from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, MalformedDataError, TooLargeError, naming, show
 from tensord.spec.sizes import Shape, checked_shape
 from tensord.spec.wire import json_text
-from tensord.spec.wire.raw import Body, array_chunks, array_over, check_size
+from tensord.spec.wire.raw import ArrayChunks, Body, array_over, check_size
 
 MAX_HEADER_BYTES = 16 << 20
+MAX_FILE_HEADER_BYTES = 100_000_000  # the library's own limit
 _SHORT_HEADER_BYTES = 1 << 10
 
 _DTYPES = {
@@ -45,15 +47,35 @@ def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any] | str) -> Body:
     types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
     is_short = len(text) + 100 * len(types) <= _SHORT_HEADER_BYTES
     head, order, size = (_write_short_header if is_short else _write_header)(types, text)
-    first: list[bytes | memoryview] = [head]
-    return Body(size, itertools.chain(first, *[array_chunks(tensors[name]) for name in order]))
+    return Body(size, ArrayChunks(head, [tensors[name] for name in order]))
+
+
+def lay_out_file(
+    tensors: Mapping[str, tuple[DType, Shape, bool]], metadata: Mapping[str, str]
+) -> tuple[bytes, dict[str, list[int]]]:
+    """For tensors of these dtypes and shapes, masked or not: a header, and the byte where each and its mask start."""
+    stand_ins = {name: gaps.joined(np.zeros(0), np.zeros(0, bool)) for name, kind in tensors.items() if kind[2]}
+    masks = gaps.apart({**dict.fromkeys(tensors, np.zeros(0)), **stand_ins})[1]
+    types = {name: (dtype, shape) for name, (dtype, shape, _) in tensors.items()}
+    types |= {own: (dtypes.bool_, types[name][1]) for name, own in masks.items()}
+    rest = "{}"
+    if masks or any(dtype == dtypes.complex128 for dtype, _ in types.values()):
+        given = json_text.parse_object(metadata.get("tensord", "").encode(errors="replace") or b"{}")
+        rest = _compact({**given, "masks": masks} if masks else given)
+    head, order, _ = _write_header(tuple([(name, *kind) for name, kind in types.items()]), rest, metadata)
+    starts, end = {}, len(head)
+    for name in order:
+        starts[name], end = end, end + math.prod(types[name][1]) * types[name][0].itemsize
+    return head, {name: [starts[name], *([starts[masks[name]]] if name in masks else [])] for name in tensors}
 
 
 def _extended(rest: str, field: str, value: Any) -> str:
     return f'{rest[:-1]}{"," * (rest != "{}")}"{field}":{_compact(value)}}}'
 
 
-def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tuple[bytes, list[str], int]:
+def _write_header(
+    types: tuple[tuple[str, DType, Shape], ...], rest: str, metadata: Mapping[str, str] | None = None
+) -> tuple[bytes, list[str], int]:
     """The header, the order in which the tensors follow it, and the size of it all."""
     header: dict[str, Any] = {name: None for name, _, _ in types}
     widest_first = sorted(types, key=lambda tensor: -tensor[1].itemsize)  # so that each one is aligned
@@ -68,7 +90,9 @@ def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tup
     if paired:
         rest = _extended(rest, "complex128", paired)
     if rest != "{}":
-        header["__metadata__"] = {"tensord": rest}
+        metadata = {**(metadata or {}), "tensord": rest}
+    if metadata:
+        header["__metadata__"] = metadata
     text = _compact(header).encode()
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     return len(text).to_bytes(8, "little") + text, [name for name, _, _ in widest_first], 8 + len(text) + end
@@ -76,11 +100,7 @@ def _write_header(types: tuple[tuple[str, DType, Shape], ...], rest: str) -> tup
 
 def decode(body: memoryview, max_header: float = MAX_HEADER_BYTES) -> tuple[dict[str, Array], dict[str, Any]]:
     """The tensors, as views of `body` in the header's order, and the JSON rest."""
-    length = int.from_bytes(body[:8], "little")
-    if length > len(body) - 8:
-        raise MalformedDataError(f"not safetensors: it claims a header of {length} bytes, but has {len(body)} in all")
-    if length > max_header:
-        raise TooLargeError(f"the safetensors header has {length} bytes; the limit is {max_header}")
+    length = _header_length(body, max_header)
     data = body[8 + length :]
     read = _read_short_header if length <= _SHORT_HEADER_BYTES else _read_header
     entries, text = read(bytes(body[8 : 8 + length]), len(data))
@@ -88,6 +108,33 @@ def decode(body: memoryview, max_header: float = MAX_HEADER_BYTES) -> tuple[dict
     rest.pop("complex128", None)
     tensors = {name: array_over(data[span], dtype, shape) for name, dtype, shape, span in entries}
     return _with_masks_joined(tensors, rest.pop("masks")) if "masks" in rest else tensors, rest
+
+
+def open_file(body: memoryview) -> tuple[dict[str, Array], dict[str, str]]:
+    """Like `decode`, but it touches no data, so the views may be misaligned. It gives the file's own metadata."""
+    length = _header_length(body, MAX_FILE_HEADER_BYTES)
+    head, data = bytes(body[8 : 8 + length]), body[8 + length :]
+    entries, text = _read_header(head, len(data))
+    metadata = json_text.parse_object(head).get("__metadata__") or {}
+    if not all(isinstance(value, str) for value in metadata.values()):
+        raise MalformedDataError("safetensors header: __metadata__ must map names to strings")
+    tensors = {name: np.frombuffer(data[span], dtype).reshape(shape) for name, dtype, shape, span in entries}
+    rest = json_text.parse_object(text) if text else {}
+    if rest.keys() & {"masks", "complex128"}:  # these now show in the tensors
+        rest.pop("complex128", None)
+        tensors = _with_masks_joined(tensors, rest.pop("masks", {}))
+        del metadata["tensord"]
+        metadata |= {"tensord": _compact(rest)} if rest else {}
+    return tensors, metadata
+
+
+def _header_length(body: memoryview, most: float) -> int:
+    length = int.from_bytes(body[:8], "little")
+    if length > len(body) - 8:
+        raise MalformedDataError(f"not safetensors: it claims a header of {length} bytes, but has {len(body)} in all")
+    if length > most:
+        raise TooLargeError(f"the safetensors header has {length} bytes; the limit is {most}")
+    return length
 
 
 def _with_masks_joined(tensors: dict[str, Array], masks: Any) -> dict[str, Array]:

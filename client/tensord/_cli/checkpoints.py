@@ -1,0 +1,176 @@
+"""`tensord push` and `pull`: a safetensors file to and from named tensors, in bounded memory."""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+import numpy as np
+import typer
+from rich.filesize import decimal
+
+from tensord._cli import display
+from tensord._client.service import Service, connect
+from tensord._client.stored import StoredTensors, TensorInfo, check_name
+from tensord.spec import dtypes, gaps
+from tensord.spec.boxes import boxes
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import (
+    InvalidArgumentError,
+    MalformedDataError,
+    NotFoundError,
+    PreconditionError,
+    TensordError,
+    naming,
+    show,
+)
+from tensord.spec.wire import json_text, safetensors
+from tensord.spec.wire.raw import array_chunks
+
+METADATA = "__metadata__"  # no tensor of a file has this name, so the file's metadata is stored under it
+_PIECE_BYTES = 16 << 20
+
+Url = Annotated[str | None, typer.Option(help="The service; TENSORD_URL or http://127.0.0.1:8470 by default.")]
+
+
+def push(
+    file: Annotated[Path, typer.Argument(help="A safetensors file.")],
+    prefix: Annotated[str, typer.Option(help="Put this before each tensor's name, such as gpt2/.")] = "",
+    url: Url = None,
+) -> None:
+    """Store the tensors of a checkpoint on a service."""
+    with naming(str(file)):
+        mapped = _mapped(file)
+        tensors, metadata = safetensors.open_file(memoryview(mapped))
+        if not tensors:
+            raise MalformedDataError("it holds no tensor")
+        for name in [*tensors, *[METADATA] * bool(metadata)]:
+            check_name(prefix + name)
+    done, total = 0, sum(array.nbytes for array in tensors.values())
+
+    def show_sent(count: int) -> None:
+        if hasattr(mapped, "madvise"):  # or every page that was sent would stay in this process
+            mapped.madvise(mmap.MADV_DONTNEED)
+        progress("push", done + count, total)
+
+    with connect(url) as service, display.transfer_progress() as progress:
+        for name, array in tensors.items():
+            with naming(show(prefix + name)):
+                _put(service, prefix + name, array, show_sent)
+            done += array.nbytes
+        if metadata:
+            service.tensors[prefix + METADATA] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
+        elif prefix + METADATA in service.tensors:  # an earlier file's
+            del service.tensors[prefix + METADATA]
+    display.say(f"pushed {_amount(len(tensors), total)}")
+
+
+def pull(
+    file: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
+    prefix: Annotated[str, typer.Option(help="Take the names that start with this, and leave it off.")] = "",
+    url: Url = None,
+) -> None:
+    """Write a service's stored tensors to a checkpoint."""
+    with _replacing(file) as out, connect(url) as service, display.transfer_progress() as progress:
+        found = {info.name.removeprefix(prefix): info for info in service.tensors.list(prefix)}
+        described = found.pop(METADATA, None)
+        if not found:
+            which = f"whose name starts with {show(prefix)}" if prefix else "at all"
+            raise NotFoundError(f"the service has no stored tensor {which}, so {file} was not written")
+        types = {name: (info.dtype, info.shape, info.masked) for name, info in found.items()}
+        head, places = safetensors.lay_out_file(types, _metadata(service.tensors, described) if described else {})
+        out.write(head)
+        done, total = 0, sum(math.prod(info.shape) * info.dtype.itemsize for info in found.values())
+        for name, info in found.items():
+            for first, piece in _pieces(service.tensors, info):
+                parts = (np.asarray(piece), np.ma.getmaskarray(piece)) if info.masked else (piece,)
+                for part, place in zip(parts, places[name], strict=True):
+                    out.seek(place + first * part.itemsize)
+                    out.writelines(array_chunks(part))
+                progress("pull", done := done + piece.nbytes, total)
+    display.say(f"pulled {_amount(len(found), total)} into {file}")
+
+
+def _amount(count: int, size: int) -> str:
+    return f"{count} tensor{'s' * (count != 1)} ({decimal(size)})"
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    try:
+        if path.exists() and not path.is_file():
+            raise InvalidArgumentError("it is a folder or a pipe; name a safetensors file")
+        if not path.stat().st_size:
+            raise MalformedDataError("the file is empty")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
+
+
+def _put(service: Service, name: str, array: Array, show_sent: Callable[[int], None]) -> None:
+    """A tensor may take several requests, and each counts its bytes from 0."""
+    earlier = latest = 0
+
+    def follow(direction: str, count: int, size: int | None) -> None:
+        nonlocal earlier, latest
+        if direction == "upload":
+            earlier, latest = (earlier + count, 0) if count == size else (earlier, count)
+            show_sent(min(earlier + latest, array.nbytes))
+
+    service._connection.progress = follow
+    try:
+        service.tensors[name] = array
+    finally:
+        service._connection.progress = None
+
+
+def _pieces(stored: StoredTensors, info: TensorInfo) -> Iterator[tuple[int, Array]]:
+    """Parts of one version, each with the row-major position of its first element."""
+    for box in boxes(info.shape, _PIECE_BYTES // info.dtype.itemsize) if math.prod(info.shape) else ():
+        try:
+            yield box.flat.start, stored.read(info.name, box.slices, if_match=info.etag)
+        except (PreconditionError, NotFoundError):
+            raise PreconditionError(f"{show(info.name)} was changed or deleted during the pull; pull again") from None
+
+
+def _metadata(stored: StoredTensors, info: TensorInfo) -> Mapping[str, str]:
+    with contextlib.suppress(MalformedDataError):
+        if info.dtype == dtypes.uint8 and info.nbytes <= safetensors.MAX_FILE_HEADER_BYTES:
+            text = b"".join(gaps.parted(piece)[0].tobytes() for _, piece in _pieces(stored, info))
+            metadata = json_text.parse_object(text)
+            if all(isinstance(value, str) for value in metadata.values()):
+                return metadata
+    raise MalformedDataError(
+        f"{show(info.name)} should hold the file's metadata, as uint8 JSON that maps names to strings; delete it"
+    )
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all, and a failure leaves an earlier one as it was."""
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise InvalidArgumentError(f"{path}: there is no folder {path.parent}")
+    if target.exists() and not target.is_file():
+        raise InvalidArgumentError(f"{path}: it is a folder, a pipe or a device; name a file")
+    partial = target.with_name(f".tensord-{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            partial.chmod(target.stat().st_mode)
+        os.replace(partial, target)
+    except TensordError:  # a lost connection is an OSError too
+        raise
+    except OSError as error:
+        raise TensordError(f"{path}: cannot write it: {error.strerror}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
