@@ -134,8 +134,11 @@ class StoredTensors(MutableMapping[str, Any]):
         try:
             return TensorInfo._of(calls.decode_json(self._send(request)))
         except TooLargeError as error:
-            if error.limit is None or conditions:
+            if error.limit is None:
                 raise
+            if conditions:
+                advice = "only a write without a condition can go up in pieces"
+                raise TooLargeError(f"{error}; {advice}").having(limit=error.limit) from None
             self._session().lower_cap(error.limit)
         return self._store({name: array})[name]
 
