@@ -1,76 +1,13 @@
 """The client against what may stand between it and a service: small servers on loopback, scripted by each test."""
 
-import asyncio
 import gzip
-import http.client
 import socket
-import ssl
-import subprocess
-import threading
-from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import tensord as td
-
-OUT = np.arange(50_000)
-BODY = safetensors.numpy.save({"out": OUT})
-
-
-def sized(body=BODY, status=b"200 OK", extra=b""):
-    return b"HTTP/1.1 %b\r\n%bContent-Length: %d\r\n\r\n%b" % (status, extra, len(body), body)
-
-
-CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\n%b\r\n%x\r\n%b\r\n0\r\n\r\n" % (
-    BODY[:5], len(BODY) - 5, BODY[5:],
-)  # fmt: skip
-
-
-@contextmanager
-def scripted(*connections, tls=None):
-    """Each connection is a list of replies, and is closed after its last. None is silence."""
-    requests, closed = [], threading.Semaphore(0)
-
-    def serve():
-        for replies in connections:
-            connection = listener.accept()[0]
-            connection = tls.wrap_socket(connection, server_side=True) if tls else connection
-            with connection, connection.makefile("rb") as file, suppress(ConnectionError):
-                for reply in replies:
-                    line, headers = file.readline(), http.client.parse_headers(file)
-                    file.read(int(headers["content-length"]))
-                    requests.append((line.decode().split()[1], headers))
-                    file.read() if reply is None else connection.sendall(reply)
-            closed.release()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.settimeout(30)
-        thread = threading.Thread(target=serve)
-        thread.start()
-        yield f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}", requests, closed
-        thread.join()
-
-
-@pytest.fixture(params=["blocking", "async"])
-def connected(request):
-    """Gives a function that makes one call, on either kind of client."""
-
-    @contextmanager
-    def connect(url, **options):
-        if request.param == "blocking":
-            with td.connect(url, **options) as service:
-                yield lambda: service.call("cumsum", x=[1], dim=0)
-        else:
-            with asyncio.Runner() as loop:
-                service = td.connect_async(url, **options)
-                try:
-                    yield lambda: loop.run(service.call("cumsum", x=[1], dim=0))
-                finally:
-                    loop.run(service.aclose())
-
-    return connect
+from tests.client.scripting import BODY, CHUNKED, OUT, certified, scripted, sized
 
 
 def test_one_connection_serves_replies_of_every_framing(connected):
@@ -146,10 +83,7 @@ def test_a_proxy_in_the_environment_is_used_unless_the_host_is_exempt(connected,
 
 
 def test_tls(connected, tmp_path, monkeypatch):
-    options = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key -out cert"
-    subprocess.run(["openssl", "req", *options.split()], cwd=tmp_path, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    tls = certified(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
     with scripted([sized()], tls=tls) as (url, _, _), connected(url) as call:
         np.testing.assert_array_equal(call(), OUT)
