@@ -52,7 +52,7 @@ def fuzz(name, seconds):
     for number, seed in enumerate(target.SEEDS):
         (folder / "corpus" / f"seed-{number}").write_bytes(seed)
         targets.run(target, seed)  # lazy imports would otherwise count as a slow input
-    escaped = ("".join(f"\\x{byte:02x}" for byte in word.encode()) for word in target.WORDS)
+    escaped = ("".join(f"\\x{byte:02x}" for byte in word.encode()) for word in target.WORDS if word)
     (folder / "dictionary").write_text("".join(f'"{word}"\n' for word in escaped))
     shortest = {}
 

@@ -224,6 +224,20 @@ def test_dates_that_run_newest_first_get_a_warning_unless_the_scan_is_reversed(d
     assert table.report("cummin", {"reverse": True})["warnings"] == []
 
 
+@pytest.mark.parametrize("header", [None, True, False])
+@pytest.mark.parametrize("text", ['""', '""\n""\n'])
+def test_a_table_of_empty_cells_alone_is_empty(text, header):
+    with pytest.raises(td.MalformedDataError, match="the table is empty"):
+        read(text, header=header)
+
+
+def test_a_large_integer_is_exact_behind_thousands_of_zeros():
+    text = f"a\n-{'0' * 5000}{2**53 + 1}\n"
+    assert read(text + "1\n", header=True, skip=0).data.tolist() == [[-(2**53) - 1], [1]]
+    with pytest.raises(td.MalformedDataError, match="would be rounded"):
+        read(text + "1.5\n", header=True, skip=0)
+
+
 def written(table, outputs, dim=0):
     data = b"".join(csv_chunks(result_columns("cummin", outputs, dim, table)))
     return list(csv.reader(io.StringIO(data.decode(), newline="")))

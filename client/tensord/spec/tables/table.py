@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,8 @@ def make_table(
     if decimal not in (None, ".", ","):
         raise InvalidArgumentError(f"the decimal mark is . or , and not {show(decimal)}")
     asked: Mark | None = None if decimal is None else "." if decimal == "." else ","
+    if not cells.names:
+        raise MalformedDataError("the table is empty")
     if not cells.places:
         raise MalformedDataError(f"the table has a header, {show(cells.names)}, but no rows")
     names = _distinct_names(cells.names)
@@ -190,11 +193,14 @@ def _tensor(texts: dict[TextColumn, list[str]]) -> Array:
             text, cell = plain[row], column.cells[row]
             if np.isinf(wide[row]) and "inf" not in text.lower():
                 column.refuse(cell, "does not fit float64", row)
+            if not text.lstrip("+-").isdigit():
+                continue
+            exact = int(Decimal(text))  # int refuses thousands of digits, even if they are leading zeros
             if whole:
-                if not -(2**63) <= int(text) < 2**63:
+                if not -(2**63) <= exact < 2**63:
                     column.refuse(cell, "does not fit int64", row)
-                data[row, j] = int(text)
-            elif text.lstrip("+-").isdigit() and int(text) != int(wide[row]):
+                data[row, j] = exact
+            elif exact != int(wide[row]):
                 column.refuse(
                     cell, "would be rounded beside decimal numbers; scan the integer columns by themselves", row
                 )
