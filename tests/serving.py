@@ -47,7 +47,9 @@ def running_service(folder, *flags, env=None, command=(*TENSORD, "serve")):
     log = folder / "service.log"
     defaults = {"TENSORD_HOST": "127.0.0.1", "TENSORD_PORT": "0", "TENSORD_DATA_DIR": str(folder / "data")}
     with log.open("w") as file:
-        process = subprocess.Popen([*command, *flags], stderr=file, env={**os.environ, **defaults, **(env or {})})
+        process = subprocess.Popen(
+            [*command, *flags], stdout=file, stderr=file, env={**os.environ, **defaults, **(env or {})}
+        )
 
     def listening():
         assert process.poll() is None, log.read_text()

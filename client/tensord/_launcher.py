@@ -3,25 +3,37 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from types import ModuleType
 
 from tensord._client.service import Service
 from tensord.spec.errors import StartupError
 
-if TYPE_CHECKING:
-    from tensord_service.server import Server
+# Whatever the environment says, an embedded service is for its own process, which has no key.
+_EMBEDDED = {"host": "127.0.0.1", "port": 0, "keys_file": None, "tls_cert": None, "tls_key": None}
 
 
-def new_server(options: Mapping[str, Any], *, embedded: bool = False) -> "Server":
+@contextlib.contextmanager
+def _needing_the_service() -> Iterator[None]:
     try:
-        from tensord_service.server import Server
+        yield
     except ModuleNotFoundError as error:
         raise StartupError(
             f"a service needs the package {error.name}; in tensord's checkout run: pip install '.[service]' "
             "(or name the URL of a service that runs elsewhere)"
         ) from None
-    return Server(options, embedded=embedded)
+
+
+def serve(flags: Sequence[str]) -> None:
+    with _needing_the_service():
+        from tensord_service import server
+    server.serve(flags)
+
+
+def keys() -> ModuleType:
+    with _needing_the_service():
+        from tensord_service import keys
+    return keys
 
 
 def embedded(
@@ -32,10 +44,12 @@ def embedded(
     Closing the connection stops it. Its data goes in a temporary directory unless `data_dir` is given.
     It needs the `service` extra.
     """
+    with _needing_the_service():
+        from tensord_service.server import Server
     with contextlib.ExitStack() as cleanup:
         if data_dir is None:
             data_dir = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tensord-"))
-        server = new_server({"host": "127.0.0.1", "port": 0, "data_dir": data_dir}, embedded=True)
+        server = Server({**_EMBEDDED, "data_dir": data_dir}, embedded=True)
         server.start()
         cleanup.callback(server.stop)
         service = Service(server.url, api_key="", device=device, timeout=None, eager=eager, _may_proxy=False)

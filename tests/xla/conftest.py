@@ -62,5 +62,5 @@ def http(url):
 @pytest.fixture
 def runner():
     """With a cache and a count of bytes of its own."""
-    with closing(Runner(installed.backends(BufferPool(0)), 60)) as own:
+    with closing(Runner(installed.backends(BufferPool(0)))) as own:
         yield own

@@ -12,7 +12,7 @@ import pytest
 import tensord as td
 from tensord.spec.buffers import aligned_empty
 from tensord.spec.ops import OPS
-from tensord.spec.program import Ref
+from tensord.spec.program import Program, Ref
 from tests.gradients.differentiating import on
 from tests.serving import ROOT
 from tests.xla.programs import counts, run, step
@@ -105,11 +105,10 @@ def test_a_later_step_on_the_cpu_does_not_overwrite_what_xla_has_yet_to_read(run
 
 def test_concurrent_requests_share_a_kept_tensor(runner):
     kept = run(runner, {"x": np.arange(1000)}, step("square", "y", x="x"), fetch=[], keep=["y"]).kept
-    runner.leases.commit({"ref": kept["y"]}, [])
 
     def one(number):
         steps = step("add", "a", x1="y", x2=number), step("sum", "total", x="a")
-        return run(runner, {"y": Ref("ref")}, *steps).outputs["total"]
+        return runner.run(Program({"y": Ref("~y")}, steps, ["total"], "xla"), kept).outputs["total"]
 
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(one, range(64))) == [sum(i * i + n for i in range(1000)) for n in range(64)]

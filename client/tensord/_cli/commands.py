@@ -1,6 +1,5 @@
 """The commands and their flags."""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tensord import _launcher
-from tensord._cli import display, inputs, outputs
+from tensord._cli import checkpoints, display, inputs, keys, outputs
 from tensord._client.service import connect
 from tensord.spec.errors import InvalidArgumentError, TensordError, naming
 from tensord.spec.ops import find_op
@@ -23,32 +22,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+app.add_typer(keys.app, name="keys")
+app.command()(checkpoints.push)
+app.command()(checkpoints.pull)
 
-def _setting(text: str, name: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(help=f"{text} [variable: TENSORD_{name}]", show_default=False)
-    return option
 
-
-@app.command()
-def serve(
-    host: Annotated[str | None, _setting("The address to listen on; 127.0.0.1 by default.", "HOST")] = None,
-    port: Annotated[int | None, _setting("The port; 8470 by default, and 0 picks a free one.", "PORT")] = None,
-    data_dir: Annotated[Path | None, _setting("The service's data; by default in the user's own.", "DATA_DIR")] = None,
-    max_body_size: Annotated[str | None, _setting("The largest body; 1GiB by default.", "MAX_BODY_SIZE")] = None,
-    max_json_size: Annotated[str | None, _setting("The largest JSON body; 64MiB by default.", "MAX_JSON_SIZE")] = None,
-    pool_size: Annotated[str | None, _setting("Idle buffers kept for reuse; 1GiB by default.", "POOL_SIZE")] = None,
-    threads: Annotated[int | None, _setting("Threads for one kernel; every core by default.", "THREADS")] = None,
-    lease_seconds: Annotated[int | None, _setting("A ref's life unless renewed; 3600.", "LEASE_SECONDS")] = None,
-) -> None:
+# The flags are made from the service's settings, which the base install cannot import.
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(context: typer.Context) -> None:
     """Start the service."""
-    flags = {
-        "host": host, "port": port, "data_dir": data_dir, "max_body_size": max_body_size,
-        "max_json_size": max_json_size, "pool_size": pool_size, "threads": threads, "lease_seconds": lease_seconds,
-    }  # fmt: skip
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    server = _launcher.new_server({name: value for name, value in flags.items() if value is not None})
-    display.say(f"listening on {server.url}")
-    server.run()
+    _launcher.serve(context.args)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """A bounded pool of large buffers. Page faults on a fresh buffer cost more than a scan of it."""
 
+import math
 import threading
 import weakref
 from collections import deque
@@ -51,6 +52,13 @@ class BufferPool:
         weakref.finalize(lease, self._give_back, block).atexit = False
         return lease
 
+    def trim(self, limit: int) -> int:
+        """Free idle buffers until they hold at most this much. Gives what they hold."""
+        with self._lock:
+            self._settle(limit)
+        self._try_to_settle()
+        return self.idle_bytes
+
     def close(self) -> None:
         """Free the idle buffers, and each lent one when it returns."""
         with self._lock:
@@ -69,11 +77,11 @@ class BufferPool:
             finally:
                 self._lock.release()
 
-    def _settle(self) -> None:
+    def _settle(self, limit: float = math.inf) -> None:
         while self._returned:
             if (block := self._returned.popleft()).size <= self._limit:
                 self._idle.append(block)
-        excess = sum(block.size for block in self._idle) - self._limit
+        excess = sum(block.size for block in self._idle) - min(limit, self._limit)
         while excess > 0:
             excess -= self._idle.pop(0).size
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.layouts import Layout
+from tensord.spec.limits import CEILINGS
 from tensord.spec.ops.definition import Op
 from tensord.spec.sizes import Shape
 
-MAX_STEPS = 1 << 17
-MAX_MODES = 16  # on one stack
+MAX_STEPS, MAX_MODES = CEILINGS.steps, CEILINGS.modes
 DISABLES = ("subclasses", "all")
 
 
@@ -62,6 +62,11 @@ class Program:
     tracked: Collection[str] = ()  # the inputs that require a gradient
     disable: str | None = None
     symbols: Collection[str] = ()  # all that it names
+    store: Mapping[str, str] = field(default_factory=dict)  # by result, the name to store it under
+
+    def device_of(self, name: str) -> str:
+        """Where an input goes, unless it is a leased tensor that has no device of its own."""
+        return self.placed.get(name, self.device)
 
     @property
     def has_stacks(self) -> bool:

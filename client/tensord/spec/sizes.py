@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, TypeAlias
 
+from tensord.spec import limits
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, OutOfRangeError, TooLargeError, show
 from tensord.spec.symbolic import values
 from tensord.spec.symbolic.guards import guard
@@ -17,10 +18,8 @@ Size: TypeAlias = Annotated[int, "size"]  # as an op's parameter, it takes an ex
 Truth: TypeAlias = bool
 Shape: TypeAlias = tuple[Size, ...]
 
-MAX_RANK = 64
+MAX_RANK = limits.CEILINGS.rank
 MAX_LOW_RANK = 32  # for some kernels: beyond it NumPy's sorts and factorizations fail, and its `add.at` crashes
-# Sizes of 0 count as 1 here. NumPy refuses an array, even an empty one, whose other sizes overflow 64 bits as bytes.
-MAX_EXTENT = 2**56
 
 
 def require(
@@ -181,8 +180,10 @@ def low_rank(shape: Shape) -> Shape:
 
 
 def within_limits(shape: Shape) -> Shape:
-    if len(shape) > MAX_RANK:
-        raise TooLargeError(f"a tensor has at most {MAX_RANK} dims, and this one has {len(shape)}")
-    if extent(shape) > MAX_EXTENT:
-        raise TooLargeError(f"shape {show(shape)} is too large: its sizes may multiply to at most 2^56")
+    own = limits.current.get()
+    if len(shape) > own.rank:
+        raise TooLargeError(f"a tensor has at most {own.rank} dims, and this one has {len(shape)}")
+    if extent(shape) > own.elements:
+        most = f"2^{own.elements.bit_length() - 1}" if own.elements.bit_count() == 1 else own.elements
+        raise TooLargeError(f"shape {show(shape)} is too large: its sizes may multiply to at most {most}")
     return shape

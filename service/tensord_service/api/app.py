@@ -1,6 +1,7 @@
 """Put the application together."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,79 +11,95 @@ from typing import Any
 
 from fastapi import FastAPI
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from tensord.spec.buffers import BufferPool
-from tensord_service.api import openapi, problems
+from tensord_service.api import openapi, problems, tensors
 from tensord_service.api.catalog import catalog_routes
 from tensord_service.api.explaining import ExplainingRoute
+from tensord_service.api.gate import Gate
+from tensord_service.api.metrics import Metrics
 from tensord_service.api.renewing import RenewingRoute
 from tensord_service.api.running import RunningRoute
-from tensord_service.backends import installed
-from tensord_service.runtime.runner import Runner
 from tensord_service.runtime.warm_up import common_programs
 from tensord_service.runtime.workers import Workers
 from tensord_service.settings import Settings
+from tensord_service.sharing.commons import Commons
 
 _log = logging.getLogger("tensord")
+_TICK_SECONDS = 0.25
 
 
-class _Application(FastAPI):
+class Application(FastAPI):
+    gate: Gate
+    commons: Commons
+
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         if "Tensor" not in document["components"]["schemas"]:
             openapi.add_ops(document)
         return document
 
+    def build_middleware_stack(self) -> ASGIApp:
+        self.gate.app = super().build_middleware_stack()
+        return self.gate
 
-def create_app(settings: Settings, *, warm_up: bool = True) -> FastAPI:
-    pool, workers = BufferPool(settings.pool_size), Workers()
-    runner = Runner(installed.backends(pool, settings.threads), settings.lease_seconds)
-    runner.modes.load_plug_ins()
-    ready = asyncio.Event()
+
+def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
+    """It holds the data directory from now until the end of its lifespan."""
+    commons, ready = Commons(settings), asyncio.Event()
+    metrics, own = Metrics(commons), Workers(1)  # so that no limit of the operator's fails the warm-up
+    gate = Gate(commons, metrics, logs_requests=not is_embedded)
 
     async def compile_common_kernels() -> None:
         try:
-            for program in common_programs() if warm_up else ():
-                await workers.run(partial(runner.run, program), may_be_tiny=False)
+            for program in () if is_embedded else common_programs():
+                await own.run(partial(commons.runner.run, program), may_be_tiny=False)
         except Exception:
             _log.exception("A common kernel failed, so the service will not report ready")
         else:
             ready.set()
 
-    async def sweep_leases() -> None:
-        while True:
-            await asyncio.sleep(min(settings.lease_seconds / 4, 5))
-            await asyncio.to_thread(runner.leases.sweep)
+    async def tidy() -> None:
+        for tick in itertools.count():
+            await asyncio.sleep(_TICK_SECONDS)
+            commons.admission.advance()
+            if tick % min(settings.lease_seconds, 20) == 0:
+                try:
+                    await asyncio.to_thread(commons.tidy)
+                except Exception:
+                    _log.exception("Tidying failed")
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(task) for task in (compile_common_kernels(), sweep_leases())]
+        tasks = [asyncio.create_task(task) for task in (compile_common_kernels(), tidy())]
         try:
             yield
         finally:
             for task in tasks:
                 task.cancel()
-            workers.close()
-            runner.close()
-            pool.close()
+            own.close()
+            commons.close()
 
-    app = _Application(
+    app = Application(
         title="tensord",
         summary="Runs tensor programs that are sent as data.",
         version=version("tensord"),
         lifespan=lifespan,
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # FastAPI would look for it on each request
     )
+    app.gate, app.commons = gate, commons
     # First, since the router tries each route in turn.
-    running = RunningRoute(settings, pool, runner, workers)
     app.router.routes[:0] = [
-        Route("/v1/ops/{op}", running, methods=["POST"]),
-        Route("/v1/run", running, methods=["POST"]),
-        Route("/v1/explain", ExplainingRoute(settings, pool, runner, workers), methods=["POST"]),
-        Route("/v1/leases", RenewingRoute(pool, runner.leases, workers), methods=["POST"]),
+        Route("/v1/ops/{op}", RunningRoute(), methods=["POST"]),
+        Route("/v1/run", RunningRoute(), methods=["POST"]),
+        Route("/v1/explain", ExplainingRoute(), methods=["POST"]),
+        Route("/v1/leases", RenewingRoute(), methods=["POST"]),
+        *tensors.routes(),
     ]
-    app.include_router(catalog_routes(runner, ready.is_set))
+    status = lambda: "stopping" if gate.is_draining else "ready" if ready.is_set() else "compiling"  # noqa: E731
+    app.include_router(catalog_routes(commons, metrics, status))
     problems.install(app)
     return app

@@ -1,75 +1,156 @@
-"""Move bodies between the socket and arrays with as few copies as the server allows."""
+"""Move bodies between the socket and arrays, within the limits, and with as few copies as the server allows."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
+import numpy as np
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
-from tensord.spec.buffers import BufferPool
+from tensord.spec.dtypes import Array
 from tensord.spec.errors import TooLargeError
 from tensord.spec.wire.raw import Body
 from tensord_service.api import media
 from tensord_service.api.connection import SHORT_CUTS, ShortCuts
-from tensord_service.settings import Settings
+from tensord_service.api.inflating import inflate
+from tensord_service.sharing.jobs import FREE_BYTES, Job
 
-_SMALL = 64 << 10
+T = TypeVar("T")
+
+EXCHANGE = "tensord.exchange"  # the key in an ASGI scope
+_SMALL, _PIECE = 64 << 10, 1 << 20
+_INLINE_BYTES = {wire.JSON: 4 << 10, wire.SAFETENSORS: 32 << 10, wire.NPY: 32 << 10, wire.CSV: -1}
+_PARSING_SECONDS = 3e-8  # for a byte
 
 
-def limits(settings: Settings) -> dict[str, int]:
-    """The largest body of each format."""
-    largest = int(settings.max_body_size)
-    return dict.fromkeys(media.FORMATS, largest) | {wire.JSON: min(int(settings.max_json_size), largest)}
+def _weights(marks: dict[bytes, int]) -> Array:
+    weights = np.full(256, 6)
+    for characters, size in marks.items():
+        weights[list(characters)] = size
+    return weights
+
+
+# About the memory that parsing takes for each byte of text, by the objects that it opens or ends.
+_WEIGHTS = {
+    wire.JSON: _weights({b",:": 64, b"[": 128, b"{": 384, b'"': 48}),
+    wire.CSV: _weights({b",;\t| ": 192, b"\r\n": 320}),
+}
 
 
 class Exchange:
     """One request's body, and its reply."""
 
+    job: Job  # on every route that needs a key
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
         self._short_cuts: ShortCuts | None = scope.get("extensions", {}).pop(SHORT_CUTS, None)
+        self._is_plain, self._is_head = scope["scheme"] == "http", scope["method"] == "HEAD"
         self.headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        self.is_lost: Callable[[], bool] = self._short_cuts.is_lost if self._short_cuts else bool
+        self._encoding, self.format, self._limit, self._has_ended = "", wire.JSON, 0, False
 
-    async def receive(self, limit: int, pool: BufferPool) -> memoryview:
-        """The body, in one aligned buffer."""
-        if b"transfer-encoding" in self.headers:  # of unknown length, so the buffer grows
-            grown = bytearray()
-            await self._fill(grown, limit)
-            return memoryview(grown)
-        length = int(self.headers.get(b"content-length", 0))
+    def close(self) -> None:
+        if job := vars(self).pop("job", None):
+            job.close()
+
+    async def receive(self, *, only_json: int = 0) -> memoryview:
+        """The body as it was sent, in one aligned buffer, once there is room for it. `only_json` is a limit."""
+        job, headers, settings = self.job, self.headers, self.job.commons.settings
+        self._encoding = media.encoding(headers.get(b"content-encoding", ""))
+        self.format = wire.JSON if only_json else media.body_format(headers.get(b"content-type", ""))
+        as_json = only_json or settings.max_json_size * (self.format == wire.JSON)
+        self._limit = limit = min(settings.max_body_size, job.commons.host.quota, as_json or settings.max_body_size)
+        if b"transfer-encoding" in headers:
+            return await self._grown(limit)
+        length = int(headers.get(b"content-length", 0))
         if length > limit:
             raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}").having(limit=limit)
-        buffer = pool.take(length).data
+        await job.make_room_for_body(length)
+        buffer = job.commons.pool.take(length).data
         if self._short_cuts:
-            await self._short_cuts.receive_into(buffer)
-        elif await self._fill(buffer, length) != length:
+            await self._short_cuts.receive_into(buffer, job.check)
+            return buffer
+        filled = 0
+        while (chunk := await self._next_chunk()) is not None and filled + len(chunk) <= length:
+            buffer[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+        if chunk is not None or filled != length:
             raise ClientDisconnect  # the rest of the buffer is an earlier request's
         return buffer
 
-    async def _fill(self, buffer: memoryview | bytearray, limit: int) -> int:
-        filled, more = 0, True
-        while more:
-            message = await self._receive()
-            if message["type"] != "http.request":
-                raise ClientDisconnect
-            chunk, more = message.get("body", b""), message.get("more_body", False)
-            if filled + len(chunk) > limit:
-                raise TooLargeError(f"the body is longer than the limit of {limit} bytes").having(limit=limit)
-            buffer[filled : filled + len(chunk)] = chunk
-            filled += len(chunk)
-        return filled
+    async def perform(self, work: Callable[[memoryview], T], body: memoryview, *, inline_bytes: int | None = None) -> T:
+        """Give `work` the body, inflated, once there is room to parse it."""
+        if not self._encoding and len(body) <= (inline_bytes or _INLINE_BYTES[self.format]):
+            return await self.job.perform(lambda: work(body), may_be_tiny=True)
+        return await self.job.perform(lambda: work(self._opened(body)), may_be_tiny=False)
 
-    async def reply(self, body: Body, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        chunks, left = body.chunks, body.size
-        if left <= _SMALL:
+    async def reply(self, body: Body, headers: Iterable[tuple[bytes, bytes]], status: int = 200) -> None:
+        """It returns when the socket has taken the last byte, since the reply holds its memory until then."""
+        chunks, left, short_cuts = body.chunks, body.size, self._short_cuts
+        if status not in (204, 304):
+            headers = [(b"content-length", b"%d" % left), *headers]
+        if self._is_head:
+            chunks, left = [b""], 0
+        elif left <= _SMALL:
             chunks = [b"".join(chunks)]
-            if self._short_cuts:
-                self._short_cuts.join_head_and_body()
-        headers = [(b"content-length", b"%d" % left), *headers]
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            if short_cuts:
+                short_cuts.join_head_and_body()
+        elif not self._is_plain:  # TLS encrypts all of a write at once, into a buffer of its own
+            chunks = _pieces(chunks)
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
         for chunk in chunks:
             left -= len(chunk)
             await self._send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
+            if short_cuts and body.size > _SMALL and not await short_cuts.has_sent(len(chunk)):
+                return
             if left:
                 await asyncio.sleep(0)  # a result that is not contiguous is copied here, a box at a time
+
+    async def _grown(self, limit: int) -> memoryview:
+        """For a body of unknown length."""
+        grown, room = bytearray(), FREE_BYTES
+        while (chunk := await self._next_chunk()) is not None:
+            self.job.check()
+            if (size := len(grown) + len(chunk)) > limit:
+                raise TooLargeError(f"the body is longer than the limit of {limit} bytes").having(limit=limit)
+            if size > room:
+                await self.job.make_room_for_body(room := min(size + size // 4, limit))
+            grown += chunk
+        return memoryview(grown)
+
+    async def _next_chunk(self) -> bytes | None:
+        if self._has_ended:
+            return None
+        message = await self._receive()
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        self._has_ended = not message.get("more_body", False)
+        return bytes(message.get("body", b""))
+
+    def _opened(self, body: memoryview) -> memoryview:
+        job = self.job
+
+        def make_room(size: int, seconds: float = 0) -> None:
+            job.check()
+            job.add_inputs(job.commons.host, size)
+            job.reserve({}, seconds)
+
+        if self._encoding:
+            body = inflate(body, self._encoding, min(self._limit, job.commons.settings.max_inflated_size), make_room)
+        text, weights = body, _WEIGHTS.get(self.format, _WEIGHTS[wire.JSON])
+        if self.format in (wire.SAFETENSORS, wire.NPY):
+            header = int.from_bytes(body[:8], "little") if self.format == wire.SAFETENSORS else 0
+            text = body[8 : 8 + min(header, len(body))]
+        if len(text) > FREE_BYTES:
+            counts = sum([np.bincount(np.frombuffer(piece, np.uint8), minlength=256) for piece in _pieces([text])])
+            make_room(int(counts @ weights), len(text) * _PARSING_SECONDS)
+        return body
+
+
+def _pieces(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    for chunk in chunks:
+        for begin in range(0, len(chunk), _PIECE):
+            yield chunk[begin : begin + _PIECE]

@@ -4,15 +4,17 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import APIRouter
-from fastapi.responses import JSONResponse
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse, PlainTextResponse
 from pydantic import BaseModel
 
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS, find_op
 from tensord.spec.ops.definition import Op
+from tensord_service.api.bodies import EXCHANGE
+from tensord_service.api.metrics import Metrics
 from tensord_service.api.schemas import request_schema
-from tensord_service.runtime.runner import Runner
+from tensord_service.sharing.commons import Commons
 
 
 class OpSummary(BaseModel):
@@ -55,8 +57,8 @@ def _summary(op: Op) -> dict[str, Any]:
     return {"name": op.name, "signature": op.plain_signature, "summary": op.doc.partition("\n")[0]}
 
 
-def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:
-    router = APIRouter(tags=["service"])
+def catalog_routes(commons: Commons, metrics: Metrics, status: Callable[[], str]) -> APIRouter:
+    router, runner = APIRouter(tags=["service"]), commons.runner
 
     @router.get("/v1/ops")
     async def list_ops() -> OpList:
@@ -88,13 +90,18 @@ def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:
         )
 
     @router.get("/v1/devices")
-    def list_devices() -> DeviceList:  # on a thread, since it waits for each card
+    def list_devices(request: Request) -> DeviceList:  # on a thread, since it waits for each card
         """The devices that work here, with their memory in bytes."""
         described = []
         for device in runner.devices():
             with contextlib.suppress(DeviceError):  # such as a card that another program holds
-                described.append(device.describe())
+                described.append(commons.describe(device, request.scope[EXCHANGE].job.owner))
         return DeviceList(devices=described)
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def read_metrics() -> PlainTextResponse:
+        """For Prometheus."""
+        return PlainTextResponse(metrics.text(), media_type="text/plain; version=0.0.4")
 
     @router.get("/healthz")
     async def health() -> Health:
@@ -103,9 +110,9 @@ def catalog_routes(runner: Runner, is_ready: Callable[[], bool]) -> APIRouter:
 
     @router.get("/readyz", responses={200: {"model": Health}, 503: {"model": Health}})
     async def readiness() -> JSONResponse:
-        """The common kernels are compiled. Requests work before that too, but may wait for a compiler."""
-        if is_ready():
-            return JSONResponse({"status": "ready"})
-        return JSONResponse({"status": "compiling"}, 503, {"Retry-After": "1"})
+        """The common kernels are compiled, and the service is not stopping. Requests work before the first, too."""
+        if (now := status()) == "ready":
+            return JSONResponse({"status": now})
+        return JSONResponse({"status": now}, 503, {"Retry-After": "1"})
 
     return router

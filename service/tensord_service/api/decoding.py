@@ -43,7 +43,7 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> Call:
     elif media == wire.NPY:
         arrays[_first_tensor(op)] = npy.decode(body)
     else:
-        table = _read_table(body, options)
+        table = read_table(body, options)
         arrays[_first_tensor(op)] = table.data
         if "carry" in op.parameters and not {"dim", "axis", "arg.dim", "arg.axis"} & options.keys():
             given["dim"] = 0  # down the rows
@@ -94,18 +94,30 @@ def _checked_source(op: Op, name: str, value: Any) -> Any:
 
 
 def _read_query(query: bytes) -> tuple[list[ModeUse], dict[str, str]]:
-    modes, options = [], {}
+    modes, options = [], dict[str, str]()
     for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True) if query else ():
         if name == "mode":
             modes.append(read_queried_mode(value))
-        elif name in options:
-            raise InvalidArgumentError(f"{show(name)} is given twice in the query")
         else:
-            options[name] = value
+            _add_option(options, name, value)
     return modes, options
 
 
-def _read_table(body: memoryview, options: dict[str, str]) -> Table:
+def read_options(query: bytes) -> dict[str, str]:
+    """A query in which nothing repeats."""
+    options: dict[str, str] = {}
+    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
+        _add_option(options, name, value)
+    return options
+
+
+def _add_option(options: dict[str, str], name: str, value: str) -> None:
+    if name in options:
+        raise InvalidArgumentError(f"{show(name)} is given twice in the query")
+    options[name] = value
+
+
+def read_table(body: memoryview, options: dict[str, str]) -> Table:
     header, skip, columns = (options.pop(name, None) for name in ("header", "skip", "columns"))
     if header not in (None, "true", "false"):
         raise InvalidArgumentError(f"header is {show(header)}; use true or false")

@@ -1,20 +1,17 @@
 """From a program's outcome to a reply, in the format that was asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensord.spec import wire
-from tensord.spec.dtypes import NAMES, Array
+from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.wire import json_writing, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.decoding import Call
 from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
-from tensord_service.modes.masked.tensor import Masked
 from tensord_service.runtime.runner import Outcome
-
-MAX_TEXT_ITEMS = 1 << 26
 
 
 def check_format(call: Call, media: str) -> None:
@@ -28,20 +25,28 @@ def check_format(call: Call, media: str) -> None:
         raise NotAcceptableError(f"{media} has no place for a mode's report; accept {wire.JSON} or {wire.SAFETENSORS}")
 
 
+def content_type(media: str) -> tuple[bytes, bytes]:
+    return b"content-type", b"text/csv; charset=utf-8" if media == wire.CSV else media.encode()
+
+
+def encode_tensor(name: str, array: Array, media: str) -> Body:
+    """A stored tensor by itself."""
+    if media == wire.SAFETENSORS:
+        return safetensors.encode({"tensor" if name == "__metadata__" else name: array}, {})
+    if media == wire.NPY:
+        return npy.encode(array)
+    _require_fit_for_text([array])
+    if media == wire.CSV:
+        return Body.of(list(csv_chunks(result_columns("value", {"out": array}, 0, None))))
+    return Body.of(list(json_writing.tensor_chunks(array)))
+
+
 def encode_reply(
-    call: Call, outcome: Outcome, refs: Mapping[str, str], lease_seconds: float, media: str
+    call: Call, outcome: Outcome, effects: Mapping[str, Any], media: str
 ) -> tuple[Body, list[tuple[bytes, bytes]]]:
     """The body, and the headers that go with it."""
-    outputs = outcome.outputs
-    headers = [(b"content-type", b"text/csv; charset=utf-8" if media == wire.CSV else media.encode())]
-    rest: dict[str, Any] = {"reports": outcome.reports} if outcome.reports else {}
-    if refs:
-        rest["kept"] = {
-            name: {"ref": refs[name], "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
-            | ({"masked": True} if isinstance(x, Masked) else {})
-            | {"expires_in": lease_seconds}
-            for name, x in outcome.kept.items()
-        }
+    outputs, headers = outcome.outputs, [content_type(media)]
+    rest: dict[str, Any] = {"reports": outcome.reports, **effects} if outcome.reports else {**effects}
     if call.table is not None:
         step = call.program.steps[0]
         rest["table"] = report = call.table.report(step.op.name, step.args if _is_scan(call) else {})
@@ -56,16 +61,15 @@ def encode_reply(
         if len(outputs) != 1:
             raise NotAcceptableError(f"npy holds one tensor, not {_listed(outputs)}; accept {wire.SAFETENSORS}")
         return npy.encode(*outputs.values()), headers
-    items = sum([json_writing.item_count(array.shape) for array in outputs.values()])
-    if items > MAX_TEXT_ITEMS:
-        raise NotAcceptableError(
-            f"as text, a reply holds {MAX_TEXT_ITEMS} items, not {items}; accept {wire.SAFETENSORS}"
-        )
-    if items > INLINE_ELEMENTS:
-        leave_event_loop()
+    _require_fit_for_text(outputs.values())
     if media == wire.CSV:
         return _csv(call, outputs), headers
     return Body.of(list(json_writing.reply_chunks(outputs, rest))), headers
+
+
+def _require_fit_for_text(arrays: Iterable[Array]) -> None:
+    if json_writing.counted_items([array.shape for array in arrays]) > INLINE_ELEMENTS:
+        leave_event_loop()
 
 
 def _is_scan(call: Call) -> bool:

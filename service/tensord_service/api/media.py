@@ -4,14 +4,20 @@ import functools
 
 from tensord.spec import wire
 from tensord.spec.errors import NotAcceptableError, UnsupportedMediaTypeError, show
+from tensord_service.api.inflating import ENCODINGS
 
 FORMATS = (wire.JSON, wire.SAFETENSORS, wire.NPY, wire.CSV)  # in our order of preference
 _CURL_DEFAULT = "application/x-www-form-urlencoded"
 
 
-def body_format(content_type: str, content_encoding: str) -> str:
-    if content_encoding.lower() not in ("", "identity"):
-        raise UnsupportedMediaTypeError(f"Content-Encoding {show(content_encoding)} is not supported; send it plain")
+def encoding(content_encoding: str) -> str:
+    """Empty for none."""
+    if (name := content_encoding.lower()) not in ("", "identity", *ENCODINGS):
+        raise UnsupportedMediaTypeError(f"Content-Encoding {show(name)} is not supported; use gzip, deflate or none")
+    return "" if name == "identity" else name
+
+
+def body_format(content_type: str) -> str:
     media = content_type.partition(";")[0].strip().lower()
     if media in FORMATS:
         return media

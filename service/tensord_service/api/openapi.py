@@ -7,7 +7,9 @@ from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Op
 from tensord.spec.program import DISABLES
 from tensord.spec.sizes import MAX_RANK
+from tensord_service.api.gate import PROBES
 from tensord_service.api.schemas import Schema, ref, request_schema
+from tensord_service.api.tensors import MAX_PAGE
 from tensord_service.shapes.meta import FLAGS
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -111,6 +113,7 @@ _SCHEMAS: dict[str, Schema] = {
                 ),
             },
             **dict.fromkeys(("fetch", "keep", "release"), _NAMES),
+            "store": {"type": "object", "additionalProperties": _STRING},
             "device": _STRING,
             **_STACK,
         }
@@ -147,11 +150,16 @@ _SCHEMAS: dict[str, Schema] = {
         | {"masked": {"const": True}},
         *("ref", "dtype", "shape", "device", "expires_in"),
     ),
+    "Stored": _closed(
+        {**dict.fromkeys(("name", "dtype", "etag", "modified"), _STRING), "shape": {"type": "array"}, "bytes": _NUMBER}
+        | {"masked": {"const": True}},
+        *("name", "dtype", "shape", "bytes", "etag", "modified"),
+    ),
     "Problem": {
         "type": "object",
         "properties": {
             **{name: {"type": "string"} for name in ("type", "title", "code", "detail", "input", "mode")},
-            **{name: {"type": "integer"} for name in ("status", "step", "limit")},
+            **{name: {"type": "integer"} for name in ("status", "step", "limit", "needed", "allowed", "retry_after")},
         },
         "required": ["type", "title", "status", "code", "detail"],
     },
@@ -227,7 +235,8 @@ def _posting(name: str, summary: str, request: Schema, reply: Schema, others: Sc
 
 def _program_paths() -> Schema:
     kept = {"type": "object", "additionalProperties": ref("Kept")}
-    ran = _closed({"outputs": _TENSORS, "kept": kept, "reports": {"type": "object"}}, "outputs")
+    stored = {"type": "object", "additionalProperties": ref("Stored")}
+    ran = _closed({"outputs": _TENSORS, "kept": kept, "stored": stored, "reports": {"type": "object"}}, "outputs")
     renewed = _closed({"expires_in": _NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
     program, refs = {"schema": ref("Program"), "example": _EXAMPLE}, {"schema": _closed({"refs": _NAMES}, "refs")}
     question = {**program, "example": {**_EXAMPLE, "inputs": {"price": {"dtype": "float32", "shape": ["N"]}}}}
@@ -236,6 +245,54 @@ def _program_paths() -> Schema:
         "/v1/explain": _posting("explain_program", "Say what a program will do.", question, ref("Explanation"), {}),
         "/v1/leases": _posting("renew_leases", "Renew the leases of refs.", refs, renewed, {}),
     }
+
+
+def _parameter(name: str, place: str, schema: Schema, text: str) -> Schema:
+    return {"name": name, "in": place, "schema": schema, "description": text, "required": place == "path"}
+
+
+def _tensor_paths() -> Schema:
+    def operation(name: str, summary: str, parameters: list[Schema], replies: Schema, **more: Any) -> Schema:
+        head = {"tags": ["tensors"], "operationId": name, "summary": summary, "parameters": parameters}
+        return {**head, "responses": {**replies, "4XX": _PROBLEM}, **more}
+
+    def reply(text: str, schema: Schema, **others: Any) -> Schema:
+        return {"description": text, "content": {wire.JSON: {"schema": schema}, **others}}
+
+    named = [
+        {
+            **_parameter("name", "path", {**_STRING, "minLength": 1}, "Any text, unless it starts with ~."),
+            "example": "w",
+        },
+        _parameter("If-Match", "header", _STRING, "Only if the tensor has this ETag."),
+        _parameter("If-None-Match", "header", _STRING, "Only if it has not; with *, only if there is none."),
+    ]
+    paging = [
+        _parameter("prefix", "query", _STRING, "Only names that start so."),
+        _parameter("after", "query", _STRING, "The `next` of the page before."),
+        _parameter("limit", "query", {"type": "integer", "minimum": 1, "maximum": MAX_PAGE}, "The size of a page."),
+    ]
+    listed = {"tensors": {"type": "array", "items": ref("Stored")}, "next": {"type": ["string", "null"]}}
+    page = reply("A page.", _closed({**listed, "bytes": _NUMBER, "quota": _NUMBER}, "tensors", "next"))
+    files = {wire.SAFETENSORS: _BINARY, wire.NPY: _BINARY, wire.CSV: _TEXT}
+    body = {"required": True, "content": {wire.JSON: {"schema": ref("TensorInput"), "example": [1.0, 2.0]}, **files}}
+    written = {"200": reply("Replaced.", ref("Stored")), "201": reply("Created.", ref("Stored"))}
+    read = {"200": reply("The tensor.", ref("Tensor"), **files), "304": {"description": "It is as the caller has it."}}
+    index = _parameter("index", "query", _STRING, "A part, as Python writes it: -5:,3")
+    return {
+        "/v1/tensors": {"get": operation("list_tensors", "List the stored tensors.", paging, {"200": page})},
+        "/v1/tensors/{name}": {
+            "put": operation("put_tensor", "Store a tensor.", [*named, _ONCE], written, requestBody=body),
+            "get": operation("get_tensor", "Read a tensor.", [*named, index], read),
+            "delete": operation(
+                "delete_tensor", "Delete a tensor.", [*named, _ONCE], {"204": {"description": "Gone."}}
+            ),
+        },
+    }
+
+
+_ONCE = _parameter("Idempotency-Key", "header", _STRING, "A repeat of this request keeps and stores nothing anew.")
+_DEADLINE = _parameter("Tensord-Deadline", "header", _NUMBER, "Seconds, after which the program stops.")
 
 
 def add_ops(document: Schema) -> None:
@@ -249,4 +306,9 @@ def add_ops(document: Schema) -> None:
             if operation["responses"].pop("422", None):
                 operation["responses"]["4XX"] = _PROBLEM
     ops = {f"/v1/ops/{name}": {"post": _operation(op)} for name, op in OPS.items()}
-    document["paths"] = _program_paths() | ops | document["paths"]
+    document["paths"] = paths = _program_paths() | _tensor_paths() | ops | document["paths"]
+    paths["/v1/run"]["post"]["parameters"] = [_ONCE, _DEADLINE]
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}, {}]  # a service may have no keys
+    for probe in PROBES:
+        paths[probe]["get"]["security"] = []

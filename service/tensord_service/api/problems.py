@@ -1,13 +1,17 @@
 """Every error leaves as an RFC 9457 problem document."""
 
 import json
+from collections.abc import Mapping
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Scope
 
 from tensord.spec import errors, wire
+
+CODE = "tensord.code"  # in an ASGI scope, of the error that it was answered with
 
 
 def install(app: FastAPI) -> None:
@@ -33,4 +37,13 @@ async def _answer(request: Request, raised: Exception) -> Response:
             error = errors.MalformedDataError("the connection closed before the body's end")
         case _:
             error = errors.ServiceError("the service failed on this request; its log has the cause")
+    return response(request.scope, error, headers)
+
+
+def response(scope: Scope, error: errors.TensordError, given: Mapping[str, str] | None = None) -> Response:
+    headers, scope[CODE] = dict(given or {}), error.code
+    if error.retry_after is not None:
+        headers["retry-after"] = str(error.retry_after)
+    if isinstance(error, errors.UnauthorizedError):
+        headers["www-authenticate"] = "Bearer"
     return Response(json.dumps(errors.to_problem(error)), error.status, headers, wire.PROBLEM)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensord.spec import wire
+from tensord.spec import limits, wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
     InvalidArgumentError,
@@ -14,7 +14,7 @@ from tensord.spec.errors import (
 )
 from tensord.spec.ops import find_op
 from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
-from tensord.spec.program import MAX_STEPS, Program, Step
+from tensord.spec.program import Program, Step
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.symbolic.values import check_name
 from tensord.spec.tensor import Tensor
@@ -23,8 +23,11 @@ from tensord_service.api.decoding import Call
 from tensord_service.api.inputs import Inputs, is_unnamed, text
 from tensord_service.api.stacks import read_disable, read_mode
 from tensord_service.api.symbols import Bound, about_input
+from tensord_service.dispatch import budget
+from tensord_service.dispatch.inline import running_inline
+from tensord_service.storage.entries import checked_name
 
-_FIELDS = ("inputs", "steps", "fetch", "keep", "release", "device", "modes", "disable")
+_FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
 _STEP_FIELDS = ("op", "args", "out", "modes", "disable", "symbols")
 _PLAIN_STEP = frozenset(_STEP_FIELDS[:3])
 _RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
@@ -53,8 +56,8 @@ def decode_program(
         reader.read_input(_name(name), arrays.get(name), given.get(name))
     reader.symbols.finish()
     listed = field(document, "steps", list)
-    if len(listed) > MAX_STEPS:
-        raise TooLargeError(f"a program may have {MAX_STEPS} steps, and this one has {len(listed)}")
+    if len(listed) > (most := limits.current.get().steps):
+        raise TooLargeError(f"a program may have {most} steps, and this one has {len(listed)}")
     steps = [reader.read_step(position, step) for position, step in enumerate(listed)]
     program = Program(
         reader.inputs.sources,
@@ -68,8 +71,16 @@ def decode_program(
         tracked=reader.inputs.tracked,
         disable=read_disable(document.get("disable")),
         symbols={*reader.symbols.names, *reader.counts},
+        store=_read_store(field(document, "store", dict)),
     )
     return Call(program, None)
+
+
+def _read_store(given: dict[str, Any]) -> dict[str, str]:
+    store = {_name(result): checked_name(name) for result, name in given.items()}
+    if len(set(store.values())) < len(store):
+        raise InvalidArgumentError("store gives two results the same name")
+    return store
 
 
 def blame_step(error: TensordError, program: Program) -> TensordError:
@@ -85,9 +96,12 @@ class _Reader:
         self.inputs = Inputs()
         self.symbols, self.counts = symbols(self.inputs, resident), set[str]()
         self._scalars: dict[str, Any] = {}
+        self._check = None if running_inline.get() else budget.caller.get().check
 
     def read_input(self, name: str, array: Array | None, given: Any) -> None:
         """A tensor in a safetensors body may have an entry in `inputs` too, for all but its data."""
+        if self._check:
+            self._check()
         try:
             if array is not None and given is None:
                 self.inputs.add(name, array)
@@ -118,6 +132,8 @@ class _Reader:
             self.symbols.declare(name, None, shape, may_be_flat=True)
 
     def read_step(self, position: int, step: Any) -> Step:
+        if self._check:
+            self._check()
         try:
             if type(step) is not dict or "op" not in step or "out" not in step:
                 raise InvalidArgumentError(f'a step is {{"op": ..., "args": ..., "out": [...]}}, not {show(step)}')

@@ -27,6 +27,12 @@ class Device(Protocol):
     def describe(self) -> dict[str, Any]:
         """The device's entry in `/v1/devices`."""
 
+    def capacity(self) -> int | None:
+        """The bytes of its own memory, or None if its tensors count as the host's."""
+
+    def trim(self, limit: int) -> int:
+        """Give back idle buffers, down to this many bytes. Gives how many are left."""
+
 
 class Backend(Protocol):
     def register(self, dispatcher: Dispatcher) -> None: ...

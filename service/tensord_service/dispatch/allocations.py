@@ -18,13 +18,26 @@ class Usage:
 
 
 class Allocation:
-    """`is_borrowed` memory is part of a request's body. It is never written, since the request may be run again."""
+    """`is_borrowed` memory is part of a request's body. It is never written, since the request may be run again.
 
-    __slots__ = ("__weakref__", "is_borrowed", "size", "usage")
+    Beside its device's count, it is in the `account` of the program or the tenant that holds it.
+    """
+
+    __slots__ = ("__weakref__", "account", "is_borrowed", "size", "usage")
 
     def __init__(self, usage: Usage, size: int, is_borrowed: bool = False) -> None:
         self.usage, self.size, self.is_borrowed = usage, size, is_borrowed
+        self.account: Usage | None = None
         usage.add(size)
+
+    def charge(self, account: Usage) -> None:
+        if account is not self.account:
+            earlier, self.account = self.account, account
+            account.add(self.size)
+            if earlier is not None:
+                earlier.add(-self.size)
 
     def __del__(self) -> None:
         self.usage.add(-self.size)
+        if self.account is not None:
+            self.account.add(-self.size)

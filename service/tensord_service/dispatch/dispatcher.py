@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tensord.spec.errors import DeviceError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op
-from tensord_service.dispatch import notes, state
+from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel, Registrations, Table, compute_table
 from tensord_service.dispatch.tensor import Tensor, TensorSubclass
@@ -92,6 +92,8 @@ class Dispatcher:
             )
         if notes.wanted():
             notes.add(op, dispatch=repr(keys), kernel=str(entry))
+        if (meter := budget.meter.get()) is not None:
+            return meter.run(entry.kernel.run, op, live, arguments)
         return entry.kernel.run(op, live, arguments)
 
     def _compute(self, ops: Iterable[Op]) -> None:

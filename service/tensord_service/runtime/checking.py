@@ -1,12 +1,13 @@
 """Check a program before it runs: its names, and every step by its rule."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
 from tensord.spec.program import Step
 from tensord.spec.sizes import Shape, extent, within_limits
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
+from tensord_service.dispatch import budget
 from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
 
 _STEP_COST = 16  # what a step costs, counted as elements
@@ -25,15 +26,20 @@ class Checker:
         self._unknown: dict[int, int] = {}  # how many operands a waiting step lacks
         self._last_shape: Shape = ()
         self._last_extent = 1
-        self._work = sum([extent(tensor.shape) for tensor in inputs.values()])
-        self._count(0)
+        self._work = self.input_bytes = self.result_bytes = 0  # with each size of 0 as 1, and each view in full
+        for name, tensor in inputs.items():
+            try:
+                self._count(elements := extent(within_limits(tensor.shape)))
+            except TensordError as error:
+                raise error.having(input=name) from None
+            self.input_bytes += elements * tensor.dtype.itemsize
         for position, step in enumerate(steps):
             try:
                 self._add(position, step)
             except TensordError as error:
                 raise name_subject(error, step.op.name).having(step=position) from None
 
-    def require_known(self, field: str, names: Sequence[str]) -> None:
+    def require_known(self, field: str, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.last_use:
                 raise InvalidArgumentError(f"{field} names {show(name)}, which is neither an input nor a result")
@@ -92,6 +98,7 @@ class Checker:
             types[name] = result
             if result.shape is not self._last_shape:  # steps in a row tend to share one
                 self._last_shape, self._last_extent = result.shape, extent(within_limits(result.shape))
+            self.result_bytes += self._last_extent * result.dtype.itemsize
             self._count(_STEP_COST + self._last_extent)
         return out
 
@@ -99,3 +106,4 @@ class Checker:
         self._work += elements
         if self._work > INLINE_ELEMENTS:
             leave_event_loop()
+            budget.caller.get().check()

@@ -10,6 +10,10 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes.masked.tensor import Masked
 
 
+def parts(x: Tensor) -> tuple[Tensor, ...]:
+    return (x.plain, x.mask) if isinstance(x, Masked) else (x,)
+
+
 def upload(device: Device, array: Array) -> Tensor:
     data, mask = gaps.parted(array)
     return device.upload(data) if mask is None else Masked(device.upload(data), device.upload(mask))
@@ -18,7 +22,7 @@ def upload(device: Device, array: Array) -> Tensor:
 def finish(find: Callable[[str], Device], results: Iterable[Tensor]) -> None:
     by_device: dict[str, list[Tensor]] = {name: [] for name in notes.unsettled.get() or ()}
     for x in results:
-        by_device.setdefault(x.device, []).extend((x.plain, x.mask) if isinstance(x, Masked) else (x,))
+        by_device.setdefault(x.device, []).extend(parts(x))
     for name, tensors in by_device.items():
         find(name).finish(tensors)
 

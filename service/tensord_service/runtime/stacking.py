@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from tensord.spec import limits
 from tensord.spec.errors import InvalidArgumentError, TensordError, TooLargeError, show
-from tensord.spec.program import MAX_MODES, ModeUse, Program
+from tensord.spec.program import ModeUse, Program
 from tensord.spec.reports import as_json
 from tensord_service.dispatch.state import Disabled, Snapshot
 from tensord_service.modes.registry import Modes, ReportingMode
@@ -42,8 +43,8 @@ class Stacks:
         return {key: as_json(mode.report()) for key, mode in found.items()}
 
     def _state(self, uses: Sequence[ModeUse], disable: str | None) -> Snapshot:
-        if len(uses) > MAX_MODES:
-            raise TooLargeError(f"a stack may have {MAX_MODES} modes, and this one has {len(uses)}")
+        if len(uses) > (most := limits.current.get().modes):
+            raise TooLargeError(f"a stack may have {most} modes, and this one has {len(uses)}")
         stack, repeats = [], Counter[str]()  # a mode that is on one stack twice is two modes
         for use in uses:
             identity = repr(use.id or (use.name, sorted(use.settings.items())))

@@ -11,8 +11,9 @@ from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, na
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import Step
 from tensord.spec.sizes import alike
-from tensord_service.dispatch import notes, state
+from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.allocations import SPARE_FROM, Allocation
+from tensord_service.dispatch.inline import running_inline
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.runtime.checking import Checker
 
@@ -38,10 +39,12 @@ def run_steps(
             dying[position].append(name)
     for name in dying[-1]:
         del values[name]
-    may_spare = True
+    may_spare, check = True, None if running_inline.get() else budget.caller.get().check
 
     for position, step in enumerate(steps):
         op, last_uses = step.op, dying.get(position, ())
+        if check:
+            check()
         notes.step.set(position)
         if states:
             state.restore(states[position])

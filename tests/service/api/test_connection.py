@@ -124,9 +124,9 @@ def test_a_reply_that_is_read_slowly_keeps_its_buffer(url, service):
         np.testing.assert_array_equal(read_reply(file)[1], np.arange(1, size + 1))
 
 
-def test_the_application_runs_on_plain_asgi_too():
+def test_the_application_runs_on_plain_asgi_too(tmp_path):
     async def main():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(Settings()))) as client:
-            return await client.post("http://t/v1/ops/cumsum", json={"x": [1, 2], "dim": 0})
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(Settings(data_dir=tmp_path)))) as client:
+            return await client.post("http://localhost/v1/ops/cumsum", json={"x": [1, 2], "dim": 0})
 
     assert asyncio.run(main()).json()["outputs"]["out"]["data"] == [1, 3]

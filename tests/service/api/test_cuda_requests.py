@@ -33,7 +33,7 @@ def test_a_request_goes_through_the_real_service_to_a_card(service):
     assert reply.reports["trace"][0]["dispatch"] == "DispatchKeySet(CUDA)"
 
 
-def test_the_application_serves_an_emulated_card_and_survives_its_running_full(monkeypatch):
+def test_the_application_serves_an_emulated_card_and_survives_its_running_full(monkeypatch, tmp_path):
     class Held(EmulatedDriver):
         def attach(self):
             raise td.DeviceError("another program holds it")
@@ -42,8 +42,8 @@ def test_the_application_serves_an_emulated_card_and_survives_its_running_full(m
     monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: cards))
 
     async def main():
-        transport = httpx.ASGITransport(app.create_app(Settings()))
-        async with httpx.AsyncClient(transport=transport, base_url="http://t") as client:
+        transport = httpx.ASGITransport(app.create_app(Settings(data_dir=tmp_path)))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             bodies = [{"x": x, "dim": 0} for x in (list(range(50)), [3, 1, 2, 1])]
             replies = [await client.post("/v1/ops/cummin?device=cuda", json=body) for body in bodies]
             return *replies, await client.get("/v1/devices")

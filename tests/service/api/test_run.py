@@ -274,7 +274,7 @@ def test_mixed_dtypes_show_their_casts_in_the_trace(http):
         ({"steps": [step("sum", "y", x=[1], axis=[0.5])]}, r"422 0 sum: axis is \[0.5\], but should be an integer"),
         ({"steps": [step("getitem", "y", x=[1], key=[{"slice": [1]}])]}, "422 0 getitem: key: .*not a slice"),
         ({"steps": [step("zeros", "y", shape=[2**40, 2**40])]}, "413 0 zeros: .*too large"),
-        ({"steps": [step("zeros", "y", shape=2**50)]}, "503 0 zeros: .*no memory"),
+        ({"steps": [step("zeros", "y", shape=2**38)]}, r"413 0 zeros: .*needs \d+ bytes .* limit is \d+"),
         ({"steps": [step("ones", "y", shape=1, device="tpu")]}, "422 0 ones: there is no device 'tpu'"),
         ({"steps": [step("sin", "y", x=1), step("sin", "z", x={"ref": "~"})]}, "404 1 there is no ref"),
         ({"steps": [step("sin", "y", x={"data": 1, "device": "tpu"})]}, "422 0 there is no device 'tpu'"),

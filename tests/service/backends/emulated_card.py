@@ -50,7 +50,7 @@ class EmulatedDriver:
 
     def __init__(self, multiprocessors=3, capacity=1 << 30):
         self.multiprocessors, self.capacity = multiprocessors, capacity
-        self.used = self.peak = self.pinned = 0
+        self.used = self.peak = self.pinned = self.pooled = 0
         self.launched = []
         self._stream, self._queued, self._blocks = deque(), 0, []
 
@@ -62,7 +62,11 @@ class EmulatedDriver:
 
     def memory(self):
         self._on_its_thread()
-        return {"total": self.capacity, "available": self.capacity - self.used, "pooled": 0}
+        return {"total": self.capacity, "available": self.capacity - self.used, "pooled": self.pooled}
+
+    def free_pooled(self):
+        self._on_its_thread()
+        self.pooled = 0
 
     def allocate(self, size):
         self._on_its_thread()

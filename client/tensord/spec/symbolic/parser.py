@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from tensord.spec import limits
 from tensord.spec.errors import InvalidArgumentError, TooLargeError, show
 from tensord.spec.symbolic.guards import guard
 from tensord.spec.symbolic.values import SymBool, check_name, extreme, is_symbolic
 
-MAX_LENGTH, MAX_DEPTH = 4096, 64
+MAX_DEPTH = 64
 _LARGEST = 2**256
 
 _TOKEN = re.compile(r"[0-9]+|[A-Za-z_][A-Za-z0-9_]*|\*\*|//|[=!<>]=|\S")
@@ -25,9 +26,9 @@ _BINARY: dict[str, tuple[int, Callable[[Any, Any], Any]]] = {
 _FUNCTIONS = {"min": "Least", "max": "Most"}
 
 
-def evaluate(text: str, meaning: Callable[[str], Any], *, max_length: float = MAX_LENGTH) -> Any:
+def evaluate(text: str, meaning: Callable[[str], Any], *, max_length: float | None = None) -> Any:
     """An integer or a truth, which is symbolic if what `meaning` gives for a name is."""
-    if len(text) > max_length:
+    if len(text) > (max_length := max_length or limits.current.get().expression_length):
         raise TooLargeError(f"an expression may have {max_length} characters, and this one has {len(text)}")
     return _Reader(text, meaning).whole()
 

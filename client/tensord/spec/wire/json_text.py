@@ -5,6 +5,9 @@ import re
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
+from tensord.spec import limits
 from tensord.spec.errors import MalformedDataError, TooLargeError, show
 
 
@@ -31,9 +34,35 @@ _signed = json.JSONDecoder(
     parse_int=lambda text: NegativeZero() if text == "-0" else int(text),
 )
 _NEGATIVE_ZERO = re.compile(r"-0(?![.\deE])")
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
+_BLOCK = 1 << 20
+
+
+def _require_shallow(text: bytes, most: int) -> None:
+    """It counts the brackets outside strings, which is quick even where parsing is not."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks, depth, is_quoted = text.translate(_STEPS, _NO_STRUCTURE).replace(b'""', b""), 0, False
+    for begin in range(0, len(marks) if len(marks) > most else 0, _BLOCK):
+        steps = np.frombuffer(block := marks[begin : begin + _BLOCK], np.int8)
+        if is_quoted or b'"' in block:
+            quotes = steps == ord('"')
+            inside = np.logical_xor.accumulate(quotes) ^ is_quoted
+            steps, is_quoted = steps * ~(inside | quotes), bool(inside[-1])
+        depths = steps.cumsum(dtype=np.int32)
+        if depth + depths.max() > most:
+            raise _too_deep()
+        depth += int(depths[-1])
+
+
+def _too_deep() -> TooLargeError:
+    return TooLargeError(f"the JSON is nested too deeply; the limit is {limits.current.get().json_depth} levels")
 
 
 def parse(data: bytes | memoryview) -> Any:
+    if len(data) > (most := limits.current.get().json_depth):
+        _require_shallow(bytes(data), most)
     try:
         text = str(data, "utf-8-sig")
         return (_signed if _NEGATIVE_ZERO.search(text) else _plain).decode(text)
@@ -42,7 +71,7 @@ def parse(data: bytes | memoryview) -> Any:
     except UnicodeDecodeError as error:
         raise MalformedDataError(f"not valid JSON: byte {error.start} is not UTF-8") from None
     except RecursionError:
-        raise TooLargeError("the JSON is nested too deeply; a tensor has at most 64 dims") from None
+        raise _too_deep() from None
     except MalformedDataError:
         raise
     except ValueError:

@@ -4,13 +4,16 @@ import itertools
 import json
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
+from tensord.spec.errors import NotAcceptableError
 from tensord.spec.sizes import Shape
+from tensord.spec.wire import SAFETENSORS
 
+MAX_TEXT_ITEMS = 1 << 26
 _BLOCK_ITEMS = 1 << 14
 _NOT_FINITE = re.compile(r"NaN|-?Infinity")
 _compact = json.JSONEncoder(separators=(",", ":"), default=lambda z: (z.real, z.imag), check_circular=False).encode
@@ -21,18 +24,29 @@ def item_count(shape: Shape) -> int:
     return sum(itertools.accumulate(shape, operator.mul, initial=1))
 
 
+def counted_items(shapes: Iterable[Shape]) -> int:
+    """Those of a whole reply in text, within the limit."""
+    if (items := sum(map(item_count, shapes))) > MAX_TEXT_ITEMS:
+        raise NotAcceptableError(f"as text, a reply holds {MAX_TEXT_ITEMS} items, not {items}; accept {SAFETENSORS}")
+    return items
+
+
 def reply_chunks(outputs: Mapping[str, Array], rest: Mapping[str, Any]) -> Iterator[bytes]:
     yield b'{"outputs":{'
     for position, (name, array) in enumerate(outputs.items()):
-        head = f'{_compact(name)}:{{"dtype":"{dtypes.NAMES[array.dtype]}","shape":{_compact(array.shape)},"data":'
-        yield (b"," if position else b"") + head.encode()
-        data, mask = gaps.parted(array)
-        yield from _data_chunks(data)
-        if mask is not None:
-            yield b',"mask":'
-            yield from _data_chunks(mask)
-        yield b"}"
+        yield b"," * bool(position) + _compact(name).encode() + b":"
+        yield from tensor_chunks(array)
     yield b"}," + _compact(rest)[1:].encode() if rest else b"}}"
+
+
+def tensor_chunks(array: Array) -> Iterator[bytes]:
+    yield f'{{"dtype":"{dtypes.NAMES[array.dtype]}","shape":{_compact(array.shape)},"data":'.encode()
+    data, mask = gaps.parted(array)
+    yield from _data_chunks(data)
+    if mask is not None:
+        yield b',"mask":'
+        yield from _data_chunks(mask)
+    yield b"}"
 
 
 def _data_chunks(array: Array) -> Iterator[bytes]:

@@ -71,6 +71,12 @@ class CpuBackend:
             "memory": {**figures, "live": usage.live, "peak": usage.peak},
         }
 
+    def capacity(self) -> None:
+        return None
+
+    def trim(self, limit: int) -> int:
+        return self.arrays.pool.trim(limit)
+
     def close(self) -> None:
         self.arrays.threads.close()
 

@@ -93,6 +93,15 @@ class Card:
         memory = {**self.run(self.driver.memory), "live": self._usage.live, "peak": self._usage.peak}
         return {"name": self.name, "model": self.driver.model, "memory": memory}
 
+    def capacity(self) -> int:
+        return self.run(self.driver.memory)["total"]
+
+    def trim(self, limit: int) -> int:
+        """The pool gives back all or nothing."""
+        if self.run(self.driver.memory)["pooled"] > limit:
+            self.run(self.driver.free_pooled)
+        return self.run(self.driver.memory)["pooled"]
+
     def close(self) -> None:
         self._worker.shutdown()
 

@@ -33,6 +33,7 @@ class Driver(Protocol):
 
     def attach(self) -> None: ...
     def memory(self) -> dict[str, int]: ...
+    def free_pooled(self) -> None: ...
     def allocate(self, size: int) -> Memory: ...
     def allocate_pinned(self, size: int) -> Array: ...
     def to_card(self, pinned: Array, memory: Memory, offset: int) -> None: ...
@@ -71,6 +72,9 @@ class CupyDriver:
         free, total = self._cupy.cuda.runtime.memGetInfo()
         pooled = self._cupy.get_default_memory_pool().free_bytes()
         return {"total": total, "available": free + pooled, "pooled": pooled}
+
+    def free_pooled(self) -> None:
+        self._cupy.get_default_memory_pool().free_all_blocks()
 
     def allocate(self, size: int) -> Memory:
         memory: Memory = self._cupy.get_default_memory_pool().malloc(size)
@@ -112,7 +116,7 @@ class CupyDriver:
             except (cuda.driver.CUDADriverError, cuda.runtime.CUDARuntimeError) as error:
                 if error.status != _OUT_OF_MEMORY:
                     raise
-                self._cupy.get_default_memory_pool().free_all_blocks()
+                self.free_pooled()
         raise OutOfMemoryError(f"there is no memory left for the driver of card {self._index}; try again")
 
     def mark(self) -> Callable[[], None]:

@@ -82,14 +82,14 @@ def _strided(own: Sketch, op: Op, arguments: Arguments, kind: TensorType, device
         memory = CopyOrView(own.ledger, kind.nbytes)
         memory.base = arguments["x"].allocation
         return own.tensor(Layout.packed(kind.shape), kind.dtype, device, memory, WRITABLE)
-    if (spare := _spare(op, arguments, kind)) is not None:
+    if (spare := spare_operand(op, arguments, kind)) is not None:
         if (kind.size >= SPARE_FROM) is not True and type(kind.size) is not int:  # a small one is not reused
             Allocation(own.ledger, size_where(kind.size < SPARE_FROM, kind.nbytes, 0))
         return own.tensor(layouts.layout_of(spare), kind.dtype, device, spare.allocation, WRITABLE)
     return own.tensor(layouts.fresh(op, arguments, kind.shape), kind.dtype, device, None, WRITABLE)
 
 
-def _spare(op: Op, arguments: Arguments, result: TensorType) -> Tensor | None:
+def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | None:
     operands = op.operands(arguments)
     if op.name == "setitem":
         operands = operands[:1] * (sum(x is operands[0] for x in operands) == 1)

@@ -12,7 +12,7 @@ from tensord.spec.layouts import Layout
 from tensord.spec.sizes import Size, require, size_max
 from tensord.spec.symbolic.values import ceiling, is_symbolic, symbol
 from tensord_service.backends import Device
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -51,6 +51,7 @@ class Ledger(Usage):
         live, peak, has_risen, tops = 0, 0, False, set[Size]()
         for change in map(simplified, [*self._changes, -1]):
             if has_risen and (change >= 0) is not True:
+                budget.caller.get().check()
                 peak = peak if live in tops else ceiling(size_max(peak, live), _PEAK_CASES)
                 tops.add(live)
                 has_risen = False

@@ -63,6 +63,12 @@ class PlugInDevice:
             **({"cpu_fallbacks": dict(self._fallbacks)} if self.declared.cpu_fallback else {}),
         }
 
+    def capacity(self) -> None:
+        return None
+
+    def trim(self, limit: int) -> int:
+        return 0
+
     def count_fallback(self, op: Op) -> None:
         with self._lock:
             self._fallbacks[op.name] += 1

@@ -103,15 +103,25 @@ class XlaDevice:
         return self.tensor(ir.placeholder(tensor.shape, tensor.dtype, resident, Allocation(self.usage, array.nbytes)))
 
     def describe(self) -> dict[str, Any]:
-        """Without a plug-in JAX has only the CPU, and need not be imported to say so."""
-        platform, figures = "cpu", {}
-        if self._engine or importlib.util.find_spec(_PLUG_INS) or importlib.metadata.entry_points(group=_PLUG_INS):
-            platform, figures = self.start().platform, self.start().memory()
+        platform, figures = self._platform()
         if platform == "cpu":
             host = psutil.virtual_memory()
             figures = {"total": host.total, "available": host.available, "pooled": self.spares.idle_bytes}
         memory = {**figures, "live": self.usage.live, "peak": self.usage.peak}
         return {"name": self.name, "platform": platform, "memory": memory, "executables": self.cache.describe()}
+
+    def capacity(self) -> int | None:
+        return self._platform()[1].get("total")
+
+    def trim(self, limit: int) -> int:
+        self.spares.trim(limit)
+        return self.spares.idle_bytes
+
+    def _platform(self) -> tuple[str, dict[str, int]]:
+        """Without a plug-in JAX has only the CPU, and need not be imported to say so."""
+        if self._engine or importlib.util.find_spec(_PLUG_INS) or importlib.metadata.entry_points(group=_PLUG_INS):
+            return self.start().platform, self.start().memory()
+        return "cpu", {}
 
 
 def _copied(array: Array) -> Array:

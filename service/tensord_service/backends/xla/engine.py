@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from tensord_service.backends.xla.computation import Check, Computation
 from tensord_service.backends.xla.lowerings import LOWERINGS
 from tensord_service.backends.xla.lowerings.table import Native
 from tensord_service.backends.xla.spares import LIMIT, SPARE_FROM, Recycled, Spares
+from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation, Usage
 
 _OPTIONS = {
@@ -84,11 +86,17 @@ class Engine:
         alive = [value for node in nodes for ref in node.outputs if (value := ref()) and value.node is node]
         outputs = [value for value in alive if is_output(value, inside[id(value)])]
         self._require_room(nodes, outputs)
+        caller, meter = budget.caller.get(), budget.meter.get()
+        caller.check()
         with _failing_at(nodes[-1].step):
             computation = Computation(nodes, outputs)
-            donated = [self._spare(value.type) for value in outputs if self._is_recycled(value.type)]
-            arguments = computation.inputs, computation.scalars, donated
-            (executable, checks), seconds = self._cache.get(computation.key, lambda: _compiled(computation, arguments))
+            recycled = [value.type for value in outputs if self._is_recycled(value.type)]
+            build = partial(_compiled, computation, (computation.inputs, computation.scalars, recycled))
+            (executable, checks, scratch), seconds = self._cache.get((caller.owner, computation.key), build)
+        if meter:
+            meter.expect("xla", scratch + sum([value.type.nbytes for value in outputs]))
+        with _failing_at(nodes[-1].step):
+            arguments = computation.inputs, computation.scalars, [self._spare(kind) for kind in recycled]
             results, findings = jax.block_until_ready(executable(*arguments))
         _report(nodes, seconds)
         for node in nodes:
@@ -104,6 +112,8 @@ class Engine:
                 allocation: Allocation = Recycled(self._usage, self._spares, kind, array)
             else:
                 allocation = Allocation(self._usage, kind.nbytes)
+            if meter:
+                meter.count("xla", allocation)
             value.become(ir.placeholder(kind.shape, kind.dtype, array, allocation))
 
     def _is_recycled(self, kind: TensorType) -> bool:
@@ -149,10 +159,12 @@ def _first_device() -> Any:
             os.environ.pop(_PREALLOCATE, None)
 
 
-def _compiled(computation: Computation, arguments: Sequence[Sequence[Any]]) -> tuple[Callable[..., Any], list[Check]]:
+def _compiled(computation: Computation, arguments: Sequence[Sequence[Any]]) -> tuple[Any, list[Check], int]:
+    """The executable, its checks, and the bytes of its temporaries."""
     function, checks = computation.function()
     kinds = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays] for arrays in arguments]
-    return jax.jit(function, donate_argnums=2, keep_unused=True).lower(*kinds).compile(_OPTIONS), checks
+    executable = jax.jit(function, donate_argnums=2, keep_unused=True).lower(*kinds).compile(_OPTIONS)
+    return executable, checks, getattr(executable.memory_analysis(), "temp_size_in_bytes", 0)
 
 
 @contextmanager

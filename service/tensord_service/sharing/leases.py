@@ -1,22 +1,23 @@
-"""Resident tensors. Each is held under a ref until it is released, or until its lease runs out."""
+"""One tenant's resident tensors. Each is held under a ref until it is released, or until its lease runs out."""
 
 import secrets
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
-from tensord.spec.errors import NotFoundError, RefExpiredError, RefLostError, show
+from tensord.spec.errors import NotFoundError, QuotaError, RefExpiredError, RefLostError, show
 from tensord_service.dispatch.tensor import Tensor
 
 _REMEMBERED = 1 << 16  # expired refs, which get their own error
 
 
 class Leases:
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self._prefix = f"~{secrets.token_urlsafe(6)}"  # tells this start of the service from earlier ones
-        self._held: OrderedDict[str, tuple[Tensor, float]] = OrderedDict()  # the first to expire comes first
+    """`start` tells this start of the service from earlier ones."""
+
+    def __init__(self, seconds: float, most: int, start: str) -> None:
+        self.seconds, self._most, self._prefix = seconds, most, f"~{start}"
+        self._held: OrderedDict[str, tuple[Tensor, float, object]] = OrderedDict()  # the first to expire comes first
         self._expired: OrderedDict[str, None] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -28,18 +29,22 @@ class Leases:
         """The tensor. Using it renews its lease."""
         with self._lock:
             now = time.monotonic()
-            tensor, deadline = self._held.get(ref, (None, now))
+            tensor, deadline, fee = self._held.get(ref, (None, now, None))
             if tensor is None or deadline <= now:
                 raise self._why_gone(ref)
-            self._held[ref] = tensor, now + self.seconds
+            self._held[ref] = tensor, now + self.seconds, fee
             self._held.move_to_end(ref)
             return tensor
 
-    def commit(self, kept: Mapping[str, Tensor], released: Iterable[str]) -> None:
-        """A program's whole effect. Releasing a ref that is gone is no error, so a client may send a release again."""
+    def require_room(self, count: int, released: Collection[str]) -> None:
+        if len(self._held) + count - len({ref for ref in released if ref in self._held}) > self._most:
+            raise QuotaError(f"a tenant may hold {self._most} refs, and this one has {len(self._held)}; release some")
+
+    def commit(self, kept: Mapping[str, tuple[Tensor, object]], released: Collection[str]) -> None:
+        """Each tensor comes with something to hold beside it. Releasing a ref that is gone is no error."""
         with self._lock:
             deadline = time.monotonic() + self.seconds
-            self._held.update([(ref, (tensor, deadline)) for ref, tensor in kept.items()])
+            self._held.update([(ref, (tensor, deadline, fee)) for ref, (tensor, fee) in kept.items()])
             dropped = [self._held.pop(ref, None) for ref in released]
         del dropped  # outside the lock, since freeing much memory takes time
 
@@ -60,6 +65,6 @@ class Leases:
     def _why_gone(self, ref: str) -> NotFoundError:
         if ref in self._held or ref in self._expired:
             return RefExpiredError(f"the ref {show(ref)} has expired: it was not renewed for {self.seconds:g} seconds")
-        if ref.startswith("~") and len(ref) == len(self.new_ref()) and not ref.startswith(self._prefix):
+        if len(ref) == len(self.new_ref()) and ref.startswith("~") and not ref.startswith(self._prefix):
             return RefLostError(f"the ref {show(ref)} was lost in a restart of the service, or is another service's")
         return NotFoundError(f"there is no ref {show(ref)}; it was released, or never given")

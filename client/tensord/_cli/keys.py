@@ -1,0 +1,34 @@
+"""`tensord keys`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensord import _launcher
+from tensord._cli import display
+
+app = typer.Typer(help="Give out and take back keys. A running service follows at once.", no_args_is_help=True)
+KeysFile = Annotated[Path, typer.Option(envvar="TENSORD_KEYS_FILE", help="The file that the service reads.")]
+
+
+@app.command()
+def add(tenant: Annotated[str, typer.Argument(help="Whose data the key opens.")], keys_file: KeysFile) -> None:
+    """Make a key, and print it. Only its hash is kept, so it cannot be shown again."""
+    print(_launcher.keys().add(keys_file.expanduser(), tenant))
+
+
+@app.command("list")
+def show(keys_file: KeysFile) -> None:
+    """Print each key's id, its tenant, and when it was made."""
+    for key in (found := _launcher.keys().listed(keys_file.expanduser())):
+        print(key.id, key.tenant, key.created, sep="\t")
+    if not found:
+        display.say(f"{keys_file} has no keys")
+
+
+@app.command()
+def revoke(which: Annotated[str, typer.Argument(help="A key, its id, or a tenant.")], keys_file: KeysFile) -> None:
+    """Take back one key, or all of a tenant's. What the tenant has stored stays."""
+    for key in _launcher.keys().revoke(keys_file.expanduser(), which):
+        display.say(f"revoked {key.id}, of {key.tenant}")

@@ -1,0 +1,104 @@
+"""What every request passes first and last: its id, its tenant, its deadline, and its line in the log."""
+
+import itertools
+import logging
+import re
+import secrets
+from time import perf_counter
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tensord.spec.errors import InvalidArgumentError, ShuttingDownError, TensordError, UnauthorizedError, show
+from tensord_service.api import problems
+from tensord_service.api.bodies import EXCHANGE, Exchange
+from tensord_service.api.metrics import Metrics
+from tensord_service.api.origins import Origins
+from tensord_service.keys import Keyring
+from tensord_service.sharing.commons import DEFAULT_TENANT, Commons
+from tensord_service.sharing.jobs import Job
+
+PROBES = frozenset(("/healthz", "/readyz"))
+PUBLIC = PROBES | {"/docs", "/openapi.json"}
+_SECONDS = re.compile(r"[0-9]{1,12}(\.[0-9]{0,20})?([eE]-?[0-9]{1,2})?")
+_log = logging.getLogger("tensord")
+
+
+class Gate:
+    """A path needs a key unless it is in `PUBLIC`, so a new route is closed from the start."""
+
+    app: ASGIApp
+
+    def __init__(self, commons: Commons, metrics: Metrics, *, logs_requests: bool) -> None:
+        self._commons, self._metrics, self._logs_requests = commons, metrics, logs_requests
+        keys_file = commons.settings.keys_file
+        self._keyring = Keyring(keys_file.expanduser()) if keys_file else None
+        self._origins = Origins(commons.settings)
+        self._ids = map(f"{secrets.token_hex(4)}-{{:x}}".format, itertools.count(secrets.randbits(40)))
+        self.is_draining = False
+        self.under_way = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        started, id, status, job = perf_counter(), next(self._ids), 500, None
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if "status" in message:
+                status, message["headers"] = message["status"], [*message["headers"], (b"x-request-id", id.encode())]
+            await send(message)
+
+        exchange = scope[EXCHANGE] = Exchange(scope, receive, send_with_id)
+        self.under_way += 1
+        try:
+            try:
+                if tenant := self._tenant(scope["path"], exchange.headers):
+                    seconds = self._seconds(exchange.headers.get(b"tensord-deadline"))
+                    job = exchange.job = Job(self._commons, self._commons.tenant(tenant), id, seconds, exchange.is_lost)
+            except TensordError as error:
+                await problems.response(scope, error)(scope, receive, send_with_id)
+            else:
+                await self.app(scope, receive, send_with_id)
+        except Exception:  # the caller has had its 500
+            _log.exception("The request failed", extra={"facts": {"request_id": id}})
+        finally:
+            del scope[EXCHANGE]
+            exchange.close()
+            self.under_way -= 1
+            self._record(scope, id, job, status, perf_counter() - started)
+
+    def _tenant(self, path: str, headers: dict[bytes, str]) -> str | None:
+        if self._keyring is None and path not in PROBES:
+            self._origins.require_own(headers.get(b"host", ""), headers.get(b"origin"))
+        if path in PUBLIC:
+            return None
+        tenant = DEFAULT_TENANT
+        if self._keyring is not None:
+            scheme, _, given = headers.get(b"authorization", "").partition(" ")
+            if scheme.lower() != "bearer":
+                raise UnauthorizedError(
+                    "this service needs a key; send Authorization: Bearer KEY, or set TENSORD_API_KEY"
+                )
+            if (key := self._keyring.find(given.strip())) is None:
+                raise UnauthorizedError("the key is unknown, or has been revoked")
+            tenant = key.tenant
+        if self.is_draining and path != "/metrics":
+            raise ShuttingDownError("the service is stopping; try again")
+        return tenant
+
+    def _seconds(self, given: str | None) -> float:
+        most = self._commons.settings.max_request_seconds
+        if given is not None and not (_SECONDS.fullmatch(given) and float(given) > 0):
+            raise InvalidArgumentError(f"Tensord-Deadline is {show(given)}; use a positive number of seconds")
+        return most if given is None else min(float(given), most)
+
+    def _record(self, scope: Scope, id: str, job: Job | None, status: int, seconds: float) -> None:
+        """Neither holds any text of the caller's: it could be a key, and labels must be few."""
+        route, code = getattr(scope.get("route"), "path_format", "none"), scope.get(problems.CODE, "ok")
+        self._metrics.count(route, scope["method"], status, code, seconds, job.waited if job else 0)
+        if self._logs_requests and scope["path"] not in PROBES and _log.isEnabledFor(logging.INFO):
+            facts = {"request_id": id, "tenant": job and job.owner, "method": scope["method"], "route": route}
+            outcome = {"status": status, "code": code, "seconds": round(seconds, 6)}
+            _log.handle(
+                _log.makeRecord(_log.name, logging.INFO, "", 0, "request", (), None, extra={"facts": facts | outcome})
+            )

@@ -1,0 +1,42 @@
+"""What kernels and the dispatcher know of the request that they work for. Outside a service there is none."""
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.dispatch.allocations import Allocation
+from tensord_service.dispatch.keys import DispatchKeySet
+
+if TYPE_CHECKING:
+    from tensord_service.dispatch.tensor import Tensor
+
+
+class Caller:
+    id = owner = ""  # of the request; and the name of its tenant, whose alone a cache's entry is
+
+    def check(self) -> None:
+        """Raises if the work is no longer wanted."""
+
+
+class Meter(Protocol):
+    """Each method may wait for room, or raise."""
+
+    def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence["Tensor"]:
+        """Run a kernel, once there is room for it."""
+
+    def expect(self, device: str, size: int) -> None:
+        """This many more bytes are about to be taken."""
+
+    def count(self, device: str, allocation: Allocation | None) -> None:
+        """It is the program's until it is freed."""
+
+    def begin(self, inputs: Sequence["Tensor"]) -> None:
+        """These have been paid for."""
+
+    def end(self, fetched: Sequence["Tensor"], kept: Sequence["Tensor"], stored: Sequence["Tensor"]) -> None:
+        """These are about to leave the program."""
+
+
+caller = ContextVar("caller", default=Caller())  # noqa: B039
+meter: ContextVar[Meter | None] = ContextVar("meter", default=None)

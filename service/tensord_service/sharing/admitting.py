@@ -1,0 +1,106 @@
+"""Run a program for a tenant: work out what it will need, wait for that, and count what it really takes."""
+
+import contextlib
+from collections import defaultdict
+
+import numpy as np
+
+from tensord.spec.errors import NotAcceptableError, TensordError, TooLargeError
+from tensord.spec.program import Program
+from tensord_service.dispatch import budget, notes
+from tensord_service.dispatch.inline import running_inline
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.runtime.rehearsing import Rehearsal
+from tensord_service.runtime.runner import Checked, Held, Outcome
+from tensord_service.runtime.stepping import blamed
+from tensord_service.sharing import holdings
+from tensord_service.sharing.admission import Memory
+from tensord_service.sharing.jobs import Job
+from tensord_service.sharing.metering import Meter, Unknowable
+from tensord_service.storage.entries import Entry
+
+_WORTH_REHEARSING = 4 << 20  # bytes for each step; the rehearsal then costs little beside the run
+_GRADIENT = 4  # roughly, times the memory of the way there
+
+
+def run(job: Job, program: Program, *, is_text: bool = False) -> tuple[Outcome, int]:
+    """Gives the outcome, and the memory that its reply will hold."""
+    runner, held = job.commons.runner, holdings.find(job, program)
+    checked = runner.check(program, held)
+    if running_inline.get():
+        return runner.execute(checked, held), 0
+    unloaded = holdings.unloaded(job, program, held)
+    _admit(job, checked, held, list(set(unloaded.values())), is_text)
+    for name, (entry, device) in unloaded.items():
+        try:
+            held[name] = holdings.load(job, entry, device)
+        except TensordError as error:
+            raise error.having(input=name) from None
+    for entry, device in set(unloaded.values()):
+        job.hand_over(job.commons.home(device), entry.nbytes)
+    meter = Meter(job, job.demand, is_text)
+    token = budget.meter.set(meter)
+    try:
+        return runner.execute(checked, held), meter.reply_bytes
+    finally:
+        budget.meter.reset(token)
+
+
+def _admit(job: Job, checked: Checked, held: Held, unloaded: list[tuple[Entry, str]], is_text: bool) -> None:
+    """The sum of all results is quick to find, and will do if it is modest. Else the program is rehearsed."""
+    commons, program, checker = job.commons, checked.program, checked.checker
+    home = commons.home(program.device)
+    rough = checker.result_bytes * (_GRADIENT if checker.last_grad >= 0 else 1)
+    nominal = rough + checker.input_bytes
+    if nominal > min(home.quota // 8, _WORTH_REHEARSING * max(len(program.steps), 1)):
+        forecast = _rehearsed(job, checked, held, is_text)
+    else:
+        forecast = _Forecast()
+        forecast.demand(home, rough, 0)
+    for name, source in program.inputs.items():
+        device = commons.runner.device(program.device_of(name)).name
+        given = held.get(name, source)
+        is_moved = isinstance(given, Tensor) and name in program.placed and device != given.device
+        if is_moved or (isinstance(given, np.ndarray) and device != "cpu"):
+            job.add_inputs(commons.home(device), given.nbytes)  # type: ignore[union-attr]
+            job.add_inputs(commons.host, given.nbytes * is_moved)  # type: ignore[union-attr]
+    needs = forecast.peaks
+    for entry, device in unloaded:
+        needs[commons.home(device)] += entry.nbytes
+    needs[commons.host] += max([entry.nbytes for entry, device in unloaded if device != "cpu"], default=0)
+    try:
+        job.reserve(needs, forecast.seconds + holdings.seconds_to_load(sum([entry.nbytes for entry, _ in unloaded])))
+    except TooLargeError as error:
+        raise blamed(error.having(step=forecast.first_past(error.allowed or 0)), program.steps) from None
+
+
+class _Forecast:
+    def __init__(self) -> None:
+        self.peaks, self.seconds = defaultdict[Memory, int](int), 0.0
+        self._records: list[tuple[int, int | None]] = []
+
+    def demand(self, memory: Memory, size: int, seconds: float) -> None:
+        self.seconds += seconds
+        if size > self.peaks[memory]:
+            self.peaks[memory] = size
+            self._records.append((size, notes.step.get() if notes.step.get() >= 0 else None))
+
+    def first_past(self, size: int) -> int | None:
+        """The step at which the program first needs more than this, or else that of its peak."""
+        steps = [step for needed, step in self._records if needed > size] or [step for _, step in self._records[-1:]]
+        return steps[0] if steps else None
+
+
+def _rehearsed(job: Job, checked: Checked, held: Held, is_text: bool) -> _Forecast:
+    """It goes as far as shapes tell. A failure is left for the run to meet, unless it is that of a limit."""
+    forecast = _Forecast()
+    token = budget.meter.set(Meter(job, forecast.demand, is_text))
+    try:
+        with contextlib.suppress(Unknowable):
+            Rehearsal(job.commons.runner, checked.program, held).run()
+    except TensordError as error:
+        if isinstance(error, TooLargeError | NotAcceptableError):
+            raise
+    finally:
+        budget.meter.reset(token)
+    return forecast

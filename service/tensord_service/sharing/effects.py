@@ -1,0 +1,128 @@
+"""What a request leaves behind: refs and names. It takes effect at once and last, and only once for one key."""
+
+import dataclasses
+import time
+from typing import Any, NamedTuple
+
+from tensord.spec.dtypes import NAMES
+from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.program import Program, Ref
+from tensord_service.dispatch.allocations import Allocation
+from tensord_service.dispatch.inline import leave_event_loop
+from tensord_service.modes.masked.tensor import Masked
+from tensord_service.runtime.runner import Outcome
+from tensord_service.sharing import admitting, holdings
+from tensord_service.sharing.jobs import SMALL_SECONDS, Job
+from tensord_service.storage.entries import Condition, Entry
+from tensord_service.storage.index import Receipt
+
+RECEIPT_SECONDS = 3600
+_REF_BYTES = 1024  # what a ref costs, beside its tensor's elements
+_WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # for a byte, and for a file
+_ANY = Condition()
+
+
+class Once(NamedTuple):
+    """A request's Idempotency-Key, and what tells it from another request with the same."""
+
+    key: str
+    fingerprint: str
+
+    def receipt(self, answer: dict[str, Any], outputs: dict[str, str]) -> Receipt:
+        record = {"fingerprint": self.fingerprint, "answer": answer, "outputs": outputs}
+        return Receipt(self.key, record, time.time() + RECEIPT_SECONDS)
+
+    def earlier(self, job: Job, *, may_be_stored: bool) -> dict[str, Any] | None:
+        record = job.tenant.receipts.find(self.key)
+        if record is None and may_be_stored:
+            record = job.commons.store.receipt(job.owner, self.key)
+        if record is not None and record["fingerprint"] != self.fingerprint:
+            raise InvalidArgumentError("this Idempotency-Key came with another request before; give each its own")
+        return record
+
+
+class Run:
+    """A program that has run, and has no effect until `commit`. `answer` has the reply's `kept` and `stored`."""
+
+    outcome: Outcome
+
+    def __init__(self, job: Job, program: Program, once: Once | None = None, *, is_text: bool = False) -> None:
+        self._job, self._program, self._once = job, program, once if program.keep or program.store else None
+        self._refs: dict[str, str] = {}
+        self._entries: dict[str, Entry] = {}
+        self.answer: dict[str, Any] = {}
+        self.has_created = False
+        if program.store:
+            leave_event_loop()
+        if self._once and (record := self._once.earlier(job, may_be_stored=bool(program.store))):
+            self._program, self._once, self.answer = _again(program, record["outputs"]), None, record["answer"]
+        elif self._once and _changes_its_inputs(program):  # it could not run again, so hold what it fetches too
+            self._program = dataclasses.replace(program, keep=list({*program.keep, *(program.fetch or ())}))
+        if self._program.keep:
+            job.tenant.leases.require_room(len(self._program.keep), program.release)
+        self.outcome, self.reply_bytes = admitting.run(job, self._program, is_text=is_text)
+        if self._program.keep or self._program.store:
+            self._prepare(program)
+
+    def _prepare(self, asked: Program) -> None:
+        job, outcome = self._job, self.outcome
+        leases = job.tenant.leases
+        self._refs = {name: leases.new_ref() for name in outcome.kept}
+        self._entries = {name: Entry.new(job.owner, asked.store[name], x) for name, x in outcome.stored.items()}
+        if asked.keep:
+            self.answer["kept"] = {
+                name: {"ref": self._refs[name], "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
+                | ({"masked": True} if isinstance(x, Masked) else {})
+                | {"expires_in": leases.seconds}
+                for name, x in [(name, outcome.kept[name]) for name in asked.keep]
+            }
+        if asked.store:
+            self.answer["stored"] = {name: entry.describe() for name, entry in self._entries.items()}
+
+    def commit(self, condition: Condition = _ANY) -> None:
+        job, program, outcome = self._job, self._program, self.outcome
+        if not (self._refs or self._entries or program.release):
+            return
+        commons, receipt = job.commons, None
+        if self._once:
+            outputs = {name: self._refs[name] for name in program.fetch or ()} if _changes_its_inputs(program) else {}
+            receipt = self._once.receipt(self.answer, outputs)
+        if self._entries:
+            seconds = sum([_SYNC_SECONDS + entry.nbytes * _WRITE_SECONDS for entry in self._entries.values()])
+            job.reserve({}, min(seconds, 2 * SMALL_SECONDS))
+        kept = {}
+        if self._refs:
+            job.check()
+            homes, account = {commons.host}, commons.host.account(job.owner)
+            for name, tensor in outcome.kept.items():
+                homes.add(holdings.charge(job, tensor))
+                kept[self._refs[name]] = tensor, Allocation(account, _REF_BYTES)
+            commons.admission.require_kept(job.claim, job.owner, homes)
+        if self._entries:
+            tensors = [(entry, outcome.stored[name]) for name, entry in self._entries.items()]
+            gone = commons.store.write(job.owner, tensors, condition, receipt, job.check)
+            commons.loaded.drop(gone)
+            self.has_created = not gone
+        elif receipt:
+            job.tenant.receipts.add(receipt)
+        job.tenant.leases.commit(kept, program.release)
+
+
+def delete(job: Job, name: str, condition: Condition, once: Once | None) -> None:
+    if not (once and once.earlier(job, may_be_stored=True)):
+        receipt = once.receipt({}, {}) if once else None
+        job.commons.loaded.drop(job.commons.store.delete(job.owner, name, condition, receipt))
+
+
+def _changes_its_inputs(program: Program) -> bool:
+    if not (program.fetch and (program.release or program.store)):
+        return False
+    refs = {source.name for source in program.inputs.values() if type(source) is Ref}
+    return not refs.isdisjoint((*program.release, *program.store.values()))
+
+
+def _again(program: Program, outputs: dict[str, str]) -> Program:
+    """What gives the outputs of a program whose effects have been had."""
+    if outputs or not (program.fetch or program.has_stacks):
+        return Program({name: Ref(ref) for name, ref in outputs.items()}, [], list(outputs))
+    return dataclasses.replace(program, keep=(), release=(), store={})

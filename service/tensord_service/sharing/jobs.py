@@ -1,0 +1,164 @@
+"""One request on its way through the service: its tenant, its deadline, and its claim on memory and a place to run."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
+from typing import TypeVar
+
+from tensord.spec.errors import BusyError, DeadlineError, QuotaError, ShuttingDownError, TensordError
+from tensord_service.dispatch import budget
+from tensord_service.dispatch.inline import leave_event_loop
+from tensord_service.sharing.admission import Claim, Memory, Needs, Resource
+from tensord_service.sharing.commons import Commons, Tenant
+from tensord_service.storage.entries import Entry
+
+T = TypeVar("T")
+
+FREE_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
+SMALL_BODY, SMALL_BYTES, SMALL_SECONDS = 1 << 20, 16 << 20, 0.05
+_POLL_SECONDS = 0.1
+
+
+class AbandonedError(TensordError):
+    """The caller has closed the connection. Only the log and the metrics see this."""
+
+    code, status = "abandoned", 400
+
+
+class Job(budget.Caller):
+    """Tiny work runs inline and claims nothing. Other work is small until it needs much memory or time."""
+
+    def __init__(self, commons: Commons, tenant: Tenant, id: str, seconds: float, is_abandoned: Callable[[], bool]):
+        self.commons, self.tenant, self.id, self.owner = commons, tenant, id, tenant.name
+        self._seconds, self._deadline, self._is_abandoned = seconds, monotonic() + seconds, is_abandoned
+        self.claim: Claim | None = None
+        self.entries: dict[str, Entry] = {}  # the stored tensors that it uses, by name
+        self.waited, self.body_size = 0.0, 0
+        self._inputs: dict[Memory, int] = {commons.host: 0}  # the body, what is parsed from it, and its copies
+        self._reserved: dict[Memory, int] = {}
+        self._work, self._is_small = 0.0, True
+
+    def check(self) -> None:
+        if monotonic() > self._deadline:
+            raise DeadlineError(f"the deadline of {self._seconds:g} seconds has passed; nothing was kept or stored")
+        if self._is_abandoned():
+            raise AbandonedError("the connection closed")
+        if self.commons.is_stopping:
+            raise ShuttingDownError("the service stopped before this request's end; nothing was kept or stored")
+
+    async def make_room_for_body(self, size: int) -> None:
+        commons = self.commons
+        self._inputs[commons.host] = self.body_size = size
+        if size > FREE_BYTES:
+            needs: dict[Resource, int] = {commons.host: size}
+            if size > SMALL_BODY:
+                needs[commons.uploads] = min(size, commons.uploads.quota)
+            await self._hold_async(needs, is_small=size <= SMALL_BODY)
+
+    async def perform(self, work: Callable[[], T], *, may_be_tiny: bool) -> T:
+        """`work` must have no effect until it ends, since it may be started again."""
+        try:
+            return await self.commons.workers.run(partial(self._within, work), may_be_tiny, self._enter)
+        except TensordError as error:
+            # The frames of a failed program hold its tensors, and would until the garbage collector came by.
+            error.__traceback__ = error.__context__ = None
+            is_no_steps_fault = isinstance(error, BusyError | DeadlineError | QuotaError | ShuttingDownError)
+            raise (error.having(step=None, input=None) if is_no_steps_fault else error) from None
+
+    def add_inputs(self, memory: Memory, size: int) -> None:
+        """It counts from the next `reserve` on. These three are for work that `perform` runs."""
+        leave_event_loop()
+        self._inputs[memory] = self._inputs.get(memory, 0) + size
+
+    def reserve(self, sizes: Mapping[Memory, int], seconds: float = 0) -> None:
+        """Hold at least so much for tensors, in all, and a place for so much more work. It may wait."""
+        self._reserved.update({memory: max(size, self._reserved.get(memory, 0)) for memory, size in sizes.items()})
+        self._work += seconds
+        size = sum(self._inputs.values()) + sum(self._reserved.values())
+        self._is_small &= self._work <= SMALL_SECONDS and size <= SMALL_BYTES
+        if turn := self._ask(self._needs(), self._is_small):
+            with self._waiting(turn) as keep_waiting:
+                while keep_waiting():
+                    concurrent.futures.wait([turn], _POLL_SECONDS)
+
+    def demand(self, memory: Memory, size: int, seconds: float) -> None:
+        """As `reserve`, for each op."""
+        self.check()
+        if size > self._reserved.get(memory, 0):
+            room = memory.quota - memory.resident(self.owner) - self._inputs.get(memory, 0)
+            self.reserve({memory: max(size, min(size + size // 4, room))}, seconds)
+        elif self._is_small and self._work + seconds > SMALL_SECONDS:
+            self.reserve({}, seconds)
+        else:
+            self._work += seconds
+
+    def hand_over(self, memory: Memory, size: int) -> None:
+        """So much of what is reserved is now in the tenant's account."""
+        self._reserved[memory] = max(self._reserved.get(memory, 0) - size, 0)
+
+    def keep_only(self, size: int) -> None:
+        """When the work is done: give back all but the memory that the reply holds."""
+        if (claim := self.claim) is not None:
+            host = self.commons.host
+            self.commons.admission.ask(claim, {host: min(size, claim.held.get(host, 0))}, is_small=claim.is_small)
+
+    def close(self) -> None:
+        for entry in self.entries.values():
+            entry.users.discard(self.id)
+        self.entries = {}
+        if self.claim is not None:
+            self.commons.admission.leave(self.claim)
+            for memory in self._reserved:
+                self.commons.mark_used(memory)
+
+    def _within(self, work: Callable[[], T]) -> T:
+        budget.caller.set(self)
+        return work()
+
+    async def _enter(self) -> None:
+        """Before a thread is taken. A large body stays among the uploads until its program has a place."""
+        needs = {**(self.claim.held if self.claim else {}), self.commons.small_places: 1}
+        await self._hold_async(needs, is_small=True)
+
+    def _needs(self) -> Needs:
+        commons = self.commons
+        needs: dict[Resource, int] = {commons.small_places if self._is_small else commons.places: 1}
+        for memory in {*self._inputs, *self._reserved}:
+            needs[memory] = self._reserved.get(memory, 0) + self._inputs.get(memory, 0)
+            memory.require_possible(needs[memory])
+        return needs
+
+    def _ask(self, needs: Needs, is_small: bool) -> Future[None] | None:
+        self.claim = self.claim or self.commons.admission.new_claim(self.owner)
+        return self.commons.admission.ask(self.claim, needs, is_small=is_small)
+
+    async def _hold_async(self, needs: Needs, *, is_small: bool) -> None:
+        if turn := self._ask(needs, is_small):
+            loop, is_done = asyncio.get_running_loop(), asyncio.Event()
+            turn.add_done_callback(lambda _: loop.call_soon_threadsafe(is_done.set))
+            with self._waiting(turn) as keep_waiting:
+                while keep_waiting():
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(is_done.wait(), _POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def _waiting(self, turn: Future[None]) -> Iterator[Callable[[], bool]]:
+        started, patience = monotonic(), self.commons.settings.queue_seconds
+
+        def keep_waiting() -> bool:
+            self.check()
+            if not turn.done() and monotonic() - started > patience:
+                raise BusyError(f"the request had no turn in {patience:g} seconds; try again")
+            return not turn.done()
+
+        try:
+            yield keep_waiting
+            turn.result()
+        finally:
+            assert self.claim is not None
+            self.commons.admission.stop_waiting(self.claim)
+            self.waited += monotonic() - started

@@ -1,0 +1,117 @@
+"""Count a program's memory and work, op by op and before each runs. A rehearsal on the Meta key is counted alike."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.errors import InvalidArgumentError, TooLargeError
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.dependent import counted
+from tensord.spec.tensor import DependsOnData, TensorType
+from tensord.spec.wire.json_writing import counted_items, item_count
+from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.keys import BACKEND_KEYS, DispatchKey, DispatchKeySet
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.runtime.placing import parts
+from tensord_service.sharing import costs
+from tensord_service.sharing.admission import Memory
+from tensord_service.sharing.jobs import Job
+
+_MADE_OF_OTHER_OPS = ("masks", "gradients")
+_CARD_SPEED = 100  # in cores
+_TEXT_BYTES, _TEXT_SECONDS = 26, 2e-8  # of the longest number, with its comma; and to write one byte
+
+
+class Unknowable(BaseException):
+    """A rehearsal has come to a shape that depends on data."""
+
+
+class Meter:
+    """`demand` is told of the bytes that the program is about to have in a memory, and of the seconds that it adds."""
+
+    def __init__(self, job: Job, demand: Callable[[Memory, int, float], None], is_text: bool) -> None:
+        self._home, self._demand, self._is_text = job.commons.home, demand, is_text
+        self._max_work, self._body_size = job.commons.settings.max_step_work, job.body_size
+        self._live, self._paid = defaultdict[Memory, Usage](Usage), Usage()
+        self.reply_bytes = 0
+
+    def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+        key = keys.highest()
+        if not (op.is_composite or op.family in _MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1]):
+            self._before(op, key, arguments)
+        results: Sequence[Tensor] = kernel(op, keys, arguments)
+        for x in results:
+            self.count(x.device, x.allocation)
+        return results
+
+    def expect(self, device: str, size: int, seconds: float = 0) -> None:
+        home = self._home(device)
+        self._demand(home, self._live[home].live + size, seconds)
+
+    def count(self, device: str, allocation: Allocation | None) -> None:
+        if allocation is not None and allocation.account is None:
+            allocation.charge(self._live[self._home(device)])
+
+    def begin(self, inputs: Sequence[Tensor]) -> None:
+        for x in inputs:
+            for part in parts(x):
+                if part.allocation is not None and part.allocation.account is None:
+                    part.allocation.charge(self._paid)
+
+    def end(self, fetched: Sequence[Tensor], kept: Sequence[Tensor], stored: Sequence[Tensor]) -> None:
+        """A reply counts in full even if it is a broadcast. An input that is kept may be copied out of its body."""
+        if self._is_text:
+            counted_items([x.shape for x in fetched])
+        more = 0
+        for own in {part.allocation for whole in kept for part in parts(whole) if part.device == "cpu"}:
+            if own and own.is_borrowed and own.account is self._paid and 8 * own.size < 7 * self._body_size:
+                more += own.size
+        more += sum([x.nbytes for whole in stored for x in parts(whole) if x.device != "cpu"])
+        for x in [part for whole in fetched for part in parts(whole)]:
+            text = item_count(x.shape) * _TEXT_BYTES << (x.dtype in dtypes.COMPLEXES) if self._is_text else 0
+            held = x.allocation.size if x.device == "cpu" and x.allocation else 0
+            more += text + max(x.nbytes - held, 0)
+            self.reply_bytes += text or max(x.nbytes, held)
+        self.expect("cpu", more, self._is_text * self.reply_bytes * _TEXT_SECONDS)
+
+    def _before(self, op: Op, key: DispatchKey, arguments: Arguments) -> None:
+        types, operands = op.infer(arguments), op.operands(arguments)
+        device, target = operands[0].device if operands else arguments["device"], arguments.get("device")
+        if type(types[0]) is DependsOnData or type(types[-1]) is DependsOnData:
+            self._pay(device, costs.of(op, arguments, operands, [TensorType((0,), kind.dtype) for kind in types]))
+            if key is DispatchKey.Meta:
+                raise Unknowable
+            types = _counted(op, arguments, types)
+        if device.startswith(("cpu", "cuda", "xla")) and costs.is_view(op, arguments, types[0]):
+            self._pay(device, costs.NOTHING)
+        else:
+            self._pay(device, costs.of(op, arguments, operands, types))
+        if target not in (None, device):  # by way of the host
+            self.expect("cpu", types[0].nbytes)
+            self.expect(target, types[0].nbytes * (1 + (self._home(target) is self._home("cpu") and target != "cpu")))
+
+    def _pay(self, device: str, cost: costs.Cost) -> None:
+        seconds = cost.seconds if self._home(device).name == "cpu" else cost.seconds / _CARD_SPEED
+        self.expect(device, cost.size, seconds if seconds <= self._max_work else 0)
+        if seconds > self._max_work:
+            raise TooLargeError(
+                f"it would take about {seconds:.3g} seconds of one core, and cannot be stopped halfway; the limit is "
+                f"{self._max_work:g}, so do it in parts"
+            )
+
+
+def _counted(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Sequence[TensorType]:
+    """Where reading a count would cost as much as the op, its bound does."""
+
+    def count(x: Tensor, what: Hashable, most: int) -> int:
+        if isinstance(what, tuple):
+            return min(max(int(x.numpy().sum(dtype=float) * (int(what[1]) if x.size == 1 else 1)), 0), most)
+        return int(np.count_nonzero(x.data)) if what == "nonzero" and x.device == "cpu" else most
+
+    with contextlib.suppress(InvalidArgumentError):  # the kernel says what is wrong
+        return counted(op, arguments, types, count)
+    return [TensorType((0,), kind.dtype) for kind in types]
