@@ -177,3 +177,18 @@ def test_one_huge_tensor_moves_in_bounded_memory_under_a_progress_bar(tmp_path, 
     with running_service(tmp_path, f"--max-body-size={limit}") as served:
         assert max(on_a_terminal("push", "in"), on_a_terminal("pull", "out")) < x.nbytes * 0.6
     assert np.array_equal(safetensors.numpy.load_file(tmp_path / "out")["x"], x)
+
+
+def test_the_key_comes_from_the_environment(tmp_path):
+    def tensord(*words, key=""):
+        env = {**os.environ, "TENSORD_API_KEY": key}
+        return subprocess.run([*TENSORD, *words], cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    ours, theirs = [tensord("keys", "add", name, "--keys-file", "keys").stdout.strip() for name in ("ours", "theirs")]
+    safetensors.numpy.save_file({"w": np.ones(1_000_000)}, tmp_path / "in")
+    with running_service(tmp_path, f"--keys-file={tmp_path / 'keys'}") as served:
+        refused = tensord("push", "in", "--url", served.url)
+        assert (refused.returncode, "key" in refused.stderr) == (1, True)
+        assert tensord("push", "in", "--url", served.url, key=ours).returncode == 0
+        assert "no stored tensor at all" in tensord("pull", "out", "--url", served.url, key=theirs).stderr
+        assert tensord("pull", "out", "--url", served.url, key=ours).returncode == 0

@@ -126,7 +126,7 @@ def test_ctrl_c_stops_the_program_and_leaves_the_session_usable(served):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", CLIENT, served.url], **pipes) as client:
         try:
-            wait_for(lambda: memory(served.url)["live"] > 1200 * 1200 * 8)
+            wait_for(lambda: memory(served.url)["live"] >= 1200 * 1200 * 8)
             client.send_signal(signal.SIGINT)
             assert client.stdout.readline() == "interrupted\n"
             wait_for(lambda: memory(served.url)["live"] == 0)  # had it run to its end, x would be kept

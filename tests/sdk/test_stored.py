@@ -130,7 +130,11 @@ def test_an_index_that_is_not_basic_or_does_not_fit_is_refused(stored, index):
         stored.read("grid", index)
 
 
-@pytest.mark.parametrize("given", [list, td.asarray])
+@pytest.mark.parametrize(
+    "given",
+    [list, td.asarray, lambda x: td.asarray(x * 2), lambda x: td.asarray(x * 2, device="xla") + 0],
+    ids=["list", "one element", "tensor", "xla"],
+)
 def test_a_condition_guards_against_another_writer(stored, given):
     old = stored.put("w", given([1]), overwrite=False)
     new = stored.put("w", given([2]), if_match=old.etag)
@@ -142,7 +146,7 @@ def test_a_condition_guards_against_another_writer(stored, given):
     ):
         with pytest.raises(td.PreconditionError):
             stale()
-    assert stored.read("w", if_match=new.etag).tolist() == [2]
+    assert stored.read("w", if_match=new.etag)[-1] == 2
     stored.delete("w", if_match=new.etag)
     with pytest.raises(td.InvalidArgumentError, match="if_match"):
         stored.put("w", [1], if_match="a\r\nb: c")
@@ -159,7 +163,7 @@ def test_an_update_stores_all_or_none(stored):
 
 def test_a_tensor_of_another_connection_or_without_data_is_refused(stored, served):
     with pytest.raises(td.InvalidArgumentError, match="placeholder"):
-        stored["x"] = td.placeholder((2,), dtype=td.float32)
+        stored["x"] = td.placeholder(td.float32, (2,))
     with td.connect(served.url), pytest.raises(td.DeviceError, match="different connections"):
         stored["x"] = td.ones(2)
 
@@ -176,8 +180,9 @@ def test_an_array_past_the_body_limit_goes_up_in_pieces_without_a_copy(stored, a
     found = stored.read("large")
     np.testing.assert_array_equal(np.ma.filled(found, -1), np.ma.filled(x, -1))
     assert peak < x.nbytes / 4
-    with pytest.raises(td.TooLargeError, match="without a condition"):
-        stored.put("other", x, overwrite=False)
+    with pytest.raises(td.PreconditionError):
+        stored.put("large", x, overwrite=False)
+    assert stored.put("large", x[1:], if_match=stored.info("large").etag).shape == x[1:].shape
 
 
 def test_an_update_past_the_body_limit_is_split(stored):

@@ -125,22 +125,26 @@ class StoredTensors(MutableMapping[str, Any]):
         """
         check_name(name)
         conditions = (*_condition(if_match), *[(b"if-none-match", b"*")] * (not overwrite))
-        if isinstance(x, Tensor) and not conditions:  # a program's `store` takes no conditions
+        session = self._session()
+        if not isinstance(x, Tensor):
+            with naming(show(name)):
+                x = to_array(x)
+            try:
+                return self._put(name, safetensors.encode({"x": x}, {}), wire.SAFETENSORS, conditions)
+            except TooLargeError as error:
+                if error.limit is None:
+                    raise
+                session.lower_cap(error.limit)
+        if not conditions:
             return self._store({name: x})[name]
-        with naming(show(name)):
-            array = to_array(x)
-        body = safetensors.encode({"x": array}, {})
-        request = calls.Request(_path(name), body, wire.SAFETENSORS, "PUT", (*conditions, calls.new_key()))
-        try:
-            return TensorInfo._of(calls.decode_json(self._send(request)))
-        except TooLargeError as error:
-            if error.limit is None:
-                raise
-            if conditions:
-                advice = "only a write without a condition can go up in pieces"
-                raise TooLargeError(f"{error}; {advice}").having(limit=error.limit) from None
-            self._session().lower_cap(error.limit)
-        return self._store({name: array})[name]
+        # A program's `store` takes no conditions, so make the tensor resident on the host, and put its ref.
+        value, host = _as_value(x, session), session.device("cpu")
+        if value.device is not host:
+            value = session.emit("to_device", host, x=value, device=host)
+        session.sync([value])
+        if value.lease is None:  # one element, which lives here
+            return self._put(name, safetensors.encode({"x": session.read(value)}, {}), wire.SAFETENSORS, conditions)
+        return self._put(name, Body.of([calls.to_json({"ref": value.lease.ref}).encode()]), wire.JSON, conditions)
 
     def delete(self, name: str, *, if_match: str | None = None) -> None:
         """Remove it. With `if_match`, the stored version must have that `etag`."""
@@ -150,6 +154,10 @@ class StoredTensors(MutableMapping[str, Any]):
 
     def _send(self, request: calls.Request) -> calls.Response:
         return self._session().connection.send(request)
+
+    def _put(self, name: str, body: Body, media: str, conditions: calls.Headers) -> TensorInfo:
+        request = calls.Request(_path(name), body, media, "PUT", (*conditions, calls.new_key()))
+        return TensorInfo._of(calls.decode_json(self._send(request)))
 
     def _entries(self, prefix: str, page: int) -> Iterator[dict[str, Any]]:
         query: dict[str, Any] = {"prefix": prefix, "limit": page}
