@@ -4,13 +4,14 @@ import json
 
 import numpy as np
 
-from tensord.spec import dtypes, gaps
-from tensord.spec.errors import MalformedDataError
+from tensord.spec import dtypes, gaps, limits
+from tensord.spec.errors import MalformedDataError, TooLargeError
 from tensord.spec.wire import json_reading, json_text, json_writing
 from tests.fuzz.mutating import json_mutator
 
 SEEDS = [
     b"7",
+    rb'{"data": [[1]], "dtype": "\u0069nt8"}',
     b"[[1, 2.5], [-0, 4e-3]]",
     b"[true, null, false]",
     b'["NaN", Infinity, "-Infinity", -0.0]',
@@ -39,6 +40,7 @@ def check(data):
         assert not theirs or is_our_rule, "Python reads it"
         raise
     assert [value] == theirs
+    _check_the_depth_limit(data, _depth(value))
 
     array = json_reading.read_tensor(value)
     _compare(array, value if isinstance(value, dict) else {"data": value})
@@ -47,6 +49,27 @@ def check(data):
         again = json_reading.read_tensor(reply["outputs"]["x"])
         assert (again.dtype, again.shape) == (array.dtype, array.shape)
         assert repr([part.tolist() for part in _parts(again)]) == repr([part.tolist() for part in _parts(array)])
+
+
+def _depth(value):
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, list | dict)]:
+        depth, level = depth + 1, [own for item in level for own in (item if type(item) is list else item.values())]
+    return depth
+
+
+def _check_the_depth_limit(data, depth):
+    """It counts brackets without parsing, and must still be exact."""
+    for most in range(max(depth - 1, 1), depth + 1):
+        token = limits.current.set(limits.Limits(json_depth=most))
+        try:
+            json_text.parse(data)
+        except TooLargeError:
+            assert most < depth
+        else:
+            assert most == depth
+        finally:
+            limits.current.reset(token)
 
 
 def _parts(array):

@@ -3,13 +3,14 @@
 An input that starts with a brace is a header, a zero byte and the data, so that a mutation keeps the length right.
 """
 
+import contextlib
 import json
 
 import numpy as np
 import safetensors as library
 
 from tensord.spec import dtypes, gaps
-from tensord.spec.errors import MalformedDataError
+from tensord.spec.errors import MalformedDataError, TensordError
 from tensord.spec.wire import safetensors
 from tests.fuzz.mutating import json_mutator
 
@@ -56,6 +57,8 @@ def mutate(data, chance):
 
 def check(data):
     body = framed(data)
+    with contextlib.suppress(TensordError):
+        safetensors.open_file(memoryview(body))
     try:
         theirs = dict(library.deserialize(body))
     except library.SafetensorError:
@@ -75,6 +78,12 @@ def check(data):
     again, same_rest = safetensors.decode(memoryview(_encoded(tensors, rest)))
     assert _contents(again) == _contents(tensors)
     assert same_rest.keys() == rest.keys()
+
+    opened, metadata = safetensors.open_file(memoryview(body))
+    assert [(name, x.dtype, x.shape) for name, x in opened.items()] == [
+        (n, x.dtype, x.shape) for n, x in tensors.items()
+    ]
+    safetensors.lay_out_file({name: (x.dtype, x.shape, gaps.is_masked(x)) for name, x in opened.items()}, metadata)
 
 
 def _contents(tensors):
