@@ -17,11 +17,32 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tensord.spec import dtypes, wire
+from tensord.spec.ops import OPS
 from tensord.spec.wire import safetensors
 
 _SERVICE = urlsplit(os.environ["FUZZ_URL"])
 _chance = random.Random(os.environ["FUZZ_SEED"])
 _SHAPES = [(), (0,), (1,), (3,), (2, 2), (3, 3), (2, 3), (0, 2), (2, 0), (1, 2, 2)]
+_EDGES = [
+    None,
+    True,
+    0,
+    1,
+    -1,
+    2,
+    33,
+    2**31,
+    2**40,
+    2**63 - 1,
+    -(2**63),
+    2**64,
+    1e308,
+    "NaN",
+    [],
+    [0],
+    [0, 2**40],
+    [-1],
+]
 _MODES = ["trace", "profile", "check_finite", "autocast", "no_grad"]
 
 
@@ -86,6 +107,16 @@ def _steered(content, generated):
     return body
 
 
+def _one_step(schema):
+    """A program of any op. The document cannot say what a step's arguments are."""
+    op = _chance.choice(list(OPS.values()))
+    content = schema.raw_schema["paths"][f"/v1/ops/{op.name}"]["post"]["requestBody"]["content"][wire.JSON]
+    out = list(op.outputs) or ["out"]
+    step = {"op": op.name, "args": _steered(content, {name: _chance.choice(_EDGES) for name in op.kinds}), "out": out}
+    effect = _chance.choice([{"fetch": out}, {"keep": out}, {"store": {name: name for name in out}}])
+    return {"steps": [step], **effect}
+
+
 @schemathesis.hook
 def before_call(context, case, kwargs):
     if _chance.random() < 0.4:
@@ -95,6 +126,8 @@ def before_call(context, case, kwargs):
     content = case.operation.definition.raw.get("requestBody", {}).get("content", {}).get(wire.JSON, {})
     if "example" in content and (case.media_type == wire.JSON or _chance.random() < 0.6):
         case.media_type, case.body = wire.JSON, _steered(content, case.body)
+        if case.path in ("/v1/run", "/v1/explain") and _chance.random() < 0.6:
+            case.body = _one_step(case.operation.schema)
     if case.path.startswith("/v1/ops/") and _chance.random() < 0.15:
         case.query["mode"] = _chance.choice(_MODES)
     if _chance.random() < 0.2:

@@ -52,6 +52,7 @@ _REQUESTS = [
 ]
 SEEDS = [f"{target}\n{letter}{json.dumps(body)}".encode() for target, letter, body in _REQUESTS]
 SEEDS += [b"cummin?dim=0\nn" + npy.SEEDS[3], b"cummin\ns" + safetensors.SEEDS[3]]
+SEEDS += [b"stack\nn" + npy.SEEDS[-1], b"negative\nn" + npy.SEEDS[-2]]  # empty, and 0-d
 SEEDS += [b"cummax?columns=a,b&header=true&skip=0&decimal=.&delimiter=,\nca,b\n1,2\n"]
 _ARGUMENTS = sorted({name for op in OPS.values() for name in op.kinds})
 _OPTIONS = [*_ARGUMENTS, "mode", "disable", "columns", "header", "skip", "decimal", "delimiter", "arg.dim", "arg.mode"]
@@ -72,7 +73,8 @@ def mutate(data, chance):
         value = quote((_mutate_json(b"0", chance) or b"").strip(chance.choice([b"", b'"[]'])))
         target += f"{'&' if b'?' in target else '?'}{name}={value}".encode()
     else:
-        rest = rest[:1] + (_mutate_json(rest[1:], chance) or rest[1:])
+        own = {b"n": npy.mutate, b"s": safetensors.mutate}.get(rest[:1], _mutate_json)
+        rest = rest[:1] + (own(rest[1:], chance) or rest[1:])
     return target + b"\n" + rest
 
 

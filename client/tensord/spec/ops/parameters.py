@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tensord.spec import dtypes
-from tensord.spec.dtypes import DType
+from tensord.spec import dtypes, gaps
+from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TensordError, name_subject, show
 from tensord.spec.sizes import Size
 from tensord.spec.symbolic.parser import evaluate
@@ -124,7 +124,7 @@ class Kind:
         if isinstance(value, str) and (value in self.words or str in self.plain):
             return value  # a device of the SDK is a subclass of str
         if self.item and self.item.is_tensor and isinstance(value, Tensor | np.ndarray):
-            value = list(value)
+            value = list(value) if isinstance(value, Tensor) else _rows(value)
         elif isinstance(value, Tensor | np.ndarray):
             value = value.tolist()
         if self.item and isinstance(value, list | tuple | range):
@@ -137,15 +137,27 @@ class Kind:
 
 
 def _shown(value: Any) -> str:
-    return f"a tensor of shape {value.shape}" if isinstance(value, Tensor) else show(value)
+    return f"a tensor of shape {value.shape}" if isinstance(value, Tensor | np.ndarray) else show(value)
 
 
 def _items(value: Any) -> Sequence[Any]:
     if not isinstance(value, list | tuple | range):
         return ()
-    if len(value) > MAX_ITEMS:
-        raise InvalidArgumentError(f"a list may have {MAX_ITEMS} items, and this one has {len(value)}")
+    _require_few(len(value))
     return value
+
+
+def _rows(array: Array) -> list[Array]:
+    """An array where a list of tensors belongs. An empty one can have any number of rows."""
+    if not array.ndim:
+        raise _Mismatch
+    _require_few(len(array))
+    return [gaps.on_both(operator.itemgetter((row, ...)), array) for row in range(len(array))]
+
+
+def _require_few(count: int) -> None:
+    if count > MAX_ITEMS:
+        raise InvalidArgumentError(f"a list may have {MAX_ITEMS} items, and this one has {count}")
 
 
 def _as_key(value: Any) -> Sequence[Any]:
