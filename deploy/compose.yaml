@@ -4,11 +4,12 @@ services:
   tensord:
     build:
       context: ..
-    # The service has no authentication, so it is published on loopback alone.
+    # Keys travel in the clear without TLS, so it is published on loopback alone.
     ports:
       - "127.0.0.1:8470:8470"
     volumes:
       - data:/data
+    stop_grace_period: 5m
     restart: unless-stopped
 
 volumes:

@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -20,6 +19,7 @@ from tensord_service.api import logs
 from tensord_service.api.app import Application, create_app
 from tensord_service.api.connection import Connection
 from tensord_service.settings import Settings, checked, read_flags
+from tensord_service.sharing import process
 
 _log = logging.getLogger("tensord")
 _LAST_SECONDS = 5  # for replies that are still on their way when all work has ended
@@ -92,15 +92,9 @@ class Server:
 
 
 def serve(flags: Sequence[str]) -> None:
-    """`tensord serve`. The process is the service's own, so it is set up for that."""
+    """`tensord serve`."""
+    process.prepare()
     server = Server(read_flags(flags), embedded=False)
-    with contextlib.suppress(ImportError, ValueError, OSError):
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    sys.setswitchinterval(
-        0.0005
-    )  # a small call takes the global lock several times, from threads that run long programs
     print(f"tensord: listening on {server.url}", flush=True)
     server.run()
 

@@ -41,6 +41,7 @@ class Application(FastAPI):
 
     def build_middleware_stack(self) -> ASGIApp:
         self.gate.app = super().build_middleware_stack()
+        self.gate.labels = {route.endpoint: route.path_format for route in self.routes if isinstance(route, Route)}
         return self.gate
 
 

@@ -27,6 +27,7 @@ class Gate:
     """A path needs a key unless it is in `PUBLIC`, so a new route is closed from the start."""
 
     app: ASGIApp
+    labels: dict[object, str]  # the path of each plain route, by its endpoint
 
     def __init__(self, commons: Commons, metrics: Metrics, *, logs_requests: bool) -> None:
         self._commons, self._metrics, self._logs_requests = commons, metrics, logs_requests
@@ -94,7 +95,8 @@ class Gate:
 
     def _record(self, scope: Scope, id: str, job: Job | None, status: int, seconds: float) -> None:
         """Neither holds any text of the caller's: it could be a key, and labels must be few."""
-        route, code = getattr(scope.get("route"), "path_format", "none"), scope.get(problems.CODE, "ok")
+        route, code = self.labels.get(scope.get("endpoint")), scope.get(problems.CODE, "ok")
+        route = route or getattr(scope.get("route"), "path_format", "none")
         self._metrics.count(route, scope["method"], status, code, seconds, job.waited if job else 0)
         if self._logs_requests and scope["path"] not in PROBES and _log.isEnabledFor(logging.INFO):
             facts = {"request_id": id, "tenant": job and job.owner, "method": scope["method"], "route": route}

@@ -92,16 +92,14 @@ def _spare(values: dict[str, Tensor], name: str) -> Tensor:
     if not alike(tensor.nbytes, allocation.size) or tensor.meta.is_non_overlapping_and_dense is not True:
         return tensor
     parts = tensor.data, tensor.dtype, tensor.meta, tensor.device, tensor.keys
-    usage, size, old_tensor, old_allocation = (
-        allocation.usage,
-        allocation.size,
-        weakref.ref(tensor),
-        weakref.ref(allocation),
-    )
+    usage, size, account = allocation.usage, allocation.size, allocation.account
+    old_tensor, old_allocation = weakref.ref(tensor), weakref.ref(allocation)
     del values[name], tensor, allocation
     survivor, shared = old_tensor(), old_allocation()
     if survivor is None:
-        survivor = Tensor(*parts, shared or Allocation(usage, size))
+        survivor = Tensor(*parts, own := shared or Allocation(usage, size))
+        if shared is None and account is not None:
+            own.charge(account)
         survivor.is_spare = shared is None and _is_writable(survivor)
     values[name] = survivor
     return survivor

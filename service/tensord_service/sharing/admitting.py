@@ -58,8 +58,7 @@ def _admit(job: Job, checked: Checked, held: Held, unloaded: list[tuple[Entry, s
         forecast = _Forecast()
         forecast.demand(home, rough, 0)
     for name, source in program.inputs.items():
-        device = commons.runner.device(program.device_of(name)).name
-        given = held.get(name, source)
+        device, given = holdings.device_of(job, program, name), held.get(name, source)
         is_moved = isinstance(given, Tensor) and name in program.placed and device != given.device
         if is_moved or (isinstance(given, np.ndarray) and device != "cpu"):
             job.add_inputs(commons.home(device), given.nbytes)  # type: ignore[union-attr]

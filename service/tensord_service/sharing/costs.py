@@ -20,7 +20,7 @@ _BLAS, _LOOP = 4e-11, 2e-9  # one multiply-add
 _LIKE_A_COPY = frozenset(("astype", "to_device", "contiguous", "where", "real", "imag", "full", "reshape"))
 # For m >= n: multiply-adds over m * n * n, as slow as they are beside a product's; and copies of the matrices.
 _FACTORIZATIONS = {
-    "cholesky": (1, 2), "det": (1, 2), "slogdet": (1, 2), "inv": (3, 4), "solve": (2, 3), "qr": (6, 4),
+    "cholesky": (1, 2), "det": (1, 2), "slogdet": (1, 2), "inv": (3, 4), "solve": (2, 4), "qr": (6, 4),
     "eigvalsh": (4, 3), "eigh": (6, 5), "svdvals": (10, 3), "svd": (16, 8), "eigvals": (20, 4), "eig": (30, 8),
 }  # fmt: skip
 # Arrays of indices, or of elements if those are wider, for each element of the operands.
@@ -55,7 +55,9 @@ def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence
     seconds = (given + made) * _ELEMENT
 
     if op.family == "scans":
-        extra, seconds = (0 if len(types) < 3 else size), seconds * (16 if name == "logcumsumexp" else 1)
+        extra = 48 * min(operands[0].size, 1 << 16)  # blocks, for casts
+        extra += 0 if arguments["carry"] is False else 4 * types[-1].nbytes
+        seconds *= 16 if name == "logcumsumexp" else 1
     elif op.family == "reductions":
         extra = _reducing(name, arguments, types[0])
     elif name in _SORTS:

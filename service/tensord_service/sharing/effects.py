@@ -106,6 +106,7 @@ class Run:
         elif receipt:
             job.tenant.receipts.add(receipt)
         job.tenant.leases.commit(kept, program.release)
+        job.tenant.receipts.note_released(program.release)
 
 
 def delete(job: Job, name: str, condition: Condition, once: Once | None) -> None:

@@ -47,6 +47,13 @@ def type_of(job: Job, ref: str) -> AnyTensor:
     return TensorType(entry.shape, entry.dtype)
 
 
+def device_of(job: Job, program: Program, name: str) -> str:
+    try:
+        return job.commons.runner.device(program.device_of(name)).name
+    except TensordError as error:
+        raise error.having(input=name) from None
+
+
 def find(job: Job, program: Program) -> Held:
     """By input. A stored tensor that is not yet on its device is only described."""
     refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
@@ -58,7 +65,7 @@ def find(job: Job, program: Program) -> Held:
             if _is_leased(ref):
                 held[name] = job.tenant.leases.get(ref)
             else:
-                entry, device = entry_of(job, ref), job.commons.runner.device(program.device_of(name)).name
+                entry, device = entry_of(job, ref), device_of(job, program, name)
                 found = job.commons.loaded.find(entry, device)
                 held[name] = (
                     Described(Layout.packed(entry.shape), entry.dtype, entry.is_masked) if found is None else found
@@ -71,7 +78,7 @@ def find(job: Job, program: Program) -> Held:
 def unloaded(job: Job, program: Program, held: Held) -> dict[str, tuple[Entry, str]]:
     """By input: its entry, and the device that it is to go to."""
     return {
-        name: (job.entries[source.name], job.commons.runner.device(program.device_of(name)).name)
+        name: (job.entries[source.name], device_of(job, program, name))
         for name, source in program.inputs.items()
         if type(source) is Ref and type(held[name]) is Described
     }

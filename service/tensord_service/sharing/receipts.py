@@ -4,34 +4,61 @@ import asyncio
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 from tensord_service.storage.index import Receipt
 
-_ROOM = 1 << 15  # for receipts and their refs together
+_ROOM = 1 << 15  # in refs
+_ROOM_WHEN_SEEN = 1 << 8
+
+
+class _Shelf:
+    """The oldest make room, and the newest always stays."""
+
+    def __init__(self, room: int) -> None:
+        self.by_key: OrderedDict[str, Receipt] = OrderedDict()
+        self.by_ref: dict[str, Receipt] = {}
+        self._room = room
+
+    def add(self, receipt: Receipt) -> None:
+        if expired := self.by_key.get(receipt.key):
+            self.remove(expired)
+        self.by_key[receipt.key] = receipt
+        self.by_ref.update(dict.fromkeys(_refs(receipt), receipt))
+        while len(self.by_ref) > self._room and len(self.by_key) > 1:
+            self.remove(next(iter(self.by_key.values())))
+
+    def remove(self, receipt: Receipt) -> None:
+        del self.by_key[receipt.key]
+        for ref in _refs(receipt):
+            del self.by_ref[ref]
 
 
 class Receipts:
+    """A caller who releases a ref has seen its reply, and will not send that request again. So few of those stay."""
+
     def __init__(self) -> None:
         self.under_way: dict[str, asyncio.Event] = {}  # for the event loop alone
-        self._kept: OrderedDict[str, Receipt] = OrderedDict()
-        self._size = 0
+        self._unseen, self._seen = _Shelf(_ROOM), _Shelf(_ROOM_WHEN_SEEN)
         self._lock = threading.Lock()
 
     def find(self, key: str) -> dict[str, Any] | None:
-        receipt = self._kept.get(key)
+        with self._lock:
+            receipt = self._unseen.by_key.get(key) or self._seen.by_key.get(key)
         return receipt.record if receipt and receipt.expires > time.time() else None
 
     def add(self, receipt: Receipt) -> None:
-        """The oldest make room."""
         with self._lock:
-            if expired := self._kept.pop(receipt.key, None):
-                self._size -= _size(expired)
-            self._kept[receipt.key] = receipt
-            self._size += _size(receipt)
-            while self._size > _ROOM and len(self._kept) > 1:
-                self._size -= _size(self._kept.popitem(last=False)[1])
+            self._unseen.add(receipt)
+
+    def note_released(self, refs: Iterable[str]) -> None:
+        with self._lock:
+            for ref in refs:
+                if receipt := self._unseen.by_ref.get(ref):
+                    self._unseen.remove(receipt)
+                    self._seen.add(receipt)
 
 
-def _size(receipt: Receipt) -> int:
-    return 1 + len(receipt.record["answer"].get("kept", ())) + len(receipt.record["outputs"])
+def _refs(receipt: Receipt) -> list[str]:
+    return [entry["ref"] for entry in receipt.record["answer"]["kept"].values()]

@@ -10,9 +10,11 @@ from tensord_service.api import app
 from tensord_service.backends import installed
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.settings import Settings
+from tensord_service.sharing import commons
 from tests.op_records import assert_right
 from tests.service.backends.emulated_card import EmulatedDriver
 from tests.service.backends.harness import why_no_card
+from tests.serving import wait_for
 
 
 def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, service):
@@ -49,7 +51,22 @@ def test_the_application_serves_an_emulated_card_and_survives_its_running_full(m
             return *replies, await client.get("/v1/devices")
 
     full, fits, devices = asyncio.run(main())
-    assert (full.status_code, full.json()["code"]) == (503, "out_of_memory")
+    assert (full.status_code, full.json()["code"]) == (413, "too_large")
     assert fits.json()["outputs"]["indices"]["data"] == [0, 1, 1, 3]
     assert "copy;dur=" in fits.headers["server-timing"]
     assert [device["name"] for device in devices.json()["devices"]] == ["cpu", "cuda", "xla"]
+
+
+def test_a_card_has_its_own_limit_and_gives_its_pool_back_when_idle(monkeypatch):
+    card = EmulatedDriver(capacity=10_000_000)
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: [card]))
+    monkeypatch.setattr(commons, "IDLE_SECONDS", 0.1)
+    monkeypatch.setenv("TENSORD_LEASE_SECONDS", "1")  # which also has it tidy often
+    with td.embedded() as service:
+        with pytest.raises(td.TooLargeError, match="on cuda, and the limit is 9000000") as refused:
+            service.call("cummin", x=np.ones(400_000), dim=0, device="cuda")
+        assert (refused.value.needed >= 9_600_000, card.peak) == (True, 0)
+        assert service.call("cummin", x=np.ones(400_000), dim=0).indices[-1] == 399_999
+        assert service.call("cummin", x=np.ones(9), dim=0, device="cuda").indices[-1] == 8
+        card.pooled = 1000
+        wait_for(lambda: card.pooled == 0, 20)

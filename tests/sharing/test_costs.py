@@ -1,0 +1,70 @@
+"""The estimates of memory, beside what NumPy really allocates."""
+
+import tracemalloc
+
+import pytest
+from hypothesis import settings
+
+import tensord as td
+from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.sharing.container import default_memory_limit
+from tensord_service.sharing.metering import Meter
+from tests.sharing.callers import MiB
+from tests.sharing.large import DTYPES, PRIMITIVES, answers
+
+
+@pytest.fixture(scope="module")
+def embedded():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORD_POOL_SIZE", "0")
+        patch.setenv("TENSORD_THREADS", "2")
+        patch.setattr("tensord_service.backends.cpu.arrays.BLOCK_SIZE", 1 << 13)
+        with td.embedded() as service:
+            yield service
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatch):
+    figures, run, expect = {}, Dispatcher._run, Meter.expect
+
+    def measuring(self, op, keys, arguments):
+        if op.name != name or "Meta" in repr(keys):
+            return run(self, op, keys, arguments)
+        run(self, op, keys, arguments)  # compilers and imports first
+        figures["claimed"] = 0
+        tracemalloc.start()
+        try:
+            return run(self, op, keys, arguments)
+        finally:
+            figures["pair"] = tracemalloc.get_traced_memory()[1], figures["claimed"]
+            tracemalloc.stop()
+
+    def noting(self, device, size, seconds=0):
+        figures["claimed"] = max(figures.get("claimed", 0), size)
+        expect(self, device, size, seconds)
+
+    monkeypatch.setattr(Dispatcher, "_run", measuring)
+    monkeypatch.setattr(Meter, "expect", noting)
+    over, dtypes = [], DTYPES if settings().max_examples > 100 else DTYPES[:3]
+    for arguments, _ in answers(embedded, name, dtypes):
+        taken, claimed = figures.pop("pair")
+        if taken > claimed * 9 // 8 + MiB // 2:  # the pool rounds up by an eighth
+            over.append((taken, claimed, {key: getattr(x, "dtype", type(x)) for key, x in arguments.items()}))
+    assert over == []
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": 2048}),
+        ("0::/a/b", {"a/b/memory.max": None, "a/memory.max": 2048, "other/memory.max": 1}),
+        ("4:memory:/seen/from/outside\n1:cpu:/", {"memory/memory.limit_in_bytes": 2048}),
+    ],
+)
+def test_the_default_limit_follows_the_containers(tmp_path, groups, files):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(groups + "\n")
+    for name, size in files.items():
+        (file := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{size * MiB if size else 'max'}\n")
+    assert default_memory_limit(tmp_path) == int((2048 - 384) * MiB * 0.8)

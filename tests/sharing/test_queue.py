@@ -1,0 +1,54 @@
+"""The queue by itself, under any order of events."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensord.spec.errors import BusyError
+from tensord_service.sharing.admission import Admission, Memory, Resource
+
+GiB = 1 << 30
+GROWTHS = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(sorted)
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), GROWTHS), max_size=12), st.integers(0, 12), st.randoms())
+def test_no_limit_is_ever_passed_and_every_claim_ends(requests, max_queue, chance):
+    """Each request holds its memory while it asks for more, which is how deadlocks come about."""
+    queue, memory, places = (
+        Admission(max_queue),
+        Memory("cpu", 8 * GiB, 6 * GiB, lambda *_: False, str),
+        Resource("", 3, 2),
+    )
+    open_ = {queue.new_claim(tenant): [list(sizes), None] for tenant, sizes in requests}
+    finished = 0
+    while open_:
+        able = [claim for claim, (_, turn) in open_.items() if turn is None or turn.done()]
+        assert able, "all wait for each other"
+        sizes, turn = open_[claim := chance.choice(able)]
+        if sizes and not (turn and turn.exception()):
+            open_[claim][1] = queue.ask(claim, {memory: sizes.pop(0) * GiB, places: 1}, is_small=False)
+        else:
+            assert not turn or isinstance(turn.exception(), BusyError | None)
+            finished += not (turn and turn.exception())
+            queue.leave(claim)
+            del open_[claim]
+        for resource in (memory, places):
+            held = {tenant: sum(own.held.get(resource, 0) for own in open_ if own.tenant == tenant) for tenant in "abc"}
+            assert sum(held.values()) == resource.claimed <= resource.limit
+            assert max(held.values()) <= resource.quota
+        assert queue.counts[1] <= max_queue
+    assert queue.counts == (0, 0)
+    assert finished or not requests or max_queue < len(requests)
+
+
+def test_tenants_take_turns_and_a_large_claim_is_not_overtaken():
+    queue, memory = Admission(99), Resource("", 10, 10)
+    asked = [("a", 6), *[("a", 6)] * 3, ("b", 10), ("b", 6), ("c", 3)]
+    claims = [queue.new_claim(tenant) for tenant, _ in asked]
+    for claim, (_, size) in zip(claims, asked, strict=True):
+        queue.ask(claim, {memory: size}, is_small=False)
+    order = []
+    while running := [claim for claim in claims if claim.held]:
+        order.append("".join(claim.tenant for claim in running))
+        for claim in running:
+            queue.leave(claim)
+    assert order == ["a", "b", "ac", "b", "a", "a"]
