@@ -61,7 +61,7 @@ def _speed(report: Report) -> None:
     report.target(to_raw <= 1.25, "the large call: at most 1.25x the raw socket")
 
 
-def _kernel_figure(pid: int, name: str) -> int:
+def kernel_figure(pid: int, name: str) -> int:
     [kibibytes] = re.findall(rf"{name}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(kibibytes) << 10
 
@@ -69,10 +69,10 @@ def _kernel_figure(pid: int, name: str) -> int:
 def _memory(report: Report) -> None:
     x = _sample(LARGE)
     with clients.tensord_service() as (url, pid), td.connect(url) as service:
-        idle = _kernel_figure(pid, "VmRSS")
+        idle = kernel_figure(pid, "VmRSS")
         for _ in range(20):
             service.call("cummin", x=x, dim=0)
-        peak = _kernel_figure(pid, "VmHWM")
+        peak = kernel_figure(pid, "VmHWM")
     growth = (peak - idle) / (4 * x.nbytes)
     report.table("The service's memory over 20 large calls.", "idle MiB", "peak MiB", "growth / (input + outputs)")
     report.row(f"{idle >> 20}", f"{peak >> 20}", f"{growth:.2f}x")

@@ -11,7 +11,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
+from unittest import mock
 
 import httpx
 import numpy as np
@@ -19,19 +21,25 @@ import numpy as np
 import tensord as td
 from benchmarks.isolation import SPAWN
 from tensord.spec.dtypes import Array
+from tensord_service import keys
 
 Call: TypeAlias = Callable[[Array], Any]
+OTHER_KEY = "BENCHMARK_OTHER_KEY"  # a variable, with a second tenant's key
 
 
 @contextmanager
 def tensord_service() -> Iterator[tuple[str, int]]:
-    """The URL and process id of `tensord serve`, once it is ready."""
-    with tempfile.TemporaryDirectory() as folder:
+    """The URL and process id of `tensord serve`, once it is ready. It needs keys, and the environment has one meanwhile."""
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log, mock.patch.dict(os.environ):
+        file = Path(folder, "keys")
+        os.environ.update({"TENSORD_API_KEY": keys.add(file, "first"), OTHER_KEY: keys.add(file, "second")})
         command = [sys.executable, "-m", "tensord", "serve", "--host=127.0.0.1", "--port=0", f"--data-dir={folder}"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            [*command, f"--keys-file={file}"], stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process:
             try:
-                assert process.stderr is not None
-                url = process.stderr.readline().split()[-1]
+                assert process.stdout is not None
+                url = process.stdout.readline().split()[-1]
                 while httpx.get(f"{url}/readyz", trust_env=False, timeout=60).status_code != 200:
                     time.sleep(0.2)
                 yield url, process.pid

@@ -1,13 +1,14 @@
 """Deadlines, closed connections, repeats of a request, and SIGTERM."""
 
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.serving import wait_for, wait_until_ready
-from tests.sharing.callers import MiB, answer, endless, path, refusal, shared, step
+from tests.serving import TENSORD, wait_for, wait_until_ready
+from tests.sharing.callers import Caller, MiB, answer, endless, path, refusal, shared, step
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +135,17 @@ def test_what_outlasts_the_shutdown_time_is_stopped(tmp_path):
         served.process.terminate()
         assert answer(connection)[1]["code"] == "shutting_down"
         assert served.process.wait(60) == 0
+
+
+def test_a_log_that_nobody_reads_does_not_stop_the_service(tmp_path):
+    command = [*TENSORD, "serve", "--port=0", "--data-dir", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            with Caller(process.stdout.readline().split()[-1]) as caller:
+                assert all(caller.run().is_success for _ in range(1000))  # a pipe holds about 300 lines
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0
 
 
 def test_metrics_count_requests_under_labels_that_no_caller_chooses(caller):

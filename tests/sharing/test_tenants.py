@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensord as td
-from tests.serving import TENSORD, running_service
+from tests.serving import TENSORD, running_service, wait_for
 from tests.sharing.callers import Caller, keys, path, refusal, shared, step
 
 SECRET = 918273.5
@@ -147,7 +147,7 @@ def test_a_keys_file_that_is_edited_damaged_or_gone_lets_no_one_else_in(team):
 def test_no_key_reaches_the_log_and_each_line_has_its_requests_id(team):
     key = team.keys["ann"]
     replies = [team.ann.get(f"/v1/{key}"), team.anyone.get(path(key)), team.ann.get("/v1/tensors", params={"key": key})]
-    team.ann.get("/healthz")
+    wait_for(lambda: replies[-1].headers["x-request-id"] in team.log.read_text())
     text = team.log.read_text()
     assert key[16:] not in text + team.ann.get("/metrics").text
     lines = [json.loads(line) for line in text.splitlines() if not line.startswith("tensord: listening")]
