@@ -29,7 +29,7 @@ OTHER_KEY = "BENCHMARK_OTHER_KEY"  # a variable, with a second tenant's key
 
 @contextmanager
 def tensord_service() -> Iterator[tuple[str, int]]:
-    """The URL and process id of `tensord serve`, once it is ready. It needs keys, and the environment has one meanwhile."""
+    """The URL and process id of `tensord serve`, once it is ready. The environment has a key for it meanwhile."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log, mock.patch.dict(os.environ):
         file = Path(folder, "keys")
         os.environ.update({"TENSORD_API_KEY": keys.add(file, "first"), OTHER_KEY: keys.add(file, "second")})

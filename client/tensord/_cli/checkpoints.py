@@ -4,19 +4,18 @@ import contextlib
 import json
 import math
 import mmap
-import os
-import secrets
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 import numpy as np
 import typer
 from rich.filesize import decimal
 
 from tensord._cli import display
+from tensord._cli.outputs import replacing
 from tensord._client.service import Service, connect
-from tensord._client.stored import StoredTensors, TensorInfo, check_name
+from tensord._client.stored import StoredTensors, TensorInfo
 from tensord.spec import dtypes, gaps
 from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array
@@ -25,10 +24,10 @@ from tensord.spec.errors import (
     MalformedDataError,
     NotFoundError,
     PreconditionError,
-    TensordError,
     naming,
     show,
 )
+from tensord.spec.names import checked_name
 from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.raw import array_chunks
 
@@ -50,7 +49,7 @@ def push(
         if not tensors:
             raise MalformedDataError("it holds no tensor")
         for name in [*tensors, *[METADATA] * bool(metadata)]:
-            check_name(prefix + name)
+            checked_name(prefix + name)
     done, total = 0, sum(array.nbytes for array in tensors.values())
 
     def show_sent(count: int) -> None:
@@ -76,7 +75,7 @@ def pull(
     url: Url = None,
 ) -> None:
     """Write a service's stored tensors to a checkpoint."""
-    with _replacing(file) as out, connect(url) as service, display.transfer_progress() as progress:
+    with replacing(file) as out, connect(url) as service, display.transfer_progress() as progress:
         found = {info.name.removeprefix(prefix): info for info in service.tensors.list(prefix)}
         described = found.pop(METADATA, None)
         if not found:
@@ -148,29 +147,3 @@ def _metadata(stored: StoredTensors, info: TensorInfo) -> Mapping[str, str]:
     raise MalformedDataError(
         f"{show(info.name)} should hold the file's metadata, as uint8 JSON that maps names to strings; delete it"
     )
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all, and a failure leaves an earlier one as it was."""
-    target = path.resolve()
-    if not target.parent.is_dir():
-        raise InvalidArgumentError(f"{path}: there is no folder {path.parent}")
-    if target.exists() and not target.is_file():
-        raise InvalidArgumentError(f"{path}: it is a folder, a pipe or a device; name a file")
-    partial = target.with_name(f".tensord-{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            partial.chmod(target.stat().st_mode)
-        os.replace(partial, target)
-    except TensordError:  # a lost connection is an OSError too
-        raise
-    except OSError as error:
-        raise TensordError(f"{path}: cannot write it: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -1,10 +1,11 @@
-"""Write the result of `tensord run` to a file."""
+"""Write a file whole or not at all, and the result of `tensord run` to one."""
 
+import contextlib
 import os
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -44,26 +45,41 @@ def check_destination(path: Path, source: Path) -> None:
         raise InvalidArgumentError(f"{path}: this is the input, which the result would replace; choose another name")
 
 
-def write_file(path: Path, result: Result) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """The file appears whole or not at all, and a failure leaves an earlier one as it was."""
-    suffix, target = path.suffix.lower(), path.resolve()
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise InvalidArgumentError(f"{path}: there is no folder {path.parent}")
+    if target.exists() and not target.is_file():
+        raise InvalidArgumentError(f"{path}: it is a folder, a pipe or a device; name a file")
     partial = target.with_name(f".tensord-{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
-            if suffix == ".npz":
-                arrays, _ = gaps.apart(result.outputs)
-                for array in arrays.values():
-                    npy.check_writable(array)
-                np.savez(file, allow_pickle=False, **arrays)
-            else:
-                file.writelines(_chunks(suffix, result))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         if target.exists():
             partial.chmod(target.stat().st_mode)
         os.replace(partial, target)
+    except TensordError:  # a lost connection is an OSError too
+        raise
     except OSError as error:
         raise TensordError(f"{path}: cannot write it: {error.strerror}") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_file(path: Path, result: Result) -> None:
+    with replacing(path) as file:
+        if (suffix := path.suffix.lower()) == ".npz":
+            arrays, _ = gaps.apart(result.outputs)
+            for array in arrays.values():
+                npy.check_writable(array)
+            np.savez(file, allow_pickle=False, **arrays)
+        else:
+            file.writelines(_chunks(suffix, result))
 
 
 def _chunks(suffix: str, result: Result) -> Iterable[bytes | memoryview]:

@@ -20,11 +20,11 @@ from tensord._lazy.tensor import RemoteTensor, check_same_service
 from tensord.spec import dtypes, gaps, wire
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, TooLargeError, naming, show
+from tensord.spec.names import checked_name
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import safetensors
 from tensord.spec.wire.raw import Body
 
-MAX_NAME_BYTES = 1024
 _PAGE = 1000
 
 
@@ -98,7 +98,7 @@ class StoredTensors(MutableMapping[str, Any]):
 
     def info(self, name: str) -> TensorInfo:
         """What is stored under a name, without loading it."""
-        check_name(name)
+        checked_name(name)
         first = next(self._entries(name, 1), None)  # a name sorts before all that it is a prefix of
         if first is None or first["name"] != name:
             raise NoSuchNameError(f"there is no stored tensor {show(name)}")
@@ -107,7 +107,7 @@ class StoredTensors(MutableMapping[str, Any]):
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """Those whose names start with `prefix`, in the order of the names."""
         if prefix != "":
-            check_name(prefix)
+            checked_name(prefix)
         return [TensorInfo._of(entry) for entry in self._entries(prefix, _PAGE)]
 
     def read(self, name: str, index: Any = None, *, if_match: str | None = None) -> Array:
@@ -123,7 +123,7 @@ class StoredTensors(MutableMapping[str, Any]):
 
         With `if_match`, the stored version must have that `etag`. Without `overwrite`, there must be none.
         """
-        check_name(name)
+        checked_name(name)
         conditions = (*_condition(if_match), *[(b"if-none-match", b"*")] * (not overwrite))
         session = self._session()
         if not isinstance(x, Tensor):
@@ -171,7 +171,7 @@ class StoredTensors(MutableMapping[str, Any]):
     def _store(self, tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
         session, values, seen = self._session(), {}, set()
         for name, x in tensors.items():
-            check_name(name)
+            checked_name(name)
             with naming(show(name)):
                 value = _as_value(x, session)
             if value.name in seen:  # a program stores each of its results under one name
@@ -181,19 +181,9 @@ class StoredTensors(MutableMapping[str, Any]):
         return {entry["name"]: TensorInfo._of(entry) for entry in (session.store(values) if values else ())}
 
 
-def check_name(name: object) -> None:
-    with contextlib.suppress(UnicodeEncodeError):
-        if isinstance(name, str) and 0 < len(name.encode()) <= MAX_NAME_BYTES and not name.startswith("~"):
-            return
-    raise InvalidArgumentError(
-        f"{show(name)} cannot name a stored tensor; use text of 1 to {MAX_NAME_BYTES} bytes in UTF-8 "
-        "that does not start with ~"
-    )
-
-
 @contextlib.contextmanager
 def _looking_up(name: str) -> Iterator[None]:
-    check_name(name)
+    checked_name(name)
     try:
         yield
     except NotFoundError:

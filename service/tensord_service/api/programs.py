@@ -12,6 +12,7 @@ from tensord.spec.errors import (
     UnsupportedMediaTypeError,
     show,
 )
+from tensord.spec.names import checked_name
 from tensord.spec.ops import find_op
 from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
 from tensord.spec.program import Program, Step
@@ -25,7 +26,6 @@ from tensord_service.api.stacks import read_disable, read_mode
 from tensord_service.api.symbols import Bound, about_input
 from tensord_service.dispatch import budget
 from tensord_service.dispatch.inline import running_inline
-from tensord_service.storage.entries import checked_name
 
 _FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
 _STEP_FIELDS = ("op", "args", "out", "modes", "disable", "symbols")

@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, show
+from tensord.spec.names import checked_name
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Ref, Step
 from tensord.spec.wire import json_text, npy, safetensors
@@ -25,7 +26,7 @@ from tensord_service.api.versions import read_condition
 from tensord_service.sharing import effects, holdings
 from tensord_service.sharing.effects import Once, Run
 from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Condition, checked_name
+from tensord_service.storage.entries import Condition
 
 PAGE, MAX_PAGE = 1000, 10_000
 _PATH = b"/v1/tensors/"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tensord.spec.errors import TensordError
 from tensord.spec.layouts import Layout
+from tensord.spec.names import checked_name
 from tensord.spec.program import Described, Program, Ref
 from tensord.spec.tensor import Tensor as AnyTensor
 from tensord.spec.tensor import TensorType
@@ -13,7 +14,7 @@ from tensord_service.runtime import placing
 from tensord_service.runtime.runner import Held
 from tensord_service.sharing.admission import Memory
 from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Entry, checked_name
+from tensord_service.storage.entries import Entry
 from tensord_service.storage.store import missing
 
 _READ_SECONDS = 2e-9  # for a byte

@@ -1,4 +1,4 @@
-"""What the index knows of one version of a stored tensor, and what may name one."""
+"""What the index knows of one version of a stored tensor, and the conditions on it."""
 
 import math
 import secrets
@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from tensord.spec import gaps
 from tensord.spec.dtypes import NAMES, Array, DType
-from tensord.spec.errors import InvalidArgumentError, PreconditionError, show
+from tensord.spec.errors import PreconditionError, show
 from tensord.spec.sizes import Shape
 
-MAX_NAME_BYTES = 1024
 _BLOCK = 4096
 
 
@@ -75,14 +74,3 @@ class Condition(NamedTuple):
 
 def _is_among(entry: Entry | None, etags: list[str]) -> bool:
     return entry is not None and ("*" in etags or entry.etag in etags)
-
-
-def checked_name(name: Any) -> str:
-    try:
-        if type(name) is str and 0 < len(name.encode()) <= MAX_NAME_BYTES and not name.startswith("~"):
-            return name
-    except UnicodeEncodeError:
-        pass
-    raise InvalidArgumentError(
-        f"{show(name)} cannot name a stored tensor; use text of 1 to {MAX_NAME_BYTES} bytes that does not start with ~"
-    )

@@ -1,0 +1,17 @@
+"""What may name a stored tensor."""
+
+import contextlib
+
+from tensord.spec.errors import InvalidArgumentError, show
+
+MAX_NAME_BYTES = 1024
+
+
+def checked_name(name: object) -> str:
+    with contextlib.suppress(UnicodeEncodeError):
+        if isinstance(name, str) and 0 < len(name.encode()) <= MAX_NAME_BYTES and not name.startswith("~"):
+            return name
+    raise InvalidArgumentError(
+        f"{show(name)} cannot name a stored tensor; use text of 1 to {MAX_NAME_BYTES} bytes in UTF-8 "
+        "that does not start with ~"
+    )
