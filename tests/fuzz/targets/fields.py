@@ -109,13 +109,13 @@ def _deflate(data):
 
 
 def _compressed(data):
-    """Random bytes never pass a checksum. These are valid members, each of its own length."""
-    parts = [part * (1 + len(part) ** 3) for part in data[:200].split(b",")]
+    """Random bytes never pass a checksum. These are valid members, some stored as they are."""
+    parts = [part * min(len(part) ** 2, 400) for part in data[:200].split(b",")]
     try:
-        ours = inflate(memoryview(b"".join(gzip.compress(part[:_LIMIT], 1) for part in parts)), "gzip", _LIMIT, bool)
+        ours = inflate(memoryview(b"".join(gzip.compress(part, len(part) % 3) for part in parts)), "gzip", _LIMIT, bool)
     except MalformedDataError as error:
         raise AssertionError("it is valid") from error
-    assert ours == b"".join(part[:_LIMIT] for part in parts)
+    assert ours == b"".join(parts)
 
 
 _PARSERS = {
