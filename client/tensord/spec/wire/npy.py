@@ -29,8 +29,9 @@ _SIMPLE_DTYPE = re.compile(r"[<>|=]?[?A-Zb-z][a-z]*[0-9]{0,4}(?:\[[A-Za-z]+\])?"
 
 
 def decode(body: memoryview) -> Array:
-    if body[:6] != npy_format.MAGIC_PREFIX or (width := _LENGTH_BYTES.get(bytes(body[6:8]))) is None:
-        raise MalformedDataError(f"not a valid npy file of version 1, 2 or 3: it starts with {show(bytes(body[:8]))}")
+    start = bytes(body[:8])
+    if start[:6] != npy_format.MAGIC_PREFIX or (width := _LENGTH_BYTES.get(start[6:])) is None:
+        raise MalformedDataError(f"not a valid npy file of version 1, 2 or 3: it starts with {show(start)}")
     length = int.from_bytes(body[8 : 8 + width], "little")
     if length > (most := min(_MAX_HEADER_BYTES, max(len(body) - 8 - width, 0))):
         raise MalformedDataError(f"not a valid npy file: it claims a header of {length} bytes, but may have {most}")
