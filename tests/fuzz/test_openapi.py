@@ -28,7 +28,8 @@ def served(tmp_path_factory):
         wait_until_ready(served.url)
         served.key = key
         yield served
-    assert "Traceback" not in served.log.read_text()
+    failures = [line for line in served.log.read_text().splitlines() if "Traceback" in line]
+    assert not failures, "\n".join(failures[:5])
 
 
 @pytest.fixture(scope="module")
