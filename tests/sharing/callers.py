@@ -73,10 +73,10 @@ class Caller(httpx.Client):
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         return f"{method} {target} HTTP/1.1\r\n{lines}content-length: {length}\r\n\r\n".encode()
 
-    def start(self, *steps, **fields):
+    def start(self, *steps, accept="*/*", **fields):
         """Send a program, and give the connection without waiting for the reply."""
         body, connection = json.dumps({"steps": steps, **fields}).encode(), self.connection()
-        connection.sendall(self.head("/v1/run", len(body)) + body)
+        connection.sendall(self.head("/v1/run", len(body), accept=accept) + body)
         return connection
 
 
@@ -95,7 +95,7 @@ def endless(size=MiB):
     return (
         steps
         + [step("sort", f"x{n + 1}", x=f"x{n}", descending=bool(n % 2)) for n in range(2)]
-        + [step("logcumsumexp", f"y{n}", x="x2", dim=0) for n in range(20_000)]
+        + [step("logcumsumexp", f"y{n}", x="x2", dim=0) for n in range(20_000 * MiB // size)]
     )
 
 

@@ -104,6 +104,21 @@ def test_a_small_selection_of_a_large_tensor_is_not_charged_for_its_bound(team):
     assert team.ann.run(*steps, fetch=["i"]).json()["outputs"]["i"]["data"] == []
 
 
+@pytest.mark.parametrize(("route", "device"), [("run", "cpu"), ("run", "xla"), ("explain", "cpu")])
+def test_a_tape_and_a_graph_count_however_small_their_tensors(tmp_path, route, device):
+    steps = [step("diff", f"y{n}", x="x", n=100) for n in range(30)]
+    x = {"data": [1.0] * 101, "requires_grad": device == "cpu"}
+    program = {"inputs": {"x": x}, "steps": steps, "fetch": [f"y{n}" for n in range(30)], "device": device}
+    with shared(tmp_path, "--memory-limit", "8MiB") as small:
+        assert refusal(small.anyone.post(f"/v1/{route}", json=program)) == (413, "too_large")
+
+
+def test_reports_count(team):
+    steps = [step("abs", f"y{n}", x="x") for n in range(2000)]
+    assert team.ann.run(*steps, inputs={"x": [1]}).is_success
+    assert refusal(team.ann.run(*steps, inputs={"x": [1]}, modes=["trace"] * 16)) == (413, "too_large")
+
+
 def test_parsing_counts(team):
     assert refusal(team.ann.post("/v1/ops/abs", content='{"x": [' + "[]," * 3 * MiB + "[]]}")) == (413, "too_large")
 
@@ -152,7 +167,7 @@ def test_the_queue_is_bounded_and_fair_and_small_calls_pass_it(team):
     large = [ones("a", 90 * MiB), step("sum", "s", x="a")]
     with ExitStack() as opened:
         running = opened.enter_context(ann.start(*endless(8 * MiB)))
-        wait_for(lambda: ann.memory()["live"] >= 8 * MiB and ann.memory()["yours"] > 40 * MiB)
+        wait_for(lambda: ann.memory()["live"] >= 8 * MiB)
         hers = []
         for count in range(4):
             hers.append(opened.enter_context(ann.start(*large, store={"s": f"turn {count}"})))
@@ -202,6 +217,60 @@ def test_a_reply_counts_until_it_has_been_read(team):
         connection.sendall(team.ann.head("/v1/ops/ones", len(body), accept=NPY) + body)
         connection.recv(1)
         assert team.ann.memory()["yours"] >= 48_000_000
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_tensor_that_is_being_read_counts_once_even_after_it_has_gone(team, is_stored):
+    ann, ref = team.ann, team.ann.keep(70 * MiB)
+    if is_stored:
+        ann.run(inputs={"x": {"ref": ref}}, store={"x": "w"}, release=[ref])
+    with ann.start(
+        inputs={"x": {"ref": "w" if is_stored else ref}}, fetch=["x"], accept="application/x-safetensors"
+    ) as slow:
+        slow.recv(1)
+        assert ann.memory()["used"] // MiB == 70
+        ann.delete("/v1/tensors/w") if is_stored else ann.run(release=[ref])
+        assert ann.memory()["used"] // MiB == 70
+
+
+def test_requests_that_want_one_stored_tensor_share_its_loading(team):
+    team.ann.run(ones("x", 70 * MiB), store={"x": "w"})
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda _: team.ann.load("w", index=":2").tolist(), range(4))) == [[1, 1]] * 4
+    team.ann.delete("/v1/tensors/w")
+
+
+def test_a_long_chain_fits_in_the_little_that_is_left(team):
+    ref, chain = team.ann.keep(QUOTA - 4 * MiB), [step("abs", f"x{n + 1}", x=f"x{n}") for n in range(10)]
+    assert team.ann.run(ones("x0", MiB), *chain).is_success
+    team.ann.run(release=[ref])
+
+
+def test_a_small_call_may_keep_while_others_claim_all_the_memory(team):
+    with ExitStack() as opened:
+        for caller, size in ((team.ann, 20), (team.bob, 12)):
+            connection = opened.enter_context(caller.connection())
+            connection.sendall(caller.head("/v1/ops/abs", size * MiB, **{"content-type": NPY}))
+        wait_for(lambda: team.cat.memory()["used"] == 32 * MiB)
+        held = team.cat.keep(QUOTA - 1024)
+        assert team.cat.memory()["used"] == LIMIT
+        team.bob.run(release=[team.bob.keep(1)])
+        team.cat.run(release=[held])
+
+
+def test_the_sdk_sends_in_parts_what_would_not_fit_at_once(team):
+    with td.connect(team.url, api_key=team.keys["ann"]) as service:
+        total = td.zeros(())
+        for n in range(60):
+            total = total + td.mean(td.asarray(np.full(MiB // 2, float(n))))
+        assert float(total) == sum(range(60))
+        td.sync(*[td.asarray(np.ones(7 * MiB, np.uint8)) for _ in range(10)])
+        for n in range(4):
+            service.tensors[f"layer {n}"] = np.full(40 * MiB // 8, n + 1.0)
+        for n in range(4):
+            total = total * td.max(service.tensors[f"layer {n}"])
+        assert float(total) == 24 * sum(range(60))
+        service.tensors.clear()
 
 
 def test_the_sdk_raises_at_the_op_that_cannot_fit_and_goes_on(team):

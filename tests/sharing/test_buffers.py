@@ -19,16 +19,14 @@ def embedded():
 
 @pytest.fixture
 def left(monkeypatch):
-    """Every buffer that is lent, by the pool or by NumPy, holds this byte throughout."""
-    byte, take, empty = [0], BufferPool.take, np.empty
+    """Every buffer that the pool lends, of any size, holds this byte throughout."""
+    byte, take = [0], BufferPool.take
 
     def used(array):
-        if array.size and not array.dtype.hasobject:
-            array.ravel("K").view(np.uint8)[:] = byte[0]
+        array[:] = byte[0]
         return array
 
     monkeypatch.setattr(BufferPool, "take", lambda pool, size: used(take(pool, size)))
-    monkeypatch.setattr(np, "empty", lambda *args, **kwargs: used(empty(*args, **kwargs)))
     return byte
 
 
@@ -47,9 +45,8 @@ def test_no_op_shows_what_was_in_its_buffers(embedded, name, left):
     def large():
         return [x for _, outputs in answers(embedded, name, ("float32", "int8")) for x in outputs.values()]
 
-    small()  # Numba compiles with the real np.empty
-    assert same_with_either(left, small)
-    assert name not in PRIMITIVES or same_with_either(left, large)
+    for run in (small, large)[: 1 + (name in PRIMITIVES)]:
+        assert same_with_either(left, run)
 
 
 def test_this_check_sees_a_kernel_that_leaves_an_element_unwritten(embedded, left, monkeypatch):

@@ -40,6 +40,26 @@ def test_no_limit_is_ever_passed_and_every_claim_ends(requests, max_queue, chanc
     assert finished or not requests or max_queue < len(requests)
 
 
+def test_claims_that_wait_for_each_other_are_parted_while_an_unrelated_one_runs():
+    queue, memory = Admission(9), Memory("cpu", 10 * GiB, 10 * GiB, lambda *_: False, str)
+    slow, older, younger = claims = [queue.new_claim(tenant) for tenant in "abc"]
+    for claim, size in zip(claims, (1, 3 * GiB, 3 * GiB), strict=True):
+        queue.ask(claim, {memory: size}, is_small=False)
+    first, second = (queue.ask(claim, {memory: 8 * GiB}, is_small=False) for claim in (older, younger))
+    assert isinstance(second.exception(0), BusyError)
+    queue.leave(younger)
+    assert (first.result(0), slow.held) == (None, {memory: 1})
+
+
+def test_a_claim_may_overtake_one_that_waits_for_what_it_holds():
+    queue, memory = Admission(9), Memory("cpu", 10 * GiB, 10 * GiB, lambda *_: False, str)
+    slow, head, holder, new = (queue.new_claim(tenant) for tenant in "abcd")
+    for claim, size in ((slow, 2), (holder, 3), (head, 8), (new, 1), (holder, 9)):
+        turn = queue.ask(claim, {memory: size * GiB}, is_small=False)
+    queue.leave(slow)
+    assert (turn.result(0), head.held, new.held) == (None, {}, {})
+
+
 def test_tenants_take_turns_and_a_large_claim_is_not_overtaken():
     queue, memory = Admission(99), Resource("", 10, 10)
     asked = [("a", 6), *[("a", 6)] * 3, ("b", 10), ("b", 6), ("c", 3)]

@@ -83,12 +83,20 @@ def test_a_request_that_keeps_nothing_or_failed_simply_runs_again(caller):
     assert caller.run(**program).status_code == 200
 
 
-def test_a_repeat_gives_the_first_answer_though_the_first_released_its_input(caller):
-    ref = caller.keep(3)
-    steps = step("add", "y", x1={"ref": ref}, x2=1), step("sum", "total", x={"ref": ref})
-    first, second = (caller.run(*steps, keep=["y"], fetch=["total"], release=[ref], headers=once("d")) for _ in "12")
-    assert first.json() == second.json()
-    assert (first.json()["outputs"]["total"]["data"], list(first.json()["kept"])) == (3, ["y"])
+@pytest.mark.parametrize("more", [{}, {"modes": ["trace"]}, {"shape": ["N"]}], ids=str)
+def test_a_repeat_gives_what_was_kept_though_the_first_released_its_input(caller, more):
+    x = {"ref": caller.keep(3), "shape": more.get("shape")}
+    steps = step("add", "y", x1="x", x2=1), step("sum", "total", x="x")
+    program = {"inputs": {"x": x}, "keep": ["y"], "fetch": ["y", "total"], "release": [x["ref"]]}
+    first, second = (
+        caller.run(*steps, **program, modes=more.get("modes"), headers=once(str(more))).json() for _ in "12"
+    )
+    assert (second["kept"], second["outputs"], second["lost"]) == (
+        first["kept"],
+        {"y": first["outputs"]["y"]},
+        ["total"],
+    )
+    caller.run(release=[first["kept"]["y"]["ref"]])
 
 
 def test_a_repeated_write_does_not_undo_a_later_one(caller):
@@ -107,7 +115,8 @@ def test_a_store_is_done_once_across_a_crash(tmp_path):
             if not turn:
                 served.anyone.save("count", np.zeros(1))
             increment = step("add", "y", x1={"ref": "count"}, x2=1)
-            assert served.anyone.run(increment, store={"y": "count"}, headers=once("g")).status_code == 200
+            reply = served.anyone.run(increment, store={"y": "count"}, fetch=["y"], headers=once("g"))
+            assert reply.json()["outputs"]["y"]["data"] == [1]
             assert served.anyone.load("count") == 1
             served.process.kill()
 

@@ -163,6 +163,11 @@ def test_a_branch_takes_the_side_of_large_sizes_and_guards_it():
     assert (guards.listed(), guards.simplified(n > 1)) == (["N >= 2"], True)
 
 
+def test_sizes_may_be_keys():
+    n = symbol("n")
+    assert len({n - 1, n - 2, n - 2, -n, -2 * n, (n - 1) // 3, (n - 2) // 3}) == 6
+
+
 def test_plain_integers_never_import_sympy():
     code = """
 import sys, tensord as td

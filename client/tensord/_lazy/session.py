@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import operator
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
 
 MAX_PENDING = 2048  # steps and uploads; this many run without waiting for a read
 MAX_PENDING_BYTES = 256 << 20  # of snapshots, likewise; and the largest request, unless the service's cap is lower
-_FEW_STEPS = 8  # not worth splitting
+_FEW_STEPS, _FEW_BYTES = 8, 1 << 20  # not worth splitting
 _PASSING = (BusyError, DeadlineError, QuotaError, ShuttingDownError)  # no step's fault, even if they name one
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
@@ -75,6 +76,7 @@ class Session:
         self.tapes: tuple[Tape, ...] = ()
         self._recorded = self._snapshot_bytes = 0
         self._cap, self._most_steps = MAX_PENDING_BYTES, MAX_STEPS
+        self._most_together = sys.maxsize  # bytes of several uploads, once the service has had no memory for more
         self._running = threading.RLock()
         _sessions.add(self)
 
@@ -173,7 +175,13 @@ class Session:
     def load(self, name: str, device: Device) -> Value:
         """The present version of a stored tensor, resident."""
         request = calls.json_request("/v1/run", {"inputs": {"x": {"ref": name}}, "keep": ["x"], "device": device})
-        entry = calls.decode_json(self.connection.send(request._replace(headers=(calls.new_key(),))))["kept"]["x"]
+        request = request._replace(headers=(calls.new_key(),))
+        try:
+            entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
+        except QuotaError:  # pending steps may be all that holds earlier ones
+            self.run()
+            self._keeper.release_now()
+            entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
         value = Value(tuple(entry["shape"]), dtypes.named(entry["dtype"]), device)
         value.lease = self._keeper.lease(entry["ref"], entry["expires_in"])
         return value
@@ -266,7 +274,7 @@ class Session:
         request = plan.encode(list(release.values()))
         size = request.body.size
         is_too_long = size - plan.upload_bytes > MAX_HEADER_BYTES or len(plan.steps) > self._most_steps
-        if (size > self._cap or is_too_long) and self._can_split(plan):
+        if (size > self._cap or is_too_long or self._is_crowded(plan)) and self._can_split(plan):
             return None
         outputs, rest = calls.decode_tensors(self.connection.send(request))
         self._keeper.released(release)
@@ -276,6 +284,9 @@ class Session:
     def _recover(self, plan: Plan, error: TensordError, held: list[Value]) -> bool:
         if error.limit is not None and error.limit < self._cap:
             self._cap = error.limit
+            return True
+        if error.needed and _several_uploads(plan) and plan.upload_bytes > max(error.needed // 4, _FEW_BYTES):
+            self._most_together = plan.upload_bytes // 2
             return True
         if isinstance(error, _PASSING):
             return False
@@ -303,6 +314,9 @@ class Session:
                     held.append(value)
         return True
 
+    def _is_crowded(self, plan: Plan) -> bool:
+        return plan.upload_bytes > self._most_together and _several_uploads(plan)
+
     def _can_split(self, plan: Plan) -> bool:
         uploads = [value for value in plan.uploads if not value.is_scalar]
         return (
@@ -316,15 +330,17 @@ class Session:
     def _send_ahead(self, plan: Plan) -> None:
         """Make part of a plan that is too large resident, in requests of its own."""
         uploads = [value for value in plan.uploads if not value.is_scalar]
-        if not uploads or (len(plan.fresh) > 1 and plan.upload_bytes < self._cap // 2):
+        # In halves, an upload that only some steps read need never be resident.
+        is_passing = len(uploads) > 1 and any(value.name not in plan.wanted for value in uploads)
+        if not uploads or (len(plan.fresh) > 1 and (plan.upload_bytes < self._cap // 2 or is_passing)):
             self._send_first_half(plan)
             return
         batches: list[list[Value]] = [[]]
-        size = 0
+        size, together = 0, min(self._room, self._most_together)
         for value in uploads:
             if value.upload_bytes > self._room:
                 self._upload_in_pieces(value)
-            elif (size := size + value.upload_bytes + 512) > self._room or len(batches[-1]) == BATCH:
+            elif (size := size + value.upload_bytes + 512) > together or len(batches[-1]) == BATCH:
                 batches.append([value])
                 size = value.upload_bytes + 512
             else:
@@ -348,6 +364,10 @@ class Session:
         self._run([whole], None)
         value.lease, value.local = whole.lease, None
         value.settle(whole.error)
+
+
+def _several_uploads(plan: Plan) -> bool:
+    return sum([not value.is_scalar for value in plan.uploads]) > 1
 
 
 def _values(holders: Iterable[weakref.ref[Any]]) -> list[Value]:

@@ -71,7 +71,7 @@ class Exchange:
         await job.make_room_for_body(length)
         buffer = job.commons.pool.take(length).data
         if self._short_cuts:
-            await self._short_cuts.receive_into(buffer, job.check)
+            await self._short_cuts.receive_into(buffer, job.require_wanted)
             return buffer
         filled = 0
         while (chunk := await self._next_chunk()) is not None and filled + len(chunk) <= length:
@@ -113,7 +113,7 @@ class Exchange:
         """For a body of unknown length."""
         grown, room = bytearray(), FREE_BYTES
         while (chunk := await self._next_chunk()) is not None:
-            self.job.check()
+            self.job.require_wanted()
             if (size := len(grown) + len(chunk)) > limit:
                 raise TooLargeError(f"the body is longer than the limit of {limit} bytes").having(limit=limit)
             if size > room:

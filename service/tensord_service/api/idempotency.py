@@ -25,7 +25,7 @@ async def turn(job: Job, key: str | None) -> AsyncIterator[None]:
         raise InvalidArgumentError(f"Idempotency-Key is {show(key)}; use 1 to {_LONGEST} printable ASCII characters")
     under_way = job.tenant.receipts.under_way
     while earlier := under_way.get(key):
-        job.check()
+        job.require_wanted()
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(earlier.wait(), 0.1)
     own = under_way[key] = asyncio.Event()

@@ -236,7 +236,9 @@ def _posting(name: str, summary: str, request: Schema, reply: Schema, others: Sc
 def _program_paths() -> Schema:
     kept = {"type": "object", "additionalProperties": ref("Kept")}
     stored = {"type": "object", "additionalProperties": ref("Stored")}
-    ran = _closed({"outputs": _TENSORS, "kept": kept, "stored": stored, "reports": {"type": "object"}}, "outputs")
+    ran = _closed(
+        {"outputs": _TENSORS, "kept": kept, "stored": stored, "lost": _NAMES, "reports": {"type": "object"}}, "outputs"
+    )
     renewed = _closed({"expires_in": _NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
     program, refs = {"schema": ref("Program"), "example": _EXAMPLE}, {"schema": _closed({"refs": _NAMES}, "refs")}
     question = {**program, "example": {**_EXAMPLE, "inputs": {"price": {"dtype": "float32", "shape": ["N"]}}}}

@@ -7,7 +7,7 @@ from time import perf_counter
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
-from tensord.spec.errors import TensordError, name_subject
+from tensord.spec.errors import NotFoundError, TensordError, name_subject
 from tensord.spec.ops import find_op
 from tensord.spec.wire.raw import Body
 from tensord_service.api import idempotency, media
@@ -16,7 +16,7 @@ from tensord_service.api.decoding import Call, decode_call
 from tensord_service.api.encoding import check_format, encode_reply
 from tensord_service.api.programs import blame_step, decode_program
 from tensord_service.sharing import holdings
-from tensord_service.sharing.effects import Once, Run
+from tensord_service.sharing.effects import NOTHING, Once, Run
 from tensord_service.sharing.jobs import Job
 
 _TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
@@ -54,11 +54,19 @@ def _work(
     job: Job, decode: Callable[[memoryview], Call], wanted: str, once: Once | None, received: float, body: memoryview
 ) -> Reply:
     started, waited = perf_counter(), job.waited
-    call = decode(body)
+    is_text, record = wanted in (wire.JSON, wire.CSV), None
+    try:
+        call = decode(body)
+    except NotFoundError:  # of a ref that the first try may have released
+        if (record := once.earlier(job, may_be_stored=True) if once else None) is None:
+            raise
+        call = Call(NOTHING, None)
     check_format(call, wanted)
     decoded = perf_counter()
     try:
-        run = Run(job, call.program, once, is_text=wanted in (wire.JSON, wire.CSV))
+        run = Run(job, call.program, once, is_text=is_text)
+        if record:
+            run.repeat(record, None, is_text)
     except TensordError as error:
         raise blame_step(error, call.program) from None
     computed, waited = perf_counter(), job.waited - waited

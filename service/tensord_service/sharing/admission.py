@@ -1,8 +1,8 @@
 """The queue. A request claims so much of each resource, and waits until all of that is free.
 
 Tenants take turns. A claim that waits for a resource is not overtaken for it, except by small ones. A claim keeps its
-memory while it waits for more, so claims could wait for each other for ever: when none is left running, the youngest
-is sent away.
+memory while it waits for more, so claims could wait for each other for ever: then those that hold memory may overtake,
+and if none of them can go, the youngest is sent away.
 """
 
 import itertools
@@ -64,6 +64,9 @@ class Memory(Resource):
                 return is_small and super().has_room(tenant, more - (HEADROOM >> (tenant is not None)), is_small)
         return True
 
+    def free(self, tenant: str) -> int:
+        return min(self.quota - self.used(tenant), self.limit - self.used())
+
     def require_possible(self, needed: int) -> None:
         if needed > self.quota:
             whose = "the limit is" if self.quota == self.limit else "a tenant's quota is"
@@ -83,11 +86,13 @@ class Memory(Resource):
 
 
 Needs = Mapping[Resource, int]
+Bound = tuple[Resource, str | None]  # a tenant's quota of it, or with None its limit
 
 
 class Claim:
     def __init__(self, tenant: str, age: int) -> None:
         self.tenant, self.age, self.is_small = tenant, age, True
+        self.has_pins = False  # whether its request keeps resident tensors from being freed
         self.held: Needs = {}
         self.wanted: Needs = {}
 
@@ -149,11 +154,12 @@ class Admission:
         with self._lock:
             for memory in memories:
                 own = claim.held.get(memory, 0) if claim else 0
-                if not all(memory.has_room(whose, -own, False) for whose in (tenant, None)):
-                    raise memory.shortage(tenant, 0) or BusyError(f"{memory.name} is full now; try again")
+                has_room = memory.has_room(tenant, -own, True) & memory.has_room(None, -own, True)  # which evict
+                if (error := memory.shortage(tenant, 0)) or not has_room:
+                    raise error or BusyError(f"{memory.name} is full now; try again")
 
-    def _short_of(self, claim: Claim) -> list[tuple[Resource, str | None]]:
-        short: list[tuple[Resource, str | None]] = []
+    def _short_of(self, claim: Claim) -> list[Bound]:
+        short: list[Bound] = []
         for resource, more in claim.lacks():
             if resource.quota < resource.limit and not resource.has_room(claim.tenant, more, claim.is_small):
                 return [(resource, claim.tenant)]  # which is no reason to hold up other tenants
@@ -188,41 +194,50 @@ class Admission:
         return sorted(places, key=places.__getitem__)
 
     def _advance(self) -> None:
-        while self._waiting:
-            awaited: set[tuple[Resource, str | None]] = set()
-            for claim in self._in_turns():
-                ahead = {(own, whose) for own, _ in claim.lacks() for whose in (None, claim.tenant)} & awaited
-                if claim.is_small or not ahead:
-                    if not (short := self._short_of(claim)):
-                        self._grant(claim)
-                    elif error := self._hopeless(claim):
-                        self._refuse(claim, error)
-                    else:
-                        awaited.update(short)
-            if not self._waiting or not self._unjam():
-                return
+        while self._waiting and (jammed := self._take_turns()) and (last := self._cause_of(jammed)):
+            self._refuse(last, BusyError("the service's memory is full; try again"))
 
-    def _hopeless(self, claim: Claim) -> TensordError | None:
-        """A claim that runs may hold tensors that are on their way out, so only if none does that could matter."""
-        for resource, _ in claim.lacks():
-            if isinstance(resource, Memory) and (error := resource.shortage(claim.tenant, claim.wanted[resource])):
-                is_own = isinstance(error, QuotaError)
-                others = [c for c in self._running if not c.is_small and (c.tenant == claim.tenant or not is_own)]
-                return None if others else error
+    def _take_turns(self) -> dict[Claim, list[Bound]]:
+        """Grant what can be granted. Gives the claims that wait for what other waiting claims hold."""
+        awaited, awaited_in_a_jam, jammed = set[Bound](), set[Bound](), {}
+        for claim in self._in_turns():
+            bounds = {(own, whose) for own, _ in claim.lacks() for whose in (None, claim.tenant)}
+            if not claim.is_small and (
+                bounds & awaited or (bounds & awaited_in_a_jam and not any(claim.held.values()))
+            ):
+                continue
+            if not (short := self._short_of(claim)):
+                self._grant(claim)
+            elif shortage := _shortage(claim):
+                if error := self._final(claim, shortage):
+                    self._refuse(claim, error)
+            elif stuck := [bound for bound in short if not self._would_fit(claim, bound)]:
+                awaited_in_a_jam.update(jammed.setdefault(claim, stuck))
+            else:
+                awaited.update(short)
+        return {claim: stuck for claim, stuck in jammed.items() if not all(self._would_fit(claim, b) for b in stuck)}
+
+    def _would_fit(self, claim: Claim, bound: Bound) -> bool:
+        """If all the claims that run were to leave."""
+        resource, whose = bound
+        leaving = sum([other.held.get(resource, 0) for other in self._running if whose in (None, other.tenant)])
+        return resource.has_room(whose, claim.wanted[resource] - claim.held.get(resource, 0) - leaving, claim.is_small)
+
+    def _cause_of(self, jammed: dict[Claim, list[Bound]]) -> Claim | None:
+        """The youngest of some claims that wait for nothing but each other."""
+        for resource, whose in {bound for stuck in jammed.values() for bound in stuck}:
+            holders = [claim for claim in self._waiting if claim.held.get(resource) and whose in (None, claim.tenant)]
+            if holders and all(claim in jammed for claim in holders):
+                return max(holders, key=lambda claim: claim.age)
         return None
 
-    def _unjam(self) -> bool:
-        """If no claim that runs holds what is awaited, let one go out of turn, or else send one away."""
-        lacking = {own for claim in self._waiting for own, _ in self._short_of(claim)}
-        if any(lacking & claim.held.keys() for claim in self._running):
-            return False
-        for claim in self._in_turns():
-            if not self._short_of(claim):
-                self._grant(claim)
-                return True
-        holding = [claim for claim in self._waiting if lacking & claim.held.keys()] or self._waiting
-        self._refuse(max(holding, key=lambda claim: claim.age), BusyError("the service's memory is full; try again"))
-        return True
+    def _final(self, claim: Claim, shortage: TensordError) -> TensordError | None:
+        """Resident tensors leave no room. But some may be there only for another request's sake."""
+        whose = claim.tenant if isinstance(shortage, QuotaError) else None
+        others = [own for own in (*self._running, *self._waiting) if own is not claim and whose in (None, own.tenant)]
+        if any(own in self._running and (own.has_pins or not own.is_small) for own in others):
+            return None
+        return BusyError("the memory is full; try again") if any(own.has_pins for own in others) else shortage
 
     def _shorten(self) -> None:
         """The tenant with the longest line loses its youngest."""
@@ -233,3 +248,8 @@ class Admission:
     def _refuse(self, claim: Claim, error: TensordError) -> None:
         self._running.add(claim)  # until it leaves, and gives back what it holds
         self._waiting.pop(claim).set_exception(error)
+
+
+def _shortage(claim: Claim) -> TensordError | None:
+    found = [own.shortage(claim.tenant, claim.wanted[own]) for own, _ in claim.lacks() if isinstance(own, Memory)]
+    return next(filter(None, found), None)

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from tensord.spec.errors import NotAcceptableError, TensordError, TooLargeError
-from tensord.spec.program import Program
+from tensord.spec.program import Program, Step
 from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.inline import running_inline
 from tensord_service.dispatch.tensor import Tensor
@@ -17,9 +17,10 @@ from tensord_service.sharing import holdings
 from tensord_service.sharing.admission import Memory
 from tensord_service.sharing.jobs import Job
 from tensord_service.sharing.metering import Meter, Unknowable
-from tensord_service.storage.entries import Entry
 
 _WORTH_REHEARSING = 4 << 20  # bytes for each step; the rehearsal then costs little beside the run
+_FEW_REPORTED, _REPORTED_BYTES = 512, 3072
+_NEGLIGIBLE = 1 << 20
 _GRADIENT = 4  # roughly, times the memory of the way there
 
 
@@ -27,32 +28,41 @@ def run(job: Job, program: Program, *, is_text: bool = False) -> tuple[Outcome, 
     """Gives the outcome, and the memory that its reply will hold."""
     runner, held = job.commons.runner, holdings.find(job, program)
     checked = runner.check(program, held)
+    if program.has_stacks:
+        expect_reports(job, program)
     if running_inline.get():
         return runner.execute(checked, held), 0
-    unloaded = holdings.unloaded(job, program, held)
-    _admit(job, checked, held, list(set(unloaded.values())), is_text)
-    for name, (entry, device) in unloaded.items():
-        try:
-            held[name] = holdings.load(job, entry, device)
-        except TensordError as error:
-            raise error.having(input=name) from None
-    for entry, device in set(unloaded.values()):
-        job.hand_over(job.commons.home(device), entry.nbytes)
+    _admit(job, checked, held, is_text)
     meter = Meter(job, job.demand, is_text)
     token = budget.meter.set(meter)
     try:
-        return runner.execute(checked, held), meter.reply_bytes
+        outcome = runner.execute(checked, held)
+        job.fetched = meter.fetched  # so that they count, even if their refs go before the reply has
+        return outcome, meter.reply_bytes
     finally:
         budget.meter.reset(token)
 
 
-def _admit(job: Job, checked: Checked, held: Held, unloaded: list[tuple[Entry, str]], is_text: bool) -> None:
+def expect_reports(job: Job, program: Program) -> None:
+    """A mode may describe every tensor of every op that it sees."""
+    seen = sum([(len(program.modes) + len(step.modes)) * _tensors_in(step) for step in program.steps])
+    if seen > _FEW_REPORTED:
+        job.add_inputs(job.commons.host, seen * _REPORTED_BYTES)
+        job.reserve({})
+
+
+def _tensors_in(step: Step) -> int:
+    return len(step.op.operands(step.args, str)) + len(step.out or "x")
+
+
+def _admit(job: Job, checked: Checked, held: Held, is_text: bool) -> None:
     """The sum of all results is quick to find, and will do if it is modest. Else the program is rehearsed."""
     commons, program, checker = job.commons, checked.program, checked.checker
     home = commons.home(program.device)
     rough = checker.result_bytes * (_GRADIENT if checker.last_grad >= 0 else 1)
     nominal = rough + checker.input_bytes
-    if nominal > min(home.quota // 8, _WORTH_REHEARSING * max(len(program.steps), 1)):
+    is_modest = nominal <= min(home.quota // 8, _WORTH_REHEARSING * max(len(program.steps), 1))
+    if not is_modest or rough > max(home.free(job.owner) // 2, _NEGLIGIBLE):
         forecast = _rehearsed(job, checked, held, is_text)
     else:
         forecast = _Forecast()
@@ -63,14 +73,19 @@ def _admit(job: Job, checked: Checked, held: Held, unloaded: list[tuple[Entry, s
         if is_moved or (isinstance(given, np.ndarray) and device != "cpu"):
             job.add_inputs(commons.home(device), given.nbytes)  # type: ignore[union-attr]
             job.add_inputs(commons.host, given.nbytes * is_moved)  # type: ignore[union-attr]
-    needs = forecast.peaks
-    for entry, device in unloaded:
-        needs[commons.home(device)] += entry.nbytes
-    needs[commons.host] += max([entry.nbytes for entry, device in unloaded if device != "cpu"], default=0)
+    unloaded, whole = holdings.unloaded(job, program, held), forecast.peaks.copy()
+    for entry, device in set(unloaded.values()):
+        whole[commons.home(device)] += entry.nbytes
     try:
-        job.reserve(needs, forecast.seconds + holdings.seconds_to_load(sum([entry.nbytes for entry, _ in unloaded])))
+        job.require_possible(whole)
     except TooLargeError as error:
         raise blamed(error.having(step=forecast.first_past(error.allowed or 0)), program.steps) from None
+    for name, (entry, device) in unloaded.items():
+        try:
+            held[name] = holdings.load(job, entry, device)
+        except TensordError as error:
+            raise error.having(input=name) from None
+    job.reserve(forecast.peaks, forecast.seconds)
 
 
 class _Forecast:

@@ -1,11 +1,13 @@
 """What a request leaves behind: refs and names. It takes effect at once and last, and only once for one key."""
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensord.spec.dtypes import NAMES
-from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.program import Program, Ref
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.inline import leave_event_loop
@@ -20,6 +22,7 @@ RECEIPT_SECONDS = 3600
 _REF_BYTES = 1024  # what a ref costs, beside its tensor's elements
 _WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # for a byte, and for a file
 _ANY = Condition()
+NOTHING = Program({}, [], [])
 
 
 class Once(NamedTuple):
@@ -28,13 +31,14 @@ class Once(NamedTuple):
     key: str
     fingerprint: str
 
-    def receipt(self, answer: dict[str, Any], outputs: dict[str, str]) -> Receipt:
-        record = {"fingerprint": self.fingerprint, "answer": answer, "outputs": outputs}
+    def receipt(self, answer: dict[str, Any], fetch: Sequence[str] = ()) -> Receipt:
+        record = {"fingerprint": self.fingerprint, "answer": answer, "fetch": list(fetch)}
         return Receipt(self.key, record, time.time() + RECEIPT_SECONDS)
 
     def earlier(self, job: Job, *, may_be_stored: bool) -> dict[str, Any] | None:
         record = job.tenant.receipts.find(self.key)
         if record is None and may_be_stored:
+            leave_event_loop()
             record = job.commons.store.receipt(job.owner, self.key)
         if record is not None and record["fingerprint"] != self.fingerprint:
             raise InvalidArgumentError("this Idempotency-Key came with another request before; give each its own")
@@ -55,14 +59,26 @@ class Run:
         if program.store:
             leave_event_loop()
         if self._once and (record := self._once.earlier(job, may_be_stored=bool(program.store))):
-            self._program, self._once, self.answer = _again(program, record["outputs"]), None, record["answer"]
-        elif self._once and _changes_its_inputs(program):  # it could not run again, so hold what it fetches too
-            self._program = dataclasses.replace(program, keep=list({*program.keep, *(program.fetch or ())}))
-        if self._program.keep:
-            job.tenant.leases.require_room(len(self._program.keep), program.release)
-        self.outcome, self.reply_bytes = admitting.run(job, self._program, is_text=is_text)
-        if self._program.keep or self._program.store:
+            self.repeat(record, None if _changes_its_inputs(program) else program, is_text)
+            return
+        if program.keep:
+            job.tenant.leases.require_room(len(program.keep), program.release)
+        self.outcome, self.reply_bytes = admitting.run(job, program, is_text=is_text)
+        if program.keep or program.store:
             self._prepare(program)
+
+    def repeat(self, record: dict[str, Any], program: Program | None, is_text: bool) -> None:
+        """The first answer again. If the program cannot run again, its outputs are those that it kept or stored."""
+        job, self._program, self.answer = self._job, NOTHING, record["answer"]
+        if program is not None and (program.fetch or program.has_stacks):
+            with contextlib.suppress(NotFoundError):
+                again = dataclasses.replace(program, keep=(), release=(), store={})
+                self.outcome, self.reply_bytes = admitting.run(job, again, is_text=is_text)
+                return
+        found = {name: ref for name in record["fetch"] if (ref := _still_held(job, name, self.answer))}
+        self.outcome, self.reply_bytes = admitting.run(job, Program(found, [], list(found)), is_text=is_text)
+        if lost := [name for name in record["fetch"] if name not in found]:
+            self.answer = {**self.answer, "lost": lost}
 
     def _prepare(self, asked: Program) -> None:
         job, outcome = self._job, self.outcome
@@ -83,16 +99,13 @@ class Run:
         job, program, outcome = self._job, self._program, self.outcome
         if not (self._refs or self._entries or program.release):
             return
-        commons, receipt = job.commons, None
-        if self._once:
-            outputs = {name: self._refs[name] for name in program.fetch or ()} if _changes_its_inputs(program) else {}
-            receipt = self._once.receipt(self.answer, outputs)
+        commons, receipt = job.commons, self._once.receipt(self.answer, program.fetch or ()) if self._once else None
         if self._entries:
             seconds = sum([_SYNC_SECONDS + entry.nbytes * _WRITE_SECONDS for entry in self._entries.values()])
             job.reserve({}, min(seconds, 2 * SMALL_SECONDS))
         kept = {}
         if self._refs:
-            job.check()
+            job.require_wanted()
             homes, account = {commons.host}, commons.host.account(job.owner)
             for name, tensor in outcome.kept.items():
                 homes.add(holdings.charge(job, tensor))
@@ -100,7 +113,7 @@ class Run:
             commons.admission.require_kept(job.claim, job.owner, homes)
         if self._entries:
             tensors = [(entry, outcome.stored[name]) for name, entry in self._entries.items()]
-            gone = commons.store.write(job.owner, tensors, condition, receipt, job.check)
+            gone = commons.store.write(job.owner, tensors, condition, receipt, job.require_wanted)
             commons.loaded.drop(gone)
             self.has_created = not gone
         elif receipt:
@@ -111,19 +124,20 @@ class Run:
 
 def delete(job: Job, name: str, condition: Condition, once: Once | None) -> None:
     if not (once and once.earlier(job, may_be_stored=True)):
-        receipt = once.receipt({}, {}) if once else None
+        receipt = once.receipt({}) if once else None
         job.commons.loaded.drop(job.commons.store.delete(job.owner, name, condition, receipt))
 
 
 def _changes_its_inputs(program: Program) -> bool:
-    if not (program.fetch and (program.release or program.store)):
-        return False
     refs = {source.name for source in program.inputs.values() if type(source) is Ref}
     return not refs.isdisjoint((*program.release, *program.store.values()))
 
 
-def _again(program: Program, outputs: dict[str, str]) -> Program:
-    """What gives the outputs of a program whose effects have been had."""
-    if outputs or not (program.fetch or program.has_stacks):
-        return Program({name: Ref(ref) for name, ref in outputs.items()}, [], list(outputs))
-    return dataclasses.replace(program, keep=(), release=(), store={})
+def _still_held(job: Job, name: str, answer: dict[str, Any]) -> Ref | None:
+    with contextlib.suppress(KeyError, NotFoundError):
+        job.tenant.leases.get(ref := answer["kept"][name]["ref"])
+        return Ref(ref)
+    with contextlib.suppress(KeyError, NotFoundError):
+        stored = answer["stored"][name]
+        return Ref(stored["name"]) if holdings.entry_of(job, stored["name"]).etag == stored["etag"] else None
+    return None

@@ -1,5 +1,6 @@
 """What a program's refs stand for, to its tenant: leased tensors, and stored ones, which load when first used."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from tensord.spec.errors import TensordError
@@ -17,7 +18,7 @@ from tensord_service.sharing.jobs import Job
 from tensord_service.storage.entries import Entry
 from tensord_service.storage.store import missing
 
-_READ_SECONDS = 2e-9  # for a byte
+_READ_SECONDS = 8e-9  # for a byte
 
 
 def _is_leased(ref: str) -> bool:
@@ -85,22 +86,27 @@ def unloaded(job: Job, program: Program, held: Held) -> dict[str, tuple[Entry, s
     }
 
 
-def seconds_to_load(size: int) -> float:
-    return size * _READ_SECONDS
-
-
 def load(job: Job, entry: Entry, device_name: str) -> Tensor:
+    """Of the requests that want it at one time, one claims its memory and reads it."""
     commons = job.commons
     device, home = commons.runner.device(device_name), commons.home(device_name)
-    with entry.loading:
-        job.check()
+    job.reserve({}, entry.nbytes * _READ_SECONDS)  # its place first, or the holder of the lock might never get one
+    while not entry.loading.acquire(timeout=0.1):
+        job.require_wanted()
+    try:
         if (tensor := commons.loaded.find(entry, device.name)) is None:
+            sizes = Counter({home: entry.nbytes}) + Counter({commons.host: entry.nbytes * (device.name != "cpu")})
+            job.reserve(sizes)
             tensor = placing.retain(device, placing.upload(device, commons.store.read(entry)))
             for part in placing.parts(tensor):
                 if part.allocation is not None:
                     part.allocation.is_borrowed = False
             charge(job, tensor)
             commons.loaded.add(entry, tensor, home.name)
+            for memory, size in sizes.items():
+                job.hand_over(memory, size)
+    finally:
+        entry.loading.release()
     return tensor
 
 

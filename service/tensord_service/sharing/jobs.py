@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -11,6 +12,7 @@ from typing import TypeVar
 
 from tensord.spec.errors import BusyError, DeadlineError, QuotaError, ShuttingDownError, TensordError
 from tensord_service.dispatch import budget
+from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.sharing.admission import Claim, Memory, Needs, Resource
 from tensord_service.sharing.commons import Commons, Tenant
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 FREE_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
 SMALL_BODY, SMALL_BYTES, SMALL_SECONDS = 1 << 20, 16 << 20, 0.05
+_LONGEST_SMALL = 3.0  # seconds by the clock, which leaves time to compile a kernel
 _POLL_SECONDS = 0.1
 
 
@@ -37,12 +40,19 @@ class Job(budget.Caller):
         self._seconds, self._deadline, self._is_abandoned = seconds, monotonic() + seconds, is_abandoned
         self.claim: Claim | None = None
         self.entries: dict[str, Entry] = {}  # the stored tensors that it uses, by name
+        self.fetched: set[Allocation] = set()  # what its reply reads from
         self.waited, self.body_size = 0.0, 0
         self._inputs: dict[Memory, int] = {commons.host: 0}  # the body, what is parsed from it, and its copies
         self._reserved: dict[Memory, int] = {}
-        self._work, self._is_small = 0.0, True
+        self._work, self._is_small, self._small_until, self._books = 0.0, True, math.inf, 0
 
     def check(self) -> None:
+        """For work that `perform` runs. Small work that turns out slow gives up its place, and may wait for another."""
+        self.require_wanted()
+        if self._is_small and monotonic() > self._small_until:
+            self.reserve({}, SMALL_SECONDS * 2)
+
+    def require_wanted(self) -> None:
         if monotonic() > self._deadline:
             raise DeadlineError(f"the deadline of {self._seconds:g} seconds has passed; nothing was kept or stored")
         if self._is_abandoned():
@@ -70,9 +80,17 @@ class Job(budget.Caller):
             raise (error.having(step=None, input=None) if is_no_steps_fault else error) from None
 
     def add_inputs(self, memory: Memory, size: int) -> None:
-        """It counts from the next `reserve` on. These three are for work that `perform` runs."""
+        """It counts from the next `reserve` on. This and the next three are for work that `perform` runs."""
         leave_event_loop()
         self._inputs[memory] = self._inputs.get(memory, 0) + size
+
+    def keep_books(self, size: int) -> None:
+        """Python's own objects for the program's ops take this much in all."""
+        self.check()
+        if size > self._books:
+            self.add_inputs(self.commons.host, size - self._books)
+            self._books = size
+            self.reserve({})
 
     def reserve(self, sizes: Mapping[Memory, int], seconds: float = 0) -> None:
         """Hold at least so much for tensors, in all, and a place for so much more work. It may wait."""
@@ -89,27 +107,33 @@ class Job(budget.Caller):
         """As `reserve`, for each op."""
         self.check()
         if size > self._reserved.get(memory, 0):
-            room = memory.quota - memory.resident(self.owner) - self._inputs.get(memory, 0)
+            room = self._reserved.get(memory, 0) + memory.free(self.owner)
             self.reserve({memory: max(size, min(size + size // 4, room))}, seconds)
         elif self._is_small and self._work + seconds > SMALL_SECONDS:
             self.reserve({}, seconds)
         else:
             self._work += seconds
 
+    def require_possible(self, sizes: Mapping[Memory, int]) -> None:
+        for memory, size in sizes.items():
+            memory.require_possible(size + self._inputs.get(memory, 0))
+
     def hand_over(self, memory: Memory, size: int) -> None:
         """So much of what is reserved is now in the tenant's account."""
         self._reserved[memory] = max(self._reserved.get(memory, 0) - size, 0)
+        self.reserve({})
 
     def keep_only(self, size: int) -> None:
-        """When the work is done: give back all but the memory that the reply holds."""
+        """When the work is done: give back all but this much, and the fetched tensors that the tenant does not keep."""
         if (claim := self.claim) is not None:
-            host = self.commons.host
+            host, claim.has_pins = self.commons.host, bool(self.entries or self.fetched)
+            size += sum([own.size for own in self.fetched if own.account is not host.account(self.owner)])
             self.commons.admission.ask(claim, {host: min(size, claim.held.get(host, 0))}, is_small=claim.is_small)
 
     def close(self) -> None:
         for entry in self.entries.values():
             entry.users.discard(self.id)
-        self.entries = {}
+        self.entries, self.fetched = {}, set()
         if self.claim is not None:
             self.commons.admission.leave(self.claim)
             for memory in self._reserved:
@@ -123,6 +147,7 @@ class Job(budget.Caller):
         """Before a thread is taken. A large body stays among the uploads until its program has a place."""
         needs = {**(self.claim.held if self.claim else {}), self.commons.small_places: 1}
         await self._hold_async(needs, is_small=True)
+        self._small_until = monotonic() + _LONGEST_SMALL
 
     def _needs(self) -> Needs:
         commons = self.commons
@@ -134,6 +159,7 @@ class Job(budget.Caller):
 
     def _ask(self, needs: Needs, is_small: bool) -> Future[None] | None:
         self.claim = self.claim or self.commons.admission.new_claim(self.owner)
+        self.claim.has_pins = bool(self.entries)
         return self.commons.admission.ask(self.claim, needs, is_small=is_small)
 
     async def _hold_async(self, needs: Needs, *, is_small: bool) -> None:
@@ -150,7 +176,7 @@ class Job(budget.Caller):
         started, patience = monotonic(), self.commons.settings.queue_seconds
 
         def keep_waiting() -> bool:
-            self.check()
+            self.require_wanted()
             if not turn.done() and monotonic() - started > patience:
                 raise BusyError(f"the request had no turn in {patience:g} seconds; try again")
             return not turn.done()

@@ -14,7 +14,7 @@ from tensord.spec.ops.dependent import counted
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.json_writing import counted_items, item_count
 from tensord_service.dispatch.allocations import Allocation, Usage
-from tensord_service.dispatch.keys import BACKEND_KEYS, DispatchKey, DispatchKeySet
+from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.runtime.placing import parts
 from tensord_service.sharing import costs
@@ -22,6 +22,7 @@ from tensord_service.sharing.admission import Memory
 from tensord_service.sharing.jobs import Job
 
 _MADE_OF_OTHER_OPS = ("masks", "gradients")
+_RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
 _CARD_SPEED = 100  # in cores
 _TEXT_BYTES, _TEXT_SECONDS = 26, 2e-8  # of the longest number, with its comma; and to write one byte
 
@@ -30,17 +31,42 @@ class Unknowable(BaseException):
     """A rehearsal has come to a shape that depends on data."""
 
 
-class Meter:
+class Bookkeeper:
+    """Counts the ops that leave a record: on a tape, in a lazy graph, or in a rehearsal. A step may have many."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._records = job, 0
+
+    def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+        self._note(keys.highest())
+        results: Sequence[Tensor] = kernel(op, keys, arguments)
+        return results
+
+    def expect(self, device: str, size: int) -> None: ...
+    def count(self, device: str, allocation: Allocation | None) -> None: ...
+    def begin(self, inputs: Sequence[Tensor]) -> None: ...
+    def end(self, fetched: Sequence[Tensor], kept: Sequence[Tensor], stored: Sequence[Tensor]) -> None: ...
+
+    def _note(self, key: DispatchKey) -> None:
+        if key in _RECORDING:
+            self._records += 1
+            if not self._records % 256:
+                self._job.keep_books(self._records * _RECORD_BYTES)
+
+
+class Meter(Bookkeeper):
     """`demand` is told of the bytes that the program is about to have in a memory, and of the seconds that it adds."""
 
     def __init__(self, job: Job, demand: Callable[[Memory, int, float], None], is_text: bool) -> None:
+        super().__init__(job)
         self._home, self._demand, self._is_text = job.commons.home, demand, is_text
         self._max_work, self._body_size = job.commons.settings.max_step_work, job.body_size
         self._live, self._paid = defaultdict[Memory, Usage](Usage), Usage()
-        self.reply_bytes = 0
+        self.reply_bytes = 0  # beside the tensors in `fetched`
+        self.fetched: set[Allocation] = set()
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-        key = keys.highest()
+        self._note(key := keys.highest())
         if not (op.is_composite or op.family in _MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1]):
             self._before(op, key, arguments)
         results: Sequence[Tensor] = kernel(op, keys, arguments)
@@ -75,7 +101,9 @@ class Meter:
             text = item_count(x.shape) * _TEXT_BYTES << (x.dtype in dtypes.COMPLEXES) if self._is_text else 0
             held = x.allocation.size if x.device == "cpu" and x.allocation else 0
             more += text + max(x.nbytes - held, 0)
-            self.reply_bytes += text or max(x.nbytes, held)
+            self.reply_bytes += text or max(x.nbytes - held, 0)
+            if held and x.allocation and not text:
+                self.fetched.add(x.allocation)
         self.expect("cpu", more, self._is_text * self.reply_bytes * _TEXT_SECONDS)
 
     def _before(self, op: Op, key: DispatchKey, arguments: Arguments) -> None:

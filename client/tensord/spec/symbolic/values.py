@@ -91,7 +91,8 @@ class _Symbolic:
         self.expression = expression
 
     def __hash__(self) -> int:
-        return hash(self.expression)
+        # On a collision a set compares its keys, which cannot be decided. And in SymPy, -1 and -2 share a hash.
+        return hash(repr(self))
 
     def __repr__(self) -> str:
         return str(algebra().text(self.expression))
