@@ -166,10 +166,10 @@ def test_xla_has_an_ir_and_the_cpu_none(http):
 
 def test_it_allocates_nothing_and_releases_nothing(alone):  # noqa: F811
     ref, steps = run(alone, inputs={"w": [1.0, 2.0]}, keep=["w"])["kept"]["w"]["ref"], []
-    steps += [step("ones", "big", shape=[10**15, 2]), step("multiply", "y", x1="big", x2="w")]
+    steps += [step("ones", "big", shape=[10**11, 2]), step("multiply", "y", x1="big", x2="w")]
     before = alone.memory()
     found = explain(alone, inputs={"w": {"ref": ref}}, steps=steps, keep=["y"], release=[ref])
-    assert (found["peak_bytes"], found["resident_bytes"]) == (16 * 10**15 + 16, 16)
+    assert (found["peak_bytes"], found["resident_bytes"]) == (16 * 10**11 + 16, 16)
     assert [alone.memory()[name] for name in ("live", "peak")] == [before["live"], before["peak"]]
     assert data(run(alone, inputs={"w": {"ref": ref}}, fetch=["w"])) == {"w": [1, 2]}
 

@@ -148,7 +148,7 @@ def test_a_dtype_that_a_device_lacks_is_refused(http):
 
 
 def test_a_tensor_too_large_for_memory_is_refused_as_on_the_cpu(http, device):
-    assert problem(http, "zeros", device, shape=[2**55])[:2] == (503, "out_of_memory")
+    assert problem(http, "zeros", device, shape=[2**37])[:2] == (413, "too_large")
 
 
 def test_a_few_kernels_bring_composites_and_gradients(http):

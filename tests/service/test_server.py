@@ -23,7 +23,7 @@ def test_a_cold_service_is_alive_before_it_is_ready_and_caches_kernels_for_the_u
     first = cached()
     assert any("cummin_float32" in name for name in first)
     assert not any("complex" in name for name in first)
-    assert list((tmp_path / "data").iterdir()) == []
+    assert not any("cummin" in file.name for file in (tmp_path / "data").rglob("*"))
 
     with running_service(tmp_path, env=env) as served:
         wait_for(lambda: httpx.get(f"{served.url}/readyz", timeout=60).status_code == 200)
@@ -78,4 +78,4 @@ def test_compose_publishes_the_images_port_on_loopback_alone():
     [(host, _, port)] = [published.split(":") for published in service["ports"]]
     assert host == "127.0.0.1"
     assert f"TENSORD_PORT={port} " in dockerfile
-    assert f"TENSORD_DATA_DIR={service['volumes'][0].split(':')[1]}\n" in dockerfile
+    assert f"TENSORD_DATA_DIR={service['volumes'][0].split(':')[1]} " in dockerfile

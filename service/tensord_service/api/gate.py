@@ -8,11 +8,12 @@ from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensord.spec.errors import InvalidArgumentError, ShuttingDownError, TensordError, UnauthorizedError, show
+from tensord.spec.errors import InvalidArgumentError, ShuttingDownError, UnauthorizedError, show
 from tensord_service.api import problems
 from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.metrics import Metrics
 from tensord_service.api.origins import Origins
+from tensord_service.api.running import LABEL, RunningRoute
 from tensord_service.keys import Keyring
 from tensord_service.sharing.commons import DEFAULT_TENANT, Commons
 from tensord_service.sharing.jobs import Job
@@ -35,13 +36,14 @@ class Gate:
         self._keyring = Keyring(keys_file.expanduser()) if keys_file else None
         self._origins = Origins(commons.settings)
         self._ids = map(f"{secrets.token_hex(4)}-{{:x}}".format, itertools.count(secrets.randbits(40)))
+        self._running = RunningRoute()
         self.is_draining = False
         self.under_way = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        started, id, status, job = perf_counter(), next(self._ids), 500, None
+        started, id, status, job = perf_counter(), next(self._ids), 0, None
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -56,10 +58,13 @@ class Gate:
                 if tenant := self._tenant(scope["path"], exchange.headers):
                     seconds = self._seconds(exchange.headers.get(b"tensord-deadline"))
                     job = exchange.job = Job(self._commons, self._commons.tenant(tenant), id, seconds, exchange.is_lost)
-            except TensordError as error:
-                await problems.response(scope, error)(scope, receive, send_with_id)
-            else:
-                await self.app(scope, receive, send_with_id)
+                # FastAPI's middleware and router would cost a small call a tenth of its time.
+                await (self._running if self._running.takes(scope) else self.app)(scope, receive, send_with_id)
+            except Exception as error:
+                if not status:
+                    await problems.response(scope, error)(scope, receive, send_with_id)
+                if not isinstance(error, problems.EXPECTED):
+                    raise
         except Exception:  # the caller has had its 500
             _log.exception("The request failed", extra={"facts": {"request_id": id}})
         finally:
@@ -95,7 +100,7 @@ class Gate:
 
     def _record(self, scope: Scope, id: str, job: Job | None, status: int, seconds: float) -> None:
         """Neither holds any text of the caller's: it could be a key, and labels must be few."""
-        route, code = self.labels.get(scope.get("endpoint")), scope.get(problems.CODE, "ok")
+        route, code = scope.get(LABEL) or self.labels.get(scope.get("endpoint")), scope.get(problems.CODE, "ok")
         route = route or getattr(scope.get("route"), "path_format", "none")
         self._metrics.count(route, scope["method"], status, code, seconds, job.waited if job else 0)
         if self._logs_requests and scope["path"] not in PROBES and _log.isEnabledFor(logging.INFO):

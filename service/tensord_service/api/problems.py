@@ -1,7 +1,6 @@
 """Every error leaves as an RFC 9457 problem document."""
 
 import json
-from collections.abc import Mapping
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
@@ -12,38 +11,39 @@ from starlette.types import Scope
 from tensord.spec import errors, wire
 
 CODE = "tensord.code"  # in an ASGI scope, of the error that it was answered with
+EXPECTED = (errors.TensordError, HTTPException, MemoryError, ClientDisconnect)  # any other is worth a traceback
 
 
 def install(app: FastAPI) -> None:
-    # Starlette raises what only `Exception` matches again after the reply, so that the server logs it.
-    for kind in (errors.TensordError, HTTPException, MemoryError, ClientDisconnect, Exception):
+    # Starlette raises what only `Exception` matches again after the reply, so that the gate logs it.
+    for kind in (*EXPECTED, Exception):
         app.add_exception_handler(kind, _answer)
 
 
 async def _answer(request: Request, raised: Exception) -> Response:
-    headers = None
-    error: errors.TensordError
-    match raised:
-        case errors.TensordError():
-            error = raised
-        case HTTPException(status_code=405):
-            headers = raised.headers
-            error = errors.MethodNotAllowedError(f"{errors.show(request.scope['path'])} does not take {request.method}")
-        case HTTPException(status_code=404):
-            error = errors.NotFoundError(f"there is no route {errors.show(request.scope['path'])}; see /docs")
-        case MemoryError():
-            error = errors.OutOfMemoryError("the service has no memory for this request now; try again, or send less")
-        case ClientDisconnect():
-            error = errors.MalformedDataError("the connection closed before the body's end")
-        case _:
-            error = errors.ServiceError("the service failed on this request; its log has the cause")
-    return response(request.scope, error, headers)
+    return response(request.scope, raised)
 
 
-def response(scope: Scope, error: errors.TensordError, given: Mapping[str, str] | None = None) -> Response:
-    headers, scope[CODE] = dict(given or {}), error.code
+def response(scope: Scope, raised: Exception) -> Response:
+    error, headers = _as_error(scope, raised), dict(getattr(raised, "headers", None) or {})
+    scope[CODE] = error.code
     if error.retry_after is not None:
         headers["retry-after"] = str(error.retry_after)
     if isinstance(error, errors.UnauthorizedError):
         headers["www-authenticate"] = "Bearer"
     return Response(json.dumps(errors.to_problem(error)), error.status, headers, wire.PROBLEM)
+
+
+def _as_error(scope: Scope, raised: Exception) -> errors.TensordError:
+    match raised:
+        case errors.TensordError():
+            return raised
+        case HTTPException(status_code=405):
+            return errors.MethodNotAllowedError(f"{errors.show(scope['path'])} does not take {scope['method']}")
+        case HTTPException(status_code=404):
+            return errors.NotFoundError(f"there is no route {errors.show(scope['path'])}; see /docs")
+        case MemoryError():
+            return errors.OutOfMemoryError("the service has no memory for this request now; try again, or send less")
+        case ClientDisconnect():
+            return errors.MalformedDataError("the connection closed before the body's end")
+    return errors.ServiceError("the service failed on this request; its log has the cause")

@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import NotFoundError, TensordError, name_subject
-from tensord.spec.ops import find_op
+from tensord.spec.ops import OPS, find_op
 from tensord.spec.wire.raw import Body
 from tensord_service.api import idempotency, media
 from tensord_service.api.bodies import EXCHANGE, Exchange
@@ -19,12 +19,24 @@ from tensord_service.sharing import holdings
 from tensord_service.sharing.effects import NOTHING, Once, Run
 from tensord_service.sharing.jobs import Job
 
+LABEL = "tensord.route"  # in an ASGI scope
 _TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
 Reply = tuple[Body, list[tuple[bytes, bytes]]]
 
 
 class RunningRoute:
     """Serves `POST /v1/run`, and with an op in the path, `POST /v1/ops/{op}`."""
+
+    def takes(self, scope: Scope) -> bool:
+        """If so, it fills in the scope as the router would."""
+        path = scope["path"]
+        if scope["method"] != "POST":
+            return False
+        if path == "/v1/run":
+            scope["path_params"], scope[LABEL] = {}, path
+        elif path.startswith("/v1/ops/") and (name := path[8:]) in OPS:
+            scope["path_params"], scope[LABEL] = {"op": name}, "/v1/ops/{op}"
+        return LABEL in scope
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]

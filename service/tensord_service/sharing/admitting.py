@@ -28,7 +28,7 @@ def run(job: Job, program: Program, *, is_text: bool = False) -> tuple[Outcome, 
     """Gives the outcome, and the memory that its reply will hold."""
     runner, held = job.commons.runner, holdings.find(job, program)
     checked = runner.check(program, held)
-    if program.has_stacks:
+    if checked.stacks:
         expect_reports(job, program)
     if running_inline.get():
         return runner.execute(checked, held), 0

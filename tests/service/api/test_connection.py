@@ -21,7 +21,9 @@ def connect(url):
 
 
 def head(length, media="application/x-npy", extra=""):
-    lines = f"Host: t\r\nContent-Type: {media}\r\nAccept: application/x-npy\r\nContent-Length: {length}\r\n{extra}"
+    lines = (
+        f"Host: localhost\r\nContent-Type: {media}\r\nAccept: application/x-npy\r\nContent-Length: {length}\r\n{extra}"
+    )
     return f"POST /v1/ops/cumsum?dim=0 HTTP/1.1\r\n{lines}\r\n".encode()
 
 

@@ -86,7 +86,7 @@ class Elementwise:
         elif type(x1) in DEFAULTS:
             shape = x2.shape
         else:
-            shape = x1.shape if alike(x1.shape, x2.shape) else broadcast(x1.shape, x2.shape)
+            shape = x1.shape if x1.shape is x2.shape or alike(x1.shape, x2.shape) else broadcast(x1.shape, x2.shape)
         return (TensorType(shape, self.dtypes(x1, x2)[1]),)
 
 

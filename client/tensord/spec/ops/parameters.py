@@ -109,8 +109,9 @@ class Kind:
                 raise OutOfRangeError(f"{show(value)} is out of range; an integer has at most 64 bits")
             return value
         if self.is_tensor:
-            is_named = isinstance(value, Tensor) or (type(value) is str and value not in NOT_FINITE)
-            if self.plain and not is_named and type(number := as_scalar(value)) in self.plain:
+            if (type(value) is str and value not in NOT_FINITE) or isinstance(value, Tensor):
+                return as_tensor(value)
+            if self.plain and type(number := as_scalar(value)) in self.plain:
                 return number
             if int in self.plain and type(value) is not str and (size := as_size(value, meaning)) is not None:
                 return size

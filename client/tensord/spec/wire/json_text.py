@@ -43,26 +43,25 @@ def _require_shallow(text: bytes, most: int) -> None:
     """It counts the brackets outside strings, which is quick even where parsing is not."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks, depth, is_quoted = text.translate(_STEPS, _NO_STRUCTURE).replace(b'""', b""), 0, False
+    marks, depth, is_quoted = text.translate(_STEPS, _NO_STRUCTURE), 0, False
     for begin in range(0, len(marks) if len(marks) > most else 0, _BLOCK):
-        steps = np.frombuffer(block := marks[begin : begin + _BLOCK], np.int8)
-        if is_quoted or b'"' in block:
-            quotes = steps == ord('"')
-            inside = np.logical_xor.accumulate(quotes) ^ is_quoted
-            steps, is_quoted = steps * ~(inside | quotes), bool(inside[-1])
-        depths = steps.cumsum(dtype=np.int32)
-        if depth + depths.max() > most:
+        steps = np.frombuffer(marks[begin : begin + _BLOCK], np.int8)
+        quotes = steps == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ is_quoted
+        depths, is_quoted = np.add.accumulate(steps[~(inside | quotes)], dtype=np.int32), bool(inside[-1])
+        if depth + depths.max(initial=0) > most:
             raise _too_deep()
-        depth += int(depths[-1])
+        depth += int(depths[-1:].sum())
 
 
 def _too_deep() -> TooLargeError:
     return TooLargeError(f"the JSON is nested too deeply; the limit is {limits.current.get().json_depth} levels")
 
 
-def parse(data: bytes | memoryview) -> Any:
-    if len(data) > (most := limits.current.get().json_depth):
-        _require_shallow(bytes(data), most)
+def parse(data: bytes | memoryview, *, is_envelope: bool = False) -> Any:
+    """A client, and an envelope whose parts are read one level down, rely on Python's own limit on depth."""
+    if (own := limits.current.get()) is not limits.CEILINGS and not is_envelope and len(data) > own.json_depth:
+        _require_shallow(bytes(data), own.json_depth)
     try:
         text = str(data, "utf-8-sig")
         return (_signed if _NEGATIVE_ZERO.search(text) else _plain).decode(text)
@@ -78,8 +77,8 @@ def parse(data: bytes | memoryview) -> Any:
         raise MalformedDataError("an integer in the JSON has thousands of digits, and fits no dtype") from None
 
 
-def parse_object(data: bytes | memoryview) -> dict[str, Any]:
-    value = parse(data)
+def parse_object(data: bytes | memoryview, *, is_envelope: bool = False) -> dict[str, Any]:
+    value = parse(data, is_envelope=is_envelope)
     if not isinstance(value, dict):
         raise MalformedDataError(f"expected a JSON object of names and values, not {show(value)}")
     return value

@@ -151,7 +151,7 @@ def _with_masks_joined(tensors: dict[str, Array], masks: Any) -> dict[str, Array
 
 def _read_header(text: bytes, data_size: int) -> tuple[list[_Entry], bytes]:
     with naming("safetensors header"):
-        header = json_text.parse_object(text)
+        header = json_text.parse_object(text, is_envelope=True)
         metadata = header.pop("__metadata__", None) or {}
         if not isinstance(metadata, dict) or not isinstance(metadata.get("tensord", ""), str):
             raise MalformedDataError("__metadata__ must map names to strings")
