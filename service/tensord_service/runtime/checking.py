@@ -86,6 +86,8 @@ class Checker:
         op, types = step.op, self._types
         if op.is_composite:  # its body may take many steps
             leave_event_loop()
+        if op.is_composite or len(self.outs) % 32 == 31:
+            budget.caller.get().check()
         results = op.rule(**op.replace(step.args, types.__getitem__, str))
         out = op.output_names(len(results)) if step.out is None else step.out
         if len(out) != len(results):
@@ -106,4 +108,3 @@ class Checker:
         self._work += elements
         if self._work > INLINE_ELEMENTS:
             leave_event_loop()
-            budget.caller.get().check()

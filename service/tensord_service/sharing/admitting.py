@@ -93,11 +93,12 @@ class _Forecast:
         self.peaks, self.seconds = defaultdict[Memory, int](int), 0.0
         self._records: list[tuple[int, int | None]] = []
 
-    def demand(self, memory: Memory, size: int, seconds: float) -> None:
+    def demand(self, memory: Memory, size: int, seconds: float) -> int:
         self.seconds += seconds
         if size > self.peaks[memory]:
             self.peaks[memory] = size
             self._records.append((size, notes.step.get() if notes.step.get() >= 0 else None))
+        return self.peaks[memory]
 
     def first_past(self, size: int) -> int | None:
         """The step at which the program first needs more than this, or else that of its peak."""

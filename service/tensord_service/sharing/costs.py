@@ -45,6 +45,20 @@ def is_view(op: Op, arguments: Arguments, result: TensorType) -> bool:
     return layouts.view(op, arguments, result.shape) is not None
 
 
+def at_most(op: Op, arguments: Arguments) -> Cost | None:
+    """For the commonest ops on the CPU, without their rules."""
+    if op.family == "elementwise":
+        shape, *others = [x.shape for x in op.operands(arguments)]
+        count = math.prod(shape)
+        for other in others:
+            count *= 1 if shape[len(shape) - len(other) :] == other else math.prod(other)
+        return Cost(16 * count, _CALL + count * _ELEMENT)
+    if op.name == "reshape":
+        return NOTHING if arguments["x"].meta.is_contiguous is True else None
+    is_basic = op.name == "getitem" and len(op.operands(arguments)) == 1
+    return NOTHING if is_basic or op.name in ("permute_dims", "broadcast_to") else None
+
+
 def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:
     name, size = op.name.rpartition(".")[2], sum([kind.nbytes for kind in types])
     if op.family == "elementwise" or name in _LIKE_A_COPY:

@@ -103,8 +103,8 @@ class Job(budget.Caller):
                 while keep_waiting():
                     concurrent.futures.wait([turn], _POLL_SECONDS)
 
-    def demand(self, memory: Memory, size: int, seconds: float) -> None:
-        """As `reserve`, for each op."""
+    def demand(self, memory: Memory, size: int, seconds: float) -> int:
+        """As `reserve`, for each op. Gives what is reserved."""
         self.check()
         if size > self._reserved.get(memory, 0):
             room = self._reserved.get(memory, 0) + memory.free(self.owner)
@@ -113,6 +113,7 @@ class Job(budget.Caller):
             self.reserve({}, seconds)
         else:
             self._work += seconds
+        return self._reserved.get(memory, 0)
 
     def require_possible(self, sizes: Mapping[Memory, int]) -> None:
         for memory, size in sizes.items():

@@ -23,6 +23,8 @@ from tensord_service.sharing.jobs import Job
 
 _MADE_OF_OTHER_OPS = ("masks", "gradients")
 _RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
+_REPORT_SECONDS = 0.005
+_NEGLIGIBLE = 256  # bytes, beside the objects for a result's name or record, which do count
 _CARD_SPEED = 100  # in cores
 _TEXT_BYTES, _TEXT_SECONDS = 26, 2e-8  # of the longest number, with its comma; and to write one byte
 
@@ -55,28 +57,36 @@ class Bookkeeper:
 
 
 class Meter(Bookkeeper):
-    """`demand` is told of the bytes that the program is about to have in a memory, and of the seconds that it adds."""
+    """`demand` is told of the bytes that the program is about to have in a memory, and of the seconds that it adds.
 
-    def __init__(self, job: Job, demand: Callable[[Memory, int, float], None], is_text: bool) -> None:
+    It gives what is then reserved there.
+    """
+
+    def __init__(self, job: Job, demand: Callable[[Memory, int, float], int], is_text: bool) -> None:
         super().__init__(job)
         self._home, self._demand, self._is_text = job.commons.home, demand, is_text
         self._max_work, self._body_size = job.commons.settings.max_step_work, job.body_size
         self._live, self._paid = defaultdict[Memory, Usage](Usage), Usage()
+        self._on_host, self._room, self._unreported = self._live[job.commons.host], 0, 0.0
         self.reply_bytes = 0  # beside the tensors in `fetched`
         self.fetched: set[Allocation] = set()
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         self._note(key := keys.highest())
-        if not (op.is_composite or op.family in _MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1]):
+        is_primitive = not (op.is_composite or op.family in _MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1])
+        if is_primitive and not (key is DispatchKey.CPU and self._is_covered(op, arguments)):
             self._before(op, key, arguments)
         results: Sequence[Tensor] = kernel(op, keys, arguments)
         for x in results:
-            self.count(x.device, x.allocation)
+            if (own := x.allocation) is not None and own.size > _NEGLIGIBLE and own.account is None:
+                own.charge(self._on_host if x.device == "cpu" else self._live[self._home(x.device)])
         return results
 
     def expect(self, device: str, size: int, seconds: float = 0) -> None:
-        home = self._home(device)
-        self._demand(home, self._live[home].live + size, seconds)
+        live = self._live[home := self._home(device)]
+        reserved, self._unreported = self._demand(home, live.live + size, seconds + self._unreported), 0
+        if live is self._on_host:
+            self._room = reserved
 
     def count(self, device: str, allocation: Allocation | None) -> None:
         if allocation is not None and allocation.account is None:
@@ -105,6 +115,15 @@ class Meter(Bookkeeper):
             if held and x.allocation and not text:
                 self.fetched.add(x.allocation)
         self.expect("cpu", more, self._is_text * self.reply_bytes * _TEXT_SECONDS)
+
+    def _is_covered(self, op: Op, arguments: Arguments) -> bool:
+        """An exact cost takes as long as a small op. A quick bound will do, if that much is reserved already."""
+        if (cost := costs.at_most(op, arguments)) is None or self._on_host.live + cost.size > self._room:
+            return False
+        if self._unreported + cost.seconds > _REPORT_SECONDS:
+            return False
+        self._unreported += cost.seconds
+        return True
 
     def _before(self, op: Op, key: DispatchKey, arguments: Arguments) -> None:
         types, operands = op.infer(arguments), op.operands(arguments)
