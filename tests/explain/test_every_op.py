@@ -106,3 +106,10 @@ def test_first_and_second_gradients(usage, op, is_symbolic):
             explained, real = assert_as_the_run(usage, slopes, inputs, layouts=False)
             assert explained is None or explained >= real, f"order {order}: the peak is {real}, and not {explained}"
     failures.report()
+
+
+@pytest.mark.parametrize("size", [3, 600])
+def test_operands_of_two_layouts_give_the_same_one_at_every_size(usage, size):
+    inputs, x = Inputs(True), np.ones((size, size + 1))
+    rows, columns = inputs(x), inputs(x.T).T
+    assert_as_the_run(usage, [columns + rows, columns + columns, columns + rows[0], rows + columns], inputs)

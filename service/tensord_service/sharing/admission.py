@@ -199,7 +199,7 @@ class Admission:
 
     def _take_turns(self) -> dict[Claim, list[Bound]]:
         """Grant what can be granted. Gives the claims that wait for what other waiting claims hold."""
-        awaited, awaited_in_a_jam, jammed = set[Bound](), set[Bound](), {}
+        awaited, awaited_in_a_jam, jammed = set[Bound](), set[Bound](), dict[Claim, list[Bound]]()
         for claim in self._in_turns():
             bounds = {(own, whose) for own, _ in claim.lacks() for whose in (None, claim.tenant)}
             if not claim.is_small and (

@@ -21,6 +21,7 @@ from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
+from tensord_service.shapes.ordering import stride_order
 
 T = TypeVar("T")
 
@@ -75,9 +76,10 @@ class NumpyArrays:
             return function(*operands, out=out)
         leave_event_loop()
         whole = [np.broadcast_to(operand, shape) if operand.ndim else operand for operand in operands]
-        # Walk memory in the order of the first operand that has every element, and give the result its layout.
-        lead = out if out is not None else next((x for x in operands if x.shape == shape and all(x.strides)), None)
-        order = sorted(range(len(shape)), key=lambda dim: 0 if lead is None else -abs(lead.strides[dim]))
+        # Walk memory in the order that NumPy would give the result.
+        leading = [x for x in whole if x.ndim] if out is None else [out]
+        steps = [[stride * (size > 1) for size, stride in zip(shape, x.strides, strict=True)] for x in leading]
+        order = stride_order([0] * len(shape), *steps)
         walked = [operand.transpose(order) if operand.ndim else operand for operand in whole]
         target = self.empty(tuple([shape[dim] for dim in order]), dtype) if out is None else out.transpose(order)
 

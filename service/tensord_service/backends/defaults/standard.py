@@ -150,7 +150,9 @@ def _make_complex(arrays: Arrays, result: TensorType, real: Native, imag: Native
 
 
 def _concat(arrays: Arrays, result: TensorType, /, **arguments: Any) -> Native:
-    return arrays.xp.concat([cast(x, result.dtype) for x in arguments["arrays"]], axis=arguments["axis"])
+    """An empty operand's strides are arbitrary, and must not decide the result's layout."""
+    parts = [x for x in arguments["arrays"] if x.size] or arguments["arrays"]
+    return arrays.xp.concat([cast(x, result.dtype) for x in parts], axis=arguments["axis"])
 
 
 def _matmul(arrays: Arrays, result: TensorType, x1: Native, x2: Native) -> Native:

@@ -1,6 +1,5 @@
 """The layouts that the CPU's kernels give their results."""
 
-import math
 from collections.abc import Sequence
 
 from tensord.spec import dtypes
@@ -11,10 +10,9 @@ from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.ops.indexing import spans
 from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, alike, is_spread, wrap_axes
-from tensord.spec.symbolic.guards import is_wider
-from tensord_service.backends.cpu.arrays import PARALLEL_FROM
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.layouts import is_packed
+from tensord_service.shapes.ordering import stride_order
 
 
 def layout_of(x: Tensor) -> Layout:
@@ -60,9 +58,9 @@ def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | 
     """None is row-major."""
     x, operands = arguments.get("x"), op.operands(arguments)
     if isinstance(op.rule, Elementwise) or op.name in ("astype", "where"):
-        return _pointwise_order(operands, shape)
+        return stride_order([0] * len(shape), *[_steps(x, len(shape)) for x in operands])
     if op.name == "concat":
-        return _order(*[_steps(x, x.ndim) for x in operands])
+        return stride_order(*[_steps(x, x.ndim) for x in [x for x in operands if not alike(x.size, 0)] or operands])
     if x is None:
         return None
     if op.name == "contiguous":
@@ -71,10 +69,12 @@ def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | 
         return _gathered_order(x, arguments["key"], shape)
     if op.family == "reductions" and not op.name.startswith("arg"):
         axes = wrap_axes(arguments["axis"], x.ndim)
-        return _order([step for dim, step in enumerate(_steps(x, x.ndim)) if arguments["keepdims"] or dim not in axes])
+        return stride_order(
+            [step for dim, step in enumerate(_steps(x, x.ndim)) if arguments["keepdims"] or dim not in axes]
+        )
     is_dense_scan = op.family == "scans" and x.meta.is_non_overlapping_and_dense is True
     follows_x = is_dense_scan or op.family == "fft" or op.name in ("sort", "scatter_add")
-    return _order(_steps(x, x.ndim)) if follows_x else None
+    return stride_order(_steps(x, x.ndim)) if follows_x else None
 
 
 def _gathered_order(x: Tensor, key: Key, shape: Shape) -> list[int]:
@@ -87,35 +87,9 @@ def _gathered_order(x: Tensor, key: Key, shape: Shape) -> list[int]:
         else:
             places.append((position, len(strides)))
     at, count = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0, len(shape) - len(strides)
-    return [*range(at, at + count), *[dim + count * (dim >= at) for dim in _order(strides)]]
-
-
-def _order(*operands: Sequence[int]) -> list[int]:
-    """The dims from the slowest to the fastest, by the strides of some operands, where 0 says nothing.
-
-    As in NumPy, a dim moves ahead of another only if no operand has them in row-major order.
-    """
-    steps = [[-stride if is_wider(0, stride) else stride for stride in strides] for strides in operands]
-    order: list[int] = []
-    for dim in range(len(steps[0])):
-        place = len(order)
-        for position, other in reversed(list(enumerate(order))):
-            votes = [is_wider(s[dim], s[other]) for s in steps if not (alike(s[dim], 0) or alike(s[other], 0))]
-            if not all(votes):
-                break
-            place = position if votes else place
-        order.insert(place, dim)
-    return order
+    return [*range(at, at + count), *[dim + count * (dim >= at) for dim in stride_order(strides)]]
 
 
 def _steps(x: Tensor, rank: int) -> list[int]:
     """Its strides in a broadcast to this rank."""
     return [0] * (rank - x.ndim) + [0 if is_spread(n) else s for n, s in zip(x.shape, x.meta.strides, strict=True)]
-
-
-def _pointwise_order(operands: Sequence[Tensor], shape: Shape) -> list[int]:
-    """The threads follow the first operand that has every element."""
-    if (math.prod(shape) < PARALLEL_FROM) is not True:
-        whole = [x for x in operands if alike(x.shape, shape) and not any(alike(s, 0) for s in x.meta.strides)]
-        operands = whole[:1]
-    return _order([0] * len(shape), *[_steps(x, len(shape)) for x in operands])
