@@ -96,7 +96,7 @@ def _signed_svd(out):
 def _last_projectors(x):
     """Onto the columns that only the full factors have."""
     u, values, vh = OPS["linalg.svd"].function(x)
-    return u[:, len(values) :] @ u[:, len(values) :].mT, vh[len(values) :].mT @ vh[len(values) :]
+    return u[:, values.shape[0] :] @ u[:, values.shape[0] :].mT, vh[values.shape[0] :].mT @ vh[values.shape[0] :]
 
 
 def _null_projectors(x):

@@ -7,7 +7,6 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.ops import creation, elementwise, indexing, joining, sorting, views
 from tensord.spec.ops.parameters import Key
-from tensord.spec.sizes import alike
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.table import Like, Part, Rules, zeros
 
@@ -69,10 +68,8 @@ def _permute_dims(g: Tensor, axes: tuple[int, ...]) -> Tensor:
     return views.permute_dims(g, sorted(range(g.ndim), key=lambda position: axes[position] % g.ndim))
 
 
-def _diagonal(g: Tensor, like: Like, offset: int) -> Tensor | None:
-    if alike(g.size, 0):
-        return None
-    steps = creation.arange(g.shape[-1], device=g.device)
+def _diagonal(g: Tensor, like: Like, offset: int) -> Tensor:
+    steps, offset = creation.arange(g.shape[-1], device=g.device), max(min(offset, 2**60), -(2**60))  # within int64
     return indexing.setitem(zeros(like), (..., steps + max(-offset, 0), steps + max(offset, 0)), g)
 
 
