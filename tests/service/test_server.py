@@ -58,7 +58,7 @@ def test_a_flag_wins_over_its_variable_and_ctrl_c_ends_quietly(tmp_path):
     ("flag", "message"),
     [
         ("--port={taken}", "cannot listen on 127.0.0.1"),
-        ("--port=70000", "the setting port is 70000"),
+        ("--port=70000", "the setting port is '70000'"),
         ("--max-body-size=lots", "the setting max_body_size is 'lots'"),
         ("--data-dir={folder}/file/below", "as the data directory"),
     ],

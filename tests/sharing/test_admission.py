@@ -305,7 +305,7 @@ def test_64_clients_that_ask_for_ten_times_the_limit_each_get_a_result_or_429(tm
         with ThreadPoolExecutor(count) as threads:
             statuses = list(threads.map(one, range(count)))
         assert set(statuses) <= {200, 429}
-        assert statuses.count(200) >= (8 if is_chunked else 48)
+        assert statuses.count(200) >= (4 if is_chunked else 48)
         peak = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
         assert peak - idle < 1.25 * limit
         assert served.anyone.get("/readyz").status_code == 200

@@ -27,6 +27,8 @@ async def _answer(request: Request, raised: Exception) -> Response:
 def response(scope: Scope, raised: Exception) -> Response:
     error, headers = _as_error(scope, raised), dict(getattr(raised, "headers", None) or {})
     scope[CODE] = error.code
+    if isinstance(raised, EXPECTED):  # its frames hold the body, and would until the garbage collector came by
+        raised.__traceback__ = raised.__context__ = None
     if error.retry_after is not None:
         headers["retry-after"] = str(error.retry_after)
     if isinstance(error, errors.UnauthorizedError):
