@@ -23,13 +23,11 @@ from tensord.spec import dtypes, gaps
 from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
-    BusyError,
+    PASSING,
     ConnectionFailedError,
-    DeadlineError,
     ForkError,
     NotFoundError,
     QuotaError,
-    ShuttingDownError,
     TensordError,
     TooLargeError,
 )
@@ -45,7 +43,6 @@ if TYPE_CHECKING:
 MAX_PENDING = 2048  # steps and uploads; this many run without waiting for a read
 MAX_PENDING_BYTES = 256 << 20  # of snapshots, likewise; and the largest request, unless the service's cap is lower
 _FEW_STEPS, _FEW_BYTES = 8, 1 << 20  # not worth splitting
-_PASSING = (BusyError, DeadlineError, QuotaError, ShuttingDownError)  # no step's fault, even if they name one
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 
@@ -288,7 +285,7 @@ class Session:
         if error.needed and _several_uploads(plan) and plan.upload_bytes > max(error.needed // 4, _FEW_BYTES):
             self._most_together = plan.upload_bytes // 2
             return True
-        if isinstance(error, _PASSING):
+        if isinstance(error, PASSING):
             return False
         if isinstance(error, TooLargeError) and (error.step, error.input, error.mode, error.needed) == (None,) * 4:
             if len(plan.fresh) > 1 and error.limit is None:  # the service takes fewer steps

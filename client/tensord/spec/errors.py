@@ -219,6 +219,9 @@ class ForkError(TensordError, RuntimeError):
     code = "forked"
 
 
+PASSING = (BusyError, DeadlineError, QuotaError, ShuttingDownError)  # no step's fault, even if they came up in one
+
+
 class naming:
     """Open the message of any error raised in the block with its subject: an op, an argument or a file."""
 

@@ -65,7 +65,7 @@ class Run:
             job.tenant.leases.require_room(len(program.keep), program.release)
         self.outcome, self.reply_bytes = admitting.run(job, program, is_text=is_text)
         if program.keep or program.store:
-            self._prepare(program)
+            self._prepare()
 
     def repeat(self, record: dict[str, Any], program: Program | None, is_text: bool) -> None:
         """The first answer again. If the program cannot run again, its outputs are those that it kept or stored."""
@@ -80,19 +80,19 @@ class Run:
         if lost := [name for name in record["fetch"] if name not in found]:
             self.answer = {**self.answer, "lost": lost}
 
-    def _prepare(self, asked: Program) -> None:
-        job, outcome = self._job, self.outcome
+    def _prepare(self) -> None:
+        job, program, outcome = self._job, self._program, self.outcome
         leases = job.tenant.leases
         self._refs = {name: leases.new_ref() for name in outcome.kept}
-        self._entries = {name: Entry.new(job.owner, asked.store[name], x) for name, x in outcome.stored.items()}
-        if asked.keep:
+        self._entries = {name: Entry.new(job.owner, program.store[name], x) for name, x in outcome.stored.items()}
+        if program.keep:
             self.answer["kept"] = {
                 name: {"ref": self._refs[name], "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
                 | ({"masked": True} if isinstance(x, Masked) else {})
                 | {"expires_in": leases.seconds}
-                for name, x in [(name, outcome.kept[name]) for name in asked.keep]
+                for name, x in outcome.kept.items()
             }
-        if asked.store:
+        if program.store:
             self.answer["stored"] = {name: entry.describe() for name, entry in self._entries.items()}
 
     def commit(self, condition: Condition = _ANY) -> None:

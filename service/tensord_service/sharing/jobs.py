@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar
 
-from tensord.spec.errors import BusyError, DeadlineError, QuotaError, ShuttingDownError, TensordError
+from tensord.spec.errors import PASSING, BusyError, DeadlineError, ShuttingDownError, TensordError
 from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.inline import leave_event_loop
@@ -76,8 +76,7 @@ class Job(budget.Caller):
         except TensordError as error:
             # The frames of a failed program hold its tensors, and would until the garbage collector came by.
             error.__traceback__ = error.__context__ = None
-            is_no_steps_fault = isinstance(error, BusyError | DeadlineError | QuotaError | ShuttingDownError)
-            raise (error.having(step=None, input=None) if is_no_steps_fault else error) from None
+            raise (error.having(step=None, input=None) if isinstance(error, PASSING) else error) from None
 
     def add_inputs(self, memory: Memory, size: int) -> None:
         """It counts from the next `reserve` on. This and the next three are for work that `perform` runs."""

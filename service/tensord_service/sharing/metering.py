@@ -9,10 +9,11 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError, TooLargeError
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.definition import MADE_OF_OTHER_OPS, Arguments, Op
 from tensord.spec.ops.dependent import counted
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.json_writing import counted_items, item_count
+from tensord_service.backends.cpu.backend import is_lesser_part
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -21,7 +22,6 @@ from tensord_service.sharing import costs
 from tensord_service.sharing.admission import Memory
 from tensord_service.sharing.jobs import Job
 
-_MADE_OF_OTHER_OPS = ("masks", "gradients")
 _RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
 _REPORT_SECONDS = 0.005
 _NEGLIGIBLE = 256  # bytes, beside the objects for a result's name or record, which do count
@@ -73,7 +73,7 @@ class Meter(Bookkeeper):
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         self._note(key := keys.highest())
-        is_primitive = not (op.is_composite or op.family in _MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1])
+        is_primitive = not (op.is_composite or op.family in MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1])
         if is_primitive and not (key is DispatchKey.CPU and self._is_covered(op, arguments)):
             self._before(op, key, arguments)
         results: Sequence[Tensor] = kernel(op, keys, arguments)
@@ -104,7 +104,7 @@ class Meter(Bookkeeper):
             counted_items([x.shape for x in fetched])
         more = 0
         for own in {part.allocation for whole in kept for part in parts(whole) if part.device == "cpu"}:
-            if own and own.is_borrowed and own.account is self._paid and 8 * own.size < 7 * self._body_size:
+            if own and own.is_borrowed and own.account is self._paid and is_lesser_part(own.size, self._body_size):
                 more += own.size
         more += sum([x.nbytes for whole in stored for x in parts(whole) if x.device != "cpu"])
         for x in [part for whole in fetched for part in parts(whole)]:

@@ -13,7 +13,18 @@ from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import within_limits
 from tensord.spec.tensor import Tensor, TensorType
 
-__all__ = ["MATRIX", "SQUARE", "VECTOR", "Arguments", "Op", "Rule", "composite", "op_of", "primitive"]
+__all__ = [
+    "MADE_OF_OTHER_OPS",
+    "MATRIX",
+    "SQUARE",
+    "VECTOR",
+    "Arguments",
+    "Op",
+    "Rule",
+    "composite",
+    "op_of",
+    "primitive",
+]
 
 F = TypeVar("F", bound=Callable[..., Any])
 Rule: TypeAlias = Callable[..., Sequence[TensorType]]
@@ -24,6 +35,7 @@ MATRIX = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]
 SQUARE = [[2.0, 1.0], [1.0, 3.0]]
 
 EXTENSIONS = ("linalg", "fft", "random")  # modules whose ops carry their name as a prefix
+MADE_OF_OTHER_OPS = ("masks", "gradients")  # families whose default kernels call ops, and so serve every device
 _SYNONYMS = {"dim": "axis", "axis": "dim", "index": "key"}
 
 

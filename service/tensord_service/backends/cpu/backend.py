@@ -57,7 +57,7 @@ class CpuBackend:
     def retain(self, tensor: Tensor) -> Tensor:
         """An input that is a lesser part of its request's body would keep all of it alive, so it is copied out."""
         allocation, array = tensor.allocation, tensor.data
-        if not (allocation and allocation.is_borrowed and 8 * allocation.size < 7 * _buffer_size(array)):
+        if not (allocation and allocation.is_borrowed and is_lesser_part(allocation.size, _buffer_size(array))):
             return tensor
         copy = self.arrays.wrap(np.array(array[tuple([slice(None if stride else 1) for stride in array.strides])]))
         return copy if copy.shape == array.shape else self.arrays.wrap(np.broadcast_to(copy.data, array.shape), [copy])
@@ -79,6 +79,10 @@ class CpuBackend:
 
     def close(self) -> None:
         self.arrays.threads.close()
+
+
+def is_lesser_part(size: int, whole: int) -> bool:
+    return 8 * size < 7 * whole
 
 
 def _buffer_size(holder: Any) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.layouts import Layout
 from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.definition import MADE_OF_OTHER_OPS, Arguments, Op
 from tensord.spec.ops.dependent import counted
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.sizes import alike, size_where, within_limits
@@ -30,7 +30,7 @@ STRIDED = (DispatchKey.CPU, DispatchKey.CUDA)  # on other devices, every tensor 
 
 def register(dispatcher: Dispatcher) -> None:
     for op in OPS.values():
-        if not op.is_composite and op.family not in ("masks", "gradients"):  # whose kernels are made of other ops
+        if not op.is_composite and op.family not in MADE_OF_OTHER_OPS:
             dispatcher.register(op, DispatchKey.Meta, Kernel("meta", _run))
 
 

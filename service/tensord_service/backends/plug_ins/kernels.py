@@ -9,7 +9,7 @@ import numpy as np
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, MissingKernelError, show
 from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.definition import MADE_OF_OTHER_OPS, Arguments, Op
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.tensor import DependsOnData, TensorType
@@ -37,7 +37,7 @@ def _is_made_on_the_host(op: Op) -> bool:
 
 
 def may_have_a_kernel(op: Op) -> bool:
-    return not (op.family in ("masks", "gradients") or op.name == "to_device" or _is_made_on_the_host(op))
+    return not (op.family in MADE_OF_OTHER_OPS or op.name == "to_device" or _is_made_on_the_host(op))
 
 
 class Kernels:

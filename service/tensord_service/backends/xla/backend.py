@@ -6,14 +6,13 @@ from functools import partial
 
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS
+from tensord.spec.ops.definition import MADE_OF_OTHER_OPS
 from tensord_service.backends import Device
 from tensord_service.backends.xla import kernel
 from tensord_service.backends.xla.device import NO_JAX, XlaDevice
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey
 from tensord_service.dispatch.table import Kernel
-
-_MADE_OF_OTHER_OPS = ("masks", "gradients")  # families whose default kernels serve every device
 
 
 class XlaBackend:
@@ -23,7 +22,7 @@ class XlaBackend:
     def register(self, dispatcher: Dispatcher) -> None:
         building = Kernel("xla.node", partial(kernel.run, self.device, self._host))
         for op in OPS.values():
-            if not op.is_composite and op.family not in _MADE_OF_OTHER_OPS:
+            if not op.is_composite and op.family not in MADE_OF_OTHER_OPS:
                 dispatcher.register(op, DispatchKey.XLA, building)
 
     def devices(self) -> Sequence[XlaDevice]:
