@@ -18,16 +18,8 @@ from tests.ops.running import (
     record_call,
     types_of,
 )
-from tests.service.backends.harness import why_no_card
 
 each_op = pytest.mark.parametrize("name", RECORDS)
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request, service):
-    if request.param == "cuda" and why_no_card():
-        pytest.skip(why_no_card())
-    return request.param
 
 
 @pytest.fixture(scope="module")

@@ -67,7 +67,7 @@ class NumpyArrays:
     def from_host(self, array: Array) -> Array:
         return array
 
-    def ufunc(self, name: str) -> Any:
+    def ufunc(self, name: str, dtype: DType) -> Any:
         return erf if name == "erf" else getattr(np, name)
 
     def map(self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any) -> Any:

@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import OutOfMemoryError
 from tensord.spec.sizes import Shape
+from tensord_service.backends.cuda import namespace, ufuncs
 from tensord_service.backends.defaults.arrays import Pointwise
 from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.tensor import Tensor
@@ -24,10 +27,10 @@ class CupyArrays:
         leave_event_loop()
         import array_api_compat.cupy
         import cupy
-        import cupyx.scipy.special
+        import cupyx
 
         self._card, self._cupy, self._cupyx = card, cupy, cupyx
-        self.xp = array_api_compat.cupy
+        self.xp = namespace.mended(array_api_compat.cupy)
 
     def run(self, work: Callable[[], T]) -> T:
         try:
@@ -61,14 +64,15 @@ class CupyArrays:
         return self._cupy.empty(shape, dtype)
 
     def from_host(self, array: Array) -> Any:
-        return self._cupy.asarray(array)
+        """CuPy makes a 0-d array by filling it, and fills in 0 for -0.0."""
+        return self._cupy.asarray(array if array.ndim else array[None]).reshape(array.shape)
 
-    def ufunc(self, name: str) -> Any:
-        return self._cupyx.scipy.special.erf if name == "erf" else getattr(self._cupy, name)
+    def ufunc(self, name: str, dtype: DType) -> Any:
+        return ufuncs.find(name, dtype)
 
     def map(self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any) -> Any:
         if not isinstance(function, self._cupy.ufunc):  # only a ufunc is sure to take NumPy's scalars
-            operands = [self._cupy.asarray(operand) for operand in operands]
+            operands = [self.from_host(np.asarray(x)) if isinstance(x, np.generic) else x for x in operands]
         return function(*operands, out=out)
 
     def add_at(self, x: Any, key: tuple[Any, ...], values: Any) -> None:

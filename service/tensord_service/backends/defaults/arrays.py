@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 from tensord.spec.dtypes import Array, DType, bfloat16
 from tensord.spec.sizes import Shape
 from tensord_service.dispatch.tensor import Tensor
@@ -31,8 +33,8 @@ class Arrays(Protocol):
     def empty(self, shape: Shape, dtype: DType) -> Native: ...
     def from_host(self, array: Array) -> Native: ...
 
-    def ufunc(self, name: str) -> Any:
-        """NumPy's ufunc of this name, or `erf`."""
+    def ufunc(self, name: str, dtype: DType) -> Any:
+        """NumPy's ufunc of this name, or `erf`, for computing in this dtype."""
 
     def map(self, function: Pointwise, operands: Sequence[Native], shape: Shape, dtype: DType, out: Native) -> Native:
         """Apply a function to every element, in `out` unless that is None."""
@@ -63,4 +65,4 @@ def rounded(scalar: Any, dtype: DType) -> Any:
 
 def as_array(arrays: Arrays, operand: Any, dtype: DType) -> Native:
     """A Python scalar or an array, as an array of this dtype."""
-    return cast(operand, dtype) if hasattr(operand, "dtype") else arrays.xp.asarray(rounded(operand, dtype))
+    return cast(operand, dtype) if hasattr(operand, "dtype") else arrays.from_host(np.asarray(rounded(operand, dtype)))

@@ -117,7 +117,7 @@ def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: 
     working = _working(name, computed)
     declared = _Declared((working,) * len(given), (working if dtype == computed else dtype,))
     casts = needs_dynamic_casting(declared, Operands([working if own is None else own for own in given], (dtype,)))
-    ufunc = arrays.ufunc(_UFUNCS.get(name, name))
+    ufunc = arrays.ufunc(_UFUNCS.get(name, name), working)
     mended = _mended(name, working)
     if mended is None and not casts:
         return _Loop(ufunc, working, False)
@@ -144,6 +144,8 @@ def _mended(name: str, dtype: DType) -> Callable[..., Native] | None:
         return _complex_expm1
     if name == "tanh" and dtype in dtypes.COMPLEXES:
         return _complex_tanh
+    if name == "nextafter" and dtype in dtypes.HALVES:
+        return _half_nextafter
     if name == "pow" and dtype in dtypes.SIGNED:
         return _integer_power
     if name == "pow" and dtype in dtypes.FLOATS:
@@ -158,7 +160,13 @@ def _floor_divide(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
 def _complex_expm1(xp: Any, ufunc: Any, x: Native) -> Native:
     result = xp.where(xp.isfinite(x), ufunc(x), xp.exp(x) - 1)
     result.real[...] += 0.0  # the standard has +0 for -0 too
+    result.imag[...] = xp.where(x.imag == 0, x.imag, result.imag)  # even where the real part overflows
     return result
+
+
+def _half_nextafter(xp: Any, ufunc: Any, a: Native, b: Native) -> Native:
+    """Of two zeros, NumPy gives the first."""
+    return xp.where(a == b, b, ufunc(a, b))
 
 
 def _complex_tanh(xp: Any, ufunc: Any, x: Native) -> Native:
