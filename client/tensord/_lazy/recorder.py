@@ -15,6 +15,7 @@ from tensord._lazy.views import ViewStep
 from tensord.spec import dtypes, gaps
 from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.sizes import within_limits
 from tensord.spec.symbolic.values import symbol
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
@@ -36,6 +37,8 @@ def device_named(name: str | None, like: Device | None = None) -> Device:
 
 
 def record(op: Op, given: Arguments) -> Sequence[Tensor]:
+    if type(op.rule) is Elementwise and (result := _plainly(op, given)) is not None:
+        return (result,)
     own = _device_of_operands(op, given) or device_named(given.get("device"))
     session = own.session
     session.check_process()
@@ -60,6 +63,26 @@ def record(op: Op, given: Arguments) -> Sequence[Tensor]:
     results = [RemoteTensor(value) for value in values]
     session.catch_up()
     return results
+
+
+def _plainly(op: Op, given: Arguments) -> RemoteTensor | None:
+    """The short way for an elementwise op outside any mode, where each operand is a whole tensor or a plain number."""
+    arguments: dict[str, Any] = {}
+    device = None
+    for name in op.tensors:
+        x = given[name]
+        if type(x) is RemoteTensor and x._base is None and (device is None or x.device is device):
+            arguments[name], device = x._value, x.device
+        elif type(x) is float or type(x) is int:
+            arguments[name] = x
+        else:
+            return None
+    if device is None or scopes.current() is not None or (session := device.session).is_forked:
+        return None
+    types = op.infer(arguments)
+    result = RemoteTensor(session.record(Node(op, arguments, None, (), 4), types, device)[0])
+    session.catch_up()
+    return result
 
 
 def _check_settings(op: Op, given: Arguments) -> None:

@@ -78,8 +78,11 @@ class Session:
         return self._devices[name]
 
     def record(self, node: Node, types: Sequence[TensorType], device: Device) -> list[Value]:
-        values = [Value(None if type(t) is DependsOnData else t.shape, t.dtype, device, node) for t in types]  # type: ignore[arg-type]
-        node.out = [value.name for value in values]
+        values = []
+        for kind in types:
+            value = Value(None if type(kind) is DependsOnData else kind.shape, kind.dtype, device, node)  # type: ignore[arg-type]
+            values.append(value)
+            node.out.append(value.name)
         self._recorded += 1
         if (self.has_placeholders or has_made_a_symbol()) and abstract.is_abstract(node):
             abstract.mark(node, types, values)
@@ -149,7 +152,11 @@ class Session:
             ran = self.run()[1]
             self._keeper.release_now()
             raise_failure(ran)
-        elif max(self._recorded, len(self._holders) // 4) >= MAX_PENDING or self._snapshot_bytes >= MAX_PENDING_BYTES:
+        elif (
+            self._recorded >= MAX_PENDING
+            or len(self._holders) >= 4 * MAX_PENDING
+            or self._snapshot_bytes >= MAX_PENDING_BYTES
+        ):
             self.run()
 
     def sync(self, values: Sequence[Value] | None = None) -> None:

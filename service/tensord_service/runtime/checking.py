@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
+from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.program import Step
 from tensord.spec.sizes import Shape, extent, within_limits
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
@@ -35,7 +36,8 @@ class Checker:
             self.input_bytes += elements * tensor.dtype.itemsize
         for position, step in enumerate(steps):
             try:
-                self._add(position, step)
+                if type(step.op.rule) is not Elementwise or not self._add_plain(position, step):
+                    self._add(position, step)
             except TensordError as error:
                 raise name_subject(error, step.op.name).having(step=position) from None
 
@@ -61,6 +63,26 @@ class Checker:
                     except TensordError as error:
                         raise name_subject(error, step.op.name).having(step=position) from None
                     learnt += [out for out in self.outs[position] if out in self._types]
+
+    def _add_plain(self, position: int, step: Step) -> bool:
+        """The short way for an elementwise step that gives a new name the shape of the last result."""
+        types, last_use, args, out = self._types, self.last_use, step.args, step.out
+        if out is None or len(out) != 1 or out[0] in last_use or position % 32 == 31:
+            return False
+        operands = []
+        for name in step.op.tensors:
+            operand = args[name]
+            if type(operand) is str:
+                if (kind := types.get(operand)) is None or kind.shape is not self._last_shape:
+                    return False
+                last_use[operand], operand = position, kind
+            operands.append(operand)
+        dtype = step.op.rule.dtypes(*operands)[1]  # type: ignore[attr-defined]
+        types[out[0]], last_use[out[0]] = TensorType(self._last_shape, dtype), position
+        self.outs.append(out)
+        self.result_bytes += self._last_extent * dtype.itemsize
+        self._count(_STEP_COST + self._last_extent)
+        return True
 
     def _add(self, position: int, step: Step) -> None:
         last_use, unknown = self.last_use, 0

@@ -15,6 +15,7 @@ from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.allocations import SPARE_FROM, Allocation
 from tensord_service.dispatch.inline import running_inline
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.runtime import chaining
 from tensord_service.runtime.checking import Checker
 
 _log = logging.getLogger("tensord")
@@ -40,11 +41,19 @@ def run_steps(
     for name in dying[-1]:
         del values[name]
     may_spare, check = True, None if running_inline.get() else budget.caller.get().check
+    may_chain = call is bind and not states and not checker.is_waiting
+    link = None  # the last step's result, if a chain may go on in its memory
 
     for position, step in enumerate(steps):
-        op, last_uses = step.op, dying.get(position, ())
+        op, last_uses, out = step.op, dying.get(position, ()), checker.outs[position]
         if check:
             check()
+        if link is not None and link in last_uses and chaining.overwrite(values[link], op, step.args, values):
+            values[out[0]] = values[link]
+            for name in last_uses:
+                del values[name]
+            link = out[0]
+            continue
         notes.step.set(position)
         if states:
             state.restore(states[position])
@@ -60,7 +69,7 @@ def run_steps(
         elif op.name == "grad" and arguments["create_graph"] is None:
             arguments["create_graph"] = position < checker.last_grad
         try:
-            values.update(zip(checker.outs[position], call(op, arguments), strict=True))
+            values.update(zip(out, call(op, arguments), strict=True))
         except TensordError as error:
             raise blamed(error if error.step is not None else error.having(step=position), steps) from None
         except MemoryError:
@@ -71,8 +80,9 @@ def run_steps(
             raise ServiceError(f"{op.name}: the service failed; its log has the cause").having(step=position) from None
         while spared:  # an op may have given its operand back as its result
             spared.pop().is_spare = False
+        link = out[0] if may_chain and len(out) == 1 and chaining.can_start(op, arguments, values[out[0]]) else None
         del arguments
-        for name in checker.outs[position] if checker.is_waiting else ():
+        for name in out if checker.is_waiting else ():
             checker.learn(name, values[name])
         for name in last_uses:
             del values[name]

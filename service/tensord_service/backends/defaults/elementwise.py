@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import InvalidArgumentError
@@ -12,6 +14,7 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import saturated
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
+from tensord.spec.tensor import TensorType
 from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into, rounded
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
@@ -90,6 +93,16 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
 
 def is_identity(name: str, dtype: DType) -> bool:
     return dtype in IDENTITIES.get(name, ())
+
+
+@functools.cache
+def plain_ufunc(op: Op, dtype: DType, scalar: type | None) -> Any:
+    """NumPy's ufunc, if that is all that the op does with tensors of this dtype and such a scalar, in this dtype."""
+    if op.rule.dtypes(TensorType((), dtype), (scalar or bool)()) != (dtype, dtype):  # type: ignore[attr-defined]
+        return None
+    if dtype in dtypes.HALVES or is_identity(op.name, dtype) or _mended(op.name, dtype):
+        return None
+    return getattr(np, _UFUNCS.get(op.name, op.name), None)
 
 
 def casts_of(op: Op, arguments: Arguments) -> list[dict[str, str]]:
