@@ -32,6 +32,7 @@ CASES = [
         ("nextafter", {"x1": np.array([0.0, -0.0], dtype), "x2": np.array([-0.0, 0.0], dtype)}, [-0.0, 0.0])
         for dtype in (td.float16, td.bfloat16, td.float32)
     ],
+    ("nextafter", {"x1": np.zeros(1, td.bfloat16), "x2": np.full(1, 2**-130, td.bfloat16)}, [2**-133]),
     *[(name, {"x": [1.0, *[nan] * 999]}, 1) for name in ("argmax", "argmin")],
     *[(name, {"x": [[0, 1, nan, nan, nan], [1, 1, 1, 1, 1]], "axis": 1}, [2, 0]) for name in ("argmax", "argmin")],
 ]

@@ -43,6 +43,12 @@ def test_a_chain_is_promoted_by_a_tensor_of_the_same_width_or_by_a_scalar():
     assert found == ([-1, -1], [2.5, 4.5])
 
 
+def test_a_complex_product_is_rounded_as_numpy_rounds_it():
+    a, b = np.array([0.1 + 0.1j]), np.array([0.1 - 0.1j])
+    found = -td.asarray(a) * td.asarray(b)
+    assert found.tolist() == (-a * b).tolist()
+
+
 def test_a_chain_leaves_what_a_gradient_needs():
     x, scale = td.asarray([1.0, 2.0]), td.asarray([3.0, 4.0])
     found = td.grad(lambda x: td.sum(td.exp(x * (scale + 1)) * 2 + 1))(x)

@@ -81,26 +81,19 @@ class Node:
     `replay` has the steps that must run in the same request as this one, even if they have run before.
     """
 
-    __slots__ = ("arguments", "code", "error", "number", "offset", "op", "out", "replay", "scope", "symbols")
+    __slots__ = ("arguments", "code", "error", "line", "number", "op", "out", "replay", "scope", "symbols")
 
-    def __init__(
-        self, op: Op, arguments: dict[str, Any], scope: Scope | None, replay: Sequence["Node"] = (), depth: int = 2
-    ) -> None:
-        """The caller's frame is at least `depth` above this one."""
+    def __init__(self, op: Op, arguments: dict[str, Any], scope: Scope | None, replay: Sequence["Node"] = ()) -> None:
         self.op, self.arguments, self.number = op, arguments, next(_numbers)
         self.scope, self.replay = scope, replay
         self.out: list[str] = []
         self.symbols: Sequence[str] = ()  # of an abstract step's sizes that depend on data
         self.error: TensordError | None = None
-        frame = sys._getframe(depth)
+        frame = sys._getframe(2)
         while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
             frame = frame.f_back
         self.code: CodeType = frame.f_code
-        self.offset = frame.f_lasti  # its line takes a search
-
-    @property
-    def line(self) -> int:
-        return next(line or 0 for start, end, line in self.code.co_lines() if start <= self.offset < end)
+        self.line = frame.f_lineno
 
     @property
     def is_watched(self) -> bool:

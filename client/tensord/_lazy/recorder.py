@@ -80,7 +80,7 @@ def _plainly(op: Op, given: Arguments) -> RemoteTensor | None:
     if device is None or scopes.current() is not None or (session := device.session).is_forked:
         return None
     types = op.infer(arguments)
-    result = RemoteTensor(session.record(Node(op, arguments, None, (), 4), types, device)[0])
+    result = RemoteTensor(session.record(Node(op, arguments, None), types, device)[0])
     session.catch_up()
     return result
 

@@ -1,7 +1,7 @@
 """From a program's document to the program."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensord.spec import limits, wire
 from tensord.spec.dtypes import Array
@@ -196,7 +196,7 @@ def only_fields(what: str, document: dict[str, Any], fields: tuple[str, ...]) ->
         raise InvalidArgumentError(f"{what} has no field {show(min(unknown))}; it has {', '.join(fields)}")
 
 
-def _is_name(name: Any) -> bool:
+def _is_name(name: Any) -> TypeGuard[str]:
     return type(name) is str and name not in _RESERVED and len(name) <= MAX_NAME and name.isprintable()
 
 
@@ -206,4 +206,4 @@ def _name(name: Any) -> str:
             f"{show(name)} cannot name a tensor; use up to {MAX_NAME} printable characters, other than "
             "NaN, Infinity, -Infinity, ... and __metadata__"
         )
-    return str(name)
+    return name

@@ -15,8 +15,8 @@ from tensord_service.shapes.meta import ShapeMeta
 class Tensor(tensor.Tensor):
     """A value: nothing writes to it once it is made. `data` is the backend's own array.
 
-    The one exception is a tensor that `is_spare`: nothing else holds its memory and this is its last use, so the
-    primitive that gets it may put its result there.
+    The exception is a tensor at its last use whose memory nothing else holds. If it `is_spare`, the primitive that
+    gets it may put its result there. `runtime/chaining.py` does the same with a small one.
     """
 
     __slots__ = ("__weakref__", "allocation", "data", "device", "dtype", "is_spare", "keys", "meta", "shape")

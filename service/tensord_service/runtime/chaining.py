@@ -1,6 +1,6 @@
 """The short way through a chain of small elementwise steps on the CPU: each writes over the result of the last.
 
-The way through the dispatcher costs such a step ten times its work, and ends at the same ufunc. So this is only for
+The way through the dispatcher costs such a step more than its work, and ends at the same ufunc. So this is only for
 steps that no mode, subclass or tape would see. It allocates nothing, and cannot fail.
 """
 
@@ -22,7 +22,7 @@ def can_start(op: Op, arguments: Arguments, result: Tensor) -> bool:
 
 
 def overwrite(own: Tensor, op: Op, args: Arguments, values: Mapping[str, Tensor]) -> bool:
-    """Run a step that is the last to read `own`, if its result would have the same dtype, shape and layout."""
+    """Run a step that is the last to read `own`, if its result would have the same dtype, shape and order in memory."""
     if type(op.rule) is not Elementwise:
         return False
     data, dtype = own.data, own.dtype

@@ -166,6 +166,7 @@ def _determinant_samples(draw, dtype):
 
 def _solve_samples(draw, dtype):
     shapes = [((4, 4), (4, 2)), ((3, 3), (3,)), ((3, 3, 3), (3,)), ((3, 3, 3), (3, 3)), ((2, 1, 3, 3), (4, 3, 1))]
+    shapes += [((3, 3), (2, 4, 3, 2)), ((2, 2), (0, 2, 1))]
     for left, right in [*shapes, ((0, 0), (0,)), ((2, 2), (2, 0)), ((0, 2, 2), (2, 1))]:
         yield call(_regular(draw, left, dtype), draw(right, dtype))
     yield call(_regular(draw, (3, 3), dtype), draw((3, 2), draw.partner(dtype)))

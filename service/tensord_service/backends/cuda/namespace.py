@@ -1,6 +1,7 @@
 """CuPy's Array API namespace, with the functions mended that differ from the standard's."""
 
 import functools
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -33,7 +34,11 @@ def _position(xp: Any, function: Callable[..., Any], x: Any, *, axis: int | None
 
 
 def _solve(xp: Any, a: Any, b: Any) -> Any:
-    """CuPy does not broadcast the stacks."""
+    """CuPy does not broadcast the stacks. One matrix for a whole stack is factorized once."""
+    if a.ndim == 2 and b.ndim > 2:
+        rows = xp.moveaxis(b, -2, 0)
+        solved = xp.linalg.solve(a, xp.reshape(rows, (len(rows), math.prod(rows.shape[1:]))))
+        return xp.moveaxis(xp.reshape(solved, rows.shape), 0, -2)
     columns = b[:, None] if b.ndim == 1 else b
     stack = xp.broadcast_shapes(a.shape[:-2], columns.shape[:-2])
     solved = xp.linalg.solve(*[xp.broadcast_to(x, stack + x.shape[-2:]) for x in (a, columns)])

@@ -97,12 +97,15 @@ def is_identity(name: str, dtype: DType) -> bool:
 
 @functools.cache
 def plain_ufunc(op: Op, dtype: DType, scalar: type | None) -> Any:
-    """NumPy's ufunc, if that is all that the op does with tensors of this dtype and such a scalar, in this dtype."""
+    """The NumPy ufunc that computes the op in place, on tensors of this dtype and a scalar of that type, or None.
+
+    None for complex numbers too: NumPy rounds the product of one such element differently in place.
+    """
     if op.rule.dtypes(TensorType((), dtype), (scalar or bool)()) != (dtype, dtype):  # type: ignore[attr-defined]
         return None
-    if dtype in dtypes.HALVES or is_identity(op.name, dtype) or _mended(op.name, dtype):
+    if dtype in (*dtypes.HALVES, *dtypes.COMPLEXES) or is_identity(op.name, dtype) or _mended(op.name, dtype):
         return None
-    return getattr(np, _UFUNCS.get(op.name, op.name), None)
+    return None if op.name == "erf" else getattr(np, _UFUNCS.get(op.name, op.name))
 
 
 def casts_of(op: Op, arguments: Arguments) -> list[dict[str, str]]:
@@ -157,7 +160,7 @@ def _mended(name: str, dtype: DType) -> Callable[..., Native] | None:
         return _complex_expm1
     if name == "tanh" and dtype in dtypes.COMPLEXES:
         return _complex_tanh
-    if name == "nextafter" and dtype in dtypes.HALVES:
+    if name == "nextafter" and dtype == dtypes.float16:
         return _half_nextafter
     if name == "pow" and dtype in dtypes.SIGNED:
         return _integer_power
