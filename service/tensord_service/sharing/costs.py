@@ -116,10 +116,7 @@ def _factorizing(name: str, operands: Sequence[Tensor], types: Sequence[TensorTy
     matrices = max(extent(x.shape[:-2]), extent(types[0].shape[:-2]) if name == "solve" else 1)
     products = max(matrices * math.prod(x.shape[-2:]), extent(largest.shape)) * min(x.shape[-2:])
     seconds = effort * products * _BLAS * (width // 8) ** 2 + matrices * 1e-6
-    sizes = [y.size for y in (*operands, *types)]
-    if x.ndim > 2 and x.device.startswith("cuda"):  # CuPy copies a matrix for each place that it broadcasts to
-        sizes.append(matrices * math.prod(x.shape[-2:]))
-    return copies * max(sizes) * width, seconds
+    return copies * max([y.size for y in (*operands, *types)]) * width, seconds
 
 
 def _indexing(op: Op, arguments: Arguments, operands: Sequence[Tensor], result: TensorType) -> Cost:

@@ -15,12 +15,14 @@ from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.json_writing import counted_items, item_count
 from tensord_service.backends.cluster.backend import NAME as CLUSTER
 from tensord_service.backends.cpu.backend import is_lesser_part
+from tensord_service.backends.cuda import scratch
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.runtime.placing import parts
 from tensord_service.sharing import costs
 from tensord_service.sharing.admission import Memory
+from tensord_service.sharing.costs import Cost
 from tensord_service.sharing.jobs import Job
 
 _RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
@@ -141,16 +143,16 @@ class Meter(Bookkeeper):
             if key is DispatchKey.Meta:
                 raise Unknowable
             types = _counted(op, arguments, types)
-            self._pay(device, costs.of(op, arguments, operands, types))
+            self._pay(device, _cost(device, op, arguments, operands, types))
         elif device.startswith(("cpu", "cuda", "xla")) and costs.is_view(op, arguments, types[0]):
             self._pay(device, costs.NOTHING)
         else:
-            self._pay(device, costs.of(op, arguments, operands, types))
+            self._pay(device, _cost(device, op, arguments, operands, types))
         if target not in (None, device):  # by way of the host
             self.expect("cpu", types[0].nbytes)
             self.expect(target, types[0].nbytes * (1 + (self._home(target) is self._home("cpu") and target != "cpu")))
 
-    def _pay(self, device: str, cost: costs.Cost) -> None:
+    def _pay(self, device: str, cost: Cost) -> None:
         seconds = cost.seconds if self._home(device).name == "cpu" else cost.seconds / _CARD_SPEED
         self.expect(device, cost.size, seconds if seconds <= self._max_work else 0)
         if seconds > self._max_work:
@@ -158,6 +160,13 @@ class Meter(Bookkeeper):
                 f"it would take about {seconds:.3g} seconds of one core, and cannot be stopped halfway; the limit is "
                 f"{self._max_work:g}, so do it in parts"
             )
+
+
+def _cost(device: str, op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:
+    cost = costs.of(op, arguments, operands, types)
+    if not device.startswith("cuda"):
+        return cost
+    return Cost(cost.size + scratch.beyond_numpy(op, arguments, operands, types[0]), cost.seconds)
 
 
 def _counted(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Sequence[TensorType]:

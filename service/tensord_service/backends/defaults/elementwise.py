@@ -116,6 +116,18 @@ def casts_of(op: Op, arguments: Arguments) -> list[dict[str, str]]:
     return cast_notes(op, given, _working(op.name, computed), dtype)
 
 
+def scratch_per_element(op: Op, arguments: Arguments) -> int:
+    """The most bytes that `run` holds beside its operands and its result."""
+    operands = [arguments[name] for name in op.tensors]
+    computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
+    given = tuple([None if type(operand) in DEFAULTS else operand.dtype for operand in operands])
+    working = _working(op.name, computed)
+    copies = len(cast_notes(op, given, working, dtype))
+    if _mended(op.name, working):
+        return (copies + 4) * working.itemsize
+    return 0 if _can_cast_inside(op.name, given, computed, dtype) else 2 * copies * working.itemsize
+
+
 def _working(name: str, computed: DType) -> DType:
     return computed if name == "nextafter" else dtypes.working(computed)
 
@@ -147,9 +159,13 @@ def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: 
         exact = [cast(cast(operand, computed), working) for operand in operands]
         return into(out, mended(arrays.xp, ufunc, *exact) if mended else ufunc(*exact), dtype)
 
-    is_direct = all(own is None or own == computed or computed == working for own in given)
-    can_cast = mended is None and is_direct and dtype == computed != dtypes.bool_ and name not in ("erf", "nextafter")
+    can_cast = mended is None and _can_cast_inside(name, given, computed, dtype)
     return _Loop(casting_inside if can_cast else casting_first, working, casts)
+
+
+def _can_cast_inside(name: str, given: tuple[DType | None, ...], computed: DType, dtype: DType) -> bool:
+    is_direct = all(own is None or own == computed or computed == _working(name, computed) for own in given)
+    return is_direct and dtype == computed != dtypes.bool_ and name not in ("erf", "nextafter")
 
 
 def _mended(name: str, dtype: DType) -> Callable[..., Native] | None:

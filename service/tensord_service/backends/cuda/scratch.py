@@ -1,0 +1,38 @@
+"""The memory that an op takes on a card beyond what it takes in NumPy, from shapes alone."""
+
+import math
+from collections.abc import Sequence
+
+from tensord.spec import dtypes
+from tensord.spec.errors import OutOfRangeError
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.elementwise import Elementwise
+from tensord.spec.sizes import broadcast
+from tensord.spec.tensor import TensorType
+from tensord_service.backends.defaults.elementwise import scratch_per_element
+from tensord_service.dispatch.tensor import Tensor
+
+
+def beyond_numpy(op: Op, arguments: Arguments, operands: Sequence[Tensor], result: TensorType) -> int:
+    if isinstance(op.rule, Elementwise):  # the CPU works in blocks, and a card on the whole
+        return result.size * scratch_per_element(op, arguments)
+    if op.name == "where":
+        return result.nbytes * sum([x.dtype != result.dtype for x in operands[1:]])
+    if op.name in ("getitem", "setitem"):
+        return _positions(op, [entry for entry in arguments["key"] if isinstance(entry, Tensor)])
+    if op.name == "linalg.solve" and operands[0].ndim > 2:  # it copies a matrix to each place that it broadcasts to
+        stack = broadcast(operands[0].shape[:-2], operands[1].shape[:-2])
+        return 2 * math.prod((*stack, *operands[0].shape[-2:])) * dtypes.working(result.dtype).itemsize
+    if op.name == "matmul" and max([x.ndim for x in operands]) > 2:  # then it takes only contiguous operands
+        return sum([x.nbytes for x in operands if x.meta.is_contiguous is not True])
+    return result.size * {"sort": 24, "argsort": 24, "arange": 8}.get(op.name, 0)
+
+
+def _positions(op: Op, indices: Sequence[Tensor]) -> int:
+    """CuPy broadcasts the indices into one array of positions, and numbers a mask's elements to read through it."""
+    masked = max([x.size for x in indices if x.dtype == dtypes.bool_], default=0)
+    shapes = [x.shape for x in indices if x.dtype != dtypes.bool_]
+    if not shapes:
+        return 8 * masked * (op.name == "getitem")
+    *outer, last = broadcast((1,), *shapes, error=OutOfRangeError)
+    return 16 * math.prod(outer) * max(last, masked)
