@@ -118,3 +118,32 @@ def test_operands_of_two_layouts_give_the_same_one_at_every_size(usage, size):
     inputs, x = Inputs(True), np.ones((size, size + 1))
     rows, columns = inputs(x), inputs(x.T).T
     assert_as_the_run(usage, [columns + rows, columns + columns, columns + rows[0], rows + columns], inputs)
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", ["float64", "float16"])
+@pytest.mark.parametrize("axes", [(1, 0, 2, 3, 4), (2, 0, 1, 4, 3), (4, 3, 2, 1, 0), (3, 1, 4, 2, 0)], ids=str)
+def test_a_stack_of_matrices_lies_as_its_operands_do(usage, axes, dtype, is_symbolic):
+    inputs, x = Inputs(is_symbolic), np.tile(np.eye(3, dtype=dtype), (2, 4, 5, 1, 1))
+    rows, turned = inputs(x), td.permute_dims(inputs(x.transpose(axes)), tuple(np.argsort(axes).tolist()))
+    names = ("inv", "det", "slogdet", "eig", "eigh", "eigvals", "eigvalsh", "svd", "svdvals")
+    results = [y for name in names for y in as_list(getattr(td.linalg, name)(turned))]
+    for other in (turned, rows, rows[0, 0, 0], rows[0, 0], rows[:, :1], turned[0]):
+        results += [op(*pair) for op in (td.matmul, td.linalg.solve) for pair in ((turned, other), (other, turned))]
+    vector = rows[0, 0, 0, 0]
+    assert_as_the_run(usage, [*results, turned @ vector, vector @ turned, td.linalg.solve(turned, vector)], inputs)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_operands_that_disagree_on_the_order_of_dims_give_numpys(usage, seed):
+    random, inputs, results = np.random.default_rng(seed), Inputs(seed % 2), []
+
+    def shuffled():
+        axes = random.permutation(4)
+        x = inputs(np.ones(np.where(random.random(4) < 0.3, 1, (2, 3, 4, 5))[axes]))
+        return td.permute_dims(x, tuple(np.argsort(axes).tolist()))
+
+    for _ in range(8):
+        a, b = shuffled(), shuffled()
+        results += [a + b, td.where(a > 0, a, b), td.sum(a * b, axis=1)]
+    assert_as_the_run(usage, results, inputs)

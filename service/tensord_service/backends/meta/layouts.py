@@ -61,6 +61,8 @@ def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | 
         return stride_order([0] * len(shape), *[_steps(x, len(shape)) for x in operands])
     if op.name == "concat":
         return stride_order(*[_steps(x, x.ndim) for x in [x for x in operands if not alike(x.size, 0)] or operands])
+    if op.name == "matmul" or op.family == "linalg":
+        return _stacked_order(operands, len(shape))
     if x is None:
         return None
     if op.name == "contiguous":
@@ -75,6 +77,13 @@ def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | 
     is_dense_scan = op.family == "scans" and x.meta.is_non_overlapping_and_dense is True
     follows_x = is_dense_scan or op.family == "fft" or op.name in ("sort", "scatter_add")
     return stride_order(_steps(x, x.ndim)) if follows_x else None
+
+
+def _stacked_order(operands: Sequence[Tensor], rank: int) -> list[int]:
+    """Each result is row-major, and their stack follows the operands' stacks."""
+    widest = max([x.ndim for x in operands])
+    stack = stride_order(*[_steps(x, widest)[:-2] for x in operands])
+    return [*stack, *range(len(stack), rank)]
 
 
 def _gathered_order(x: Tensor, key: Key, shape: Shape) -> list[int]:
