@@ -145,5 +145,5 @@ def test_operands_that_disagree_on_the_order_of_dims_give_numpys(usage, seed):
 
     for _ in range(8):
         a, b = shuffled(), shuffled()
-        results += [a + b, td.where(a > 0, a, b), td.sum(a * b, axis=1)]
+        results += [a + b, td.where(a > 0, a, b), td.sum(a * b, axis=1), td.stack([a + b, b + a], axis=2)]
     assert_as_the_run(usage, results, inputs)

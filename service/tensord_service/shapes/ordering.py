@@ -1,6 +1,6 @@
 """The layout that a result takes from its operands. Kernels and explanations share it, so it holds at every size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensord.spec.sizes import alike
 from tensord.spec.symbolic.guards import is_wider
@@ -11,14 +11,23 @@ def stride_order(*operands: Sequence[int]) -> list[int]:
 
     As in NumPy's iterator, from the last dim on, a dim moves behind another unless an operand has them row-major.
     """
+    return _sorted(reversed(range(len(operands[0]))), operands, lambda own, other: is_wider(other, own))[::-1]
+
+
+def concat_order(*operands: Sequence[int]) -> list[int]:
+    """NumPy's `concatenate` starts from the first dim, which matters where strides conflict or say nothing."""
+    return _sorted(range(len(operands[0])), operands, is_wider)
+
+
+def _sorted(dims: Iterable[int], operands: Sequence[Sequence[int]], passes: Callable[[int, int], bool]) -> list[int]:
     steps = [[-stride if is_wider(0, stride) else stride for stride in strides] for strides in operands]
     order: list[int] = []
-    for dim in reversed(range(len(steps[0]))):
-        place = 0
-        for position, other in enumerate(order):
-            votes = [is_wider(s[other], s[dim]) for s in steps if not (alike(s[dim], 0) or alike(s[other], 0))]
+    for dim in dims:
+        place = len(order)
+        for position, other in reversed(list(enumerate(order))):
+            votes = [passes(s[dim], s[other]) for s in steps if not (alike(s[dim], 0) or alike(s[other], 0))]
             if not all(votes):
                 break
-            place = position + 1 if votes else place
+            place = position if votes else place
         order.insert(place, dim)
     return order

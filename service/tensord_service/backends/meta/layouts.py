@@ -12,7 +12,7 @@ from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, alike, is_spread, wrap_axes
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.layouts import is_packed
-from tensord_service.shapes.ordering import stride_order
+from tensord_service.shapes.ordering import concat_order, stride_order
 
 
 def layout_of(x: Tensor) -> Layout:
@@ -60,7 +60,7 @@ def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | 
     if isinstance(op.rule, Elementwise) or op.name in ("astype", "where"):
         return stride_order([0] * len(shape), *[_steps(x, len(shape)) for x in operands])
     if op.name == "concat":
-        return stride_order(*[_steps(x, x.ndim) for x in [x for x in operands if not alike(x.size, 0)] or operands])
+        return concat_order(*[_steps(x, x.ndim) for x in [x for x in operands if not alike(x.size, 0)] or operands])
     if op.name == "matmul" or op.family == "linalg":
         return _stacked_order(operands, len(shape))
     if x is None:
