@@ -13,11 +13,12 @@ import numpy as np
 
 from tensord._client import calls
 from tensord._client.arrays import to_array
+from tensord._client.lists import first_tensor
 from tensord._client.named import Named, NoSuchNameError, conditions
 from tensord._lazy import abstract
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Session
-from tensord._lazy.tensor import RemoteTensor, check_same_service
+from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
 from tensord.spec import dtypes, gaps, wire
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError, TooLargeError, naming, show
@@ -106,7 +107,7 @@ class StoredTensors(Named, MutableMapping[str, Any]):
         def put(body: Body, media: str = wire.SAFETENSORS) -> TensorInfo:
             return TensorInfo._of(self._put(name, body, media, headers))
 
-        if not isinstance(x, Tensor):
+        if first_tensor(x) is None:
             with naming(show(name)):
                 x = to_array(x)
             try:
@@ -142,6 +143,8 @@ class StoredTensors(Named, MutableMapping[str, Any]):
 def _as_value(x: Any, session: Session) -> Value:
     """An array is sent from its own memory, since the caller waits until it is stored."""
     host = session.device("cpu")
+    if isinstance(x, list | tuple) and first_tensor(x) is not None:
+        x = uploaded(x, host)
     if not isinstance(x, RemoteTensor):
         return Value.of(gaps.on_both(np.ndarray.view, to_array(x)), host)
     check_same_service(host, x.device)

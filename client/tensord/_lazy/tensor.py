@@ -5,16 +5,18 @@ from typing import Any, Self
 import numpy as np
 
 from tensord._client.arrays import snapshot_of
-from tensord._lazy import abstract, pieces, printing, reading, scopes, views
+from tensord._client.lists import first_tensor
+from tensord._lazy import abstract, nested, pieces, printing, reading, scopes, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
 from tensord._lazy.views import Chain, ViewStep
+from tensord._tables.frames import is_frame_or_series, read_frame
 from tensord.spec import dtypes, gaps
 from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
 from tensord.spec.promotion import is_same_kind_or_lower
-from tensord.spec.sizes import MAX_RANK, alike, are_equal
+from tensord.spec.sizes import alike, are_equal
 from tensord.spec.symbolic.values import SymInt, symbol
 from tensord.spec.tensor import Tensor
 
@@ -165,33 +167,15 @@ class RemoteTensor(Tensor):
 def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
     if type(data) is SymInt:
         return RemoteTensor(device.session.emit("full", device, shape=(), fill_value=data, dtype=dtype, device=device))
-    if device.session.tapes and _holds_gradient(data):
-        return _stacked(data, device, dtype)
+    if isinstance(data, list | tuple) and first_tensor(data) is not None:
+        stacked: RemoteTensor = nested.stack(data, dtype, device, lambda array: uploaded(array, device))
+        return stacked
+    if is_frame_or_series(data):
+        data = read_frame(data, dtype)
     if isinstance(data, np.ndarray) and pieces.is_large(device, data.nbytes):
         own = dtypes.native(data.dtype) if dtype is None else dtype
         return RemoteTensor(device.session.upload_now(data, own, device))
     return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device))
-
-
-def _holds_gradient(data: Any, depth: int = 0) -> bool:
-    if not isinstance(data, list | tuple):
-        return type(data) is RemoteTensor and data._has_gradient
-    if depth == MAX_RANK:
-        raise InvalidArgumentError(f"the data is nested too deeply; a tensor has at most {MAX_RANK} dims")
-    return any(_holds_gradient(row, depth + 1) for row in data)
-
-
-def _stacked(data: Any, device: Device, dtype: DType | None) -> RemoteTensor:
-    """Nested lists as a tensor that is made on the service, so that the tensors in them keep their gradients."""
-    rows = []
-    for row in data:
-        if not _holds_gradient(row):
-            rows.append(uploaded([row], device, dtype))
-        else:
-            x = row if type(row) is RemoteTensor else _stacked(row, device, dtype)
-            rows.append(OPS["astype"].function(x, dtype or x.dtype, copy=False, device=device)[None])
-    result: RemoteTensor = OPS["concat"].function(rows)
-    return result
 
 
 def beside(device: Device, operand: Any) -> RemoteTensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tensord._client.lists import first_tensor
 from tensord._client.service import current
 from tensord._lazy.recorder import device_named
 from tensord._lazy.tensor import RemoteTensor, uploaded
@@ -13,7 +14,9 @@ from tensord.spec.tensor import Tensor
 
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor from an array, nested lists or a number.
+    """A tensor from an array, nested lists, a number, or a data frame or series of pandas, Polars or Arrow.
+
+    What is missing in a frame or a series, NaN included, is masked. Tensors in a list are stacked on their service.
 
     It takes a snapshot, so changing `obj` afterwards changes nothing. The upload rides on the next request. A tensor
     comes back as it is, unless `copy` is true or its dtype or device changes.
@@ -28,6 +31,8 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
         if copy is False:
             raise InvalidArgumentError("copy is False, but a service cannot share this machine's memory")
         target = device_named(device)
+        if isinstance(first := first_tensor(obj), RemoteTensor) and first.device.session is not target.session:
+            target = device_named(device, like=first.device)
         result = uploaded(obj, target, dtype)
     target.session.catch_up()
     return result

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, Self, TypeAlias
@@ -59,6 +60,8 @@ class Tensor:
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+    # This is above a DataFrame's, so `frame + tensor` runs on the service and downloads nothing.
+    __pandas_priority__ = 5000
 
     shape: Shape
     dtype: DType
@@ -237,7 +240,11 @@ class Tensor:
         return bool(self.item())
 
     def __int__(self, /) -> int:
-        return int(self.item())
+        value = self.item()
+        # Polars has no way to defer an operator. It calls int() on the other operand of an integer series.
+        if value != int(value) and sys._getframe(1).f_globals.get("__name__", "").startswith("polars."):
+            raise DTypeError(f"Polars would truncate {value} to an integer; pass the series through td.asarray")
+        return int(value)
 
     def __float__(self, /) -> float:
         return float(self.item())

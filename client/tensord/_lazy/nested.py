@@ -1,0 +1,87 @@
+"""Stack a nested list that holds tensors on the service, so that they keep their masks and gradients."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensord._client.arrays import snapshot_of
+from tensord._client.lists import first_tensor
+from tensord.spec import exact
+from tensord.spec.binding import OPS
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.promotion import promote
+from tensord.spec.sizes import are_equal
+from tensord.spec.tensor import Tensor
+
+_OPERANDS_PER_STEP = 1024
+
+# An array stands for a run of consecutive rows that hold no tensor. A tensor or a list stands for one row.
+_Rows: TypeAlias = list["Array | Tensor | _Rows"]
+
+
+def stack(data: Sequence[Any], dtype: DType | None, device: str, upload: Callable[[Array], Tensor]) -> Any:
+    """Build one tensor on `device` from nested lists of tensors, arrays and numbers, without a download."""
+    rows = _read_rows(data, dtype)
+    common = functools.reduce(_promote_like_numpy, _dtypes_of(rows)) if dtype is None else dtype
+
+    def as_row(row: Any) -> Tensor:
+        if isinstance(row, list):
+            return join(row)
+        result: Tensor = OPS["astype"].function(row, common, copy=False, device=device)
+        return result
+
+    def as_block(array: Any) -> Tensor:
+        exact.require_exact(array, common)
+        return upload(snapshot_of(array, common))
+
+    def join(rows: _Rows) -> Tensor:
+        blocks: list[Tensor] = []
+        for is_array, run in itertools.groupby(rows, lambda row: isinstance(row, np.ndarray)):
+            if is_array:
+                blocks += map(as_block, run)
+            else:
+                blocks += _join_in_batches("stack", [as_row(row) for row in run], skipped_dims=0)
+        while len(blocks) > 1:
+            blocks = _join_in_batches("concat", blocks, skipped_dims=1)
+        return blocks[0]
+
+    return join(rows)
+
+
+def _read_rows(data: Sequence[Any], dtype: DType | None) -> _Rows:
+    rows: _Rows = []
+    for is_local, run in itertools.groupby(data, lambda row: first_tensor(row) is None):
+        if is_local:
+            rows.append(snapshot_of(list(run), dtype))
+        else:
+            rows += [row if isinstance(row, Tensor) else _read_rows(row, dtype) for row in run]
+    return rows
+
+
+def _dtypes_of(rows: _Rows) -> Iterator[DType]:
+    for row in rows:
+        yield from _dtypes_of(row) if isinstance(row, list) else (row.dtype,)
+
+
+def _promote_like_numpy(a: DType, b: DType) -> DType:
+    """A list has the same dtype whether it holds tensors or arrays, so int64 and float32 meet in float64."""
+    if {a.kind, b.kind} == {"i", "u"}:
+        return promote(a, b)  # NumPy would round int64 and uint64 to float64
+    try:
+        return np.promote_types(a, b)
+    except TypeError:  # NumPy has few rules for bfloat16
+        return promote(a, b)
+
+
+def _join_in_batches(op: str, tensors: list[Tensor], skipped_dims: int) -> list[Tensor]:
+    row_shape = tensors[0].shape[skipped_dims:]
+    for x in tensors:
+        if x.ndim != tensors[0].ndim or are_equal(x.shape[skipped_dims:], row_shape) is False:
+            shapes = f"{row_shape} and {x.shape[skipped_dims:]}"
+            raise InvalidArgumentError(f"the data is ragged: its rows have shapes {shapes}")
+    starts = range(0, len(tensors), _OPERANDS_PER_STEP)
+    return [OPS[op].function(tensors[start : start + _OPERANDS_PER_STEP]) for start in starts]

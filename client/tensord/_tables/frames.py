@@ -1,0 +1,108 @@
+"""Convert a data frame or a series to one NumPy array, which is masked if any value is missing."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensord._tables.series import read_series
+from tensord.spec import dtypes, exact, gaps
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import naming, show
+from tensord.spec.promotion import check_cast
+
+_CLASSES = {
+    "pandas": {"DataFrame", "Series", "Index", "ExtensionArray"},
+    "polars": {"DataFrame", "Series"},
+    "pyarrow": {"Table", "RecordBatch", "Array", "ChunkedArray"},
+    "narwhals": {"DataFrame", "Series"},
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of(kind: type) -> str | None:
+    for base in kind.__mro__:
+        library = str(base.__module__).partition(".")[0]
+        if library == "pyarrow" and base.__name__ == "FixedShapeTensorArray":
+            return None  # This is a tensor, and it is read through DLPack.
+        if base.__name__ in _CLASSES.get(library, ()):
+            return library
+    return None
+
+
+def is_frame_or_series(value: object) -> bool:
+    kind: type = type(value)
+    return _library_of(kind) is not None
+
+
+def is_missing_scalar(value: object) -> bool:
+    """Return whether this is None or pandas' NA, which `Series.tolist` gives for a missing value."""
+    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
+
+
+def read_frame(value: Any, dtype: DType | None = None) -> Array:
+    """Return a series as a 1-d array, or a frame as a (rows, columns) array. It may share the caller's memory.
+
+    Without `dtype`, the columns meet in a dtype that holds each of their values exactly, or this raises an error.
+    """
+    kind: type = type(value)
+    library = _library_of(kind)
+    if library == "narwhals":
+        return read_frame(value.to_native(), dtype)
+    if library == "pandas" and isinstance(value, sys.modules["pandas"].MultiIndex):
+        value = value.to_frame(index=False, allow_duplicates=True)
+
+    if (columns := _columns_of(value, library)) is not None:
+        return _stack_columns(columns, len(value), dtype)
+
+    name = getattr(value, "name", None)
+    with naming("the series" if name is None or str(name) == "" else _label(name)):
+        array = read_series(value)
+        return array if dtype is None else _cast(array, dtype)
+
+
+def _columns_of(value: Any, library: str | None) -> list[tuple[Any, Any]] | None:
+    """Return a frame's names and columns, or None for a series. Narwhals would refuse names that repeat."""
+    if not hasattr(type(value), "columns"):
+        return None
+    if library == "pandas":
+        return list(value.items())
+    if library == "polars":
+        return [(column.name, column) for column in value.get_columns()]
+    return list(zip(value.schema.names, value.columns, strict=True))
+
+
+def _stack_columns(columns: Sequence[tuple[Any, Any]], rows: int, dtype: DType | None) -> Array:
+    arrays = []
+    for name, column in columns:
+        with naming(_label(name)):
+            arrays.append(read_series(column, allow_nested=False))
+
+    # A column without any value has no say in the dtype, or an empty one would turn its neighbours into floats.
+    deciding = [array for array in arrays if not (gaps.is_masked(array) and np.ma.getmask(array).all())] or arrays
+    common = exact.common_dtype(deciding) if dtype is None else dtype
+
+    data = np.empty((rows, len(arrays)), common)
+    mask = np.zeros(data.shape, bool) if any(map(gaps.is_masked, arrays)) else None
+    for position, ((name, _), array) in enumerate(zip(columns, arrays, strict=True)):
+        with naming(_label(name)):
+            if dtype is None:
+                exact.require_exact(array, common)
+            data[:, position], missing = gaps.parted(_cast(array, common))
+        if mask is not None and missing is not None:
+            mask[:, position] = missing
+    return gaps.joined(data, mask)
+
+
+def _cast(array: Array, dtype: DType) -> Array:
+    data, mask = gaps.parted(array)
+    check_cast("its values", dtypes.native(data.dtype), dtype)
+    exact.require_in_range(array, dtype)
+    with np.errstate(all="ignore"):
+        return gaps.joined(data.astype(dtype, copy=False), mask)
+
+
+def _label(name: object) -> str:
+    return f"column {show(name if isinstance(name, str | int) else str(name))}"
