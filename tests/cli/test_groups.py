@@ -94,12 +94,6 @@ def test_the_order_of_dates_is_judged_within_each_group():
         assert "newest first for 'b', but oldest first for 'a'" in warning
 
 
-def test_overflow_is_judged_within_each_group():
-    text = f"who,n\na,{2**62}\nb,{2**62}\n"
-    assert warnings(text, "cumsum") == []
-    assert "overflows" in warnings(f"{text}a,{2**62}\n", "cumsum")[0]
-
-
 def test_groups_that_look_alike_are_warned_of_and_long_numbers_are_not():
     assert "'Ann' and 'ann' are scanned as two groups" in warnings("who,n\nAnn,1\nann,2\n")[0]
     assert "two groups" in warnings("who,n\nAnn,1\nAnn\u200b,2\n")[0]

@@ -94,13 +94,17 @@ def test_each_group_has_a_panel_and_reverse_starts_from_its_last_row(plot):
         np.testing.assert_array_equal(drawn(figure, "new high", panel), [x[highs], y[highs]])
 
 
-def test_gaps_nan_and_infinity_are_marked_where_they_are(plot):
+def test_missing_values_and_infinities_are_marked_where_they_are(plot):
     figure = plot("cummin", "who,a,b\nA,NA,4\nB,5,-inf\nC,NA,1\nD,inf,NaN\nE,5,2\nF,3,2\n")
-    marks = [("missing", 0), ("infinity", 0), ("new low", 0), ("-infinity", 1), ("NaN", 1), ("new low", 1)]
+    marks = [("missing", 0), ("infinity", 0), ("new low", 0), ("-infinity", 1), ("missing", 1), ("new low", 1)]
     assert [drawn(figure, *mark)[0].tolist() for mark in marks] == [[0, 2], [3], [1, 5], [1], [3], [0]]
     np.testing.assert_array_equal(drawn(figure, "input")[1], [np.nan, 5, np.nan, np.nan, 5, 3])
     np.testing.assert_array_equal(drawn(figure, "cummin"), [[1, 3, 4, 5], [5, 5, 5, 3]])
-    assert titles(figure, "right") == ["lowest 3 at row 5", "lowest NaN at row 3"]
+    assert titles(figure, "right") == ["lowest 3 at row 5", "lowest -inf at row 1"]
+
+
+def test_nan_in_a_tensor_is_marked_where_it_is(plot):
+    assert drawn(plot("cummin", np.array([1, np.nan, 2])), "NaN")[0].tolist() == [1]
 
 
 def test_names_stay_text_whatever_the_users_settings(plot, tmp_path):

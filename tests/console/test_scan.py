@@ -113,17 +113,21 @@ def test_int64_nan_infinity_and_a_column_without_values_show_as_they_are(console
     assert console.text("#headline") == f"Lowest {2**53 + 1}, at row 1"
     assert console.read("End") == ["2", str(2**63 - 1), str(2**53 + 1)]
     console.choose(op="cumsum")
-    assert "overflows" in console.text("#scan-messages")
+    assert "Column 'n' became float64" in console.text("#scan-notes")
+    assert float(console.text("#headline strong")) == float(2**53 + 3) + float(2**53 + 1) + float(2**63 - 1)
+
+    console.upload(f"n\n{2**70 + 1}\n1\n")
+    assert "does not fit int64" in console.text("#scan-messages")
     console.page.click("text=Use float64")
     console.settle()
-    assert float(console.text("#headline strong")) == float(2**53 + 3) + float(2**53 + 1) + float(2**63 - 1)
+    assert float(console.text("#headline strong")) == float(2**70 + 2)
 
     console.choose(op="cummin")
     console.upload("x\ninf\n0.1\n-inf\nNaN\n1e308\n")
-    assert console.rows("Records") == [["3", "NaN"], ["2", "-Infinity"], ["1", "0.1"], ["0", "Infinity"]]
+    assert console.rows("Records") == [["2", "-Infinity"], ["1", "0.1"], ["0", "Infinity"]]
     assert_array_equal(console.plotted("records"), [[1], [0.1]])
     assert_array_equal(console.plotted("series")[1], [np.nan, 0.1, np.nan, np.nan, np.nan])
-    assert "not drawn: 4 rows" in console.text("#scan-notes")
+    assert "not drawn: 3 rows" in console.text("#scan-notes")
 
     console.upload("x,y\nNA,a\nNA,b\n")
     assert "no numeric column" in console.text("#scan-messages")

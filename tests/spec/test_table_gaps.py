@@ -75,9 +75,9 @@ def test_between_spaces_an_empty_cell_has_no_place():
         read("a b c\n1 2 3\n4   6\n7 8 9\n", delimiter=" ")
 
 
-def test_nan_is_a_number_and_a_table_without_gaps_is_plain():
-    assert read("a\nNaN\nNA\n1\n").data.mask.tolist() == [[False], [True], [False]]
-    assert type(read("who,a\nNA,NaN\n,1\n").data) is np.ndarray
+def test_nan_is_missing_and_a_table_without_missing_numbers_is_plain():
+    assert read("a\nNaN\nNA\n1\n").data.mask.tolist() == [[True], [True], [False]]
+    assert type(read("who,a\nNaN,inf\n,1\n").data) is np.ndarray
 
 
 def test_gaps_do_not_change_what_a_column_is_and_text_stays_as_written():
@@ -101,10 +101,6 @@ def test_a_note_counts_the_gaps_and_names_their_marks_however_many_notes_there_a
     notes = read("a,b\n" + "1,2\n# a comment\n" * 12 + "3,-\n,4\n").notes
     assert notes[-1] == "read 2 of 28 cells as missing (empty, '-'), the first on line 26, column 'b'"
     assert "line 3 has 2 of 3 cells" in read("a,b,c\n1,2,3\n4,5\n6,7,8\n").notes[0]
-
-
-def test_overflow_is_found_across_a_gap():
-    assert "overflows" in read(f"a\n{2**32}\nNA\n{2**32}\n").report("cumprod", {})["warnings"][0]
 
 
 def test_a_gap_is_written_as_an_empty_cell_that_keeps_its_row():

@@ -185,12 +185,6 @@ def test_a_guess_is_never_silent(text, note):
     assert [note in found for found in read(text).notes] == [True]
 
 
-def test_integers_that_would_wrap_get_a_warning():
-    table = read("a\n" + "3000000\n" * 3)
-    asked = [("cumprod", {}), ("cumprod", {"dtype": "float64"}), ("cumsum", {}), ("cumprod", {"dim": 1})]
-    assert [len(table.report(*call)["warnings"]) for call in asked] == [1, 0, 0, 0]
-
-
 def test_a_full_date_dates_the_rows_before_a_time_of_day_does():
     assert read("time,day,v\n10:00,2024-01-01,1\n").date == "day"
 

@@ -8,10 +8,9 @@ from typing import Annotated
 import typer
 
 from tensord import _launcher
-from tensord._cli import checkpoints, completion, display, explaining, inputs, keys, outputs, plots, status
+from tensord._cli import checkpoints, completion, display, explaining, inputs, keys, outputs, plots, scans, status
 from tensord._cli.completion import SCANS
 from tensord._cli.options import UrlOrEmbedded, connected_or_embedded
-from tensord._client.progress import transfer_progress
 from tensord.spec.errors import InvalidArgumentError, TensordError, naming
 from tensord.spec.ops import find_op
 
@@ -100,22 +99,25 @@ def run(
         plots.check(plot, file)
     with naming(str(file)):
         wanted, grouping = (",".join(names) if names else None for names in (columns, by))
-        choices = inputs.Choices(wanted, decimal, delimiter, header, skip, tensor, grouping)
+        choices = inputs.Choices(wanted, decimal, delimiter, header, skip, tensor, grouping, dtype)
         x, table = inputs.read_input(file, choices)
         if plot is not None:
             plots.check_input(x)
-    arguments = {"x": x, "dim": dim, "reverse": reverse, "dtype": dtype}
-    if groups := table and table.groups:
-        arguments["x"], arguments["reset"] = groups.gathered(x, reverse)
-    report = None if table is None else table.report(op, arguments)
-    if report is not None:
-        display.describe_table(report)
-    with connected_or_embedded(url, device) as service, transfer_progress() as progress:
-        reply = service.request(op, arguments, progress=progress)
+    arguments = {"dim": dim, "reverse": reverse, "dtype": dtype}
+    if table is not None:
+        display.describe_table(table.report(op, arguments))
+    with connected_or_embedded(url, device) as service:
+        if table is None:
+            result = outputs.Result(op, scans.scan_array(service, op, x, arguments), dim, reverse, None, None)
+        else:
+            scanned = scans.scan_table(service, op, table, arguments)
+            if out is not None and out.suffix.lower() != ".csv":
+                scanned.require_one_dtype(table)
+            for note in scanned.notes:
+                display.say(note)
+            report = table.report(op, arguments, scanned.notes)
+            result = outputs.Result(op, scanned.outputs, dim, reverse, table, report, scanned.integers)
 
-    result = outputs.Result(
-        op, groups.restored(reply.outputs) if groups else reply.outputs, dim, reverse, table, report
-    )
     if out is not None:
         outputs.write_file(out, result)
         display.say(f"wrote {out}")

@@ -27,6 +27,7 @@ class Choices(NamedTuple):
     skip: int | None = None
     tensor: str | None = None
     by: str | None = None
+    dtype: str | None = None
 
 
 def read_input(path: Path, choices: Choices) -> tuple[Array, Table | None]:
@@ -43,7 +44,7 @@ def read_input(path: Path, choices: Choices) -> tuple[Array, Table | None]:
         if choices.tensor is not None:
             raise InvalidArgumentError("this is a table: choose with --columns, not --tensor")
         wanted, by = (None if names is None else split_names(names) for names in (choices.columns, choices.by))
-        table = make_table(found, wanted, choices.decimal, by)
+        table = make_table(found, wanted, choices.decimal, by, choices.dtype)
         return table.data, table
     for flag in ("columns", "by", "decimal", "delimiter", "header", "skip"):
         if getattr(choices, flag) is not None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -26,9 +26,10 @@ class Result(NamedTuple):
     reverse: bool
     table: Table | None
     report: dict[str, Any] | None  # the table's
+    integers: Mapping[int, Array] = {}  # the table's columns whose results stay integers in a float64 output
 
     def columns(self) -> list[Column]:
-        return result_columns(self.op, self.outputs, self.dim, self.table)
+        return result_columns(self.op, self.outputs, self.dim, self.table, self.integers)
 
     def rest(self) -> dict[str, Any]:
         """What a reply holds beside its outputs."""

@@ -138,4 +138,5 @@ def read_table(body: memoryview, options: dict[str, str]) -> Table:
         None if skip is None else int(skip),
     )
     cells = read_cells(body, layout, MAX_TABLE_CELLS)
-    return make_table(cells, None if columns is None else split_names(columns), options.pop("decimal", None))
+    wanted, dtype = None if columns is None else split_names(columns), options.get("dtype", options.get("arg.dtype"))
+    return make_table(cells, wanted, options.pop("decimal", None), dtype=dtype)

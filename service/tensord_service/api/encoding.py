@@ -6,10 +6,12 @@ from typing import Any
 from tensord.spec import wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError
+from tensord.spec.tables.overflow import TableResults
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.wire import json_writing, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.decoding import Call
+from tensord_service.api.table_headers import table_headers
 from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
 from tensord_service.runtime.runner import Outcome
 
@@ -44,20 +46,19 @@ def encode_tensor(name: str, array: Array, media: str) -> Body:
 
 
 def encode_reply(
-    call: Call, outcome: Outcome, effects: Mapping[str, Any], media: str
+    call: Call, outcome: Outcome, effects: Mapping[str, Any], media: str, results: TableResults | None = None
 ) -> tuple[Body, list[tuple[bytes, bytes]]]:
-    """The body, and the headers that go with it."""
+    """The body, and the headers that go with it. For a table, `results` take the place of the outcome's outputs."""
     outputs, headers = outcome.outputs, [content_type(media)]
     rest: dict[str, Any] = {"reports": outcome.reports, **effects} if outcome.reports else {**effects}
-    if call.table is not None:
-        step = call.program.steps[0]
-        rest["table"] = report = call.table.report(step.op.name, step.args if _is_scan(call) else {})
-        if not _is_scan(call):
-            report["warnings"] = []
+    if call.table is not None and results is not None:
+        outputs, step = results.outputs, call.program.steps[0]
+        if not (media == wire.CSV and _keeps_rows(call, outputs)):
+            results.require_one_dtype(call.table)
+        rest["table"] = report = call.table.report(step.op.name, step.args, results.notes)
         if call.echo is not None:
             outputs, report["dates"] = {**outputs, "input": call.echo}, call.table.describe_dates()
-        for header, texts in ((b"tensord-note", report["notes"]), (b"tensord-warning", report["warnings"])):
-            headers += [(header, text.encode("ascii", "backslashreplace")) for text in texts]
+        headers += table_headers(report, with_left_out=media in (wire.CSV, wire.NPY))
 
     if media == wire.SAFETENSORS:
         return safetensors.encode(outputs, rest), headers
@@ -67,7 +68,7 @@ def encode_reply(
         return npy.encode(*outputs.values()), headers
     require_fit_for_text(outputs.values())
     if media == wire.CSV:
-        return _csv(call, outputs), headers
+        return _csv(call, outputs, results.integers if results else {}), headers
     return Body.of(list(json_writing.reply_chunks(outputs, rest))), headers
 
 
@@ -76,21 +77,21 @@ def require_fit_for_text(arrays: Iterable[Array]) -> None:
         leave_event_loop()
 
 
-def _is_scan(call: Call) -> bool:
-    return "carry" in call.program.steps[0].args
-
-
 def _listed(outputs: Mapping[str, Array]) -> str:
     return " and ".join(list(outputs)[:8]) or "none"
 
 
-def _csv(call: Call, outputs: Mapping[str, Array]) -> Body:
-    step, table, shapes = call.program.steps[0], call.table, {array.shape for array in outputs.values()}
+def _keeps_rows(call: Call, outputs: Mapping[str, Array]) -> bool:
+    """The table's other columns belong beside the result only if each of its rows is still the same row."""
+    if call.table is None or call.program.steps[0].op.family not in ("scans", "elementwise", "neural", "masks"):
+        return False
+    return all(array.shape == call.table.data.shape for array in outputs.values())
+
+
+def _csv(call: Call, outputs: Mapping[str, Array], integers: Mapping[int, Array]) -> Body:
+    step, shapes = call.program.steps[0], {array.shape for array in outputs.values()}
     if len(shapes) != 1 or "carry" in outputs:
         raise NotAcceptableError(f"{_listed(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}")
-    # The table's other columns belong beside the result only if each of its rows is still the same row.
-    keeps_rows = (
-        step.op.family in ("scans", "elementwise", "neural", "masks") and table and shapes == {table.data.shape}
-    )
-    columns = result_columns(step.op.name, outputs, step.args.get("dim", 0), table if keeps_rows else None)
+    table = call.table if _keeps_rows(call, outputs) else None
+    columns = result_columns(step.op.name, outputs, step.args.get("dim", 0), table, integers)
     return Body.of(list(csv_chunks(columns)))

@@ -16,6 +16,7 @@ from tensord_service.api.decoding import Call, decode_call
 from tensord_service.api.encoding import check_format, encode_reply
 from tensord_service.api.programs import blame_step, parse_program, read_program, require_no_query
 from tensord_service.api.symbols import Bound
+from tensord_service.api.table_ops import run_on_table
 from tensord_service.sharing import holdings
 from tensord_service.sharing.effects import NOTHING, Once, Run
 from tensord_service.sharing.jobs import Job
@@ -87,13 +88,16 @@ def _work(
     check_format(call, wanted)
     decoded = perf_counter()
     try:
-        run = Run(job, call.program, once, is_text=is_text)
+        if call.table is None:
+            run, results = Run(job, call.program, once, is_text=is_text), None
+        else:
+            run, results = run_on_table(job, call.program, call.table, is_text=is_text)
         if record:
             run.repeat(record, None, is_text)
     except TensordError as error:
         raise blame_step(error, call.program) from None
     computed, waited = perf_counter(), job.waited - waited
-    reply, headers = encode_reply(call, run.outcome, run.answer, wanted)
+    reply, headers = encode_reply(call, run.outcome, run.answer, wanted, results)
     run.commit()  # last, since all before it can still fail
     job.keep_only(run.reply_bytes)
     spans = (decoded - started, started - received + waited, computed - decoded - waited, perf_counter() - computed)

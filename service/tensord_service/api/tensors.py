@@ -19,6 +19,7 @@ from tensord_service.api.encoding import content_type, encode_tensor
 from tensord_service.api.indexes import read_index
 from tensord_service.api.inputs import Inputs
 from tensord_service.api.named import Reply
+from tensord_service.api.table_headers import table_headers
 from tensord_service.api.versions import read_condition
 from tensord_service.sharing import effects, holdings
 from tensord_service.sharing.effects import Once, Run
@@ -77,13 +78,15 @@ def _get(job: Job, name: str, condition: Condition, wanted: str, index: str | No
 def _put(
     given: str, job: Job, name: str, condition: Condition, options: dict[str, str], once: Once | None, body: memoryview
 ) -> Reply:
-    inputs = Inputs()
+    inputs, report = Inputs(), None
     if given == wire.SAFETENSORS:
         if len(tensors := safetensors.decode(body)[0]) != 1:
             raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")
         inputs.add("x", *tensors.values())
     elif given == wire.CSV:
-        inputs.add("x", read_table(body, options).data)
+        table = read_table(body, options)
+        inputs.add("x", table.data)
+        report = table.report(None, {})
     else:
         inputs.add("x", npy.decode(body) if given == wire.NPY else json_text.parse(body))
     named.only(options)
@@ -91,7 +94,11 @@ def _put(
     run.commit(condition)
     job.keep_only(0)
     entry = run.answer["stored"]["x"]
-    return named.json_body(entry), [named.JSON, (b"etag", entry["etag"].encode())], 201 if run.has_created else 200
+    headers = [named.JSON, (b"etag", entry["etag"].encode())]
+    if report is not None:
+        entry = {**entry, "table": report}
+        headers += table_headers(report, with_left_out=False)
+    return named.json_body(entry), headers, 201 if run.has_created else 200
 
 
 def _delete(job: Job, name: str, condition: Condition, options: dict[str, str], once: Once | None, _: object) -> Reply:

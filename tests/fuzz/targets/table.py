@@ -91,6 +91,6 @@ def _compare(table, cells):
                 number = int(cell) if values.dtype == np.int64 else float(cell)
             except ValueError:
                 continue
-            assert mask is None or not mask[i, j]
+            assert (mask is not None and mask[i, j]) == math.isnan(number)
             own = values[i, j].item()
             assert own == number or (math.isnan(own) and math.isnan(number)) or own == float(cell.replace(".", ""))

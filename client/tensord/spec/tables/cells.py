@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from tensord.spec.tables.rows import SAMPLE_ROWS, Row, find_delimiter, read_rows
 
 _DECLARATION = re.compile(r'"?sep=(.)"?[\t;|,]*(?=[\r\n])', re.IGNORECASE)  # Excel's
 _COMMENT = re.compile(r"#(?: +[^\d\s]|#|$)")  # not #1001, and not #DIV/0!
-_MOST_NOTES = 10
+_MOST_NOTES_OF_A_KIND = 5
 
 
 class Layout(NamedTuple):
@@ -31,6 +32,7 @@ class Cells:
     delimiter: str | None = None  # None where the file has one column, and so shows none
     place: str = "line"
     notes: list[str] = field(default_factory=list)
+    note_counts: Counter[str | None] = field(default_factory=Counter)
     typed: frozenset[int] = frozenset()  # the columns whose numbers are known to have decimal points
     empty_rows: dict[int, int] = field(default_factory=dict)  # how many were left out above a row, by its position
 
@@ -41,9 +43,13 @@ class Cells:
         columns = [[cells.get(place, "") for place in places] for cells in by_place]
         return replace(self, columns=columns, places=places, empty_rows={})
 
-    def note(self, text: str) -> None:
-        if len(self.notes) < _MOST_NOTES:
+    def note(self, text: str, kind: str | None = None) -> None:
+        """Add a note. Those of one `kind` are limited, so that a note for each line does not bury the others."""
+        self.note_counts[kind] += 1
+        if kind is None or self.note_counts[kind] <= _MOST_NOTES_OF_A_KIND:
             self.notes.append(text)
+        elif self.note_counts[kind] == _MOST_NOTES_OF_A_KIND + 1:
+            self.notes.append(f"there are more {kind}, which are not listed")
 
 
 def read_cells(data: bytes | memoryview, layout: Layout, max_cells: int | None = None) -> Cells:
@@ -98,7 +104,7 @@ def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
     for row in rows:
         cells = row.cells
         if _COMMENT.match(cells[0]) and (len(cells) != width or not any(cells[1:])):
-            table.note(f"skipped the comment on line {row.line}")
+            table.note(f"skipped the comment on line {row.line}", "comments")
             continue
         is_set_apart = row.follows_gap and not (is_spaced and len(table.places) > 1)
         if (is_set_apart or footer or len(cells) == 1) and width > 1 and not any(cells[1:]) and row.is_words:

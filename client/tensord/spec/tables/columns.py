@@ -73,7 +73,9 @@ class TextColumn:
             one, other, *_ = units.values()
             self.refuse(one, f"has another unit than {show(other)}")
         if "%" in units:
-            self._table.note(f"column {show(self.name)} is scanned in percent: 5% counts as 5, not 0.05")
+            self._table.note(
+                f"column {show(self.name)} is scanned in percent: 5% counts as 5, not 0.05", "columns in percent"
+            )
         plain = {}
         for cell in dict.fromkeys(self.present):
             if cell not in self.numbers or (text := self.numbers[cell].under(mark)) is None:
@@ -114,9 +116,8 @@ class TextColumn:
         if not is_likely:
             self.refuse(cell, f"could be {number.with_point} or {number.with_comma}; {_SAY_MARK}")
         if not is_sure:
-            self._table.note(
-                f"read {show(cell)} as {number.with_point}; if it is {number.with_comma}, give --decimal ,"
-            )
+            note = f"read {show(cell)} as {number.with_point}; if it is {number.with_comma}, give --decimal ,"
+            self._table.note(note, "columns whose decimal mark is unclear")
         return "."
 
     def refuse(self, cell: str, reason: str, row: int | None = None) -> NoReturn:

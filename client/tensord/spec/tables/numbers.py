@@ -8,12 +8,13 @@ Mark: TypeAlias = Literal[".", ","]
 
 _MISSING = {
     "", "na", "n/a", "n.a.", "n.a", "<na>", "na_real_", "na_integer_", "nat", "none", "nil", "missing", "undefined",
+    "nan", "-nan", "+nan", "-nan(ind)", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan",  # NaN, as C libraries print it
     "null", "(null)", "[null]", "<null>", "\\n",  # databases
     "#n/a", "#na", "#n/a n/a", "#nv", "#n/d", "#n/b", "#null!", "(blank)",  # spreadsheets, in several languages
     ".", "..", "...", ":", "?", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}",  # statistics packages and offices
 }  # fmt: skip
 _PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
-_NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_INFINITY = re.compile(r"[+-]?(?:inf|infinity)", re.IGNORECASE | re.ASCII)
 _UNIT = "[%$\xa2-\xa5\u20a0-\u20c0\uffe0\uffe1\uffe5\uffe6]"  # percent, and the currency signs
 _DRESSED = re.compile(
     rf"(?P<sign>[+-]?)(?:(?P<before>{_UNIT})\s*(?P<inner>[+-]?))?"
@@ -64,7 +65,7 @@ def parse(cell: str) -> Number | None:
     if len(cell) > 400:  # the largest float64, written out, has 309 digits
         return None
     cell = cell.translate(_SPELLINGS)
-    if _NOT_FINITE.fullmatch(cell):
+    if _INFINITY.fullmatch(cell):
         return Number(cell, cell)
     if brackets := _IN_BRACKETS.fullmatch(cell):  # as accountants write a negative number
         cell = "-" + "".join(brackets.groups(""))

@@ -51,8 +51,13 @@ class Column:
         return [_NOT_FINITE.get(text, text) for text in texts]
 
 
-def result_columns(op: str, outputs: Mapping[str, Array], dim: int, table: Table | None) -> list[Column]:
-    """Each scanned column gives one column for each output. An index is followed by the date or column it names."""
+def result_columns(
+    op: str, outputs: Mapping[str, Array], dim: int, table: Table | None, integers: Mapping[int, Array] | None = None
+) -> list[Column]:
+    """Each scanned column gives one column for each output. An index is followed by the date or column it names.
+
+    `integers` has, by position, the scanned columns whose results stay integers although the output is float64.
+    """
     shape = next(iter(outputs.values())).shape
     if len(shape) > 2 or (len(shape) == 2 and not (shape[0] and 0 < shape[1] <= MAX_COLUMNS)):
         raise NotAcceptableError(f"a result of shape {shape} does not make a table; use JSON or safetensors")
@@ -64,7 +69,8 @@ def result_columns(op: str, outputs: Mapping[str, Array], dim: int, table: Table
     columns = [Column(name, cells) for name, cells in table.others.items()]
     for j, scanned in enumerate(table.scanned):
         for name, array in outputs.items():
-            columns.append(Column(f"{scanned}_{'index' if name == 'indices' else op}", array[:, j], source=scanned))
+            values = (integers or {}).get(j, array[:, j])
+            columns.append(Column(f"{scanned}_{'index' if name == 'indices' else op}", values, source=scanned))
             if name == "indices" and dim % 2:
                 columns.append(Column(f"{scanned}_column", array[:, j], table.scanned, scanned))
             elif name == "indices" and table.date:

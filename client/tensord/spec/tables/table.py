@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tensord.spec import gaps
+from tensord.spec import dtypes, exact, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
+from tensord.spec.ops import OPS
 from tensord.spec.tables import dates, numbers
 from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.columns import TextColumn
@@ -29,18 +30,19 @@ _SUMMARY = re.compile(
 class Table:
     data: Array  # (rows, scanned columns): int64 if every number is written as one, else float64; masked if it has gaps
     scanned: list[str]
+    is_integer: Array  # for each scanned column, whether it holds only integers that fit int64
     others: dict[str, list[str]]
     date: str | None  # the one of the others that dates each row
     reasons: dict[str, str]  # why each of the others was left out
     notes: list[str]
     groups: Groups | None = None
 
-    def report(self, op: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        dim, reverse = arguments.get("dim", 0) % 2, arguments.get("reverse", False)
-        warnings = [self._order_of_dates(reverse) if dim == 0 else None]
-        if op in ("cumsum", "cumprod") and self.data.dtype == np.int64 and arguments.get("dtype") is None:
-            warnings.append(self._overflow(op, dim, reverse))
-        report = {"columns": self.scanned, "left_out": self.reasons, "notes": self.notes}
+    def report(self, op: str | None, arguments: Mapping[str, Any], result_notes: Sequence[str] = ()) -> dict[str, Any]:
+        """Describe what was read, and warn if `op` is a scan for which the rows are in the wrong order."""
+        is_scan = op is not None and "reverse" in OPS[op].parameters
+        is_down_rows = is_scan and arguments.get("dim", 0) % 2 == 0
+        warnings = [self._order_of_dates(arguments.get("reverse", False))] if is_down_rows else []
+        report = {"columns": self.scanned, "left_out": self.reasons, "notes": [*result_notes, *self.notes]}
         if self.groups:
             report["by"] = self.groups.columns
             warnings.append(self.groups.lookalikes())
@@ -66,20 +68,18 @@ class Table:
             return None
         return f"{subject}, so the scan goes back in time; use --reverse to go from the oldest"
 
-    def _overflow(self, op: str, dim: int, reverse: bool) -> str | None:
-        groups = self.groups
-        with np.errstate(all="ignore"):
-            for data in (self.data[groups.rows(group)] for group in range(len(groups))) if groups else [self.data]:
-                wide = getattr(np, op)(np.flip(data, dim) if reverse else data, dim, np.float64)
-                if (np.abs(wide) >= 2**63).any():
-                    return "the result overflows int64 and wraps around; use --dtype float64"
-        return None
-
 
 def make_table(
-    cells: Cells, wanted: Sequence[str] | None = None, decimal: str | None = None, by: Sequence[str] | None = None
+    cells: Cells,
+    wanted: Sequence[str] | None = None,
+    decimal: str | None = None,
+    by: Sequence[str] | None = None,
+    dtype: str | None = None,
 ) -> Table:
-    """The columns in `by` group the rows, and stay the text that they are."""
+    """The columns in `by` group the rows, and stay the text that they are.
+
+    `dtype` names what the caller will cast the numbers to. If that is floating, large integers may be rounded.
+    """
     if decimal not in (None, ".", ","):
         raise InvalidArgumentError(f"the decimal mark is . or , and not {show(decimal)}")
     asked: Mark | None = None if decimal is None else "." if decimal == "." else ","
@@ -100,7 +100,7 @@ def make_table(
     reasons |= dict.fromkeys(grouping, "names the groups")
     # Where no column labels the rows, an empty one is a row of gaps, and keeps its place. Elsewhere it is a spacer.
     if cells.empty_rows and set(reasons.values()) <= {"empty"}:
-        return make_table(cells.with_empty_rows(), wanted, decimal, by)
+        return make_table(cells.with_empty_rows(), wanted, decimal, by, dtype)
     shown = {mark for name, column in columns.items() if name not in reasons for mark in column.marks}
     scanned = [name for name in names if name not in reasons] if wanted is None else _find(wanted, names)
     if both := next((name for name in grouping if name in scanned), None):
@@ -114,13 +114,14 @@ def make_table(
     dated = [name for name in dated if name in beside]
     date = min(dated, key=lambda name: (name in grouping, dates.is_time_of_day(columns[name].present[0])), default=None)
     _refuse_totals(columns.values(), columns[date] if date else None, cells)
-    data = _tensor({columns[name]: columns[name].texts(asked, shown) for name in scanned})
+    may_round = dtype in dtypes.BY_NAME and dtypes.is_inexact(dtypes.named(dtype))
+    data, is_integer = _tensor({columns[name]: columns[name].texts(asked, shown) for name in scanned}, may_round)
     if any(columns[name].has_gaps for name in scanned):
         data = _with_gaps(data, [columns[name] for name in scanned], cells)
     others = {name: c.cells if name in reasons else c.respelled(asked, shown) for name, c in beside.items()}
     left_out = {name: reasons.get(name, "not asked for") for name in others}
     groups = Groups([columns[name] for name in grouping]) if grouping else None
-    return Table(data, scanned, others, date, left_out, cells.notes, groups)
+    return Table(data, scanned, is_integer, others, date, left_out, cells.notes, groups)
 
 
 def split_names(text: str) -> list[str]:
@@ -188,26 +189,56 @@ def _with_gaps(data: Array, columns: Sequence[TextColumn], cells: Cells) -> Arra
     return gaps.joined(data, mask)
 
 
-def _tensor(texts: dict[TextColumn, list[str]]) -> Array:
-    whole = all(text.lstrip("+-").isdigit() for column in texts.values() for text in column)
-    data = np.empty((len(next(iter(texts.values()))), len(texts)), np.int64 if whole else np.float64)
-    for j, (column, plain) in enumerate(texts.items()):
-        wide = np.fromiter(map(float, plain), np.float64, len(plain))
-        large = np.flatnonzero(np.abs(wide) >= 2**53).tolist()
-        data[:, j] = np.where(np.abs(wide) >= 2**53, 0, wide) if whole else wide
-        for row in large:
-            text, cell = plain[row], column.cells[row]
-            if np.isinf(wide[row]) and "inf" not in text.lower():
-                column.refuse(cell, "does not fit float64", row)
-            if not text.lstrip("+-").isdigit():
-                continue
-            exact = int(Decimal(text))  # int refuses thousands of digits, even if they are leading zeros
-            if whole:
-                if not -(2**63) <= exact < 2**63:
-                    column.refuse(cell, "does not fit int64", row)
-                data[row, j] = exact
-            elif exact != int(wide[row]):
-                column.refuse(
-                    cell, "would be rounded beside decimal numbers; scan the integer columns by themselves", row
-                )
-    return data
+def _tensor(texts: dict[TextColumn, list[str]], may_round: bool) -> tuple[Array, Array]:
+    """Return the columns side by side, and for each whether it holds only integers that fit int64."""
+    arrays = [_numbers(column, plain) for column, plain in texts.items()]
+    is_integer = np.array([array.dtype == np.int64 for array in arrays])
+    if not (is_integer.all() or may_round):
+        is_whole = all(_is_whole(text) for plain in texts.values() for text in plain)
+        for (column, plain), array in zip(texts.items(), arrays, strict=True):
+            _refuse_rounding(column, plain, array, is_whole)
+    return np.stack(arrays, axis=1), is_integer
+
+
+def _is_whole(text: str) -> bool:
+    return text.lstrip("+-").isdigit()
+
+
+def _integer(text: str) -> int:
+    return int(Decimal(text))  # int refuses thousands of digits, even if they are leading zeros
+
+
+def _large_rows(array: Array) -> list[int]:
+    return np.flatnonzero(np.abs(array, dtype=np.float64) >= exact.FLOAT64_INTEGERS).tolist()
+
+
+def _numbers(column: TextColumn, plain: list[str]) -> Array:
+    """Return the column as int64 if that holds it, and else as float64."""
+    floats = np.fromiter(map(float, plain), np.float64, len(plain))
+    large = _large_rows(floats)
+    for row in large:
+        if np.isinf(floats[row]) and "inf" not in plain[row].lower():
+            column.refuse(column.cells[row], "does not fit float64", row)
+    if not all(map(_is_whole, plain)):
+        return floats
+
+    large_integers = [_integer(plain[row]) for row in large]
+    if not all(-(2**63) <= integer < 2**63 for integer in large_integers):
+        return floats
+    floats[large] = 0
+    integers = floats.astype(np.int64)
+    integers[large] = large_integers
+    return integers
+
+
+def _refuse_rounding(column: TextColumn, plain: list[str], array: Array, is_whole_table: bool) -> None:
+    remedy = "accept the rounding with --dtype float64"
+    for row in _large_rows(array):
+        if not _is_whole(plain[row]):
+            continue
+        integer = _integer(plain[row])
+        if is_whole_table and not -(2**63) <= integer < 2**63:
+            column.refuse(column.cells[row], f"does not fit int64; leave the column out, or {remedy}", row)
+        if not is_whole_table and float(integer) != integer:
+            reason = f"would be rounded beside decimal numbers; scan the integer columns by themselves, or {remedy}"
+            column.refuse(column.cells[row], reason, row)

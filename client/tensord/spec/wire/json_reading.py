@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from decimal import Decimal
 from types import NoneType
 from typing import Any, NoReturn
 
@@ -10,6 +11,7 @@ import numpy as np
 from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import InvalidArgumentError, naming, show
+from tensord.spec.exact import FLOAT64_INTEGERS
 from tensord.spec.sizes import Shape, checked_shape
 from tensord.spec.wire.json_text import NegativeZero
 
@@ -45,7 +47,10 @@ def read_tensor(value: Any) -> Array:
         mask = np.asarray(nulls if mask is None else mask | nulls)
         stand_in = "NaN" if dtypes.is_inexact(dtype) else 0
         leaves, kinds = [stand_in if leaf is None else leaf for leaf in leaves], kinds - {NoneType} | {type(stand_in)}
-    return gaps.joined(_elements(leaves, kinds, dtype).reshape(shape), mask)
+    elements = _elements(leaves, kinds, dtype)
+    if named is None and dtype == dtypes.float64 and int in kinds:
+        _refuse_rounded_integers(leaves, elements)
+    return gaps.joined(elements.reshape(shape), mask)
 
 
 def _read_mask(given: Any, shape: Shape) -> Array:
@@ -117,6 +122,14 @@ def _floats(leaves: list[Any], dtype: DType) -> Array:
         if type(leaves[position]) is not str:
             _refuse(position, leaves[position], f'does not fit {NAMES[dtype]}; for an infinity write "Infinity"')
     return parts.view(dtype)
+
+
+def _refuse_rounded_integers(leaves: list[Any], floats: Array) -> None:
+    """JavaScript writes a large float as its shortest digits padded with zeros, so such an integer is accepted."""
+    for position in np.flatnonzero(np.abs(floats) >= FLOAT64_INTEGERS).tolist():
+        leaf = leaves[position]
+        if type(leaf) is int and leaf not in (float(leaf), Decimal(repr(float(leaf)))):
+            _refuse(position, leaf, 'would be rounded beside decimal numbers; to accept that, give "dtype": "float64"')
 
 
 def _refuse(position: int, leaf: object, reason: str) -> NoReturn:

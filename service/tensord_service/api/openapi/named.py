@@ -57,13 +57,14 @@ def _body(schema: Schema, example: Any, others: Schema) -> Schema:
 def _tensors() -> Schema:
     own, files = partial(operation, "tensors"), {wire.SAFETENSORS: BINARY, wire.NPY: BINARY, wire.CSV: TEXT}
     body, read = _body(ref("TensorInput"), [1.0, 2.0], files), {"200": reply("The tensor.", ref("Tensor"), **files)}
+    stored = SCHEMAS["Stored"] | {"properties": SCHEMAS["Stored"]["properties"] | {"table": {"type": "object"}}}
     index = parameter("index", "query", STRING, "A part, as Python writes it: -5:,3")
     return {
         "/v1/tensors": {
             "get": own("list_tensors", "List the stored tensors.", _PAGING, _page("tensors", ref("Stored")))
         },
         "/v1/tensors/{name}": {
-            "put": own("put_tensor", "Store a tensor.", [*_NAMED, ONCE], _written(ref("Stored")), requestBody=body),
+            "put": own("put_tensor", "Store a tensor.", [*_NAMED, ONCE], _written(stored), requestBody=body),
             "get": own("get_tensor", "Read a tensor.", [*_NAMED, index], read | _UNCHANGED),
             "delete": own("delete_tensor", "Delete a tensor.", [*_NAMED, ONCE], _GONE),
         },

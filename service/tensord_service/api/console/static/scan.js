@@ -58,9 +58,9 @@ async function scan(signal) {
     });
 
   if (!columns) {
-    // Any op reports the columns, and this one's result is a single number.
+    // Any op reports the columns. This one's result is a single number, and with its dtype no integer is too large.
     const typed = byId("typed-column").value.trim();
-    const reply = await post("max", { ...(typed && { columns: listed(typed) }), ...chosen(LAYOUT) });
+    const reply = await post("sum", { dtype: "float64", ...(typed && { columns: listed(typed) }), ...chosen(LAYOUT) });
     const { columns: read, left_out } = (await readReply(reply)).table;
     signal.throwIfAborted();
     offerColumns([...read, ...Object.keys(left_out).filter((name) => left_out[name] === NUMERIC)]);

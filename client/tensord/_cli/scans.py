@@ -1,0 +1,31 @@
+"""Send the scan of `tensord run` to the service."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensord._client.progress import transfer_progress
+from tensord._client.service import Service
+from tensord.spec.dtypes import Array
+from tensord.spec.tables import overflow
+from tensord.spec.tables.overflow import TableResults
+from tensord.spec.tables.table import Table
+
+
+def scan_array(service: Service, op: str, x: Array, arguments: Mapping[str, Any]) -> dict[str, Array]:
+    with transfer_progress() as progress:
+        return service.request(op, {"x": x, **arguments}, progress=progress).outputs
+
+
+def scan_table(service: Service, op: str, table: Table, arguments: Mapping[str, Any]) -> TableResults:
+    """Scan each of the table's groups, and a second time in another dtype if its integers could overflow."""
+
+    def scan(data: Array) -> dict[str, Array]:
+        if table.groups is None:
+            return scan_array(service, op, data, arguments)
+        gathered, reset = table.groups.gathered(data, arguments["reverse"])
+        return table.groups.restored(scan_array(service, op, gathered, {**arguments, "reset": reset}))
+
+    outputs = scan(table.data)
+    if (second := overflow.second_operand(table, op, arguments)) is None:
+        return TableResults(outputs)
+    return overflow.reconcile(table, op, arguments, outputs, scan(second))

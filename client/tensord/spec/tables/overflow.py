@@ -1,0 +1,124 @@
+"""Keep the arithmetic on a table's integers right. The reader chose their dtype, so it answers for overflow.
+
+Where an integer result could be large, the op runs twice: in int64, which is exact but wraps around, and in float64,
+which is close but rounds. The two results show where int64 has wrapped, whatever the op's arguments and its device.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import dtypes, exact, gaps
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import NotAcceptableError, show
+from tensord.spec.tables.table import Table
+
+_SUMS = ("cumsum", "cumulative_sum", "sum")
+_PRODUCTS = ("cumprod", "cumulative_prod", "prod")
+_OTHER_ARITHMETIC = (
+    "abs", "add", "diff", "linalg.matrix_power", "linalg.trace", "multiply", "negative", "pow", "square", "subtract",
+)  # fmt: skip
+_SAFE_BITS = 52  # This is one less than float64 has, since the bound is itself computed in floating point.
+_MOST_NAMED = 5
+
+
+@dataclass
+class TableResults:
+    """An op's outputs for a table. Where they are float64, `integers` has the exact result of some columns."""
+
+    outputs: dict[str, Array]
+    integers: dict[int, Array] = field(default_factory=dict)  # by the column's position among those scanned
+    notes: list[str] = field(default_factory=list)
+
+    def require_one_dtype(self, table: Table) -> None:
+        """Refuse a format that has one dtype for all columns, if that would round an integer column's result."""
+        for position, column in self.integers.items():
+            if (integer := exact.first_rounded(column, dtypes.float64)) is not None:
+                raise NotAcceptableError(
+                    f"the result {integer} of column {show(table.scanned[position])} would be rounded, since other "
+                    "columns make the tensor float64; take the result as CSV, which has a dtype for each column, "
+                    "choose that column alone, or accept the rounding with --dtype float64"
+                )
+
+
+def second_operand(table: Table, op: str, arguments: Mapping[str, Any]) -> Array | None:
+    """Return the table's numbers in the other of int64 and float64, or None if one run of the op is enough."""
+    if op not in (*_SUMS, *_PRODUCTS, *_OTHER_ARITHMETIC) or arguments.get("dtype") is not None:
+        return None
+    data, mask = gaps.parted(table.data)
+    is_along_rows = _is_along_rows(arguments)
+    is_column_scan = is_along_rows and op.startswith("cum")
+    if data.dtype == dtypes.float64 and not (is_column_scan and table.is_integer.any()):
+        return None
+
+    integers = np.where(table.is_integer if mask is None else table.is_integer & ~mask, data, 0)
+    if not _may_be_large(integers, op, axis=0 if is_along_rows else None):
+        return None
+    other = dtypes.float64 if data.dtype == dtypes.int64 else dtypes.int64
+    return gaps.joined(integers.astype(other), None if mask is None else mask.copy())
+
+
+def reconcile(
+    table: Table, op: str, arguments: Mapping[str, Any], first: dict[str, Array], second: dict[str, Array]
+) -> TableResults:
+    """Combine the outputs for the table's own numbers with those for its `second_operand`."""
+    is_all_integers = table.data.dtype == dtypes.int64
+    as_integers, as_floats = (first, second) if is_all_integers else (second, first)
+    if as_integers["out"].dtype != dtypes.int64:  # Another operand has made the result floating.
+        return TableResults(first)
+
+    (wrapped, mask), (approximate, _) = gaps.parted(as_integers["out"]), gaps.parted(as_floats["out"])
+    overflows = _find_overflows(op, wrapped, approximate, mask)
+    if is_all_integers and not overflows.any():
+        return TableResults(first)
+    if not is_all_integers:
+        overflows &= table.is_integer
+
+    is_by_column = wrapped.shape == table.data.shape or (_is_along_rows(arguments) and wrapped.ndim > 0)
+    is_exact = ~overflows & table.is_integer if is_by_column else ~overflows
+    merged = np.where(is_exact, wrapped, approximate)
+    results = TableResults({**as_floats, "out": gaps.joined(merged, mask)})
+
+    subject = "the result"
+    if is_by_column:
+        has_overflow = overflows.reshape(-1, len(table.scanned)).any(axis=0)
+        for position in np.flatnonzero(table.is_integer & ~has_overflow).tolist():
+            column = gaps.joined(wrapped[..., position], None if mask is None else mask[..., position])
+            if is_all_integers or exact.first_rounded(column, dtypes.float64) is not None:
+                results.integers[position] = column
+        subject = _name_columns([table.scanned[position] for position in np.flatnonzero(has_overflow)])
+    if overflows.any():
+        results.notes.append(f"{subject} became float64, since {op} overflows int64")
+    if np.isinf(merged[overflows]).any():
+        results.notes.append(f"{op} also overflows float64, whose largest number is 1.8e308, and gives Infinity there")
+    return results
+
+
+def _is_along_rows(arguments: Mapping[str, Any]) -> bool:
+    return arguments.get("dim", arguments.get("axis")) in (0, -2, (0,), (-2,))
+
+
+def _may_be_large(integers: Array, op: str, axis: int | None) -> bool:
+    """Bound every partial result at once, in any order and any grouping of the rows."""
+    magnitudes = np.abs(integers, dtype=np.float64)
+    if op in _SUMS:
+        return bool((magnitudes.sum(axis) >= 2.0**_SAFE_BITS).any())
+    if op in _PRODUCTS:
+        return bool((np.log2(np.maximum(magnitudes, 1)).sum(axis) >= _SAFE_BITS).any())
+    return True
+
+
+def _find_overflows(op: str, wrapped: Array, approximate: Array, mask: Array | None) -> Array:
+    """A result that has wrapped is off by a multiple of 2**64, which is far more than float64's rounding error."""
+    overflows: Array = np.asarray(~(np.abs(approximate - wrapped) < 2.0**63))
+    if op in _PRODUCTS:
+        overflows &= ~np.isnan(approximate)  # This is an infinite product times zero, and int64 rightly has 0.
+    return overflows if mask is None else overflows & ~mask
+
+
+def _name_columns(names: list[str]) -> str:
+    listed = ", ".join(map(show, names[:_MOST_NAMED]))
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"column{'s' * (len(names) > 1)} {listed}{more}"
