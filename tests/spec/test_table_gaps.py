@@ -77,7 +77,7 @@ def test_between_spaces_an_empty_cell_has_no_place():
 
 def test_nan_is_missing_and_a_table_without_missing_numbers_is_plain():
     assert read("a\nNaN\nNA\n1\n").data.mask.tolist() == [[True], [True], [False]]
-    assert type(read("who,a\nNaN,inf\n,1\n").data) is np.ndarray
+    assert type(read("who,a\nNA,inf\n,1\n").data) is np.ndarray
 
 
 def test_gaps_do_not_change_what_a_column_is_and_text_stays_as_written():

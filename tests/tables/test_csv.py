@@ -9,6 +9,7 @@ import operator
 import random
 
 import httpx
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -184,6 +185,20 @@ def test_nan_in_a_csv_cell_is_missing_as_in_pandas(http, marker):
     text = as_csv(a=[1.5, marker, 2], b=[marker, 1, 2])
     reply = pd.read_csv(io.StringIO(post(http, "cumsum", text, "text/csv").text), keep_default_na=False, na_values="")
     pd.testing.assert_frame_equal(reply, pd.read_csv(io.StringIO(text)).cumsum().add_suffix("_cumsum"))
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+@pytest.mark.parametrize("header", ["", "{names}", "written by our lab today\n{names}"])
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_what_numpy_saves_as_text_is_read_back(http, delimiter, header, width):
+    matrix, names = np.array([[np.nan, 1.5, np.nan], [2, 3, np.nan], [4, -5, np.nan]])[:, :width], list("abc"[:width])
+    file = io.StringIO()
+    np.savetxt(file, matrix, delimiter=delimiter, header=header.format(names=delimiter.join(names)), footer="the end")
+
+    reply = post(http, "positive", file.getvalue()).json()
+    read = reply["outputs"]["out"]
+    assert np.ma.array(read["data"], float, mask=read["mask"]).tolist() == np.ma.masked_invalid(matrix).tolist()
+    assert reply["table"]["columns"] == (names if header else [f"column_{n + 1}" for n in range(width)])
 
 
 @pytest.mark.parametrize("accept", ["text/csv", "application/x-npy"])

@@ -103,7 +103,8 @@ def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
     is_spaced, is_padded = True, False  # whether every row so far, but for the first, follows an empty one
     for row in rows:
         cells = row.cells
-        if _COMMENT.match(cells[0]) and (len(cells) != width or not any(cells[1:])):
+        is_spaced_comment = table.delimiter == " " and cells[0].startswith("# ")
+        if is_spaced_comment or (_COMMENT.match(cells[0]) and (len(cells) != width or not any(cells[1:]))):
             table.note(f"skipped the comment on line {row.line}", "comments")
             continue
         is_set_apart = row.follows_gap and not (is_spaced and len(table.places) > 1)

@@ -43,7 +43,7 @@ class TextColumn:
 
     def not_numeric_because(self) -> str | None:
         if not (cells := self.present):
-            return "empty"
+            return None if any(map(numbers.is_nan, self.cells)) else "empty"
         if self.is_plain:
             if dates.are_numbered_dates(self.name, cells):
                 return "dates"

@@ -79,7 +79,7 @@ def is_header(first: Row, below: Sequence[Row]) -> bool:
         return True
     # Alone, NA may be North America, and Na sodium. No two columns have one name.
     marks = [cell for cell, _ in numeric]
-    has_value = any(kind(cell) != "text" for cell in first.cells)
+    has_value = any(kind(cell) != "text" or numbers.is_nan(cell) for cell in first.cells)
     are_marks_names = marks and not has_value and all(map(str.isalpha, marks)) and len(set(marks)) == len(marks)
     if words or first.is_words or are_marks_names or (given and _could_be_names(given)):
         _refuse(first)

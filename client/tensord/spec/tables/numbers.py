@@ -48,6 +48,11 @@ def is_missing(cell: str) -> bool:
     return cell.lower() in _MISSING
 
 
+def is_nan(cell: str) -> bool:
+    """NaN is a missing value that only a column of numbers has, unlike NA, which may be a name."""
+    return cell.lstrip("+-") in ("nan", "NaN", "NAN")
+
+
 def present(cells: Iterable[str]) -> list[str]:
     return [cell for cell in cells if cell.lower() not in _MISSING]
 

@@ -52,6 +52,8 @@ def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = Tru
             if strict and len(raw) > 1:
                 _check_quotes(raw, row, delimiter or "\0")
             cells = [cell.strip() for cell in row]
+            if delimiter == " " and len(cells) > 1 and cells[0] == "#":  # It starts a comment, and is not a cell.
+                cells[:2] = [f"# {cells[1]}"]
             # In a table of one column, an empty cell is written as two quotes, to tell it from an empty row.
             if any(cells) or (delimiter is None and raw[0].strip() == '""'):
                 yield Row(line, cells, bool(gap), gap.count(len(cells)))
