@@ -1,5 +1,7 @@
 """Nested lists that hold tensors, durations or very large integers."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ MASKED = np.ma.array([3, 0, 2**53 + 1], mask=[False, True, False])
 
 def test_masked_tensors_in_a_list_are_stacked_without_a_download(programs):
     m = td.asarray(MASKED) + 0
-    stacked = td.asarray([[m, m], (MASKED, [1, None, 2])])
+    stacked = td.asarray(deque([[m, m], (MASKED, [1, None, 2])]))
     assert not programs
 
     assert stacked.dtype == np.int64
@@ -54,6 +56,10 @@ def test_a_list_of_tensors_is_stored_and_passed_to_a_saved_program_without_a_dow
 def test_a_list_of_tensors_has_the_dtype_that_numpy_gives_its_values(rows):
     stacked = td.asarray([td.asarray(row) if isinstance(row, np.generic) else row for row in rows])
     np.testing.assert_array_equal(stacked.numpy(), np.asarray(rows), strict=True)
+
+
+def test_an_integer_tensor_is_not_rounded_to_the_bfloat16_beside_it():
+    assert td.asarray([td.asarray(1, dtype=td.bfloat16), td.asarray(257)]).tolist() == [1, 257]
 
 
 def test_a_stacked_list_is_a_copy():

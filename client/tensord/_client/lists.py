@@ -1,6 +1,8 @@
 """Convert nested lists to a NumPy array, without the conversions that NumPy would get wrong."""
 
-from collections.abc import Callable
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,16 @@ from tensord.spec.tensor import Tensor
 # The scalar types that NumPy reads correctly, each with the kind of its dtype.
 _SCALAR_KINDS: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
 _SCALAR_KINDS |= {dtype.type: "f" if dtype in dtypes.FLOATS else dtype.kind for dtype in dtypes.NAMES}
+_SEQUENCES = (list, tuple, deque)
 _MAY_BE_MISSING, _UNKNOWN = "missing", "unknown"
 
 
 def first_tensor(value: object, depth: int = 0) -> Tensor | None:
     """Return the first tensor in nested lists, or None if they hold none."""
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, _SEQUENCES):
         return value if isinstance(value, Tensor) else None
     _require_shallow(depth)
-    if not _SCALAR_KINDS.keys() >= set(map(type, value)):
+    if _scalar_kinds(value) is None:
         for row in value:
             if (found := first_tensor(row, depth + 1)) is not None:
                 return found
@@ -48,14 +51,21 @@ def _require_shallow(depth: int) -> None:
         raise InvalidArgumentError(f"the data is nested too deeply; a tensor has at most {MAX_RANK} dims")
 
 
+def _scalar_kinds(rows: Iterable[Any]) -> set[str] | None:
+    """Return the kinds in a list of numbers, or in a list of such lists, without a Python call for each. Else None."""
+    types = set(map(type, rows))
+    if types.issubset(_SEQUENCES):
+        types = set(map(type, itertools.chain.from_iterable(rows)))
+    return {_SCALAR_KINDS[kind] for kind in types} if _SCALAR_KINDS.keys() >= types else None
+
+
 def _leaf_kinds(value: object, depth: int = 0) -> set[str]:
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, _SEQUENCES):
         return {_leaf_kind(value)}
     _require_shallow(depth)
-    types = set(map(type, value))
-    if _SCALAR_KINDS.keys() >= types:
-        return {_SCALAR_KINDS[kind] for kind in types}
-    kinds: set[str] = set()
+    if (kinds := _scalar_kinds(value)) is not None:
+        return kinds
+    kinds = set()
     for row in value:
         kinds |= _leaf_kinds(row, depth + 1)
     return kinds
@@ -80,7 +90,7 @@ def _leaf_kind(leaf: object) -> str:
 
 def _split(value: Any, dtype: DType | None, found_masked: Callable[[object], None]) -> tuple[Any, Any]:
     """Return nested lists of the data and of its mask. False replaces a missing number, since it promotes nothing."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         rows = [_split(row, dtype, found_masked) for row in value]
         return [data for data, _ in rows], [mask for _, mask in rows]
     if type(value) in _SCALAR_KINDS:

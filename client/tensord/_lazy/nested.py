@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord._client.arrays import snapshot_of
 from tensord._client.lists import first_tensor
-from tensord.spec import exact
+from tensord.spec import dtypes, exact
 from tensord.spec.binding import OPS
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError
@@ -71,10 +71,9 @@ def _promote_like_numpy(a: DType, b: DType) -> DType:
     """A list has the same dtype whether it holds tensors or arrays, so int64 and float32 meet in float64."""
     if {a.kind, b.kind} == {"i", "u"}:
         return promote(a, b)  # NumPy would round int64 and uint64 to float64
-    try:
-        return np.promote_types(a, b)
-    except TypeError:  # NumPy has few rules for bfloat16
-        return promote(a, b)
+    if a != b and dtypes.bfloat16 in (a, b):  # NumPy has few rules for bfloat16
+        a, b = dtypes.working(a), dtypes.working(b)
+    return np.promote_types(a, b)
 
 
 def _join_in_batches(op: str, tensors: list[Tensor], skipped_dims: int) -> list[Tensor]:

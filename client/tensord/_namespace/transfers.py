@@ -1,5 +1,6 @@
 """Getting data to a service, and waiting for it."""
 
+from collections import deque
 from typing import Any
 
 from tensord._client.lists import first_tensor
@@ -30,6 +31,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
             return result
         if copy is False:
             raise InvalidArgumentError("copy is False, but a service cannot share this machine's memory")
+        obj = list(obj) if isinstance(obj, deque) else obj
         target = device_named(device)
         if isinstance(first := first_tensor(obj), RemoteTensor) and first.device.session is not target.session:
             target = device_named(device, like=first.device)
