@@ -1,4 +1,5 @@
 import json
+import logging
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +10,22 @@ from tensord.spec.wire import SAFETENSORS, safetensors
 
 
 @pytest.fixture(autouse=True)
-def fresh_dynamo():
+def fresh_dynamo(monkeypatch):
+    # pytest attaches a handler to every logger, and PyTorch then writes a slow trace of each compilation.
+    monkeypatch.setattr(torch._logging._internal, "trace_log", logging.Logger("unused"))
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def remote(url):
+    """Compiles a function or a module for the tests' service."""
+
+    def compile_for_service(function, *, fullgraph=False, dynamic=None, **options):
+        options = {"url": url, **options}
+        return torch.compile(function, backend="tensord", fullgraph=fullgraph, dynamic=dynamic, options=options)
+
+    return compile_for_service
 
 
 @pytest.fixture

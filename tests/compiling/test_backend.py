@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 import tensord as td
-from tensord.torch import refresh
 from tests.serving import memory, running_service, wait_for, wait_until_ready
 
 SAMPLED = {"test_pytorchs_own_transformer_layer": 1}
@@ -35,11 +34,6 @@ def uploaded(sent):
     return total
 
 
-@pytest.fixture
-def remote(url):
-    return lambda model, **options: torch.compile(model, backend="tensord", options={"url": url, **options})
-
-
 @pytest.mark.parametrize("device", ["cpu", "xla"])
 @torch.no_grad()
 def test_weights_go_up_once_and_each_call_is_one_request_whatever_its_size(remote, sent, device):
@@ -61,7 +55,7 @@ CHANGES = {
     "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data * 3),
     "new data, twice": lambda layer: [setattr(layer.weight, "data", layer.weight.data * 3) for _ in range(2)],
     "a state dict": lambda layer: layer.load_state_dict({"weight": torch.ones(16, 8)}, strict=False),
-    "unseen, and refreshed": lambda layer: (layer.weight.data.add_(1), refresh(layer.weight)),
+    "through data": lambda layer: layer.weight.data.add_(1),
 }
 
 
@@ -74,13 +68,6 @@ def test_a_weight_that_changes_goes_up_again_and_no_other(remote, sent):
         change(model[0])
         close(compiled(x), model(x), msg=name, rtol=1e-4, atol=1e-4)
         assert uploaded(sent) == model[0].weight.nbytes + x.nbytes, name
-    model[1].running_var.numpy()[:] = 9
-    for arguments in ([model], []):
-        refresh(*arguments)
-        close(compiled(x), model(x))
-        assert uploaded(sent) == size(model) + x.nbytes
-    with pytest.raises(td.DTypeError, match="it takes modules and tensors, not a dict"):
-        refresh({})
 
 
 @torch.no_grad()
@@ -128,7 +115,7 @@ def test_weights_outlive_a_restart_and_leave_with_their_model(tmp_path):
         wait_for(lambda: memory(served.url)["live"] == 0)
 
 
-def test_without_no_grad_it_runs_and_only_the_way_back_is_refused(remote):
+def test_without_no_grad_it_runs_and_only_the_backward_pass_is_refused(remote):
     def function(x):
         with torch.no_grad():
             scale = model(x).abs().max()
@@ -237,7 +224,7 @@ def test_threads_share_a_model(remote):
     compiled = remote(model := network())
     inputs = torch.randn(24, 5, 8)
     compiled(inputs[0])
-    refresh()
+    model[0].weight.data.neg_()
     with ThreadPoolExecutor(4) as pool:
         close(list(pool.map(torch.no_grad()(compiled), inputs)), list(map(model, inputs)))
 

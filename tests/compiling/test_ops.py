@@ -28,6 +28,7 @@ def written(x, places):
     x[1], x[:, 1:3] = 7, x[:, :2] * 2
     x[x < -1] = 0.5
     x[places[0], places[1]] = x[0, :3] + 1
+    x.diagonal(1).neg_()
     return x, x.index_put((places[:, 0] * 0,), x[:2], accumulate=True), x.index_put((x > 0,), x[0, 0], accumulate=True)
 
 
@@ -104,6 +105,7 @@ CASES = {
         *each("sum mean prod argmax argmin var", x, 1),
         x.sum((0, 1), keepdim=True), x.amax(0), *x.max(0), *x.min(-1, keepdim=True), x.var(0, correction=0),
         *torch.var_mean(x, 1), x.norm(), x.norm(1, dim=0), x.logsumexp(1), f.normalize(x), x[0, 0].sum(0),
+        *torch.std_mean(x, 0), *x[0, 0].topk(1),
     ], X),
     "scans and sorting": (lambda x, a: [
         *a.cummin(1), *x.cummax(0), x.cumsum(1), x.cumprod(0), x.logcumsumexp(1), a.int().cumsum(0), *x.sort(0),
@@ -166,7 +168,7 @@ def test_the_cases_reach_every_function_of_the_table(url, monkeypatch):
     for name in CASES:
         check(url, "cpu", name)
     monkeypatch.undo()
-    # Sizes that vary have tests of their own.
+    # Sizes that vary and assertions have tests of their own.
     assert {str(op) for op, function in table._TABLE.items() if function not in reached} <= {
-        "aten.sym_size.int", "aten.sym_numel.default", "aten._assert_scalar.default",
+        "aten.sym_size.int", "aten.sym_numel.default", "aten._assert_scalar.default", "aten._assert_async.msg",
     }  # fmt: skip

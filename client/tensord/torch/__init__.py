@@ -1,6 +1,8 @@
 """`torch.compile(model, backend="tensord")`. PyTorch finds it by its entry point; nothing else here imports PyTorch."""
 
+from tensord.torch import _fallbacks
 from tensord.torch._backend import backend
-from tensord.torch._weights import refresh
 
-__all__ = ["backend", "refresh"]
+_fallbacks.report_for(backend)
+
+__all__ = ["backend"]

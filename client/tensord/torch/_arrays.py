@@ -1,5 +1,6 @@
 """PyTorch's tensors and dtypes as NumPy's, and back, over the same memory."""
 
+import numpy as np
 import torch
 
 from tensord.spec import dtypes
@@ -17,8 +18,16 @@ def dtype_of(theirs: torch.dtype) -> DType:
 
 
 def to_numpy(x: torch.Tensor) -> Array:
-    array: Array = (x.view(torch.int16) if x.dtype == torch.bfloat16 else x).numpy(force=True)
-    return array.view(dtypes.bfloat16) if x.dtype == torch.bfloat16 else array
+    """Unlike `Tensor.numpy`, DLPack leaves the tensor resizable."""
+    plain = x.detach().cpu().resolve_conj().resolve_neg()
+    if x.dtype == torch.bfloat16:
+        return np.from_dlpack(plain.view(torch.int16)).view(dtypes.bfloat16)
+    return np.from_dlpack(plain)
+
+
+def to_bytes(x: torch.Tensor) -> Array:
+    """The elements' bytes in memory order. A dense tensor is not copied."""
+    return to_numpy(x).ravel(order="K").view(np.uint8)
 
 
 def to_torch(array: Array) -> torch.Tensor:

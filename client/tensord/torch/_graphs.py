@@ -15,27 +15,42 @@ from tensord._lazy.tensor import RemoteTensor
 from tensord._lazy.tracing import Traced
 from tensord._namespace.explaining import placeholder
 from tensord._namespace.transfers import sync
-from tensord.spec.errors import InvalidArgumentError, RefExpiredError, RefLostError, TensordError
+from tensord.spec.errors import MissingKernelError, RefExpiredError, RefLostError, TensordError
 from tensord.spec.ops.views import permute_dims
 from tensord.torch._arrays import THEIRS, dim_order, dtype_of, to_numpy, to_torch
-from tensord.torch._aten import ASSERTION, evaluate, fold_scales, of_weights_alone, origin
-from tensord.torch._weights import Shelf, Weight
+from tensord.torch._aten import Check, evaluate, fold_scales, of_weights_alone, origin
+from tensord.torch._overlap import refuse_overlapping_writes
+from tensord.torch._views import SharedBases, base_of
+from tensord.torch._weights import Weight, WeightCache
 
 _MAX_SIZES = 64  # the programs that are remembered for one model; each takes about a kilobyte for a step
 _SMALL_BYTES = 64 << 10
 
 
 class RemoteGraph:
-    def __init__(self, module: GraphModule, weights: Collection[int], find_shelf: Callable[[], Shelf]) -> None:
+    def __init__(
+        self,
+        module: GraphModule,
+        weights: Collection[int],
+        written: Collection[int],
+        find_cache: Callable[[], WeightCache],
+    ) -> None:
+        """`weights` and `written` are the positions of the arguments that stay on the service, and that it changes."""
         arguments = module.graph.find_nodes(op="placeholder")
         attributes = module.graph.find_nodes(op="get_attr")
-        self._find_shelf = find_shelf
+        self._find_cache = find_cache
+        self._written = written
         self._weights = [place for place, node in enumerate(arguments) if place in weights and node.users]
         self._constants = [operator.attrgetter(node.target)(module) for node in attributes]
         self.weights: list[Node] = [*[arguments[place] for place in self._weights], *attributes]
         self.inputs = {place: node for place, node in enumerate(arguments) if place not in weights and node.users}
         fold_scales(module.graph, self.weights)
         self.results: Sequence[Any] = module.graph.output_node().args[0]
+        self.shared_bases = SharedBases(self.results)
+
+        strided = module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
+        bases = {base_of(node) for node in strided if node.args[3:] and node.args[3] is not None}
+        self._addressed = [position for position, node in enumerate(arguments) if node in bases]
 
         # What comes of the weights alone is computed once. What needs no tensor at all is cheaper to make than to keep.
         constant, self.fixed = of_weights_alone(module.graph, self.weights)
@@ -45,21 +60,26 @@ class RemoteGraph:
         self.models: dict[Hashable, _Model] = {}
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        shelf = self._find_shelf()
-        try:
-            return self._run(shelf, arguments)
-        except (RefLostError, RefExpiredError):  # the service has restarted, or this machine slept
-            with shelf.lock:
-                shelf.clear()
-        return self._run(shelf, arguments)
+        if self._written:
+            refuse_overlapping_writes(arguments, self._written)
+        if any(arguments[position].storage_offset() for position in self._addressed):  # Dynamo has no guard for it
+            raise MissingKernelError("tensord lacks as_strided of a part of a tensor; clone the part first")
 
-    def _run(self, shelf: Shelf, arguments: Sequence[Any]) -> list[Any]:
+        cache = self._find_cache()
+        try:
+            return self._run(cache, arguments)
+        except (RefLostError, RefExpiredError):  # the service has restarted, or this machine slept
+            with cache.lock:
+                cache.clear()
+        return self._run(cache, arguments)
+
+    def _run(self, cache: WeightCache, arguments: Sequence[Any]) -> list[Any]:
         inputs = {node: arguments[place] for place, node in self.inputs.items()}
         sizes = tuple([x.shape if isinstance(x, torch.Tensor) else x for x in inputs.values()])
-        with shelf.lock, scopes.outside():
-            weights = shelf.current([*[arguments[place] for place in self._weights], *self._constants])
-            model = self.models.get((shelf, weights)) or _Model(self, shelf, weights)
-            program = model.programs.pop(sizes, None) or _Program(self, shelf, model.folded, inputs)
+        with cache.lock, scopes.outside():
+            weights = cache.current([*[arguments[place] for place in self._weights], *self._constants])
+            model = self.models.get((cache, weights)) or _Model(self, cache, weights)
+            program = model.programs.pop(sizes, None) or _Program(self, cache, model.folded, inputs)
             model.programs[sizes] = program
             if len(model.programs) > _MAX_SIZES:
                 del model.programs[next(iter(model.programs))]
@@ -69,17 +89,23 @@ class RemoteGraph:
 class _Model:
     """A graph with one version of its weights. Two modules of one class share the graph, but not this."""
 
-    def __init__(self, graph: RemoteGraph, shelf: Shelf, weights: tuple[Weight, ...]) -> None:
+    def __init__(self, graph: RemoteGraph, cache: WeightCache, weights: tuple[Weight, ...]) -> None:
         values: dict[Node, Any] = {node: weight.remote for node, weight in zip(graph.weights, weights, strict=True)}
-        with shelf.device.session.tracing():
+        checks: list[Check] = []
+        with cache.device.session.tracing():
             for node in graph.once:
-                values[node] = evaluate(node, values, shelf.device)
-        self.folded = {node: _settled(values[node]) for node in graph.fixed if not graph.fixed.issuperset(node.users)}
+                values[node] = evaluate(node, values, cache.device, checks)
+        used = [node for node in graph.fixed if node in graph.shared_bases.needed or node.users.keys() - graph.fixed]
+        self.folded = {node: _settled(values[node]) for node in used}
         del values
+
         if tensors := [x for x in self.folded.values() if isinstance(x, RemoteTensor)]:
-            sync(*tensors)
+            sync(*tensors, *[check.value for check in checks])
+        for check in checks:
+            check.verify(check.value.numpy())
+
         self.programs: dict[Hashable, _Program] = {}
-        self._models, self._key = graph.models, (shelf, weights)
+        self._models, self._key = graph.models, (cache, weights)
         self._models[self._key] = self
         for weight in weights:
             weight.users.add(self)
@@ -94,25 +120,33 @@ def _settled(x: Any) -> Any:
 
 
 class _Program:
-    def __init__(self, graph: RemoteGraph, shelf: Shelf, folded: dict[Node, Any], inputs: dict[Node, Any]) -> None:
-        device, values = shelf.device, {**folded, **inputs}
+    def __init__(
+        self, graph: RemoteGraph, cache: WeightCache, folded: dict[Node, Any], inputs: dict[Node, Any]
+    ) -> None:
+        device, values = cache.device, {**folded, **inputs}
         self._nodes, self._starts = graph.each_time, []
         for node, x in inputs.items():
             if isinstance(x, torch.Tensor):
                 values[node] = placeholder(node.name, tuple(x.shape), dtype_of(x.dtype), device=device)
+
+        checks: list[Check] = []
         with device.session.tracing():
             for node in self._nodes:
                 self._starts.append(next_number())
-                values[node] = evaluate(node, values, device)
-            self._results = [values[own] if isinstance(own, Node) else own for own in graph.results]
+                values[node] = evaluate(node, values, device, checks)
+            self._checks = [(check.value._current(), check.verify) for check in checks]  # type: ignore[attr-defined]
+
+            self._views = graph.shared_bases.overlapping(values)
+            self._results = [values[node] if isinstance(node, Node) else node for node in graph.results]
             self._fetched: dict[Node, _Result] = {}
             for place, (node, x) in enumerate(zip(graph.results, self._results, strict=True)):
                 if isinstance(x, RemoteTensor):
                     self._results[place] = node
-                    if node not in inputs and node not in self._fetched:
-                        self._fetched[node] = _Result(x, node.meta["val"])
-            self._assertions = {node: values[node]._current() for node in self._nodes if node.target is ASSERTION}
-        wanted = [*[result.value for result in self._fetched.values()], *self._assertions.values()]
+                    source = self._views[node][0] if node in self._views else node
+                    if source not in inputs and source not in self._fetched:
+                        self._fetched[source] = _Result(values[source], source.meta["val"])
+
+        wanted = [*[result.value for result in self._fetched.values()], *[value for value, _ in self._checks]]
         self._traced = Traced(wanted) if wanted else None
         self._device = device
 
@@ -121,14 +155,14 @@ class _Program:
         if self._traced:
             given = {node.name: to_numpy(x) for node, x in inputs.items() if node.name in self._traced.placeholders}
             outputs, seen = self._send(self._traced, given), set()
+            for value, verify in self._checks:
+                verify(outputs[value.name])
             for node, result in self._fetched.items():
                 array = outputs[name := result.value.name]
                 found[node] = result.restored(array.copy() if name in seen else array)  # as after `clone`
                 seen.add(name)
-            for node, value in self._assertions.items():
-                if not outputs[value.name].all():
-                    raise InvalidArgumentError(f"{node.args[1]}\n  in {origin(node)}")
-        return [found[own] if isinstance(own, Node) else own for own in self._results]
+            found |= {node: view(found[base]) for node, (base, view) in self._views.items()}
+        return [found[result] if isinstance(result, Node) else result for result in self._results]
 
     def _send(self, traced: Traced, given: dict[str, Any]) -> dict[str, Any]:
         try:

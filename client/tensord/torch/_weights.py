@@ -10,38 +10,28 @@ import torch
 
 from tensord._lazy.session import Device
 from tensord._namespace.transfers import asarray, sync
-from tensord.spec.errors import DTypeError
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import to_numpy
+from tensord.torch._changes import Fingerprint
 
 _BATCH_BYTES = 64 << 20  # of copies that wait for their upload
-_STATISTIC_BYTES = 1 << 20
 
-_shelves: dict[tuple[int, str], "Shelf"] = {}
+_caches: dict[tuple[int, str], "WeightCache"] = {}
 
 
 class Weight:
     """One version of a tensor. `users` hold what was made of it, and each is told to `drop` that when it is gone."""
 
     def __init__(self, x: torch.Tensor, device: Device, retire: Callable[[Any], None]) -> None:
-        self.stamp = _stamp(x)
+        self.fingerprint = Fingerprint(x)
         self.remote: Tensor = asarray(to_numpy(x), device=device)
+        self.fingerprint.watch(x)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
-        # A later tensor may get this one's id, and later storage its address.
+        # A later tensor may get this one's id. Watching the storage frees the service's copy as soon as it is replaced.
         self._watches = weakref.ref(x, retire), weakref.ref(x.untyped_storage(), retire)
 
 
-def _stamp(x: torch.Tensor) -> tuple[Any, ...]:
-    """It tells a change 500 times as fast as a checksum, but only one that PyTorch has counted.
-
-    A batch norm writes its running statistics uncounted, so a buffer that could be one is compared whole.
-    """
-    is_statistic = x.ndim == 1 and x.nbytes <= _STATISTIC_BYTES and not isinstance(x, torch.nn.Parameter)
-    contents = to_numpy(x).tobytes() if is_statistic else None
-    return 0 if x.is_inference() else x._version, x.data_ptr(), x.dtype, x.shape, x.stride(), contents
-
-
-class Shelf:
+class WeightCache:
     """The weights on one device of one connection."""
 
     def __init__(self, device: Device) -> None:
@@ -50,16 +40,16 @@ class Shelf:
         self._by_id: dict[int, Weight] = {}
 
     def current(self, tensors: Sequence[torch.Tensor]) -> tuple[Weight, ...]:
-        """Uploads those that are new, or have changed."""
-        found = [self._by_id.get(id(x)) for x in tensors]
-        stale = [x for x, weight in zip(tensors, found, strict=True) if weight is None or weight.stamp != _stamp(x)]
-        if not stale:
-            return tuple(found)  # type: ignore[arg-type]
-        del found  # the old versions go first, so that a model never needs room for two
-        for x in stale:
-            self.retire(id(x))
-        self._upload({id(x): x for x in stale})
+        """The service's copies of these tensors. Those that are new or have changed are uploaded first."""
+        stale = {id(x): x for x in tensors if not self._is_current(x)}
+        for key in stale:  # the old versions go first, so that a model never needs room for two
+            self.retire(key)
+        self._upload(stale)
         return tuple([self._by_id[id(x)] for x in tensors])
+
+    def _is_current(self, x: torch.Tensor) -> bool:
+        weight = self._by_id.get(id(x))
+        return weight is not None and weight.fingerprint.matches(x)
 
     def _upload(self, tensors: dict[int, torch.Tensor]) -> None:
         batch: dict[int, Weight] = {}
@@ -83,37 +73,15 @@ class Shelf:
             self.retire(key)
 
 
-def shelf_of(device: Device) -> Shelf:
+def cache_of(device: Device) -> WeightCache:
     key = id(device.session), str(device)
-    if key not in _shelves:
-        for other, shelf in list(_shelves.items()):
-            if shelf.device.session.is_closed:
-                shelf.clear()
-                _shelves.pop(other, None)
-    return _shelves.get(key) or _shelves.setdefault(key, Shelf(device))
-
-
-def refresh(*changed: torch.nn.Module | torch.Tensor) -> None:
-    """Upload these modules' weights, or these tensors, again at their next use. Without any, every weight.
-
-    It is for a change that PyTorch does not count, such as one through `.data` or NumPy.
-    """
-    tensors = []
-    for item in changed:
-        if isinstance(item, torch.nn.Module):
-            attributes = [value for module in item.modules() for value in vars(module).values()]
-            tensors += [*item.parameters(), *item.buffers(), *filter(torch.is_tensor, attributes)]
-        elif torch.is_tensor(item):
-            tensors.append(item)
-        else:
-            raise DTypeError(f"refresh: it takes modules and tensors, not a {type(item).__name__}")
-    for shelf in list(_shelves.values()):
-        with shelf.lock:
-            if not changed:
-                shelf.clear()
-            for x in tensors:
-                shelf.retire(id(x))
+    if key not in _caches:
+        for other, cache in list(_caches.items()):
+            if cache.device.session.is_closed:
+                cache.clear()
+                _caches.pop(other, None)
+    return _caches.get(key) or _caches.setdefault(key, WeightCache(device))
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_shelves.clear)
+    os.register_at_fork(after_in_child=_caches.clear)

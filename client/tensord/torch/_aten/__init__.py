@@ -3,6 +3,10 @@
 from tensord.torch._aten import arranging, indexing, neural, pointwise, reducing  # noqa: F401  # they fill the table
 from tensord.torch._aten.decomposing import decompositions
 from tensord.torch._aten.folding import fold_scales, of_weights_alone
-from tensord.torch._aten.table import ASSERTION, check_graph, evaluate, origin
+from tensord.torch._aten.overrides import composite_overrides
+from tensord.torch._aten.table import Check, check_graph, evaluate, origin
 
-__all__ = ["ASSERTION", "check_graph", "decompositions", "evaluate", "fold_scales", "of_weights_alone", "origin"]
+__all__ = [
+    "Check", "check_graph", "composite_overrides", "decompositions", "evaluate", "fold_scales", "of_weights_alone",
+    "origin",
+]  # fmt: skip

@@ -5,7 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
 import tensord as td
+from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops.views import along
 from tensord.spec.sizes import wrap_dim
@@ -41,6 +44,7 @@ def _new_empty(out: Out, x: Tensor, size: Sequence[int], *_: Any, **__: Any) -> 
 
 @lowers("arange.start_step")
 def _arange(out: Out, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+    start, end, step = (int(x) if isinstance(x, bool) or out.dtype == dtypes.int64 else x for x in (start, end, step))
     return td.arange(start, end, step, device=out.device)
 
 
@@ -112,7 +116,8 @@ def _unfold(out: Out, x: Tensor, dimension: int, size: int, step: int) -> Tensor
 def _as_strided(out: Out, x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None) -> Tensor:
     """It addresses the storage, which we know only where `x` is all of it."""
     example = out.node.args[0].meta["val"]
-    if example.untyped_storage().nbytes() != example.numel() * example.element_size():
+    is_whole = example.untyped_storage().nbytes() == example.numel() * example.element_size()
+    if not (is_whole and is_non_overlapping_and_dense_or_false(example)):
         raise MissingKernelError("tensord lacks as_strided of a part of a tensor; clone the part first")
     places = td.full((), storage_offset or 0, device=out.device)
     for count, step in zip(size, stride, strict=True):

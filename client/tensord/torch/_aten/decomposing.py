@@ -8,14 +8,27 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
+from tensord.torch._aten.grid_sampling import grid_sample
+from tensord.torch._aten.overrides import OVERRIDES, checked_index
+
 aten = torch.ops.aten
 
 # Ours take fewer steps, or round better.
-_WHOLE = (aten.select_scatter, aten.unfold, aten.tril, aten.triu, aten.roll, aten.logaddexp)
+_WHOLE = (
+    aten.select_scatter,
+    aten.unfold,
+    aten.tril,
+    aten.triu,
+    aten.roll,
+    aten.logaddexp,
+    aten.diagonal_scatter,
+    aten.std,
+    aten.std_mean,
+)
 # In the core set, or beside it, but made of the rest.
 _ALSO = (
     aten._adaptive_avg_pool2d, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional,
-    aten.grid_sampler_2d, aten.native_group_norm, aten.upsample_bilinear2d, aten.upsample_nearest2d,
+    aten.native_group_norm,
 )  # fmt: skip
 
 
@@ -24,7 +37,44 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     found = {**core_aten_decompositions(), **get_decompositions(_ALSO)}
     found[aten._native_batch_norm_legit_no_training.default] = _batch_norm
     found[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
+    for op in (aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_):
+        found[op.default] = functools.partial(_without_negative_index, found[op.default])
+    for op in (aten.index_fill, aten.index_fill_):
+        for overload in (op.int_Scalar, op.int_Tensor):
+            found[overload] = functools.partial(_with_wrapped_index, found[overload])
+    found[aten.grid_sampler_2d.default] = grid_sample
+    found[aten.linspace.default] = functools.partial(_linspace, found[aten.linspace.default])
+    found |= OVERRIDES
     return {op: function for op, function in found.items() if op.overloadpacket not in _WHOLE}
+
+
+def _without_negative_index(
+    decompose: Callable[..., Any], x: Any, dim: int, index: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """PyTorch's decomposition counts a negative index from the end, where its kernel raises an error."""
+    return decompose(x, dim, checked_index(index, x.shape[dim] if x.ndim else 1, dim % max(x.ndim, 1)), *args, **kwargs)
+
+
+def _with_wrapped_index(decompose: Callable[..., Any], x: Any, dim: int, index: Any, value: Any) -> Any:
+    """`index_fill` takes a negative index, but is decomposed into `index_copy`, which does not."""
+    positions = torch.arange(x.shape[dim] if x.ndim else 1, device=x.device)
+    return decompose(x, dim, positions[index.reshape(-1)], value)
+
+
+def _linspace(decompose: Callable[..., Any], start: Any, end: Any, steps: int, **options: Any) -> Any:
+    """For integers, PyTorch's kernel steps in float64 and its decomposition in float32, so they cut differently."""
+    dtype = options.get("dtype")
+    if dtype is None or dtype.is_floating_point or dtype.is_complex:
+        return decompose(start, end, steps, **options)
+    start, end = torch.sym_int(start), torch.sym_int(end)
+    positions = torch.arange(steps, device=options.get("device")).double()
+    is_early = positions < torch.sym_max(steps // 2, 1)
+    origin, count = torch.where(is_early, start, end), torch.where(is_early, positions, positions - (steps - 1))
+
+    # The kernel rounds `origin + count * step` once. With the step in two parts, both products are exact.
+    step = positions.new_full((), end - start) / torch.sym_max(steps - 1, 1)
+    leading = step.float().double()
+    return (origin + count * leading + count * (step - leading)).to(dtype)
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
@@ -43,7 +93,7 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
 
     def attend(x: Any) -> Any:
         query, key, value = functional.linear(x, *inward).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        scores = query @ key.mT * (width // heads) ** -0.5
+        scores = (query * (width // heads) ** -0.5) @ key.mT  # scaled first, or half precision might overflow
         if mask is not None:  # type 1 has the padding of each sequence
             scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -torch.inf)
         return functional.linear((scores.softmax(-1) @ value).transpose(1, 2).flatten(2), *outward)

@@ -5,8 +5,6 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
-from tensord.torch._aten.table import ASSERTION
-
 aten = torch.ops.aten
 
 
@@ -14,7 +12,7 @@ def of_weights_alone(graph: Graph, weights: Collection[Node]) -> tuple[set[Node]
     """The nodes that need no input, and those among them that need a weight."""
     constant, fixed = set(weights), set(weights)
     for node in graph.nodes:
-        if node.op == "call_function" and constant.issuperset(node.all_input_nodes) and node.target is not ASSERTION:
+        if node.op == "call_function" and constant.issuperset(node.all_input_nodes):
             constant.add(node)
             if not fixed.isdisjoint(node.all_input_nodes):
                 fixed.add(node)

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensord as td
 from tensord.spec import dtypes
+from tensord.spec.errors import OutOfRangeError
 from tensord.spec.ops.views import along
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
@@ -15,9 +16,21 @@ def _along(x: Tensor, dim: int, entry: object) -> Any:
     return along(wrap_dim(dim, x.shape), entry)
 
 
-def _not_negative(index: Tensor, size: int) -> Tensor:
-    """These ops refuse an index below 0, where ours would count from the end. So put it out of our range too."""
-    return td.where(index < 0, index - size, index)
+def _at_least_1d(x: Tensor) -> Tensor:
+    return x if x.ndim else x[None]
+
+
+def _not_negative(out: Out, index: Tensor, size: int) -> Tensor:
+    """Return `index`, and fail the call if it holds a number below 0, which our ops would count from the end."""
+
+    def find_error(lowest: int) -> OutOfRangeError | None:
+        if lowest >= 0:
+            return None
+        return OutOfRangeError(f"index {lowest} is out of range for size {size}; this op takes no negative index")
+
+    if index.size:
+        out.check(td.min(index), find_error)
+    return index
 
 
 @lowers("slice.Tensor")
@@ -42,18 +55,35 @@ def _select_scatter(out: Out, x: Tensor, source: Tensor, dim: int, index: int) -
     return td.setitem(x, _along(x, dim, index), source)
 
 
+@lowers("diagonal_scatter")
+def _diagonal_scatter(out: Out, x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    positions = td.arange(source.shape[-1], device=out.device)
+    key = ..., positions + max(-offset, 0), positions + max(offset, 0)
+    matrices = td.setitem(td.moveaxis(x, (dim1, dim2), (-2, -1)), key, out.cast(source))
+    return td.moveaxis(matrices, (-2, -1), (dim1, dim2))
+
+
 @lowers("embedding")
 def _embedding(out: Out, weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
-    return td.take(weight, _not_negative(indices, weight.shape[0]), axis=0)
+    return td.take(weight, _not_negative(out, indices, weight.shape[0]), axis=0)
 
 
 @lowers("index_select")
 def _index_select(out: Out, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return td.take(x, _not_negative(index.reshape(-1), x.shape[dim]), axis=dim) if x.ndim else x
+    line = _at_least_1d(x)
+    taken = td.take(line, _not_negative(out, index.reshape(-1), line.shape[dim]), axis=dim)
+    return taken if x.ndim else taken.reshape(())
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    """PyTorch takes an index of uint8 as a mask too."""
+    return index is not None and index.dtype in (dtypes.bool_, dtypes.uint8)
 
 
 def _key(indices: Sequence[Tensor | None]) -> Any:
-    return tuple([slice(None) if index is None else index for index in indices])
+    return tuple(
+        [slice(None) if x is None else x.astype(dtypes.bool_, copy=False) if _is_mask(x) else x for x in indices]
+    )
 
 
 @lowers("index.Tensor")
@@ -64,8 +94,9 @@ def _index(out: Out, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 @lowers("index_put")
 def _index_put(out: Out, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Tensor:
     [first, *rest] = indices
-    if first is not None and first.dtype == dtypes.bool_ and not rest and not values.ndim:
-        return td.where(first[..., *[None] * (x.ndim - first.ndim)], x + values if accumulate else values, x)
+    if _is_mask(first) and not rest and not values.ndim:
+        [mask] = _key(indices)
+        return td.where(mask[..., *[None] * (x.ndim - first.ndim)], x + values if accumulate else values, x)
     if not accumulate:
         return td.setitem(x, _key(indices), values)
     places = td.arange(x.size, device=out.device).reshape(x.shape)[_key(indices)]
@@ -76,7 +107,7 @@ def _index_put(out: Out, x: Tensor, indices: Sequence[Any], values: Tensor, accu
 def _lines(out: Out, x: Tensor, dim: int, index: Tensor) -> Any:
     """The key of `gather` and `scatter`. Unlike in `take_along_axis`, `index` may be shorter than `x` in any dim."""
     others = [td.arange(size, device=out.device)[:, *[None] * (x.ndim - 1 - d)] for d, size in enumerate(index.shape)]
-    others[dim] = _not_negative(index, x.shape[dim])
+    others[dim] = _not_negative(out, index, x.shape[dim])
     return tuple(others)
 
 
@@ -86,16 +117,25 @@ def _part(source: Tensor, index: Tensor) -> Tensor:
 
 @lowers("gather")
 def _gather(out: Out, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    line, places = (own if own.ndim else own[None] for own in (x, index))
-    return line[_lines(out, line, dim, places)].reshape(index.shape)
+    if not index.size:
+        return td.zeros(index.shape, dtype=out.dtype, device=out.device)
+    line = _at_least_1d(x)
+    return line[_lines(out, line, dim, _at_least_1d(index))].reshape(index.shape)
 
 
 @lowers("scatter.src scatter.value")
 def _scatter(out: Out, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
-    value = _part(source, index) if isinstance(source, Tensor) else out.number(source)
-    return td.setitem(x, _lines(out, x, dim, index), value)
+    if not index.size:
+        return x
+    line, index = _at_least_1d(x), _at_least_1d(index)
+    value = _part(_at_least_1d(source), index) if isinstance(source, Tensor) else out.number(source)
+    return td.setitem(line, _lines(out, line, dim, index), value).reshape(x.shape)
 
 
 @lowers("scatter_add")
 def _scatter_add(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    return td.scatter_add(x, dim, _not_negative(index, x.shape[dim]), _part(source, index))
+    if not index.size:
+        return x
+    line, index = _at_least_1d(x), _at_least_1d(index)
+    index = _not_negative(out, index, line.shape[dim])
+    return td.scatter_add(line, dim, index, _part(_at_least_1d(source), index)).reshape(x.shape)

@@ -18,9 +18,15 @@ def _matmul(out: Out, a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers("addmm")
-def _addmm(out: Out, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    product = a @ b if alpha == 1 else (a @ b) * alpha
-    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+def _addmm(out: Out, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """In half precision only the sum is rounded, since the product alone may overflow."""
+    wide = out.widened
+    product = wide.cast(a) @ wide.cast(b)
+    if alpha != 1:
+        product = product * wide.cast(alpha)
+    if beta == 0:
+        return product
+    return product + (wide.cast(bias) if beta == 1 else wide.cast(bias) * wide.cast(beta))
 
 
 @lowers("_softmax")

@@ -1,12 +1,14 @@
 """Ops on each element."""
 
 import functools
+import math
 from typing import Any
 
 import torch
 
 import tensord as td
 from tensord.spec import dtypes
+from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import THEIRS, dtype_of
@@ -21,7 +23,7 @@ _ARITHMETIC = {
         "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh", "ceil", "floor", "round", "trunc",
     )},
     **{name: _BOTH.format(name) for name in (
-        "bitwise_and", "bitwise_or", "bitwise_xor", "copysign", "remainder",
+        "bitwise_and", "bitwise_or", "bitwise_xor", "copysign",
     )},
     "bitwise_invert": "bitwise_not", "negative": "neg",
     "bitwise_left_shift": "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar " + _BOTH.format("__lshift__"),
@@ -54,61 +56,112 @@ for _name, _overloads in _COMPARISONS.items():
     lowers(_BOTH.format(_overloads))(functools.partial(_comparison, _name))
 
 
-def _for_factor(out: Out, *operands: Any) -> Out:
-    """Beside half precision, PyTorch keeps a factor in float32: -1e9 times 0 is 0."""
-    is_alike = all(isinstance(x, Tensor) and x.dtype == out.dtype for x in operands)
-    return out if is_alike else out._replace(dtype=dtypes.working(out.dtype))
+def _factors(out: Out, a: Any, b: Any) -> tuple[Any, Any]:
+    """The operands of a product or a quotient. Beside half precision, a single number `b` is kept in float32."""
+    is_single = not isinstance(b, Tensor) or (b.size == 1 and b.dtype != out.dtype)
+    return (out.widened.cast(out.cast(a)), out.widened.cast(b)) if is_single else (out.cast(a), out.cast(b))
 
 
-def _scaled(out: Out, x: Any, alpha: Any) -> Any:
-    return out.cast(x) if alpha == 1 else _for_factor(out, alpha).cast(out.cast(x)) * alpha
+def _terms(out: Out, a: Any, b: Any, alpha: Any) -> tuple[Any, Any]:
+    """`a` and `alpha * b`. All three are rounded to the result's dtype, but the product is not."""
+    if alpha == 1:
+        return out.cast(a), out.cast(b)
+    wide = out.widened
+    return wide.cast(out.cast(a)), wide.cast(wide.cast(out.cast(b)) * out.number(alpha))
 
 
 @lowers(_BOTH.format("add"))
 def _add(out: Out, a: Any, b: Any, alpha: Any = 1) -> Any:
     if out.dtype == dtypes.bool_:
-        return td.logical_or(a, b) if alpha else a
-    return td.add(out.cast(a), _scaled(out, b, alpha))
+        return a | (b & bool(alpha))
+    return td.add(*_terms(out, a, b, alpha))
 
 
 @lowers(_BOTH.format("sub"))
 def _sub(out: Out, a: Any, b: Any, alpha: Any = 1) -> Any:
-    return td.subtract(out.cast(a), _scaled(out, b, alpha))
+    return td.subtract(*_terms(out, a, b, alpha))
 
 
 @lowers(_BOTH.format("mul"))
 def _mul(out: Out, a: Any, b: Any) -> Any:
     if type(b) in (int, float) and b == 1:
         return a
-    return _arithmetic("logical_and" if out.dtype == dtypes.bool_ else "multiply", _for_factor(out, a, b), a, b)
+    if out.dtype == dtypes.bool_:
+        return td.logical_and(a, b)
+    return td.multiply(*_factors(out, a, b))
+
+
+def _refuse_zero_divisor(out: Out, divisor: Any) -> None:
+    """PyTorch raises an error for an integer division by zero, where our ops give 0."""
+    if dtypes.is_inexact(out.dtype):
+        return
+    message = "integer division by zero"
+    if isinstance(divisor, Tensor):
+        out.check(td.all(divisor), lambda is_nonzero: None if is_nonzero else InvalidArgumentError(message))
+    elif not divisor:
+        raise InvalidArgumentError(message)
 
 
 @lowers("div.Tensor_mode div.Scalar_mode div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar")
 def _div(out: Out, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
-    out = _for_factor(out, a, b)
-    a, b = out.cast(a), out.cast(b)
-    if rounding_mode == "floor":
-        return td.floor_divide(a, b)
+    a, b = _factors(out, a, b)
     if rounding_mode is None:
         return td.divide(a, b)
+    if rounding_mode == "floor":
+        return _floor_divide(out, a, b)
     return td.trunc(a / b) if dtypes.is_inexact(out.dtype) else (a - _fmod(out, a, b)) // b
 
 
+def _floor_divide(out: Out, a: Any, b: Any) -> Any:
+    """At an infinity, PyTorch follows Python and our op the Array API."""
+    _refuse_zero_divisor(out, b)
+    quotient = td.floor_divide(a, b)
+    if not dtypes.is_inexact(out.dtype):
+        return quotient
+    is_just_below_zero = (abs(b) == math.inf) & (a * b < 0)
+    return td.where((abs(a) == math.inf) & (b != 0), math.nan, td.where(is_just_below_zero, -1, quotient))
+
+
+@lowers(_BOTH.format("remainder"))
+def _remainder(out: Out, a: Any, b: Any) -> Tensor:
+    a, b = out.cast(a), out.cast(b)
+    _refuse_zero_divisor(out, b)
+    return td.remainder(a, b)
+
+
 @lowers(_BOTH.format("fmod"))
-def _fmod(out: Out, a: Tensor, b: Any) -> Tensor:
-    a = out.cast(a)
-    rest = abs(a) % abs(out.cast(b))
-    return td.copysign(rest, a) if dtypes.is_inexact(out.dtype) else td.where(a < 0, -rest, rest)
+def _fmod(out: Out, a: Any, b: Any) -> Tensor:
+    a, b = out.cast(a), out.cast(b)
+    if dtypes.is_inexact(out.dtype):
+        return td.copysign(abs(a) % abs(b), a)
+    rest = _remainder(out, a, b)  # the absolute value of the lowest integer would overflow
+    return td.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
 
 
-@lowers("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
-def _pow(out: Out, x: Any, exponent: Any) -> Any:
+@lowers("pow.Tensor_Scalar")
+def _pow_by_number(out: Out, x: Tensor, exponent: Any) -> Any:
+    """PyTorch has these special cases too, except for float16. NumPy's cube is 40 times as slow as two products."""
     x = out.cast(x)
-    if not isinstance(exponent, Tensor) and exponent in (2, 3):  # as PyTorch does; NumPy's cube is 40 times as slow
-        return x * x if exponent == 2 else x * x * x
-    if not isinstance(exponent, Tensor) and exponent == 0.5:
-        return td.sqrt(x)
-    return td.pow(x, out.cast(exponent))
+    if exponent == 2:
+        return x * x
+    if out.dtype != dtypes.float16:
+        if exponent == 3:
+            return x * x * x
+        if exponent in (0.5, -0.5):
+            return td.sqrt(x) if exponent > 0 else td.rsqrt(x)
+        return td.pow(x, out.number(exponent))
+    return _pow(out, x, td.full((), out.number(exponent), dtype=out.dtype, device=out.device))
+
+
+@lowers("pow.Tensor_Tensor pow.Scalar")
+def _pow(out: Out, x: Any, exponent: Tensor) -> Any:
+    x, exponent = out.cast(x), out.cast(exponent)
+    if out.dtype not in dtypes.SIGNED:
+        return td.pow(x, exponent)
+    # A negative power of an integer is cut to 0, unless the integer is 1 or -1.
+    is_negative = exponent < 0
+    power = td.pow(x, td.where(is_negative, exponent & 1, exponent))
+    return td.where(is_negative & (x != 1) & (x != -1), 0, power)
 
 
 @lowers("sign")
@@ -124,8 +177,11 @@ def _where(out: Out, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("clamp clamp.Tensor")
 def _clamp(out: Out, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    x = out.cast(x) if min is None else td.maximum(out.cast(x), out.cast(min))
-    return x if max is None else td.minimum(x, out.cast(max))
+    x = out.cast(x)
+    for bound, limit in ((min, td.maximum), (max, td.minimum)):
+        if bound is not None:
+            x = limit(x, out.cast(bound) if isinstance(bound, Tensor) else out.number(bound))
+    return x
 
 
 @lowers("hardtanh")
@@ -135,11 +191,13 @@ def _hardtanh(out: Out, x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tenso
 
 @lowers("leaky_relu")
 def _leaky_relu(out: Out, x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    x = out.widened.cast(x)
     return td.where(x > 0, x, x * negative_slope)
 
 
 @lowers("elu")
 def _elu(out: Out, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+    x = out.widened.cast(x)
     return td.where(x > 0, x * scale, td.expm1(x * input_scale) * (alpha * scale))
 
 
@@ -154,10 +212,15 @@ def _relu(out: Out, x: Tensor) -> Tensor:
     return td.maximum(x, False)
 
 
-@lowers("_to_copy prims::convert_element_type alias clone lift_fresh_copy _assert_async.msg")
+@lowers("_to_copy prims::convert_element_type alias clone lift_fresh_copy")
 def _same(out: Out, x: Tensor, *_: Any, **__: Any) -> Tensor:
     """Values never change, and the result is cast in any case."""
     return td.real(x) if x.dtype in dtypes.COMPLEXES and out.dtype not in (*dtypes.COMPLEXES, dtypes.bool_) else x
+
+
+@lowers("_assert_async.msg")
+def _assert(out: Out, condition: Tensor, message: str) -> None:
+    out.check(condition, lambda holds: None if holds else InvalidArgumentError(message))
 
 
 @lowers("_assert_scalar")

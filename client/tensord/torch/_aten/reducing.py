@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensord as td
+from tensord.spec import dtypes
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import Axes, Tensor
 from tensord.torch._aten.table import Out, lowers
@@ -57,6 +58,18 @@ def _var_mean(out: Out, x: Tensor, dim: Any = None, *, correction: Any = None, k
     return [_var(out, x, dim, correction=correction, keepdim=keepdim), _reduction("mean", out, x, dim, keepdim)]
 
 
+@lowers("std.correction")
+def _std(out: Out, x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    """In float64, as in PyTorch, since the variance may overflow or underflow where its root does not."""
+    wide = x.astype(dtypes.complex128 if x.dtype in dtypes.COMPLEXES else dtypes.float64, copy=False)
+    return td.sqrt(_var(out, wide, dim, correction=correction, keepdim=keepdim))
+
+
+@lowers("std_mean.correction")
+def _std_mean(out: Out, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> list[Tensor]:
+    return [_std(out, x, dim, correction=correction, keepdim=keepdim), _reduction("mean", out, x, dim, keepdim)]
+
+
 @lowers("linalg_vector_norm")
 def _norm(out: Out, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     x = x if dtype is None else out.cast(x)
@@ -71,4 +84,4 @@ def _sort(out: Out, x: Tensor, dim: int = -1, descending: bool = False, *, stabl
 
 @lowers("topk")
 def _topk(out: Out, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return td.topk(x, k, axis=dim, largest=largest)
+    return td.topk(x, k, axis=dim, largest=largest) if x.ndim else [x, td.zeros_like(x)]

@@ -1,22 +1,24 @@
 """Which function stands for which op, and how a node of a graph is passed to it."""
 
+import math
 import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch.fx import Graph, Node
 
 from tensord._lazy.failures import restated
-from tensord.spec.dtypes import DType
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import MissingKernelError, TensordError
+from tensord.spec.promotion import check_scalar
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-ASSERTION = torch.ops.aten._assert_async.msg  # its operand comes back with the results, to be checked here
 
 _TABLE: dict[Any, Callable[..., Any]] = {}
 _WITHOUT_INDICES = [
@@ -26,19 +28,51 @@ _WITHOUT_INDICES = [
 ]
 
 
+class Check(NamedTuple):
+    """A small tensor that comes back with the results, and a function that raises an error if its value is wrong."""
+
+    value: Tensor
+    verify: Callable[[Array], None]
+
+
 class Out(NamedTuple):
-    """What a node's first result must be."""
+    """What a node's first result must be, and the list that collects the program's checks."""
 
     dtype: DType
     device: str
     node: Node
+    checks: list[Check]
+
+    @property
+    def widened(self) -> "Out":
+        """The same, in the dtype that PyTorch computes in: float32 in place of half precision."""
+        return self._replace(dtype=dtypes.working(self.dtype))
 
     def cast(self, x: Any) -> Any:
-        return x.astype(self.dtype, copy=False) if isinstance(x, Tensor) else x
+        """Convert an operand to the dtype. As in PyTorch, a Python number is rounded or wraps around."""
+        if isinstance(x, Tensor):
+            return x.astype(self.dtype, copy=False)
+        with np.errstate(all="ignore"):
+            return np.asarray(x).astype(dtypes.working(self.dtype)).astype(self.dtype).item()
 
     def number(self, value: Any) -> Any:
-        """PyTorch fills integers with 2.5, say, by cutting it."""
-        return bool(value) if self.dtype.kind == "b" else int(value) if self.dtype.kind in "iu" else value
+        """Convert a fill value or a bound. PyTorch refuses an integer that overflows, but takes -1 as unsigned."""
+        if self.dtype.kind in "iu" and math.isfinite(value):
+            value = int(value)
+            check_scalar("the value", abs(value) if self.dtype.kind == "u" else value, self.dtype)
+        elif self.dtype.kind in "iu":
+            check_scalar("the value", value, self.dtype)
+        return self.cast(value)
+
+    def check(self, value: Tensor, find_error: Callable[[Any], TensordError | None]) -> None:
+        """Fail the call if `find_error` gives an error for the number in `value`, a tensor of one element."""
+        node = self.node
+
+        def verify(array: Array) -> None:
+            if (error := find_error(array.item())) is not None:
+                raise restated(error, f"{error.detail}\n  in {origin(node)}")
+
+        self.checks.append(Check(value, verify))
 
 
 def lowers(names: str) -> Callable[[F], F]:
@@ -90,17 +124,17 @@ def check_graph(graph: Graph) -> None:
         )
 
 
-def evaluate(node: Node, values: Mapping[Node, Any], device: str) -> Any:
+def evaluate(node: Node, values: Mapping[Node, Any], device: str, checks: list[Check]) -> Any:
     """Record a node's ops. PyTorch promotes otherwise than we do, so each result is cast to the dtype that it noted."""
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.target not in _TABLE:
         return node.target(*args, **kwargs)
     example = _example(node)
-    out = Out(dtype_of(getattr(example, "dtype", torch.int64)), device, node)
+    out = Out(dtype_of(getattr(example, "dtype", torch.int64)), device, node, checks)
     try:
         result = _TABLE[node.target](out, *args, **kwargs)
         if not isinstance(result, tuple | list):
-            return out.cast(result)
+            return out.cast(result) if isinstance(result, Tensor) else result
         return [x.astype(dtype_of(own.dtype), copy=False) for x, own in zip(result, node.meta["val"], strict=False)]
     except TensordError as error:
         raise restated(error, f"{error.detail}\n  in {origin(node)}") from None

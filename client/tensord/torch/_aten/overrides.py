@@ -1,0 +1,45 @@
+"""Replacements for decompositions that differ from eager PyTorch, and that it applies before it consults ours."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tensord.torch._aten.interpolation import INTERPOLATIONS
+
+_KEYS = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def checked_index(index: torch.Tensor, size: int, dim: int = 0) -> torch.Tensor:
+    """The same index, by way of an op that raises an error unless it lies in `range(size)`. The error names `dim`."""
+    positions = torch.arange(size, device=index.device).reshape(*[1] * dim, size)
+    return positions.index_select(dim, index.reshape(-1)).reshape(index.shape)
+
+
+def _one_hot(index: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """PyTorch's decomposition gives a row of zeros for a class that is out of range."""
+    classes = torch.arange(num_classes, device=index.device)
+    return (checked_index(index, num_classes)[..., None] == classes).long()
+
+
+OVERRIDES: dict[Any, Callable[..., Any]] = {**INTERPOLATIONS, torch.ops.aten.one_hot.default: _one_hot}
+
+
+@contextlib.contextmanager
+def composite_overrides() -> Iterator[None]:
+    """Put `OVERRIDES` into the Python dispatcher, which only tracing uses. Dynamo compiles one graph at a time."""
+    saved = {op: dict(op.py_kernels) for op in OVERRIDES}
+    try:
+        for op, function in OVERRIDES.items():
+            _set_kernels(op, saved[op] | dict.fromkeys(_KEYS, function))
+        yield
+    finally:
+        for op, kernels in saved.items():
+            _set_kernels(op, kernels)
+
+
+def _set_kernels(op: Any, kernels: dict[Any, Callable[..., Any]]) -> None:
+    op.py_kernels.clear()
+    op.py_kernels.update(kernels)
+    op._dispatch_cache.clear()
