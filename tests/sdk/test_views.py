@@ -91,8 +91,8 @@ def test_any_sequence_of_views_writes_and_reads_agrees_with_numpy(service, seed,
             action = rng.random()
             if action < 0.5:
                 view = random_view(rng, a)
-                expected = view(np, a)
-                pairs.append((np.array(expected) if np.isscalar(expected) else expected, view(td, x)))
+                expected, found = view(np, a), view(td, x)
+                pairs.append((np.array(expected), found[...]) if np.isscalar(expected) else (expected, found))
             elif action < 0.85:
                 b, y = pairs[rng.integers(len(pairs))]
                 write = random_write(rng, a, b)

@@ -60,7 +60,7 @@ class StoredTensors(Named, MutableMapping[str, Any]):
         """The present version, which stays on the service. A write to either does not change the other."""
         session = self._session()
         with self._looking_up(name):
-            return RemoteTensor(session.load(name, session.device(self._device)))
+            return RemoteTensor(session.load(name, session.device(self._device)), is_array=True)
 
     def __setitem__(self, name: str, x: Any) -> None:
         self.put(name, x)

@@ -37,7 +37,7 @@ def device_named(name: str | None, like: Device | None = None) -> Device:
 
 
 def record(op: Op, given: Arguments) -> Sequence[Tensor]:
-    if type(op.rule) is Elementwise and (result := _plainly(op, given)) is not None:
+    if isinstance(op.rule, Elementwise) and (result := _plainly(op, given)) is not None:
         return (result,)
     own = _device_of_operands(op, given) or device_named(given.get("device"))
     session = own.session
@@ -60,9 +60,17 @@ def record(op: Op, given: Arguments) -> Sequence[Tensor]:
     if types and type(types[0]) is DependsOnData and not values[0].is_abstract:
         session.run(values)
         raise_failure(values)
-    results = [RemoteTensor(value) for value in values]
+    is_array = _gives_an_array(op, arguments)
+    results = [RemoteTensor(value, is_array=is_array) for value in values]
     session.catch_up()
     return results
+
+
+def _gives_an_array(op: Op, arguments: Arguments) -> bool:
+    """Whether NumPy's function would give a 0-d result as an array, and not as a scalar."""
+    if op.family == "casts" and "x" in arguments:
+        return not arguments["x"]._is_scalar
+    return op.family in ("creation", "random", "views") or op.name in ("where", "setitem")
 
 
 def _plainly(op: Op, given: Arguments) -> RemoteTensor | None:
@@ -159,7 +167,8 @@ def _unchanged(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor
     scope = scopes.current()
     if x._chain and ((x.size > 1) & (x.size < x._root.size)) is True:  # a part would keep the whole alive
         return RemoteTensor(x.device.session.emit("concat", x.device, scope, arrays=(x._current(),)))
-    return RemoteTensor(x._current()) if scope is None else None  # values never change, so a copy shares one
+    # Values never change, so a copy shares one.
+    return RemoteTensor(x._current(), is_array=not x._is_scalar) if scope is None else None
 
 
 _WITHOUT_A_STEP: dict[str, Any] = {

@@ -1,6 +1,7 @@
 """The SDK's tensor: a handle to a value, or a view of another handle. Writes behave as in NumPy."""
 
-from typing import Any, Self
+import operator
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
 from tensord.spec.promotion import is_same_kind_or_lower
-from tensord.spec.sizes import alike, are_equal
+from tensord.spec.sizes import Shape, alike, are_equal
 from tensord.spec.symbolic.values import SymInt, symbol
 from tensord.spec.tensor import Tensor
 
@@ -30,15 +31,30 @@ _OPERATORS = {
 }  # fmt: skip
 
 
-class RemoteTensor(Tensor):
-    __slots__ = ("__weakref__", "_base", "_chain", "_value", "device", "dtype", "shape")
-    device: Device
+def _read_only(name: str, advice: str) -> Any:
+    """An attribute that describes the data, and so cannot be assigned apart from it."""
 
-    def __init__(self, value: Value) -> None:
-        self.shape, self.dtype, self.device = value.shape, value.dtype, value.device
+    def refuse(tensor: Tensor, value: object) -> None:
+        raise AttributeError(f"a tensor's {name} cannot be assigned; use x = x.{advice}(...)")
+
+    return property(operator.attrgetter(f"_{name}"), refuse)
+
+
+class RemoteTensor(Tensor):
+    """A 0-d result stands for what NumPy would give as a scalar, so `+=` rebinds it, unless it `is_array`."""
+
+    __slots__ = ("__weakref__", "_base", "_chain", "_device", "_dtype", "_is_scalar", "_shape", "_value")
+
+    shape: Shape = _read_only("shape", "reshape")
+    dtype: DType = _read_only("dtype", "astype")
+    device: Device = _read_only("device", "to_device")
+
+    def __init__(self, value: Value, *, is_array: bool = False) -> None:
+        self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
         self._value = value
         self._base: RemoteTensor | None = None
         self._chain: Chain = ()
+        self._is_scalar = value.shape == () and not is_array
         if value.local is None or not value.is_scalar:
             value.device.session.hold(self)
 
@@ -51,8 +67,11 @@ class RemoteTensor(Tensor):
             if scope.is_watched:  # its modes see it now, and not at each use
                 views.derived(self._current(), (step._replace(scope=scope),))
             step = step._replace(scope=scope.for_views)
-        view, root = object.__new__(RemoteTensor), self._root
-        view.shape, view.dtype, view.device = step.shape, dtype, self.device
+        # As in NumPy, a view of a scalar is a view of a copy.
+        root = RemoteTensor(self._root._value) if self._is_scalar else self._root
+        view = object.__new__(RemoteTensor)
+        view._shape, view._dtype, view._device = step.shape, dtype, self._device
+        view._is_scalar = self._is_scalar and not step.shape and step.op not in ("getitem", "broadcast_to")
         view._base, view._chain = root, views.extended(root.shape, self._chain, step)
         return view
 
@@ -105,7 +124,10 @@ class RemoteTensor(Tensor):
             self._write(arguments["key"], arguments["value"])
         session.catch_up()
 
-    def _update(self, name: str, other: Any) -> Self:
+    def _update(self, name: str, other: Any) -> Tensor:
+        if self._is_scalar:
+            rebound: Tensor = bind(OPS[name], {"x1": self, "x2": other})[0]
+            return rebound
         with self.device.session.writing, naming(name):
             views.check_writable(self._chain)
             [result] = bind(OPS[name], {"x1": self, "x2": other})
@@ -166,7 +188,8 @@ class RemoteTensor(Tensor):
 
 def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
     if type(data) is SymInt:
-        return RemoteTensor(device.session.emit("full", device, shape=(), fill_value=data, dtype=dtype, device=device))
+        value = device.session.emit("full", device, shape=(), fill_value=data, dtype=dtype, device=device)
+        return RemoteTensor(value, is_array=True)
     if isinstance(data, list | tuple) and first_tensor(data) is not None:
         stacked: RemoteTensor = nested.stack(data, dtype, device, lambda array: uploaded(array, device))
         return stacked
@@ -175,7 +198,7 @@ def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTen
     if isinstance(data, np.ndarray) and pieces.is_large(device, data.nbytes):
         own = dtypes.native(data.dtype) if dtype is None else dtype
         return RemoteTensor(device.session.upload_now(data, own, device))
-    return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device))
+    return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device), is_array=True)
 
 
 def beside(device: Device, operand: Any) -> RemoteTensor:

@@ -54,7 +54,7 @@ def placeholder(
         if strides is not None:
             value.entry["strides"] = _plain(as_tuple(_SIZES.convert("strides", strides, str, symbol)))
     value.device.session.has_placeholders = True
-    return RemoteTensor(value)
+    return RemoteTensor(value, is_array=True)
 
 
 def _plain(sizes: Sequence[Size]) -> list[int | str]:

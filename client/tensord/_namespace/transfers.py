@@ -28,7 +28,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
             result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
             if copy is False and result is not obj:
                 raise InvalidArgumentError("copy is False, but another dtype or device takes a copy")
-            return result
+            return result if result is obj or result.ndim else result[...]  # an array, even from a scalar
         if copy is False:
             raise InvalidArgumentError("copy is False, but a service cannot share this machine's memory")
         obj = list(obj) if isinstance(obj, deque) else obj

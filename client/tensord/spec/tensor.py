@@ -5,7 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -66,6 +66,11 @@ class Tensor:
     shape: Shape
     dtype: DType
     device: str
+
+    @property
+    def _has_double_precision(self) -> bool:
+        """Whether this tensor's device can compute in float64."""
+        return True
 
     @property
     def ndim(self) -> int:
@@ -221,8 +226,8 @@ class Tensor:
     def __setitem__(self, key: Any, value: Any, /) -> None:
         raise NotImplementedError
 
-    def _update(self, name: str, other: Any) -> Self:
-        """Write the result of a binary op to its first operand."""
+    def _update(self, name: str, other: Any) -> "Tensor":
+        """Write the result of a binary op to its first operand, and return the tensor to bind to its name."""
         raise NotImplementedError
 
     def tolist(self) -> Any:

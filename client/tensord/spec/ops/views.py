@@ -125,8 +125,8 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
 
 @composite(x=MATRIX)
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """A view of each position along `axis`."""
+    """A view of each position along `axis`. A vector gives its elements, which are copies."""
     axis = wrap_axis(axis, x.ndim)
     count = x.shape[axis]
     require(count <= MAX_ITEMS, lambda: f"axis {axis} has size {count}, and an op gives at most {MAX_ITEMS} results")
-    return tuple([x[along(axis, position)] for position in range(count)])
+    return tuple([x[along(axis, position) if x.ndim > 1 else position] for position in range(count)])
