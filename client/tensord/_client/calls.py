@@ -118,6 +118,12 @@ def encode_call(
                     rest[name] = None  # the service names the unknown argument, without an upload
                 else:
                     rest[name] = as_setting(name, value)
+        for name, value in arguments.items():
+            if known and isinstance(value, np.generic) and name in rest and name in known.tensors:
+                typed = known.typed_scalar(name, value, {**rest, **tensors}, to_array)
+                if isinstance(typed, np.ndarray):
+                    tensors[name] = typed
+                    del rest[name]
     texts = (
         tuple([mode if type(mode) is str else to_json(mode) for mode in stack(modes, scope)]) if modes or scope else ()
     )
@@ -157,6 +163,8 @@ def as_setting(name: str, value: Any) -> Any:
         except TypeError:
             raise DTypeError(f"{show(value)} is not a dtype; give its name, or NumPy's") from None
     if isinstance(value, np.generic | np.ndarray):
+        if value.dtype.kind in "mM":  # `tolist` would turn it into bare integers
+            raise DTypeError(f"{value.dtype} does not hold plain numbers")
         return as_setting(name, value.tolist())
     if isinstance(value, list | tuple):
         return [as_setting(name, item) for item in value]

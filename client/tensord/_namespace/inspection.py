@@ -1,5 +1,6 @@
 """What the standard lets a caller ask about dtypes, shapes and devices."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, naming, show
 from tensord.spec.ops.parameters import as_scalar
-from tensord.spec.promotion import DEFAULTS, Scalar, common_dtype, promote
+from tensord.spec.promotion import DEFAULTS, Scalar, beside_numpy_scalar, common_dtype, promote
 from tensord.spec.sizes import MAX_RANK, Shape, broadcast, new_shape
 from tensord.spec.tensor import Tensor
 
@@ -89,9 +90,12 @@ def result_type(*arrays_and_dtypes: Tensor | Scalar | DType) -> DType:
     with naming("result_type"):
         if not arrays_and_dtypes:
             raise InvalidArgumentError("give at least one tensor or dtype")
-        scalars = [type(as_scalar(given)) for given in arrays_and_dtypes]
-        pairs = zip(scalars, arrays_and_dtypes, strict=True)
-        return common_dtype(*[scalar if scalar in DEFAULTS else _dtype_of(given) for scalar, given in pairs])
+        scalars: list[Any] = [given for given in arrays_and_dtypes if isinstance(given, np.generic)]
+        others = [given for given in arrays_and_dtypes if not isinstance(given, np.generic)]
+        kinds = [kind if (kind := type(as_scalar(given))) in DEFAULTS else _dtype_of(given) for given in others]
+        if all(isinstance(kind, type) for kind in kinds):
+            return common_dtype(*kinds, *map(_dtype_of, scalars))
+        return functools.reduce(beside_numpy_scalar, scalars, common_dtype(*kinds))
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> bool:

@@ -56,6 +56,19 @@ def common_dtype(*kinds: DType | type) -> DType:
     return functools.reduce(adapt, [kind for kind in kinds if isinstance(kind, type)], dtype)
 
 
+def beside_numpy_scalar(dtype: DType, scalar: np.generic) -> DType:
+    """The dtype in which a tensor meets a NumPy scalar, which keeps its own dtype as in NumPy 2.
+
+    Unlike in NumPy, an integer never widens a floating tensor, and two integers never become floats.
+    """
+    if not dtypes.is_inexact(dtypes.native(scalar.dtype)):
+        common = dtype if dtypes.is_inexact(dtype) else np.promote_types(dtype, scalar.dtype)
+        return dtype if dtypes.is_inexact(common) else common
+    if dtype in dtypes.INTEGERS and scalar.dtype != dtypes.bfloat16:
+        return np.promote_types(dtype, scalar.dtype)
+    return promote(dtype, scalar.dtype)
+
+
 def fits(scalar: int, dtype: DType) -> bool:
     return scalar in _RANGES.get(dtype, _FLOAT_RANGE)
 

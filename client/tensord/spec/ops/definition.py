@@ -6,10 +6,13 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from tensord.spec.binding import Arguments, bind, evaluator
+from tensord.spec.dtypes import native
 from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
-from tensord.spec.ops.parameters import AsTensor, Kind, Meaning, unbound
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.ops.parameters import AsTensor, Kind, Meaning, as_scalar, unbound
+from tensord.spec.promotion import DEFAULTS, adapt, beside_numpy_scalar
 from tensord.spec.sizes import within_limits
 from tensord.spec.tensor import Tensor, TensorType
 
@@ -61,6 +64,10 @@ class Op:
         }
         # The parameters that may hold a tensor, or several.
         self.tensors = tuple(name for name, kind in self.kinds.items() if kind.holds_tensors)
+        # The parameters whose dtype takes part in promotion even if they are scalars, each with the one that it meets.
+        self._promoted = {name: other for name, other in (("x1", "x2"), ("x2", "x1")) if name in self.tensors}
+        if self.tensors == ("fill_value",):
+            self._promoted["fill_value"] = ""
         self._needs_a_tensor = bool(self.tensors) and "device" not in parameters
 
         returns = self.signature.return_annotation
@@ -106,6 +113,9 @@ class Op:
                 value = arguments[name]
                 is_ready = type(value) in kind.ready or (name in defaults and value is defaults[name])
                 converted[name] = value if is_ready else kind.convert(name, value, as_tensor, meaning)
+            for name in self._promoted:
+                if isinstance(arguments[name], np.generic) and self.kinds[name].plain:
+                    converted[name] = self.typed_scalar(name, arguments[name], converted, as_tensor)
             first = self.tensors[0] if self._needs_a_tensor else ""
             starts_with_a_scalar = first and type(converted[first]) in DEFAULTS
             if starts_with_a_scalar and all(type(converted[name]) in DEFAULTS for name in self.tensors):
@@ -113,6 +123,18 @@ class Op:
         except TensordError as error:
             raise name_subject(error, self.name) from None
         return converted
+
+    def typed_scalar(self, name: str, scalar: np.generic, arguments: Arguments, as_tensor: AsTensor) -> Any:
+        """A NumPy scalar as an argument: a 0-d tensor if its dtype decides the result's, and else a Python number."""
+        number = as_scalar(scalar)
+        if name not in self._promoted or arguments.get("dtype") is not None:
+            return number
+        partner: Any = arguments.get(self._promoted[name])
+        if not hasattr(partner, "dtype") or isinstance(partner, np.generic):
+            return as_tensor(np.asarray(scalar))
+        dtype = native(partner.dtype)
+        common = beside_numpy_scalar(dtype, scalar)
+        return number if common == adapt(dtype, type(number)) else as_tensor(np.asarray(scalar).astype(common))
 
     def operands(self, arguments: Arguments, kind: type = Tensor) -> list[Any]:
         """The tensors among the arguments, or whatever `kind` stands for them."""

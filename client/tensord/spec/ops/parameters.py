@@ -57,6 +57,8 @@ def as_scalar(value: Any) -> Any:
     if isinstance(value, str):
         return float(value) if value in NOT_FINITE else value
     if isinstance(value, np.generic):
+        if value.dtype not in dtypes.NAMES:  # `item` would turn a duration or a date into a bare integer
+            raise DTypeError(f"a NumPy {type(value).__name__} is not a number that a tensor can hold")
         return value.item()
     if isinstance(value, dict):
         match value:
@@ -127,6 +129,8 @@ class Kind:
         if self.item and self.item.is_tensor and isinstance(value, Tensor | np.ndarray):
             value = list(value) if isinstance(value, Tensor) else _rows(value)
         elif isinstance(value, Tensor | np.ndarray):
+            if value.dtype.kind in "mM":
+                raise DTypeError(f"an array of {value.dtype} does not hold plain numbers")
             value = value.tolist()
         if self.item and isinstance(value, list | tuple | range):
             return tuple([self.item._convert(item, as_tensor, meaning) for item in _items(value)])
@@ -177,7 +181,7 @@ def _entry(entry: Any, as_tensor: AsTensor, meaning: Meaning) -> Any:
     if isinstance(entry, str) and entry == "...":
         return Ellipsis
     if isinstance(entry, np.integer | int) and not isinstance(entry, bool):
-        return int(entry)
+        return as_scalar(entry)
     if type(entry) is not str and (size := as_size(entry, meaning)) is not None:
         return size
     is_empty = isinstance(entry, list | tuple | range) and not entry
