@@ -69,6 +69,11 @@ def working(dtype: DType) -> DType:
     return float32 if dtype in HALVES else dtype
 
 
+def double(dtype: DType) -> DType:
+    """The double-precision dtype of a floating or complex one. Any other stays as it is."""
+    return complex128 if dtype in COMPLEXES else float64 if dtype in FLOATS else dtype
+
+
 def real_of(dtype: DType) -> DType:
     return float32 if dtype == complex64 else float64 if dtype == complex128 else dtype
 

@@ -32,7 +32,7 @@ _PLAIN_STEP = frozenset(_STEP_FIELDS[:3])
 _RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
 _WORDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 _IN_THE_BODY = "it is in the body already, so its entry may hold only a device, requires_grad, its dtype and its shape"
-_ELEMENTWISE = {name: op for name, op in OPS.items() if type(op.rule) is Elementwise}
+_ELEMENTWISE = {name: op for name, op in OPS.items() if isinstance(op.rule, Elementwise)}
 _NUMBERS = (float, int)
 MAX_NAME = 256
 

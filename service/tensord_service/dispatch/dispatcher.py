@@ -1,6 +1,7 @@
 """The dispatcher: modes first, then tensor subclasses, then the op's table."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 from tensord.spec.errors import DeviceError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op
@@ -8,6 +9,9 @@ from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel, Registrations, Table, compute_table
 from tensord_service.dispatch.tensor import Tensor, TensorSubclass
+
+# Returns None for a call that the op's kernels can take, and otherwise a function that computes its one result.
+Rewrite: TypeAlias = Callable[[Op, Arguments], Callable[[], Any] | None]
 
 
 class Dispatcher:
@@ -20,6 +24,7 @@ class Dispatcher:
         self._device_keys = device_keys
         self._registered = {op: Registrations() for op in ops}
         self._fallbacks: dict[DispatchKey, Kernel] = {}
+        self._rewrites: dict[Op, Rewrite] = {}
         self._tables: dict[Op, Table] = {}
         self._compute(self._registered)
 
@@ -46,6 +51,10 @@ class Dispatcher:
         _put(self._fallbacks, key, kernel, "the fallback")
         self._compute(self._registered)
 
+    def register_rewrite(self, op: Op, rewrite: Rewrite) -> None:
+        """Let a function compute some calls of an op from other ops, on every backend, before any kernel is chosen."""
+        self._rewrites[op] = rewrite
+
     def table(self, op: Op) -> Table:
         return self._tables[op]
 
@@ -66,11 +75,23 @@ class Dispatcher:
                 keys |= operand.keys
         if now.included is not NO_KEYS or now.excluded is not NO_KEYS:  # equal sets are one object
             keys = (keys | now.included) - now.excluded
+        if op in self._rewrites and (results := self._rewrite(op, keys, operands, arguments)) is not None:
+            return results
         return self._run(op, keys, arguments)
 
     def redispatch(self, op: Op, keys: DispatchKeySet, arguments: Arguments, *, below: DispatchKey) -> Sequence[Tensor]:
         """From inside a kernel: go on with the keys of lower priority than `below`."""
         return self._run(op, keys.below(below), arguments)
+
+    def _rewrite(
+        self, op: Op, keys: DispatchKeySet, operands: Sequence[Tensor], arguments: Arguments
+    ) -> Sequence[Tensor] | None:
+        if (rewritten := self._rewrites[op](op, arguments)) is None:
+            return None
+        for operand in operands:
+            operand.is_spare = False  # it may be read more than once
+        notes.add(op, dispatch=repr(keys), kernel="rewrite", casts=[])
+        return (rewritten(),)
 
     def _subclass(self, op: Op, first: TensorSubclass, arguments: Arguments) -> Sequence[Tensor]:
         if state.disabled() is not state.Disabled.ENABLED:

@@ -11,6 +11,9 @@ from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.shapes.meta import ShapeMeta
 
+# The names of the devices that cannot compute in float64. A plug-in's device adds itself when it starts.
+SINGLE_PRECISION_DEVICES: set[str] = set()
+
 
 class Tensor(tensor.Tensor):
     """A value: nothing writes to it once it is made. `data` is the backend's own array.
@@ -38,6 +41,10 @@ class Tensor(tensor.Tensor):
         self.keys = keys
         self.allocation = allocation
         self.is_spare = False
+
+    @property
+    def _has_double_precision(self) -> bool:
+        return self.device not in SINGLE_PRECISION_DEVICES
 
     def detached(self) -> "Tensor":
         """The same values, without a tape."""

@@ -36,7 +36,7 @@ class Checker:
             self.input_bytes += elements * tensor.dtype.itemsize
         for position, step in enumerate(steps):
             try:
-                if type(step.op.rule) is not Elementwise or not self._add_plain(position, step):
+                if not isinstance(step.op.rule, Elementwise) or not self._add_plain(position, step):
                     self._add(position, step)
             except TensordError as error:
                 raise name_subject(error, step.op.name).having(step=position) from None

@@ -15,7 +15,7 @@ from tensord.spec.ops import OPS
 from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Described, Program
 from tensord_service import autograd
-from tensord_service.backends import Backend, Device, defaults
+from tensord_service.backends import Backend, Device, comparisons, defaults
 from tensord_service.backends.meta import kernels as meta_kernels
 from tensord_service.backends.meta import sketch
 from tensord_service.dispatch import budget, notes, state
@@ -73,6 +73,7 @@ class Runner:
         self.elsewhere: Callable[[str, DeviceError], Device] | None = None
         self._found: dict[str, Device] = {}
         defaults.register(self.dispatcher, self.device)
+        comparisons.register(self.dispatcher)
         autograd.register(self.dispatcher)
         masked.register(self.dispatcher)
         meta_kernels.register(self.dispatcher)

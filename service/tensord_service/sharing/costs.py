@@ -4,11 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.indexing import selected_shape
 from tensord.spec.sizes import extent
 from tensord.spec.tensor import TensorType
+from tensord_service.backends.accumulation import block_count
 from tensord_service.backends.meta import layouts
 from tensord_service.backends.meta.kernels import spare_operand
 from tensord_service.dispatch.tensor import Tensor
@@ -72,7 +75,7 @@ def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence
         extra = 48 * min(operands[0].size, 1 << 16)  # blocks, for casts
         extra += 0 if arguments["carry"] is False else 4 * types[-1].nbytes
         seconds *= 16 if name == "logcumsumexp" else 1
-    elif op.family == "reductions":
+    elif op.family == "reductions" or name == "vector_norm":
         extra = _reducing(name, arguments, types[0])
     elif name in _SORTS:
         extra, seconds = _SORTS[name] * elements * width, given * given.bit_length() * _COMPARISON
@@ -80,6 +83,8 @@ def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence
         working, x1 = dtypes.working(types[0].dtype), arguments["x1"]
         copied = [x for x in operands if x.dtype != working or x.meta.is_non_overlapping_and_dense is not True]
         extra = working.itemsize * (sum([x.size for x in copied]) + types[0].size * (working != types[0].dtype))
+        if (blocks := block_count(x1.shape, arguments["x2"].shape, types[0].shape)) > 1:
+            extra += 2 * blocks * types[0].size * working.itemsize
         seconds += made * x1.shape[-1] * (_BLAS * working.itemsize / 8 if dtypes.is_inexact(working) else _LOOP)
     elif name in _FACTORIZATIONS:
         extra, seconds = _factorizing(name, operands, types)
@@ -105,7 +110,11 @@ def _reducing(name: str, arguments: Arguments, result: TensorType) -> int:
     is_in_lines = x.meta.is_contiguous is True and axis in (None, -1, x.ndim - 1)
     halves = x.dtype in dtypes.HALVES or result.dtype in dtypes.HALVES
     copies = 4 * halves + (max(x.dtype.itemsize, 4 * halves) if name.startswith("arg") and not is_in_lines else 0)
-    return int(x.size * copies + min(x.size, 4 * result.size) * 8)  # and the threads' partial results
+    if name in ("sum", "prod") and dtypes.is_inexact(result.dtype) and not np.can_cast(x.dtype, result.dtype):
+        copies += result.dtype.itemsize
+    return int(
+        x.size * copies + min(x.size, 4 * result.size) * max(result.dtype.itemsize * 2, 8)
+    )  # and the threads' partial results
 
 
 def _factorizing(name: str, operands: Sequence[Tensor], types: Sequence[TensorType]) -> tuple[int, float]:

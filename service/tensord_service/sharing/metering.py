@@ -14,6 +14,7 @@ from tensord.spec.ops.dependent import counted
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.json_writing import counted_items, item_count
 from tensord_service.backends.cluster.backend import NAME as CLUSTER
+from tensord_service.backends.cpu import moments
 from tensord_service.backends.cpu.backend import is_lesser_part
 from tensord_service.backends.cuda import scratch
 from tensord_service.dispatch.allocations import Allocation, Usage
@@ -77,8 +78,9 @@ class Meter(Bookkeeper):
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         self._note(key := keys.highest())
-        is_primitive = not (op.is_composite or op.family in MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1])
-        if is_primitive and not (key is DispatchKey.CPU and self._is_covered(op, arguments)):
+        is_decomposed = op.is_composite and not (key is DispatchKey.CPU and op.name in moments.NAMES)
+        does_work = not (is_decomposed or op.family in MADE_OF_OTHER_OPS or key > BACKEND_KEYS[-1])
+        if does_work and not (key is DispatchKey.CPU and self._is_covered(op, arguments)):
             self._before(op, key, arguments)
         results: Sequence[Tensor] = kernel(op, keys, arguments)
         for x in results:

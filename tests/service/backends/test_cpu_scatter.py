@@ -1,4 +1,4 @@
-"""The CPU's compiled `scatter_add`, bit for bit against `np.add.at`."""
+"""The CPU's compiled `scatter_add`, against `np.add.at` in double precision."""
 
 import tracemalloc
 
@@ -32,8 +32,8 @@ def assert_as_numpy(x, dim, index, src):
     assert index.size >= scatter.COMPILED_FROM
     key = list(np.indices(index.shape, sparse=True))
     key[dim] = index
-    expected, before = x.astype(dtypes.working(x.dtype)), x.tobytes()
-    np.add.at(expected, tuple(key), np.broadcast_to(np.asarray(src).astype(x.dtype), index.shape))
+    expected, before = x.astype(dtypes.double(x.dtype)), x.tobytes()
+    np.add.at(expected, tuple(key), np.broadcast_to(np.asarray(src).astype(dtypes.working(x.dtype)), index.shape))
     found = scattered(x, dim, index, src)
     assert (found.dtype, found.shape, x.tobytes()) == (x.dtype, x.shape, before)
     assert found.tobytes() == expected.astype(x.dtype).tobytes()
@@ -108,6 +108,6 @@ def test_compiling_leaves_the_event_loop():
     token = running_inline.set(True)
     try:
         with pytest.raises(NeedsWorker):
-            scatter._loop.__wrapped__(dtypes.float32, True)
+            scatter._loop.__wrapped__(dtypes.float32, dtypes.float32, True)
     finally:
         running_inline.reset(token)

@@ -1,9 +1,10 @@
 """Elementwise ops. Operands broadcast, and meet in one dtype."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
@@ -70,12 +71,10 @@ class Elementwise:
         one: Any = type(x1)
         two: Any = type(x2)
         computed, result = self._by_kinds(one if one in DEFAULTS else x1.dtype, two if two in DEFAULTS else x2.dtype)
-        if one is int or two is int:
-            name, scalar = ("x1", x1) if one is int else ("x2", x2)
-            if not fits(scalar, computed):
-                if result == dtypes.bool_ and computed in dtypes.INTEGERS:  # see `saturated`
-                    return dtypes.float64, result
-                check_scalar(name, scalar, computed)
+        if one is int and not fits(x1, computed):
+            check_scalar("x1", x1, computed)
+        if two is int and not fits(x2, computed):
+            check_scalar("x2", x2, computed)
         return computed, result
 
     def __call__(self, x: Any = None, x1: Any = None, x2: Any = None) -> tuple[TensorType]:
@@ -90,11 +89,24 @@ class Elementwise:
         return (TensorType(shape, self.dtypes(x1, x2)[1]),)
 
 
-def saturated(x1: Any, x2: Any) -> tuple[Any, Any]:
-    """The operands of a comparison. An integer beyond the other's dtype is beyond each element, as an infinity is."""
-    dtype = common_dtype(kind_of(x1), kind_of(x2))
-    one, two = ((math.inf if x > 0 else -math.inf) if type(x) is int and not fits(x, dtype) else x for x in (x1, x2))
-    return one, two
+class Comparison(Elementwise):
+    """The rule of an exact comparison, which takes any two numbers, even those that no one dtype holds."""
+
+    def __init__(self, operand: Callable[[DType], DType]) -> None:
+        super().__init__(operand, _bool)
+
+    def dtypes(self, x1: Any, x2: Any = False) -> tuple[DType, DType]:
+        return self._by_kinds(kind_of(x1), kind_of(x2))
+
+    def _find(self, *kinds: DType | type) -> tuple[DType, DType]:
+        tensors = [kind for kind in kinds if not isinstance(kind, type)]
+        if dtypes.uint64 in tensors and any(dtype in dtypes.SIGNED for dtype in tensors):
+            return dtypes.uint64, dtypes.bool_
+        return super()._find(*kinds)
+
+
+def _comparison(operand: Callable[[DType], DType]) -> Callable[[F], F]:
+    return primitive(Comparison(operand), x1=[1, 2, 3], x2=2)
 
 
 def _unary(operand: Callable[[DType], DType], result: Callable[[DType], DType] = _any) -> Callable[[F], F]:
@@ -210,7 +222,7 @@ def divide(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 / x2`. Integers give float64."""
 
 
-@_binary(_any, _bool)
+@_comparison(_any)
 def equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 == x2`."""
 
@@ -240,12 +252,12 @@ def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 // x2`. An integer divided by 0 gives 0."""
 
 
-@_binary(ordered, _bool)
+@_comparison(ordered)
 def greater(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 > x2`."""
 
 
-@_binary(ordered, _bool)
+@_comparison(ordered)
 def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 >= x2`."""
 
@@ -270,12 +282,12 @@ def isnan(x: Tensor, /) -> Tensor:
     """Whether an element is NaN."""
 
 
-@_binary(ordered, _bool)
+@_comparison(ordered)
 def less(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 < x2`."""
 
 
-@_binary(ordered, _bool)
+@_comparison(ordered)
 def less_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 <= x2`."""
 
@@ -350,7 +362,7 @@ def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
     """The next floating value after `x1` in the direction of `x2`."""
 
 
-@_binary(_any, _bool)
+@_comparison(_any)
 def not_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 != x2`."""
 
@@ -457,4 +469,7 @@ def clip(x: Tensor, /, min: Tensor | float | None = None, max: Tensor | float | 
         is_beyond_the_dtype = type(bound) is int and side * bound > 0 and not fits(bound, clipped.dtype)
         if bound is not None and not is_beyond_the_dtype:
             clipped = limit(clipped, bound)
+    if dtype in dtypes.INTEGERS and clipped.dtype in dtypes.INTEGERS and clipped.dtype != dtype:
+        limits = np.iinfo(dtype)  # a bound of a wider dtype must not wrap around
+        clipped = minimum(maximum(clipped, limits.min), limits.max)
     return clipped.astype(dtype) if dtypes.is_inexact(dtype) == dtypes.is_inexact(clipped.dtype) else clipped

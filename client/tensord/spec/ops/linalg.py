@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType, complex_of, inexact, real_of
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.ops import creation, elementwise, joining, reductions, views
+from tensord.spec.ops import creation, elementwise, gradients, joining, masks, reductions, views
 from tensord.spec.ops.definition import MATRIX, SQUARE, VECTOR, composite, primitive
 from tensord.spec.promotion import promote
-from tensord.spec.sizes import Size, as_float, broadcast, low_rank, require, size_max, size_min
+from tensord.spec.sizes import Size, alike, as_float, broadcast, low_rank, require, size_max, size_min
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 
@@ -220,14 +220,28 @@ def vector_norm(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord:
     """The `ord`-norm over `axis`. 0 counts the nonzero elements; infinity takes the largest magnitude."""
     x, dtype = reductions.widened(x)
     if ord == 2:
-        norm = elementwise.sqrt(reductions.squared_magnitude(x).sum(axis, keepdims=keepdims))
+        scale = reductions.normalizing_scale(x, axis)
+        norm = elementwise.sqrt(reductions.squared_magnitude(x * scale).sum(axis, keepdims=keepdims))
+        norm = norm / scale.reshape(norm.shape)
     elif ord == 0:
         norm = reductions.count_nonzero(x, axis=axis, keepdims=keepdims)
     elif math.isinf(ord):
         norm = (reductions.max if ord > 0 else reductions.min)(abs(x), axis=axis, keepdims=keepdims)
     else:
-        norm = (abs(x) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+        norm = _power_norm(abs(x), axis, keepdims, ord)
     return norm.astype(real_of(dtype))
+
+
+def _power_norm(magnitudes: Tensor, axis: Axes, keepdims: bool, ord: float) -> Tensor:
+    """Each line is divided by the magnitude that dominates it, so that no power overflows and not all underflow."""
+    if ord == 1 or alike(reductions.reduced_count(magnitudes.shape, axis), 0):
+        return (magnitudes**ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+    dominant = (reductions.max if ord > 0 else reductions.min)(
+        gradients.stop_gradient(magnitudes), axis=axis, keepdims=True
+    )
+    unit = masks.filled(elementwise.where((dominant > 0) & (dominant < math.inf), dominant, 1), 1)
+    norm = ((magnitudes / unit) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+    return norm * unit.reshape(norm.shape)
 
 
 @composite(x=MATRIX)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import DTypeError
-from tensord.spec.ops import casts, elementwise
+from tensord.spec.ops import casts, elementwise, gradients
 from tensord.spec.ops.definition import MATRIX, Rule, composite, primitive
 from tensord.spec.promotion import check_cast
 from tensord.spec.sizes import Shape, Size, as_float, require, wrap_axes
@@ -109,12 +109,17 @@ def widened(x: Tensor) -> tuple[Tensor, DType]:
     return x.astype(dtypes.working(dtype)), dtype
 
 
+def accumulator(x: Tensor) -> DType:
+    """The dtype in which a floating-point sum of `x` neither overflows nor loses digits, if its device has one."""
+    dtype = dtypes.inexact(x.dtype)
+    return dtypes.double(dtype) if x._has_double_precision else dtypes.working(dtype)
+
+
 @composite(x=MATRIX, axis=0)
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The arithmetic mean. Integers give float64, and no elements give NaN."""
-    dtype = dtypes.inexact(x.dtype)
-    total = sum(x, axis=axis, dtype=dtypes.working(dtype), keepdims=keepdims)
-    return (total / reduced_count(x.shape, axis)).astype(dtype)
+    total = sum(x, axis=axis, dtype=accumulator(x), keepdims=keepdims)
+    return (total / reduced_count(x.shape, axis)).astype(dtypes.inexact(x.dtype))
 
 
 def squared_magnitude(x: Tensor) -> Tensor:
@@ -123,16 +128,39 @@ def squared_magnitude(x: Tensor) -> Tensor:
     return elementwise.square(x)
 
 
+def normalizing_scale(x: Tensor, axis: Axes) -> Tensor:
+    """A power of two for each line along `axis`, which scales it so that its squares neither overflow nor underflow."""
+    magnitude = sum(abs(gradients.stop_gradient(x)), axis=axis, keepdims=True)
+    limit = -dtypes.limits(magnitude.dtype).minexp - 1
+    exponent = elementwise.clip(elementwise.floor(elementwise.log2(magnitude)), -limit, limit)
+    # A line of zeros needs no scale, and a huge one would overflow in its gradient.
+    return 2.0 ** -elementwise.where(magnitude == 0, 0, exponent)
+
+
+def centred(x: Tensor, axis: Axes) -> Tensor:
+    """`x` less its mean along `axis`. The second step removes the rounding error of the first mean."""
+    x = x - mean(x, axis=axis, keepdims=True)
+    return x - mean(x, axis=axis, keepdims=True)
+
+
+def scaled_squares(x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Tensor]:
+    """The sum of the squared deviations of `x * scale` from its mean, and that scale."""
+    scale = normalizing_scale(x, axis)
+    total = sum(squared_magnitude(centred(x * scale, axis)), axis=axis, keepdims=keepdims)
+    return total, scale.reshape(total.shape)
+
+
 @composite(x=MATRIX, axis=1)
 def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The variance, divided by the count less `correction`. It is NaN where that is not positive."""
     x, dtype = widened(x)
-    total = sum(squared_magnitude(x - mean(x, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
-    return (total / freedom(x.shape, axis, correction)).astype(dtypes.real_of(dtype))
+    total, scale = scaled_squares(x, axis, keepdims)
+    return (total / freedom(x.shape, axis, correction) / scale / scale).astype(dtypes.real_of(dtype))
 
 
 @composite(x=MATRIX, axis=1)
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The standard deviation: the square root of `var`."""
     x, dtype = widened(x)
-    return elementwise.sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims)).astype(dtypes.real_of(dtype))
+    total, scale = scaled_squares(x, axis, keepdims)
+    return (elementwise.sqrt(total / freedom(x.shape, axis, correction)) / scale).astype(dtypes.real_of(dtype))

@@ -7,12 +7,12 @@ from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import indexing, views
 from tensord.spec.ops.definition import VECTOR, composite, primitive
-from tensord.spec.ops.elementwise import Elementwise, ordered
+from tensord.spec.ops.elementwise import Comparison, ordered
 from tensord.spec.sizes import Size, are_equal, low_rank, require, wrap_axis
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 
 # Searches compare as `less` and `equal` do.
-COMPARISON = Elementwise(lambda dtype: dtype, lambda dtype: dtypes.bool_)
+COMPARISON = Comparison(lambda dtype: dtype)
 
 
 class TopK(NamedTuple):

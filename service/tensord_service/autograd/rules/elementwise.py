@@ -58,8 +58,10 @@ def _clip(which: str) -> Callable[..., Tensor]:
 
 
 def _over_squares(g: Tensor, top: Any, x1: Any, x2: Any) -> Any:
-    squares = e.square(as_tensor(x1, g)) + e.square(as_tensor(x2, g))
-    return g * top / e.where(squares == 0, 1, squares)
+    """`g * top / (x1**2 + x2**2)`, without overflow or underflow in the squares."""
+    radius = e.hypot(as_tensor(x1, g), as_tensor(x2, g))
+    radius = e.where(radius == 0, 1, radius)
+    return g * (top / radius) / radius
 
 
 _UNARY: dict[str, Callable[..., Any]] = {

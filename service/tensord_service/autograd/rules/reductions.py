@@ -16,6 +16,8 @@ def _kept(result: Tensor, shape: Shape, axis: Axes) -> Tensor:
 
 
 def _sum(g: Tensor, like: Like, axis: Axes) -> Tensor:
+    if g.dtype in dtypes.FLOATS:  # a cast after the broadcast would fill a whole tensor
+        g = as_tensor(g, like)
     return views.broadcast_to(_kept(g, like.shape, axis), like.shape)
 
 
@@ -42,15 +44,25 @@ def _extreme(g: Tensor, x: Tensor, out: Tensor, axis: Axes) -> Tensor:
     return e.where(chosen, _kept(g, x.shape, axis) / count, 0)
 
 
-def _unless_zero(g: Tensor, out: Tensor) -> Tensor:
-    """`g / out`. At the cusp where `out` is 0, the gradient is 0."""
-    return e.where(out == 0, 0, g / e.where(out == 0, 1, out))
+def _over_result(x: Tensor, out: Tensor, axis: Axes) -> Tensor:
+    """`x` over the result of its reduction. At the cusp where that is 0, the gradient is 0.
+
+    This quotient is near 1 at any scale, whereas the reciprocal of the result may overflow or underflow.
+    """
+    out = _kept(out, x.shape, axis)
+    return x / e.where(out == 0, math.inf, out)
+
+
+@widening
+def _var(g: Tensor, x: Tensor, axis: Axes, correction: float) -> Tensor:
+    weight = _kept(g, x.shape, axis) * (2 / reductions.freedom(x.shape, axis, correction))
+    return weight * e.conj(reductions.centred(x, axis))
 
 
 @widening
 def _std(g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float) -> Tensor:
-    centred = e.conj(x - x.mean(axis, keepdims=True)) / reductions.freedom(x.shape, axis, correction)
-    return _kept(_unless_zero(g, out), x.shape, axis) * centred
+    weight = _kept(g, x.shape, axis) / reductions.freedom(x.shape, axis, correction)
+    return weight * _over_result(e.conj(reductions.centred(x, axis)), out, axis)
 
 
 @widening
@@ -58,7 +70,7 @@ def _vector_norm(g: Tensor, x: Tensor, out: Tensor, axis: Axes, ord: float) -> T
     if ord == 0:
         return None
     if ord == 2:
-        return _kept(_unless_zero(g, out), x.shape, axis) * e.conj(x)
+        return _kept(g, x.shape, axis) * _over_result(e.conj(x), out, axis)
     sizes, direction = abs(x), e.conj(e.sign(x))
     if math.isinf(ord):
         return direction * _extreme(g, sizes, out, axis)
@@ -72,7 +84,8 @@ RULES: Rules = {
     "prod": {"x": _prod},
     "max": {"x": _extreme},
     "min": {"x": _extreme},
-    # Composites whose bodies would give NaN where the result is 0.
+    # Composites whose bodies would keep many temporaries, or give NaN where the result is 0.
+    "var": {"x": _var},
     "std": {"x": _std},
     "linalg.vector_norm": {"x": _vector_norm},
 }

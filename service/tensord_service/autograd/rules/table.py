@@ -71,7 +71,7 @@ def zeros(like: Like | Tensor, shape: Shape | None = None) -> Tensor:
     return views.broadcast_to(zero, like.shape if shape is None else shape)
 
 
-def as_tensor(operand: Any, like: Tensor) -> Tensor:
+def as_tensor(operand: Any, like: Like | Tensor) -> Tensor:
     """An operand, which may have been a Python scalar, in the dtype of `like`."""
     if isinstance(operand, Tensor):
         return operand if operand.dtype == like.dtype else operand.astype(like.dtype)

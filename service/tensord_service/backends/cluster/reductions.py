@@ -17,6 +17,7 @@ from tensord_service.backends.cluster.chunks import Index, Lazy, cells, lazy, ne
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import rechunked
 from tensord_service.backends.cluster.tasks import Bench
+from tensord_service.backends.defaults.arrays import summand
 
 _WIDEST = 32  # results that one task joins
 
@@ -34,8 +35,9 @@ class _Reduction(NamedTuple):
             chunk, axis = (chunk.reshape(-1), 0) if self.axes is None else (chunk, self.axes[0])
             [found] = Bench.here.call(self.name, x=chunk, axis=axis, keepdims=True)
             return [np.take_along_axis(chunk, found, axis), found + first]
-        if self.name in ("sum", "prod") and self.dtype in dtypes.HALVES:
-            [chunk] = Bench.here.call("astype", x=chunk, dtype=self.dtype)
+        if self.name in ("sum", "prod") and dtypes.is_inexact(self.dtype):
+            with np.errstate(all="ignore"):
+                chunk = summand(chunk, self.dtype)
         return self._reduced(chunk, self.axes)
 
     def of_partials(self, *partials: list[Array]) -> list[Array]:
@@ -50,7 +52,7 @@ class _Reduction(NamedTuple):
         return Bench.here.call("astype", x=np.asarray(last), dtype=self.dtype)[0].reshape(shape)
 
     def _reduced(self, x: Array, axis: Any) -> list[Array]:
-        dtype = {"dtype": dtypes.working(self.dtype)} if self.name in ("sum", "prod") else {}
+        dtype = {"dtype": dtypes.double(self.dtype)} if self.name in ("sum", "prod") else {}
         return Bench.here.call(self.name, x=x, axis=axis, **dtype)
 
 

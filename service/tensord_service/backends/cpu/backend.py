@@ -11,7 +11,7 @@ import psutil
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
-from tensord_service.backends.cpu import reductions, scan_kernels, scans, scatter
+from tensord_service.backends.cpu import moments, reductions, scan_kernels, scans, scatter
 from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
 from tensord_service.backends.cpu.threads import Threads
 from tensord_service.dispatch.dispatcher import Dispatcher
@@ -30,6 +30,7 @@ class CpuBackend:
         for names, kernel in (
             (scan_kernels.RULES, Kernel("cpu.scan", partial(scans.scan, self.arrays))),
             (reductions.NAMES, Kernel("cpu.reduce", partial(reductions.reduce, self.arrays))),
+            (moments.NAMES, Kernel("cpu.moments", partial(moments.run, self.arrays))),
             (("scatter_add",), Kernel("cpu.scatter_add", partial(scatter.scatter_add, self.arrays))),
         ):
             for name in names:

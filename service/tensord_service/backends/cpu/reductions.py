@@ -1,6 +1,6 @@
-"""Large reductions on the CPU: cut the tensor into slabs, reduce those at once, and reduce or join their results.
+"""Reductions on the CPU. A large tensor is cut into slabs, which the threads reduce, and their results are combined.
 
-The cut depends on the tensor alone, so a floating sum has the same bits on any number of cores.
+The cut depends on the tensor alone, so a result has the same bits on any number of cores.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +13,9 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import wrap_axes
+from tensord_service.backends.cpu import sums
 from tensord_service.backends.cpu.arrays import NumpyArrays
-from tensord_service.backends.defaults.arrays import cast
+from tensord_service.backends.defaults.arrays import cast, summand
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 
@@ -34,9 +35,12 @@ def reduce(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Argumen
     axes = wrap_axes(arguments["axis"], x.ndim)
     if op.name not in UFUNCS and arguments["axis"] is None:
         x, axes = x.reshape(-1), (0,)
-    if result.dtype in dtypes.HALVES:
-        x = cast(x, result.dtype)
-    reduced = _reducer(op.name, axes, dtypes.working(result.dtype))
+    if op.name in ("sum", "prod") and dtypes.is_inexact(result.dtype):
+        x = summand(x, result.dtype)
+        if op.name == "sum":
+            return (arrays.wrap(_floating_sum(arrays, x, axes, result.dtype).reshape(result.shape)),)
+    accumulator = dtypes.double(result.dtype) if op.name == "prod" else dtypes.working(result.dtype)
+    reduced = _reducer(op.name, axes, accumulator)
     cut = _cut(x, axes)
     if cut is None:
         total = reduced(x)
@@ -57,6 +61,14 @@ def reduce(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Argumen
             positions = np.concatenate([part + edge for part, edge in zip(parts, edges, strict=False)], dim)
             total = np.take_along_axis(positions, reduced(np.take_along_axis(x, positions, dim)), dim)
     return (arrays.wrap(cast(total, result.dtype).reshape(result.shape)),)
+
+
+def _floating_sum(arrays: NumpyArrays, x: Array, axes: tuple[int, ...], dtype: dtypes.DType) -> Array:
+    if x.dtype not in dtypes.COMPLEXES:
+        return sums.reduce(arrays, x, axes, dtype, lambda lines: lines.sum())
+    total = _floating_sum(arrays, x.real, axes, dtype)
+    total.imag = _floating_sum(arrays, x.imag, axes, dtypes.real_of(dtype))
+    return total
 
 
 def _reducer(name: str, axes: tuple[int, ...], dtype: dtypes.DType) -> Callable[[Array], Array]:

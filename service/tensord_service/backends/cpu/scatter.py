@@ -1,4 +1,4 @@
-"""`scatter_add` on the CPU's threads. One thread has a whole line and adds in order, so the bits are NumPy's."""
+"""`scatter_add` on the CPU's threads. One thread has a whole line and adds in order, so the result is repeatable."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.ops.definition import Arguments, Op
+from tensord_service.backends.accumulation import scatter_accumulator
 from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
 from tensord_service.backends.defaults import indexing
 from tensord_service.backends.defaults.arrays import as_array, cast, into
@@ -31,15 +32,21 @@ def scatter_add(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Ar
 
     working = dtypes.working(x.dtype)
     src = _once(given["src"]) if isinstance(given["src"], np.ndarray) else given["src"]
-    src = np.broadcast_to(cast(as_array(arrays, src, x.dtype), working), index.shape)
+    src = np.broadcast_to(as_array(arrays, src, working), index.shape)
     if index.dtype != dtypes.int64:
         index = np.broadcast_to(indexing.in_range(_once(index), dim, x.shape[dim]), index.shape)
     lead = next((operand for operand in (index, src) if _once(operand).size == operand.size), None)
     order = sorted(range(x.ndim), key=lambda d: 0 if lead is None else -abs(lead.strides[d]))
-    x = x.transpose(order)
-    out = arrays.empty(x.shape, working)
-    arrays.map(lambda part, out: into(out, part, working), [x], x.shape, working, out)
-    if not _add(arrays, out, order.index(dim), index.transpose(order), src.transpose(order)):
+    x, operands = x.transpose(order), (order.index(dim), index.transpose(order), src.transpose(order))
+
+    # A run of equal positions is added in double precision anyway. So a wide copy of the result is needed only if the
+    # index comes back to a position, which that of a scan never does.
+    accumulator = scatter_accumulator(x.dtype, index.shape[dim])
+    out, (is_out_of_range, descends) = _add(arrays, x, working, *operands, must_ascend=accumulator != working)
+    if descends and not is_out_of_range:
+        del out
+        out, (is_out_of_range, _) = _add(arrays, x, accumulator, *operands, must_ascend=False)
+    if is_out_of_range:
         indexing.in_range(_once(index), dim, result.shape[dim])  # raises
     return (arrays.wrap(cast(out, x.dtype).transpose(np.argsort(order))),)
 
@@ -49,32 +56,40 @@ def _once(x: Array) -> Array:
     return x[(*[slice(None if stride else 1) for stride in x.strides], ...)]
 
 
-def _add(arrays: NumpyArrays, out: Array, dim: int, index: Array, src: Array) -> bool:
-    """Whether every position was in range. Folding copies only an operand whose strides do not allow a view."""
+def _add(
+    arrays: NumpyArrays, x: Array, dtype: DType, dim: int, index: Array, src: Array, *, must_ascend: bool
+) -> tuple[Array, Array]:
+    """Return the sums in `dtype`, and the loops' status. Folding copies an operand only if it cannot be a view."""
+    out = arrays.empty(x.shape, dtype)
+    arrays.map(lambda part, out: into(out, part, dtype), [x], x.shape, dtype, out)
     reached = out[tuple([slice(None if d == dim else size) for d, size in enumerate(index.shape)])]
     outer, n, inner = math.prod(index.shape[:dim]), index.shape[dim], math.prod(index.shape[dim + 1 :])
     folded = reached.reshape(outer, out.shape[dim], inner)
-    stored = np.dtype(f"u{out.itemsize}") if out.dtype in dtypes.INTEGERS else out.dtype  # signed overflow is undefined
-    operands = folded.view(stored), index.reshape(outer, n, inner), src.reshape(outer, n, inner).view(stored)
+    operands = _stored(folded), index.reshape(outer, n, inner), _stored(src.reshape(outer, n, inner))
     sharing = arrays.threads.count if index.size >= PARALLEL_FROM else 1
     width = min(inner, WIDEST, max(NARROWEST, -(-inner * outer // sharing)))
     height = -(-PARALLEL_FROM // (n * width))
-    loop, is_wrong = _loop(stored, inner == 1), np.zeros(1, np.uint8)
+    loop, status = _loop(operands[0].dtype, operands[2].dtype, inner == 1), np.zeros(2, np.uint8)
     arrays.threads.run(
-        functools.partial(loop, *[x[top : top + height, :, left : left + width] for x in operands], is_wrong)
+        functools.partial(loop, *[x[top : top + height, :, left : left + width] for x in operands], must_ascend, status)
         for top in range(0, outer, height)
         for left in range(0, inner, width)
     )
     if not np.may_share_memory(folded, out):
         reached[...] = folded.reshape(reached.shape)
-    return not is_wrong[0]
+    return out, status
+
+
+def _stored(x: Array) -> Array:
+    """Integers are added as unsigned ones, since signed overflow is undefined."""
+    return x.view(f"u{x.itemsize}") if x.dtype in dtypes.INTEGERS else x
 
 
 @functools.cache
-def _loop(dtype: DType, is_line: bool) -> Callable[..., None]:
+def _loop(dtype: DType, src_dtype: DType, is_line: bool) -> Callable[..., None]:
     leave_event_loop()
     from tensord_service.backends.cpu import compiling, scatter_loops  # Numba is slow to import
 
-    loop = (scatter_loops.along if is_line else scatter_loops.across)()
-    name = f"scatter_add_{dtype.name}_{'along' if is_line else 'across'}"
-    return compiling.compile_kernel(loop, name, scatter_loops.signature(dtype))
+    make = scatter_loops.along if is_line else scatter_loops.across
+    name = f"scatter_add_{dtype.name}_{src_dtype.name}_{make.__name__}"
+    return compiling.compile_kernel(make(dtype), name, scatter_loops.signature(dtype, src_dtype))

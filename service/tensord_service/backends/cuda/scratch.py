@@ -7,8 +7,9 @@ from tensord.spec import dtypes
 from tensord.spec.errors import OutOfRangeError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import Elementwise
-from tensord.spec.sizes import broadcast
+from tensord.spec.sizes import broadcast, wrap_axes
 from tensord.spec.tensor import TensorType
+from tensord_service.backends.accumulation import FAN_IN
 from tensord_service.backends.defaults.elementwise import scratch_per_element
 from tensord_service.dispatch.tensor import Tensor
 
@@ -25,6 +26,10 @@ def beyond_numpy(op: Op, arguments: Arguments, operands: Sequence[Tensor], resul
         return 2 * math.prod((*stack, *operands[0].shape[-2:])) * dtypes.working(result.dtype).itemsize
     if op.name == "matmul" and max([x.ndim for x in operands]) > 2:  # then it takes only contiguous operands
         return sum([x.nbytes for x in operands if x.meta.is_contiguous is not True])
+    if op.name == "sum" and dtypes.is_inexact(result.dtype):  # the first level of a tree sum, and the double result
+        x = operands[0]
+        longest = max([x.shape[dim] for dim in wrap_axes(arguments["axis"], x.ndim)], default=1)
+        return 2 * dtypes.double(result.dtype).itemsize * (x.size // min(max(longest, 1), FAN_IN) + result.size)
     return result.size * {"sort": 24, "argsort": 24, "arange": 8}.get(op.name, 0)
 
 

@@ -50,6 +50,11 @@ def cast(array: Native, dtype: DType) -> Native:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
+def summand(array: Native, dtype: DType) -> Native:
+    """The operand of a floating-point sum or product with this result dtype, cast only if that rounds it."""
+    return array if array.dtype == dtype or np.can_cast(array.dtype, dtype) else array.astype(dtype)
+
+
 def into(out: Native, result: Native, dtype: DType) -> Native:
     """Ends a `Pointwise` that cannot write to `out` itself."""
     if out is None:

@@ -11,7 +11,6 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.elementwise import saturated
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
 from tensord.spec.tensor import TensorType
@@ -70,8 +69,6 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     function, working, casts = _loop(arrays, op.name, given, computed, dtype)
     if function is None:
         return (first,)
-    if casts and dtype == dtypes.bool_ and int in map(type, operands):
-        operands = saturated(*operands)
     if casts and notes.wanted():
         notes.add(op, casts=cast_notes(op, given, working, dtype))
 
@@ -79,9 +76,8 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
         spare: tuple[Tensor, ...] = ()
         natives, out = [], None
         for operand in operands:
-            if type(operand) in DEFAULTS:  # a scalar is rounded to the tensor's dtype first
-                scalar = rounded(operand, computed)
-                natives.append(scalar if computed is working else working.type(scalar))
+            if type(operand) in DEFAULTS:
+                natives.append(rounded(operand, working))
             else:
                 natives.append(arrays.unwrap(operand))
                 if operand.is_spare and operand.dtype == dtype and operand.shape == shape:
@@ -108,27 +104,31 @@ def plain_ufunc(op: Op, dtype: DType, scalar: type | None) -> Any:
     return None if op.name == "erf" else getattr(np, _UFUNCS.get(op.name, op.name))
 
 
-def casts_of(op: Op, arguments: Arguments) -> list[dict[str, str]]:
-    """What `run` would note."""
+def _signature(op: Op, arguments: Arguments) -> tuple[tuple[DType | None, ...], DType, DType]:
+    """The operands' dtypes, with None for a scalar; the dtype in which they meet; and the result's."""
     operands = [arguments[name] for name in op.tensors]
     computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
-    given = tuple([None if type(operand) in DEFAULTS else operand.dtype for operand in operands])
-    return cast_notes(op, given, _working(op.name, computed), dtype)
+    return tuple([None if type(operand) in DEFAULTS else operand.dtype for operand in operands]), computed, dtype
+
+
+def casts_of(op: Op, arguments: Arguments) -> list[dict[str, str]]:
+    """What `run` would note."""
+    given, computed, dtype = _signature(op, arguments)
+    return cast_notes(op, given, working_dtype(op.name, computed), dtype)
 
 
 def scratch_per_element(op: Op, arguments: Arguments) -> int:
     """The most bytes that `run` holds beside its operands and its result."""
-    operands = [arguments[name] for name in op.tensors]
-    computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
-    given = tuple([None if type(operand) in DEFAULTS else operand.dtype for operand in operands])
-    working = _working(op.name, computed)
+    given, computed, dtype = _signature(op, arguments)
+    working = working_dtype(op.name, computed)
     copies = len(cast_notes(op, given, working, dtype))
     if _mended(op.name, working):
         return (copies + 4) * working.itemsize
     return 0 if _can_cast_inside(op.name, given, computed, dtype) else 2 * copies * working.itemsize
 
 
-def _working(name: str, computed: DType) -> DType:
+def working_dtype(name: str, computed: DType) -> DType:
+    """The dtype in which an op's function runs, and to which its Python scalars are rounded."""
     return computed if name == "nextafter" else dtypes.working(computed)
 
 
@@ -142,7 +142,7 @@ def cast_notes(op: Op, given: tuple[DType | None, ...], working: DType, dtype: D
 def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: DType, dtype: DType) -> _Loop:
     if is_identity(name, computed):
         return _Loop(None, computed, False)
-    working = _working(name, computed)
+    working = working_dtype(name, computed)
     declared = _Declared((working,) * len(given), (working if dtype == computed else dtype,))
     casts = needs_dynamic_casting(declared, Operands([working if own is None else own for own in given], (dtype,)))
     ufunc = arrays.ufunc(_UFUNCS.get(name, name), working)
@@ -155,8 +155,9 @@ def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: 
         return cast(result, dtype)
 
     def casting_first(*operands: Native, out: Native = None) -> Native:
-        # An integer beside half precision is rounded to it, as the promotion says, before it is widened.
-        exact = [cast(cast(operand, computed), working) for operand in operands]
+        # An integer tensor beside half precision is rounded to it, as the promotion says. A scalar is not.
+        promoted = [x if kind is None else cast(x, computed) for x, kind in zip(operands, given, strict=True)]
+        exact = [cast(x, working) for x in promoted]
         return into(out, mended(arrays.xp, ufunc, *exact) if mended else ufunc(*exact), dtype)
 
     can_cast = mended is None and _can_cast_inside(name, given, computed, dtype)
@@ -164,7 +165,7 @@ def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: 
 
 
 def _can_cast_inside(name: str, given: tuple[DType | None, ...], computed: DType, dtype: DType) -> bool:
-    is_direct = all(own is None or own == computed or computed == _working(name, computed) for own in given)
+    is_direct = all(own is None or own == computed or computed == working_dtype(name, computed) for own in given)
     return is_direct and dtype == computed != dtypes.bool_ and name not in ("erf", "nextafter")
 
 

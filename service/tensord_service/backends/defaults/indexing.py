@@ -8,6 +8,7 @@ from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Size, require_broadcasts_to, resized, within_limits
 from tensord.spec.tensor import TensorType
+from tensord_service.backends.accumulation import scatter_accumulator
 from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast
 from tensord_service.dispatch.inline import leave_event_loop
 
@@ -94,11 +95,12 @@ def _setitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...]
 
 def _scatter_add(arrays: Arrays, result: TensorType, x: Native, dim: int, index: Native, src: Any) -> Native:
     xp, dim = arrays.xp, dim % x.ndim
-    out = x.astype(dtypes.working(x.dtype))
+    out = x.astype(scatter_accumulator(x.dtype, index.shape[dim]))
     key = [xp.arange(size).reshape(size, *[1] * (x.ndim - 1 - d)) for d, size in enumerate(index.shape)]
     key[dim] = in_range(index, dim, x.shape[dim])
     if index.size:
-        arrays.add_at(out, tuple(key), xp.broadcast_to(cast(as_array(arrays, src, x.dtype), out.dtype), index.shape))
+        terms = cast(as_array(arrays, src, dtypes.working(x.dtype)), out.dtype)
+        arrays.add_at(out, tuple(key), xp.broadcast_to(terms, index.shape))
     return out
 
 

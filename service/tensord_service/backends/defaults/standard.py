@@ -11,11 +11,12 @@ from tensord.spec.errors import LinAlgError
 from tensord.spec.ops import OPS
 from tensord.spec.ops.casts import format_order
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.elementwise import saturated
 from tensord.spec.ops.sorting import COMPARISON
-from tensord.spec.tensor import DependsOnData, TensorType
+from tensord.spec.sizes import wrap_axes
+from tensord.spec.tensor import Axes, DependsOnData, TensorType
+from tensord_service.backends.accumulation import accurate_matmul, accurate_sum
 from tensord_service.backends.defaults import creation, indexing
-from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast, into
+from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast, into, summand
 from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -99,10 +100,13 @@ def _factorization(name: str) -> Function:
 
 
 def _accumulation(name: str) -> Function:
-    def function(arrays: Arrays, result: TensorType, x: Native, dtype: Any, **settings: Any) -> Native:
-        if result.dtype in dtypes.HALVES:
-            x = cast(x, result.dtype)
-        return getattr(arrays.xp, name)(x, dtype=dtypes.working(result.dtype), **settings)
+    def function(arrays: Arrays, result: TensorType, x: Native, dtype: Any, axis: Axes, keepdims: bool) -> Native:
+        accumulator = dtypes.double(result.dtype)
+        if dtypes.is_inexact(result.dtype):
+            x = summand(x, result.dtype)
+            if name == "sum":
+                return accurate_sum(arrays.xp, x, wrap_axes(axis, x.ndim), accumulator).reshape(result.shape)
+        return getattr(arrays.xp, name)(x, dtype=accumulator, axis=axis, keepdims=keepdims)
 
     return function
 
@@ -159,12 +163,14 @@ def _matmul(arrays: Arrays, result: TensorType, x1: Native, x2: Native) -> Nativ
     a, b = _as_result(x1, result), _as_result(x2, result)
     if a.ndim > 2 and b.ndim == 2 and a.flags.c_contiguous:  # one large product, not one for each matrix
         a = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    if dtypes.is_inexact(result.dtype):
+        return accurate_matmul(arrays.xp, a, b, result.shape)
     return arrays.xp.matmul(a, b).reshape(result.shape)
 
 
 def _compared(arrays: Arrays, *operands: Any) -> list[Native]:
-    dtype = COMPARISON.dtypes(*operands)[0]
-    return [_widened(as_array(arrays, operand, dtype)) for operand in saturated(*operands)]
+    dtype = dtypes.working(COMPARISON.dtypes(*operands)[0])
+    return [as_array(arrays, operand, dtype) for operand in operands]
 
 
 def _searchsorted(arrays: Arrays, result: TensorType, x1: Native, x2: Any, side: str, sorter: Native) -> Native:

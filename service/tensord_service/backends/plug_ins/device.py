@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensord.spec.dtypes import NAMES, Array, DType
+from tensord.spec.dtypes import NAMES, Array, DType, double
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops.definition import Op
 from tensord_service.backends.plug_ins.declaration import Device
@@ -18,7 +18,7 @@ from tensord_service.backends.portable.namespace import Native, require_held
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
-from tensord_service.dispatch.tensor import Tensor
+from tensord_service.dispatch.tensor import SINGLE_PRECISION_DEVICES, Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
 _log = logging.getLogger("tensord")
@@ -78,11 +78,18 @@ class PlugInDevice:
         if self._library is None:
             with self._lock:
                 try:
-                    self._library = self._library or Library(self.name, self.declared)
+                    self._library = self._library or self._start()
                 except Exception as error:
                     _log.warning("The device %s did not start: %r", self.name, error)
                     raise DeviceError(f"the device {self.name}, of {self.package}, did not start: {error}") from error
         return self._library
+
+    def _start(self) -> Library:
+        declared, library = self.declared, Library(self.name, self.declared)
+        can_cast = declared.namespace or declared.cpu_fallback or "astype" in declared.kernels
+        if not (can_cast and all(double(dtype) in library.dtypes for dtype in library.dtypes)):
+            SINGLE_PRECISION_DEVICES.add(self.name)
+        return library
 
     def wrap(self, array: Native, dtype: DType, shared: Allocation | None = None) -> Tensor:
         """The standard has no strides, so every tensor counts as contiguous."""

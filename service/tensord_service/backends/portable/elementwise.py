@@ -8,9 +8,8 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Op
-from tensord.spec.ops.elementwise import saturated
 from tensord.spec.promotion import DEFAULTS
-from tensord_service.backends.defaults.elementwise import IDENTITIES, cast_notes
+from tensord_service.backends.defaults.elementwise import IDENTITIES, cast_notes, working_dtype
 from tensord_service.backends.portable.erf import erf
 from tensord_service.backends.portable.namespace import Namespace, Native
 from tensord_service.dispatch import notes
@@ -19,14 +18,12 @@ from tensord_service.dispatch import notes
 def promoted(op: Op, operands: Sequence[Any], types: Sequence[Any], cast: Callable[[Any, DType], Any]) -> list[Any]:
     """The operands in the dtype in which the op is computed. `types` has the type of each, or the scalar itself."""
     computed, dtype = op.rule.dtypes(*types)  # type: ignore[attr-defined]
-    working = computed if op.name == "nextafter" else dtypes.working(computed)
-    if dtype == dtypes.bool_ and int in map(type, types) and computed == dtypes.float64:
-        operands = [x if type(x) in DEFAULTS else own for x, own in zip(saturated(*types), operands, strict=True)]
+    working = working_dtype(op.name, computed)
     if notes.wanted():
         given = tuple([None if type(x) in DEFAULTS else x.dtype for x in types])
         notes.add(op, casts=cast_notes(op, given, working, dtype))
-    # A scalar, or an integer beside half precision, is rounded to it before it is widened.
-    return [cast(cast(operand, computed), working) for operand in operands]
+    # An integer tensor beside half precision is rounded to it, as the promotion says. A scalar is not.
+    return [cast(x if type(x) in DEFAULTS else cast(x, computed), working) for x in operands]
 
 
 def compute(ns: Namespace, op: Op, operands: Sequence[Any]) -> Native:

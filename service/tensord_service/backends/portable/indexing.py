@@ -202,7 +202,7 @@ def _scatter_add(ns: Namespace, result: TensorType, x: Native, dim: int, index: 
             )
     order = xp.argsort(ns.flat(targets), stable=True)
     targets = xp.take(ns.flat(targets), order)
-    terms = xp.take(ns.flat(xp.broadcast_to(summable(ns, src, result.dtype), shape)), order)
+    terms = xp.take(ns.flat(xp.broadcast_to(summable(ns, src, dtypes.working(result.dtype)), shape)), order)
     line, old = (1, order.shape[0], 1), ns.flat(summable(ns, x, result.dtype))
     totals = ns.flat(sums(ns, xp.reshape(terms, line), xp.reshape(targets != xp.roll(targets, 1), line)))
     is_hit, last = _last_of_each(ns, targets, result.size)

@@ -4,9 +4,7 @@ import math
 from typing import Any
 
 from tensord.spec import dtypes
-from tensord.spec.ops.elementwise import saturated
 from tensord.spec.ops.sorting import COMPARISON
-from tensord.spec.promotion import DEFAULTS
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.portable.indexing import in_range, unravelled
 from tensord_service.backends.portable.namespace import Function, Namespace, Native
@@ -37,10 +35,8 @@ def _sort(ns: Namespace, result: TensorType, x: Native, axis: int, **settings: b
 
 def _compared(ns: Namespace, *operands: Any) -> list[Native]:
     """Flat, and in one dtype."""
-    types = [ns.type_of(operand) for operand in operands]
-    dtype = COMPARISON.dtypes(*types)[0]
-    exact = [x if type(x) in DEFAULTS else own for x, own in zip(saturated(*types), operands, strict=True)]
-    return [ns.flat(ns.widened(ns.cast(operand, dtype))) for operand in exact]
+    dtype = dtypes.working(COMPARISON.dtypes(*map(ns.type_of, operands))[0])
+    return [ns.flat(ns.widened(ns.cast(operand, dtype))) for operand in operands]
 
 
 def _searchsorted(ns: Namespace, result: TensorType, x1: Native, x2: Any, side: str, sorter: Native) -> Native:

@@ -7,6 +7,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import Axes, TensorType
+from tensord_service.backends.accumulation import accurate_matmul, accurate_sum
 from tensord_service.backends.portable.namespace import Function, Namespace, Native
 
 
@@ -35,7 +36,17 @@ def _reduced(ns: Namespace, name: str, x: Native, axis: Axes, result: TensorType
 
 
 def _accumulation(name: str) -> Function:
-    return lambda ns, result, x, axis, **settings: _reduced(ns, name, summable(ns, x, result.dtype), axis, result)
+    def function(ns: Namespace, result: TensorType, x: Native, axis: Axes, **settings: Any) -> Native:
+        x = summable(ns, x, result.dtype)
+        if not dtypes.is_inexact(result.dtype):
+            return _reduced(ns, name, x, axis, result)
+        if (double := dtypes.double(result.dtype)) in ns.dtypes:
+            x = ns.cast(x, double)
+        if name == "prod":
+            return _reduced(ns, name, x, axis, result)
+        return ns.xp.reshape(accurate_sum(ns.xp, x, wrap_axes(axis, x.ndim), x.dtype), result.shape)
+
+    return function
 
 
 def _extreme(name: str) -> Function:
@@ -88,7 +99,8 @@ def _concat(ns: Namespace, result: TensorType, arrays: tuple[Native, ...], axis:
 
 
 def _matmul(ns: Namespace, result: TensorType, x1: Native, x2: Native) -> Native:
-    return ns.xp.matmul(summable(ns, x1, result.dtype), summable(ns, x2, result.dtype))
+    a, b = summable(ns, x1, result.dtype), summable(ns, x2, result.dtype)
+    return accurate_matmul(ns.xp, a, b, result.shape) if dtypes.is_inexact(result.dtype) else ns.xp.matmul(a, b)
 
 
 def _transform(name: str) -> Function:

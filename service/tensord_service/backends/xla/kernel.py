@@ -1,7 +1,6 @@
 """The one kernel at the XLA key. It builds a node, unless the op has to run on the host."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.ops import OPS
@@ -9,6 +8,7 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends import Device
+from tensord_service.backends.defaults.elementwise import casts_of
 from tensord_service.backends.scan_lines import cast_entries
 from tensord_service.backends.xla import ir
 from tensord_service.backends.xla.device import XlaDevice
@@ -66,10 +66,6 @@ def _on_the_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) 
 
 
 def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
-    given: list[Any] = [arguments[name] for name in op.tensors]
     if isinstance(op.rule, Elementwise):
-        computed = op.rule.dtypes(*given)[0]
-        working = computed if op.name == "nextafter" else dtypes.working(computed)
-        steps = [(name, x.dtype, working) for name, x in zip(op.tensors, given, strict=True) if isinstance(x, Tensor)]
-        return cast_entries(steps + [("out", working, result.dtype)] * (result.dtype in dtypes.HALVES))
+        return casts_of(op, arguments)
     return cast_entries([("x", arguments["x"].dtype, result.dtype)]) if op.family == "scans" else []

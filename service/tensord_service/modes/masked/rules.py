@@ -134,21 +134,27 @@ def _position(op: Op, arguments: Arguments) -> Sequence[Any]:
     return (masked(is_best.argmax(axis, keepdims=keepdims), x.mask.all(axis, keepdims=keepdims)),)
 
 
-def _averaged(x: Any, axis: Any, keepdims: bool, correction: float = 0) -> Any:
-    """The sum of what is present over its count, less `correction`. It is missing where that is not positive."""
+def _divided_by_count(total: Tensor, x: Any, axis: Any, keepdims: bool, correction: float = 0) -> Any:
+    """`total` over the count of what is present in `x`, less `correction`. It is missing where that is not positive."""
     count = (~x.mask).sum(axis, keepdims=keepdims) - correction
     is_missing = count <= 0
-    return masked(x.sum(axis, keepdims=keepdims) / where(is_missing, 1, count).astype(x.dtype), is_missing)
+    return masked(total / where(is_missing, 1, count).astype(total.dtype), is_missing)
 
 
-def _moment(op: Op, arguments: Arguments) -> Sequence[Any]:
+def _mean(op: Op, arguments: Arguments) -> Sequence[Any]:
+    x, axis, keepdims = arguments["x"], arguments["axis"], arguments["keepdims"]
+    total = x.sum(axis, dtype=reductions.accumulator(x), keepdims=keepdims)
+    return (_divided_by_count(total, x, axis, keepdims).astype(dtypes.inexact(x.dtype)),)
+
+
+def _spread(op: Op, arguments: Arguments) -> Sequence[Any]:
     (x, dtype), axis, keepdims = reductions.widened(arguments["x"]), arguments["axis"], arguments["keepdims"]
-    if op.name == "mean":
-        return (_averaged(x, axis, keepdims).astype(dtype),)
-    squares = reductions.squared_magnitude(x - _averaged(x, axis, True))
-    result = _averaged(squares, axis, keepdims, arguments["correction"])
+    total, scale = reductions.scaled_squares(x, axis, keepdims)
+    result = _divided_by_count(total, x, axis, keepdims, arguments["correction"])
     if op.name == "std":  # at the cusp the gradient is 0, as for a plain tensor
-        result = where(result == 0, 0, sqrt(where(result == 0, 1, result)))
+        result = where(result == 0, 0, sqrt(where(result == 0, 1, result))) / scale
+    else:
+        result = result / scale / scale
     return (result.astype(dtypes.real_of(dtype)),)
 
 
@@ -192,7 +198,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("sum", "prod", "any", "all"), _total),
     **dict.fromkeys(("min", "max"), _extreme),
     **dict.fromkeys(("argmin", "argmax"), _position),
-    **dict.fromkeys(("mean", "var", "std"), _moment),
+    "mean": _mean,
+    **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
     **dict.fromkeys(("track", "stop_gradient"), _keeping_the_mask),
     "where": _where,

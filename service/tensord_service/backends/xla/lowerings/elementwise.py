@@ -11,32 +11,30 @@ from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments
-from tensord.spec.ops.elementwise import Elementwise, saturated
+from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.xla.lowerings.casts import cast, working
+from tensord_service.backends.defaults.elementwise import working_dtype
+from tensord_service.backends.xla.lowerings.casts import cast
 from tensord_service.backends.xla.lowerings.functions import ON_COMPLEX, ON_REAL, ON_WHOLE
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, rounded, scalars
 
 _WHOLE = (dtypes.bool_, *dtypes.INTEGERS)
 
 
-def staged(rule: Elementwise, result: TensorType, given: dict[str, Any]) -> Arguments:
-    """A scalar is rounded to the dtype in which the operands meet."""
-    if "x" in given:
-        return {**given, "computed": rule.dtypes(given["x"])[0]}
-    x1, x2 = given["x1"], given["x2"]
-    computed = rule.dtypes(x1, x2)[0]
-    if computed == dtypes.float64:
-        x1, x2 = saturated(x1, x2)
-    return {**given, "x1": rounded(x1, computed), "x2": rounded(x2, computed), "computed": computed}
+def staged(name: str, rule: Elementwise, result: TensorType, given: dict[str, Any]) -> Arguments:
+    """Python scalars become parameters of the dtype in which the op's function runs."""
+    operands = ("x",) if "x" in given else ("x1", "x2")
+    computed = rule.dtypes(*[given[operand] for operand in operands])[0]
+    parameters = {operand: rounded(given[operand], working_dtype(name, computed)) for operand in operands}
+    return {**given, **parameters, "computed": computed}
 
 
 def _trace(name: str, at: Site, computed: DType, **given: Native) -> Native:
-    operands = [cast(given[own], computed) for own in OPS[name].tensors]
+    # An integer tensor beside half precision is rounded to it, as the promotion says. A scalar is already wider.
+    dtype, operands = working_dtype(name, computed), [given[operand] for operand in OPS[name].tensors]
+    operands = [x if x.dtype == dtype else cast(cast(x, computed), dtype) for x in operands]
     if name == "pow" and computed in dtypes.SIGNED:
         at.check(_require_whole_power, (operands[1] < 0).any())
-    if name != "nextafter":
-        operands = [*map(working, operands)]
     mended = ON_WHOLE if computed in _WHOLE else ON_COMPLEX if computed in dtypes.COMPLEXES else ON_REAL
     return (mended.get(name) or getattr(jnp, name))(*jnp.broadcast_arrays(*operands))
 
@@ -60,7 +58,7 @@ def _make_complex(at: Site, real: Native, imag: Native) -> Native:
 
 LOWERINGS = {
     **{
-        name: Lowering(partial(_trace, name), partial(staged, op.rule))
+        name: Lowering(partial(_trace, name), partial(staged, name, op.rule))
         for name, op in OPS.items()
         if isinstance(op.rule, Elementwise)
     },

@@ -16,8 +16,9 @@ from tensord.spec.ops.definition import Arguments
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor, TensorType
-from tensord_service.backends.xla.lowerings.casts import cast, working
-from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, rounded, scalars
+from tensord_service.backends.accumulation import scatter_accumulator
+from tensord_service.backends.xla.lowerings.casts import cast
+from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, rounded
 
 
 def in_range(at: Site, positions: Native, dim: int, size: int) -> Native:
@@ -93,13 +94,19 @@ def _setitem(
     )
 
 
+def _stage_scatter(result: TensorType, given: dict[str, Any]) -> Arguments:
+    return {**given, "src": rounded(given["src"], dtypes.working(result.dtype))}
+
+
 def _scatter_add(at: Site, x: Native, dim: int, index: Native, src: Native) -> Native:
     dim %= x.ndim
     key = [jnp.arange(size).reshape(size, *[1] * (x.ndim - 1 - d)) for d, size in enumerate(index.shape)]
     key[dim] = in_range(at, index, dim, x.shape[dim])
     if not (index.size and x.size):
         return x
-    return working(x).at[tuple(key)].add(jnp.broadcast_to(working(cast(src, x.dtype)), index.shape))
+    accumulator = scatter_accumulator(x.dtype, index.shape[dim])
+    terms = cast(cast(src, dtypes.working(x.dtype)), accumulator)
+    return cast(x, accumulator).at[tuple(key)].add(jnp.broadcast_to(terms, index.shape))
 
 
 def _has_positions(arguments: Arguments) -> bool:
@@ -109,5 +116,5 @@ def _has_positions(arguments: Arguments) -> bool:
 LOWERINGS = {
     "getitem": Lowering(_getitem, _stage, _has_positions),
     "setitem": Lowering(_setitem, _stage, _has_positions),
-    "scatter_add": Lowering(_scatter_add, scalars("src"), lambda arguments: True),
+    "scatter_add": Lowering(_scatter_add, _stage_scatter, lambda arguments: True),
 }

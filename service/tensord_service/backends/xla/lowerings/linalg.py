@@ -1,5 +1,6 @@
 """Products, factorizations and Fourier transforms. Where a factorization fails, JAX gives NaN, and a check says so."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 
 from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
+from tensord_service.backends.accumulation import accurate_matmul, is_dot_product
 from tensord_service.backends.xla.lowerings.casts import cast, working
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
 
@@ -20,7 +22,13 @@ def _matmul(at: Site, x1: Native, x2: Native) -> Native:
         return jnp.zeros(at.shape, at.dtype)
     # Without its simplifier, XLA copies an operand just to move a dim of size 1.
     a, b = (x.reshape(x.shape[-2:]) if set(x.shape[:-2]) == {1} else x for x in (a, b))
-    return jnp.matmul(a, b).reshape(at.shape)
+    if not dtypes.is_inexact(at.dtype):
+        return jnp.matmul(a, b).reshape(at.shape)
+    if is_dot_product(a.shape, b.shape) and math.prod(at.shape) * a.shape[-1] <= a.size + b.size:
+        # XLA's own dot product adds the terms one after another.
+        terms = jnp.atleast_2d(a) * jnp.atleast_2d(b.mT if b.ndim > 1 else b)
+        return terms.sum(-1, dtype=dtypes.double(at.dtype)).reshape(at.shape)
+    return accurate_matmul(jnp, a, b, at.shape)
 
 
 def _double(x: Native) -> Native:

@@ -15,8 +15,8 @@ from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
 
 
 def _accumulate(name: str, at: Site, x: Native, dtype: DType | None, **settings: Any) -> Native:
-    x = working(cast(x, at.dtype))
-    return getattr(jnp, name)(x, dtype=x.dtype, **settings)
+    """XLA adds in a tree by itself, which is accurate enough for float64 too."""
+    return getattr(jnp, name)(cast(x, at.dtype), dtype=dtypes.double(at.dtype), **settings)
 
 
 def _by_name(name: str, at: Site, x: Native, **settings: Any) -> Native:
@@ -26,12 +26,14 @@ def _by_name(name: str, at: Site, x: Native, **settings: Any) -> Native:
 def _searchsorted(at: Site, x1: Native, x2: Native, side: str, sorter: Native, computed: DType) -> Native:
     if sorter is not None and x1.size:
         x1 = x1[in_range(at, sorter, 0, x1.size)]
-    return jnp.searchsorted(working(cast(x1, computed)), working(cast(x2, computed)), side=side)
+    dtype = dtypes.working(computed)
+    return jnp.searchsorted(cast(x1, dtype), cast(x2, dtype), side=side)
 
 
 def _isin(at: Site, x1: Native, x2: Native, invert: bool, computed: DType) -> Native:
     """JAX's default compares every pair."""
-    return jnp.isin(working(cast(x1, computed)), working(cast(x2, computed)), invert=invert, method="binary_search")
+    dtype = dtypes.working(computed)
+    return jnp.isin(cast(x1, dtype), cast(x2, dtype), invert=invert, method="binary_search")
 
 
 LOWERINGS = {
@@ -40,6 +42,8 @@ LOWERINGS = {
         name: Lowering(partial(_by_name, name))
         for name in ("max", "min", "argmax", "argmin", "any", "all", "sort", "argsort")
     },
-    "searchsorted": Lowering(_searchsorted, partial(staged, COMPARISON), lambda given: given["sorter"] is not None),
-    "isin": Lowering(_isin, partial(staged, COMPARISON)),
+    "searchsorted": Lowering(
+        _searchsorted, partial(staged, "searchsorted", COMPARISON), lambda given: given["sorter"] is not None
+    ),
+    "isin": Lowering(_isin, partial(staged, "isin", COMPARISON)),
 }

@@ -1,0 +1,204 @@
+"""Exact comparisons of numbers of different dtypes, for every backend.
+
+Promotion may round an operand: int64 2**24 + 1 becomes float32 2**24. Where it would, the functions here rewrite the
+comparison as others in which nothing is rounded. A backend's kernels therefore only need to follow the promotion.
+
+A Python float has no dtype. As the Array API standard says, it stands for the nearest number of a floating tensor's
+dtype, so that `x == 0.1` finds float32 0.1. It is never rounded to half precision, to zero or to an infinity.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import DType
+from tensord.spec.ops import OPS, casts, creation, sorting
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.elementwise import where
+from tensord.spec.promotion import Scalar, promote
+from tensord.spec.symbolic.values import SymInt
+from tensord.spec.tensor import Tensor
+from tensord_service.dispatch.dispatcher import Dispatcher, Rewrite
+
+# For each comparison, the one that gives the same result with its operands swapped.
+_MIRRORED = {
+    "equal": "equal", "not_equal": "not_equal", "less": "greater", "greater": "less", "less_equal": "greater_equal",
+    "greater_equal": "less_equal",
+}  # fmt: skip
+_TRUE_IF_LESS = ("less", "less_equal", "not_equal")
+
+
+def register(dispatcher: Dispatcher) -> None:
+    for name in _MIRRORED:
+        dispatcher.register_rewrite(OPS[name], _unless_exact(_compare))
+    dispatcher.register_rewrite(OPS["isin"], _unless_exact(_isin))
+    dispatcher.register_rewrite(OPS["searchsorted"], _unless_exact(_searchsorted))
+
+
+def _unless_exact(rewrite: Callable[..., Tensor]) -> Rewrite:
+    def checked(op: Op, arguments: Arguments) -> Callable[[], Tensor] | None:
+        x1, x2 = arguments["x1"], arguments["x2"]
+        if not isinstance(x1, Tensor):
+            x1, x2 = x2, x1
+        is_exact = _meet_exactly(x1.dtype, x2.dtype) if isinstance(x2, Tensor) else _takes_scalar(x1.dtype, x2)
+        if is_exact:
+            return None
+        op.infer(arguments)
+        return functools.partial(rewrite, op.name, **arguments)
+
+    return checked
+
+
+@functools.cache
+def _meet_exactly(a: DType, b: DType) -> bool:
+    """Whether the dtype to which these two promote holds every value of both."""
+    if dtypes.uint64 in (a, b) and (a in dtypes.SIGNED or b in dtypes.SIGNED):
+        return False
+    common = promote(a, b)
+    if not dtypes.is_inexact(common):
+        return True
+    digits = dtypes.limits(common).nmant + 1
+    return all(8 * dtype.itemsize <= digits for dtype in (a, b) if dtype in dtypes.INTEGERS)
+
+
+def _takes_scalar(dtype: DType, scalar: Scalar) -> bool:
+    """Whether a kernel compares this scalar exactly with a tensor of this dtype."""
+    if isinstance(scalar, bool | SymInt):
+        return True
+    if isinstance(scalar, complex):
+        return dtypes.is_inexact(dtype) and _takes_scalar(dtype, scalar.real) and _takes_scalar(dtype, scalar.imag)
+    if not dtypes.is_inexact(dtype):
+        low, high = _integer_range(dtype)
+        return isinstance(scalar, int) and low <= scalar <= high
+    if isinstance(scalar, int):
+        return abs(scalar) <= 1 << 24 or _neighbours(scalar, dtype) == (scalar, scalar)
+    smallest, largest = _float_range(dtype)
+    return smallest <= abs(scalar) <= largest or scalar == 0 or not math.isfinite(scalar)
+
+
+@functools.cache
+def _integer_range(dtype: DType) -> tuple[int, int]:
+    return (0, 1) if dtype == dtypes.bool_ else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+@functools.cache
+def _float_range(dtype: DType) -> tuple[float, float]:
+    """The magnitudes that round neither to zero nor to infinity in the dtype in which `dtype` is computed."""
+    limits = dtypes.limits(dtypes.working(dtype))
+    largest = float(limits.max) * (1 + float(limits.eps) / 8)  # so that 3.4028235e38 is the largest float32
+    return float(limits.smallest_subnormal) * 0.75, largest
+
+
+def _neighbours(number: float, dtype: DType) -> tuple[float | None, float | None]:
+    """The nearest values at or below, and at or above a number, that a kernel can compare with a tensor of `dtype`.
+
+    None stands for a neighbour that an integer dtype lacks. Python itself compares integers and floats exactly.
+    """
+    if not dtypes.is_inexact(dtype):
+        low, high = _integer_range(dtype)
+        below = math.floor(min(number, high)) if number >= low else None
+        above = math.ceil(max(number, low)) if number <= high else None
+        return below, above
+
+    kind = dtypes.real_of(dtypes.working(dtype)).type
+    largest = float(np.finfo(kind).max)
+    nearest = kind(float(max(min(number, largest), -largest)))
+    with np.errstate(all="ignore"):
+        lower = nearest if float(nearest) <= number else np.nextafter(nearest, kind(-math.inf))
+        upper = nearest if float(nearest) >= number else np.nextafter(nearest, kind(math.inf))
+    return float(lower), float(upper)
+
+
+def _call(name: str, x1: Any, x2: Any) -> Tensor:
+    result: Tensor = OPS[name].bind({"x1": x1, "x2": x2})[0]
+    return result
+
+
+def _compare(name: str, x1: Any, x2: Any) -> Tensor:
+    if not isinstance(x1, Tensor):
+        return _compare(_MIRRORED[name], x2, x1)
+    if isinstance(x2, complex) or (isinstance(x2, Tensor) and x2.dtype in dtypes.COMPLEXES):
+        parts = _call(name, casts.real(x1), x2.real), _call(name, casts.imag(x1), x2.imag)
+        return parts[0] & parts[1] if name == "equal" else parts[0] | parts[1]
+    if not isinstance(x2, Tensor):
+        return _compare_with_scalar(name, x1, x2)
+    if dtypes.is_inexact(x2.dtype):
+        return _compare_integer_with_float(name, x1, x2)
+    if x2.dtype == dtypes.uint64 and x1.dtype in dtypes.SIGNED:
+        return where(x1 < 0, name in _TRUE_IF_LESS, _call(name, x1.astype(dtypes.uint64), x2))
+    return _compare(_MIRRORED[name], x2, x1)
+
+
+def _compare_with_scalar(name: str, x: Tensor, number: float) -> Tensor:
+    below, above = _neighbours(number, x.dtype)
+    if name in ("equal", "not_equal"):
+        bound, otherwise = below if below == above else None, name == "not_equal"
+    elif name in ("less", "greater_equal"):  # no element lies between the number and `above`
+        bound, otherwise = above, name == "less" and below is not None
+    else:
+        bound, otherwise = below, name == "greater" and above is not None
+    if bound is None:
+        return _constant(x, otherwise)
+    return _call(name, x, bound)
+
+
+def _constant(x: Tensor, value: bool) -> Tensor:
+    """An elementwise op makes it, so that it has the layout of any other comparison's result."""
+    if dtypes.is_inexact(x.dtype):
+        return x != math.nan if value else x == math.nan
+    return x == x if value else x != x
+
+
+def _compare_integer_with_float(name: str, integers: Tensor, floats: Tensor) -> Tensor:
+    """Rounding keeps the order, so only a tie after rounding needs a second look, which is taken among integers."""
+    dtype = dtypes.working(floats.dtype)
+    if _meet_exactly(integers.dtype, dtype):
+        return _call(name, integers, floats.astype(dtype))
+
+    rounded = integers.astype(dtype)
+    is_past_the_range = rounded >= float(_integer_range(integers.dtype)[1] + 1)
+    restored = where(is_past_the_range, 0, rounded).astype(integers.dtype)
+    in_a_tie = where(is_past_the_range, name in _TRUE_IF_LESS, _call(name, integers, restored))
+    return where(rounded == floats, in_a_tie, _call(name, rounded, floats))
+
+
+def _adjacent(x: Tensor, dtype: DType) -> Tensor:
+    """Cast `x` so that no value of `dtype` lies between an element and its result. NaN may become the largest value."""
+    if x.dtype in dtypes.COMPLEXES:
+        x = casts.real(x)
+    if dtypes.is_inexact(dtype):
+        return x.astype(dtypes.working(dtype))
+    low, high = _integer_range(dtype)
+    is_low, is_inside = x < low, (x >= low) & (x <= high)
+    inside = where(is_inside, x, 0).astype(dtype)
+    return where(is_inside, inside, where(is_low, low, creation.full((), high, dtype=dtype, device=x.device)))
+
+
+def _isin(name: str, x1: Any, x2: Any, invert: bool) -> Tensor:
+    if not isinstance(x2, Tensor):
+        return _call("not_equal" if invert else "equal", x1, x2)
+    if isinstance(x1, Tensor):
+        candidates = _adjacent(x1, x2.dtype)
+        is_found = sorting.isin(candidates, x2) & (candidates == x1)
+    else:
+        is_found = (x2 == x1).any()
+    return ~is_found if invert else is_found
+
+
+def _searchsorted(name: str, x1: Tensor, x2: Any, side: Any, sorter: Tensor | None) -> Tensor:
+    search = functools.partial(sorting.searchsorted, x1, sorter=sorter)
+    if not isinstance(x2, Tensor):
+        below, above = _neighbours(x2, x1.dtype)
+        if below is not None and below != above:
+            return search(below, side="right")
+        if above is not None:
+            return search(above, side=side if below == above else "left")
+        return search(_integer_range(x1.dtype)[1], side="right")  # NaN sorts last
+
+    candidates = _adjacent(x2, x1.dtype)
+    goes_left = candidates >= x2 if side == "left" else candidates > x2
+    return where(goes_left, search(candidates, side="left"), search(candidates, side="right"))

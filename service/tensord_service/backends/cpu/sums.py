@@ -1,0 +1,164 @@
+"""Accurate sums on the CPU, along any axes and in any layout, and statistics that are built from them.
+
+The work is divided according to the tensor alone, so a result has the same bits on any number of cores.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array, DType
+from tensord_service.backends.cpu.arrays import NumpyArrays
+from tensord_service.backends.defaults.arrays import cast
+from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
+from tensord_service.shapes.ordering import stride_order
+
+TASK_SIZE = 1 << 20  # elements
+MAX_PARTS = 16  # into which the terms of one result are divided among the threads
+MAX_RESULTS_PER_TASK = 1 << 13
+_WIDE_ROW = 4096  # results; narrower tiles of a wide matrix would read memory in short pieces
+_SHORT_LINE = 16  # elements; below this, a loop over many results at once is faster
+_UNUSED = np.empty(0)
+
+
+class Terms(NamedTuple):
+    """Describes the terms `x * scale - centre`, or their squares. The two arrays have an element for each result."""
+
+    scale: Array
+    centre: Array
+    is_squared: bool
+
+
+class Lines(Protocol):
+    """The elements of a tensor that belong to some of a reduction's results."""
+
+    @property
+    def count(self) -> int:
+        """The number of results."""
+
+    def sum(self, terms: Terms | None = None) -> Array:
+        """Return the float64 sum of each result's elements, or of terms that are made from them."""
+
+
+def reduce(
+    arrays: NumpyArrays, x: Array, axes: Sequence[int], dtype: DType, statistic: Callable[[Lines], Array]
+) -> Array:
+    """Compute a statistic of a real tensor over `axes`, which are kept with size 1, and round it once to `dtype`."""
+    x = cast(x, dtypes.working(x.dtype))
+    kept = [dim for dim in range(x.ndim) if dim not in axes]
+    if len(kept) > 1:
+        kept = [kept[dim] for dim in stride_order([x.strides[dim] * (x.shape[dim] > 1) for dim in kept])]
+    order = [*kept, *sorted(axes, key=lambda dim: -abs(x.strides[dim]))]
+    x = x.transpose(order)
+    count, length = math.prod(x.shape[: len(kept)]), math.prod(x.shape[len(kept) :])
+
+    out = arrays.empty((count,), dtype)
+    if x.size > INLINE_ELEMENTS:
+        _Walk(arrays, x, len(kept)).fill(out, statistic)
+    else:
+        matrix = np.ascontiguousarray(x.reshape(count, length), np.float64)
+        for first in range(0, count, MAX_RESULTS_PER_TASK):  # an empty tensor can have many results
+            rows = slice(first, first + MAX_RESULTS_PER_TASK)
+            out[rows] = statistic(_SmallLines(matrix[rows]))
+    inverse = sorted(range(x.ndim), key=order.__getitem__)
+    return out.reshape(x.shape[: len(kept)] + (1,) * len(axes)).transpose(inverse)
+
+
+class _SmallLines:
+    """Rows that are too few to wait for a compiler. NumPy adds each contiguous row pairwise."""
+
+    def __init__(self, matrix: Array) -> None:
+        self._matrix, self.count = matrix, len(matrix)
+
+    def sum(self, terms: Terms | None = None) -> Array:
+        values = self._matrix
+        if terms is not None:
+            values = values * terms.scale[:, None] - terms.centre[:, None]
+            values = values * values if terms.is_squared else values
+        totals: Array = np.add.reduce(values, 1)
+        return totals
+
+
+class _Walk:
+    """How the compiled loops walk a tensor whose first `kept_rank` dims are kept and whose others are reduced."""
+
+    def __init__(self, arrays: NumpyArrays, x: Array, kept_rank: int) -> None:
+        leave_event_loop()
+        self._threads, self._dtype = arrays.threads, x.dtype
+        self._length = math.prod(x.shape[kept_rank:])
+        dims = [(size, stride // x.itemsize) for size, stride in zip(x.shape, x.strides, strict=True)]
+        kept, reduced = _merged(dims[:kept_rank]), _merged(dims[kept_rank:])
+
+        (width, kept_stride), (line, reduced_stride) = kept[-1], reduced[-1]
+        if min(width, line) < _SHORT_LINE and kept_stride != 1:
+            self._is_along = line >= width
+        else:
+            self._is_along = abs(reduced_stride) < abs(kept_stride) or kept_stride == 0
+        self._layout = *_storage(x, dims), np.array(kept).T.copy(), np.array(reduced).T.copy()
+
+    def fill(self, out: Array, statistic: Callable[[Lines], Array]) -> None:
+        step = min(max(TASK_SIZE // self._length, 1 if self._is_along else _WIDE_ROW), MAX_RESULTS_PER_TASK)
+
+        def fill_from(first: int) -> None:
+            results = out[first : first + step]
+            with np.errstate(all="ignore"):  # each thread has its own error state
+                results[...] = statistic(_LargeLines(self, first, len(results)))
+
+        self._threads.run(functools.partial(fill_from, first) for first in range(0, len(out), step))
+
+    def sum(self, first: int, count: int, terms: Terms | None) -> Array:
+        loop, length = _loop(self._dtype, self._is_along, terms is not None), self._length
+        settings = terms or (_UNUSED, _UNUSED, False)
+        parts = max(min(count * length // TASK_SIZE, length // _SHORT_LINE, MAX_PARTS), 1)
+        sums = np.empty((parts, count))
+        self._threads.run(
+            functools.partial(
+                loop, *self._layout, first, length * n // parts, length * (n + 1) // parts, *settings, out
+            )
+            for n, out in enumerate(sums)
+        )
+        totals: Array = np.add.reduce(sums) if parts > 1 else sums[0]
+        return totals
+
+
+class _LargeLines:
+    def __init__(self, walk: _Walk, first: int, count: int) -> None:
+        self._walk, self._first, self.count = walk, first, count
+
+    def sum(self, terms: Terms | None = None) -> Array:
+        return self._walk.sum(self._first, self.count, terms)
+
+
+def _merged(dims: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join neighbouring (size, stride) pairs that step evenly through memory. At least one pair is left."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in dims:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == size * stride:
+            size *= merged.pop()[0]
+        merged.append((size, stride))
+    return merged or [(1, 0)]
+
+
+def _storage(x: Array, dims: Sequence[tuple[int, int]]) -> tuple[Array, int]:
+    """Return the memory that `x` spans as a vector, and the position of the first element of `x` in it."""
+    if x.flags.c_contiguous:
+        return x.reshape(-1), 0
+    ascending = x[tuple([slice(None, None, -1 if stride < 0 else 1) for _, stride in dims])]
+    span = 1 + sum([(size - 1) * abs(stride) for size, stride in dims])
+    origin = sum([(size - 1) * -stride for size, stride in dims if stride < 0])
+    return np.lib.stride_tricks.as_strided(ascending, (span,), (x.itemsize,)), origin
+
+
+@functools.cache
+def _loop(dtype: DType, is_along: bool, is_centred: bool) -> Callable[..., None]:
+    from tensord_service.backends.cpu import compiling, sum_loops  # Numba is slow to import
+
+    make = sum_loops.along if is_along else sum_loops.across
+    name = f"sum_{dtype.name}_{make.__name__}{'_centred' if is_centred else ''}"
+    return compiling.compile_kernel(make(dtype, is_centred), name, sum_loops.signature(dtype))
