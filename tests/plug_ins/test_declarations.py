@@ -109,7 +109,7 @@ def test_an_elementwise_kernel_computes_half_precision_in_float32():
     seen = []
     call = device(namespace=NUMPY, kernels={"add": lambda *operands: seen.extend(operands) or np.add(*operands)})
     out, _ = call("add", x1=X.astype("float16"), x2=0.1)
-    assert ([x.dtype for x in seen], seen[1]) == ([np.float32] * 2, np.float16(0.1))
+    assert ([x.dtype for x in seen], seen[1]) == ([np.float32] * 2, np.float32(0.1))
     np.testing.assert_array_equal(out, X.astype("float16") + np.float16(0.1), strict=True)
 
 
