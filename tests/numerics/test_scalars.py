@@ -41,9 +41,9 @@ def test_half_precision_scales_as_in_pytorch_in_place_and_in_gradients(device):
     x = td.asarray([60000], dtype=td.float16)
     gradient = td.grad(lambda y: td.sum(y / 1e5 * x))(td.ones(1, dtype=td.float16))
     added = td.scatter_add(-x, 0, td.asarray([0]), 70_000)
-    quotient = x / 1e5
+    quotient, by_count = x / 1e5, x / td.count_nonzero(td.ones(100_000))
     x /= 1e5
-    assert quotient.tolist() == x.tolist() == gradient.tolist() == expected
+    assert quotient.tolist() == x.tolist() == by_count.tolist() == gradient.tolist() == expected
     assert added.tolist() == [10_000]
 
 

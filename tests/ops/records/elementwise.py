@@ -28,6 +28,7 @@ from tests.ops.dtype_rules import (
     real_of,
     rounded,
     wide,
+    working,
 )
 from tests.ops.record import (
     CLOSE,
@@ -64,7 +65,8 @@ def _truth(dtype):
 def _reference(function, computed=_same, result=_same):
     def reference(*operands):
         dtype = computed(common(*operands))
-        return rounded(function(*[wide(cast(x, dtype)) for x in operands]), result(dtype))
+        exact = [wide(cast(x, dtype if np.ndim(x) else working(dtype))) for x in operands]
+        return rounded(function(*exact), result(dtype))
 
     return reference
 

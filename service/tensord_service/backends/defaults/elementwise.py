@@ -132,6 +132,14 @@ def working_dtype(name: str, computed: DType) -> DType:
     return computed if name == "nextafter" else dtypes.working(computed)
 
 
+def is_rounded_first(operand: Any) -> bool:
+    """Whether an operand beside half precision is rounded to it, as the promotion says, before it is widened.
+
+    As in PyTorch, a scalar or a 0-d tensor is not, so that a half-precision sum can be divided by a large count.
+    """
+    return bool(getattr(operand, "shape", ()))
+
+
 def cast_notes(op: Op, given: tuple[DType | None, ...], working: DType, dtype: DType) -> list[dict[str, str]]:
     steps = [(name, own, working) for name, own in zip(op.tensors, given, strict=True) if own is not None]
     steps += [("out", working, dtype)] if dtype in dtypes.HALVES else []
@@ -155,9 +163,7 @@ def _loop(arrays: Arrays, name: str, given: tuple[DType | None, ...], computed: 
         return cast(result, dtype)
 
     def casting_first(*operands: Native, out: Native = None) -> Native:
-        # An integer tensor beside half precision is rounded to it, as the promotion says. A scalar is not.
-        promoted = [x if kind is None else cast(x, computed) for x, kind in zip(operands, given, strict=True)]
-        exact = [cast(x, working) for x in promoted]
+        exact = [cast(cast(x, computed) if is_rounded_first(x) else x, working) for x in operands]
         return into(out, mended(arrays.xp, ufunc, *exact) if mended else ufunc(*exact), dtype)
 
     can_cast = mended is None and _can_cast_inside(name, given, computed, dtype)

@@ -9,7 +9,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Op
 from tensord.spec.promotion import DEFAULTS
-from tensord_service.backends.defaults.elementwise import IDENTITIES, cast_notes, working_dtype
+from tensord_service.backends.defaults.elementwise import IDENTITIES, cast_notes, is_rounded_first, working_dtype
 from tensord_service.backends.portable.erf import erf
 from tensord_service.backends.portable.namespace import Namespace, Native
 from tensord_service.dispatch import notes
@@ -22,8 +22,7 @@ def promoted(op: Op, operands: Sequence[Any], types: Sequence[Any], cast: Callab
     if notes.wanted():
         given = tuple([None if type(x) in DEFAULTS else x.dtype for x in types])
         notes.add(op, casts=cast_notes(op, given, working, dtype))
-    # An integer tensor beside half precision is rounded to it, as the promotion says. A scalar is not.
-    return [cast(x if type(x) in DEFAULTS else cast(x, computed), working) for x in operands]
+    return [cast(cast(x, computed) if is_rounded_first(x) else x, working) for x in operands]
 
 
 def compute(ns: Namespace, op: Op, operands: Sequence[Any]) -> Native:

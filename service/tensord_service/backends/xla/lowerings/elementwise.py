@@ -13,7 +13,7 @@ from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.defaults.elementwise import working_dtype
+from tensord_service.backends.defaults.elementwise import is_rounded_first, working_dtype
 from tensord_service.backends.xla.lowerings.casts import cast
 from tensord_service.backends.xla.lowerings.functions import ON_COMPLEX, ON_REAL, ON_WHOLE
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, rounded, scalars
@@ -30,9 +30,8 @@ def staged(name: str, rule: Elementwise, result: TensorType, given: dict[str, An
 
 
 def _trace(name: str, at: Site, computed: DType, **given: Native) -> Native:
-    # An integer tensor beside half precision is rounded to it, as the promotion says. A scalar is already wider.
     dtype, operands = working_dtype(name, computed), [given[operand] for operand in OPS[name].tensors]
-    operands = [x if x.dtype == dtype else cast(cast(x, computed), dtype) for x in operands]
+    operands = [cast(cast(x, computed) if is_rounded_first(x) else x, dtype) for x in operands]
     if name == "pow" and computed in dtypes.SIGNED:
         at.check(_require_whole_power, (operands[1] < 0).any())
     mended = ON_WHOLE if computed in _WHOLE else ON_COMPLEX if computed in dtypes.COMPLEXES else ON_REAL
