@@ -41,7 +41,10 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+SLOW = {"jacfwd", "hessian", "second derivative", "interpolation"}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.full] * (name in SLOW)) for name in TRANSFORMS])
 def test_a_transform_inside_the_function_runs_on_the_service(remote, sent, name):
     x = torch.randn(3)
     close(remote(TRANSFORMS[name], fullgraph=True)(x), TRANSFORMS[name](x))

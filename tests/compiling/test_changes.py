@@ -115,6 +115,23 @@ def test_one_device_seeing_a_write_does_not_hide_it_from_another(remote):
         model.weight.data.neg_()
 
 
+def test_a_write_during_a_checksum_is_seen_at_the_next_call(remote, monkeypatch):
+    compiled = remote(model := nn.Linear(LARGE, LARGE, bias=False))
+    assert_follows(compiled, model)
+    model.weight.detach().numpy()  # this removes the mark, so the next call computes a checksum
+    checksum = _changes._checksum
+
+    def interrupted(x):
+        found = checksum(x)
+        model.weight.data.neg_()  # as another thread might
+        return found
+
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(_changes, "_checksum", interrupted)
+        compiled(torch.randn(2, LARGE))
+    assert_follows(compiled, model)
+
+
 def test_an_unchanged_weight_is_neither_read_nor_sent(remote, sent, monkeypatch):
     compiled = remote(model := nn.Linear(LARGE, LARGE, bias=False))
     assert_follows(compiled, model)

@@ -46,6 +46,7 @@ CASES = {
     ], SIGNED),
     "floats at their limits": (lambda x, y: [
         x[:, None] // x, x[:, None] % x, x[:, None].fmod(x), x // 3, x**-0.5, y.std(), *torch.std_mean(1 / y),
+        torch.arange(2.5, 9, 1.5, dtype=torch.int32), torch.arange(2.5, 9, 1.5, dtype=torch.int64),
         torch.linspace(0, 7, 50, dtype=torch.int64), torch.linspace(-2.5, 9, 1, dtype=torch.int32),
     ], torch.tensor([-torch.inf, -1, -0.0, 2.5, torch.inf]), torch.tensor([1e30, -3e30])),
     "integers are rounded to compare with floats": (lambda i, x: [

@@ -4,7 +4,11 @@ import pytest
 import torch
 from torch.nn.functional import affine_grid, grid_sample, interpolate
 
-SAMPLED = {"test_every_mode_and_scale": 3, "test_sampling_at_ties_and_outside_an_image_with_a_nan": 2}
+SAMPLED = {
+    "test_the_pixel_follows_the_kernel_that_pytorch_picks_for_a_size_and_layout": 1,
+    "test_every_mode_and_scale": 3,
+    "test_sampling_at_ties_and_outside_an_image_with_a_nan": 2,
+}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 close = torch.testing.assert_close
 

@@ -1,5 +1,7 @@
 """PyTorch's tensors and dtypes as NumPy's, and back, over the same memory."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
@@ -20,9 +22,18 @@ def dtype_of(theirs: torch.dtype) -> DType:
 def to_numpy(x: torch.Tensor) -> Array:
     """Unlike `Tensor.numpy`, DLPack leaves the tensor resizable."""
     plain = x.detach().cpu().resolve_conj().resolve_neg()
+    if plain.numel() and torch._C._is_cow_tensor(plain):  # exporting it would count as a write
+        return memory_at(plain.const_data_ptr(), plain).view(dtype_of(x.dtype))
     if x.dtype == torch.bfloat16:
         return np.from_dlpack(plain.view(torch.int16)).view(dtypes.bfloat16)
     return np.from_dlpack(plain)
+
+
+def memory_at(address: int, x: torch.Tensor) -> Array:
+    """A read-only array of raw elements at this address, with the shape and strides of `x`, which it keeps alive."""
+    strides = tuple([stride * x.itemsize for stride in x.stride()])
+    layout = {"shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (address, True), "version": 3}, owner=x))
 
 
 def to_bytes(x: torch.Tensor) -> Array:

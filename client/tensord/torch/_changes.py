@@ -18,6 +18,7 @@ _MIN_MARKED_BYTES = 64 << 10  # the checksum of a smaller tensor costs about as 
 
 # A storage gets a new token each time it is marked, so that marking it for one observer hides no write from another.
 _tokens = WeakIdKeyDictionary()
+_unmarkable = WeakIdKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -26,8 +27,8 @@ class Fingerprint:
 
     def __init__(self, x: torch.Tensor) -> None:
         self._metadata = _metadata(x)
+        self._stamp = _watch(x)
         self._checksum = _checksum(x)
-        self._stamp: tuple[Any, ...] | None = None
 
     def matches(self, x: torch.Tensor) -> bool:
         """Whether `x` still has those values."""
@@ -37,19 +38,25 @@ class Fingerprint:
             return True
 
         # Reading a tensor can remove the mark too, so a missing mark alone does not mean a change.
+        stamp = _watch(x)
         if _checksum(x) != self._checksum:
             return False
-        self.watch(x)
+        self._stamp = stamp
         return True
 
-    def watch(self, x: torch.Tensor) -> None:
-        """Mark the storage of `x`, which is known to match, if that is a reliable way to see the next write."""
-        self._stamp = None
-        if x.nbytes < _MIN_MARKED_BYTES or not x.is_cpu:
-            return
-        with _lock:
-            if _reference_counts(x) == _UNSHARED and _mark(x.untyped_storage()):
-                self._stamp = _stamp(x)
+
+def _watch(x: torch.Tensor) -> tuple[Any, ...] | None:
+    """Mark the storage of `x` and return its stamp, or return None if a mark could miss the next write.
+
+    It comes before the checksum, so that a write by another thread in between is seen at the next call.
+    """
+    if x.nbytes < _MIN_MARKED_BYTES or not x.is_cpu:
+        return None
+    with _lock:
+        if _reference_counts(x) != _UNSHARED:
+            return None
+        is_marked = torch._C._is_cow_tensor(x) and x.untyped_storage() in _tokens
+        return _stamp(x) if is_marked or _mark(x.untyped_storage()) else None
 
 
 def _metadata(x: torch.Tensor) -> tuple[Any, ...]:
@@ -74,6 +81,8 @@ def _reference_counts(x: torch.Tensor) -> tuple[int, int]:
 
 def _mark(storage: torch.UntypedStorage) -> bool:
     """Make a storage copy-on-write. It fails for memory that PyTorch does not own, such as a mapped file."""
+    if storage in _unmarkable:
+        return False
     alias = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
     # Growing a copy-on-write storage corrupts it. Exporting it to NumPy makes PyTorch refuse that with a plain error.
@@ -81,6 +90,7 @@ def _mark(storage: torch.UntypedStorage) -> bool:
     try:
         torch._lazy_clone(alias)  # the clone is dropped at once, so the next write copies nothing
     except RuntimeError:
+        _unmarkable[storage] = True
         return False
     _tokens[storage] = object()
     return True

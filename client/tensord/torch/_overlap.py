@@ -1,13 +1,13 @@
 """Whether tensors share memory. The service gets a copy of each input, so a write to one would miss the other."""
 
 from collections.abc import Collection, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tensord.spec.errors import InvalidArgumentError
+from tensord.torch._arrays import memory_at
 
 _MAX_WORK = 100_000  # the exact test takes exponential time for some strides
 
@@ -28,17 +28,12 @@ class Region(NamedTuple):
         """Two columns of one matrix interleave, but do not overlap."""
         if max(self.start, other.start) >= min(self.stop, other.stop):
             return False
+        # The arrays are never read. Their addresses are shifted, since NumPy refuses the address 0.
+        arrays = memory_at(self.start + 1, self.tensor), memory_at(other.start + 1, other.tensor)
         try:
-            return np.shares_memory(self._layout(), other._layout(), max_work=_MAX_WORK)  # type: ignore[arg-type]
+            return np.shares_memory(*arrays, max_work=_MAX_WORK)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
-
-    def _layout(self) -> Any:
-        """An array with the same strides, which is never read. Its address is shifted, since NumPy refuses 0."""
-        x = self.tensor
-        strides = tuple([stride * x.itemsize for stride in x.stride()])
-        interface = {"shape": tuple(x.shape), "strides": strides, "typestr": f"|V{x.itemsize}", "version": 3}
-        return np.asarray(SimpleNamespace(__array_interface__={**interface, "data": (self.start + 64, True)}))
 
 
 def overlap_error() -> InvalidArgumentError:

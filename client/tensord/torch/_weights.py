@@ -25,7 +25,6 @@ class Weight:
     def __init__(self, x: torch.Tensor, device: Device, retire: Callable[[Any], None]) -> None:
         self.fingerprint = Fingerprint(x)
         self.remote: Tensor = asarray(to_numpy(x), device=device)
-        self.fingerprint.watch(x)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         # A later tensor may get this one's id. Watching the storage frees the service's copy as soon as it is replaced.
         self._watches = weakref.ref(x, retire), weakref.ref(x.untyped_storage(), retire)

@@ -44,7 +44,10 @@ def _new_empty(out: Out, x: Tensor, size: Sequence[int], *_: Any, **__: Any) -> 
 
 @lowers("arange.start_step")
 def _arange(out: Out, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+    """For an integer dtype, PyTorch cuts the start and the step. Below int64, it counts the elements before that."""
     start, end, step = (int(x) if isinstance(x, bool) or out.dtype == dtypes.int64 else x for x in (start, end, step))
+    if out.dtype in dtypes.INTEGERS and any(isinstance(x, float) for x in (start, end, step)):
+        return td.arange(math.ceil((end - start) / step), device=out.device) * int(step) + int(start)
     return td.arange(start, end, step, device=out.device)
 
 
