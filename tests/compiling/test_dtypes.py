@@ -82,6 +82,15 @@ def test_attention_scales_its_queries_before_their_product_can_overflow(remote):
     torch.testing.assert_close(remote(model.half())(x), model(x), rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+def test_a_float_wraps_around_in_a_narrow_integer_dtype(remote, device):
+    def function(x):
+        return x.byte(), x.char(), torch.empty(2, dtype=torch.uint8).copy_(x)
+
+    x = torch.tensor([295.5, -339.0])
+    torch.testing.assert_close(remote(function, device=device)(x), function(x))
+
+
 @pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
 def test_an_integer_division_by_zero_is_an_error(remote, divide):
     for divisor in (0, BYTES):

@@ -26,6 +26,7 @@ OPS = {
     "index_put": lambda x, i: x.index_put((i,), x[:2], accumulate=True),
     "take": lambda x, i: x.take(i),
     "take_along_dim": lambda x, i: x.take_along_dim(i, 0),
+    "max_unpool": lambda x, i: functional.max_unpool1d(x[:4].view(2, 2), i.expand(2, 2), 100),
     "one_hot": lambda x, i: functional.one_hot(i, 200),
     "cross_entropy": lambda x, i: functional.cross_entropy(x.expand(2, -1), i),
 }

@@ -63,7 +63,7 @@ def test_the_pixel_follows_the_kernel_that_pytorch_picks_for_a_size_and_layout(r
 @torch.inference_mode()
 def test_half_precision_does_not_round_positions(remote):
     def function(x):
-        return interpolate(x, 701), interpolate(x, 701, mode="linear")
+        return interpolate(x, 701), interpolate(x, 701, mode="linear"), interpolate(x[None], (1, 71), mode="bilinear")
 
     x = torch.randn(1, 1, 900).bfloat16()
     close(remote(function)(x), function(x))

@@ -14,6 +14,7 @@ from tensord.spec.ops.views import along
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dim_order
+from tensord.torch._aten.pointwise import converted
 from tensord.torch._aten.table import Out, lowers
 
 
@@ -79,7 +80,7 @@ def _expand(out: Out, x: Tensor, size: Sequence[int], *, implicit: bool = False)
 
 @lowers("copy")
 def _copy(out: Out, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    return _expand(out, source, x.shape)
+    return _expand(out, converted(out, source), x.shape)
 
 
 @lowers("unsqueeze")

@@ -1,6 +1,7 @@
 """What PyTorch breaks into simpler ops before we see them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for op in (aten.index_fill, aten.index_fill_):
         for overload in (op.int_Scalar, op.int_Tensor):
             found[overload] = functools.partial(_with_wrapped_index, found[overload])
+    for op in (aten.max_unpool2d, aten.max_unpool3d):
+        found[op.default] = functools.partial(_unpool, found[op.default])
     found[aten.grid_sampler_2d.default] = grid_sample
     found[aten.linspace.default] = functools.partial(_linspace, found[aten.linspace.default])
     found |= OVERRIDES
@@ -59,6 +62,11 @@ def _with_wrapped_index(decompose: Callable[..., Any], x: Any, dim: int, index: 
     """`index_fill` takes a negative index, but is decomposed into `index_copy`, which does not."""
     positions = torch.arange(x.shape[dim] if x.ndim else 1, device=x.device)
     return decompose(x, dim, positions[index.reshape(-1)], value)
+
+
+def _unpool(decompose: Callable[..., Any], x: Any, indices: Any, output_size: Any, *rest: Any) -> Any:
+    """PyTorch's decomposition lets an index that is out of range write into another channel."""
+    return decompose(x, checked_index(indices, math.prod(output_size)), output_size, *rest)
 
 
 def _linspace(decompose: Callable[..., Any], start: Any, end: Any, steps: int, **options: Any) -> Any:

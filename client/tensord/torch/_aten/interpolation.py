@@ -69,7 +69,7 @@ def _axes(x: Tensor, sizes: Sequence[int], factors: Sequence[float | None]) -> d
 
 
 def _uses_channels_last_kernel(x: Tensor, axes: dict[int, _Axis]) -> Tensor:
-    """PyTorch has two kernels for the nearest modes, which do not always pick the same pixel."""
+    """PyTorch has two kernels for the nearest and linear modes, which differ in the pixels and weights they use."""
     number = axes[2].number
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
     is_channels_last = layout is not None and x.is_contiguous(memory_format=layout)
@@ -135,13 +135,16 @@ def _weighted(
         raise MissingKernelError(f"tensord lacks linear and cubic interpolation of {x.dtype}; convert it with float()")
 
     dtype = torch.promote_types(x.dtype, torch.float32)
-    result = x.to(dtype)
-    for dim, axis in reversed(_axes(x, sizes, factors).items()):
+    axes, result = _axes(x, sizes, factors), x.to(dtype)
+    for dim, axis in reversed(axes.items()):
+        taps = [(index, weight.to(x.dtype).to(dtype)) for index, weight in find_taps(axis, x.dtype, align_corners)]
+        if find_taps is _linear_taps and dtype != x.dtype:  # one kernel does not round its weights to half precision
+            is_wide = _uses_channels_last_kernel(x, axes)
+            pairs = zip(find_taps(axis, dtype, align_corners), taps, strict=True)
+            taps = [(index, torch.where(is_wide, wide.to(dtype), rounded)) for (index, wide), (_, rounded) in pairs]
+
         shape = (-1, *[1] * (x.ndim - 1 - dim))
-        terms = [
-            result[(*[slice(None)] * dim, index)] * weight.to(x.dtype).to(dtype).reshape(shape)
-            for index, weight in find_taps(axis, x.dtype, align_corners)
-        ]
+        terms = [result[(*[slice(None)] * dim, index)] * weight.reshape(shape) for index, weight in taps]
         result = functools.reduce(torch.add, terms)
     return result.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 

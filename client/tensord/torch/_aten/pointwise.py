@@ -213,8 +213,10 @@ def _relu(out: Out, x: Tensor) -> Tensor:
 
 
 @lowers("_to_copy prims::convert_element_type alias clone lift_fresh_copy")
-def _same(out: Out, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    """Values never change, and the result is cast in any case."""
+def converted(out: Out, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Prepare `x` for the cast that every result gets. Values never change, so a copy needs no step."""
+    if x.dtype in dtypes.FLOATS and out.dtype in dtypes.INTEGERS and out.dtype.itemsize < 4:
+        return x.astype(dtypes.int64)  # so that 300.0 wraps around in uint8 as in PyTorch, where XLA would clamp it
     return td.real(x) if x.dtype in dtypes.COMPLEXES and out.dtype not in (*dtypes.COMPLEXES, dtypes.bool_) else x
 
 
