@@ -20,9 +20,7 @@ FROM cpu-packages AS cuda-packages
 ARG PIP_INDEX_URL
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
-# These two fix the version of each library. In constraints.txt the first would rule out the extra cuda13.
-RUN /opt/tensord/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[cuda12]" \
-    cuda-toolkit==12.9.2.0 nvidia-nvjitlink-cu12==12.9.86
+RUN /opt/tensord/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[cuda12]"
 
 FROM ${BASE} AS runtime
 # A new volume takes the owner of the folder that it is mounted on.

@@ -56,7 +56,7 @@ def test_its_user_can_fill_the_volumes_but_cannot_change_the_code(engine):
 
 def test_every_package_in_it_is_pinned(engine):
     def versions(text):
-        return {re.sub(r"[-_.]+(?=.*==)", "-", line.lower()) for line in text.splitlines()}
+        return {re.sub(r"[-_.]+(?=.*==)", "-", line.partition(" ;")[0].lower()) for line in text.splitlines()}
 
     installed = versions(output(*engine.in_image, "pip", "freeze", "--exclude=tensord"))
     assert any(line.startswith("distributed==") for line in installed)

@@ -1,5 +1,6 @@
 """All that tensord asks of CuPy for one card, and the search for cards. Nothing else here touches a GPU."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
@@ -8,6 +9,7 @@ import numpy as np
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError, OutOfMemoryError
 from tensord_service.backends.cuda.compiling import cached_cubin
+from tensord_service.backends.cuda.libraries import load_matching_libraries
 
 T = TypeVar("T")
 
@@ -128,6 +130,9 @@ class CupyDriver:
 
 def find_drivers() -> list[Driver]:
     """One for each card, or an error that says what is missing."""
+    if sys.platform == "darwin":
+        raise DeviceError("CUDA does not run on macOS")
+    load_matching_libraries()
     try:
         import cupy
         from cupy.cuda import nvrtc
