@@ -18,7 +18,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Step
 from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.backends.cpu.threads import usable_cores
+from tensord_service.container import usable_cores
 from tensord_service.runtime.runner import Runner
 
 SIZE = 1 << 24

@@ -5,7 +5,8 @@ import os
 import ssl
 import sys
 
-host, port = os.environ["TENSORD_HOST"], int(os.environ["TENSORD_PORT"])
+host, setting = os.environ["TENSORD_HOST"], os.environ["TENSORD_PORT"]
+port = 8470 if "://" in setting else int(setting)  # the service ignores a service link too
 host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 # Not urllib, which would go through a proxy that the environment names.

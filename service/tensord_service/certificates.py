@@ -9,6 +9,7 @@ import os
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from tensord.spec.durability import sync_directory, sync_file
 from tensord.spec.errors import InvalidArgumentError, StorageError
 
 CA, CERT, KEY = "ca.pem", "cert.pem", "key.pem"
@@ -40,8 +41,8 @@ def _write(folder: Path, texts: dict[str, bytes]) -> None:
             with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 unless_whole.callback((folder / name).unlink)
                 file.write(texts[name])
-                file.flush()
-                os.fsync(file.fileno())
+                sync_file(file)
+        sync_directory(folder)
         unless_whole.pop_all()
 
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import filelock
 
+from tensord.spec.durability import sync_directory, sync_file
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, StorageError, show
 
 _TENANT = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}"
@@ -94,26 +95,21 @@ def _editing(path: Path) -> Iterator[list[str]]:
             draft.unlink(missing_ok=True)
             with open(draft, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.writelines(f"{line}\n" for line in lines)
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    old = path.stat()
-                    os.fchmod(file.fileno(), old.st_mode)
-                    os.fchown(file.fileno(), old.st_uid, old.st_gid)
-                file.flush()
-                os.fsync(file.fileno())
+                _copy_permissions(path, file.fileno())
+                sync_file(file)
             draft.replace(path)
             sync_directory(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write the keys file {path}: {error.strerror}") from None
 
 
-def sync_directory(path: Path) -> None:
-    if os.name != "posix":
-        return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _copy_permissions(source: Path, descriptor: int) -> None:
+    """On Windows there is no owner or mode to copy: a new file inherits the access rules of its folder."""
+    if hasattr(os, "fchown"):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            status = source.stat()
+            os.chmod(descriptor, status.st_mode)
+            os.fchown(descriptor, status.st_uid, status.st_gid)
 
 
 class Keyring:

@@ -1,6 +1,7 @@
 """The service's settings. Each is a flag of `tensord serve` and a `TENSORD_*` variable."""
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -21,6 +22,7 @@ _POLICY = (
     "keys_file", "memory_quota", "device_memory_quota", "queue_seconds", "max_rank", "max_elements", "max_steps",
     "max_step_work", "max_modes",
 )  # fmt: skip
+_SERVICE_LINKS = ("tcp://", "udp://", "sctp://")
 
 
 def described(default: Any, text: str, **bounds: Any) -> Any:
@@ -36,8 +38,12 @@ class Flags(BaseSettings):
 
     @classmethod
     def checked(cls, options: Mapping[str, Any]) -> Self:
+        ignored = list(cls.flags_only)
+        # For a Service named tensord, Kubernetes sets TENSORD_PORT to that Service's address. So does a Docker link.
+        if os.environ.get("TENSORD_PORT", "").startswith(_SERVICE_LINKS):
+            ignored.append("port")
         try:
-            return cls(**{**{name: cls.model_fields[name].default for name in cls.flags_only}, **options})
+            return cls(**{**{name: cls.model_fields[name].default for name in ignored}, **options})
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             raise StartupError(f"the setting {first['loc'][0]} is {show(first['input'])}: {first['msg']}") from None
@@ -89,7 +95,7 @@ class Settings(Flags):
     max_queue: int = described(256, "requests that may wait", ge=0, le=4096)
     queue_seconds: Seconds = described(60, "how long a request may wait for its turn")
     pool_size: ByteSize = described("1GiB", "idle buffers kept for reuse")
-    threads: Count | None = described(None, "threads for one kernel; every core by default", le=4096)
+    threads: Count | None = described(None, "threads for one kernel; every usable core by default", le=4096)
     lease_seconds: int = described(3600, "a ref's life unless it is used or renewed", ge=1, le=10**9)
 
     scheduler: str | None = described(None, "HOST:PORT of `tensord scheduler`; with it, programs run on workers")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import mmap
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated
@@ -53,7 +54,8 @@ def push(
     done, total = 0, sum(array.nbytes for array in tensors.values())
 
     def show_sent(count: int) -> None:
-        if hasattr(mapped, "madvise"):  # or every page that was sent would stay in this process
+        # Otherwise every page that was sent would stay in this process.
+        if sys.platform != "win32" and hasattr(mmap, "MADV_DONTNEED"):
             mapped.madvise(mmap.MADV_DONTNEED)
         progress("push", done + count, total)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensord.spec import gaps
 from tensord.spec.dtypes import Array
+from tensord.spec.durability import sync_directory, sync_file
 from tensord.spec.errors import InvalidArgumentError, TensordError
 from tensord.spec.tables.results import Column, csv_chunks, result_columns
 from tensord.spec.tables.table import Table
@@ -62,11 +63,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     try:
         with partial.open("xb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            sync_file(file)
         if target.exists():
             partial.chmod(target.stat().st_mode)
         os.replace(partial, target)
+        with contextlib.suppress(OSError):  # the folder may be unreadable, or its file system unable to sync one
+            sync_directory(target.parent)
     except TensordError:  # a lost connection is an OSError too
         raise
     except OSError as error:

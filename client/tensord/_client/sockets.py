@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import select
 import socket
+import sys
 from collections.abc import Coroutine
 from typing import Any, Self, TypeVar, cast
 
@@ -47,7 +48,7 @@ class BlockingSocket:
         return self._raw.recv_into(buffer)
 
     def is_readable(self) -> bool:
-        if not hasattr(select, "poll"):  # Windows; elsewhere, select fails on a high descriptor
+        if sys.platform == "win32" or not hasattr(select, "poll"):  # on Unix, select fails on a high descriptor
             return bool(select.select([self._raw], [], [], 0)[0])
         poller = select.poll()
         poller.register(self._raw, select.POLLIN)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import signal
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from tensord.spec.errors import StartupError
 from tensord_service.api import logs
 from tensord_service.backends.cluster import nodes
 from tensord_service.fleet.options import SchedulerOptions
+from tensord_service.fleet.signals import set_on_termination
 
 _log = logging.getLogger("tensord")
 
@@ -92,8 +92,7 @@ async def _serve(options: SchedulerOptions) -> None:
         cause = getattr(error.__cause__, "strerror", error.__cause__)
         raise StartupError(f"cannot listen on {options.host}, port {options.port}: {cause}") from None
     is_stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, is_stopping.set)
+    set_on_termination(is_stopping)
     logs.announce(f"scheduler listening on {scheduler.listen_address}")
     await is_stopping.wait()
     await scheduler.close()

@@ -8,8 +8,8 @@ import logging
 import os
 import secrets
 import shutil
-import signal
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -27,14 +27,14 @@ from tensord.spec.errors import DeviceError, StartupError
 from tensord_service.api import logs
 from tensord_service.backends.cluster import nodes
 from tensord_service.backends.cluster.tasks import Bench
-from tensord_service.backends.cpu.threads import usable_cores
+from tensord_service.container import default_memory_limit, usable_cores
 from tensord_service.fleet.options import WorkerOptions
 from tensord_service.fleet.shelf import Shelf
+from tensord_service.fleet.signals import set_on_termination
 from tensord_service.runtime.warm_up import common_programs
 from tensord_service.settings import Settings
 from tensord_service.sharing import process
 from tensord_service.sharing.commons import Commons
-from tensord_service.sharing.container import default_memory_limit
 from tensord_service.sharing.remote.hosting import Done, Host
 
 _log = logging.getLogger("tensord")
@@ -84,10 +84,14 @@ def main(flags: Sequence[str]) -> None:
 @contextlib.contextmanager
 def _spill_folder(parent: Path | None) -> Iterator[Path]:
     """Dask's work space has a locked folder for each process, and clears those of processes that were killed."""
-    base = parent.expanduser() if parent else Path(tempfile.gettempdir()) / f"tensord-worker-{os.getuid()}"
+    # Windows gives each user a temporary folder, and reports 0 as the owner of every file.
+    user = 0
+    if sys.platform != "win32":
+        user = os.getuid()
+    base = parent.expanduser() if parent else Path(tempfile.gettempdir()) / f"tensord-worker-{user}"
     try:
         base.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not parent and base.lstat().st_uid != os.getuid():
+        if not parent and base.lstat().st_uid != user:
             raise PermissionError(0, "it is another user's")
         own = WorkSpace(str(base)).new_work_dir(prefix="worker-")
     except OSError as error:
@@ -114,8 +118,7 @@ class _Life:
         self._host, self._is_stopping = Host(self._commons, self._name), asyncio.Event()
 
     async def run(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._is_stopping.set)
+        set_on_termination(self._is_stopping)
         try:
             devices = await asyncio.to_thread(self._warm_up)
             has_joined = False

@@ -11,12 +11,11 @@ from tensord.spec.errors import DeviceError, StartupError
 from tensord_service.backends import Device, installed
 from tensord_service.backends.cluster.backend import NAME as CLUSTER
 from tensord_service.backends.cluster.spool import Spool
-from tensord_service.backends.cpu.threads import usable_cores
+from tensord_service.container import default_memory_limit, usable_cores
 from tensord_service.runtime.runner import Runner
 from tensord_service.runtime.workers import Workers
 from tensord_service.settings import Settings
 from tensord_service.sharing.admission import Admission, Memory, Resource
-from tensord_service.sharing.container import default_memory_limit
 from tensord_service.sharing.leases import Leases
 from tensord_service.sharing.loaded import Loaded
 from tensord_service.sharing.receipts import Receipts

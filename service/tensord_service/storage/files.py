@@ -13,9 +13,9 @@ from pathlib import Path
 from tensord.spec import dtypes
 from tensord.spec.buffers import aligned_empty
 from tensord.spec.dtypes import Array
+from tensord.spec.durability import sync_directory, sync_file
 from tensord.spec.errors import DamagedError, show
 from tensord.spec.wire import safetensors
-from tensord_service.keys import sync_directory
 from tensord_service.storage.entries import Entry
 
 _OURS = re.compile(r"([0-9a-f]{32})\.safetensors")
@@ -46,8 +46,7 @@ class Files:
                         check()
                         digest.update(piece := chunk[begin : begin + _PIECE])
                         file.write(piece)
-                file.flush()
-                os.fsync(file.fileno())
+                sync_file(file)
             entry.sha256 = digest.hexdigest()
         sync_directory(self._folder)
 

@@ -66,7 +66,8 @@ class Index:
             if (finding := self._one("PRAGMA quick_check(1)")) != "ok":  # or good files would be taken for strays
                 raise sqlite3.DatabaseError(finding)
             # The journal keeps its blocks, so that a full disk does not stop a deletion.
-            database.executescript("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL;")
+            # On macOS, only `fullfsync` makes a commit reach the disk itself.
+            database.executescript("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;")
             if due := "".join(_MIGRATIONS[0 if is_new else version :]):
                 database.executescript(f"BEGIN; {due} PRAGMA user_version = {FORMAT}; COMMIT;")
         except BaseException:

@@ -18,9 +18,9 @@ from typing import Any
 import filelock
 
 from tensord.spec.dtypes import Array
+from tensord.spec.durability import sync_directory
 from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, StartupError, StorageError, TensordError, show
 from tensord.spec.ops import OPS
-from tensord_service.keys import sync_directory
 from tensord_service.storage.entries import Condition, Entry, Saved
 from tensord_service.storage.files import Files
 from tensord_service.storage.index import Index, Receipt, Source

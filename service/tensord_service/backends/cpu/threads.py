@@ -1,17 +1,14 @@
 """Our own threads for kernels that release the GIL. Numba's parallel layer aborts when two requests enter it."""
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeAlias
 
+from tensord_service.container import usable_cores
+
 Task: TypeAlias = Callable[[], None]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Threads:
