@@ -40,6 +40,7 @@ def clean_environment():
             "TENSORD_API_KEY",
             "TENSORD_EAGER",
             "http_proxy",
+            "https_proxy",
             "all_proxy",
             "no_proxy",
         ):

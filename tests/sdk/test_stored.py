@@ -63,7 +63,8 @@ def test_what_the_sdk_stores_is_there_for_rest(stored, served):
     info = stored.put("a/b", torch.arange(3))
     reply = httpx.get(f"{served.url}/v1/tensors/a/b", headers={"accept": "application/x-safetensors"})
     assert [array.tolist() for array in safetensors.numpy.load(reply.content).values()] == [[0, 1, 2]]
-    assert (info.name, info.nbytes, info.etag) == ("a/b", 24, reply.headers["etag"])
+    assert (info.name, info.nbytes) == ("a/b", 24)
+    assert httpx.get(reply.url, headers={"if-none-match": info.etag}).status_code == 304
     assert abs(info.modified - datetime.now(UTC)) < timedelta(hours=1)
 
 

@@ -52,9 +52,9 @@ def test_a_tensor_goes_in_and_out_in_every_format(caller):
         written = caller.put("/v1/tensors/a/b", content=body, headers={"content-type": given})
         assert written.status_code == (200 if position else 201)
         assert written.json().items() >= {"name": "a/b", "dtype": "float64", "shape": [12, 5], "bytes": 480}.items()
+        assert written.headers["etag"] == written.json()["etag"]
         for wanted, read in readers.items():
             reply = caller.get("/v1/tensors/a%2Fb", headers={"accept": wanted})
-            assert reply.headers["etag"] == written.headers["etag"] == written.json()["etag"]
             np.testing.assert_array_equal(read(reply), GRID, strict=True)
 
 
@@ -98,7 +98,8 @@ def test_a_name_is_any_text_and_never_a_path(served, caller):
     assert caller.names() == sorted(names, key=str.encode)
     assert caller.get(path("__metadata__"), headers={"accept": SAFETENSORS}).status_code == 200
     assert {file.parent for file in served.data.parent.rglob("*.safetensors")} == {served.data / "tensors"}
-    for target in (path("~x"), path("x" * 1025), path(""), path("") + "%FF"):
+    badly_encoded = ["~b64-", "~b64-Y", "~b64-Y!Q", "~b64-_w", "~b64-fng", "~b64-\xe9"]  # _w is FF, and fng is ~x
+    for target in (path("~x"), path("x" * 1025), path(""), path("") + "%FF", *map(path, badly_encoded)):
         assert refusal(caller.put(target, json=[1])) == (422, "invalid_argument")
 
 

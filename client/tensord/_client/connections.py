@@ -4,25 +4,37 @@ import abc
 import asyncio
 import contextlib
 import functools
+import sys
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TypeAlias
 
 import httpx
+import socksio
 
+from tensord._client import parts, proxies
 from tensord._client.calls import Request, Response, error_in
-from tensord._client.retrying import LATER, Policy
+from tensord._client.retrying import BAD_GATEWAY, LATER, Policy
 from tensord._client.sockets import finish
 from tensord._client.transport import DirectStream, DirectTransport
 from tensord.spec.buffers import BufferPool
-from tensord.spec.errors import ConnectionFailedError, InvalidArgumentError, QuotaError, show
+from tensord.spec.errors import (
+    ConnectionFailedError,
+    InvalidArgumentError,
+    QuotaError,
+    RefExpiredError,
+    RefLostError,
+    ServiceError,
+    TensordError,
+    show,
+)
 from tensord.spec.wire.raw import Body
 
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 
 POOL_BYTES = 256 << 20
 _CONNECT_SECONDS = 10.0
+_RELEASE_SECONDS = 3.0
 _PIECE = 4 << 20
 _STOCK_PIECE = 256 << 10  # the stock transport copies what it sends, so keep that in the cache
 
@@ -106,10 +118,12 @@ class _Endpoint(abc.ABC):
         if api_key:
             self._headers.append((b"authorization", f"Bearer {api_key.strip()}".encode()))
 
-        has_proxy = may_proxy and urllib.request.getproxies().keys() & {"http", "all"}
-        is_plain = (
-            base.scheme == "http" and not base.userinfo and (not has_proxy or urllib.request.proxy_bypass(base.host))
-        )
+        self._body_limit = sys.maxsize  # lowered when a proxy refuses a body
+        self._proxy = proxies.proxy_for(base) if may_proxy else None
+        self._place = f"{base.scheme}://{base.netloc.decode()}"
+        if self._proxy:
+            self._place += f" through {proxies.describe(self._proxy)}"
+        is_plain = base.scheme == "http" and not base.userinfo and not self._proxy
         # With no cookies, redirects or hooks to handle, an httpx client around it would only add its cost.
         self._direct = DirectTransport(base.host, base.port or 80, self._timeout) if is_plain else None
 
@@ -123,15 +137,70 @@ class _Endpoint(abc.ABC):
     @abc.abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
 
-    async def _persist(self, request: Request, progress: Progress | None) -> Response:
+    async def _deliver(self, request: Request, progress: Progress | None) -> Response:
+        """Send a request whole, or in parts once a proxy has refused a body of its size."""
+        began, may_start_again = time.monotonic(), True
+        while True:
+            limit = self._body_limit
+            if is_in_parts := request.body.size > limit:
+                response = await self._send_in_parts(request, limit, progress, began)
+            else:
+                response = await self._persist(request, progress, began)
+            if response.status < 400:
+                return response
+
+            if _is_proxy_refusal(response):
+                self._body_limit = min(self._body_limit, parts.limit_below(min(request.body.size, limit)))
+            elif is_in_parts and may_start_again and isinstance(error_in(response), RefLostError | RefExpiredError):
+                may_start_again = False  # the service may have restarted between two parts
+            elif _is_foreign(response) and (self._proxy or response.status in BAD_GATEWAY):
+                raise self._proxy_failure(response)
+            else:
+                return response
+
+    async def _send_in_parts(self, request: Request, limit: int, progress: Progress | None, began: float) -> Response:
+        """Return the reply to the request, or to the first part that was refused."""
+
+        def show_download(direction: str, done: int, size: int | None) -> None:
+            if progress and direction == "download":
+                progress(direction, done, size)
+
+        refs, sent = [], 0
+        try:
+            for part in parts.split(request.body, limit):
+                response = await self._persist(parts.upload_request(part), None, began)
+                if response.status >= 400:
+                    return response
+                refs.append(parts.ref_in(response))
+                sent += len(part)
+                if progress:
+                    progress("upload", sent, request.body.size)
+
+            response = await self._persist(parts.joining_request(request, refs), show_download, began)
+            if _is_proxy_refusal(response):  # smaller parts would only make their list longer
+                raise parts.refused(request.body.size)
+            return response
+        finally:
+            if refs:
+                await self._release(refs)
+
+    async def _release(self, refs: list[str]) -> None:
+        """Try once, and briefly. If that fails, the leases run out by themselves."""
+        with contextlib.suppress(TensordError, httpx.RequestError, socksio.SOCKSError):
+            request = self._build(parts.release_request(refs), None, time.monotonic())
+            request.extensions = {"timeout": httpx.Timeout(_RELEASE_SECONDS).as_dict()}
+            await self._exchange(request, None)
+
+    async def _persist(self, request: Request, progress: Progress | None, began: float) -> Response:
         policy, tries, has_made_room = self._policy, 0, False
-        began = time.monotonic()
         while True:
             try:
                 response = await self._exchange(self._build(request, progress, began), progress)
             except httpx.RequestError as error:
                 if (wait := policy.wait_after_break(error, tries := tries + 1, began)) is None:
                     raise self._failure(error, tries) from error
+            except socksio.SOCKSError as error:  # httpx lets these through
+                raise ConnectionFailedError(f"cannot reach {self._place}: the proxy does not speak SOCKS5") from error
             else:
                 policy.was_reached = True
                 if response.status < 400:
@@ -159,15 +228,42 @@ class _Endpoint(abc.ABC):
         return httpx.Request(request.method, url, headers=headers, stream=stream, extensions=self._extensions)
 
     def _failure(self, error: httpx.RequestError, tries: int) -> ConnectionFailedError:
-        place = f"{self._base.scheme}://{self._base.netloc.decode()}"
+        place = self._place
         reason = f"{error}" + f"; tried {tries} times" * (tries > 1)
-        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-            return ConnectionFailedError(f"cannot reach {place}; is `tensord serve` running there? ({reason})")
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+            advice = self._proxy_advice if self._proxy else "is `tensord serve` running there?"
+            return ConnectionFailedError(f"cannot reach {place}; {advice} ({reason})")
         if isinstance(error, httpx.TimeoutException):
             return ConnectionFailedError(
                 f"{place} was silent for {self._timeout.read} s; raise `timeout` to wait longer"
             )
         return ConnectionFailedError(f"the connection to {place} broke: {reason}")
+
+    def _proxy_failure(self, response: Response) -> ServiceError:
+        causes = {
+            502: "a proxy cannot reach the service; is `tensord serve` running behind it?",
+            504: "a proxy gave up waiting for the service; raise its timeout, which in nginx is proxy_read_timeout",
+        }
+        advice = causes.get(response.status, self._proxy_advice)
+        text = show(str(response.body[:200], errors="replace"))
+        error = ServiceError(f"the reply from {self._place} is HTTP {response.status} ({text}): {advice}")
+        error.status = response.status
+        return error
+
+    @property
+    def _proxy_advice(self) -> str:
+        return f"check the URL and the proxy, or add {self._base.host} to NO_PROXY"
+
+
+def _is_foreign(response: Response) -> bool:
+    """Whether something other than the service wrote this error reply."""
+    if response.status == 503 and response.headers.get(b"content-type") == b"application/json":  # from /readyz
+        return False
+    return type(error_in(response)) is ServiceError and response.status != ServiceError.status
+
+
+def _is_proxy_refusal(response: Response) -> bool:
+    return response.status == 413 and _is_foreign(response)
 
 
 def _join(base: httpx.URL, target: str) -> httpx.URL:
@@ -181,13 +277,13 @@ class Connection(_Endpoint):
         self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None, *, may_proxy: bool
     ) -> None:
         super().__init__(url, api_key, timeout, retries, deadline, may_proxy=may_proxy)
-        self._sender = sender = self._direct or httpx.Client()
+        self._sender = sender = self._direct or httpx.Client(transport=httpx.HTTPTransport(proxy=self._proxy))
         self._send: Callable[[httpx.Request], httpx.Response] = (
             functools.partial(sender.send, stream=True) if isinstance(sender, httpx.Client) else sender.handle_request
         )
 
     def send(self, request: Request, progress: Progress | None = None) -> Response:
-        return finish(self._persist(request, progress or self.progress))
+        return finish(self._deliver(request, progress or self.progress))
 
     async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response:
         with contextlib.closing(self._send(request)) as response:
@@ -208,7 +304,7 @@ class Connection(_Endpoint):
 class AsyncConnection(_Endpoint):
     def __init__(self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None) -> None:
         super().__init__(url, api_key, timeout, retries, deadline, may_proxy=True)
-        self._sender = sender = self._direct or httpx.AsyncClient()
+        self._sender = sender = self._direct or httpx.AsyncClient(transport=httpx.AsyncHTTPTransport(proxy=self._proxy))
         self._send: Callable[[httpx.Request], Awaitable[httpx.Response]] = (
             functools.partial(sender.send, stream=True)
             if isinstance(sender, httpx.AsyncClient)
@@ -216,7 +312,7 @@ class AsyncConnection(_Endpoint):
         )
 
     async def send(self, request: Request) -> Response:
-        return await self._persist(request, None)
+        return await self._deliver(request, None)
 
     async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response:
         async with contextlib.aclosing(await self._send(request)) as response:

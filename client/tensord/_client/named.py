@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from tensord._client import calls
 from tensord._lazy.session import Session
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, show
-from tensord.spec.names import checked_name
+from tensord.spec.names import checked_name, name_to_path
 from tensord.spec.wire.raw import Body
 
 PAGE = 1000
@@ -74,7 +74,7 @@ class Named:
             query["after"] = reply["next"]
 
     def _path(self, name: str) -> str:
-        return f"/v1/{self._kind}/" + quote(name, safe="").replace(".", "%2E")  # httpx would resolve `.` and `..`
+        return f"/v1/{self._kind}/{name_to_path(name)}"
 
     def _missing(self, name: str) -> NoSuchNameError:
         return NoSuchNameError(f"there is no {self._noun} {show(name)}")

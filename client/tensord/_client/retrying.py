@@ -12,6 +12,7 @@ from tensord._client.transport import NotHTTPError
 from tensord.spec.errors import InvalidArgumentError, show
 
 LATER = (429, 503)  # the statuses that ask for another try
+BAD_GATEWAY = (502, 504)  # a proxy lost its connection to the service, or gave up waiting for it
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 3.0
 _LONGEST_RETRY_AFTER = 60.0  # past this, the caller had better hear of it
 _UNREACHED_RETRIES = 3  # a wrong URL is likelier than a restart
@@ -41,7 +42,7 @@ class Policy:
         return self._wait(0.0, tries, began) if self.was_reached or tries <= _UNREACHED_RETRIES else None
 
     def wait_after_refusal(self, response: Response, tries: int, began: float) -> float | None:
-        if response.status not in LATER or (asked := _retry_after(response)) > _LONGEST_RETRY_AFTER:
+        if response.status not in (*LATER, *BAD_GATEWAY) or (asked := _retry_after(response)) > _LONGEST_RETRY_AFTER:
             return None
         return self._wait(asked, tries, began)
 

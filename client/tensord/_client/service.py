@@ -181,8 +181,8 @@ def connect(
 
     `url`, `api_key` and `device` default to `TENSORD_URL`, `TENSORD_API_KEY` and `TENSORD_DEVICE`, and then to
     `http://127.0.0.1:8470`, no key and `cpu`. `timeout` is the longest silence, in seconds, that a call waits out.
-    `retries` is how often a request is sent again after a lost connection, a 429 or a 503. `deadline` is the seconds
-    that one request may take, retries included; the service then stops it.
+    `retries` is how often a request is sent again after a lost connection, or a 429, 502, 503 or 504. `deadline` is
+    the seconds that one request may take, retries included; the service then stops it.
     `eager`, or `TENSORD_EAGER=1`, runs each op as it is called, so that a failure is raised on its own line.
     """
     return Service(

@@ -1,10 +1,15 @@
-"""What may name a stored tensor or a saved program."""
+"""What may name a stored tensor or a saved program, and how a name is written in a URL."""
 
+import base64
 import contextlib
+import re
 
 from tensord.spec.errors import InvalidArgumentError, show
 
 MAX_NAME_BYTES = 1024
+ENCODED_PREFIX = "~b64-"  # no name starts with ~
+
+_PLAIN_SEGMENT = re.compile(r"[A-Za-z0-9_.-]*[A-Za-z0-9_-]")
 
 
 def checked_name(name: object, what: str = "stored tensor") -> str:
@@ -15,3 +20,29 @@ def checked_name(name: object, what: str = "stored tensor") -> str:
         f"{show(name)} cannot name a {what}; use text of 1 to {MAX_NAME_BYTES} bytes in UTF-8 "
         "that does not start with ~"
     )
+
+
+def name_to_path(name: str) -> str:
+    """Write a name so that no proxy changes it.
+
+    Percent-encoding is not enough: a proxy may decode it, and then merge slashes, resolve dots or refuse a character.
+    """
+    if all(_PLAIN_SEGMENT.fullmatch(segment) for segment in name.split("/")):
+        return name
+    return ENCODED_PREFIX + _base64(name)
+
+
+def name_from_path(text: str) -> str:
+    """Read a name from a path that has been percent-decoded."""
+    if not text.startswith(ENCODED_PREFIX):
+        return text
+    encoded = text.removeprefix(ENCODED_PREFIX).rstrip("=")
+    with contextlib.suppress(ValueError):
+        name = base64.urlsafe_b64decode(f"{encoded}==").decode()
+        if _base64(name) == encoded:  # the decoder skips what is not in its alphabet
+            return name
+    raise InvalidArgumentError(f"{show(text)} is not a name; after {ENCODED_PREFIX}, give its UTF-8 in base64url")
+
+
+def _base64(name: str) -> str:
+    return base64.urlsafe_b64encode(name.encode()).decode().rstrip("=")

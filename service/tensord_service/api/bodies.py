@@ -12,9 +12,9 @@ from starlette.types import Receive, Scope, Send
 from tensord.spec import wire
 from tensord.spec.buffers import ALIGNMENT
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import TooLargeError
+from tensord.spec.errors import InvalidArgumentError, TooLargeError, show
 from tensord.spec.wire.raw import Body
-from tensord_service.api import media
+from tensord_service.api import media, parts
 from tensord_service.api.connection import SHORT_CUTS, ShortCuts
 from tensord_service.api.inflating import inflate
 from tensord_service.sharing.jobs import FREE_BYTES, Job
@@ -25,6 +25,7 @@ EXCHANGE = "tensord.exchange"  # the key in an ASGI scope
 HEADED = "JSON, and then bytes"  # a format that has no media type
 _SMALL, _PIECE = 64 << 10, 1 << 20
 _INLINE_BYTES = {wire.JSON: 4 << 10, wire.SAFETENSORS: 32 << 10, wire.NPY: 32 << 10, wire.CSV: -1, HEADED: 32 << 10}
+_LIST_HEADERS = (b"accept", b"accept-encoding", b"if-match", b"if-none-match")
 _PARSING_SECONDS = 3e-8  # for a byte
 
 
@@ -52,6 +53,10 @@ class Exchange:
         self._short_cuts: ShortCuts | None = scope.get("extensions", {}).pop(SHORT_CUTS, None)
         self._is_plain, self._is_head = scope["scheme"] == "http", scope["method"] == "HEAD"
         self.headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        if len(self.headers) < len(scope["headers"]):  # a list may be spread over several lines
+            for listed in self.headers.keys() & _LIST_HEADERS:
+                lines = [value for name, value in scope["headers"] if name == listed]
+                self.headers[listed] = b", ".join(lines).decode("latin-1")
         self.is_lost: Callable[[], bool] = self._short_cuts.is_lost if self._short_cuts else bool
         self._encoding, self.format, self._limit, self._head, self._has_ended = "", wire.JSON, 0, 0, False
 
@@ -72,14 +77,33 @@ class Exchange:
             raise TooLargeError(detail).having(limit=settings.max_json_size)
         most = min(most, settings.max_json_size) if self.format == wire.JSON else most
         self._limit = limit = min(settings.max_body_size, job.commons.host.quota, most)
-        if b"transfer-encoding" in headers:
-            return await self._grown(limit)
-        length = int(headers.get(b"content-length", 0))
+        if wire.BODY_PARTS_HEADER in headers:
+            return await self._joined(limit)
+        return await self._read(limit)
+
+    async def _joined(self, limit: int) -> memoryview:
+        if (value := self.headers[wire.BODY_PARTS_HEADER]) != "true":
+            raise InvalidArgumentError(f"Tensord-Body-Parts is {show(value)}; use true, or leave it out")
+        listing = await self._read(min(limit, parts.MAX_LISTING_BYTES))
+        found = await self.job.perform(lambda: parts.find_parts(self.job, listing), may_be_tiny=False)
+        self.job.keep_only(0)  # give up the worker slot before waiting for memory
+
+        buffer = await self._allocate(sum([len(part) for part in found]), limit)
+        await asyncio.to_thread(parts.join_parts, found, buffer)
+        return buffer
+
+    async def _allocate(self, length: int, limit: int) -> memoryview:
         if length > limit:
             raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}").having(limit=limit)
-        await job.make_room_for_body(length)
-        skipped = -head % ALIGNMENT
-        buffer = job.commons.pool.take(skipped + length).data[skipped:]
+        await self.job.make_room_for_body(length)
+        skipped = -self._head % ALIGNMENT
+        return self.job.commons.pool.take(skipped + length).data[skipped:]
+
+    async def _read(self, limit: int) -> memoryview:
+        if b"transfer-encoding" in self.headers:
+            return await self._grown(limit)
+        job, length = self.job, int(self.headers.get(b"content-length", 0))
+        buffer = await self._allocate(length, limit)
         if self._short_cuts:
             await self._short_cuts.receive_into(buffer, job.require_wanted)
             return buffer

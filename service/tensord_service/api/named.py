@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.names import name_from_path
 from tensord.spec.wire.raw import Body
 from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.decoding import read_options
@@ -69,11 +70,11 @@ def unquoted(path: bytes) -> str:
 
 
 def name_after(prefix: str, scope: Scope) -> str:
-    return unquoted(raw_path(scope)).partition(prefix)[2]
+    return name_from_path(unquoted(raw_path(scope)).partition(prefix)[2])
 
 
-def version_headers(entry: Entry | Saved) -> list[tuple[bytes, bytes]]:
-    return [(b"etag", entry.etag.encode()), (b"vary", b"accept, authorization"), (b"cache-control", b"private")]
+def version_headers(etag: str) -> list[tuple[bytes, bytes]]:
+    return [(b"etag", etag.encode()), (b"vary", b"accept, authorization"), (b"cache-control", b"private")]
 
 
 def only(options: dict[str, str], *known: str) -> dict[str, str]:

@@ -24,7 +24,7 @@ from tensord_service.api.versions import read_condition
 from tensord_service.sharing import effects, holdings
 from tensord_service.sharing.effects import Once, Run
 from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Condition
+from tensord_service.storage.entries import Condition, representation_etag
 from tensord_service.storage.store import Store
 
 
@@ -60,9 +60,11 @@ class _Named:
 
 def _get(job: Job, name: str, condition: Condition, wanted: str, index: str | None = None) -> Reply:
     entry = holdings.entry_of(job, name)
-    headers = named.version_headers(entry)
+    etag = representation_etag(entry, repr((wanted, index)))
+    headers = named.version_headers(etag)
     Condition(condition.match).require(name, entry)
-    if condition.is_known(entry):
+    # No body is ever sent under the version's own ETag, so a caller who gives it asks only whether that has changed.
+    if condition.is_cached(etag, entry.etag):
         job.keep_only(0)
         return Body.of([]), headers, 304
     steps, op = [], OPS["getitem"]

@@ -1,5 +1,6 @@
 """What the index knows of one version of a stored tensor or a saved program, and the conditions on it."""
 
+import hashlib
 import math
 import secrets
 import threading
@@ -95,12 +96,21 @@ class Condition(NamedTuple):
         if self.match is not None and not _is_among(entry, self.match):
             now = f"has the ETag {entry.etag}" if entry else "does not exist"
             raise PreconditionError(f"the {noun} {show(name)} {now}, so If-Match fails")
-        if self.is_known(entry):
+        if _is_among(entry, self.none_match or []):
             raise PreconditionError(f"the {noun} {show(name)} exists, so If-None-Match fails")
 
-    def is_known(self, entry: Entry | Saved | None) -> bool:
-        return _is_among(entry, self.none_match or [])
+    def is_cached(self, *etags: str) -> bool:
+        """Whether a read may answer 304. Unlike `require`, it does not take one representation's ETag for another's."""
+        return any(etag == "*" or etag in etags for etag in self.none_match or [])
+
+
+def representation_etag(entry: Entry | Saved, representation: str) -> str:
+    """Return the ETag of one format or part of a version. It extends the version's ETag."""
+    return f'{entry.etag[:-1]}-{hashlib.sha256(representation.encode()).hexdigest()[:16]}"'
 
 
 def _is_among(entry: Entry | Saved | None, etags: list[str]) -> bool:
-    return entry is not None and ("*" in etags or entry.etag in etags)
+    """The ETag of any representation stands for its version."""
+    if entry is None:
+        return False
+    return any(etag in ("*", entry.etag) or etag.startswith(f"{entry.etag[:-1]}-") for etag in etags)

@@ -1,6 +1,7 @@
 """From a program's outcome to an inference reply."""
 
 import json
+import re
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,6 +24,7 @@ from tensord_service.sharing.metering import TEXT_BYTES
 
 MAX_COMPRESSED = 32 << 20  # tritonclient refuses a reply that expands to more, and always takes a plain one
 _BLOCK_ITEMS = 1 << 14
+_NOT_FINITE = re.compile("NaN|-?Infinity")
 _DEFLATING_SECONDS = 3e-8  # for a byte
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -41,7 +43,7 @@ def encode_reply(job: Job, model: str, request: Inference, outcome: Outcome) -> 
         entry: dict[str, Any] = {"name": name, "datatype": datatypes.name_of(array.dtype), "shape": array.shape}
         entry |= {"parameters": {"binary_data_size": array.nbytes}} if is_binary else {}
         chunks.append(b"," * bool(position) + _compact(entry)[:-1].encode())
-        chunks += [b"}"] if is_binary else [b',"data":[', *_flat(array), b"]}"]
+        chunks += [b"}"] if is_binary else [b',"data":[', *_flat(array, request.is_strict_json), b"]}"]
         following += [array] * is_binary
     text = Body.of([*chunks, b"]}"])
     if not following:
@@ -89,7 +91,10 @@ def _asked_for(request: Inference, results: Mapping[str, Array]) -> dict[str, tu
     return found
 
 
-def _flat(array: Array) -> Iterator[bytes]:
-    """NaN and Infinity are bare, as Triton's clients read them."""
+def _flat(array: Array, is_strict: bool) -> Iterator[bytes]:
+    """NaN and Infinity are bare words, as Triton's clients read them. In strict JSON they are strings."""
     for position, box in enumerate(boxes(array.shape, _BLOCK_ITEMS) if array.size else ()):
-        yield b"," * bool(position) + _compact(np.ravel(array[box.slices]).tolist())[1:-1].encode()
+        items = _compact(np.ravel(array[box.slices]).tolist())[1:-1]
+        if is_strict:
+            items = _NOT_FINITE.sub(r'"\g<0>"', items)
+        yield b"," * bool(position) + items.encode()

@@ -14,6 +14,8 @@ from tensord_service.api.inputs import text
 from tensord_service.api.programs import field, only_fields
 from tensord_service.api.symbols import about_input
 
+# The last three are not in the protocol. KServe's clients send them.
+_FIELDS = ("id", "parameters", "inputs", "outputs", "model_name", "model_version", "from_grpc")
 _NO_EFFECT = ("sequence_id", "sequence_start", "sequence_end", "priority")  # no model has a state or a batcher
 
 
@@ -25,6 +27,13 @@ class Inference(NamedTuple):
     is_binary: bool  # what holds then
     takes_pairs: bool
     seconds: float | None
+    model_name: str | None
+    model_version: str | None
+
+    @property
+    def is_strict_json(self) -> bool:
+        """KServe's client, which names the model in the body as Triton's does not, cannot read a bare `NaN`."""
+        return self.model_name is not None
 
     @property
     def wants_only_text(self) -> bool:
@@ -35,7 +44,11 @@ def read_request(body: memoryview, head: int | None) -> Inference:
     if head is not None and head > len(body):
         raise MalformedDataError(f"Inference-Header-Content-Length is {head}, but the body has {len(body)} bytes")
     document, rest = json_text.parse_object(body[:head]), body[len(body) if head is None else head :]
-    only_fields("an inference request", document, ("id", "parameters", "inputs", "outputs"))
+    only_fields("an inference request", document, _FIELDS)
+    id, model_name, model_version = (
+        None if document.get(name) is None else text(name, document[name])
+        for name in ("id", "model_name", "model_version")
+    )
     given = field(document, "parameters", dict)
     parameters = {name: own for name, own in given.items() if name not in _NO_EFFECT and not name.startswith("triton_")}
     is_binary = _truth("binary_data_output", parameters.pop("binary_data_output", False))
@@ -49,6 +62,10 @@ def read_request(body: memoryview, head: int | None) -> Inference:
         name = _name("input", entry, arrays)
         try:
             array, rest = _read_input(entry, rest)
+            if model_name is not None and gaps.is_masked(array):
+                raise InvalidArgumentError(
+                    "its data has null, which KServe's client writes for NaN and for infinity alike; send it in binary"
+                )
             arrays[name] = datatypes.from_pairs(gaps.whole(array)) if name in paired else array
         except TensordError as error:
             raise about_input(error, name) from None
@@ -62,8 +79,8 @@ def read_request(body: memoryview, head: int | None) -> Inference:
         name = _name("output", entry, outputs)
         only_fields("an output", entry, ("name", "parameters"))
         outputs[name] = _truth("binary_data", _parameter(entry, "binary_data", is_binary))
-    id = None if document.get("id") is None else text("id", document["id"])
-    return Inference(id, arrays, parameters, outputs, is_binary, pairs is not False, timeout / 1e6 or None)
+    seconds = timeout / 1e6 or None
+    return Inference(id, arrays, parameters, outputs, is_binary, pairs is not False, seconds, model_name, model_version)
 
 
 def _name(what: str, entry: Any, earlier: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """`/v2`."""
 
+import posixpath
 import re
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, TensordError, show
+from tensord.spec.names import name_from_path
 from tensord_service.api import media, named
 from tensord_service.api.bodies import EXCHANGE, HEADED, Exchange
 from tensord_service.api.inference import models, replies
@@ -73,11 +75,8 @@ class _Model:
         exchange: Exchange = scope[EXCHANGE]
         if not (match := _MODEL.fullmatch(named.raw_path(scope))):
             raise HTTPException(404)
-        name, action = named.unquoted(match[1]), match[3]
-        if match[2] not in (None, b"1"):
-            raise NotFoundError(
-                f"the model {show(name)} has no version {show(named.unquoted(match[2]))}; each has only 1"
-            )
+        name, action = name_from_path(named.unquoted(match[1])), match[3]
+        _require_version(name, None if match[2] is None else named.unquoted(match[2]))
         if (action == b"infer") != (scope["method"] == "POST"):
             raise HTTPException(405, headers={"allow": "POST" if action == b"infer" else "GET, HEAD"})
         if action == b"infer":
@@ -86,6 +85,21 @@ class _Model:
             await _describe(exchange, lambda job: {"name": models.metadata(job, name)["name"], "ready": True})
         else:
             await _describe(exchange, partial(models.configuration if action else models.metadata, name=name))
+
+
+def _require_version(name: str, version: str | None) -> None:
+    if version not in (None, "1"):
+        raise NotFoundError(f"the model {show(name)} has no version {show(version)}; each has only 1")
+
+
+def _intended_model(in_path: str, in_body: str | None) -> str:
+    """The path names the model, as on KServe's own server, unless it is what normalising the body's name gives.
+
+    KServe's client does not quote a name, so it sends `x/../y` to the path of `y`, and a proxy may merge slashes.
+    """
+    if in_body and posixpath.normpath(f"./{in_body}") == posixpath.normpath(f"./{in_path}"):
+        return in_body
+    return in_path
 
 
 async def _describe(exchange: Exchange, describe: Callable[[Job], Any]) -> None:
@@ -108,6 +122,8 @@ async def _infer(exchange: Exchange, name: str) -> Reply:
 
 def _work(job: Job, name: str, head: int | None, encoding: str, body: memoryview) -> Reply:
     request = read_request(body, head)
+    name = _intended_model(name, request.model_name)
+    _require_version(name, request.model_version or None)
     if request.seconds:
         job.shorten(request.seconds)
     program = models.program_for(job, name, request)

@@ -34,7 +34,8 @@ def _own(name: str, summary: str, parameters: list[Schema], answer: Schema, **mo
 def paths() -> Schema:
     tensors = _listed({**_TYPED, "parameters": _OBJECT, "data": ref("TensorData")}, *_TYPED)
     asked = _listed({"name": STRING, "parameters": _OBJECT}, "name")
-    request = closed({"id": STRING, "parameters": _OBJECT, "inputs": tensors, "outputs": asked})
+    kserve = {"model_name": STRING, "model_version": STRING, "from_grpc": {"type": "boolean"}}
+    request = closed({"id": STRING, "parameters": _OBJECT, "inputs": tensors, "outputs": asked, **kserve})
     body = {"required": True, "content": {wire.JSON: {"schema": request, "example": _EXAMPLE}}}
     fields = {"model_name": STRING, "model_version": STRING, "id": STRING, "parameters": _OBJECT, "outputs": tensors}
     inferred = reply("The outputs.", closed(fields, "model_name", "outputs"), **{"application/octet-stream": BINARY})

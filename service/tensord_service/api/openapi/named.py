@@ -23,8 +23,9 @@ from tensord_service.api.openapi.components import (
 from tensord_service.api.openapi.running import RAN
 from tensord_service.api.schemas import Schema, ref
 
+_NAME = "Any text, unless it starts with ~; or ~b64- and that text in base64url, which no proxy changes."
 _NAMED = [
-    {**parameter("name", "path", {**STRING, "minLength": 1}, "Any text, unless it starts with ~."), "example": "w"},
+    {**parameter("name", "path", {**STRING, "minLength": 1}, _NAME), "example": "w"},
     parameter("If-Match", "header", STRING, "Only if it has this ETag."),
     parameter("If-None-Match", "header", STRING, "Only if it has not; with *, only if there is none."),
 ]

@@ -22,7 +22,7 @@ from tensord_service.api.saved.signatures import signature_of
 from tensord_service.api.versions import read_condition
 from tensord_service.sharing.effects import Once
 from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Condition, Saved
+from tensord_service.storage.entries import Condition, Saved, representation_etag
 from tensord_service.storage.store import Store
 
 
@@ -67,8 +67,9 @@ def _get(job: Job, name: str, condition: Condition, source: str = "false") -> Re
     while True:  # until the name holds still
         saved, signature = job.commons.store.program(job.owner, name)
         Condition(condition.match).require(name, saved, "program")
-        headers = named.version_headers(saved)
-        if condition.is_known(saved):
+        etag = representation_etag(saved, "source") if source == "true" else saved.etag
+        headers = named.version_headers(etag)
+        if condition.is_cached(etag):
             return named.held(job, Body.of([])), headers, 304
         if source == "false":
             described = named.json_body(saved.describe() | json.loads(signature))
