@@ -11,6 +11,8 @@ from tests.service.backends.harness import why_no_card
 from tests.sharing import large
 from tests.sharing.callers import MiB
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture(scope="module")
 def embedded():

@@ -26,6 +26,7 @@ def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, servi
     assert raised.value.detail == f"cummin: the device 'cuda' is not available: {why_no_card()}"
 
 
+@pytest.mark.gpu
 def test_a_request_goes_through_the_real_service_to_a_card(service):
     if why_no_card():
         pytest.skip(why_no_card())

@@ -45,6 +45,7 @@ def test_both_sides_of_every_choice_in_the_plan(device, op):
         check(device, op, sample(op, shape, dim, seed=seed), dim=dim, reverse=reverse)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", RECORDS)
 def test_sizes_that_fill_a_real_card(op):
     layouts = [((3_000_001,), 0), ((70_001, 2), 0), ((300, 4099), 1), ((2, 1280, 1280), 1), ((9, 600_001), 0)]

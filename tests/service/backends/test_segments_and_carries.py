@@ -131,6 +131,7 @@ def test_segments_alone_and_chunks_alone_in_every_layout(device, layout):
             assert_right("cummin", in_chunks(scan, "cummin", x, dim, [9], reverse=reverse), x, dim=dim, reverse=reverse)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", RECORDS)
 def test_sizes_that_fill_a_real_card(op):
     layouts = [((3_000_001,), 0), ((70_001, 2), 0), ((300, 4099), 1), ((2, 1280, 1280), 1), ((9, 600_001), 0)]

@@ -1,0 +1,50 @@
+"""A pytest plug-in that keeps the tests that need a GPU, and puts the most valuable first.
+
+A test needs a GPU if `cuda` is one of its parameters or a word of its id, or if it has the marker `gpu`.
+"""
+
+import re
+
+import pytest
+
+# These run whole. Of the others, the tests that are marked `full` wait until the end.
+ESSENTIAL = ("tests/ops/", "tests/sharing/test_card_costs.py")
+IMPORTANT = (
+    "tests/gradients/",
+    "tests/service/api/test_modes.py",
+    "tests/numerics/",
+    "tests/service/api/",
+    "tests/compiling/",
+)
+LAST = ("tests/service/backends/",)  # the scans, which have passed on a GPU
+
+
+def needs_gpu(item):
+    if item.get_closest_marker("gpu"):
+        return True
+    if not (call := getattr(item, "callspec", None)):
+        return False
+    is_a_parameter = any(isinstance(value, str) and value == "cuda" for value in call.params.values())
+    return is_a_parameter or "cuda" in re.split(r"[-:]", call.id)
+
+
+def priority(item):
+    order = (*ESSENTIAL, *IMPORTANT)
+    unlisted = len(order) + item.nodeid.startswith(LAST)
+    position = next((index for index, start in enumerate(order) if item.nodeid.startswith(start)), unlisted)
+    return position >= len(ESSENTIAL) and bool(item.get_closest_marker("full")), position
+
+
+def pytest_sessionstart(session):
+    """Otherwise every test would skip, and the run would pass."""
+    from tests.service.backends.harness import why_no_card
+
+    if not session.config.option.collectonly and (reason := why_no_card()):
+        raise pytest.UsageError(f"these tests need a GPU: {reason}")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    yield  # to pytest, which groups tests by their fixtures
+    config.hook.pytest_deselected(items=[item for item in items if not needs_gpu(item)])
+    items[:] = sorted(filter(needs_gpu, items), key=priority)

@@ -1,0 +1,106 @@
+"""`scripts/test-gpu` and its plug-ins, on a machine that need not have a GPU."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.service.backends.harness import why_no_card
+from tests.serving import ROOT, wait_for
+
+SUITE = """
+import time, pytest
+
+@pytest.fixture
+def broken():
+    raise RuntimeError("no fixture")
+
+def test_passes(): pass
+def test_fails(): assert 1 + 1 == 3
+def test_errs(broken): pass
+def test_hangs(): time.sleep(600)
+"""
+
+
+def pytest_command(*words):
+    return [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *map(str, words)]
+
+
+def environment_with_nvidia_smi(folder, script):
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "nvidia-smi").chmod(0o755)
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    return {**os.environ, "PATH": path, "PYTHON": sys.executable, "REPORT_DIR": str(folder)}
+
+
+def run_script(environment, *words):
+    return subprocess.run([ROOT / "scripts/test-gpu", *words], env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("script", ["exit 127", "echo No devices were found"])
+def test_without_a_gpu_it_fails_and_says_why(tmp_path, script):
+    done = run_script(environment_with_nvidia_smi(tmp_path, script))
+    assert (done.returncode, "needs an NVIDIA GPU" in done.stderr) == (1, True)
+
+
+def test_with_a_gpu_that_cupy_cannot_use_it_fails_and_says_why(tmp_path):
+    environment = environment_with_nvidia_smi(tmp_path, "echo GPU 0: Any") | {"CUDA_VISIBLE_DEVICES": ""}
+    done = run_script(environment)
+    assert (done.returncode, "these tests need a GPU: " in done.stderr) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+@pytest.mark.full
+def test_it_stops_at_its_time_limit(tmp_path):
+    (tmp_path / "test_slow.py").write_text("import time\ntime.sleep(600)\n")
+    environment = environment_with_nvidia_smi(tmp_path, "echo GPU 0: Any") | {"TIME_LIMIT": "15"}
+    done = run_script(environment, "--collect-only", "-c", ROOT / "pyproject.toml", tmp_path / "test_slow.py")
+    assert (done.returncode in (124, 137), "The time ran out" in done.stderr) == (True, True)
+
+
+@pytest.mark.parametrize("parallel", [[], ["--numprocesses=1"]], ids=["serial", "xdist"])
+def test_a_run_that_is_killed_has_written_its_failures(tmp_path, parallel):
+    (tmp_path / "test_suite.py").write_text(SUITE)
+    (tmp_path / "test_unimportable.py").write_text("import no_such_module\n")
+    progress = tmp_path / "progress.txt"
+    flags = ["-p", "tests.gpu.reporting", f"--report-dir={tmp_path}", "--continue-on-collection-errors", *parallel]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(pytest_command(*flags), cwd=tmp_path, env=environment, start_new_session=True) as process:
+        try:
+            wait_for(lambda: progress.exists() and "test_hangs" in progress.read_text())
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+    failures = (tmp_path / "failures.txt").read_text()
+    assert re.findall(r"^FAILED (.*)", failures, re.MULTILINE) == [
+        "test_unimportable.py (collect)",
+        "test_suite.py::test_fails (call)",
+        "test_suite.py::test_errs (setup)",
+    ]
+    assert all(cause in failures for cause in ("no_such_module", "1 + 1 == 3", "no fixture"))
+    lines = progress.read_text().splitlines()
+    assert (lines[1], lines[-1]) == ("passed test_suite.py::test_passes", "started test_suite.py::test_hangs")
+
+
+@pytest.mark.full
+def test_it_selects_every_test_that_skips_without_a_gpu_and_runs_the_ops_first():
+    if not why_no_card():
+        pytest.skip("with a GPU, no test skips for the lack of one")
+    listing = pytest_command("-p", "tests.gpu.selection", "-m", "", "--collect-only", "-q")
+    printed = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    selected = [line for line in printed.splitlines() if line.startswith("tests/")]
+
+    files = list(dict.fromkeys(line.partition("::")[0] for line in selected))
+    after_ops = [file for file in files if not file.startswith("tests/ops/")]
+    assert files[-len(after_ops) :] == after_ops != files
+    assert after_ops[0] == "tests/sharing/test_card_costs.py"
+    assert after_ops[1].startswith("tests/gradients/")
+
+    # Every file that skips for the lack of a GPU has a selected test, or for a helper, its folder has.
+    for path in (ROOT / "tests").rglob("*.py"):
+        if "skip(why_no_card())" in path.read_text() and path != Path(__file__):
+            start = path if path.name.startswith("test_") else path.parent
+            assert any(file.startswith(start.relative_to(ROOT).as_posix()) for file in files), path
