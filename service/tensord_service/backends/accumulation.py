@@ -4,6 +4,7 @@ Array libraries often add terms one after another, so a float32 total stops grow
 These functions use only the Array API standard, and serve every backend that has no tuned kernel.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -21,26 +22,23 @@ _LONGEST_WHOLE_DOT, _LONGEST_WHOLE_PRODUCT = 1024, 8192
 
 
 def accurate_sum(xp: Any, x: Native, axes: Sequence[int], accumulator: Any) -> Native:
-    """Sum `x` over `axes`, which are kept with size 1, and return the result in the library's dtype `accumulator`.
-
-    An accumulator that is wider than `x` absorbs the rounding errors. Otherwise the terms are added in a tree.
-    """
-    if x.dtype != accumulator:
-        return xp.sum(x, axis=tuple(axes), dtype=accumulator, keepdims=True) if axes else xp.astype(x, accumulator)
+    """Sum `x` over `axes`, which are kept with size 1, in a tree and in the library's dtype `accumulator`."""
+    if not axes:
+        return xp.astype(x, accumulator)
     for axis in sorted(axes, key=lambda axis: -x.shape[axis]):
-        x = _tree_sum(xp, x, axis)
+        x = _tree_sum(xp, x, axis, accumulator)
     return x
 
 
-def _tree_sum(xp: Any, x: Native, axis: int) -> Native:
+def _tree_sum(xp: Any, x: Native, axis: int, accumulator: Any) -> Native:
+    add = functools.partial(xp.sum, dtype=accumulator)
     length = x.shape[axis]
-    if length <= FAN_IN or x.ndim == MAX_RANK:
-        return xp.sum(x, axis=axis, keepdims=True)
+    if length <= FAN_IN or x.ndim == MAX_RANK or 0 in x.shape:
+        return add(x, axis=axis, keepdims=True)
 
-    count = length // FAN_IN
-    groups, remainder = _split(xp, x, axis, count, FAN_IN)
-    total = _tree_sum(xp, xp.sum(groups, axis=axis + 1), axis)
-    return total if remainder is None else total + xp.sum(remainder, axis=axis, keepdims=True)
+    groups, remainder = _split(xp, x, axis, length // FAN_IN, FAN_IN)
+    total = _tree_sum(xp, add(groups, axis=axis + 1), axis, accumulator)
+    return total if remainder is None else total + add(remainder, axis=axis, keepdims=True)
 
 
 def _split(xp: Any, x: Native, axis: int, count: int, size: int) -> tuple[Native, Native | None]:
@@ -86,7 +84,7 @@ def accurate_matmul(xp: Any, a: Native, b: Native, shape: Shape) -> Native:
     right, right_over = _split(xp, b, b.ndim - 2, count, size)
 
     products = xp.matmul(xp.moveaxis(left, -2, -3), right)
-    total = _tree_sum(xp, products, products.ndim - 3)[..., 0, :, :]
+    total = _tree_sum(xp, products, products.ndim - 3, products.dtype)[..., 0, :, :]
     if left_over is not None:
         total = total + xp.matmul(left_over, right_over)
     return xp.reshape(total, shape)

@@ -28,18 +28,23 @@ _TINY_SQUARES, _TINY_CENTRE = 2.0**-900, 2.0**-400
 
 
 def run(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    x, axis = arguments["x"], arguments["axis"]
-    if x.dtype in dtypes.COMPLEXES or arguments.get("ord", 2) != 2:
+    if arguments.get("ord", 2) != 2:
         return op.decompose(arguments)
 
+    x, axis, is_root = arguments["x"], arguments["axis"], op.name != "var"
+    axes, dtype = wrap_axes(axis, x.ndim), dtypes.real_of(dtypes.inexact(x.dtype))
     statistic = partial(
         _statistic,
         length=reduced_count(x.shape, axis) if "correction" in arguments else None,
         divisor=freedom(x.shape, axis, arguments["correction"]) if "correction" in arguments else 1.0,
-        is_root=op.name != "var",
-        is_double=x.dtype.itemsize == 8,
+        is_root=is_root,
+        is_double=dtypes.real_of(x.dtype).itemsize == 8,
     )
-    result = sums.reduce(arrays, x.data, wrap_axes(axis, x.ndim), dtypes.inexact(x.dtype), statistic)
+    if x.dtype in dtypes.COMPLEXES:
+        parts = sums.reduce_parts(arrays, x.data, axes, x.dtype, statistic)
+        result = np.asarray((np.hypot if is_root else np.add)(parts.real, parts.imag))
+    else:
+        result = sums.reduce(arrays, x.data, axes, dtype, statistic)
     return (arrays.wrap(result.reshape(reduced_shape(x.shape, axis, arguments["keepdims"]))),)
 
 

@@ -38,7 +38,8 @@ def reduce(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Argumen
     if op.name in ("sum", "prod") and dtypes.is_inexact(result.dtype):
         x = summand(x, result.dtype)
         if op.name == "sum":
-            return (arrays.wrap(_floating_sum(arrays, x, axes, result.dtype).reshape(result.shape)),)
+            add = sums.reduce_parts if x.dtype in dtypes.COMPLEXES else sums.reduce
+            return (arrays.wrap(add(arrays, x, axes, result.dtype, lambda lines: lines.sum()).reshape(result.shape)),)
     accumulator = dtypes.double(result.dtype) if op.name == "prod" else dtypes.working(result.dtype)
     reduced = _reducer(op.name, axes, accumulator)
     cut = _cut(x, axes)
@@ -61,14 +62,6 @@ def reduce(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Argumen
             positions = np.concatenate([part + edge for part, edge in zip(parts, edges, strict=False)], dim)
             total = np.take_along_axis(positions, reduced(np.take_along_axis(x, positions, dim)), dim)
     return (arrays.wrap(cast(total, result.dtype).reshape(result.shape)),)
-
-
-def _floating_sum(arrays: NumpyArrays, x: Array, axes: tuple[int, ...], dtype: dtypes.DType) -> Array:
-    if x.dtype not in dtypes.COMPLEXES:
-        return sums.reduce(arrays, x, axes, dtype, lambda lines: lines.sum())
-    total = _floating_sum(arrays, x.real, axes, dtype)
-    total.imag = _floating_sum(arrays, x.imag, axes, dtypes.real_of(dtype))
-    return total
 
 
 def _reducer(name: str, axes: tuple[int, ...], dtype: dtypes.DType) -> Callable[[Array], Array]:

@@ -17,11 +17,11 @@ from numba.extending import intrinsic
 
 from tensord.spec.dtypes import Array, DType
 
-_jit: Callable[[Callable[..., Any]], Any] = numba.njit(error_model="numpy")
+_inlined: Callable[[Callable[..., Any]], Any] = numba.njit(error_model="numpy", forceinline=True)
 _intrinsic: Callable[[Callable[..., Any]], Any] = intrinsic
 
 _SEQUENTIAL_BLOCK = 16  # terms that are added one after another
-_TILE_WIDTH = 1024  # columns whose partial sums stay in the first-level cache
+_TILE_WIDTH = 4096  # columns whose partial sums stay in the cache
 
 
 def signature(dtype: DType) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ def _add_in_any_order(typing: Any, total: Any, term: Any) -> Any:
     return numba.float64(numba.float64, numba.float64), generate
 
 
-@_jit
+@_inlined
 def _offset(position: int, dims: Array) -> int:
     """Return the distance in memory of the element at a row-major position."""
     offset = 0
@@ -50,7 +50,7 @@ def _offset(position: int, dims: Array) -> int:
     return offset + position * dims[1, 0]  # type: ignore[no-any-return]
 
 
-@_jit
+@_inlined
 def _compensated_add(total: float, error: float, term: float) -> tuple[float, float]:
     """Add a term to `total`, and that addition's rounding error to `error`. This is Knuth's TwoSum."""
     new_total = total + term
@@ -58,20 +58,25 @@ def _compensated_add(total: float, error: float, term: float) -> tuple[float, fl
     return new_total, error + ((total - (new_total - taken)) + (term - taken))
 
 
-@_jit
+@_inlined
 def _corrected(total: float, error: float) -> float:
     """The error of an infinite total is NaN, and must not replace it."""
     return total + error if np.isfinite(total) else total
 
 
-@_jit
-def _deviation(element: Any, scale: float, centre: float, is_squared: bool) -> float:
-    deviation = np.float64(element) * scale - centre
-    return deviation * deviation if is_squared else deviation
+@_inlined
+def _read(memory: Array, position: int) -> Any:
+    return np.float64(memory[np.uint64(position)])  # unsigned, so that Numba does not test for a negative index
+
+
+@_inlined
+def _term(element: float, is_centred: bool, scale: float, centre: float, is_squared: bool) -> float:
+    deviation = element * scale - centre if is_centred else element
+    return deviation * (deviation if is_squared else 1.0) if is_centred else deviation
 
 
 def along(dtype: DType, is_centred: bool) -> Callable[..., None]:
-    """Return the loop for a tensor whose fastest dim is reduced. Without `is_centred`, a term is just an element."""
+    """Return the loop for a tensor whose fastest dim is reduced."""
     # A vectorized block has many partial sums, and a narrower dtype has digits to spare.
     vector_block = 256 if dtype.itemsize == 8 else 4096
 
@@ -86,19 +91,17 @@ def along(dtype: DType, is_centred: bool) -> Callable[..., None]:
             scale, centre = (scales[result], centres[result]) if is_centred else (1.0, 0.0)
             total, error, position = 0.0, 0.0, start
             while position < stop:
-                line_start, line_length = base + _offset(position, reduced), length - position % length
-                line_length = min(line_length, stop - position)
+                line_start = base + _offset(position, reduced)
+                line_length = min(length - position % length, stop - position)
                 for done in range(0, line_length, block):
                     at, count, partial = line_start + done * stride, min(block, line_length - done), 0.0
                     if stride == 1:
-                        line = memory[at : at + count]
                         for i in range(count):
-                            term = _deviation(line[i], scale, centre, is_squared) if is_centred else np.float64(line[i])
+                            term = _term(_read(memory, at + i), is_centred, scale, centre, is_squared)
                             partial = _add_in_any_order(partial, term)
                     else:
                         for i in range(count):
-                            element = memory[np.uint64(at + i * stride)]
-                            partial += _deviation(element, scale, centre, is_squared) if is_centred else element
+                            partial += _term(_read(memory, at + i * stride), is_centred, scale, centre, is_squared)
                     total, error = _compensated_add(total, error, partial)
                 position += line_length
             out[result] = _corrected(total, error)
@@ -106,16 +109,32 @@ def along(dtype: DType, is_centred: bool) -> Callable[..., None]:
     return loop
 
 
+@_inlined
+def _add_four_rows(
+    partials: Array, width: int, memory: Array, rows: tuple[int, int, int, int], stride: int,
+    is_centred: bool, scales: Array, centres: Array, is_squared: bool,
+) -> None:  # fmt: skip
+    """Four rows at once need a quarter of the loads and stores of the partial sums."""
+    a, b, c, d = rows
+    for j in range(width):
+        scale, centre = (scales[j], centres[j]) if is_centred else (1.0, 0.0)
+        upper = _term(_read(memory, a + j * stride), is_centred, scale, centre, is_squared)
+        upper += _term(_read(memory, b + j * stride), is_centred, scale, centre, is_squared)
+        lower = _term(_read(memory, c + j * stride), is_centred, scale, centre, is_squared)
+        lower += _term(_read(memory, d + j * stride), is_centred, scale, centre, is_squared)
+        partials[j] += upper + lower
+
+
 def across(dtype: DType, is_centred: bool) -> Callable[..., None]:
     """Return the loop for a tensor whose fastest dim is kept. It adds rows to a tile of partial sums."""
-    block = _SEQUENTIAL_BLOCK if dtype.itemsize == 8 else 1024
+    block = 4 * _SEQUENTIAL_BLOCK if dtype.itemsize == 8 else 1024
 
     def loop(
         memory: Array, origin: int, kept: Array, reduced: Array, first: int, start: int, stop: int,
         scales: Array, centres: Array, is_squared: bool, out: Array,
     ) -> None:  # fmt: skip
         length, stride = kept[0, -1], kept[1, -1]
-        partials, errors = np.zeros(_TILE_WIDTH), np.zeros(_TILE_WIDTH)
+        partials, errors = np.zeros(min(_TILE_WIDTH, out.size)), np.zeros(min(_TILE_WIDTH, out.size))
         left = 0
         while left < out.size:
             width = min(_TILE_WIDTH, out.size - left, length - (first + left) % length)
@@ -123,16 +142,21 @@ def across(dtype: DType, is_centred: bool) -> Callable[..., None]:
             scale, centre = scales[left : left + width], centres[left : left + width]
             totals[:] = 0.0
             for top in range(start, stop, block):
-                for position in range(top, min(top + block, stop)):
-                    at = base + _offset(position, reduced)
-                    if stride == 1:
-                        row = memory[at : at + width]
-                        for j in range(width):
-                            partials[j] += _deviation(row[j], scale[j], centre[j], is_squared) if is_centred else row[j]
+                bottom = min(top + block, stop)
+                for row in range(top, bottom - 3, 4):
+                    rows = (
+                        base + _offset(row, reduced), base + _offset(row + 1, reduced),
+                        base + _offset(row + 2, reduced), base + _offset(row + 3, reduced),
+                    )  # fmt: skip
+                    if stride == 1:  # as a constant, so that this call is vectorized
+                        _add_four_rows(partials, width, memory, rows, 1, is_centred, scale, centre, is_squared)
                     else:
-                        for j in range(width):
-                            value = memory[np.uint64(at + j * stride)]
-                            partials[j] += _deviation(value, scale[j], centre[j], is_squared) if is_centred else value
+                        _add_four_rows(partials, width, memory, rows, stride, is_centred, scale, centre, is_squared)
+                for row in range(bottom - (bottom - top) % 4, bottom):
+                    at = base + _offset(row, reduced)
+                    for j in range(width):
+                        element = _read(memory, at + j * stride)
+                        partials[j] += _term(element, True, scale[j], centre[j], is_squared) if is_centred else element
                 for j in range(width):
                     totals[j], errors[j] = _compensated_add(totals[j], errors[j], partials[j])
                     partials[j] = 0.0

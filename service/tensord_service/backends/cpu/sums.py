@@ -12,6 +12,7 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
+from tensord.spec.sizes import MAX_RANK
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.defaults.arrays import cast
 from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
@@ -22,6 +23,7 @@ MAX_PARTS = 16  # into which the terms of one result are divided among the threa
 MAX_RESULTS_PER_TASK = 1 << 13
 _WIDE_ROW = 4096  # results; narrower tiles of a wide matrix would read memory in short pieces
 _SHORT_LINE = 16  # elements; below this, a loop over many results at once is faster
+_NARROW_ROW = 3  # results; below this, a loop along each line is faster
 _UNUSED = np.empty(0)
 
 
@@ -68,6 +70,18 @@ def reduce(
     return out.reshape(x.shape[: len(kept)] + (1,) * len(axes)).transpose(inverse)
 
 
+def reduce_parts(
+    arrays: NumpyArrays, x: Array, axes: Sequence[int], dtype: DType, statistic: Callable[[Lines], Array]
+) -> Array:
+    """Compute a statistic of a complex tensor's real and imaginary parts, as the two parts of a complex result."""
+    if x.ndim == MAX_RANK:  # there is no room for one more dim
+        result = reduce(arrays, x.real, axes, dtype, statistic)
+        result.imag = reduce(arrays, x.imag, axes, dtypes.real_of(dtype), statistic)
+        return result
+    parts = x[..., None].view(dtypes.real_of(x.dtype))
+    return reduce(arrays, parts, axes, dtypes.real_of(dtype), statistic).view(dtype)[..., 0]
+
+
 class _SmallLines:
     """Rows that are too few to wait for a compiler. NumPy adds each contiguous row pairwise."""
 
@@ -94,7 +108,7 @@ class _Walk:
         kept, reduced = _merged(dims[:kept_rank]), _merged(dims[kept_rank:])
 
         (width, kept_stride), (line, reduced_stride) = kept[-1], reduced[-1]
-        if min(width, line) < _SHORT_LINE and kept_stride != 1:
+        if width < _NARROW_ROW or (min(width, line) < _SHORT_LINE and kept_stride != 1):
             self._is_along = line >= width
         else:
             self._is_along = abs(reduced_stride) < abs(kept_stride) or kept_stride == 0

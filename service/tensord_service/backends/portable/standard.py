@@ -37,14 +37,13 @@ def _reduced(ns: Namespace, name: str, x: Native, axis: Axes, result: TensorType
 
 def _accumulation(name: str) -> Function:
     def function(ns: Namespace, result: TensorType, x: Native, axis: Axes, **settings: Any) -> Native:
-        x = summable(ns, x, result.dtype)
+        x, double = summable(ns, x, result.dtype), dtypes.double(result.dtype)
         if not dtypes.is_inexact(result.dtype):
             return _reduced(ns, name, x, axis, result)
-        if (double := dtypes.double(result.dtype)) in ns.dtypes:
-            x = ns.cast(x, double)
+        accumulator = double if double in ns.dtypes else ns.dtype_of(x)
         if name == "prod":
-            return _reduced(ns, name, x, axis, result)
-        return ns.xp.reshape(accurate_sum(ns.xp, x, wrap_axes(axis, x.ndim), x.dtype), result.shape)
+            return _reduced(ns, name, ns.cast(x, accumulator), axis, result)
+        return ns.xp.reshape(accurate_sum(ns.xp, x, wrap_axes(axis, x.ndim), ns.dtype(accumulator)), result.shape)
 
     return function
 
