@@ -36,12 +36,12 @@ def _tree_sum(xp: Any, x: Native, axis: int, accumulator: Any) -> Native:
     if length <= FAN_IN or x.ndim == MAX_RANK or 0 in x.shape:
         return add(x, axis=axis, keepdims=True)
 
-    groups, remainder = _split(xp, x, axis, length // FAN_IN, FAN_IN)
+    groups, remainder = split(xp, x, axis, length // FAN_IN, FAN_IN)
     total = _tree_sum(xp, add(groups, axis=axis + 1), axis, accumulator)
     return total if remainder is None else total + add(remainder, axis=axis, keepdims=True)
 
 
-def _split(xp: Any, x: Native, axis: int, count: int, size: int) -> tuple[Native, Native | None]:
+def split(xp: Any, x: Native, axis: int, count: int, size: int) -> tuple[Native, Native | None]:
     """View the start of `axis` as the two dims (count, size), and also return what is left over, if anything is."""
     before, end = (slice(None),) * axis, count * size
     blocks = xp.reshape(x[(*before, slice(0, end), ...)], (*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
@@ -80,8 +80,8 @@ def accurate_matmul(xp: Any, a: Native, b: Native, shape: Shape) -> Native:
     a, b = a[None, :] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
     size = -(-a.shape[-1] // count)
     count = a.shape[-1] // size
-    left, left_over = _split(xp, a, a.ndim - 1, count, size)
-    right, right_over = _split(xp, b, b.ndim - 2, count, size)
+    left, left_over = split(xp, a, a.ndim - 1, count, size)
+    right, right_over = split(xp, b, b.ndim - 2, count, size)
 
     products = xp.matmul(xp.moveaxis(left, -2, -3), right)
     total = _tree_sum(xp, products, products.ndim - 3, products.dtype)[..., 0, :, :]

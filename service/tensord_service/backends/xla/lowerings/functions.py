@@ -61,6 +61,11 @@ def log_add(a: Native, b: Native) -> Native:
     return jnp.where(a == b, a + math.log(2), jnp.maximum(a, b) + log1p(jnp.exp(-jnp.abs(a - b))))
 
 
+def _atan(x: Native) -> Native:
+    """XLA's own, which it also uses for `atan2(x, 1)`, gives wrong values in vectors of 512 bits."""
+    return jnp.arctan2(2 * x, 2)
+
+
 def _half_exp(size: Native) -> Native:
     """Without overflow on the way. XLA subtracts log 2 from the argument, which costs digits."""
     root = jnp.exp(size / 2)
@@ -96,6 +101,7 @@ ON_WHOLE: dict[str, Callable[..., Native]] = {
     "remainder": _unless_by_zero(jnp.remainder),
 }
 ON_REAL: dict[str, Callable[..., Native]] = {
+    "atan": _atan,
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
     "cosh": _cosh,
     "erf": lax.erf,

@@ -1,5 +1,6 @@
 """Reductions, sorts and searches."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import Axes
-from tensord_service.backends.accumulation import accurate_sum
+from tensord_service.backends.accumulation import FAN_IN, split
 from tensord_service.backends.defaults.arrays import summand
 from tensord_service.backends.xla.lowerings.casts import cast, working
 from tensord_service.backends.xla.lowerings.elementwise import staged
@@ -19,10 +20,24 @@ from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
 
 
 def _sum(at: Site, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) -> Native:
-    """XLA fuses a cast only into a short reduction, so the tree also saves a float64 copy of the operand."""
     if not dtypes.is_inexact(at.dtype):
         return jnp.sum(cast(x, at.dtype), axis, at.dtype, keepdims=keepdims)
-    return accurate_sum(jnp, summand(x, at.dtype), wrap_axes(axis, x.ndim), dtypes.double(at.dtype)).reshape(at.shape)
+    return double_sum(summand(x, at.dtype), wrap_axes(axis, x.ndim), dtypes.double(at.dtype)).reshape(at.shape)
+
+
+def double_sum(x: Native, axes: Sequence[int], accumulator: DType) -> Native:
+    """Sum in double precision. XLA adds more than `FAN_IN` terms in a tree by itself, but fuses no cast into that.
+
+    So short groups are added first, which saves a wide copy of `x`. More than `FAN_IN` groups are left, because XLA
+    would fuse two short reductions into one loop that it cannot vectorize.
+    """
+    add = partial(jnp.sum, dtype=accumulator)
+    axis = max(axes, key=x.shape.__getitem__, default=None)
+    if axis is None or x.dtype == accumulator or (size := min(x.shape[axis] // (FAN_IN + 1), FAN_IN)) < 2:
+        return add(x, axes)
+    groups, remainder = split(jnp, x, axis, x.shape[axis] // size, size)
+    total = add(add(groups, axis + 1), axes)
+    return total if remainder is None else total + add(remainder, axes)
 
 
 def _prod(at: Site, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) -> Native:
