@@ -17,7 +17,7 @@ import tritonclient.http as triton
 import tensord as td
 from tests.client.scripting import certified
 from tests.deploy.nginx import default_nginx, default_server, free_port, running_nginx
-from tests.serving import ROOT, TENSORD, memory, running_service, wait_for, wait_until_ready
+from tests.serving import ROOT, TENSORD, Cluster, memory, running_service, wait_for, wait_until_ready
 from tests.sharing.callers import NPY, npy, path
 
 LARGE = np.arange(600_000)  # 4.8 MB, where nginx takes 1 MiB
@@ -207,3 +207,31 @@ def test_the_shipped_configuration_passes_bodies_names_and_etags_unchanged(serve
         with pytest.raises(td.TooLargeError) as raised:
             service.call("sum", x=np.arange(900_000))
         assert raised.value.limit == 6 << 20
+
+
+@pytest.mark.full
+def test_parts_are_joined_by_a_service_that_has_workers(tmp_path):
+    with (
+        Cluster(tmp_path, "--local-elements=0", workers=1) as cluster,
+        default_nginx(tmp_path, cluster.url) as proxy,
+        td.connect(proxy.url) as service,
+    ):
+        np.testing.assert_array_equal(service.call("cumsum", x=LARGE, dim=0), LARGE.cumsum())
+        assert int(td.asarray(LARGE, device="cluster").sum()) == LARGE.sum()
+
+
+@pytest.mark.full
+def test_an_upload_starts_again_if_the_service_restarts_between_two_parts(tmp_path):
+    port = free_port()
+    with ExitStack() as first, ExitStack() as second:
+        url = first.enter_context(running_service(tmp_path, f"--port={port}")).url
+        restarts = []
+
+        def restart_once(direction, sent, size):
+            if 413 in proxy.statuses() and 200 in proxy.statuses() and not restarts:
+                first.close()
+                restarts.append(second.enter_context(running_service(tmp_path, f"--port={port}")))
+
+        with default_nginx(tmp_path, url) as proxy, td.connect(proxy.url) as service:
+            reply = service.request("sum", {"x": LARGE}, progress=restart_once)
+            assert (reply.outputs["out"], 410 in proxy.statuses()) == (LARGE.sum(), True)

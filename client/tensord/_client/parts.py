@@ -50,7 +50,7 @@ def split(body: Body, limit: int) -> Iterator[bytearray]:
 
 def upload_request(part: bytearray) -> Request:
     body = safetensors.encode({"part": np.frombuffer(part, np.uint8)}, calls.to_json({"keep": ["part"]}))
-    return Request("/v1/run", body, headers=(calls.new_key(),))
+    return Request("/v1/run", body, headers=(calls.new_key(), (wire.BODY_PARTS_HEADER, b"upload")))
 
 
 def ref_in(response: Response) -> str:
@@ -59,7 +59,7 @@ def ref_in(response: Response) -> str:
 
 def joining_request(request: Request, refs: list[str]) -> Request:
     listing = Body.of([calls.to_json({"refs": refs}).encode()])
-    return request._replace(body=listing, headers=(*request.headers, (wire.BODY_PARTS_HEADER, b"true")))
+    return request._replace(body=listing, headers=(*request.headers, (wire.BODY_PARTS_HEADER, b"join")))
 
 
 def release_request(refs: list[str]) -> Request:

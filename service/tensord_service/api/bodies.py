@@ -77,13 +77,13 @@ class Exchange:
             raise TooLargeError(detail).having(limit=settings.max_json_size)
         most = min(most, settings.max_json_size) if self.format == wire.JSON else most
         self._limit = limit = min(settings.max_body_size, job.commons.host.quota, most)
-        if wire.BODY_PARTS_HEADER in headers:
-            return await self._joined(limit)
-        return await self._read(limit)
+        role = headers.get(wire.BODY_PARTS_HEADER)
+        if role not in (None, "upload", "join"):
+            raise InvalidArgumentError(f"Tensord-Body-Parts is {show(role)}; use upload or join, or leave it out")
+        job.is_part_upload = role == "upload"
+        return await (self._joined(limit) if role == "join" else self._read(limit))
 
     async def _joined(self, limit: int) -> memoryview:
-        if (value := self.headers[wire.BODY_PARTS_HEADER]) != "true":
-            raise InvalidArgumentError(f"Tensord-Body-Parts is {show(value)}; use true, or leave it out")
         listing = await self._read(min(limit, parts.MAX_LISTING_BYTES))
         found = await self.job.perform(lambda: parts.find_parts(self.job, listing), may_be_tiny=False)
         self.job.keep_only(0)  # give up the worker slot before waiting for memory

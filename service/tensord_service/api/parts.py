@@ -17,14 +17,16 @@ def find_parts(job: Job, listing: memoryview) -> list[Array]:
     document = json_text.parse_object(listing)
     refs = document.get("refs")
     if len(document) != 1 or type(refs) is not list or any(type(ref) is not str for ref in refs):
-        raise InvalidArgumentError('with Tensord-Body-Parts, the body is {"refs": [...]}, a list of the parts\' refs')
+        raise InvalidArgumentError('to join parts, the body is {"refs": [...]}, a list of the parts\' refs')
 
     parts = []
     for ref in refs:
         part = job.tenant.leases.get(ref)
         is_in_host_memory = type(part) is Tensor and type(part.data) is np.ndarray
         if not is_in_host_memory or part.dtype != dtypes.uint8 or len(part.shape) != 1:
-            raise InvalidArgumentError(f"the part {show(ref)} must be an uploaded uint8 tensor of one dim, on cpu")
+            raise InvalidArgumentError(
+                f"the part {show(ref)} must be a uint8 tensor of one dim, kept with Tensord-Body-Parts: upload"
+            )
         parts.append(part.data)
     return parts
 

@@ -48,6 +48,7 @@ class Job(budget.Caller):
         self._reserved: dict[Memory, int] = {}
         self._work, self._is_small, self._small_until, self._books = 0.0, True, math.inf, 0
         self._is_away = False
+        self.is_part_upload = False  # it keeps a part of a later request's body, which the API server must hold
 
     def check(self) -> None:
         """For work that `perform` runs. Small work that turns out slow gives up its place, and may wait for another."""

@@ -6,7 +6,7 @@ from tensord._client import parts
 from tensord.spec.wire.raw import Body
 from tests.sharing.callers import refusal, shared
 
-IN_PARTS = {"tensord-body-parts": "true"}
+IN_PARTS = {"tensord-body-parts": "join"}
 
 
 def keep(http, tensor):

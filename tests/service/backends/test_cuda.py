@@ -195,7 +195,7 @@ def test_nvrtc_compiles_the_kernels(architecture):
 
 
 def test_no_float_is_flushed_to_zero():
-    nvrtc = pytest.importorskip("cupy.cuda.nvrtc")
+    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     source = plan_scan(Work("cummin", dtypes.float32, dtypes.float32), (1, 9, 1), 132).variant.source()
 
     def flushes(options):

@@ -6,4 +6,4 @@ NPY = "application/x-npy"
 CSV = "text/csv"
 PROBLEM = "application/problem+json"
 
-BODY_PARTS_HEADER = b"tensord-body-parts"  # the body lists the refs of the real body's parts
+BODY_PARTS_HEADER = b"tensord-body-parts"  # `upload` on each part of a large body, and `join` on the request itself

@@ -60,7 +60,8 @@ class Router:
             return admitting.execute(job, checked, held, is_text)
         devices, is_away = self._devices(program, held), any(map(remote_of, held.values()))
         foreign = {name for name in devices if type(self._commons.runner.device(name)) is StandIn}
-        if not (is_away or foreign or CLUSTER in devices) and self._is_slight(checked):
+        is_part = job.is_part_upload and not program.steps
+        if not (is_away or foreign or CLUSTER in devices) and (is_part or self._is_slight(checked)):
             return admitting.execute(job, checked, held, is_text)
         leave_event_loop()
         self.link.await_workers()
