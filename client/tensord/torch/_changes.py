@@ -6,10 +6,10 @@ removes whenever it hands out a writable pointer. While the mark stands, the che
 """
 
 import threading
-import zlib
 from typing import Any
 
 import torch
+import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensord.torch._arrays import to_bytes
@@ -64,7 +64,7 @@ def _metadata(x: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _checksum(x: torch.Tensor) -> int:
-    return zlib.crc32(to_bytes(x).data)
+    return xxhash.xxh3_64_intdigest(to_bytes(x).data)
 
 
 def _stamp(x: torch.Tensor) -> tuple[Any, ...] | None:

@@ -78,6 +78,8 @@ def _norm(out: Out, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = 
 
 @lowers("sort sort.stable")
 def _sort(out: Out, x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> list[Tensor]:
+    if not x.ndim:
+        return [x, td.zeros_like(x)]
     order = td.argsort(x, axis=dim, descending=descending)
     return [td.take_along_axis(x, order, axis=dim), order]
 
