@@ -69,7 +69,7 @@ def test_python_numbers_compare_exactly(device, dtype):
     values = edge_values(dtype)
     x, listed = td.asarray(values), values.tolist()
     numbers = [2049, 2**24 + 1, -(2**53) - 1, 2**63, -1, 10**400, 2.0**53, 2.0**63, 0.5, 1e300, -math.inf, math.nan]
-    numbers += [1e5, 2049.0, 1e-60, -1e-60] if device == "cpu" else []
+    numbers += [1e5, 2049.0, 1e-60, -1e-60]
     found = [
         (number, [compare(x, number) for compare in OPERATORS], td.less(number, x), td.isin(x, number),
          td.isin(number, x), [td.searchsorted(x, number, side=side) for side in ("left", "right")])

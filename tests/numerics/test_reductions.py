@@ -88,6 +88,18 @@ def test_a_long_constant_column_has_its_own_mean_and_no_spread(device):
     np.testing.assert_allclose(td.logsumexp(x / 100, axis=0), value / 100 + math.log(1e6), rtol=3e-7)
 
 
+def test_many_short_dims_are_summed_as_accurately_as_one_long_one(device):
+    for shape, axes in [((16,) * 5, None), ((32, 3, 32, 32), (0, 2, 3))]:
+        np.testing.assert_allclose(td.mean(td.full(shape, 0.1), axis=axes), 0.1, rtol=4e-15)
+
+
+@pytest.mark.parametrize("values", [[1e20, 2e20, 3e20], [1e6, 1e6 + 0.0625, 1e6 + 0.0625], [3e30] * 3])
+def test_layer_norm_takes_any_scale_and_offset(device, values):
+    x = np.array(values, np.float32)
+    expected = torch.nn.functional.layer_norm(torch.from_numpy(x).double(), (3,))
+    np.testing.assert_allclose(td.layer_norm(td.asarray(x)), expected, atol=1e-6)
+
+
 def test_missing_values_do_not_cost_accuracy(device):
     data = np.full((300_000, 2), 2.813e25, np.float32)
     x = td.asarray(np.ma.array(data, mask=np.arange(data.size).reshape(data.shape) % 7 == 0))

@@ -54,7 +54,18 @@ def test_a_numpy_scalar_keeps_its_dtype(device):
 
 
 def test_numpy_scalars_promote_as_in_numpy(service):
-    kinds = [np.bool_, np.int8, np.uint8, np.int32, np.int64, np.float16, np.float32, np.float64, np.complex64]
+    kinds = [
+        np.bool_,
+        np.int8,
+        np.uint8,
+        np.int32,
+        np.int64,
+        np.uint64,
+        np.float16,
+        np.float32,
+        np.float64,
+        np.complex64,
+    ]
     for own, other in itertools.product(kinds, repeat=2):
         values, scalar = np.array([100, 0, 7]).astype(own), other(101.3)
         is_weak = values.dtype.kind in "fc" and scalar.dtype.kind in "iu"  # an integer never widens a floating tensor
@@ -70,9 +81,10 @@ def test_numpy_scalars_promote_as_in_numpy(service):
             np.testing.assert_array_equal(found, expected)
 
 
-def test_a_numpy_integer_is_neither_rounded_to_half_precision_nor_turns_integers_into_floats(service):
+def test_a_numpy_integer_is_not_rounded_to_half_precision_nor_in_a_comparison(service):
     assert (td.asarray([60000], dtype=td.float16) / np.int64(100_000)).tolist() == [np.float16(0.6)]
-    assert (td.asarray([2**63 + 1], dtype=td.uint64) + np.int64(1)).tolist() == [2**63 + 2]
+    x, scalar = td.asarray([2**53, 2**53 + 1], dtype=td.uint64), np.int64(2**53 + 1)
+    assert (x == scalar).tolist() == td.isin(x, scalar).tolist() == [False, True]
 
 
 def test_a_numpy_scalar_gives_its_dtype_where_nothing_else_does(service):

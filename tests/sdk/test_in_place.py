@@ -64,6 +64,14 @@ def test_a_scalar_may_change_its_dtype_and_shape_and_writes_go_back_into_the_arr
     assert run(td) == run(np)
 
 
+@pytest.mark.parametrize("term", [0.5, np.nan])
+def test_an_augmented_assignment_to_an_integer_element_does_not_truncate(term):
+    x = td.asarray([1, 2])
+    with pytest.raises(td.DTypeError, match="cannot be written to int64"):
+        x[0] += term
+    assert x.tolist() == [1, 2]
+
+
 def test_a_write_to_a_view_of_a_scalar_leaves_the_scalar_alone():
     def run(xp):
         total = xp.asarray([1, 2]).sum()

@@ -290,3 +290,37 @@ def test_tensord_imports_no_data_frame_library_for_other_data(url):
         "assert not {'narwhals', 'pandas', 'polars', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_index_that_arrow_keeps_from_pandas_is_not_a_column():
+    frame = pd.DataFrame({"a": [1.0, 2.0, 3.0], "b": [4.0, 5.0, 6.0]}, index=[7, 1, 4])
+    for labelled in (frame, frame.rename_axis("day")):
+        assert td.asarray(pa.Table.from_pandas(labelled)).tolist() == frame.to_numpy().tolist()
+
+
+def test_a_lazy_frame_asks_to_be_collected():
+    with pytest.raises(td.DTypeError, match="collect"):
+        td.asarray(pl.LazyFrame({"a": [1]}))
+
+
+@pytest.mark.parametrize("combine", [operator.or_, operator.and_, operator.xor])
+def test_conditions_with_missing_values_combine_as_in_pandas(combine):
+    a, b = pd.Series([True, False, None] * 3, dtype="boolean"), pd.Series([True] * 3 + [False] * 3 + [None] * 3)
+    for other in (b.astype("boolean"), True, False):
+        expected = [None if value is pd.NA else value for value in combine(a, other).tolist()]
+        assert combine(td.asarray(a), other).tolist() == expected
+
+
+def test_numpy_never_computes_with_what_a_mask_hides():
+    x, plain = td.asarray(pd.Series([4, None, 3], dtype="Int64")), np.array([10, 20, 30])
+    for use in (
+        lambda: operator.imul(plain, x),
+        lambda: np.minimum.reduce(x),
+        lambda: np.minimum.accumulate(x),
+        lambda: np.add.at(plain, [0, 1, 2], x),
+        lambda: np.vecdot(x, x),
+    ):
+        with pytest.raises(td.InvalidArgumentError, match="missing"):
+            use()
+    assert plain.tolist() == [10, 20, 30]
+    assert np.negative(x).tolist() == [-4, None, -3]

@@ -43,8 +43,19 @@ def _read_only(name: str, advice: str) -> Any:
 class RemoteTensor(Tensor):
     """A 0-d result stands for what NumPy would give as a scalar, so `+=` rebinds it, unless it `is_array`."""
 
-    __slots__ = ("__weakref__", "_base", "_chain", "_device", "_dtype", "_is_scalar", "_shape", "_value")
+    __slots__ = (
+        "__weakref__",
+        "_base",
+        "_chain",
+        "_device",
+        "_dtype",
+        "_is_scalar",
+        "_rebound_from",
+        "_shape",
+        "_value",
+    )
 
+    _rebound_from: tuple[DType]  # set only on the result of a scalar's augmented assignment
     shape: Shape = _read_only("shape", "reshape")
     dtype: DType = _read_only("dtype", "astype")
     device: Device = _read_only("device", "to_device")
@@ -116,6 +127,9 @@ class RemoteTensor(Tensor):
         session.check_process()
         if isinstance(value, list | tuple):  # as NumPy does, read the numbers straight into this dtype
             value = uploaded(value, self.device, self.dtype)
+        elif type(value) is RemoteTensor and self.dtype in getattr(value, "_rebound_from", ()):
+            with naming("setitem"):  # this is the end of `x[i] += y`, which must not truncate any more than `x += y`
+                self._require_holds(value.dtype)
         given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
         arguments = op.convert(given, lambda operand: beside(self.device, operand), symbol)
         op.infer(arguments)
@@ -126,18 +140,22 @@ class RemoteTensor(Tensor):
 
     def _update(self, name: str, other: Any) -> Tensor:
         if self._is_scalar:
-            rebound: Tensor = bind(OPS[name], {"x1": self, "x2": other})[0]
+            rebound: RemoteTensor = bind(OPS[name], {"x1": self, "x2": other})[0]
+            rebound._rebound_from = (self.dtype,)
             return rebound
         with self.device.session.writing, naming(name):
             views.check_writable(self._chain)
             [result] = bind(OPS[name], {"x1": self, "x2": other})
             if are_equal(result.shape, self.shape) is False:
                 raise InvalidArgumentError(f"the result has shape {result.shape}, so it cannot replace {self.shape}")
-            if not is_same_kind_or_lower(result.dtype, self.dtype):
-                own, new = NAMES[self.dtype], NAMES[result.dtype]
-                raise DTypeError(f"the result is {new}, so it cannot be written to {own}; assign it to a new name")
+            self._require_holds(result.dtype)
             self._write(None, result.astype(self.dtype, copy=False)._value)
         return self
+
+    def _require_holds(self, dtype: DType) -> None:
+        if not is_same_kind_or_lower(dtype, self.dtype):
+            advice = "assign it to a new name"
+            raise DTypeError(f"the result is {NAMES[dtype]}, so it cannot be written to {NAMES[self.dtype]}; {advice}")
 
     def _write(self, key: Any, value: Any) -> None:
         views.check_writable(self._chain)
@@ -151,8 +169,15 @@ class RemoteTensor(Tensor):
             return OPS[_OPERATORS[ufunc.__name__]].function(*inputs)
         if any(isinstance(x, Tensor) for x in (*options.get("out", ()), *inputs[: method == "at"])):
             return NotImplemented
-        options = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in options.items()}
-        result = getattr(ufunc, method)(*[x.numpy() if isinstance(x, Tensor) else x for x in inputs], **options)
+
+        # Only a ufunc's plain call, which makes a new masked array, keeps missing values out of its result.
+        keeps_masks = method == "__call__" and ufunc.signature is None and "out" not in options
+
+        def download(x: Any, may_be_masked: bool) -> Any:
+            return x if not isinstance(x, Tensor) else x.numpy() if may_be_masked else gaps.whole(x.numpy())
+
+        options = {name: download(x, False) for name, x in options.items()}
+        result = getattr(ufunc, method)(*[download(x, keeps_masks) for x in inputs], **options)
         if getattr(result, "dtype", None) != dtypes.bool_:
             for x in inputs:
                 if type(x) is RemoteTensor:

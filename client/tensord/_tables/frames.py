@@ -10,12 +10,12 @@ import numpy as np
 from tensord._tables.series import read_series
 from tensord.spec import dtypes, exact, gaps
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import naming, show
+from tensord.spec.errors import DTypeError, naming, show
 from tensord.spec.promotion import check_cast
 
 _CLASSES = {
     "pandas": {"DataFrame", "Series", "Index", "ExtensionArray"},
-    "polars": {"DataFrame", "Series"},
+    "polars": {"DataFrame", "LazyFrame", "Series"},
     "pyarrow": {"Table", "RecordBatch", "Array", "ChunkedArray"},
     "narwhals": {"DataFrame", "Series"},
 }
@@ -49,6 +49,8 @@ def read_frame(value: Any, dtype: DType | None = None) -> Array:
     """
     kind: type = type(value)
     library = _library_of(kind)
+    if kind.__name__ == "LazyFrame":
+        raise DTypeError("a LazyFrame has no values yet; call its collect() first")
     if library == "narwhals":
         return read_frame(value.to_native(), dtype)
     if library == "pandas" and isinstance(value, sys.modules["pandas"].MultiIndex):
@@ -71,7 +73,8 @@ def _columns_of(value: Any, library: str | None) -> list[tuple[Any, Any]] | None
         return list(value.items())
     if library == "polars":
         return [(column.name, column) for column in value.get_columns()]
-    return list(zip(value.schema.names, value.columns, strict=True))
+    index = (value.schema.pandas_metadata or {}).get("index_columns", ())  # Arrow stores pandas' index as columns
+    return [(name, column) for name, column in zip(value.schema.names, value.columns, strict=True) if name not in index]
 
 
 def _stack_columns(columns: Sequence[tuple[Any, Any]], rows: int, dtype: DType | None) -> Array:

@@ -59,11 +59,10 @@ def common_dtype(*kinds: DType | type) -> DType:
 def beside_numpy_scalar(dtype: DType, scalar: np.generic) -> DType:
     """The dtype in which a tensor meets a NumPy scalar, which keeps its own dtype as in NumPy 2.
 
-    Unlike in NumPy, an integer never widens a floating tensor, and two integers never become floats.
+    Unlike in NumPy, an integer never widens a floating tensor.
     """
     if not dtypes.is_inexact(dtypes.native(scalar.dtype)):
-        common = dtype if dtypes.is_inexact(dtype) else np.promote_types(dtype, scalar.dtype)
-        return dtype if dtypes.is_inexact(common) else common
+        return dtype if dtypes.is_inexact(dtype) else np.promote_types(dtype, scalar.dtype)
     if dtype in dtypes.INTEGERS and scalar.dtype != dtypes.bfloat16:
         return np.promote_types(dtype, scalar.dtype)
     return promote(dtype, scalar.dtype)

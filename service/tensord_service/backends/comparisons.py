@@ -33,10 +33,10 @@ _TRUE_IF_LESS = ("less", "less_equal", "not_equal")
 
 
 def register(dispatcher: Dispatcher) -> None:
-    for name in _MIRRORED:
-        dispatcher.register_rewrite(OPS[name], _unless_exact(_compare))
-    dispatcher.register_rewrite(OPS["isin"], _unless_exact(_isin))
-    dispatcher.register_rewrite(OPS["searchsorted"], _unless_exact(_searchsorted))
+    searches: dict[str, Callable[..., Tensor]] = {"isin": _isin, "searchsorted": _searchsorted}
+    for op in OPS.values():
+        if op.compares_exactly:
+            dispatcher.register_rewrite(op, _unless_exact(searches.get(op.name, _compare)))
 
 
 def _unless_exact(rewrite: Callable[..., Tensor]) -> Rewrite:
@@ -135,15 +135,16 @@ def _compare(name: str, x1: Any, x2: Any) -> Tensor:
 
 def _compare_with_scalar(name: str, x: Tensor, number: float) -> Tensor:
     below, above = _neighbours(number, x.dtype)
-    if name in ("equal", "not_equal"):
-        bound, otherwise = below if below == above else None, name == "not_equal"
-    elif name in ("less", "greater_equal"):  # no element lies between the number and `above`
-        bound, otherwise = above, name == "less" and below is not None
-    else:
-        bound, otherwise = below, name == "greater" and above is not None
-    if bound is None:
-        return _constant(x, otherwise)
-    return _call(name, x, bound)
+    if below is not None and below == above:
+        return _call(name, x, below)
+    if name in ("equal", "not_equal") or (below is None and above is None):
+        return _constant(x, name == "not_equal")
+
+    # No element lies between the neighbours. The one nearer to zero is never subnormal, which a device might flush.
+    is_less = name.startswith("less")
+    if above is None or (below is not None and number > 0):
+        return _call("less_equal" if is_less else "greater", x, below)
+    return _call("less" if is_less else "greater_equal", x, above)
 
 
 def _constant(x: Tensor, value: bool) -> Tensor:
@@ -193,10 +194,12 @@ def _searchsorted(name: str, x1: Tensor, x2: Any, side: Any, sorter: Tensor | No
     search = functools.partial(sorting.searchsorted, x1, sorter=sorter)
     if not isinstance(x2, Tensor):
         below, above = _neighbours(x2, x1.dtype)
-        if below is not None and below != above:
+        if below is not None and below == above:
+            return search(below, side=side)
+        if below is not None and (above is None or x2 > 0):
             return search(below, side="right")
         if above is not None:
-            return search(above, side=side if below == above else "left")
+            return search(above, side="left")
         return search(_integer_range(x1.dtype)[1], side="right")  # NaN sorts last
 
     candidates = _adjacent(x2, x1.dtype)

@@ -49,6 +49,8 @@ RECORDS = {
         lambda x, value: np.where(np.ma.getmaskarray(x), np.asarray(value, x.dtype), np.asarray(x)),
         refusals=[
             refuses(WrongDType, "would drop the imaginary parts", VECTOR, COMPLEXES),
+            refuses(WrongDType, "would truncate fill_value", WHOLES, VECTOR),
+            refuses(WrongDType, "would truncate fill_value", WHOLES, 0.5),
             refuses(Invalid, "fill_value has shape (2, 3)", VECTOR, MATRIX),
         ],
     ),

@@ -25,6 +25,7 @@ __all__ = [
     "Op",
     "Rule",
     "composite",
+    "exact_comparison",
     "op_of",
     "primitive",
 ]
@@ -68,6 +69,7 @@ class Op:
         self._promoted = {name: other for name, other in (("x1", "x2"), ("x2", "x1")) if name in self.tensors}
         if self.tensors == ("fill_value",):
             self._promoted["fill_value"] = ""
+        self.compares_exactly = False  # `exact_comparison` sets it
         self._needs_a_tensor = bool(self.tensors) and "device" not in parameters
 
         returns = self.signature.return_annotation
@@ -132,6 +134,8 @@ class Op:
         partner: Any = arguments.get(self._promoted[name])
         if not hasattr(partner, "dtype") or isinstance(partner, np.generic):
             return as_tensor(np.asarray(scalar))
+        if type(number) is int and self.compares_exactly:
+            return number
         dtype = native(partner.dtype)
         common = beside_numpy_scalar(dtype, scalar)
         return number if common == adapt(dtype, type(number)) else as_tensor(np.asarray(scalar).astype(common))
@@ -235,6 +239,12 @@ def _named(name: str) -> Op:
 def op_of(function: Callable[..., Any]) -> Op:
     op: Op = function.op  # type: ignore[attr-defined]
     return op
+
+
+def exact_comparison(function: F) -> F:
+    """Tag an op that compares the values of `x1` and `x2`, which therefore must not be rounded to a common dtype."""
+    op_of(function).compares_exactly = True
+    return function
 
 
 def primitive(rule: Rule, /, **example: Any) -> Callable[[F], F]:

@@ -9,7 +9,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError
-from tensord.spec.ops.definition import VECTOR, composite, primitive
+from tensord.spec.ops.definition import VECTOR, composite, exact_comparison, primitive
 from tensord.spec.promotion import DEFAULTS, check_scalar, common_dtype, fits, kind_of
 from tensord.spec.sizes import alike, broadcast
 from tensord.spec.tensor import Operand, Tensor, TensorType
@@ -106,7 +106,7 @@ class Comparison(Elementwise):
 
 
 def _comparison(operand: Callable[[DType], DType]) -> Callable[[F], F]:
-    return primitive(Comparison(operand), x1=[1, 2, 3], x2=2)
+    return lambda definition: exact_comparison(primitive(Comparison(operand), x1=[1, 2, 3], x2=2)(definition))
 
 
 def _unary(operand: Callable[[DType], DType], result: Callable[[DType], DType] = _any) -> Callable[[F], F]:

@@ -41,9 +41,15 @@ def _filled(x: Tensor, fill_value: Operand) -> tuple[TensorType]:
         require_broadcasts_to("fill_value", fill_value.shape, x.shape)
     else:
         check_scalar("fill_value", fill_value, x.dtype)
+    is_floating = isinstance(fill_value, Tensor) and dtypes.is_inexact(fill_value.dtype)
+    if x.dtype in dtypes.INTEGERS and (is_floating or (isinstance(fill_value, float) and not fill_value.is_integer())):
+        raise DTypeError(f"x is {NAMES[x.dtype]}, which would truncate fill_value; cast one of them with astype")
     return (TensorType(x.shape, x.dtype),)
 
 
 @primitive(_filled, x=_GAPS, fill_value=0)
 def filled(x: Tensor, fill_value: Operand, /) -> Tensor:
-    """`x` with `fill_value`, cast to its dtype, in place of what is missing. It is plain if `fill_value` is."""
+    """`x` with `fill_value`, cast to its dtype, in place of what is missing. It is plain if `fill_value` is.
+
+    Integers cannot be filled with a fraction or a floating tensor.
+    """

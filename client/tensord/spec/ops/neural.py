@@ -88,8 +88,7 @@ def layer_norm(
     if not eps >= 0:
         raise InvalidArgumentError(f"eps is {eps}; use 0 or more")
     x, dtype = _widened(x)
-    centred = x - x.mean(axis, keepdims=True)
-    result = centred / elementwise.sqrt(elementwise.square(centred).mean(axis, keepdims=True) + eps)
+    result = reductions.centred(x, axis) / elementwise.hypot(x.std(axis, keepdims=True), math.sqrt(eps))
     for name, given, apply in (("weight", weight, elementwise.multiply), ("bias", bias, elementwise.add)):
         if given is not None:
             require_broadcasts_to(name, given.shape, x.shape)

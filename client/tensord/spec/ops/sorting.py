@@ -6,7 +6,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import indexing, views
-from tensord.spec.ops.definition import VECTOR, composite, primitive
+from tensord.spec.ops.definition import VECTOR, composite, exact_comparison, primitive
 from tensord.spec.ops.elementwise import Comparison, ordered
 from tensord.spec.sizes import Size, are_equal, low_rank, require, wrap_axis
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
@@ -76,6 +76,7 @@ def _searchsorted(x1: Tensor, x2: Operand, side: str, sorter: Tensor | None) -> 
     return (TensorType(_shape(x2), dtypes.int64),)
 
 
+@exact_comparison
 @primitive(_searchsorted, x1=[1, 3, 5], x2=[0, 3, 6])
 def searchsorted(
     x1: Tensor, x2: Operand, /, *, side: Literal["left", "right"] = "left", sorter: Tensor | None = None
@@ -87,6 +88,7 @@ def _isin(x1: Operand, x2: Operand, invert: bool) -> tuple[TensorType]:
     return (TensorType(_shape(x1), COMPARISON.dtypes(x1, x2)[1]),)
 
 
+@exact_comparison
 @primitive(_isin, x1=[1, 2, 3], x2=[3, 1])
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` is among those of `x2`; with `invert`, whether it is not."""

@@ -18,7 +18,8 @@ from tensord.spec.tables.table import Table
 _SUMS = ("cumsum", "cumulative_sum", "sum")
 _PRODUCTS = ("cumprod", "cumulative_prod", "prod")
 _OTHER_ARITHMETIC = (
-    "abs", "add", "diff", "linalg.matrix_power", "linalg.trace", "multiply", "negative", "pow", "square", "subtract",
+    "abs", "add", "diff", "floor_divide", "linalg.matrix_power", "linalg.trace", "multiply", "negative",
+    "pow", "square", "subtract",
 )  # fmt: skip
 _SAFE_BITS = 52  # This is one less than float64 has, since the bound is itself computed in floating point.
 _MOST_NAMED = 5
@@ -38,8 +39,8 @@ class TableResults:
             if (integer := exact.first_rounded(column, dtypes.float64)) is not None:
                 raise NotAcceptableError(
                     f"the result {integer} of column {show(table.scanned[position])} would be rounded, since other "
-                    "columns make the tensor float64; take the result as CSV, which has a dtype for each column, "
-                    "choose that column alone, or accept the rounding with --dtype float64"
+                    "columns make the tensor float64; choose that column alone, accept the rounding with --dtype "
+                    "float64, or take a result that has the table's rows as CSV, with a dtype for each column"
                 )
 
 

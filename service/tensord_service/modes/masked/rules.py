@@ -52,6 +52,16 @@ def _elementwise(op: Op, arguments: Arguments) -> Sequence[Any]:
     return (masked(result, mask if mask.device == result.device else mask.to_device(result.device)),)
 
 
+def _logic(op: Op, arguments: Arguments) -> Sequence[Any]:
+    """Three-valued logic, as in pandas and SQL: true or missing is true, and false and missing is false."""
+    if op.infer(arguments)[0].dtype != dtypes.bool_:
+        return _elementwise(op, arguments)
+    is_or = op.name.endswith("or")
+    [result] = op.bind(op.replace(arguments, lambda x: _filled(x, not is_or), Masked))
+    is_undecided = ~result if is_or else result
+    return (masked(result, is_undecided & _either(*[x.mask for x in op.operands(arguments, Masked)])),)
+
+
 def _where(op: Op, arguments: Arguments) -> Sequence[Any]:
     (condition, unknown), first, second = (parts(arguments[name]) for name in op.tensors)
     gaps = [False if mask is None else mask for _, mask in (first, second)]
@@ -202,6 +212,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
     **dict.fromkeys(("track", "stop_gradient"), _keeping_the_mask),
+    **dict.fromkeys(("logical_and", "logical_or", "bitwise_and", "bitwise_or"), _logic),
     "where": _where,
     "getitem": _getitem,
     "setitem": _setitem,

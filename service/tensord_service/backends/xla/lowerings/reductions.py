@@ -1,7 +1,7 @@
 """Reductions, sorts and searches."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from jax import numpy as jnp
@@ -32,8 +32,10 @@ def double_sum(x: Native, axes: Sequence[int], accumulator: DType) -> Native:
     would fuse two short reductions into one loop that it cannot vectorize.
     """
     add = partial(jnp.sum, dtype=accumulator)
+    if x.dtype == accumulator:  # XLA would add the terms of several short dims one after another
+        return jnp.squeeze(reduce(partial(add, keepdims=True), sorted(axes, reverse=True), x), axes)
     axis = max(axes, key=x.shape.__getitem__, default=None)
-    if axis is None or x.dtype == accumulator or (size := min(x.shape[axis] // (FAN_IN + 1), FAN_IN)) < 2:
+    if axis is None or (size := min(x.shape[axis] // (FAN_IN + 1), FAN_IN)) < 2:
         return add(x, axes)
     groups, remainder = split(jnp, x, axis, x.shape[axis] // size, size)
     total = add(add(groups, axis + 1), axes)
