@@ -1,4 +1,4 @@
-"""Fill the image's kernel cache: the five scans on the common dtypes, down columns and along rows, and `erf`."""
+"""Fill the image's kernel cache: the scans and sums on the common dtypes, down columns and along rows, and `erf`."""
 
 import itertools
 
@@ -18,3 +18,5 @@ with td.embedded(device="cpu") as service:
         service.call(op, x=x, dim=dim, carry=True)
     for dtype in FLOATS:
         service.call("erf", x=np.ones(2, dtype))
+        for op, axis in itertools.product(("sum", "var"), (0, 1)):
+            service.call(op, x=np.ones((128, 128), dtype), axis=axis)  # a smaller tensor needs no compiled kernel

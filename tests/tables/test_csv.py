@@ -244,3 +244,13 @@ def test_json_without_a_dtype_does_not_round_an_integer_beside_decimals(http):
     for x in ({"dtype": "float64", "data": [BIG, 0.5]}, {"data": [from_javascript, math.pi]}):
         reply = http.post("/v1/ops/abs", json={"x": x}).json()
         assert reply["outputs"]["out"]["data"] == list(map(float, x["data"]))
+
+
+def test_a_stored_table_can_accept_the_rounding_that_its_error_suggests(http):
+    request = {"content": f"a,b\n{BIG},1.5\n,2\n", "headers": {"content-type": "text/csv"}}
+    refused = http.put("/v1/tensors/csv/rounded", **request)
+    assert (refused.status_code, "dtype=float64" in refused.text) == (422, True)
+    assert http.put("/v1/tensors/csv/rounded?dtype=int8", **request).status_code == 422
+    assert http.put("/v1/tensors/csv/rounded?dtype=float64", **request).status_code == 201
+    stored = http.get("/v1/tensors/csv/rounded", headers={"accept": "application/json"}).text
+    assert f"[{float(BIG)},1.5]" in stored

@@ -146,3 +146,10 @@ def test_an_integer_beside_a_floating_tensor_is_not_rounded_unless_asked():
 def test_large_numbers_that_one_dtype_holds_stay_exact(data, dtype):
     x = td.asarray(data)
     assert (x.dtype, x.tolist()) == (dtype, data)
+
+
+def test_a_deque_of_tensors_is_stacked_without_a_download(service, programs):
+    rows = [td.arange(3) * factor for factor in (1, 2)]
+    stacked = td.asarray(deque(rows))
+    assert programs == []
+    assert stacked.tolist() == [[0, 1, 2], [0, 2, 4]]

@@ -18,13 +18,13 @@ from tensord.spec.tensor import Tensor
 # The scalar types that NumPy reads correctly, each with the kind of its dtype.
 _SCALAR_KINDS: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
 _SCALAR_KINDS |= {dtype.type: "f" if dtype in dtypes.FLOATS else dtype.kind for dtype in dtypes.NAMES}
-_SEQUENCES = (list, tuple, deque)
+SEQUENCES = (list, tuple, deque)
 _MAY_BE_MISSING, _UNKNOWN = "missing", "unknown"
 
 
 def first_tensor(value: object, depth: int = 0) -> Tensor | None:
     """Return the first tensor in nested lists, or None if they hold none."""
-    if not isinstance(value, _SEQUENCES):
+    if not isinstance(value, SEQUENCES):
         return value if isinstance(value, Tensor) else None
     _require_shallow(depth)
     if _scalar_kinds(value) is None:
@@ -54,13 +54,13 @@ def _require_shallow(depth: int) -> None:
 def _scalar_kinds(rows: Iterable[Any]) -> set[str] | None:
     """Return the kinds in a list of numbers, or in a list of such lists, without a Python call for each. Else None."""
     types = set(map(type, rows))
-    if types.issubset(_SEQUENCES):
+    if types.issubset(SEQUENCES):
         types = set(map(type, itertools.chain.from_iterable(rows)))
     return {_SCALAR_KINDS[kind] for kind in types} if _SCALAR_KINDS.keys() >= types else None
 
 
 def _leaf_kinds(value: object, depth: int = 0) -> set[str]:
-    if not isinstance(value, _SEQUENCES):
+    if not isinstance(value, SEQUENCES):
         return {_leaf_kind(value)}
     _require_shallow(depth)
     if (kinds := _scalar_kinds(value)) is not None:
@@ -90,7 +90,7 @@ def _leaf_kind(leaf: object) -> str:
 
 def _split(value: Any, dtype: DType | None, found_masked: Callable[[object], None]) -> tuple[Any, Any]:
     """Return nested lists of the data and of its mask. False replaces a missing number, since it promotes nothing."""
-    if isinstance(value, _SEQUENCES):
+    if isinstance(value, SEQUENCES):
         rows = [_split(row, dtype, found_masked) for row in value]
         return [data for data, _ in rows], [mask for _, mask in rows]
     if type(value) in _SCALAR_KINDS:

@@ -8,7 +8,7 @@ from typing import Any
 from tensord._client import calls
 from tensord._client.arrays import as_dtype
 from tensord._client.calls import Modes, Reply
-from tensord._client.lists import first_tensor
+from tensord._client.lists import SEQUENCES, first_tensor
 from tensord._client.named import Named, conditions
 from tensord._lazy import saving, scopes
 from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
@@ -50,7 +50,7 @@ class SavedProgram:
         for name, x in inputs.items():
             with naming(self.name), naming(name):
                 dtype = dtypes.named(self.inputs[name]["dtype"]) if name in self.inputs else None
-                if isinstance(x, list | tuple) and first_tensor(x) is not None:
+                if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
                     x = uploaded(x, session.device(device or self.device))
                 if isinstance(x, RemoteTensor):
                     check_same_service(session.device("cpu"), x.device)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensord._client import calls
 from tensord._client.arrays import to_array
-from tensord._client.lists import first_tensor
+from tensord._client.lists import SEQUENCES, first_tensor
 from tensord._client.named import Named, NoSuchNameError, conditions
 from tensord._lazy import abstract
 from tensord._lazy.graph import Value
@@ -143,7 +143,7 @@ class StoredTensors(Named, MutableMapping[str, Any]):
 def _as_value(x: Any, session: Session) -> Value:
     """An array is sent from its own memory, since the caller waits until it is stored."""
     host = session.device("cpu")
-    if isinstance(x, list | tuple) and first_tensor(x) is not None:
+    if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
         x = uploaded(x, host)
     if not isinstance(x, RemoteTensor):
         return Value.of(gaps.on_both(np.ndarray.view, to_array(x)), host)

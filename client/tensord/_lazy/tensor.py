@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensord._client.arrays import snapshot_of
-from tensord._client.lists import first_tensor
+from tensord._client.lists import SEQUENCES, first_tensor
 from tensord._lazy import abstract, nested, pieces, printing, reading, scopes, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
@@ -215,7 +215,7 @@ def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTen
     if type(data) is SymInt:
         value = device.session.emit("full", device, shape=(), fill_value=data, dtype=dtype, device=device)
         return RemoteTensor(value, is_array=True)
-    if isinstance(data, list | tuple) and first_tensor(data) is not None:
+    if isinstance(data, SEQUENCES) and first_tensor(data) is not None:
         stacked: RemoteTensor = nested.stack(data, dtype, device, lambda array: uploaded(array, device))
         return stacked
     if is_frame_or_series(data):

@@ -6,7 +6,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
-from tensord.spec.errors import MalformedDataError, TensordError
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, show
 from tensord.spec.names import checked_name
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Ref, Step
@@ -87,7 +87,9 @@ def _put(
         inputs.add("x", *tensors.values())
     elif given == wire.CSV:
         table = read_table(body, options)
-        inputs.add("x", table.data)
+        if (dtype := options.pop("dtype", None)) not in (None, "float64"):
+            raise InvalidArgumentError(f"dtype is {show(dtype)}; a table can only be asked for as float64")
+        inputs.add("x", table.data if dtype is None else table.data.astype(dtype))
         report = table.report(None, {})
     else:
         inputs.add("x", npy.decode(body) if given == wire.NPY else json_text.parse(body))

@@ -38,7 +38,7 @@ class WorkerOptions(Flags):
     memory_limit: Bytes | None = described(None, "its memory for tensors; by default from the container's")
     device_memory_limit: Bytes | None = described(None, "each card's memory for tensors; by default nine tenths of it")
     threads: Count | None = described(
-        None, "threads for one kernel, and chunks at once; every core by default, but one chunk for each GiB", le=4096
+        None, "threads for one kernel, and chunks at once; by default each usable core, and a chunk per GiB", le=4096
     )
     spill_dir: Path | None = described(None, "where chunks go that do not fit in memory; by default a temporary folder")
     spill_limit: Bytes | None = described(None, "the bytes of those; by default half of the disk's free space")

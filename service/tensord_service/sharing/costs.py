@@ -112,9 +112,8 @@ def _reducing(name: str, arguments: Arguments, result: TensorType) -> int:
     copies = 4 * halves + (max(x.dtype.itemsize, 4 * halves) if name.startswith("arg") and not is_in_lines else 0)
     if name in ("sum", "prod") and dtypes.is_inexact(result.dtype) and not np.can_cast(x.dtype, result.dtype):
         copies += result.dtype.itemsize
-    return int(
-        x.size * copies + min(x.size, 4 * result.size) * max(result.dtype.itemsize * 2, 8)
-    )  # and the threads' partial results
+    partial_results = min(x.size, 4 * result.size) * max(result.dtype.itemsize * 2, 8)
+    return int(x.size * copies + partial_results)
 
 
 def _factorizing(name: str, operands: Sequence[Tensor], types: Sequence[TensorType]) -> tuple[int, float]:

@@ -40,7 +40,7 @@ class TableResults:
                 raise NotAcceptableError(
                     f"the result {integer} of column {show(table.scanned[position])} would be rounded, since other "
                     "columns make the tensor float64; choose that column alone, accept the rounding with --dtype "
-                    "float64, or take a result that has the table's rows as CSV, with a dtype for each column"
+                    "float64 (dtype=float64 over REST), or take a scan's result as CSV, with a dtype for each column"
                 )
 
 

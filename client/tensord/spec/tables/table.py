@@ -232,7 +232,7 @@ def _numbers(column: TextColumn, plain: list[str]) -> Array:
 
 
 def _refuse_rounding(column: TextColumn, plain: list[str], array: Array, is_whole_table: bool) -> None:
-    remedy = "accept the rounding with --dtype float64"
+    remedy = "accept the rounding with --dtype float64, or dtype=float64 over REST"
     for row in _large_rows(array):
         if not _is_whole(plain[row]):
             continue

@@ -105,7 +105,7 @@ def _integers(leaves: list[Any], kinds: set[type], dtype: DType) -> Array:
         for position, leaf in enumerate(leaves):
             if type(leaf) is str or not low <= leaf <= high or leaf % 1:
                 _refuse(position, leaf, f"does not fit {NAMES[dtype]}, which holds the integers {low} to {high}")
-            if type(leaf) is float and abs(leaf) >= 2**53:
+            if type(leaf) is float and abs(leaf) >= FLOAT64_INTEGERS:
                 _refuse(position, leaf, "may have been rounded; write it without a point or an exponent")
     return np.array(leaves, dtype)
 

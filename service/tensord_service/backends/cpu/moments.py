@@ -1,7 +1,7 @@
 """The CPU's kernel for `var`, `std` and the Euclidean norm.
 
 These ops are composites, whose definitions make several passes to stay accurate in their own dtype. This kernel reads
-the tensor once or a few times instead, computes in float64, and allocates nothing of the tensor's size.
+the tensor once or a few times instead, computes in float64, and copies only a half-precision tensor.
 """
 
 from collections.abc import Sequence

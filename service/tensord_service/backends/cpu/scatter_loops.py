@@ -14,7 +14,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 
-OUT_OF_RANGE, NOT_ASCENDING = 0, 1  # the flags in `status`
+OUT_OF_RANGE, NOT_ASCENDING = 0, 1  # the flags in `status`, which the caller unpacks in this order
 
 
 def signature(dtype: DType, src_dtype: DType) -> tuple[Any, ...]:
