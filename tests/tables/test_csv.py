@@ -249,7 +249,7 @@ def test_json_without_a_dtype_does_not_round_an_integer_beside_decimals(http):
 def test_a_stored_table_can_accept_the_rounding_that_its_error_suggests(http):
     request = {"content": f"a,b\n{BIG},1.5\n,2\n", "headers": {"content-type": "text/csv"}}
     refused = http.put("/v1/tensors/csv/rounded", **request)
-    assert (refused.status_code, "dtype=float64" in refused.text) == (422, True)
+    assert (refused.status_code, "dtype=float64" in refused.text) == (400, True)
     assert http.put("/v1/tensors/csv/rounded?dtype=int8", **request).status_code == 422
     assert http.put("/v1/tensors/csv/rounded?dtype=float64", **request).status_code == 201
     stored = http.get("/v1/tensors/csv/rounded", headers={"accept": "application/json"}).text
