@@ -86,9 +86,10 @@ def _put(
             raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")
         inputs.add("x", *tensors.values())
     elif given == wire.CSV:
-        table = read_table(body, options)
-        if (dtype := options.pop("dtype", None)) not in (None, "float64"):
+        if (dtype := options.get("dtype")) not in (None, "float64"):
             raise InvalidArgumentError(f"dtype is {show(dtype)}; a table can only be asked for as float64")
+        table = read_table(body, options)
+        options.pop("dtype", None)
         inputs.add("x", table.data if dtype is None else table.data.astype(dtype))
         report = table.report(None, {})
     else:
