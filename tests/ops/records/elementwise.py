@@ -122,14 +122,15 @@ def binary(function, dtypes=ALL, compare=EXACT, computed=_same, result=_same, *,
         *_other_dtypes(dtypes, 2),
         refuses(Invalid, "the shapes (3,) and (2,) do not broadcast", WHOLES, WHOLES[:2]),
     ]
-    if computed is _same:
-        refusals.append(refuses(WrongDType, "no integer dtype holds both", WHOLES, WHOLES.astype("uint64")))
     if computed is _same and result is _same:
+        refusals.append(refuses(WrongDType, "no integer dtype holds both", WHOLES, WHOLES.astype("uint64")))
         refusals.append(refuses(Invalid, "x2 is 300, which does not fit uint8", WHOLES.astype("uint8"), 300))
     return Record(dtypes, samples, _reference(function, computed, result), compare, refusals)
 
 
 def _beyond_the_dtype(draw, dtype):
+    if dtype == FLOAT32:
+        yield call(edges(INT64)[:, None].copy(), edges(UINT64))
     for whole in (UINT8, INT64, UINT64) if dtype == FLOAT32 else ():
         for beyond in (np.iinfo(whole).min - 1, np.iinfo(whole).max + 1):
             yield from (call(edges(whole), beyond), call(beyond, edges(whole)))
@@ -139,9 +140,10 @@ def comparison(function, dtypes=REAL):
     record = binary(function, dtypes, result=_truth, more=_beyond_the_dtype)
 
     def reference(x1, x2):
-        if common(x1, x2) in INTEGERS:  # Python's integers have no range
-            return cast(function(cast(x1, object), cast(x2, object)), BOOL)
-        return record.reference(x1, x2)
+        """Python compares its own numbers exactly. A Python float stands for the nearest one of the tensor's kind."""
+        if type(x1) in (float, complex) or type(x2) in (float, complex):
+            return record.reference(x1, x2)
+        return cast(function(*[cast(wide(x) if isinstance(x, np.ndarray) else x, object) for x in (x1, x2)]), BOOL)
 
     return Record(dtypes, record.samples, reference, EXACT, record.refusals)
 

@@ -167,7 +167,6 @@ RECORDS = {
         ALL,
         _isin_samples,
         _isin,
-        refusals=[refuses(WrongDType, "no integer dtype holds both", WHOLES, WHOLES.astype("uint64"))],
     ),
     "nonzero": Record(
         ALL, _nonzero_samples, lambda x: np.nonzero(wide(x)), refusals=[refuses(Invalid, "x is 0-d", SCALAR)]
