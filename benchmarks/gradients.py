@@ -13,7 +13,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Step
 from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 
 SHAPE = (4096, 4096)
 

@@ -19,7 +19,7 @@ from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Step
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.container import usable_cores
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 
 SIZE = 1 << 24
 WORST_CASE = "falling walk"  # records in every vector, at random places; shown, but held to no ratio to the floor

@@ -14,7 +14,7 @@ from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Step
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.xla.backend import XlaBackend
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 
 SIZE = 1 << 24
 # Each op takes the result before it, and then a scalar, the input, or nothing.

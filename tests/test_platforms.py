@@ -17,8 +17,7 @@ import safetensors.numpy
 import tensord as td
 from tensord._cli.outputs import replacing
 from tensord.spec import durability
-from tensord_service import certificates, keys
-from tensord_service.sharing import process
+from tensord_service import certificates, keys, process
 from tests.deploy.tools import output
 from tests.serving import ROOT, Cluster, running_service
 

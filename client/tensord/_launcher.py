@@ -44,13 +44,13 @@ def serve(flags: Sequence[str]) -> None:
 
 def schedule(flags: Sequence[str]) -> None:
     with _needing_the_cluster():
-        from tensord_service.fleet import scheduler
+        from tensord_service.cluster import scheduler
     scheduler.main(flags)
 
 
 def work(flags: Sequence[str]) -> None:
     with _needing_the_cluster():
-        from tensord_service.fleet import worker
+        from tensord_service.cluster import worker
     worker.main(flags)
 
 
@@ -61,7 +61,7 @@ def flags(command: str) -> list[tuple[str, str, tuple[str, ...] | None]]:
 
         fields = Settings.model_fields
         if command != "serve":  # these import Dask, which a service may lack
-            from tensord_service.fleet.options import SchedulerOptions, WorkerOptions
+            from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 
             fields = WorkerOptions.model_fields if command == "worker" else SchedulerOptions.model_fields
     except ModuleNotFoundError:

@@ -15,11 +15,10 @@ from typing import Any, cast
 import uvicorn
 
 from tensord.spec.errors import StartupError
-from tensord_service.api import logs
+from tensord_service import logs, process
 from tensord_service.api.app import Application, create_app
 from tensord_service.api.connection import Connection
 from tensord_service.settings import Settings
-from tensord_service.sharing import process
 
 _log = logging.getLogger("tensord")
 _LAST_SECONDS = 5  # for replies that are still on their way when all work has ended
@@ -47,7 +46,7 @@ class _Uvicorn(uvicorn.Server):
         while gate.under_way and time.monotonic() - started < self._patience:
             self._watch()
             await asyncio.sleep(0.05)
-        self._app.commons.is_stopping = True
+        self._app.engine.is_stopping = True
         await super().shutdown(sockets)
 
     def _watch(self) -> None:
@@ -68,7 +67,7 @@ class Server:
         with contextlib.ExitStack() as unless_started:
             self._socket = unless_started.enter_context(_listen(settings))
             app = create_app(settings, is_embedded=embedded)
-            unless_started.callback(app.commons.close)
+            unless_started.callback(app.engine.close)
             config = _configured(app, settings)
             unless_started.pop_all()
         (host, port), scheme = self._socket.getsockname()[:2], "https" if settings.tls_cert else "http"
@@ -76,7 +75,7 @@ class Server:
         self._uvicorn = _Uvicorn(config, app, settings, 0 if embedded else settings.shutdown_seconds)
         self._thread = threading.Thread(target=self.run, name="tensord-service", daemon=True)
         if not embedded:
-            facts = {"url": self.url, "memory_limit": app.commons.host.limit, "keys": bool(settings.keys_file)}
+            facts = {"url": self.url, "memory_limit": app.engine.host.limit, "keys": bool(settings.keys_file)}
             _log.info("listening", extra={"facts": facts})
 
     def run(self) -> None:

@@ -12,7 +12,7 @@ from tensord_service.backends import installed
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.link import Link
 from tensord_service.backends.cluster.spool import Spool
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 from tensord_service.settings import Settings
 from tests.gradients import differentiating, test_edges
 from tests.reusing import OnDevice, few_draws  # noqa: F401

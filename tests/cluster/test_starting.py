@@ -9,7 +9,7 @@ import pytest
 from tensord.spec.errors import StartupError
 from tensord_service import certificates
 from tensord_service.backends.cluster.nodes import Network
-from tensord_service.fleet.options import SchedulerOptions, WorkerOptions
+from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 from tests.plug_ins.sites import on_path
 from tests.serving import ROOT, TENSORD
 

@@ -13,7 +13,7 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.ops import casts, gradients
 from tensord_service.backends import installed
 from tensord_service.dispatch import state
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 from tests.service.backends.harness import why_no_card
 
 DEVICES = ["cpu", "cuda"]

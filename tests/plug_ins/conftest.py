@@ -10,7 +10,7 @@ import pytest
 import tensord as td
 from tensord.spec.buffers import BufferPool
 from tensord_service.backends import installed
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 from tests.gradients import differentiating, test_edges
 from tests.plug_ins.sites import on_path
 from tests.service.backends import harness

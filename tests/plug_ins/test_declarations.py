@@ -14,8 +14,8 @@ from tensord.spec.program import ModeUse, Program, Step
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.plug_ins.backend import PlugInBackend
 from tensord_service.backends.plug_ins.device import PlugInDevice
+from tensord_service.engine.runner import Runner
 from tensord_service.plug_in import Device
-from tensord_service.runtime.runner import Runner
 
 NUMPY = "array_api_compat.numpy"
 X = np.array([3.0, 1.0, 2.0])

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from tensord.spec.errors import StartupError
+from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 from tensord_service.container import usable_cores
-from tensord_service.fleet.options import SchedulerOptions, WorkerOptions
 from tensord_service.settings import Settings
 from tests.deploy.tools import output, tool
 from tests.serving import ROOT, TENSORD, running_service
@@ -63,7 +63,7 @@ def with_one_core(tmp_path):
 
 THREAD_COUNTS = """
 import json, pathlib, numpy, threadpoolctl
-from tensord_service.sharing import process
+from tensord_service import process
 process.prepare()
 import scipy.linalg, jax
 jax.numpy.ones(3).sum().block_until_ready()

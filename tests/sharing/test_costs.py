@@ -8,7 +8,7 @@ from hypothesis import settings
 import tensord as td
 from tensord_service.container import default_memory_limit
 from tensord_service.dispatch.dispatcher import Dispatcher
-from tensord_service.sharing.metering import Meter
+from tensord_service.engine.metering import Meter
 from tests.sharing.callers import MiB
 from tests.sharing.large import DTYPES, PRIMITIVES, answers
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensord.spec.errors import BusyError
-from tensord_service.sharing.admission import Admission, Memory, Resource
+from tensord_service.scheduler.admission import Admission, Memory, Resource
 
 GiB = 1 << 30
 GROWTHS = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(sorted)

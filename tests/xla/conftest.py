@@ -7,7 +7,7 @@ import pytest
 import tensord as td
 from tensord.spec.buffers import BufferPool
 from tensord_service.backends import installed
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 from tests.reusing import OnDevice, few_draws  # noqa: F401
 
 

@@ -4,6 +4,7 @@ import math
 import threading
 import weakref
 from collections import deque
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -84,6 +85,11 @@ class BufferPool:
         excess = sum(block.size for block in self._idle) - min(limit, self._limit)
         while excess > 0:
             excess -= self._idle.pop(0).size
+
+
+# While an op computes a result that goes into the reply, this pool serves its buffers, if it is set. A worker process
+# has one whose memory the API process can read, so that the reply needs no copy.
+reply_pool: ContextVar[BufferPool | None] = ContextVar("reply pool", default=None)
 
 
 def _size_class(size: int) -> int:

@@ -68,7 +68,10 @@ class Program:
     disable: str | None = None
     symbols: Collection[str] = ()  # all that it names
     store: Mapping[str, str] = field(default_factory=dict)  # by result, the name to store it under
-    identity: str | None = None  # programs that share one have the same steps, so what is learnt of those can be kept
+    # Programs with the same identity have the same steps, except for the values of the Python floats that pointwise ops
+    # take as operands. `scalars` lists those values where they can differ.
+    identity: str | None = None
+    scalars: tuple[float, ...] = ()
 
     def device_of(self, name: str) -> str:
         """Where an input goes, unless it is a leased tensor that has no device of its own."""

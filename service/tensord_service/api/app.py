@@ -22,10 +22,10 @@ from tensord_service.api.metrics import Metrics
 from tensord_service.api.renewing import RenewingRoute
 from tensord_service.api.running import RunningRoute
 from tensord_service.api.saved import routes as saved
-from tensord_service.runtime.warm_up import common_programs
-from tensord_service.runtime.workers import Workers
+from tensord_service.engine.core import Engine
+from tensord_service.engine.warm_up import common_programs
+from tensord_service.engine.workers import Workers
 from tensord_service.settings import Settings
-from tensord_service.sharing.commons import Commons
 
 _log = logging.getLogger("tensord")
 _TICK_SECONDS = 0.25
@@ -33,7 +33,7 @@ _TICK_SECONDS = 0.25
 
 class Application(FastAPI):
     gate: Gate
-    commons: Commons
+    engine: Engine
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
@@ -49,14 +49,14 @@ class Application(FastAPI):
 
 def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
     """It holds the data directory from now until the end of its lifespan."""
-    commons, ready = Commons(settings), asyncio.Event()
-    metrics, own = Metrics(commons), Workers(1)  # so that no limit of the operator's fails the warm-up
-    gate = Gate(commons, metrics, logs_requests=not is_embedded)
+    engine, ready = Engine(settings), asyncio.Event()
+    metrics, own = Metrics(engine), Workers(1)  # so that no limit of the operator's fails the warm-up
+    gate = Gate(engine, metrics, logs_requests=not is_embedded)
 
     async def compile_common_kernels() -> None:
         try:
             for program in () if is_embedded else common_programs():
-                await own.run(partial(commons.runner.run, program), may_be_tiny=False)
+                await own.run(partial(engine.runner.run, program))
         except Exception:
             _log.exception("A common kernel failed, so the service will not report ready")
         else:
@@ -65,17 +65,17 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
     async def tidy() -> None:
         for tick in itertools.count():
             await asyncio.sleep(_TICK_SECONDS)
-            commons.admission.advance()
+            engine.admission.advance()
             if tick % min(settings.lease_seconds, 20) == 0:
                 try:
-                    await asyncio.to_thread(commons.tidy)
+                    await asyncio.to_thread(engine.tidy)
                 except Exception:
                     _log.exception("Tidying failed")
 
     def status() -> str:
         if gate.is_draining or not ready.is_set():
             return "stopping" if gate.is_draining else "compiling"
-        return commons.router.link.status if commons.router else "ready"
+        return engine.router.link.status if engine.router else "ready"
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -86,7 +86,7 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
             for task in tasks:
                 task.cancel()
             own.close()
-            commons.close()
+            engine.close()
 
     app = Application(
         title="tensord",
@@ -99,7 +99,7 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # FastAPI would look for it on each request
     )
-    app.gate, app.commons = gate, commons
+    app.gate, app.engine = gate, engine
     # First, since the router tries each route in turn.
     app.router.routes[:0] = [
         Route("/v1/ops/{op}", RunningRoute(), methods=["POST"]),
@@ -110,7 +110,7 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
         *saved.routes(),
         *tensors.routes(),
     ]
-    app.include_router(catalog_routes(commons, metrics, status))
+    app.include_router(catalog_routes(engine, metrics, status))
     app.router.routes += console.routes()
     problems.install(app)
     return app

@@ -17,14 +17,13 @@ from tensord.spec.wire.raw import Body
 from tensord_service.api import media, parts
 from tensord_service.api.connection import SHORT_CUTS, ShortCuts
 from tensord_service.api.inflating import inflate
-from tensord_service.sharing.jobs import FREE_BYTES, Job
+from tensord_service.engine.context import FREE_BYTES, RequestContext
 
 T = TypeVar("T")
 
 EXCHANGE = "tensord.exchange"  # the key in an ASGI scope
 HEADED = "JSON, and then bytes"  # a format that has no media type
 _SMALL, _PIECE = 64 << 10, 1 << 20
-_INLINE_BYTES = {wire.JSON: 4 << 10, wire.SAFETENSORS: 32 << 10, wire.NPY: 32 << 10, wire.CSV: -1, HEADED: 32 << 10}
 _LIST_HEADERS = (b"accept", b"accept-encoding", b"if-match", b"if-none-match")
 _PARSING_SECONDS = 3e-8  # for a byte
 
@@ -46,7 +45,7 @@ _WEIGHTS = {
 class Exchange:
     """One request's body, and its reply."""
 
-    job: Job  # on every route that needs a key
+    context: RequestContext  # on every route that needs a key
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
@@ -61,32 +60,32 @@ class Exchange:
         self._encoding, self.format, self._limit, self._head, self._has_ended = "", wire.JSON, 0, 0, False
 
     def close(self) -> None:
-        if job := vars(self).pop("job", None):
-            job.close()
+        if context := vars(self).pop("context", None):
+            context.close()
 
     async def receive(self, *, given: str | None = None, most: int = sys.maxsize, head: int = 0) -> memoryview:
         """The body as it was sent, in one buffer, once there is room for it.
 
         `given` is its format, where Content-Type does not say. The buffer is aligned after a `head` of JSON.
         """
-        job, headers, settings = self.job, self.headers, self.job.commons.settings
+        context, headers, settings = self.context, self.headers, self.context.engine.settings
         self._encoding = media.encoding(headers.get(b"content-encoding", ""))
         self.format, self._head = given or media.body_format(headers.get(b"content-type", "")), head
         if head > settings.max_json_size:
             detail = f"the body's JSON has {head} bytes, and the limit is {settings.max_json_size}"
             raise TooLargeError(detail).having(limit=settings.max_json_size)
         most = min(most, settings.max_json_size) if self.format == wire.JSON else most
-        self._limit = limit = min(settings.max_body_size, job.commons.host.quota, most)
+        self._limit = limit = min(settings.max_body_size, context.engine.host.quota, most)
         role = headers.get(wire.BODY_PARTS_HEADER)
         if role not in (None, "upload", "join"):
             raise InvalidArgumentError(f"Tensord-Body-Parts is {show(role)}; use upload or join, or leave it out")
-        job.is_part_upload = role == "upload"
+        context.is_part_upload = role == "upload"
         return await (self._joined(limit) if role == "join" else self._read(limit))
 
     async def _joined(self, limit: int) -> memoryview:
         listing = await self._read(min(limit, parts.MAX_LISTING_BYTES))
-        found = await self.job.perform(lambda: parts.find_parts(self.job, listing), may_be_tiny=False)
-        self.job.keep_only(0)  # give up the worker slot before waiting for memory
+        found = await self.context.perform(lambda: parts.find_parts(self.context, listing))
+        self.context.keep_only(0)  # give up the worker slot before waiting for memory
 
         buffer = await self._allocate(sum([len(part) for part in found]), limit)
         await asyncio.to_thread(parts.join_parts, found, buffer)
@@ -95,17 +94,17 @@ class Exchange:
     async def _allocate(self, length: int, limit: int) -> memoryview:
         if length > limit:
             raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}").having(limit=limit)
-        await self.job.make_room_for_body(length)
+        await self.context.make_room_for_body(length)
         skipped = -self._head % ALIGNMENT
-        return self.job.commons.pool.take(skipped + length).data[skipped:]
+        return self.context.engine.pool.take(skipped + length).data[skipped:]
 
     async def _read(self, limit: int) -> memoryview:
         if b"transfer-encoding" in self.headers:
             return await self._grown(limit)
-        job, length = self.job, int(self.headers.get(b"content-length", 0))
+        context, length = self.context, int(self.headers.get(b"content-length", 0))
         buffer = await self._allocate(length, limit)
         if self._short_cuts:
-            await self._short_cuts.receive_into(buffer, job.require_wanted)
+            await self._short_cuts.receive_into(buffer, context.require_wanted)
             return buffer
         filled = 0
         while (chunk := await self._next_chunk()) is not None and filled + len(chunk) <= length:
@@ -115,12 +114,9 @@ class Exchange:
             raise ClientDisconnect  # the rest of the buffer is an earlier request's
         return buffer
 
-    async def perform(self, work: Callable[[memoryview], T], body: memoryview, *, inline_bytes: int | None = None) -> T:
+    async def perform(self, work: Callable[[memoryview], T], body: memoryview) -> T:
         """Give `work` the body, inflated, once there is room to parse it."""
-        is_small = len(body) <= (inline_bytes or _INLINE_BYTES[self.format]) and self._head <= _INLINE_BYTES[wire.JSON]
-        if is_small and not self._encoding:
-            return await self.job.perform(lambda: work(body), may_be_tiny=True)
-        return await self.job.perform(lambda: work(self._opened(body)), may_be_tiny=False)
+        return await self.context.perform(lambda: work(self._opened(body)))
 
     async def reply(self, body: Body, headers: Iterable[tuple[bytes, bytes]], status: int = 200) -> None:
         """It returns when the socket has taken the last byte, since the reply holds its memory until then."""
@@ -148,11 +144,11 @@ class Exchange:
         """For a body of unknown length."""
         grown, room = bytearray(), FREE_BYTES
         while (chunk := await self._next_chunk()) is not None:
-            self.job.require_wanted()
+            self.context.require_wanted()
             if (size := len(grown) + len(chunk)) > limit:
                 raise TooLargeError(f"the body is longer than the limit of {limit} bytes").having(limit=limit)
             if size > room:
-                await self.job.make_room_for_body(room := min(size + size // 4, limit))
+                await self.context.make_room_for_body(room := min(size + size // 4, limit))
             grown += chunk
         return memoryview(grown)
 
@@ -166,15 +162,15 @@ class Exchange:
         return bytes(message.get("body", b""))
 
     def _opened(self, body: memoryview) -> memoryview:
-        job = self.job
+        context = self.context
 
         def make_room(size: int, seconds: float = 0) -> None:
-            job.check()
-            job.add_inputs(job.commons.host, size)
-            job.reserve({}, seconds)
+            context.check()
+            context.add_inputs(context.engine.host, size)
+            context.reserve({}, seconds)
 
         if self._encoding:
-            body = inflate(body, self._encoding, min(self._limit, job.commons.settings.max_inflated_size), make_room)
+            body = inflate(body, self._encoding, min(self._limit, context.engine.settings.max_inflated_size), make_room)
         text, weights = (
             body[: self._head] if self.format == HEADED else body,
             _WEIGHTS.get(self.format, _WEIGHTS[wire.JSON]),

@@ -12,7 +12,7 @@ from tensord.spec.ops.definition import Op
 from tensord_service.api.bodies import EXCHANGE
 from tensord_service.api.metrics import Metrics
 from tensord_service.api.schemas import request_schema
-from tensord_service.sharing.commons import Commons
+from tensord_service.engine.core import Engine
 
 
 class OpSummary(BaseModel):
@@ -63,8 +63,8 @@ def _summary(op: Op) -> dict[str, Any]:
     return {"name": op.name, "signature": op.plain_signature, "summary": op.doc.partition("\n")[0]}
 
 
-def catalog_routes(commons: Commons, metrics: Metrics, status: Callable[[], str]) -> APIRouter:
-    router, runner = APIRouter(tags=["service"]), commons.runner
+def catalog_routes(engine: Engine, metrics: Metrics, status: Callable[[], str]) -> APIRouter:
+    router, runner = APIRouter(tags=["service"]), engine.runner
 
     @router.get("/v1/ops")
     async def list_ops() -> OpList:
@@ -98,14 +98,14 @@ def catalog_routes(commons: Commons, metrics: Metrics, status: Callable[[], str]
     @router.get("/v1/devices")
     def list_devices(request: Request) -> DeviceList:  # on a thread, since it waits for each card
         """The devices that work here or on a worker, with their memory in bytes; the workers; and the queue."""
-        tenant = request.scope[EXCHANGE].job.owner
-        workers = commons.router.describe(tenant) if commons.router else []
-        devices = {own["name"]: own for own in commons.describe_all(tenant)}
+        tenant = request.scope[EXCHANGE].context.owner
+        workers = engine.router.describe(tenant) if engine.router else []
+        devices = {own["name"]: own for own in engine.describe_all(tenant)}
         for worker in workers:
             for own in worker["devices"]:
                 devices.setdefault(own["name"], {**own}).setdefault("workers", []).append(worker["name"])
-        running, waiting = commons.admission.counts
-        queue = Queue(running=running, waiting=waiting, limit=commons.settings.max_queue)
+        running, waiting = engine.admission.counts
+        queue = Queue(running=running, waiting=waiting, limit=engine.settings.max_queue)
         return DeviceList(devices=list(devices.values()), workers=workers, queue=queue)
 
     @router.get("/metrics", response_class=PlainTextResponse)

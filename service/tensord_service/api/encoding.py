@@ -12,8 +12,7 @@ from tensord.spec.wire import json_writing, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.decoding import Call
 from tensord_service.api.table_headers import table_headers
-from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
-from tensord_service.runtime.runner import Outcome
+from tensord_service.engine.runner import Outcome
 
 
 def check_format(call: Call, media: str) -> None:
@@ -73,8 +72,7 @@ def encode_reply(
 
 
 def require_fit_for_text(arrays: Iterable[Array]) -> None:
-    if json_writing.counted_items([array.shape for array in arrays]) > INLINE_ELEMENTS:
-        leave_event_loop()
+    json_writing.counted_items([array.shape for array in arrays])
 
 
 def _listed(outputs: Mapping[str, Array]) -> str:

@@ -17,10 +17,10 @@ from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.programs import blame_step, parse_program, read_program, require_no_query
 from tensord_service.api.symbols import Open
 from tensord_service.dispatch import budget
-from tensord_service.runtime.explaining import Explainer
-from tensord_service.sharing import admitting, holdings
-from tensord_service.sharing.jobs import Job
-from tensord_service.sharing.metering import Bookkeeper
+from tensord_service.engine import admitting, holdings
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.explaining import Explainer
+from tensord_service.engine.metering import Bookkeeper
 
 _VALUE_BYTES, _VALUE_SECONDS = 4096, 2e-4  # roughly, to describe one
 
@@ -29,31 +29,31 @@ class ExplainingRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
         body = await exchange.receive()
-        work = partial(_answer, exchange.job, scope["query_string"], exchange.format)
-        reply = await exchange.perform(work, body, inline_bytes=-1)
+        work = partial(_answer, exchange.context, scope["query_string"], exchange.format)
+        reply = await exchange.perform(work, body)
         await exchange.reply(reply, [(b"content-type", wire.JSON.encode())])
 
 
-def _answer(job: Job, query: bytes, media: str, body: memoryview) -> Body:
+def _answer(context: RequestContext, query: bytes, media: str, body: memoryview) -> Body:
     require_no_query(query)
-    _, explanation = explain(job, *parse_program(media, body), Open(partial(holdings.type_of, job)))
+    _, explanation = explain(context, *parse_program(media, body), Open(partial(holdings.type_of, context)))
     reply = Body.of([json.dumps(explanation, separators=(",", ":"), default=str).encode()])
-    job.keep_only(reply.size)
+    context.keep_only(reply.size)
     return reply
 
 
 def explain(
-    job: Job, arrays: Mapping[str, Array], document: dict[str, Any], symbols: Open
+    context: RequestContext, arrays: Mapping[str, Array], document: dict[str, Any], symbols: Open
 ) -> tuple[Program, dict[str, Any]]:
     """The sizes in what it gives may be symbolic."""
     guards = Guards()
     with guards.collecting():
         program = read_program(arrays, document, symbols)
         count = len(program.inputs) + sum([len(step.out or ()) for step in program.steps])
-        job.reserve({job.commons.host: count * _VALUE_BYTES}, count * _VALUE_SECONDS)
-        admitting.expect_reports(job, program)
-        budget.meter.set(Bookkeeper(job))
+        context.reserve({context.engine.host: count * _VALUE_BYTES}, count * _VALUE_SECONDS)
+        admitting.expect_reports(context, program)
+        budget.meter.set(Bookkeeper(context))
         try:
-            return program, Explainer(job.commons.runner, program, holdings.find(job, program), guards).explain()
+            return program, Explainer(context.engine.runner, program, holdings.find(context, program), guards).explain()
         except TensordError as error:
             raise blame_step(error, program) from None

@@ -9,15 +9,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensord_service.backends.xla.backend import XlaBackend
-from tensord_service.sharing.commons import Commons
+from tensord_service.engine.core import Engine
 
 _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 
 
 class Metrics(Collector):
-    def __init__(self, commons: Commons) -> None:
-        self._commons, self._registry = commons, prometheus.CollectorRegistry()
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._registry = engine, prometheus.CollectorRegistry()
         own: Any = {"namespace": "tensord", "registry": self._registry}
         self._requests = prometheus.Counter("requests", "Requests.", ("route", "method", "status", "code"), **own)
         self._seconds = prometheus.Histogram("request_seconds", "Their latency.", ("route",), buckets=_BUCKETS, **own)
@@ -38,27 +38,27 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """It starts no device, so a card shows once it has been used."""
-        commons = self._commons
-        running, waiting = commons.admission.counts
+        engine = self._engine
+        running, waiting = engine.admission.counts
         yield GaugeMetricFamily("tensord_running_requests", "Requests that have been admitted.", running)
         yield GaugeMetricFamily("tensord_queue_length", "Requests that wait.", waiting)
         yield GaugeMetricFamily(
-            "tensord_stored_bytes", "Stored, by all tenants.", sum(list(commons.store.used.values()))
+            "tensord_stored_bytes", "Stored, by all tenants.", sum(list(engine.store.used.values()))
         )
         limit = GaugeMetricFamily("tensord_memory_limit_bytes", "The limit of each memory.", labels=["device"])
         used = GaugeMetricFamily("tensord_memory_bytes", "What counts against it.", labels=["device", "kind"])
-        for memory in commons.memories():
+        for memory in engine.memories():
             limit.add_metric([memory.name], memory.limit)
             used.add_metric([memory.name, "resident"], memory.resident())
             used.add_metric([memory.name, "claimed"], memory.claimed)
-        used.add_metric([commons.host.name, "pooled"], commons.pool.idle_bytes)
+        used.add_metric([engine.host.name, "pooled"], engine.pool.idle_bytes)
         yield from (limit, used)
-        if commons.router:
-            link = commons.router.link
+        if engine.router:
+            link = engine.router.link
             yield GaugeMetricFamily("tensord_scheduler_up", "1 while it answers.", link.status != "no scheduler")
             yield GaugeMetricFamily("tensord_scheduler_tasks", "Tasks and values that it knows of.", link.tasks)
             yield GaugeMetricFamily("tensord_workers", "Workers that take programs.", len(link.available()))
-        for backend in commons.runner.backends:
+        for backend in engine.runner.backends:
             if isinstance(backend, XlaBackend):
                 cache = backend.device.cache.describe()
                 yield GaugeMetricFamily("tensord_compile_cache_entries", "XLA's executables.", cache["count"])

@@ -16,9 +16,9 @@ from tensord.spec.wire.raw import Body
 from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.decoding import read_options
 from tensord_service.api.encoding import content_type
-from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Entry, Saved
-from tensord_service.storage.store import Store
+from tensord_service.engine.context import RequestContext
+from tensord_service.state.storage.entries import Entry, Saved
+from tensord_service.state.storage.store import Store
 
 PAGE, MAX_PAGE = 1000, 10_000
 JSON = content_type(wire.JSON)
@@ -39,23 +39,27 @@ class Listing:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
         options = only(read_options(scope["query_string"]), "prefix", "after", "limit")
-        work = partial(self._page, exchange.job, **options)
-        await exchange.reply(*await exchange.job.perform(work, may_be_tiny=False))
+        work = partial(self._page, exchange.context, **options)
+        await exchange.reply(*await exchange.context.perform(work))
 
-    def _page(self, job: Job, prefix: str = "", after: str = "", limit: str = str(PAGE)) -> Reply:
+    def _page(self, context: RequestContext, prefix: str = "", after: str = "", limit: str = str(PAGE)) -> Reply:
         if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_PAGE):
             raise InvalidArgumentError(f"limit is {show(limit)}; use 1 to {MAX_PAGE}")
-        store, count = job.commons.store, int(limit)
-        entries = self._entries(store, job.owner, prefix, after, count + 1)
+        store, count = context.engine.store, int(limit)
+        entries = self._entries(store, context.owner, prefix, after, count + 1)
         following = entries[count - 1].name if len(entries) > count else None
         listed = {self._field: [entry.describe() for entry in entries[:count]], "next": following}
-        return held(job, json_body({**listed, "bytes": store.used[job.owner], "quota": store.quota})), [JSON], 200
+        return (
+            held(context, json_body({**listed, "bytes": store.used[context.owner], "quota": store.quota})),
+            [JSON],
+            200,
+        )
 
 
-def held(job: Job, body: Body) -> Body:
+def held(context: RequestContext, body: Body) -> Body:
     """A reply that is all that its request still holds."""
-    job.reserve({job.commons.host: body.size})
-    job.keep_only(body.size)
+    context.reserve({context.engine.host: body.size})
+    context.keep_only(body.size)
     return body
 
 

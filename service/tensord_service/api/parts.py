@@ -7,12 +7,12 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.wire import json_text
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.sharing.jobs import Job
+from tensord_service.engine.context import RequestContext
 
 MAX_LISTING_BYTES = 1 << 20
 
 
-def find_parts(job: Job, listing: memoryview) -> list[Array]:
+def find_parts(context: RequestContext, listing: memoryview) -> list[Array]:
     """Return the bytes of the tenant's tensors that the listing names, in its order."""
     document = json_text.parse_object(listing)
     refs = document.get("refs")
@@ -21,7 +21,7 @@ def find_parts(job: Job, listing: memoryview) -> list[Array]:
 
     parts = []
     for ref in refs:
-        part = job.tenant.leases.get(ref)
+        part = context.tenant.leases.get(ref)
         is_in_host_memory = type(part) is Tensor and type(part.data) is np.ndarray
         if not is_in_host_memory or part.dtype != dtypes.uint8 or len(part.shape) != 1:
             raise InvalidArgumentError(

@@ -24,7 +24,6 @@ from tensord_service.api.inputs import is_unnamed, text
 from tensord_service.api.stacks import read_disable, read_mode
 from tensord_service.api.symbols import Bound, about_input
 from tensord_service.dispatch import budget
-from tensord_service.dispatch.inline import running_inline
 
 FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
 _STEP_FIELDS = ("op", "args", "out", "modes", "disable", "symbols")
@@ -97,12 +96,11 @@ class _Reader:
     def __init__(self, symbols: Bound) -> None:
         self.inputs, self.symbols, self.counts = symbols.inputs, symbols, set[str]()
         self._scalars: dict[str, Any] = {}
-        self._check = None if running_inline.get() else budget.caller.get().check
+        self._check = budget.caller.get().check
 
     def read_input(self, name: str, array: Array | None, given: Any) -> None:
         """A tensor in a safetensors body may have an entry in `inputs` too, for all but its data."""
-        if self._check:
-            self._check()
+        self._check()
         try:
             if array is not None and given is None:
                 self.inputs.add(name, array)
@@ -133,8 +131,7 @@ class _Reader:
             self.symbols.declare(name, None, shape, may_be_flat=True)
 
     def read_step(self, position: int, step: Any) -> Step:
-        if self._check:
-            self._check()
+        self._check()
         if not self._scalars and (plain := _plain_step(step)) is not None:
             return plain
         try:

@@ -12,8 +12,7 @@ from tensord.spec.wire.raw import Body
 from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.inputs import text
 from tensord_service.api.programs import field
-from tensord_service.sharing.jobs import FREE_BYTES
-from tensord_service.sharing.leases import Leases
+from tensord_service.state.leases import Leases
 
 MAX_BODY = 1 << 20
 
@@ -24,8 +23,7 @@ class RenewingRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
         body = await exchange.receive(given=wire.JSON, most=MAX_BODY)
-        # Inline where it can be, so that a renewal never waits.
-        reply = await exchange.perform(partial(_renew, exchange.job.tenant.leases), body, inline_bytes=FREE_BYTES)
+        reply = await exchange.perform(partial(_renew, exchange.context.tenant.leases), body)
         await exchange.reply(Body.of([reply]), [(b"content-type", wire.JSON.encode())])
 
 

@@ -17,9 +17,9 @@ from tensord_service.api.encoding import check_format, encode_reply
 from tensord_service.api.programs import blame_step, parse_program, read_program, require_no_query
 from tensord_service.api.symbols import Bound
 from tensord_service.api.table_ops import run_on_table
-from tensord_service.sharing import holdings
-from tensord_service.sharing.effects import NOTHING, Once, Run
-from tensord_service.sharing.jobs import Job
+from tensord_service.engine import holdings
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.transaction import NOTHING, Once, Run
 
 LABEL = "tensord.route"  # in an ASGI scope
 _TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
@@ -51,55 +51,60 @@ class RunningRoute:
                 raise name_subject(error, op.name).having(step=None) from None
             await exchange.reply(*reply)  # the input's buffer can serve another request meanwhile
         else:
-            await serve_program(scope, exchange, partial(_decode_run, exchange.job))
+            await serve_program(scope, exchange, partial(_decode_run, exchange.context))
 
 
 async def serve_program(scope: Scope, exchange: Exchange, decode: Decode) -> None:
-    async with idempotency.turn(exchange.job, key := exchange.headers.get(idempotency.HEADER)):
+    async with idempotency.turn(exchange.context, key := exchange.headers.get(idempotency.HEADER)):
         reply = await _answer(scope, exchange, decode, key)
     await exchange.reply(*reply)
 
 
-def _decode_run(job: Job, query: bytes, media: str, body: memoryview) -> Call:
+def _decode_run(context: RequestContext, query: bytes, media: str, body: memoryview) -> Call:
     if query == b"reuse=true":
-        return Call(templates.reused(job, media, body), None)
+        return Call(templates.reused(context, media, body), None)
     require_no_query(query.replace(b"reuse=false", b""))
-    return Call(read_program(*parse_program(media, body), Bound(partial(holdings.type_of, job))), None)
+    return Call(read_program(*parse_program(media, body), Bound(partial(holdings.type_of, context))), None)
 
 
 async def _answer(scope: Scope, exchange: Exchange, decode: Decode, key: str | None) -> Reply:
     wanted = media.reply_format(exchange.headers.get(b"accept", ""))
     body = await exchange.receive()
     read, once = partial(decode, scope["query_string"], exchange.format), idempotency.once(key, scope, body)
-    return await exchange.perform(partial(_work, exchange.job, read, wanted, once, perf_counter()), body)
+    return await exchange.perform(partial(_work, exchange.context, read, wanted, once, perf_counter()), body)
 
 
 def _work(
-    job: Job, decode: Callable[[memoryview], Call], wanted: str, once: Once | None, received: float, body: memoryview
+    context: RequestContext,
+    decode: Callable[[memoryview], Call],
+    wanted: str,
+    once: Once | None,
+    received: float,
+    body: memoryview,
 ) -> Reply:
-    started, waited = perf_counter(), job.waited
+    started, waited = perf_counter(), context.waited
     is_text, record = wanted in (wire.JSON, wire.CSV), None
     try:
         call = decode(body)
     except NotFoundError:  # of a ref that the first try may have released
-        if (record := once.earlier(job, may_be_stored=True) if once else None) is None:
+        if (record := once.earlier(context, may_be_stored=True) if once else None) is None:
             raise
         call = Call(NOTHING, None)
     check_format(call, wanted)
     decoded = perf_counter()
     try:
         if call.table is None:
-            run, results = Run(job, call.program, once, is_text=is_text), None
+            run, results = Run(context, call.program, once, is_text=is_text), None
         else:
-            run, results = run_on_table(job, call.program, call.table, is_text=is_text)
+            run, results = run_on_table(context, call.program, call.table, is_text=is_text)
         if record:
             run.repeat(record, None, is_text)
     except TensordError as error:
         raise blame_step(error, call.program) from None
-    computed, waited = perf_counter(), job.waited - waited
+    computed, waited = perf_counter(), context.waited - waited
     reply, headers = encode_reply(call, run.outcome, run.answer, wanted, results)
     run.commit()  # last, since all before it can still fail
-    job.keep_only(run.reply_bytes)
+    context.keep_only(run.reply_bytes)
     spans = (decoded - started, started - received + waited, computed - decoded - waited, perf_counter() - computed)
     timing = _TIMING % tuple([1000 * span for span in spans])
     if call.program.device != "cpu":

@@ -15,9 +15,8 @@ from tensord.spec.sizes import Shape
 from tensord.spec.wire import safetensors
 from tensord_service.api.programs import parse_program, read_program
 from tensord_service.api.symbols import Bound
-from tensord_service.dispatch.inline import leave_event_loop
-from tensord_service.sharing import holdings
-from tensord_service.sharing.jobs import Job
+from tensord_service.engine import holdings
+from tensord_service.engine.context import RequestContext
 
 _STEP_BYTES, _TEXT_WEIGHT = 512, 8  # roughly, what a step takes once it is read, and each byte of its text
 
@@ -33,12 +32,11 @@ class Template(NamedTuple):
         return dataclasses.replace(self.program, inputs={**self.program.inputs, **sources}, **fields)
 
 
-def find(job: Job, key: Hashable) -> Template | None:
-    leave_event_loop()
-    template: Template | None = job.commons.templates.get((job.owner, key))
+def find(context: RequestContext, key: Hashable) -> Template | None:
+    template: Template | None = context.engine.templates.get((context.owner, key))
     try:
         for ref, expected in template.consulted.items() if template else ():
-            if ((now := holdings.type_of(job, ref)).dtype, now.shape) != expected:
+            if ((now := holdings.type_of(context, ref)).dtype, now.shape) != expected:
                 return None
     except NotFoundError:  # reading the program again tells which input has it
         return None
@@ -46,7 +44,7 @@ def find(job: Job, key: Hashable) -> Template | None:
 
 
 def add(
-    job: Job,
+    context: RequestContext,
     key: Hashable,
     program: Program,
     symbols: Bound,
@@ -59,15 +57,15 @@ def add(
         dataclasses.replace(program, inputs=inputs, identity=secrets.token_hex(16)), symbols.consulted, contents
     )
     size = (len(program.steps) + len(inputs) + 1) * _STEP_BYTES + text_size * _TEXT_WEIGHT
-    job.commons.templates.put((job.owner, key), template, size)
+    context.engine.templates.put((context.owner, key), template, size)
     return template
 
 
-def reused(job: Job, media: str, body: memoryview) -> Program:
+def reused(context: RequestContext, media: str, body: memoryview) -> Program:
     """The program of a body. It is known by its text, which in safetensors is the header."""
     text = safetensors.header_of(body) if media == wire.SAFETENSORS else body
     key = media, hashlib.sha256(text).digest(), len(body)
-    if template := find(job, key):
+    if template := find(context, key):
         return template.filled(template.contents.tensors(body) if template.contents else {})
     arrays: dict[str, Array]
     if media == wire.SAFETENSORS:
@@ -75,6 +73,6 @@ def reused(job: Job, media: str, body: memoryview) -> Program:
         arrays = contents.tensors(body)
     else:
         contents, (arrays, document) = None, parse_program(media, body)
-    symbols = Bound(partial(holdings.type_of, job))
+    symbols = Bound(partial(holdings.type_of, context))
     program = read_program(arrays, document, symbols)
-    return add(job, key, program, symbols, arrays, len(text), contents).filled(arrays)
+    return add(context, key, program, symbols, arrays, len(text), contents).filled(arrays)

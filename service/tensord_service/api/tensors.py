@@ -21,11 +21,11 @@ from tensord_service.api.inputs import Inputs
 from tensord_service.api.named import Reply
 from tensord_service.api.table_headers import table_headers
 from tensord_service.api.versions import read_condition
-from tensord_service.sharing import effects, holdings
-from tensord_service.sharing.effects import Once, Run
-from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Condition, representation_etag
-from tensord_service.storage.store import Store
+from tensord_service.engine import holdings, transaction
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.transaction import Once, Run
+from tensord_service.state.storage.entries import Condition, representation_etag
+from tensord_service.state.storage.store import Store
 
 
 def routes() -> list[Route]:
@@ -38,47 +38,53 @@ def routes() -> list[Route]:
 class _Named:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        job, name = exchange.job, checked_name(named.name_after("/v1/tensors/", scope))
+        context, name = exchange.context, checked_name(named.name_after("/v1/tensors/", scope))
         options = read_options(scope["query_string"])
         condition, key = read_condition(exchange.headers), exchange.headers.get(idempotency.HEADER)
         try:
             if scope["method"] in ("GET", "HEAD"):
                 wanted = media.reply_format(exchange.headers.get(b"accept", ""))
-                work = partial(_get, job, name, condition, wanted, **named.only(options, "index"))
-                reply = await job.perform(work, may_be_tiny=False)
+                work = partial(_get, context, name, condition, wanted, **named.only(options, "index"))
+                reply = await context.perform(work)
             else:
-                async with idempotency.turn(job, key):
+                async with idempotency.turn(context, key):
                     body = await exchange.receive() if scope["method"] == "PUT" else memoryview(b"")
                     change = partial(_put, exchange.format) if scope["method"] == "PUT" else _delete
-                    work = partial(change, job, name, condition, options, idempotency.once(key, scope, body))
-                    reply = await exchange.perform(work, body, inline_bytes=-1)
+                    work = partial(change, context, name, condition, options, idempotency.once(key, scope, body))
+                    reply = await exchange.perform(work, body)
                     del body
         except TensordError as error:
             raise error.having(step=None, input=None) from None
         await exchange.reply(*reply)
 
 
-def _get(job: Job, name: str, condition: Condition, wanted: str, index: str | None = None) -> Reply:
-    entry = holdings.entry_of(job, name)
+def _get(context: RequestContext, name: str, condition: Condition, wanted: str, index: str | None = None) -> Reply:
+    entry = holdings.entry_of(context, name)
     etag = representation_etag(entry, repr((wanted, index)))
     headers = named.version_headers(etag)
     Condition(condition.match).require(name, entry)
     # No body is ever sent under the version's own ETag, so a caller who gives it asks only whether that has changed.
     if condition.is_cached(etag, entry.etag):
-        job.keep_only(0)
+        context.keep_only(0)
         return Body.of([]), headers, 304
     steps, op = [], OPS["getitem"]
     if index is not None:
         steps.append(Step(op, op.convert(op.complete({"x": "whole", "key": read_index(index)}), str), ["part"]))
     program = Program({"whole": Ref(name)}, steps, [last := "part" if steps else "whole"])
-    run = Run(job, program, is_text=wanted in (wire.JSON, wire.CSV))
+    run = Run(context, program, is_text=wanted in (wire.JSON, wire.CSV))
     body = encode_tensor(name, run.outcome.outputs[last], wanted)
-    job.keep_only(run.reply_bytes)
+    context.keep_only(run.reply_bytes)
     return body, [*headers, content_type(wanted)], 200
 
 
 def _put(
-    given: str, job: Job, name: str, condition: Condition, options: dict[str, str], once: Once | None, body: memoryview
+    given: str,
+    context: RequestContext,
+    name: str,
+    condition: Condition,
+    options: dict[str, str],
+    once: Once | None,
+    body: memoryview,
 ) -> Reply:
     inputs, report = Inputs(), None
     if given == wire.SAFETENSORS:
@@ -95,9 +101,9 @@ def _put(
     else:
         inputs.add("x", npy.decode(body) if given == wire.NPY else json_text.parse(body))
     named.only(options)
-    run = Run(job, Program(inputs.sources, [], [], store={"x": name}), once)
+    run = Run(context, Program(inputs.sources, [], [], store={"x": name}), once)
     run.commit(condition)
-    job.keep_only(0)
+    context.keep_only(0)
     entry = run.answer["stored"]["x"]
     headers = [named.JSON, (b"etag", entry["etag"].encode())]
     if report is not None:
@@ -106,7 +112,9 @@ def _put(
     return named.json_body(entry), headers, 201 if run.has_created else 200
 
 
-def _delete(job: Job, name: str, condition: Condition, options: dict[str, str], once: Once | None, _: object) -> Reply:
+def _delete(
+    context: RequestContext, name: str, condition: Condition, options: dict[str, str], once: Once | None, _: object
+) -> Reply:
     named.only(options)
-    effects.delete(job, name, condition, once)
+    transaction.delete(context, name, condition, once)
     return Body.of([]), [], 204

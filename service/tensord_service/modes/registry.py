@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from tensord.spec.errors import InvalidArgumentError, StartupError, naming, show
 from tensord.spec.ops.parameters import Kind
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.state import Mode
 from tensord_service.modes.autocast import Autocast
 from tensord_service.modes.check_finite import CheckFinite
@@ -51,8 +50,6 @@ class ModeKind:
                 )
 
     def new(self, settings: Mapping[str, Any]) -> ReportingMode:
-        if self.name not in _BUILT_IN:  # nobody knows how long a plug-in takes
-            leave_event_loop()
         with naming(f"the mode {self.name}"):
             if unknown := settings.keys() - self.kinds.keys():
                 takes = ", ".join(self.kinds) or "none"

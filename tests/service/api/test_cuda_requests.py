@@ -9,8 +9,8 @@ import tensord as td
 from tensord_service.api import app
 from tensord_service.backends import installed
 from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.engine import core
 from tensord_service.settings import Settings
-from tensord_service.sharing import commons
 from tests.op_records import assert_right
 from tests.service.backends.emulated_card import EmulatedDriver
 from tests.service.backends.harness import why_no_card
@@ -61,7 +61,7 @@ def test_the_application_serves_an_emulated_card_and_survives_its_running_full(m
 def test_a_card_has_its_own_limit_and_gives_its_pool_back_when_idle(monkeypatch):
     card = EmulatedDriver(capacity=10_000_000)
     monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: [card]))
-    monkeypatch.setattr(commons, "IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(core, "IDLE_SECONDS", 0.1)
     monkeypatch.setenv("TENSORD_LEASE_SECONDS", "1")  # which also has it tidy often
     with td.embedded() as service:
         with pytest.raises(td.TooLargeError, match="on cuda, and the limit is 9000000") as refused:

@@ -15,7 +15,7 @@ from tensord_service.backends import installed
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.driver import find_drivers
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 from tests.op_records import RECORDS, assert_right, assert_right_in_any_order
 from tests.service.backends.emulated_card import EmulatedDriver
 

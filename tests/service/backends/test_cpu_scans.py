@@ -17,7 +17,7 @@ from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cpu.intrinsics import LANES
 from tensord_service.backends.cpu.scan_kernels import kernel_for
 from tensord_service.backends.cpu.scan_loops import ALIGN_FROM, NARROW_ROWS
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 from tests.op_records import RECORDS, assert_right
 from tests.service.backends.harness import LAYOUTS, around, check, dtypes_of, each_dtype, run, sample
 

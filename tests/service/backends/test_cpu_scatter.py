@@ -8,7 +8,6 @@ import pytest
 from tensord.spec import dtypes
 from tensord.spec.errors import OutOfRangeError
 from tensord_service.backends.cpu import scatter
-from tensord_service.dispatch.inline import NeedsWorker, running_inline
 from tests.service.backends.harness import LAYOUTS, laid_out, scanning
 
 # The shapes of x and of the index, and the dim.
@@ -102,12 +101,3 @@ def test_broadcasts_take_no_memory():
         tracemalloc.stop()
     assert (found == 500).all()
     assert peak < index.size
-
-
-def test_compiling_leaves_the_event_loop():
-    token = running_inline.set(True)
-    try:
-        with pytest.raises(NeedsWorker):
-            scatter._loop.__wrapped__(dtypes.float32, dtypes.float32, True)
-    finally:
-        running_inline.reset(token)

@@ -19,7 +19,7 @@ from tensord_service.backends.cuda import card, compiling, scan_plan
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.driver import CupyDriver
 from tensord_service.backends.cuda.scan_plan import Work, gathering_source, plan_scan
-from tensord_service.runtime.runner import Runner
+from tensord_service.engine.runner import Runner
 from tests.op_records import RECORDS, assert_right
 from tests.service.backends.emulated_card import EmulatedDriver
 from tests.service.backends.harness import LAYOUTS, around, check, run, sample, scanning, why_no_card

@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensord_service.dispatch import state
-from tensord_service.dispatch.inline import leave_event_loop, running_inline
 from tensord_service.dispatch.keys import DispatchKey
 from tensord_service.dispatch.state import Disabled
-from tensord_service.runtime.workers import Workers
+from tensord_service.engine.workers import Workers
 
 
 @pytest.fixture(autouse=True)
@@ -79,8 +78,7 @@ def test_tasks_on_one_thread_keep_their_own_stacks_and_a_cancelled_one_is_restor
     assert asyncio.run(main()) == [("a",), (), ("c",)]
 
 
-@pytest.mark.parametrize("tiny", [True, False])
-def test_work_starts_clean_whatever_its_caller_and_earlier_work_left(tiny):
+def test_work_starts_clean_whatever_its_caller_and_earlier_work_left():
     def careless():
         found = state.snapshot()
         state.push_mode("left behind")
@@ -88,22 +86,8 @@ def test_work_starts_clean_whatever_its_caller_and_earlier_work_left(tiny):
 
     async def main():
         state.push_mode("the caller's")
-        return [await workers.run(careless, may_be_tiny=tiny) for _ in range(3)]
+        return [await workers.run(careless) for _ in range(3)]
 
     workers = Workers()
     assert contextvars.copy_context().run(asyncio.run, main()) == [state.CLEAN] * 3
     workers.close()
-
-
-def test_inline_work_that_turns_out_long_starts_again_on_a_worker():
-    tries = []
-
-    def work():
-        tries.append(running_inline.get())
-        leave_event_loop()
-        return "done"
-
-    workers = Workers()
-    assert asyncio.run(workers.run(work, may_be_tiny=True)) == "done"
-    workers.close()
-    assert tries == [True, False]

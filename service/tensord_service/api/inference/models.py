@@ -22,22 +22,20 @@ from tensord_service.api.inference.requests import Inference
 from tensord_service.api.programs import only_fields
 from tensord_service.api.saved.calling import called
 from tensord_service.api.stacks import read_mode, read_queried_mode
-from tensord_service.dispatch.inline import leave_event_loop
-from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Condition
+from tensord_service.engine.context import RequestContext
+from tensord_service.state.storage.entries import Condition
 
 _ITEM = re.compile(r"(\w+)\.([0-9]{1,9})")
 _PAGE = 10_000
 
 
-def _found(job: Job, name: str) -> Op | str:
+def _found(context: RequestContext, name: str) -> Op | str:
     """An op, or a program's signature. The program comes first, so that a new op never takes a name from one."""
-    store = job.commons.store
-    if name in OPS and (job.owner, name) not in store.hidden_ops:
+    store = context.engine.store
+    if name in OPS and (context.owner, name) not in store.hidden_ops:
         return OPS[name]
-    leave_event_loop()
     try:
-        return store.program(job.owner, checked_name(name, "model"))[1]
+        return store.program(context.owner, checked_name(name, "model"))[1]
     except NotFoundError:
         try:
             return find_op(name)
@@ -46,22 +44,22 @@ def _found(job: Job, name: str) -> Op | str:
             raise NotFoundError(f"there is no model {show(name)}; {advice}") from None
 
 
-def names(job: Job) -> list[str]:
+def names(context: RequestContext) -> list[str]:
     listed, after = list(OPS), ""
-    while page := job.commons.store.programs(job.owner, "", after, _PAGE):
-        job.add_inputs(job.commons.host, sum([4 * len(saved.name) + 512 for saved in page]))
-        job.reserve({})
+    while page := context.engine.store.programs(context.owner, "", after, _PAGE):
+        context.add_inputs(context.engine.host, sum([4 * len(saved.name) + 512 for saved in page]))
+        context.reserve({})
         listed, after = listed + [saved.name for saved in page], page[-1].name
     return list(dict.fromkeys(listed))
 
 
-def program_for(job: Job, name: str, request: Inference) -> Program:
-    model, parameters = _found(job, name), dict(request.parameters)
+def program_for(context: RequestContext, name: str, request: Inference) -> Program:
+    model, parameters = _found(context, name), dict(request.parameters)
     if isinstance(model, str):
         only_fields("a saved program's parameters", parameters, ("device", "mode", "disable"))
         modes = [{"name": use.name, "id": use.id, **use.settings} for use in _modes(parameters.pop("mode", []))]
         return called(
-            job,
+            context,
             name,
             _with_masks(request.arrays, json.loads(model)["inputs"]),
             {**parameters, "modes": modes},
@@ -105,8 +103,8 @@ def _lists(op: Op, inputs: Iterable[str], parameters: Mapping[str, Any]) -> dict
     }
 
 
-def metadata(job: Job, name: str) -> dict[str, Any]:
-    model = _found(job, name)
+def metadata(context: RequestContext, name: str) -> dict[str, Any]:
+    model = _found(context, name)
     signature = json.loads(model) if isinstance(model, str) else _of_example(model)
     tensors = {
         side: [own for item in signature[side].items() for own in _described(*item)] for side in ("inputs", "outputs")
@@ -114,9 +112,9 @@ def metadata(job: Job, name: str) -> dict[str, Any]:
     return {"name": name, "versions": ["1"], "platform": "tensord", **tensors}
 
 
-def configuration(job: Job, name: str) -> dict[str, Any]:
+def configuration(context: RequestContext, name: str) -> dict[str, Any]:
     """Triton's form of the same."""
-    described = metadata(job, name)
+    described = metadata(context, name)
     tensors = {
         side[:-1]: [
             {"name": x["name"], "data_type": f"TYPE_{x['datatype']}", "dims": x["shape"]} for x in described[side]

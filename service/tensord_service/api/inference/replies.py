@@ -17,10 +17,9 @@ from tensord_service.api.encoding import require_fit_for_text
 from tensord_service.api.inference import datatypes
 from tensord_service.api.inference.requests import Inference
 from tensord_service.api.inflating import ENCODINGS
-from tensord_service.dispatch.inline import leave_event_loop
-from tensord_service.runtime.runner import Outcome
-from tensord_service.sharing.jobs import FREE_BYTES, Job
-from tensord_service.sharing.metering import TEXT_BYTES
+from tensord_service.engine.context import FREE_BYTES, RequestContext
+from tensord_service.engine.metering import TEXT_BYTES
+from tensord_service.engine.runner import Outcome
 
 MAX_COMPRESSED = 32 << 20  # tritonclient refuses a reply that expands to more, and always takes a plain one
 _BLOCK_ITEMS = 1 << 14
@@ -29,12 +28,14 @@ _DEFLATING_SECONDS = 3e-8  # for a byte
 _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def encode_reply(job: Job, model: str, request: Inference, outcome: Outcome) -> tuple[Body, list[tuple[bytes, bytes]]]:
+def encode_reply(
+    context: RequestContext, model: str, request: Inference, outcome: Outcome
+) -> tuple[Body, list[tuple[bytes, bytes]]]:
     outputs = _asked_for(request, outcome.outputs)
     require_fit_for_text(texts := [array for array, is_binary in outputs.values() if not is_binary])
     if not request.wants_only_text and (size := TEXT_BYTES * sum([array.size for array in texts])) > FREE_BYTES:
-        job.add_inputs(job.commons.host, size)
-        job.reserve({})
+        context.add_inputs(context.engine.host, size)
+        context.reserve({})
     document: dict[str, Any] = {"model_name": model, "model_version": "1"}
     document |= {} if request.id is None else {"id": request.id}
     document |= {"parameters": {"reports": _compact(outcome.reports)}} if outcome.reports else {}  # a value is text
@@ -56,11 +57,10 @@ def encode_reply(job: Job, model: str, request: Inference, outcome: Outcome) -> 
     ]
 
 
-def compressed(job: Job, body: Body, encoding: str) -> Body:
+def compressed(context: RequestContext, body: Body, encoding: str) -> Body:
     if body.size > FREE_BYTES:
-        leave_event_loop()
-        job.add_inputs(job.commons.host, body.size)
-        job.reserve({}, body.size * _DEFLATING_SECONDS)
+        context.add_inputs(context.engine.host, body.size)
+        context.reserve({}, body.size * _DEFLATING_SECONDS)
     stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=ENCODINGS[encoding])
     return Body.of([piece for chunk in body.chunks if (piece := stream.compress(chunk))] + [stream.flush()])
 

@@ -20,8 +20,8 @@ from tensord_service.api.inference import models, replies
 from tensord_service.api.inference.requests import read_request
 from tensord_service.api.named import Reply
 from tensord_service.api.programs import blame_step
-from tensord_service.sharing.effects import Run
-from tensord_service.sharing.jobs import Job
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.transaction import Run
 
 LIVE, READY = "/v2/health/live", "/v2/health/ready"
 # A name's own slashes come unquoted from Triton's clients. Where that is ambiguous, a caller can quote them.
@@ -66,7 +66,8 @@ class _Index:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _describe(
-            scope[EXCHANGE], lambda job: [{"name": own, "version": "1", "state": "READY"} for own in models.names(job)]
+            scope[EXCHANGE],
+            lambda context: [{"name": own, "version": "1", "state": "READY"} for own in models.names(context)],
         )
 
 
@@ -82,7 +83,7 @@ class _Model:
         if action == b"infer":
             await exchange.reply(*await _infer(exchange, name))
         elif action == b"ready":
-            await _describe(exchange, lambda job: {"name": models.metadata(job, name)["name"], "ready": True})
+            await _describe(exchange, lambda context: {"name": models.metadata(context, name)["name"], "ready": True})
         else:
             await _describe(exchange, partial(models.configuration if action else models.metadata, name=name))
 
@@ -102,9 +103,9 @@ def _intended_model(in_path: str, in_body: str | None) -> str:
     return in_path
 
 
-async def _describe(exchange: Exchange, describe: Callable[[Job], Any]) -> None:
-    job = exchange.job
-    body = await job.perform(lambda: named.held(job, named.json_body(describe(job))), may_be_tiny=False)
+async def _describe(exchange: Exchange, describe: Callable[[RequestContext], Any]) -> None:
+    context = exchange.context
+    body = await context.perform(lambda: named.held(context, named.json_body(describe(context))))
     await exchange.reply(body, [named.JSON])
 
 
@@ -117,24 +118,24 @@ async def _infer(exchange: Exchange, name: str) -> Reply:
     head = None if given is None else int(given)
     body = await exchange.receive(given=wire.JSON if head is None else HEADED, head=head or 0)
     encoding = media.reply_encoding(exchange.headers.get(b"accept-encoding", ""))
-    return await exchange.perform(partial(_work, exchange.job, name, head, encoding), body)
+    return await exchange.perform(partial(_work, exchange.context, name, head, encoding), body)
 
 
-def _work(job: Job, name: str, head: int | None, encoding: str, body: memoryview) -> Reply:
+def _work(context: RequestContext, name: str, head: int | None, encoding: str, body: memoryview) -> Reply:
     request = read_request(body, head)
     name = _intended_model(name, request.model_name)
     _require_version(name, request.model_version or None)
     if request.seconds:
-        job.shorten(request.seconds)
-    program = models.program_for(job, name, request)
+        context.shorten(request.seconds)
+    program = models.program_for(context, name, request)
     try:
-        run = Run(job, program, is_text=request.wants_only_text)
+        run = Run(context, program, is_text=request.wants_only_text)
     except TensordError as error:
         raise blame_step(error, program) from None
-    reply, headers = replies.encode_reply(job, name, request, run.outcome)
+    reply, headers = replies.encode_reply(context, name, request, run.outcome)
     held = max(run.reply_bytes, reply.size * (not all(request.outputs.values())))
     if encoding and reply.size <= replies.MAX_COMPRESSED:
-        reply = replies.compressed(job, reply, encoding)
+        reply = replies.compressed(context, reply, encoding)
         headers, held = [*headers, (b"content-encoding", encoding.encode())], reply.size
-    job.keep_only(held)
+    context.keep_only(held)
     return reply, [*headers, (b"vary", b"accept-encoding")], 200

@@ -20,10 +20,10 @@ from tensord_service.api.running import serve_program
 from tensord_service.api.saved.calling import called
 from tensord_service.api.saved.signatures import signature_of
 from tensord_service.api.versions import read_condition
-from tensord_service.sharing.effects import Once
-from tensord_service.sharing.jobs import Job
-from tensord_service.storage.entries import Condition, Saved, representation_etag
-from tensord_service.storage.store import Store
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.transaction import Once
+from tensord_service.state.storage.entries import Condition, Saved, representation_etag
+from tensord_service.state.storage.store import Store
 
 
 def routes() -> list[Route]:
@@ -36,65 +36,71 @@ def routes() -> list[Route]:
 class _Named:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        job, method = exchange.job, scope["method"]
+        context, method = exchange.context, scope["method"]
         name = checked_name(named.name_after("/v1/programs/", scope), "saved program")
         condition, key = read_condition(exchange.headers), exchange.headers.get(idempotency.HEADER)
         if method == "POST":
-            return await serve_program(scope, exchange, partial(_decode, job, name, condition))
+            return await serve_program(scope, exchange, partial(_decode, context, name, condition))
         options = read_options(scope["query_string"])
         if method in ("GET", "HEAD"):
-            work = partial(_get, job, name, condition, **named.only(options, "source"))
-            return await exchange.reply(*await job.perform(work, may_be_tiny=False))
+            work = partial(_get, context, name, condition, **named.only(options, "source"))
+            return await exchange.reply(*await context.perform(work))
         named.only(options)
-        async with idempotency.turn(job, key):
+        async with idempotency.turn(context, key):
             body = await exchange.receive(most=MAX_SAVED_BYTES) if method == "PUT" else memoryview(b"")
             change = partial(_put, exchange.format) if method == "PUT" else _delete
             reply = await exchange.perform(
-                partial(change, job, name, condition, idempotency.once(key, scope, body)), body, inline_bytes=-1
+                partial(change, context, name, condition, idempotency.once(key, scope, body)), body
             )
             del body
         return await exchange.reply(*reply)
 
 
-def _decode(job: Job, name: str, condition: Condition, query: bytes, media: str, body: memoryview) -> Call:
+def _decode(
+    context: RequestContext, name: str, condition: Condition, query: bytes, media: str, body: memoryview
+) -> Call:
     require_no_query(query)
-    return Call(called(job, name, *(parse_program(media, body) if body else ({}, {})), condition), None)
+    return Call(called(context, name, *(parse_program(media, body) if body else ({}, {})), condition), None)
 
 
-def _get(job: Job, name: str, condition: Condition, source: str = "false") -> Reply:
+def _get(context: RequestContext, name: str, condition: Condition, source: str = "false") -> Reply:
     if source not in ("true", "false"):
         raise InvalidArgumentError(f"source is {show(source)}; use true or false")
     while True:  # until the name holds still
-        saved, signature = job.commons.store.program(job.owner, name)
+        saved, signature = context.engine.store.program(context.owner, name)
         Condition(condition.match).require(name, saved, "program")
         etag = representation_etag(saved, "source") if source == "true" else saved.etag
         headers = named.version_headers(etag)
         if condition.is_cached(etag):
-            return named.held(job, Body.of([])), headers, 304
+            return named.held(context, Body.of([])), headers, 304
         if source == "false":
             described = named.json_body(saved.describe() | json.loads(signature))
-            return named.held(job, described), [*headers, named.JSON], 200
-        job.reserve({job.commons.host: saved.size})
-        if found := job.commons.store.source(job.owner, saved):
-            return named.held(job, Body.of([found.body])), [*headers, content_type(found.media)], 200
+            return named.held(context, described), [*headers, named.JSON], 200
+        context.reserve({context.engine.host: saved.size})
+        if found := context.engine.store.source(context.owner, saved):
+            return named.held(context, Body.of([found.body])), [*headers, content_type(found.media)], 200
 
 
-def _put(media: str, job: Job, name: str, condition: Condition, once: Once | None, body: memoryview) -> Reply:
-    if once and (record := once.earlier(job, may_be_stored=True)):
+def _put(
+    media: str, context: RequestContext, name: str, condition: Condition, once: Once | None, body: memoryview
+) -> Reply:
+    if once and (record := once.earlier(context, may_be_stored=True)):
         described, is_new = record["answer"], False
     else:
-        signature = json.dumps(signature_of(job, *parse_program(media, body)), separators=(",", ":"), default=str)
+        signature = json.dumps(signature_of(context, *parse_program(media, body)), separators=(",", ":"), default=str)
         saved = Saved.new(name, len(body), signature)
         described = saved.describe() | json.loads(signature)
-        job.add_inputs(job.commons.host, 2 * len(body))  # our copy, and SQLite's
-        job.reserve({})
+        context.add_inputs(context.engine.host, 2 * len(body))  # our copy, and SQLite's
+        context.reserve({})
         receipt = once.receipt(described) if once else None
-        is_new = job.commons.store.save_program(job.owner, saved, signature, media, bytes(body), condition, receipt)
+        is_new = context.engine.store.save_program(
+            context.owner, saved, signature, media, bytes(body), condition, receipt
+        )
     headers = [named.JSON, (b"etag", described["etag"].encode())]
-    return named.held(job, named.json_body(described)), headers, 201 if is_new else 200
+    return named.held(context, named.json_body(described)), headers, 201 if is_new else 200
 
 
-def _delete(job: Job, name: str, condition: Condition, once: Once | None, _: object) -> Reply:
-    if not (once and once.earlier(job, may_be_stored=True)):
-        job.commons.store.delete_program(job.owner, name, condition, once.receipt({}) if once else None)
+def _delete(context: RequestContext, name: str, condition: Condition, once: Once | None, _: object) -> Reply:
+    if not (once and once.earlier(context, may_be_stored=True)):
+        context.engine.store.delete_program(context.owner, name, condition, once.receipt({}) if once else None)
     return Body.of([]), [], 204

@@ -11,20 +11,20 @@ from tensord_service.api.explaining import explain
 from tensord_service.api.inputs import is_unnamed
 from tensord_service.api.programs import blame_step, field
 from tensord_service.api.symbols import Open
-from tensord_service.sharing import holdings
-from tensord_service.sharing.jobs import Job
+from tensord_service.engine import holdings
+from tensord_service.engine.context import RequestContext
 
 _SOURCES = {"data", "ref", "complex"}
 
 
-def signature_of(job: Job, arrays: Mapping[str, Array], document: dict[str, Any]) -> dict[str, Any]:
+def signature_of(context: RequestContext, arrays: Mapping[str, Array], document: dict[str, Any]) -> dict[str, Any]:
     for effect in ("keep", "store", "release"):
         if document.get(effect):
             raise InvalidArgumentError(f"a saved program has no {effect}; give that in a call of it")
     if not document.get("fetch"):
         raise InvalidArgumentError("a saved program needs fetch, which names its outputs")
-    symbols = Open(partial(holdings.type_of, job))
-    program, explanation = explain(job, arrays, document, symbols)
+    symbols = Open(partial(holdings.type_of, context))
+    program, explanation = explain(context, arrays, document, symbols)
 
     refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
     for name, ref in refs.items():

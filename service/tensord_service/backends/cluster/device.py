@@ -36,7 +36,6 @@ from tensord_service.backends.cluster.shards import Backlog, Shards
 from tensord_service.backends.cluster.spool import Runs, Spool, Spooled
 from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation, Usage
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -95,7 +94,6 @@ class ClusterDevice:
         return shards.array
 
     def upload(self, array: Array) -> Tensor:
-        leave_event_loop()
         return self.spooled(Runs(self.spool.put(array, budget.caller.get().owner)), array.shape, array.dtype)
 
     def finish(self, tensors: Sequence[Tensor]) -> None:

@@ -18,7 +18,6 @@ from tensord_service.backends.cluster.layers import Aligned, call_of, layer, req
 from tensord_service.backends.cluster.shards import Backlog
 from tensord_service.backends.defaults.elementwise import casts_of
 from tensord_service.dispatch import notes, state
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.tensor import Tensor
 
 Builder = Callable[[ClusterDevice, Op, Arguments, Sequence[TensorType]], Sequence[Lazy]]
@@ -28,7 +27,6 @@ _POINTWISE = ("where", "astype", "real", "imag", "make_complex", "full", "broadc
 
 
 def run(device: ClusterDevice, host: Device, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-    leave_event_loop()
     types, target, backlog = op.infer(arguments), arguments.get("device"), Backlog.current()
     if backlog.ops >= _MOST_OPS:
         device.flush()

@@ -19,7 +19,6 @@ from tensord.spec.errors import NoWorkerError, TensordError
 from tensord_service.backends.cluster import nodes
 from tensord_service.backends.cluster.losses import Lost
 from tensord_service.dispatch import budget
-from tensord_service.dispatch.inline import leave_event_loop
 
 T = TypeVar("T")
 
@@ -92,7 +91,6 @@ class Link:
         """Those that have all these devices. One may be about to join."""
         started = time.monotonic()
         while not (found := self.available(devices)):
-            leave_event_loop()
             budget.caller.get().check()
             if time.monotonic() - started > PATIENCE:
                 which = (

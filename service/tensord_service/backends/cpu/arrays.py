@@ -10,14 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensord.spec.boxes import boxes
-from tensord.spec.buffers import BufferPool
+from tensord.spec.buffers import BufferPool, reply_pool
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.erf import erf
 from tensord_service.backends.cpu.threads import Threads
 from tensord_service.backends.defaults.arrays import Pointwise
 from tensord_service.dispatch.allocations import Allocation, Usage
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -36,7 +35,6 @@ class NumpyArrays:
 
     @functools.cached_property
     def xp(self) -> Any:
-        leave_event_loop()
         import array_api_compat.numpy  # slow to import
 
         return array_api_compat.numpy
@@ -61,8 +59,12 @@ class NumpyArrays:
             array = array.copy()
         return Tensor(array, array.dtype, meta, "cpu", KEYS, Allocation(self.usage, array.nbytes, is_borrowed))
 
+    @property
+    def result_pool(self) -> BufferPool:
+        return reply_pool.get() or self.pool
+
     def empty(self, shape: Shape, dtype: DType) -> Array:
-        return self.pool.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+        return self.result_pool.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def from_host(self, array: Array) -> Array:
         return array
@@ -74,7 +76,6 @@ class NumpyArrays:
         count = math.prod(shape)
         if count < PARALLEL_FROM:
             return function(*operands, out=out)
-        leave_event_loop()
         whole = [np.broadcast_to(operand, shape) if operand.ndim else operand for operand in operands]
         # Walk memory in the order that NumPy would give the result.
         leading = [x for x in whole if x.ndim] if out is None else [out]

@@ -8,7 +8,6 @@ import numpy as np
 
 from tensord.spec.dtypes import Array, DType
 from tensord_service.backends.defaults.arrays import into
-from tensord_service.dispatch.inline import leave_event_loop
 
 
 def erf(x: Array, out: Array | None = None) -> Array:
@@ -20,7 +19,6 @@ def erf(x: Array, out: Array | None = None) -> Array:
 
 @functools.cache
 def _loop(dtype: DType) -> Callable[..., None]:
-    leave_event_loop()
     import numba  # slow to import
 
     from tensord_service.backends.cpu.compiling import compile_kernel

@@ -9,7 +9,6 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
-from tensord_service.dispatch.inline import leave_event_loop
 
 RULES = ("cummin", "cummax", "cumsum", "cumprod", "logcumsumexp")  # in the order of the constants in scan_loops
 
@@ -68,7 +67,6 @@ class ScanKernel:
     def _loop(self, is_line: bool, segmented: bool, based: bool) -> Callable[..., None]:
         key = is_line, segmented, based
         if key not in self._loops:
-            leave_event_loop()
             from tensord_service.backends.cpu import compiling, scan_loops  # Numba is slow to import
 
             build = scan_loops.along if is_line else scan_loops.across

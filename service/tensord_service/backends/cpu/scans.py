@@ -25,7 +25,7 @@ def scan(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments
     resets = None if reset is None else np.broadcast_to(reset.data, x.shape)
     dtype = types[0].dtype
     kernel = scan_kernels.kernel_for(op.name, dtype)
-    planned = scan_plan.Scan(kernel, x.data, lines, dtype, arguments["reverse"], arrays.pool, resets, carry)
+    planned = scan_plan.Scan(kernel, x.data, lines, dtype, arguments["reverse"], arrays.result_pool, resets, carry)
     planned.run(arrays.threads)
     if notes.wanted():
         notes.add(op, path=lines.path, casts=planned.casts())

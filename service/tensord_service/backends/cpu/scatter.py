@@ -13,7 +13,6 @@ from tensord_service.backends.accumulation import scatter_accumulator
 from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
 from tensord_service.backends.defaults import indexing
 from tensord_service.backends.defaults.arrays import as_array, cast, into
-from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 
@@ -25,8 +24,6 @@ def scatter_add(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Ar
     [result] = op.infer(arguments)
     given = op.replace(arguments, arrays.unwrap)
     x, index, dim = given["x"], given["index"], given["dim"] % result.ndim
-    if max(x.size, index.size) > INLINE_ELEMENTS:
-        leave_event_loop()
     if index.size < COMPILED_FROM:
         return (arrays.wrap(cast(indexing.FUNCTIONS[op.name](arrays, result, **given), x.dtype)),)
 
@@ -87,7 +84,6 @@ def _stored(x: Array) -> Array:
 
 @functools.cache
 def _loop(dtype: DType, src_dtype: DType, is_line: bool) -> Callable[..., None]:
-    leave_event_loop()
     from tensord_service.backends.cpu import compiling, scatter_loops  # Numba is slow to import
 
     make = scatter_loops.along if is_line else scatter_loops.across

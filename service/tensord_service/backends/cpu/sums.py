@@ -15,9 +15,9 @@ from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import MAX_RANK
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.defaults.arrays import cast
-from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
 from tensord_service.shapes.ordering import stride_order
 
+_COMPILED_FROM = 1 << 13  # elements; fewer are not worth compiling a loop for
 TASK_SIZE = 1 << 20  # elements
 MAX_PARTS = 16  # into which the terms of one result are divided among the threads
 MAX_RESULTS_PER_TASK = 1 << 13
@@ -59,7 +59,7 @@ def reduce(
     count, length = math.prod(x.shape[: len(kept)]), math.prod(x.shape[len(kept) :])
 
     out = arrays.empty((count,), dtype)
-    if x.size > INLINE_ELEMENTS:
+    if x.size > _COMPILED_FROM:
         _Walk(arrays, x, len(kept)).fill(out, statistic)
     else:
         matrix = np.ascontiguousarray(x.reshape(count, length), np.float64)
@@ -101,7 +101,6 @@ class _Walk:
     """How the compiled loops walk a tensor whose first `kept_rank` dims are kept and whose others are reduced."""
 
     def __init__(self, arrays: NumpyArrays, x: Array, kept_rank: int) -> None:
-        leave_event_loop()
         self._threads, self._dtype = arrays.threads, x.dtype
         self._length = math.prod(x.shape[kept_rank:])
         dims = [(size, stride // x.itemsize) for size, stride in zip(x.shape, x.strides, strict=True)]

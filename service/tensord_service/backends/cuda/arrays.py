@@ -12,7 +12,6 @@ from tensord.spec.errors import OutOfMemoryError
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cuda import namespace, ufuncs
 from tensord_service.backends.defaults.arrays import Pointwise
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
@@ -24,7 +23,6 @@ T = TypeVar("T")
 
 class CupyArrays:
     def __init__(self, card: "Card") -> None:
-        leave_event_loop()
         import array_api_compat.cupy
         import cupy
         import cupyx

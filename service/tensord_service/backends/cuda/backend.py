@@ -14,7 +14,6 @@ from tensord_service.backends.cuda.driver import Driver, find_drivers
 from tensord_service.backends.cuda.scans import Scan
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.dispatcher import Dispatcher
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
@@ -36,7 +35,6 @@ class CudaBackend:
     def devices(self) -> Sequence[Card]:
         """The first call imports CuPy and looks for cards. The first card is `cuda`, and answers to `cuda:0` too."""
         if self._cards is None:
-            leave_event_loop()
             with self._lock:
                 if self._cards is None:
                     try:

@@ -14,7 +14,6 @@ from tensord.spec.errors import OutOfMemoryError
 from tensord_service.backends.cuda.arrays import CupyArrays
 from tensord_service.backends.cuda.driver import Driver, Memory
 from tensord_service.dispatch.allocations import Allocation, Usage
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -50,7 +49,6 @@ class Card:
 
     def run(self, work: Callable[[], T]) -> T:
         """Do some work on the card's own thread, in turn with other requests'."""
-        leave_event_loop()
         return self._worker.submit(self._attached, work).result()
 
     def _attached(self, work: Callable[[], T]) -> T:

@@ -14,7 +14,6 @@ from tensord_service.backends.cuda.driver import Memory
 from tensord_service.backends.cuda.scan_plan import PARTIAL_BYTES, THREADS, Work, gathering_source, parts, plan_scan
 from tensord_service.backends.scan_lines import Lines, cast_entries, check_carry, lines_of
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
@@ -42,7 +41,6 @@ class Scan:
         )
         casts = needs_dynamic_casting(_Declared((self._work.dtype,)), Operands((x.dtype,)))
         self.path, self.casts = lines.path, cast_entries([("x", x.dtype, self._work.dtype)] if casts else [])
-        leave_event_loop()
         self._earlier = _gather(op, carry, lines) if isinstance(carry, Tensor) and carry.meta.numel else None
         if x.meta.numel:
             self.plan = plan_scan(self._work, lines.folded, self.card.driver.multiprocessors)

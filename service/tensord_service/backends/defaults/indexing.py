@@ -10,7 +10,6 @@ from tensord.spec.sizes import Size, require_broadcasts_to, resized, within_limi
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.accumulation import scatter_accumulator
 from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast
-from tensord_service.dispatch.inline import leave_event_loop
 
 
 def in_range(positions: Native, dim: int, size: Size) -> Native:
@@ -37,7 +36,6 @@ def _checked(arrays: Arrays, x: Native, key: tuple[Any, ...]) -> tuple[Any, ...]
         elif entry.dtype != dtypes.bool_:
             entries.append(in_range(entry, dims.start, x.shape[dims.start]))
         else:
-            leave_event_loop()  # nobody knows yet how much it selects
             entries += arrays.xp.nonzero(entry)
     return tuple(entries)
 
@@ -109,7 +107,6 @@ def _repeat(arrays: Arrays, result: TensorType, x: Native, repeats: Any, axis: i
     x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.ndim)
     if not _is_array(repeats):
         return xp.repeat(x, repeats, axis=axis) if result.size else xp.zeros(result.shape, dtype=x.dtype)
-    leave_event_loop()
     counts = xp.broadcast_to(repeats, (x.shape[axis],))
     if counts.size and int(counts.min()) < 0:
         raise InvalidArgumentError(f"repeats holds {int(counts.min())}; use 0 or more")

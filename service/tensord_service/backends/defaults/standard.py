@@ -13,11 +13,10 @@ from tensord.spec.ops.casts import format_order
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.sizes import wrap_axes
-from tensord.spec.tensor import Axes, DependsOnData, TensorType
+from tensord.spec.tensor import Axes, TensorType
 from tensord_service.backends.accumulation import accurate_matmul, accurate_sum
 from tensord_service.backends.defaults import creation, indexing
 from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast, into, summand
-from tensord_service.dispatch.inline import INLINE_ELEMENTS, leave_event_loop
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 
@@ -29,8 +28,6 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     types, operands, asked = op.infer(arguments), op.operands(arguments), arguments.get("device")
     device = find(operands[0].device if operands else arguments["device"])
     arrays: Arrays = device.arrays
-    if not isinstance(types[0], DependsOnData) and math.prod(types[0].shape) > INLINE_ELEMENTS:
-        leave_event_loop()  # the runner has seen a composite's results, but not what lies between
 
     def work() -> list[Tensor]:
         natives = op.replace(arguments, arrays.unwrap)

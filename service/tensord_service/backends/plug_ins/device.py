@@ -16,7 +16,6 @@ from tensord_service.backends.plug_ins.declaration import Device
 from tensord_service.backends.plug_ins.library import Library
 from tensord_service.backends.portable.namespace import Native, require_held
 from tensord_service.dispatch.allocations import Allocation, Usage
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import SINGLE_PRECISION_DEVICES, Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -74,7 +73,6 @@ class PlugInDevice:
             self._fallbacks[op.name] += 1
 
     def library(self) -> Library:
-        leave_event_loop()  # nobody knows how long a plug-in takes
         if self._library is None:
             with self._lock:
                 try:

@@ -19,7 +19,6 @@ from tensord_service.backends.xla.cache import Cache
 from tensord_service.backends.xla.spares import Recycled, Spares
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation, Usage
-from tensord_service.dispatch.inline import leave_event_loop
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -40,8 +39,7 @@ class XlaDevice:
         self._lock = threading.Lock()
 
     def start(self) -> "Engine":
-        """Whatever runs here may wait for the compiler, so none of it runs inline. The first call imports JAX."""
-        leave_event_loop()
+        """The first call imports JAX."""
         if self._engine is None:
             with self._lock:
                 try:
@@ -66,12 +64,10 @@ class XlaDevice:
 
     def adopt(self, array: Array) -> Tensor:
         """A tensor that reads this array whenever its graph runs."""
-        leave_event_loop()
         return self.tensor(ir.placeholder(array.shape, array.dtype, array, Allocation(self.usage, array.nbytes, True)))
 
     def upload(self, array: Array) -> Tensor:
         """Nothing writes to a program's inputs. But an array that a step brings may be reused by a later one."""
-        leave_event_loop()
         return self.adopt(_copied(array) if evaluator.get(None) or not array.flags.aligned else array)
 
     def force(self, values: Sequence[ir.Value]) -> None:

@@ -1,0 +1,98 @@
+"""`tensord scheduler`: Dask's, with no HTTP port, a check of versions, and a way to forget a result's past."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import distributed
+from distributed.comm import Comm
+from distributed.scheduler import DEFAULT_EXTENSIONS
+
+from tensord.spec.errors import StartupError
+from tensord_service import logs
+from tensord_service.backends.cluster import nodes
+from tensord_service.cluster.options import SchedulerOptions
+from tensord_service.cluster.signals import set_on_termination
+
+_log = logging.getLogger("tensord")
+
+
+class Scheduler(distributed.Scheduler):  # type: ignore[misc]
+    def __init__(self, **options: Any) -> None:
+        # Of the others, `spans` keeps a record of every task that ever ran, and `stealing` moves chunks that take
+        # longer to send than to compute on.
+        super().__init__(extensions={"amm": DEFAULT_EXTENSIONS["amm"]}, **options)
+        self.handlers.update(roster=self.roster, cut_lineage=self.cut_lineage, note_leaving=self.note_leaving)
+        self.handlers["keep_only_on"] = self.keep_only_on
+
+    def start_http_server(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    async def add_worker(self, comm: Comm, *, name: str, extra: dict[str, Any], **rest: Any) -> None:
+        if (theirs := extra.get("version")) == nodes.version():
+            _log.info("a worker joins", extra={"facts": {"worker": name}})
+            await super().add_worker(comm, name=name, extra=extra, **rest)
+            return
+        reason = f"the worker has {theirs or 'no tensord'}, and the scheduler has {nodes.version()}"
+        _log.warning("refused a worker of another version", extra={"facts": {"worker": name, "cause": reason}})
+        await comm.write({"status": "error", "message": reason, "time": time.time()})
+
+    def roster(self) -> dict[str, Any]:
+        for stream in (*self.stream_comms.values(), *self.client_comms.values()):
+            stream.interval = nodes.BATCH_SECONDS
+        workers = [
+            {"name": own.name, "address": own.address, "threads": own.nthreads, **own.extra["member"]}
+            for own in self.workers.values()
+        ]
+        return {"version": nodes.version(), "workers": workers, "tasks": len(self.tasks)}
+
+    def note_leaving(self, name: str) -> None:
+        self.workers[self.aliases[name]].extra["member"]["is_leaving"] = True
+
+    def keep_only_on(self, homes: Sequence[tuple[Any, str]]) -> None:
+        """A copy that some task is about to read stays, until the memory manager comes by."""
+        for key, address in homes:
+            if (task := self.tasks.get(key)) and (home := self.workers.get(address)) in (task.who_has or ()):
+                for other in task.who_has - {home, *[reader.processing_on for reader in task.waiters or ()]}:
+                    self.request_remove_replicas(other.address, [key], stimulus_id=f"keep-only-on-{time.time()}")
+
+    def cut_lineage(self, keys: Sequence[Any]) -> bool:
+        """Turn results into what scattered data is: values with no recipe. Gives False if one is not in memory."""
+        tasks = [self.tasks.get(key) for key in keys]
+        if not all(task is not None and task.state == "memory" for task in tasks):
+            return False
+        unneeded = {}
+        for task in tasks:
+            task.run_spec = task.worker_restrictions = None
+            for earlier in task.dependencies:
+                earlier.dependents.remove(task)
+                if not earlier.dependents and not earlier.who_wants:
+                    unneeded[earlier.key] = "forgotten"
+            task.dependencies.clear()
+        self.transitions(unneeded, f"cut-lineage-{time.time()}")
+        return True
+
+
+def main(flags: Sequence[str]) -> None:
+    options = SchedulerOptions.checked(SchedulerOptions.read(flags))
+    logs.install(options.log_level)
+    nodes.configure()
+    asyncio.run(_serve(options))
+
+
+async def _serve(options: SchedulerOptions) -> None:
+    network = nodes.Network(options.cluster_tls)
+    address = network.joined("--host", options.host, options.port)
+    scheduler = Scheduler(host=address, port=options.port, protocol=network.scheme, security=network.security)
+    try:
+        await scheduler
+    except RuntimeError as error:
+        cause = getattr(error.__cause__, "strerror", error.__cause__)
+        raise StartupError(f"cannot listen on {options.host}, port {options.port}: {cause}") from None
+    is_stopping = asyncio.Event()
+    set_on_termination(is_stopping)
+    logs.announce(f"scheduler listening on {scheduler.listen_address}")
+    await is_stopping.wait()
+    await scheduler.close()

@@ -1,0 +1,97 @@
+"""Run a program on the Meta key, where tensors have layouts and sizes in bytes, and no data."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensord.spec import gaps
+from tensord.spec.binding import bind, evaluator
+from tensord.spec.dtypes import bool_
+from tensord.spec.errors import TensordError
+from tensord.spec.layouts import Layout
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.program import Described, Program, Ref
+from tensord_service.backends.meta import kernels, sketch
+from tensord_service.backends.meta.layouts import layout_of
+from tensord_service.dispatch import budget, notes, state
+from tensord_service.dispatch.allocations import Allocation
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine.placing import parts
+from tensord_service.engine.runner import Held, Runner, tracked
+from tensord_service.engine.stepping import run_steps
+from tensord_service.modes.masked.tensor import Masked
+
+
+class Rehearsal:
+    def __init__(self, runner: Runner, program: Program, held: Held) -> None:
+        self._runner, self._program, self._held = runner, program, held
+        self.sketch = sketch.Sketch(runner.device, program.symbols)
+        self.resident: dict[object, Allocation] = {}  # these outlive the program
+
+    def run(
+        self,
+        see_inputs: Callable[[dict[str, Tensor]], None] = lambda values: None,
+        call: Callable[[Op, Arguments], Sequence[Tensor]] = bind,
+    ) -> dict[str, Tensor]:
+        """Gives the results that are wanted."""
+        program, meter = self._program, budget.meter.get()
+        tokens = evaluator.set(self._runner.dispatcher.call), sketch.current.set(self.sketch)
+        try:
+            with state.using(state.CLEAN):
+                values = {name: self._input(name) for name in program.inputs}
+                see_inputs(values)
+                checked = self._runner.check(program, values)
+                if meter:
+                    meter.begin(list(values.values()))
+                for name in program.tracked:
+                    values[name] = tracked(name, values[name])
+                device = self._runner.device(program.device).name
+                run_steps(program.steps, checked.checker, values, checked.wanted, device, checked.states, call)
+                notes.step.set(-1)
+                if meter:
+                    meter.end(*checked.leaving(values))
+                return values
+        finally:
+            for token in tokens:
+                token.var.reset(token)  # type: ignore[arg-type]
+
+    def _input(self, name: str) -> Tensor:
+        source = self._program.inputs[name]
+        try:
+            if isinstance(source, Ref):
+                made = self._from_ref(name, source)
+            else:
+                if not isinstance(source, Described):
+                    source = Described(Layout.packed(source.shape), source.dtype, gaps.is_masked(source))
+                made = self._new(source, self._program.device_of(name))
+        except TensordError as error:
+            raise error.having(input=name) from None
+        return Masked(*made) if made[1:] else made[0]
+
+    def _new(self, source: Described, device: str, *, is_borrowed: bool = True) -> list[Tensor]:
+        kinds = [(source.layout, source.dtype), *[(Layout.packed(source.layout.shape), bool_)] * source.is_masked]
+        made = []
+        for layout, dtype in kinds:
+            memory = Allocation(self.sketch.ledger, math.prod(layout.shape) * dtype.itemsize, is_borrowed)
+            made.append(kernels.placed(self.sketch, layout, dtype, self._runner.device(device).name, memory))
+        return made
+
+    def _from_ref(self, name: str, ref: Ref) -> list[Tensor]:
+        x = self._held[name]
+        if isinstance(x, Described):
+            source, device = x, self._program.device_of(name)
+        else:
+            source, device = Described(Layout.packed(x.shape), x.dtype, isinstance(x, Masked)), x.device
+        if ref.shape is None and isinstance(x, Tensor):
+            made = [kernels.placed(self.sketch, layout_of(own), own.dtype, device, self._of(own)) for own in parts(x)]
+        else:
+            source = source if ref.shape is None else source._replace(layout=Layout.packed(ref.shape))
+            made = self._new(source, device, is_borrowed=False)
+            self.resident.update({object(): part.allocation for part in made if part.allocation})
+        target = self._runner.device(self._program.placed.get(name, device)).name
+        return made if target == made[0].device else self._new(source, target)
+
+    def _of(self, x: Tensor) -> Allocation:
+        real = x.allocation or object()
+        if real not in self.resident:
+            self.resident[real] = Allocation(self.sketch.ledger, x.allocation.size if x.allocation else x.nbytes)
+        return self.resident[real]

@@ -1,1 +1,0 @@
-"""Running programs: the devices, the workers, and the way through the steps."""

@@ -1,0 +1,1 @@
+"""What tenants share: the queue, the memory accounts and the quotas."""

@@ -1,0 +1,1 @@
+"""What outlives a request: leased tensors, named tensors, saved programs and idempotency records."""

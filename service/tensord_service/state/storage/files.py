@@ -1,0 +1,73 @@
+"""The tensors' files. Each is written once, under a random name, and is never changed."""
+
+import contextlib
+import errno
+import hashlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from tensord.spec import dtypes
+from tensord.spec.buffers import aligned_empty
+from tensord.spec.dtypes import Array
+from tensord.spec.durability import sync_directory, sync_file
+from tensord.spec.errors import DamagedError, show
+from tensord.spec.wire import safetensors
+from tensord_service.state.storage.entries import Entry
+
+_OURS = re.compile(r"([0-9a-f]{32})\.safetensors")
+_PIECE = 4 << 20
+_LONGEST_HEADER = 64 << 10
+_MARGIN = 1 << 20  # left free, so that the index can still record a deletion
+_DAMAGE = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.EACCES)
+_log = logging.getLogger("tensord")
+
+
+class Files:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+    def present(self) -> set[str]:
+        return {match[1] for name in os.listdir(self._folder) if (match := _OURS.fullmatch(name))}
+
+    def write(self, tensors: Collection[tuple[Entry, Array]], check: Callable[[], None]) -> None:
+        """They are durable when this returns. Each says whose it is, for the day that the index is lost."""
+        if sum([entry.footprint for entry, _ in tensors]) + _MARGIN > shutil.disk_usage(self._folder).free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        for entry, array in tensors:
+            digest = hashlib.sha256()
+            with self._path(entry.file).open("xb") as file:
+                for chunk in safetensors.encode({"tensor": array}, {"tenant": entry.tenant, "name": entry.name}).chunks:
+                    for begin in range(0, len(chunk), _PIECE):
+                        check()
+                        digest.update(piece := chunk[begin : begin + _PIECE])
+                        file.write(piece)
+                sync_file(file)
+            entry.sha256 = digest.hexdigest()
+        sync_directory(self._folder)
+
+    def read(self, entry: Entry) -> Array:
+        try:
+            with self._path(entry.file).open("rb") as file:
+                size = min(os.fstat(file.fileno()).st_size, entry.nbytes + _LONGEST_HEADER)
+                file.readinto(whole := aligned_empty(size, dtypes.uint8).data)
+            if hashlib.sha256(whole).hexdigest() == entry.sha256:
+                return safetensors.decode(whole)[0]["tensor"]
+            cause = "it fails its checksum"
+        except OSError as error:
+            if error.errno not in _DAMAGE:
+                raise
+            cause = str(error.strerror)
+        _log.error("The file %s, of the tenant %s, is damaged: %s", self._path(entry.file), entry.tenant, cause)
+        raise DamagedError(f"the file of the tensor {show(entry.name)} is damaged ({cause}); store it again")
+
+    def remove(self, file: str) -> None:
+        with contextlib.suppress(OSError):  # the next start tries again
+            self._path(file).unlink()
+
+    def _path(self, file: str) -> Path:
+        return self._folder / f"{file}.safetensors"

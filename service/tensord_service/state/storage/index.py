@@ -1,0 +1,168 @@
+"""The index: each name's file or program, and what requests with a key have done. For one thread at a time."""
+
+import json
+import sqlite3
+import time
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensord.spec import dtypes
+from tensord.spec.errors import StartupError
+from tensord_service.state.storage.entries import Entry, Saved
+
+_APPLICATION = int.from_bytes(b"tnsd")
+_TENSORS = f"""
+CREATE TABLE tensors (
+    tenant TEXT NOT NULL, name BLOB NOT NULL, file TEXT NOT NULL, dtype TEXT NOT NULL, shape TEXT NOT NULL,
+    masked INTEGER NOT NULL, modified REAL NOT NULL, sha256 TEXT NOT NULL, footprint INTEGER NOT NULL,
+    PRIMARY KEY (tenant, name)
+) WITHOUT ROWID;
+CREATE TABLE receipts (
+    tenant TEXT NOT NULL, key TEXT NOT NULL, record TEXT NOT NULL, expires REAL NOT NULL, PRIMARY KEY (tenant, key)
+) WITHOUT ROWID;
+CREATE INDEX receipts_by_expiry ON receipts (expires);
+PRAGMA application_id = {_APPLICATION};
+"""
+_PROGRAMS = """
+CREATE TABLE programs (
+    tenant TEXT NOT NULL, name BLOB NOT NULL, version TEXT NOT NULL, modified REAL NOT NULL, size INTEGER NOT NULL,
+    footprint INTEGER NOT NULL, media TEXT NOT NULL, sha256 TEXT NOT NULL, signature TEXT NOT NULL,
+    source BLOB NOT NULL, PRIMARY KEY (tenant, name)
+);
+"""
+_MIGRATIONS = (_TENSORS, _PROGRAMS)  # each leads to the next format, from an empty database on
+FORMAT = len(_MIGRATIONS)
+_SAVED = "name, version, modified, size, footprint"
+_SELECT = "SELECT tenant, name, file, dtype, shape, masked, modified, sha256 FROM tensors WHERE tenant = ?"
+
+
+class Receipt(NamedTuple):
+    """What a request with an Idempotency-Key has done."""
+
+    key: str
+    record: dict[str, Any]
+    expires: float
+
+
+class Source(NamedTuple):
+    media: str
+    sha256: str
+    body: bytes
+
+
+class Index:
+    def __init__(self, path: Path, *, may_be_new: bool) -> None:
+        self._database = database = sqlite3.connect(path, check_same_thread=False)
+        try:
+            application, version = (self._one(f"PRAGMA {name}") for name in ("application_id", "user_version"))
+            is_new = not self._one("SELECT count(*) FROM sqlite_master")
+            if is_new and not may_be_new:
+                raise StartupError(f"{path} is missing or empty, yet there are tensors beside it; restore it")
+            if not is_new and application != _APPLICATION:
+                raise StartupError(f"{path} is not tensord's")
+            if not is_new and version > FORMAT:
+                raise StartupError(f"{path} has format {version}, and this tensord reads up to {FORMAT}; upgrade it")
+            if (finding := self._one("PRAGMA quick_check(1)")) != "ok":  # or good files would be taken for strays
+                raise sqlite3.DatabaseError(finding)
+            # The journal keeps its blocks, so that a full disk does not stop a deletion.
+            # On macOS, only `fullfsync` makes a commit reach the disk itself.
+            database.executescript("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;")
+            if due := "".join(_MIGRATIONS[0 if is_new else version :]):
+                database.executescript(f"BEGIN; {due} PRAGMA user_version = {FORMAT}; COMMIT;")
+        except BaseException:
+            database.close()
+            raise
+
+    def files(self) -> set[str]:
+        return {file for (file,) in self._database.execute("SELECT file FROM tensors")}
+
+    def footprints(self) -> dict[str, int]:
+        both = "SELECT tenant, footprint FROM tensors UNION ALL SELECT tenant, footprint FROM programs"
+        return dict(self._database.execute(f"SELECT tenant, sum(footprint) FROM ({both}) GROUP BY tenant"))
+
+    def find(self, tenant: str, name: str) -> Entry | None:
+        row = self._database.execute(f"{_SELECT} AND name = ?", (tenant, name.encode())).fetchone()
+        return None if row is None else _entry(*row)
+
+    def page(self, tenant: str, prefix: str, after: str, count: int) -> list[Entry]:
+        return [_entry(*row) for row in self._page(_SELECT, tenant, prefix, after, count)]
+
+    def program(self, tenant: str, name: str) -> tuple[Saved, str] | None:
+        """With its signature."""
+        row = self._of_program(f"signature, {_SAVED}", tenant, name)
+        return None if row is None else (_saved(*row[1:]), row[0])
+
+    def source(self, tenant: str, saved: Saved) -> Source | None:
+        """None if the name has moved on."""
+        row = self._of_program("version, media, sha256, source", tenant, saved.name)
+        return Source(*row[1:]) if row and row[0] == saved.version else None
+
+    def programs(self, tenant: str, prefix: str, after: str, count: int) -> list[Saved]:
+        rows = self._page(f"SELECT {_SAVED} FROM programs WHERE tenant = ?", tenant, prefix, after, count)
+        return [_saved(*row) for row in rows]
+
+    def programs_named(self, names: Collection[str]) -> set[tuple[str, str]]:
+        """Each tenant and name."""
+        query = f"SELECT tenant, name FROM programs WHERE name IN ({', '.join('?' * len(names))})"
+        return {(tenant, name.decode()) for tenant, name in self._database.execute(query, [*map(str.encode, names)])}
+
+    def receipt(self, tenant: str, key: str) -> dict[str, Any] | None:
+        query = "SELECT record FROM receipts WHERE tenant = ? AND key = ? AND expires > ?"
+        row = self._database.execute(query, (tenant, key, time.time())).fetchone()
+        return None if row is None else dict(json.loads(row[0]))
+
+    def change(self, tenant: str, gone: Iterable[Entry], new: Iterable[Entry], receipt: Receipt | None) -> None:
+        """All of it or none, and durable when this returns."""
+        with self._database as database:
+            names = [(tenant, entry.name.encode()) for entry in gone]
+            database.executemany("DELETE FROM tensors WHERE tenant = ? AND name = ?", names)
+            database.executemany("INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, new))
+            self._note(tenant, receipt)
+
+    def change_program(
+        self, tenant: str, name: str, new: tuple[Saved, str, Source] | None, receipt: Receipt | None
+    ) -> None:
+        """As `change`."""
+        with self._database as database:
+            database.execute("DELETE FROM programs WHERE tenant = ? AND name = ?", (tenant, name.encode()))
+            if new:
+                saved, signature, (media, sha256, body) = new
+                row = saved.version, saved.modified, saved.size, saved.footprint, media, sha256, signature, body
+                database.execute(f"INSERT INTO programs VALUES ({', '.join('?' * 10)})", (tenant, name.encode(), *row))
+            self._note(tenant, receipt)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _note(self, tenant: str, receipt: Receipt | None) -> None:
+        if receipt:
+            self._database.execute("DELETE FROM receipts WHERE expires <= ?", (time.time(),))
+            row = tenant, receipt.key, json.dumps(receipt.record), receipt.expires
+            self._database.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", row)
+
+    def _page(self, select: str, tenant: str, prefix: str, after: str, count: int) -> sqlite3.Cursor:
+        """In the order of their UTF-8, in which no byte is 255."""
+        first = max(prefix.encode(), after.encode() + b"\0")
+        query = f"{select} AND name >= ? AND name < ? ORDER BY name LIMIT ?"
+        return self._database.execute(query, (tenant, first, prefix.encode() + b"\xff", count))
+
+    def _of_program(self, columns: str, tenant: str, name: str) -> Any:
+        query = f"SELECT {columns} FROM programs WHERE tenant = ? AND name = ?"
+        return self._database.execute(query, (tenant, name.encode())).fetchone()
+
+    def _one(self, query: str) -> Any:
+        return self._database.execute(query).fetchone()[0]
+
+
+def _entry(tenant: str, name: bytes, file: str, dtype: str, shape: str, masked: int, *rest: Any) -> Entry:
+    return Entry(tenant, name.decode(), file, dtypes.named(dtype), tuple(json.loads(shape)), bool(masked), *rest)
+
+
+def _saved(name: bytes, *rest: Any) -> Saved:
+    return Saved(name.decode(), *rest)
+
+
+def _row(entry: Entry) -> tuple[Any, ...]:
+    kind = dtypes.NAMES[entry.dtype], json.dumps(entry.shape), entry.is_masked
+    return entry.tenant, entry.name.encode(), entry.file, *kind, entry.modified, entry.sha256, entry.footprint
