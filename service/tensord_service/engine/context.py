@@ -57,6 +57,12 @@ class RequestContext(budget.Caller):
         if self._is_small and monotonic() > self._small_until:
             self.reserve({}, SMALL_SECONDS * 2)
 
+    def begin_long_op(self) -> None:
+        """Note that a kernel is about to start that may run for long, and cannot be stopped halfway."""
+
+    def end_long_op(self) -> None:
+        """Note that the kernel which `begin_long_op` announced has ended."""
+
     def shorten(self, seconds: float) -> None:
         """A deadline that was not known until the body was read. It counts from the request's start too."""
         if seconds < self._seconds:
