@@ -17,7 +17,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.ops import OPS, casts, creation, sorting
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import where
 from tensord.spec.promotion import Scalar, promote
 from tensord.spec.symbolic.values import SymInt
@@ -35,7 +35,7 @@ _TRUE_IF_LESS = ("less", "less_equal", "not_equal")
 def register(dispatcher: Dispatcher) -> None:
     searches: dict[str, Callable[..., Tensor]] = {"isin": _isin, "searchsorted": _searchsorted}
     for op in OPS.values():
-        if op.compares_exactly:
+        if Tag.EXACT_COMPARISON in op.tags:
             dispatcher.register_rewrite(op, _unless_exact(searches.get(op.name, _compare)))
 
 

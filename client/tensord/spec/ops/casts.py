@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.ops.definition import VECTOR, primitive
+from tensord.spec.ops.definition import VECTOR, Tag, primitive
 from tensord.spec.ops.elementwise import real_floating
 from tensord.spec.promotion import check_cast, promote
 from tensord.spec.sizes import broadcast
@@ -19,7 +19,7 @@ def _astype(x: Tensor, dtype: DType, copy: bool, device: str | None) -> tuple[Te
     return (TensorType(x.shape, dtype),)
 
 
-@primitive(_astype, x=VECTOR, dtype="int32")
+@primitive(_astype, Tag.POINTWISE, Tag.CONVERSION, x=VECTOR, dtype="int32")
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: str | None = None) -> Tensor:
     """`x` in another dtype, and on another device if one is named.
 
@@ -28,7 +28,7 @@ def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: str | None 
     """
 
 
-@primitive(lambda x, device: (TensorType(x.shape, x.dtype),), x=VECTOR, device="cpu")
+@primitive(lambda x, device: (TensorType(x.shape, x.dtype),), Tag.CONVERSION, x=VECTOR, device="cpu")
 def to_device(x: Tensor, device: str, /) -> Tensor:
     """`x` on another device of the service."""
 
@@ -50,7 +50,7 @@ def _contiguous(x: Tensor, memory_format: str) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_contiguous, x=VECTOR)
+@primitive(_contiguous, Tag.CONVERSION, x=VECTOR)
 def contiguous(x: Tensor, /, *, memory_format: MemoryFormat = "contiguous") -> Tensor:
     """`x`, packed in the service's memory in row-major order, or with dim 1 fastest. It copies only if it must."""
 
@@ -59,12 +59,12 @@ def _part(x: Tensor) -> tuple[TensorType]:
     return (TensorType(x.shape, dtypes.real_of(x.dtype)),)
 
 
-@primitive(_part, x=COMPLEX_VECTOR)
+@primitive(_part, Tag.POINTWISE, Tag.VIEW, x=COMPLEX_VECTOR)
 def real(x: Tensor, /) -> Tensor:
     """The real parts, as a view."""
 
 
-@primitive(_part, x=COMPLEX_VECTOR)
+@primitive(_part, Tag.POINTWISE, Tag.VIEW, x=COMPLEX_VECTOR)
 def imag(x: Tensor, /) -> Tensor:
     """The imaginary parts, as a view. Those of a real tensor are zeros."""
 
@@ -74,6 +74,6 @@ def _from_parts(real: Tensor, imag: Tensor) -> tuple[TensorType]:
     return (TensorType(broadcast(real.shape, imag.shape), dtype),)
 
 
-@primitive(_from_parts, real=[1.0, 3.0], imag=[2.0, -4.0])
+@primitive(_from_parts, Tag.POINTWISE, real=[1.0, 3.0], imag=[2.0, -4.0])
 def make_complex(real: Tensor, imag: Tensor, /) -> Tensor:
     """Complex numbers from their parts. Unlike `real + 1j * imag`, it keeps infinities and signed zeros apart."""

@@ -8,7 +8,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import elementwise, views
-from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import check_cast, check_scalar, common_dtype, kind_of
 from tensord.spec.sizes import Size, alike, new_shape, require, require_broadcasts_to, size_max
 from tensord.spec.tensor import Operand, Tensor, TensorType
@@ -24,50 +24,50 @@ def _full(shape: Size | Sequence[Size], fill_value: Operand, dtype: DType | None
     return (result,)
 
 
-@primitive(_full, shape=[2, 3], fill_value=7)
+@primitive(_full, Tag.FACTORY, shape=[2, 3], fill_value=7)
 def full(
     shape: Size | Sequence[Size], fill_value: Operand, *, dtype: DType | None = None, device: str | None = None
 ) -> Tensor:
     """A tensor with `fill_value` everywhere."""
 
 
-@composite(shape=[2, 3])
+@composite(Tag.FACTORY, shape=[2, 3])
 def zeros(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor of zeros, float64 by default."""
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
-@composite(shape=[2, 3])
+@composite(Tag.FACTORY, shape=[2, 3])
 def ones(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor of ones, float64 by default."""
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
-@composite(shape=[2, 3])
+@composite(Tag.FACTORY, shape=[2, 3])
 def empty(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """A tensor to be filled in. It holds zeros, since unwritten memory could be another caller's."""
     return zeros(shape, dtype=dtype, device=device)
 
 
-@composite(x=VECTOR, fill_value=7)
+@composite(Tag.FACTORY, x=VECTOR, fill_value=7)
 def full_like(x: Tensor, /, fill_value: Operand, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """`full`, with the shape, dtype and device of `x`."""
     return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
 
 
-@composite(x=VECTOR)
+@composite(Tag.FACTORY, x=VECTOR)
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """`zeros`, with the shape, dtype and device of `x`."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
-@composite(x=VECTOR)
+@composite(Tag.FACTORY, x=VECTOR)
 def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """`ones`, with the shape, dtype and device of `x`."""
     return full_like(x, 1, dtype=dtype, device=device)
 
 
-@composite(x=VECTOR)
+@composite(Tag.FACTORY, x=VECTOR)
 def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """`empty`, with the shape, dtype and device of `x`."""
     return zeros_like(x, dtype=dtype, device=device)
@@ -89,7 +89,7 @@ def _arange(start: float, stop: float | None, step: float, dtype: DType | None, 
     return (TensorType(new_shape(count), dtype),)
 
 
-@primitive(_arange, start=0, stop=10, step=3)
+@primitive(_arange, Tag.FACTORY, start=0, stop=10, step=3)
 def arange(
     start: Size | float,
     /,
@@ -113,7 +113,7 @@ def _linspace(
     return (TensorType(new_shape(num), own if dtype is None else dtype),)
 
 
-@primitive(_linspace, start=0, stop=1, num=5)
+@primitive(_linspace, Tag.FACTORY, Tag.HOST_GENERATED, start=0, stop=1, num=5)
 def linspace(
     start: complex,
     stop: complex,
@@ -135,7 +135,7 @@ def _diagonals(rows: Size, columns: Size, k: int, device: str | None) -> tuple[T
     return arange(k, rows + k, device=device)[:, None], arange(columns, device=device)
 
 
-@composite(n_rows=3)
+@composite(Tag.FACTORY, n_rows=3)
 def eye(
     n_rows: Size, n_cols: Size | None = None, /, *, k: Size = 0, dtype: DType | None = None, device: str | None = None
 ) -> Tensor:

@@ -12,6 +12,7 @@ from tensord.spec.binding import Arguments, bind, evaluator
 from tensord.spec.dtypes import native
 from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
 from tensord.spec.ops.parameters import AsTensor, Kind, Meaning, as_scalar, unbound
+from tensord.spec.ops.tags import Tag
 from tensord.spec.promotion import DEFAULTS, adapt, beside_numpy_scalar
 from tensord.spec.sizes import within_limits
 from tensord.spec.tensor import Tensor, TensorType
@@ -24,8 +25,8 @@ __all__ = [
     "Arguments",
     "Op",
     "Rule",
+    "Tag",
     "composite",
-    "exact_comparison",
     "op_of",
     "primitive",
 ]
@@ -44,9 +45,15 @@ _SYNONYMS = {"dim": "axis", "axis": "dim", "index": "key"}
 
 
 class Op:
-    """A composite has no rule of its own: its body, run on tensors with no values, is one."""
+    """A composite has no rule of its own: its body, run on tensors with no values, is one.
 
-    def __init__(self, definition: Callable[..., Any], rule: Rule | None, example: Arguments) -> None:
+    To single out one op, compare its function: `op.function is indexing.getitem`. For a kind of op, read `tags`.
+    """
+
+    def __init__(
+        self, definition: Callable[..., Any], rule: Rule | None, tags: Sequence[Tag], example: Arguments
+    ) -> None:
+        self.tags = frozenset(tags)
         self.family = definition.__module__.rpartition(".")[2]
         self.name = f"{self.family}." * (self.family in EXTENSIONS) + definition.__name__
         self.doc = inspect.getdoc(definition) or ""
@@ -69,7 +76,6 @@ class Op:
         self._promoted = {name: other for name, other in (("x1", "x2"), ("x2", "x1")) if name in self.tensors}
         if self.tensors == ("fill_value",):
             self._promoted["fill_value"] = ""
-        self.compares_exactly = False  # `exact_comparison` sets it
         self._needs_a_tensor = bool(self.tensors) and "device" not in parameters
 
         returns = self.signature.return_annotation
@@ -134,7 +140,7 @@ class Op:
         partner: Any = arguments.get(self._promoted[name])
         if not hasattr(partner, "dtype") or isinstance(partner, np.generic):
             return as_tensor(np.asarray(scalar))
-        if type(number) is int and self.compares_exactly:
+        if type(number) is int and Tag.EXACT_COMPARISON in self.tags:
             return number
         dtype = native(partner.dtype)
         common = beside_numpy_scalar(dtype, scalar)
@@ -241,21 +247,15 @@ def op_of(function: Callable[..., Any]) -> Op:
     return op
 
 
-def exact_comparison(function: F) -> F:
-    """Tag an op that compares the values of `x1` and `x2`, which therefore must not be rounded to a common dtype."""
-    op_of(function).compares_exactly = True
-    return function
-
-
-def primitive(rule: Rule, /, **example: Any) -> Callable[[F], F]:
+def primitive(rule: Rule, /, *tags: Tag, **example: Any) -> Callable[[F], F]:
     """Define an op that kernels compute. The function needs no body."""
-    return _defining(rule, example)
+    return _defining(rule, tags, example)
 
 
-def composite(**example: Any) -> Callable[[F], F]:
+def composite(*tags: Tag, **example: Any) -> Callable[[F], F]:
     """Define an op whose body is written in other ops."""
-    return _defining(None, example)
+    return _defining(None, tags, example)
 
 
-def _defining(rule: Rule | None, example: Arguments) -> Callable[..., Any]:
-    return lambda definition: Op(definition, rule, example).function
+def _defining(rule: Rule | None, tags: Sequence[Tag], example: Arguments) -> Callable[..., Any]:
+    return lambda definition: Op(definition, rule, tags, example).function

@@ -9,7 +9,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError
-from tensord.spec.ops.definition import VECTOR, composite, exact_comparison, primitive
+from tensord.spec.ops.definition import VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import DEFAULTS, check_scalar, common_dtype, fits, kind_of
 from tensord.spec.sizes import alike, broadcast
 from tensord.spec.tensor import Operand, Tensor, TensorType
@@ -106,15 +106,15 @@ class Comparison(Elementwise):
 
 
 def _comparison(operand: Callable[[DType], DType]) -> Callable[[F], F]:
-    return lambda definition: exact_comparison(primitive(Comparison(operand), x1=[1, 2, 3], x2=2)(definition))
+    return primitive(Comparison(operand), Tag.POINTWISE, Tag.EXACT_COMPARISON, x1=[1, 2, 3], x2=2)
 
 
 def _unary(operand: Callable[[DType], DType], result: Callable[[DType], DType] = _any) -> Callable[[F], F]:
-    return primitive(Elementwise(operand, result), x=[1, 2, 3] if operand is _bits else [0.25, 0.5, 1.0])
+    return primitive(Elementwise(operand, result), Tag.POINTWISE, x=[1, 2, 3] if operand is _bits else [0.25, 0.5, 1.0])
 
 
 def _binary(operand: Callable[[DType], DType], result: Callable[[DType], DType] = _any) -> Callable[[F], F]:
-    return primitive(Elementwise(operand, result), x1=[1, 2, 3], x2=2)
+    return primitive(Elementwise(operand, result), Tag.POINTWISE, x1=[1, 2, 3], x2=2)
 
 
 @_unary(_any, dtypes.real_of)
@@ -453,12 +453,12 @@ def _where(condition: Tensor, x1: Operand, x2: Operand) -> tuple[TensorType]:
     return (TensorType(broadcast(*shapes), dtype),)
 
 
-@primitive(_where, condition=[True, False, True], x1=[1, 2, 3], x2=0)
+@primitive(_where, Tag.POINTWISE, condition=[True, False, True], x1=[1, 2, 3], x2=0)
 def where(condition: Tensor, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where `condition` is nonzero, and `x2` elsewhere."""
 
 
-@composite(x=VECTOR, min=1.5, max=2.5)
+@composite(Tag.POINTWISE, x=VECTOR, min=1.5, max=2.5)
 def clip(x: Tensor, /, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     """Each element moved into the range from `min` to `max`.
 

@@ -7,7 +7,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, show
 from tensord.spec.ops import creation, elementwise, joining
-from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.sizes import Size, alike, as_float, new_shape, require, resized, wrap_axes, wrap_axis
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
@@ -41,22 +41,22 @@ def _irfft(x: Tensor, n: int | None, axis: int, norm: Norm) -> tuple[TensorType]
     return (TensorType(whole.shape, dtypes.real_of(whole.dtype)),)
 
 
-@primitive(_fft, x=VECTOR)
+@primitive(_fft, Tag.FOURIER, x=VECTOR)
 def fft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The discrete Fourier transform along `axis`."""
 
 
-@primitive(_fft, x=VECTOR)
+@primitive(_fft, Tag.FOURIER, x=VECTOR)
 def ifft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `fft`."""
 
 
-@primitive(_rfft, x=VECTOR)
+@primitive(_rfft, Tag.FOURIER, x=VECTOR)
 def rfft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The transform of a real signal: its `n // 2 + 1` frequencies that are not negative."""
 
 
-@primitive(_irfft, x=VECTOR)
+@primitive(_irfft, Tag.FOURIER, x=VECTOR)
 def irfft(x: Tensor, /, *, n: Size | None = None, axis: int = -1, norm: Norm = "backward") -> Tensor:
     """The inverse of `rfft`. `n` is the signal's length, even by default."""
 
@@ -119,13 +119,13 @@ def _frequencies(steps: Tensor, n: int, d: float, dtype: DType | None) -> Tensor
     return (steps / (as_float(n) * d)).astype(dtypes.float64 if dtype is None else dtype)
 
 
-@composite(n=4)
+@composite(Tag.FACTORY, n=4)
 def fftfreq(n: Size, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """The frequency of each element of an `fft` of `n` samples that lie `d` apart."""
     return _frequencies((creation.arange(_points(n), device=device) + n // 2) % n - n // 2, n, d, dtype)
 
 
-@composite(n=4)
+@composite(Tag.FACTORY, n=4)
 def rfftfreq(n: Size, /, *, d: float = 1.0, dtype: DType | None = None, device: str | None = None) -> Tensor:
     """The frequency of each element of an `rfft` of `n` samples that lie `d` apart."""
     return _frequencies(creation.arange(_points(n) // 2 + 1, device=device), n, d, dtype)

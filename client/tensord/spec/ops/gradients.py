@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError
-from tensord.spec.ops.definition import VECTOR, primitive
+from tensord.spec.ops.definition import VECTOR, Tag, primitive
 from tensord.spec.promotion import check_cast
 from tensord.spec.sizes import are_equal, require
 from tensord.spec.tensor import Tensor, TensorType
@@ -30,7 +30,7 @@ def _grad(y: Tensor, wrt: Sequence[Tensor], cotangent: Tensor | None, create_gra
     return [TensorType(x.shape, x.dtype) for x in wrt]
 
 
-@primitive(_grad, y=1.0, wrt=[{"data": VECTOR, "requires_grad": True}])
+@primitive(_grad, Tag.AUTOGRAD, Tag.BACKEND_INDEPENDENT, y=1.0, wrt=[{"data": VECTOR, "requires_grad": True}])
 def grad(
     y: Tensor, wrt: Sequence[Tensor], *, cotangent: Tensor | None = None, create_graph: bool | None = None
 ) -> tuple[Tensor, ...]:
@@ -45,11 +45,11 @@ def _track(x: Tensor) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_track, x=VECTOR)
+@primitive(_track, Tag.AUTOGRAD, Tag.BACKEND_INDEPENDENT, x=VECTOR)
 def track(x: Tensor, /) -> Tensor:
     """`x`, as a tensor that requires a gradient."""
 
 
-@primitive(lambda x: (TensorType(x.shape, x.dtype),), x=VECTOR)
+@primitive(lambda x: (TensorType(x.shape, x.dtype),), Tag.AUTOGRAD, Tag.BACKEND_INDEPENDENT, x=VECTOR)
 def stop_gradient(x: Tensor, /) -> Tensor:
     """`x`, as a constant through which no gradient flows."""

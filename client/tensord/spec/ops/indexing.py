@@ -4,7 +4,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TooLargeError, show
 from tensord.spec.ops import creation, views
-from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.ops.parameters import Key
 from tensord.spec.promotion import check_cast, check_scalar, is_same_kind_or_lower
 from tensord.spec.sizes import (
@@ -101,7 +101,7 @@ def _getitem(x: Tensor, key: Key) -> tuple[TensorType]:
     return (DependsOnData(x.dtype) if shape is None else TensorType(shape, x.dtype),)
 
 
-@primitive(_getitem, x=MATRIX, key=[-1, {"slice": [None, None, 2]}])
+@primitive(_getitem, Tag.VIEW, Tag.DATA_DEPENDENT_SHAPE, x=MATRIX, key=[-1, {"slice": [None, None, 2]}])
 def getitem(x: Tensor, key: Key, /) -> Tensor:
     """`x[key]`. Without a tensor in the key, it is a view."""
 

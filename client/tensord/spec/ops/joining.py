@@ -8,7 +8,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError, show
 from tensord.spec.ops import creation, elementwise, indexing, views
-from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import Scalar, common_dtype
 from tensord.spec.sizes import (
     Size,
@@ -67,7 +67,7 @@ def _repeat(x: Tensor, repeats: Tensor | int, axis: int | None) -> tuple[TensorT
     return (DependsOnData(x.dtype),)
 
 
-@primitive(_repeat, x=[1, 2], repeats=2)
+@primitive(_repeat, Tag.DATA_DEPENDENT_SHAPE, x=[1, 2], repeats=2)
 def repeat(x: Tensor, repeats: Tensor | Size, /, *, axis: int | None = None) -> Tensor:
     """Each position along `axis` repeated, as often as `repeats` says for it. Without an axis, `x` is flattened."""
 

@@ -7,7 +7,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import DType, complex_of, inexact, real_of
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, gradients, joining, masks, reductions, views
-from tensord.spec.ops.definition import MATRIX, SQUARE, VECTOR, composite, primitive
+from tensord.spec.ops.definition import MATRIX, SQUARE, VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import promote
 from tensord.spec.sizes import Size, alike, as_float, broadcast, low_rank, require, size_max, size_min
 from tensord.spec.tensor import Axes, Tensor, TensorType
@@ -53,12 +53,12 @@ def _square(x: Tensor, **settings: object) -> tuple[TensorType]:
     return (_each(x, _order(x), _order(x)),)
 
 
-@primitive(_square, x=SQUARE)
+@primitive(_square, Tag.FACTORIZATION, x=SQUARE)
 def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
     """The lower, or upper, triangular factor of a Hermitian positive definite matrix."""
 
 
-@primitive(_square, x=SQUARE)
+@primitive(_square, Tag.FACTORIZATION, x=SQUARE)
 def inv(x: Tensor, /) -> Tensor:
     """The inverse. A singular matrix is an error."""
 
@@ -68,12 +68,12 @@ def _slogdet(x: Tensor) -> tuple[TensorType, TensorType]:
     return _each(x), _reals(x)
 
 
-@primitive(lambda x: _slogdet(x)[:1], x=SQUARE)
+@primitive(lambda x: _slogdet(x)[:1], Tag.FACTORIZATION, x=SQUARE)
 def det(x: Tensor, /) -> Tensor:
     """The determinant."""
 
 
-@primitive(_slogdet, x=SQUARE)
+@primitive(_slogdet, Tag.FACTORIZATION, x=SQUARE)
 def slogdet(x: Tensor, /) -> Slogdet:
     """The sign of the determinant, and the logarithm of its magnitude."""
 
@@ -84,7 +84,7 @@ def _solve(x1: Tensor, x2: Tensor) -> tuple[TensorType]:
     return (TensorType((*broadcast(x1.shape[:-2], x2.shape[:-2]), *right), inexact(promote(x1.dtype, x2.dtype))),)
 
 
-@primitive(_solve, x1=SQUARE, x2=[1.0, 2.0])
+@primitive(_solve, Tag.FACTORIZATION, x1=SQUARE, x2=[1.0, 2.0])
 def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
     """The `y` for which `x1 @ y` is `x2`, which is one vector, or matrices. A singular `x1` is an error."""
 
@@ -93,12 +93,12 @@ def _eigh(x: Tensor) -> tuple[TensorType, TensorType]:
     return _reals(x, _order(x)), *_square(x)
 
 
-@primitive(_eigh, x=SQUARE)
+@primitive(_eigh, Tag.FACTORIZATION, x=SQUARE)
 def eigh(x: Tensor, /) -> Eigen:
     """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors as columns. Reads the lower triangle."""
 
 
-@primitive(lambda x: _eigh(x)[:1], x=SQUARE)
+@primitive(lambda x: _eigh(x)[:1], Tag.FACTORIZATION, x=SQUARE)
 def eigvalsh(x: Tensor, /) -> Tensor:
     """The eigenvalues of a Hermitian matrix, ascending. It reads the lower triangle."""
 
@@ -108,12 +108,12 @@ def _eig(x: Tensor) -> tuple[TensorType, TensorType]:
     return _each(x, order, dtype=dtype), _each(x, order, order, dtype=dtype)
 
 
-@primitive(_eig, x=SQUARE)
+@primitive(_eig, Tag.FACTORIZATION, x=SQUARE)
 def eig(x: Tensor, /) -> Eigen:
     """The eigenvalues, in no set order, and the eigenvectors as columns. Both are complex."""
 
 
-@primitive(lambda x: _eig(x)[:1], x=SQUARE)
+@primitive(lambda x: _eig(x)[:1], Tag.FACTORIZATION, x=SQUARE)
 def eigvals(x: Tensor, /) -> Tensor:
     """The eigenvalues, complex and in no set order."""
 
@@ -124,7 +124,7 @@ def _qr(x: Tensor, mode: str) -> tuple[TensorType, TensorType]:
     return _each(x, rows, inner), _each(x, inner, columns)
 
 
-@primitive(_qr, x=MATRIX)
+@primitive(_qr, Tag.FACTORIZATION, x=MATRIX)
 def qr(x: Tensor, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
     """`Q`, with orthonormal columns, and an upper triangular `R`, whose product is `x`."""
 
@@ -136,12 +136,12 @@ def _svd(x: Tensor, full_matrices: bool = False) -> tuple[TensorType, ...]:
     return _each(x, rows, left), _reals(x, count), _each(x, right, columns)
 
 
-@primitive(_svd, x=MATRIX)
+@primitive(_svd, Tag.FACTORIZATION, x=MATRIX)
 def svd(x: Tensor, /, *, full_matrices: bool = True) -> SVD:
     """The singular value decomposition. `S` descends."""
 
 
-@primitive(lambda x: _svd(x)[1:2], x=MATRIX)
+@primitive(lambda x: _svd(x)[1:2], Tag.FACTORIZATION, x=MATRIX)
 def svdvals(x: Tensor, /) -> Tensor:
     """The singular values, descending."""
 
@@ -152,12 +152,12 @@ def _diagonal(x: Tensor, offset: int) -> tuple[TensorType]:
     return (TensorType((*x.shape[:-2], count), x.dtype),)
 
 
-@primitive(_diagonal, x=MATRIX)
+@primitive(_diagonal, Tag.VIEW, x=MATRIX)
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     """A view of the main diagonal, or of the one `offset` above it. It cannot be written to."""
 
 
-@composite(x=SQUARE)
+@composite(Tag.AUTOCAST_FLOAT32, x=SQUARE)
 def trace(x: Tensor, /, *, offset: int = 0, dtype: DType | None = None) -> Tensor:
     """The `sum` of a diagonal."""
     return reductions.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
@@ -215,7 +215,7 @@ def pinv(x: Tensor, /, *, rtol: Tensor | float | None = None) -> Tensor:
     return elementwise.conj((u * inverted[..., None, :]) @ vh).mT.astype(dtype)
 
 
-@composite(x=VECTOR)
+@composite(Tag.REDUCTION, x=VECTOR)
 def vector_norm(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The `ord`-norm over `axis`. 0 counts the nonzero elements; infinity takes the largest magnitude."""
     x, dtype = reductions.widened(x)
@@ -244,7 +244,7 @@ def _power_norm(magnitudes: Tensor, axis: Axes, keepdims: bool, ord: float) -> T
     return norm * unit.reshape(norm.shape)
 
 
-@composite(x=MATRIX)
+@composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro") -> Tensor:
     """A matrix norm: `fro`, `nuc`, or 1, 2 or infinity with either sign."""
     views.matrix_shape(x)

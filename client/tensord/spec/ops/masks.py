@@ -4,7 +4,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError
 from tensord.spec.ops import elementwise
-from tensord.spec.ops.definition import VECTOR, composite, primitive
+from tensord.spec.ops.definition import VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import check_cast, check_scalar
 from tensord.spec.sizes import require_broadcasts_to
 from tensord.spec.tensor import Operand, Tensor, TensorType
@@ -19,7 +19,7 @@ def _with_mask(x: Tensor, mask: Tensor) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_with_mask, x=VECTOR, mask=_GAPS["mask"])
+@primitive(_with_mask, Tag.BACKEND_INDEPENDENT, x=VECTOR, mask=_GAPS["mask"])
 def with_mask(x: Tensor, mask: Tensor, /) -> Tensor:
     """`x`, missing wherever `mask` is true, and wherever it was missing before."""
 
@@ -30,7 +30,7 @@ def mask_nans(x: Tensor, /) -> Tensor:
     return with_mask(x, elementwise.isnan(x))
 
 
-@primitive(lambda x: (TensorType(x.shape, dtypes.bool_),), x=_GAPS)
+@primitive(lambda x: (TensorType(x.shape, dtypes.bool_),), Tag.BACKEND_INDEPENDENT, x=_GAPS)
 def mask_of(x: Tensor, /) -> Tensor:
     """Whether each element is missing. For a plain tensor, none is."""
 
@@ -47,7 +47,7 @@ def _filled(x: Tensor, fill_value: Operand) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_filled, x=_GAPS, fill_value=0)
+@primitive(_filled, Tag.BACKEND_INDEPENDENT, x=_GAPS, fill_value=0)
 def filled(x: Tensor, fill_value: Operand, /) -> Tensor:
     """`x` with `fill_value`, cast to its dtype, in place of what is missing. It is plain if `fill_value` is.
 

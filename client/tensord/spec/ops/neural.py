@@ -6,7 +6,7 @@ from typing import Literal
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, gradients, reductions
-from tensord.spec.ops.definition import MATRIX, VECTOR, composite
+from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite
 from tensord.spec.sizes import alike, require_broadcasts_to
 from tensord.spec.tensor import Axes, Tensor
 
@@ -16,27 +16,27 @@ def _widened(x: Tensor) -> tuple[Tensor, DType]:
     return reductions.widened(x)
 
 
-@composite(x=VECTOR)
+@composite(Tag.POINTWISE, x=VECTOR)
 def rsqrt(x: Tensor, /) -> Tensor:
     """`1 / sqrt(x)`."""
     x, dtype = reductions.widened(x)
     return elementwise.reciprocal(elementwise.sqrt(x)).astype(dtype)
 
 
-@composite(x=VECTOR)
+@composite(Tag.POINTWISE, x=VECTOR)
 def sigmoid(x: Tensor, /) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     x, dtype = _widened(x)
     return elementwise.reciprocal(1 + elementwise.exp(-x)).astype(dtype)
 
 
-@composite(x=[-1.0, 2.0])
+@composite(Tag.POINTWISE, x=[-1.0, 2.0])
 def relu(x: Tensor, /) -> Tensor:
     """`maximum(x, 0)`."""
     return elementwise.maximum(x, False)
 
 
-@composite(x=VECTOR)
+@composite(Tag.POINTWISE, x=VECTOR)
 def gelu(x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution function at `x`, or its approximation by `tanh`, which GPT-2 uses."""
     x, dtype = _widened(x)
@@ -54,7 +54,7 @@ def _peak(x: Tensor, axis: Axes) -> Tensor:
     return gradients.stop_gradient(x).max(axis, keepdims=True)
 
 
-@composite(x=MATRIX)
+@composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
 def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`, without overflow."""
     x, dtype = _widened(x)
@@ -62,7 +62,7 @@ def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     return (weights / weights.sum(axis, keepdims=True)).astype(dtype)
 
 
-@composite(x=MATRIX)
+@composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
 def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     """The logarithm of `softmax`, without underflow."""
     x, dtype = _widened(x)
@@ -70,7 +70,7 @@ def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     return (shifted - elementwise.log(elementwise.exp(shifted).sum(axis, keepdims=True))).astype(dtype)
 
 
-@composite(x=MATRIX, axis=1)
+@composite(Tag.REDUCTION, x=MATRIX, axis=1)
 def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` along `axis`, without overflow."""
     x, dtype = _widened(x)
@@ -80,7 +80,7 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     return (total + peak.reshape(total.shape)).astype(dtype)
 
 
-@composite(x=MATRIX)
+@composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
 def layer_norm(
     x: Tensor, /, weight: Tensor | None = None, bias: Tensor | None = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.ops import elementwise, linalg, reductions, views
-from tensord.spec.ops.definition import MATRIX, SQUARE, composite, primitive
+from tensord.spec.ops.definition import MATRIX, SQUARE, Tag, composite, primitive
 from tensord.spec.promotion import common_dtype, promote
 from tensord.spec.sizes import are_equal, broadcast, require, wrap_axes
 from tensord.spec.tensor import Tensor, TensorType
@@ -23,12 +23,12 @@ def _matmul(x1: Tensor, x2: Tensor) -> tuple[TensorType]:
     return (TensorType(shape, promote(x1.dtype, x2.dtype)),)
 
 
-@primitive(_matmul, x1=SQUARE, x2=MATRIX)
+@primitive(_matmul, Tag.AUTOCAST_LOW, x1=SQUARE, x2=MATRIX)
 def matmul(x1: Tensor, x2: Tensor, /) -> Tensor:
     """The matrix product, `x1 @ x2`. Leading dims broadcast. A vector is a row on the left, a column on the right."""
 
 
-@composite(x1=SQUARE, x2=MATRIX, axes=1)
+@composite(Tag.AUTOCAST_LOW, x1=SQUARE, x2=MATRIX, axes=1)
 def tensordot(x1: Tensor, x2: Tensor, /, *, axes: int | Sequence[int | Sequence[int]] = 2) -> Tensor:
     """The sum of products over the last `axes` dims of `x1` and the first of `x2`, or over two lists of dims."""
     if isinstance(axes, int) and 0 <= axes <= min(x1.ndim, x2.ndim):
@@ -49,7 +49,7 @@ def _grouped(x: Tensor, *groups: Sequence[int]) -> Tensor:
     return ordered.reshape([math.prod([x.shape[dim] for dim in group]) for group in groups])
 
 
-@composite(x1=MATRIX, x2=[1.0, 0.0, 1.0])
+@composite(Tag.AUTOCAST_LOW, x1=MATRIX, x2=[1.0, 0.0, 1.0])
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The dot product of vectors along `axis`, with `x1` conjugated. The other dims broadcast."""
     a, b = views.moveaxis(x1, axis, -1), views.moveaxis(x2, axis, -1)
@@ -117,7 +117,7 @@ def _contracted(a: Tensor, left: Labels, b: Tensor, right: Labels, needed: set[s
     return (a @ b if summed else a * b).reshape([sizes[n] for n in labels]), labels
 
 
-@composite(subscripts="ij,jk->ik", operands=[SQUARE, MATRIX])
+@composite(Tag.AUTOCAST_LOW, subscripts="ij,jk->ik", operands=[SQUARE, MATRIX])
 def einsum(subscripts: str, /, *operands: Tensor) -> Tensor:
     """A sum of products in Einstein's notation, as in NumPy. Operands are contracted from left to right."""
     terms, result = _parse(subscripts, operands)

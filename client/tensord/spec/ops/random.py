@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
-from tensord.spec.ops.definition import primitive
+from tensord.spec.ops.definition import Tag, primitive
 from tensord.spec.promotion import check_scalar
 from tensord.spec.sizes import Size, new_shape, require
 from tensord.spec.tensor import Tensor, TensorType
+
+_TAGS = (Tag.RANDOM, Tag.FACTORY, Tag.HOST_GENERATED)
 
 
 def _drawn(shape: Size | Sequence[Size], seed: int, dtype: DType | None, default: DType) -> tuple[TensorType]:
@@ -30,7 +32,7 @@ def _uniform(
     return _drawn(shape, seed, dtype, dtypes.float64)
 
 
-@primitive(_uniform, shape=[2, 3], seed=0)
+@primitive(_uniform, *_TAGS, shape=[2, 3], seed=0)
 def uniform(
     shape: Size | Sequence[Size],
     *,
@@ -51,7 +53,7 @@ def _normal(
     return _drawn(shape, seed, dtype, dtypes.float64)
 
 
-@primitive(_normal, shape=[2, 3], seed=0)
+@primitive(_normal, *_TAGS, shape=[2, 3], seed=0)
 def normal(
     shape: Size | Sequence[Size],
     *,
@@ -74,7 +76,7 @@ def _integers(
     return (result,)
 
 
-@primitive(_integers, shape=[2, 3], seed=0, high=10)
+@primitive(_integers, *_TAGS, shape=[2, 3], seed=0, high=10)
 def integers(
     shape: Size | Sequence[Size],
     *,
@@ -87,6 +89,6 @@ def integers(
     """Integers drawn evenly from `low` up to but not including `high`."""
 
 
-@primitive(lambda n, seed, device: _drawn(n, seed, None, dtypes.int64), n=5, seed=0)
+@primitive(lambda n, seed, device: _drawn(n, seed, None, dtypes.int64), *_TAGS, n=5, seed=0)
 def permutation(n: Size, /, *, seed: int, device: str | None = None) -> Tensor:
     """The integers from 0 up to `n`, shuffled."""

@@ -7,7 +7,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import DTypeError
 from tensord.spec.ops import casts, elementwise, gradients
-from tensord.spec.ops.definition import MATRIX, Rule, composite, primitive
+from tensord.spec.ops.definition import MATRIX, Rule, Tag, composite, primitive
 from tensord.spec.promotion import check_cast
 from tensord.spec.sizes import Shape, Size, as_float, require, wrap_axes
 from tensord.spec.tensor import Axes, Tensor, TensorType
@@ -57,47 +57,47 @@ _extremes = _reduction(elementwise.ordered, needs_elements=True)
 _positions = _reduction(_position, needs_elements=True)
 
 
-@primitive(_sums, x=MATRIX, axis=0)
+@primitive(_sums, Tag.REDUCTION, x=MATRIX, axis=0)
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """The sum. bool and signed integers give int64, and unsigned ones uint64. `dtype` casts `x` first."""
 
 
-@primitive(_sums, x=MATRIX, axis=0)
+@primitive(_sums, Tag.REDUCTION, x=MATRIX, axis=0)
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """The product. bool and signed integers give int64, and unsigned ones uint64. `dtype` casts `x` first."""
 
 
-@primitive(_extremes, x=MATRIX, axis=0)
+@primitive(_extremes, Tag.REDUCTION, x=MATRIX, axis=0)
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element. NaN wins."""
 
 
-@primitive(_extremes, x=MATRIX, axis=0)
+@primitive(_extremes, Tag.REDUCTION, x=MATRIX, axis=0)
 def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element. NaN wins."""
 
 
-@primitive(_positions, x=MATRIX, axis=1)
+@primitive(_positions, Tag.REDUCTION, Tag.SELECTS_INDEX, x=MATRIX, axis=1)
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first largest element, or of the first NaN. Without an axis, as if `x` were flat."""
 
 
-@primitive(_positions, x=MATRIX, axis=1)
+@primitive(_positions, Tag.REDUCTION, Tag.SELECTS_INDEX, x=MATRIX, axis=1)
 def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element, or of the first NaN. Without an axis, as if `x` were flat."""
 
 
-@primitive(_truths, x=[True, False])
+@primitive(_truths, Tag.REDUCTION, x=[True, False])
 def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some element is nonzero."""
 
 
-@primitive(_truths, x=[True, False])
+@primitive(_truths, Tag.REDUCTION, x=[True, False])
 def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether every element is nonzero."""
 
 
-@composite(x=[0, 2, 3])
+@composite(Tag.REDUCTION, x=[0, 2, 3])
 def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """How many elements are nonzero."""
     return sum(x.astype(dtypes.bool_), axis=axis, keepdims=keepdims)
@@ -115,7 +115,7 @@ def accumulator(x: Tensor) -> DType:
     return dtypes.double(dtype) if x._has_double_precision else dtypes.working(dtype)
 
 
-@composite(x=MATRIX, axis=0)
+@composite(Tag.REDUCTION, x=MATRIX, axis=0)
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The arithmetic mean. Integers give float64, and no elements give NaN."""
     total = sum(x, axis=axis, dtype=accumulator(x), keepdims=keepdims)
@@ -150,7 +150,7 @@ def scaled_squares(x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Tenso
     return total, scale.reshape(total.shape)
 
 
-@composite(x=MATRIX, axis=1)
+@composite(Tag.REDUCTION, x=MATRIX, axis=1)
 def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The variance, divided by the count less `correction`. It is NaN where that is not positive."""
     x, dtype = widened(x)
@@ -158,7 +158,7 @@ def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: b
     return (total / freedom(x.shape, axis, correction) / scale / scale).astype(dtypes.real_of(dtype))
 
 
-@composite(x=MATRIX, axis=1)
+@composite(Tag.REDUCTION, x=MATRIX, axis=1)
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The standard deviation: the square root of `var`."""
     x, dtype = widened(x)

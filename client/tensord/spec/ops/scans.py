@@ -7,7 +7,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, joining, reductions
-from tensord.spec.ops.definition import Rule, composite, primitive
+from tensord.spec.ops.definition import Rule, Tag, composite, primitive
 from tensord.spec.sizes import are_equal, require, require_broadcasts_to, resized, wrap_axis, wrap_dim
 from tensord.spec.tensor import Tensor, TensorType
 
@@ -101,7 +101,7 @@ def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = 
 @overload
 def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
-@primitive(_scan(_ordered, indexed=True), x=[3, 1, 2, 1], dim=0)
+@primitive(_scan(_ordered, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[3, 1, 2, 1], dim=0)
 def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
     """The running minimum along `dim`, and the index at which each was found.
@@ -119,7 +119,7 @@ def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = 
 @overload
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
-@primitive(_scan(_ordered, indexed=True), x=[1, 3, 2, 3], dim=0)
+@primitive(_scan(_ordered, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[1, 3, 2, 3], dim=0)
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
     """The running maximum along `dim`, and the index at which each was found.
@@ -137,7 +137,7 @@ def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = 
 @overload
 def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: _Carry) -> Carried: ...
-@primitive(_scan(_widened), x=[[1, 2, 3], [4, 5, 6]], dim=1)
+@primitive(_scan(_widened), Tag.SCAN, x=[[1, 2, 3], [4, 5, 6]], dim=1)
 def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
     """The running sum along `dim`.
@@ -155,7 +155,7 @@ def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None =
 @overload
 def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
             reset: Tensor | None = None, carry: _Carry) -> Carried: ...
-@primitive(_scan(_widened), x=[1.5, 2.0, 0.5], dim=0)
+@primitive(_scan(_widened), Tag.SCAN, x=[1.5, 2.0, 0.5], dim=0)
 def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
             reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
     """The running product along `dim`.
@@ -173,7 +173,7 @@ def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | N
 @overload
 def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
                  reset: Tensor | None = None, carry: _Carry) -> Carried: ...
-@primitive(_scan(_inexact), x=[0.0, 0.0, "-Infinity", 1.0], dim=0)
+@primitive(_scan(_inexact), Tag.SCAN, x=[0.0, 0.0, "-Infinity", 1.0], dim=0)
 def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
                  reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
     """The logarithm of the running sum of `exp(x)` along `dim`, computed without overflow.
@@ -199,7 +199,7 @@ def _cumulative(
     return joining.concat((initial, result), axis=axis)
 
 
-@composite(x=[1, 2, 3])
+@composite(Tag.SCAN, x=[1, 2, 3])
 def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
@@ -207,7 +207,7 @@ def cumulative_sum(
     return _cumulative(cumsum, 0, x, axis, dtype, include_initial)
 
 
-@composite(x=[1, 2, 3])
+@composite(Tag.SCAN, x=[1, 2, 3])
 def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:

@@ -6,7 +6,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import indexing, views
-from tensord.spec.ops.definition import VECTOR, composite, exact_comparison, primitive
+from tensord.spec.ops.definition import VECTOR, Tag, composite, primitive
 from tensord.spec.ops.elementwise import Comparison, ordered
 from tensord.spec.sizes import Size, are_equal, low_rank, require, wrap_axis
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
@@ -76,8 +76,7 @@ def _searchsorted(x1: Tensor, x2: Operand, side: str, sorter: Tensor | None) -> 
     return (TensorType(_shape(x2), dtypes.int64),)
 
 
-@exact_comparison
-@primitive(_searchsorted, x1=[1, 3, 5], x2=[0, 3, 6])
+@primitive(_searchsorted, Tag.EXACT_COMPARISON, x1=[1, 3, 5], x2=[0, 3, 6])
 def searchsorted(
     x1: Tensor, x2: Operand, /, *, side: Literal["left", "right"] = "left", sorter: Tensor | None = None
 ) -> Tensor:
@@ -88,8 +87,7 @@ def _isin(x1: Operand, x2: Operand, invert: bool) -> tuple[TensorType]:
     return (TensorType(_shape(x1), COMPARISON.dtypes(x1, x2)[1]),)
 
 
-@exact_comparison
-@primitive(_isin, x1=[1, 2, 3], x2=[3, 1])
+@primitive(_isin, Tag.EXACT_COMPARISON, x1=[1, 2, 3], x2=[3, 1])
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x1` is among those of `x2`; with `invert`, whether it is not."""
 
@@ -100,7 +98,7 @@ def _nonzero(x: Tensor) -> tuple[TensorType, ...]:
     return (DependsOnData(dtypes.int64),) * x.ndim
 
 
-@primitive(_nonzero, x=[[0, 2], [3, 0]])
+@primitive(_nonzero, Tag.DATA_DEPENDENT_SHAPE, x=[[0, 2], [3, 0]])
 def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
     """For each dim, the positions of the nonzero elements, in row-major order."""
 
@@ -108,21 +106,25 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
 _COUNTS = DependsOnData(dtypes.int64)
 
 
-@primitive(lambda x: (DependsOnData(x.dtype),), x=VECTOR)
+@primitive(lambda x: (DependsOnData(x.dtype),), Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_values(x: Tensor, /) -> Tensor:
     """The distinct elements, sorted."""
 
 
-@primitive(lambda x: (DependsOnData(x.dtype), _COUNTS), x=VECTOR)
+@primitive(lambda x: (DependsOnData(x.dtype), _COUNTS), Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_counts(x: Tensor, /) -> UniqueCounts:
     """The distinct elements, sorted, and how often each occurs."""
 
 
-@primitive(lambda x: (DependsOnData(x.dtype), TensorType(x.shape, dtypes.int64)), x=VECTOR)
+@primitive(lambda x: (DependsOnData(x.dtype), TensorType(x.shape, dtypes.int64)), Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_inverse(x: Tensor, /) -> UniqueInverse:
     """The distinct elements, sorted, and the position among them of each element of `x`."""
 
 
-@primitive(lambda x: (DependsOnData(x.dtype), _COUNTS, TensorType(x.shape, dtypes.int64), _COUNTS), x=VECTOR)
+def _unique_all(x: Tensor) -> tuple[TensorType, ...]:
+    return DependsOnData(x.dtype), _COUNTS, TensorType(x.shape, dtypes.int64), _COUNTS
+
+
+@primitive(_unique_all, Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_all(x: Tensor, /) -> UniqueAll:
     """`unique_inverse` and `unique_counts` at once, with where each value first occurs in the flattened `x`."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tensord.spec.errors import InvalidArgumentError, show
-from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.ops.parameters import MAX_ITEMS
 from tensord.spec.sizes import (
     Size,
@@ -44,7 +44,7 @@ def _reshape(x: Tensor, shape: Size | Sequence[Size], copy: bool | None) -> tupl
     return (TensorType(sizes, x.dtype),)
 
 
-@primitive(_reshape, x=MATRIX, shape=[3, -1])
+@primitive(_reshape, Tag.VIEW, x=MATRIX, shape=[3, -1])
 def reshape(x: Tensor, /, shape: Size | Sequence[Size], *, copy: bool | None = None) -> Tensor:
     """The elements, in row-major order, in another shape. One size may be -1.
 
@@ -59,7 +59,7 @@ def _permute_dims(x: Tensor, axes: Sequence[int]) -> tuple[TensorType]:
     return (TensorType(tuple([x.shape[axis] for axis in order]), x.dtype),)
 
 
-@primitive(_permute_dims, x=MATRIX, axes=[1, 0])
+@primitive(_permute_dims, Tag.VIEW, x=MATRIX, axes=[1, 0])
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     """A view with the dims in the order of `axes`."""
 
@@ -70,19 +70,19 @@ def _broadcast_to(x: Tensor, shape: Size | Sequence[Size]) -> tuple[TensorType]:
     return (TensorType(target, x.dtype),)
 
 
-@primitive(_broadcast_to, x=VECTOR, shape=[2, 4])
+@primitive(_broadcast_to, Tag.VIEW, x=VECTOR, shape=[2, 4])
 def broadcast_to(x: Tensor, /, shape: Size | Sequence[Size]) -> Tensor:
     """A view that repeats `x` to fill `shape`. It cannot be written to."""
 
 
-@composite(arrays=[[[1], [2]], [3, 4, 5]])
+@composite(Tag.VIEW, arrays=[[[1], [2]], [3, 4, 5]])
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     """Views of the tensors, broadcast to one shape."""
     shape = broadcast(*[x.shape for x in arrays])
     return tuple([x[...] if alike(x.shape, shape) else broadcast_to(x, shape) for x in arrays])
 
 
-@composite(x=VECTOR, axis=0)
+@composite(Tag.VIEW, x=VECTOR, axis=0)
 def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
     """A view with a new dim of size 1 at each position in `axis`."""
     rank = x.ndim + len(as_tuple(axis))
@@ -90,7 +90,7 @@ def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
     return reshape(x, [1 if position in added else next(sizes) for position in range(rank)])
 
 
-@composite(x=[VECTOR], axis=0)
+@composite(Tag.VIEW, x=[VECTOR], axis=0)
 def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
     """A view without the dims in `axis`, which must have size 1. None is all such dims."""
     dropped = [d for d, size in enumerate(x.shape) if decide(size == 1)] if axis is None else wrap_axes(axis, x.ndim)
@@ -99,14 +99,14 @@ def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
     return reshape(x, [size for d, size in enumerate(x.shape) if d not in dropped])
 
 
-@composite(x=MATRIX, axis=1)
+@composite(Tag.VIEW, x=MATRIX, axis=1)
 def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
     """A view with the order along `axis` reversed. None is every axis."""
     flipped = wrap_axes(axis, x.ndim)
     return x[(*[slice(None, None, -1 if d in flipped else None) for d in range(x.ndim)], ...)]
 
 
-@composite(x=MATRIX, source=0, destination=-1)
+@composite(Tag.VIEW, x=MATRIX, source=0, destination=-1)
 def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
     """A view with the dims in `source` moved to `destination`. The others keep their order."""
     sources, destinations = wrap_axes(source, x.ndim), wrap_axes(destination, x.ndim)
@@ -116,14 +116,14 @@ def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence
     return permute_dims(x, [moved[d] if d in moved else next(others) for d in range(x.ndim)])
 
 
-@composite(x=MATRIX)
+@composite(Tag.VIEW, x=MATRIX)
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """A view with the last two dims swapped."""
     matrix_shape(x)
     return moveaxis(x, -1, -2)
 
 
-@composite(x=MATRIX)
+@composite(Tag.VIEW, x=MATRIX)
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """A view of each position along `axis`. A vector gives its elements, which are copies."""
     axis = wrap_axis(axis, x.ndim)

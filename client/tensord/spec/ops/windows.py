@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.ops import casts, creation, elementwise, joining, reductions, views
-from tensord.spec.ops.definition import composite
+from tensord.spec.ops.definition import Tag, composite
 from tensord.spec.promotion import Scalar, common_dtype
 from tensord.spec.sizes import Size, alike, are_equal, as_tuple, require, size_max, size_min
 from tensord.spec.symbolic.values import is_symbolic
@@ -106,7 +106,7 @@ def _patches(x: Tensor, slides: Sequence[_Slide]) -> Tensor:
     return x
 
 
-@composite(x=_SIGNAL, weight=[[[1.0, -1.0]]])
+@composite(Tag.AUTOCAST_LOW, x=_SIGNAL, weight=[[[1.0, -1.0]]])
 def convolution(
     x: Tensor,
     weight: Tensor,
