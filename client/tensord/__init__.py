@@ -36,9 +36,9 @@ from tensord.spec.dtypes import (
 from tensord.spec.errors import (
     BusyError, ConnectionFailedError, DTypeError, DamagedError, DeadlineError, DeviceError, ForbiddenError, ForkError,
     InvalidArgumentError, LinAlgError, MalformedDataError, MissingKernelError, NoWorkerError, NotFiniteError,
-    NotFoundError, OutOfMemoryError, OutOfRangeError, PreconditionError, QuotaError, RefExpiredError, RefLostError,
-    ServiceError, ShuttingDownError, StartupError, StorageError, TensordError, TooLargeError, UnauthorizedError,
-    WorkerLostError,
+    NotFoundError, OutOfDescriptorsError, OutOfMemoryError, OutOfRangeError, PreconditionError, QuotaError,
+    RefExpiredError, RefLostError, ServiceError, ShuttingDownError, StartupError, StorageError, TensordError,
+    TooLargeError, UnauthorizedError, WorkerLostError,
 )
 from tensord.spec.ops.casts import astype, contiguous, imag, make_complex, real, to_device
 from tensord.spec.ops.creation import (
@@ -84,9 +84,9 @@ __all__ = [
     # Errors
     "BusyError", "ConnectionFailedError", "DTypeError", "DamagedError", "DeadlineError", "DeviceError",
     "ForbiddenError", "ForkError", "InvalidArgumentError", "LinAlgError", "MalformedDataError", "MissingKernelError",
-    "NoWorkerError", "NotFiniteError", "NotFoundError", "OutOfMemoryError", "OutOfRangeError", "PreconditionError",
-    "QuotaError", "RefExpiredError", "RefLostError", "ServiceError", "ShuttingDownError", "StartupError",
-    "StorageError", "TensordError", "TooLargeError", "UnauthorizedError", "WorkerLostError",
+    "NoWorkerError", "NotFiniteError", "NotFoundError", "OutOfDescriptorsError", "OutOfMemoryError", "OutOfRangeError",
+    "PreconditionError", "QuotaError", "RefExpiredError", "RefLostError", "ServiceError", "ShuttingDownError",
+    "StartupError", "StorageError", "TensordError", "TooLargeError", "UnauthorizedError", "WorkerLostError",
     # Dtypes, constants and inspection
     "bool", "bfloat16", "complex64", "complex128", "float16", "float32", "float64", "int8", "int16", "int32", "int64",
     "uint8", "uint16", "uint32", "uint64", "e", "inf", "nan", "newaxis", "pi", "__array_api_version__",

@@ -19,6 +19,7 @@ import filelock
 
 from tensord.spec.durability import sync_directory, sync_file
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, StorageError, show
+from tensord_service import descriptors
 
 _TENANT = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}"
 _LINE = re.compile(rf"\s*([0-9a-f]{{12}})\s+({_TENANT})\s+([0-9a-f]{{64}})\s+(\S+)\s*")
@@ -48,6 +49,7 @@ def _lines(path: Path) -> list[str]:
     except FileNotFoundError:
         return []
     except (OSError, UnicodeError) as error:
+        descriptors.raise_if_ran_out(error)
         raise StorageError(f"cannot read the keys file {path} as UTF-8 text: {error}") from None
 
 
@@ -132,9 +134,8 @@ class Keyring:
         except OSError:
             version = None
         if version != self._version:
-            self._keys, self._version = {}, version
             try:
-                self._keys = {key.id: key for key in listed(self._path)}
+                self._keys, self._version = {key.id: key for key in listed(self._path)}, version
             except StorageError as error:
-                self._version = object()  # try again, since the cause may pass
+                self._keys, self._version = {}, object()  # try again, since the cause may pass
                 _log.error("%s", error)

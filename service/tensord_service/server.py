@@ -18,6 +18,7 @@ from tensord.spec.errors import StartupError
 from tensord_service import logs, process
 from tensord_service.api.app import Application, create_app
 from tensord_service.api.connection import Connection
+from tensord_service.api.listener import Listener
 from tensord_service.settings import Settings
 
 _log = logging.getLogger("tensord")
@@ -28,6 +29,10 @@ class _Uvicorn(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, app: Application, settings: Settings, patience: float) -> None:
         super().__init__(config)
         self._app, self._stall_seconds, self._patience = app, settings.max_stall_seconds, patience
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self.servers = [cast(asyncio.Server, Listener(listening, self)) for listening in sockets or ()]
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 3 == 0:
@@ -101,7 +106,6 @@ def serve(flags: Sequence[str]) -> None:
 def _configured(app: Application, settings: Settings) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
-        http=Connection,
         ws="none",
         lifespan="on",
         log_config=None,  # an embedded service leaves its host's logging alone

@@ -189,6 +189,13 @@ class ShuttingDownError(ServiceError):
     retry_after = 1
 
 
+class OutOfDescriptorsError(ServiceError):
+    """The service cannot open another file or socket now."""
+
+    code, status = "out_of_descriptors", 503
+    retry_after = 1
+
+
 class NoWorkerError(ServiceError):
     """The service has no worker for this request now, or cannot reach its scheduler."""
 
@@ -233,7 +240,7 @@ class ForkError(TensordError, RuntimeError):
 
 
 # No step's fault, even if they came up in one.
-PASSING = (BusyError, DeadlineError, NoWorkerError, QuotaError, ShuttingDownError)
+PASSING = (BusyError, DeadlineError, NoWorkerError, OutOfDescriptorsError, QuotaError, ShuttingDownError)
 
 
 class naming:

@@ -59,6 +59,10 @@ class Exchange:
         self.is_lost: Callable[[], bool] = self._short_cuts.is_lost if self._short_cuts else bool
         self._encoding, self.format, self._limit, self._head, self._has_ended = "", wire.JSON, 0, 0, False
 
+    def assign_connection(self, tenant: str) -> None:
+        if self._short_cuts:
+            self._short_cuts.assign(tenant)
+
     def close(self) -> None:
         if context := vars(self).pop("context", None):
             context.close()

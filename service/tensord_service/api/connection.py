@@ -10,13 +10,14 @@ This leans on uvicorn's internals, which is why `pyproject.toml` holds uvicorn t
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import httptools
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from tensord.spec.errors import DeadlineError, TensordError, TooLargeError
+from tensord_service import descriptors
 from tensord_service.api import problems
 
 SHORT_CUTS = "tensord.short_cuts"  # the key in an ASGI scope's extensions
@@ -25,7 +26,17 @@ _STRIDE = 64 << 10  # so many bytes are progress
 _MAX_PIPELINE = 256
 
 
+class Accounts(Protocol):
+    """What counts each tenant's connections."""
+
+    def assign(self, connection: "Connection", tenant: str) -> None: ...
+
+    def forget(self, connection: "Connection") -> object: ...
+
+
 class Connection(HttpToolsProtocol):
+    listener: Accounts
+    has_last_descriptor = False  # if so, it was accepted only to be told that
     is_lost = False
     is_reading = True  # from the start of the connection or of a request, to that request's last byte
     moved = 0  # bytes, either way
@@ -35,7 +46,11 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost, self.check = True, None
+        self.listener.forget(self)
         super().connection_lost(exc)
+
+    def is_idle(self) -> bool:
+        return self.cycle.response_complete and not self.transport.get_write_buffer_size()
 
     def watch(self, now: float, seconds: float) -> None:
         """Called a few times a second. A request that waits in the queue, or runs, is not the caller's delay."""
@@ -62,6 +77,8 @@ class Connection(HttpToolsProtocol):
         if is_unanswered and not self.transport.is_closing():
             body, media = problems.document(getattr(self, "url", b"").decode("latin-1"), error)
             head = b"content-type: %b\r\ncontent-length: %d\r\nconnection: close" % (media.encode(), len(body))
+            if error.retry_after:
+                head += b"\r\nretry-after: %d" % error.retry_after
             self.transport.write(b"%b%b\r\n\r\n%b" % (STATUS_LINE[error.status], head, body))
         self.transport.close()
 
@@ -87,7 +104,8 @@ class Connection(HttpToolsProtocol):
                 data = b"%b %b HTTP/%b\r\n%b\r\n%b" % (method, self.url, version, headers, data[upgrade.args[0] :])
                 self.reset_parser()
             except httptools.HttpParserError as error:
-                if isinstance(error.__context__, TooLargeError):
+                if isinstance(error.__context__, TensordError):
+                    self._head = MAX_HEAD  # the request has begun, so it is owed an answer
                     self._refuse(error.__context__)
                     return
                 break
@@ -100,8 +118,9 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             if len(self.url) + sum([len(name) + len(value) for name, value in self.headers]) > MAX_HEAD:
-                self._head = MAX_HEAD
                 raise _head_too_large()
+            if self.has_last_descriptor:
+                raise descriptors.shortage()
             super().on_headers_complete()
             self._head, self.is_reading = None, True
             extensions: Any = {SHORT_CUTS: ShortCuts(self, self.cycle)}
@@ -128,6 +147,10 @@ class ShortCuts:
 
     def is_lost(self) -> bool:
         return self._connection.is_lost
+
+    def assign(self, tenant: str) -> None:
+        """Count the connection against this tenant's share, or raise `BusyError`."""
+        self._connection.listener.assign(self._connection, tenant)
 
     async def has_sent(self, size: int) -> bool:
         """After a write of this size: wait until the socket has taken it. False if it never will."""

@@ -9,6 +9,7 @@ from time import perf_counter
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tensord.spec.errors import InvalidArgumentError, ShuttingDownError, UnauthorizedError, show
+from tensord_service import descriptors
 from tensord_service.api import console, problems
 from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.inference.routes import LIVE, READY
@@ -57,6 +58,7 @@ class Gate:
         try:
             try:
                 if tenant := self._tenant(scope["path"], exchange.headers):
+                    exchange.assign_connection(tenant)
                     seconds = self._seconds(exchange.headers.get(b"tensord-deadline"))
                     context = exchange.context = RequestContext(
                         self._engine, self._engine.tenant(tenant), id, seconds, exchange.is_lost
@@ -66,7 +68,7 @@ class Gate:
             except Exception as error:
                 if not status:
                     await problems.response(scope, error)(scope, receive, send_with_id)
-                if not isinstance(error, problems.EXPECTED):
+                if not (isinstance(error, problems.EXPECTED) or descriptors.ran_out(error)):
                     raise
         except Exception:  # the caller has had its 500
             _log.exception("The request failed", extra={"facts": {"request_id": id}})

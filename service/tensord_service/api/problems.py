@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tensord.spec import errors, wire
+from tensord_service import descriptors
 from tensord_service.dispatch.frames import let_go
 
 CODE = "tensord.code"  # in an ASGI scope, of the error that it was answered with
@@ -57,4 +58,6 @@ def _as_error(scope: Scope, raised: Exception) -> errors.TensordError:
             return errors.OutOfMemoryError("the service has no memory for this request now; try again, or send less")
         case ClientDisconnect():
             return errors.MalformedDataError("the connection closed before the body's end")
+        case _ if descriptors.ran_out(raised):
+            return descriptors.shortage()
     return errors.ServiceError("the service failed on this request; its log has the cause")

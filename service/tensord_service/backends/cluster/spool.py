@@ -15,6 +15,7 @@ from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import StorageError
 from tensord.spec.sizes import Shape
+from tensord_service import descriptors
 
 _BLOCK, _PIECE = 4096, 1 << 20
 _is_counted = ContextVar("whether what is spooled counts against a quota", default=True)
@@ -33,6 +34,7 @@ class Spooled:
                 if file.readinto(flat.view(np.uint8).data) != flat.nbytes:
                     raise OSError(0, "a file is cut short")
         except OSError as error:
+            descriptors.raise_if_ran_out(error)
             raise StorageError(f"the service's disk failed ({error.strerror}); send the tensor again") from None
 
     def read(self) -> Array:
@@ -85,6 +87,7 @@ class Spool:
                     file.write(np.ascontiguousarray(array[box.slices]).reshape(-1).view(np.uint8).data)
         except OSError as error:
             remove()
+            descriptors.raise_if_ran_out(error)
             raise StorageError(f"the service's disk failed ({error.strerror}); nothing was kept") from None
         return spooled
 

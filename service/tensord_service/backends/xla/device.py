@@ -14,6 +14,7 @@ from tensord.spec.binding import evaluator
 from tensord.spec.buffers import aligned_empty
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError
+from tensord_service import descriptors
 from tensord_service.backends.xla import ir, replays
 from tensord_service.backends.xla.cache import Cache
 from tensord_service.backends.xla.spares import Recycled, Spares
@@ -47,6 +48,7 @@ class XlaDevice:
 
                     self._engine = self._engine or Engine(self.usage, self.cache, self.spares)
                 except ImportError as error:
+                    descriptors.raise_if_ran_out(error)
                     raise DeviceError(f"{NO_JAX} ({error})") from None
                 except RuntimeError as error:
                     raise DeviceError(f"the device 'xla' is not available: JAX did not start ({error})") from None

@@ -16,6 +16,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import TensorType
+from tensord_service import descriptors
 from tensord_service.backends.xla import cutting, ir, replays
 from tensord_service.backends.xla.cache import Cache
 from tensord_service.backends.xla.computation import Check, Computation
@@ -193,7 +194,10 @@ def _compiled(computation: Computation, arguments: Sequence[Sequence[Any]]) -> t
 def _failing_at(step: int | None) -> Iterator[None]:
     try:
         yield
+    except TensordError:
+        raise
     except Exception as error:
+        descriptors.raise_if_ran_out(error)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             raise OutOfMemoryError(_NO_MEMORY).having(step=step) from None
         _log.exception("A computation on xla failed")

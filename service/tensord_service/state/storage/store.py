@@ -21,6 +21,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.durability import sync_directory
 from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, StartupError, StorageError, TensordError, show
 from tensord.spec.ops import OPS
+from tensord_service import descriptors
 from tensord_service.state.storage.entries import Condition, Entry, Saved
 from tensord_service.state.storage.files import Files
 from tensord_service.state.storage.index import Index, Receipt, Source
@@ -224,5 +225,6 @@ def _failing() -> Iterator[None]:
     except TensordError:
         raise
     except (OSError, sqlite3.Error) as error:
+        descriptors.raise_if_ran_out(error)
         _log.error("The data directory failed: %s", error)
         raise StorageError(f"the service's disk failed ({_cause(error)}); what was stored is as it was") from None
