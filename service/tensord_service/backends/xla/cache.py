@@ -1,67 +1,107 @@
-"""The executables, by the key of their graph. The one that was used longest ago goes first."""
+"""The executables, by the key of their graph. The one that was used longest ago goes first.
+
+Three things bound them: their number, their memory, and the process's memory mappings. XLA maps a few pages for each
+kernel of an executable, and crashes when Linux refuses a mapping past `vm.max_map_count`.
+"""
 
 import threading
 import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-T = TypeVar("T")
+from tensord_service.container import default_memory_limit
 
 CAPACITY = 256
+_POLL_SECONDS = 0.02
+
+
+@dataclass(eq=False)
+class Entry:
+    """A handle that anyone may keep. Eviction empties it, and `Cache.load` fills it again."""
+
+    build: Callable[[], Any]
+    size: int  # in bytes, as estimated
+    mappings: int = 0  # how many the process gained while it was built
+    value: Any = None
+    building: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Cache:
-    def __init__(self, capacity: int = CAPACITY) -> None:
+    def __init__(self, capacity: int = CAPACITY, max_bytes: int | None = None) -> None:
         self._capacity = capacity
-        self._entries: OrderedDict[Hashable, Future[Any]] = OrderedDict()
+        self._max_bytes = max_bytes or default_memory_limit() // 8
+        self.max_mappings = int(_read_proc("sys/vm/max_map_count") or 65530) // 2  # for the whole process
+        self._entries = weakref.WeakValueDictionary[Hashable, Entry]()
+        self._loaded = OrderedDict[Entry, None]()
         self._hits, self._misses, self._seconds = 0, 0, 0.0
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, build: Callable[[], T]) -> tuple[T, float | None]:
-        """The entry, and the seconds that building it took, or None for a hit.
+    def entry(self, key: Hashable, create: Callable[[], Entry]) -> Entry:
+        with self._lock:
+            return self._entries.get(key) or self._entries.setdefault(key, create())
 
-        Callers with the same key wait for one build, and try again if that fails. Those with other keys do not wait.
+    def load(self, entry: Entry, check: Callable[[], None]) -> tuple[Any, float | None]:
+        """Return the entry's value, and the seconds that building it took, or None for a hit.
+
+        The build runs on the calling thread. Others that want the same entry wait for it, and one of them takes over
+        if it fails. `check` raises if the caller has given up, which ends its wait and keeps it from starting a build.
         """
         while True:
-            own: Future[T] = Future()
+            check()
             with self._lock:
-                entry = self._entries.setdefault(key, own)
-                self._entries.move_to_end(key)
-            if entry is own:
-                return self._build(key, own, build)
-            if entry.exception() is None:
-                self.count_hit()
-                return entry.result(), None
+                if entry in self._loaded:
+                    self._hits += 1
+                    self._loaded.move_to_end(entry)
+                    return entry.value, None
+                if entry.building.acquire(blocking=False):
+                    break
+            time.sleep(_POLL_SECONDS)
 
-    def count_hit(self) -> None:
-        with self._lock:
-            self._hits += 1
-
-    def _build(self, key: Hashable, entry: Future[T], build: Callable[[], T]) -> tuple[T, float]:
-        started = time.perf_counter()
         try:
-            built = build()
-        except BaseException:
-            with self._lock:
-                if self._entries.get(key) is entry:
-                    del self._entries[key]
-            entry.set_exception(LookupError())
-            raise
-        entry.set_result(built)
-        seconds = time.perf_counter() - started
+            return self._build(entry)
+        finally:
+            entry.building.release()
+
+    def _build(self, entry: Entry) -> tuple[Any, float]:
+        before, started = count_mappings(), time.perf_counter()
+        value = entry.build()
+        seconds, mappings = time.perf_counter() - started, count_mappings()
+
         with self._lock:
             self._misses, self._seconds = self._misses + 1, self._seconds + seconds
-            dropped = [self._entries.popitem(last=False) for _ in range(len(self._entries) - self._capacity)]
-        del dropped  # outside the lock, since unloading code takes time
-        return built, seconds
+            entry.value, entry.mappings, self._loaded[entry] = value, max(mappings - before, 1), None
+            size, evicted = sum([loaded.size for loaded in self._loaded]), []
+            while len(self._loaded) > 1 and (
+                len(self._loaded) > self._capacity or size > self._max_bytes or mappings > self.max_mappings
+            ):
+                oldest, _ = self._loaded.popitem(last=False)
+                size, mappings = size - oldest.size, mappings - oldest.mappings
+                evicted.append(oldest.value)  # freed outside the lock, since unloading code takes time
+                oldest.value = None
+        return value, seconds
 
     def describe(self) -> dict[str, float]:
         with self._lock:
-            counts = {"count": len(self._entries), "capacity": self._capacity}
+            counts = {"count": len(self._loaded), "capacity": self._capacity}
             return {**counts, "hits": self._hits, "misses": self._misses, "compile_seconds": self._seconds}
 
     def clear(self) -> None:
         with self._lock:
-            self._entries.clear()
+            while self._loaded:
+                self._loaded.popitem()[0].value = None
+
+
+def count_mappings() -> int:
+    """Return the number of this process's memory mappings, or 0 on a system that does not limit them."""
+    return _read_proc("self/maps").count(b"\n")
+
+
+def _read_proc(name: str) -> bytes:
+    try:
+        return Path("/proc", name).read_bytes()
+    except (FileNotFoundError, PermissionError):
+        return b""

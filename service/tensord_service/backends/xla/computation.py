@@ -40,21 +40,27 @@ class Computation:
             return RESULT, positions[operand.node], operand.index
 
         lowered = [node.lower() for node in nodes]
-        self._body = tuple([(instruction, tuple(map(wire, operands))) for instruction, operands in lowered])
-        self._outputs = tuple(map(wire, outputs))
+        body = tuple([(instruction, tuple(map(wire, operands))) for instruction, operands in lowered])
+        self.graph = Graph(body, tuple(map(wire, outputs)))
         self.leaves = list(leaves)
         self.scalars = [np.array(vector, dtype) for dtype, (_, vector) in scalars.items()]
         # A hash alone could collide, and says nothing of which operands are one and the same.
         hashes = ir.hashes(nodes)
         kinds = (*[leaf.label for leaf in leaves], *scalars)
-        self.key: Hashable = tuple([hashes[value.node] for value in outputs]), self._body, self._outputs, kinds
+        self.key: Hashable = tuple([hashes[value.node] for value in outputs]), self.graph, kinds
+
+
+class Graph(NamedTuple):
+    """A computation without its data: each instruction with its operands, and the outputs."""
+
+    body: tuple[tuple[Any, tuple[Wire, ...]], ...]
+    outputs: tuple[Wire, ...]
 
     def function(self) -> tuple[Callable[..., Any], list[Check]]:
-        """It gives the outputs, and the findings of the checks, which tracing it lists. It holds no data.
+        """It gives the outputs, and the findings of the checks, which tracing it lists.
 
         It never reads `donated`: those arrays only lend their memory to outputs.
         """
-        body, outputs = self._body, self._outputs
         checks: list[Check] = []
 
         def tensord(inputs: Sequence[Native], scalars: Sequence[Native], donated: Sequence[Native]) -> Any:
@@ -71,8 +77,8 @@ class Computation:
                 checks.append(Check(len(results), judge))
                 findings.append(found)
 
-            for instruction, wires in body:
+            for instruction, wires in self.body:
                 results.append(instruction.trace([*map(read, wires)], check))
-            return [*map(read, outputs)], findings
+            return [*map(read, self.outputs)], findings
 
         return tensord, checks

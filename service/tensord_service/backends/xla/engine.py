@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,8 +18,8 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import TensorType
 from tensord_service import descriptors
 from tensord_service.backends.xla import cutting, ir, replays
-from tensord_service.backends.xla.cache import Cache
-from tensord_service.backends.xla.computation import Check, Computation
+from tensord_service.backends.xla.cache import Cache, Entry
+from tensord_service.backends.xla.computation import Check, Computation, Graph
 from tensord_service.backends.xla.lowerings import LOWERINGS
 from tensord_service.backends.xla.lowerings.table import Native
 from tensord_service.backends.xla.replays import Launch, Replay
@@ -39,8 +39,15 @@ _OPTIONS = {
 }
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _NO_MEMORY = "the device xla has no memory for this now; try again, or ask for less"
+_BASE_BYTES, _NODE_BYTES = 1 << 20, 32 << 10  # about what a neural network's executable takes on the CPU
 
 _log = logging.getLogger("tensord")
+
+
+class _Compiled(NamedTuple):
+    executable: Any
+    checks: list[Check]
+    scratch: int  # the bytes of its temporaries
 
 
 class Engine:
@@ -84,10 +91,10 @@ class Engine:
                 self._run_piece(pieces.popleft(), is_output)
 
     def replay(self, replay: Replay, inputs: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
-        def launch(own: Launch, arrays: Sequence[Native]) -> list[ir.Value]:
-            budget.caller.get().check()
-            self._cache.count_hit()
-            return self._launch(own, arrays)
+        def launch(recorded: Launch, arrays: Sequence[Native]) -> list[ir.Value]:
+            with _failing_at(recorded.step):
+                compiled, _ = self._cache.load(recorded.executable, budget.caller.get().check)
+            return self._launch(recorded, compiled.executable, arrays)
 
         with self._settings():
             return replay.run(inputs, launch)
@@ -98,31 +105,31 @@ class Engine:
         outputs = [value for value in alive if is_output(value, inside[id(value)])]
         self._require_room(nodes, outputs)
         caller = budget.caller.get()
-        caller.check()
         with _failing_at(nodes[-1].step):
             computation = Computation(nodes, outputs)
             recycled = [value.type for value in outputs if self._is_recycled(value.type)]
             inputs = [leaf.data for leaf in computation.leaves]
-            build = partial(_compiled, computation, (inputs, computation.scalars, recycled))
-            (executable, checks, scratch), seconds = self._cache.get((caller.owner, computation.key), build)
+            create = partial(_new_entry, computation.graph, (inputs, computation.scalars, recycled))
+            entry = self._cache.entry((caller.owner, computation.key), create)
+            (executable, checks, scratch), seconds = self._cache.load(entry, caller.check)
         judges = [(check.judge, nodes[check.position].step) for check in checks]
         types = [TensorType(value.type.shape, value.type.dtype) for value in outputs]
-        launch = Launch(executable, computation.scalars, types, judges, scratch, nodes[-1].step)
+        launch = Launch(entry, computation.scalars, types, judges, scratch, nodes[-1].step)
         _report(nodes, seconds)
         for node in nodes:
             node.has_run = True
-        results = self._launch(launch, inputs)
+        results = self._launch(launch, executable, inputs)
         if recording := replays.current.get():
             recording.add(launch, computation.leaves, results)
         for value, result in zip(outputs, results, strict=True):
             value.become(result)
 
-    def _launch(self, launch: Launch, inputs: Sequence[Native]) -> list[ir.Value]:
+    def _launch(self, launch: Launch, executable: Any, inputs: Sequence[Native]) -> list[ir.Value]:
         if meter := budget.meter.get():
             meter.expect("xla", launch.scratch + sum([kind.nbytes for kind in launch.results]))
         with _failing_at(launch.step):
             spares = [self._spare(kind) for kind in launch.results if self._is_recycled(kind)]
-            results, findings = jax.block_until_ready(launch.executable(inputs, launch.scalars, spares))
+            results, findings = jax.block_until_ready(executable(inputs, launch.scalars, spares))
         for (judge, step), found in zip(launch.checks, findings, strict=True):
             try:
                 judge(*map(np.asarray, found))
@@ -182,12 +189,16 @@ def _first_device() -> Any:
             os.environ.pop(_PREALLOCATE, None)
 
 
-def _compiled(computation: Computation, arguments: Sequence[Sequence[Any]]) -> tuple[Any, list[Check], int]:
-    """The executable, its checks, and the bytes of its temporaries."""
-    function, checks = computation.function()
+def _new_entry(graph: Graph, arguments: Sequence[Sequence[Any]]) -> Entry:
     kinds = [[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays] for arrays in arguments]
+    return Entry(partial(_compile, graph, kinds), _BASE_BYTES + len(graph.body) * _NODE_BYTES)
+
+
+def _compile(graph: Graph, kinds: Sequence[Sequence[Any]]) -> _Compiled:
+    # A new function each time, since JAX keeps an executable for as long as its function lives.
+    function, checks = graph.function()
     executable = jax.jit(function, donate_argnums=2, keep_unused=True).lower(*kinds).compile(_OPTIONS)
-    return executable, checks, getattr(executable.memory_analysis(), "temp_size_in_bytes", 0)
+    return _Compiled(executable, checks, getattr(executable.memory_analysis(), "temp_size_in_bytes", 0))
 
 
 @contextmanager
