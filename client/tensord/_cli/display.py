@@ -15,6 +15,7 @@ from tensord._cli.outputs import Result
 from tensord._showing.blocks import printable
 from tensord.spec import gaps
 from tensord.spec.errors import NotAcceptableError
+from tensord.spec.ops import OPS, scans
 from tensord.spec.tables.numbers import is_missing
 from tensord.spec.tables.results import Column, csv_chunks
 from tensord.spec.wire import json_writing
@@ -94,7 +95,7 @@ def summarize(result: Result) -> None:
     if groups:
         named = range(min(len(groups), max(_MOST_NAMED // len(table.scanned), 1)))
         spans = {f" for {groups.label(group)}": groups.rows(group) for group in named}
-    word = "lowest" if result.op == "cummin" else "highest"
+    word = "lowest" if OPS[result.op].function is scans.cummin else "highest"
     for (j, name), (group, rows) in itertools.product(enumerate(table.scanned[:_MOST_NAMED]), spans.items()):
         present = rows if mask is None else rows[~mask[rows, j]]
         if not len(present):

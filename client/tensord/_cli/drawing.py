@@ -16,6 +16,7 @@ from tensord._cli.thinning import thinned_line, thinned_marks
 from tensord._showing.blocks import printable
 from tensord.spec import gaps
 from tensord.spec.dtypes import Array
+from tensord.spec.ops import OPS, scans
 
 _GIVEN, _SCAN, _RECORD, _ODD, _FAINT = "#9aa5b1", "#0b63b6", "#d95f02", "#7b3294", "#52606d"
 _STYLE: dict[str, Any] = {
@@ -35,7 +36,6 @@ _STYLE: dict[str, Any] = {
     "grid.color": "#e9edf1",
     "savefig.dpi": 150,
 }
-_OWN_SCALE = ("cumsum", "cumprod")  # these soon dwarf their input
 _WORDS = {"cummin": ("lowest", "new low"), "cummax": ("highest", "new high")}
 _INPUT = "input"
 _FEW = 60  # points, up to which each gets a dot
@@ -70,10 +70,15 @@ def _figure(selection: Selection, result: Result, source: str) -> Figure:
     figure.suptitle(title, x=0.01, ha="left", fontsize=12, fontweight="bold")
 
     names = {own.name for own in series}
-    given = (_label(series[0].name) if len(names) == 1 else _INPUT) + " (right scale)" * (result.op in _OWN_SCALE)
+    given = (_label(series[0].name) if len(names) == 1 else _INPUT) + " (right scale)" * _has_own_scale(result)
     legend = figure.legend(keys.values(), list(keys), loc="outside lower center", ncols=len(keys), frameon=False)
     legend.get_texts()[0].set_text(given)  # only now, since a legend may drop a name that starts with an underscore
     return figure
+
+
+def _has_own_scale(result: Result) -> bool:
+    """A running sum or product soon dwarfs its input."""
+    return OPS[result.op].function in (scans.cumsum, scans.cumprod)
 
 
 def _draw(panel: Axes, series: Series, axis: Axis, result: Result, room: int) -> dict[str, Artist]:
@@ -90,7 +95,7 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, room: int) ->
     panel.grid()
 
     behind = panel
-    if result.op in _OWN_SCALE:
+    if _has_own_scale(result):
         behind = panel.twinx()
         behind.tick_params(axis="y", colors=_FAINT)
         panel.tick_params(axis="y", labelcolor=_SCAN)

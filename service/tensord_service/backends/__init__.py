@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from tensord.spec.dtypes import Array
+from tensord.spec.ops import OPS
+from tensord_service.dispatch import state
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -44,3 +46,12 @@ class Backend(Protocol):
         """None for a name that is not this backend's, and an error for one of its own that does not work here."""
 
     def close(self) -> None: ...
+
+
+def sent_on(results: Sequence[Tensor], device: Device, host: Device, target: str | None) -> Sequence[Tensor]:
+    """Move an op's result through the host to the device that its `device` argument names, if that is another one."""
+    if target in (None, device.name):
+        return results
+    here = host.upload(device.download(results[0]))
+    with state.aside():
+        return (here,) if target == host.name else OPS["to_device"].bind({"x": here, "device": target})

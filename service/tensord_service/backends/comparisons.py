@@ -10,26 +10,28 @@ dtype, so that `x == 0.1` finds float32 0.1. It is never rounded to half precisi
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
-from tensord.spec.ops import OPS, casts, creation, sorting
+from tensord.spec.ops import OPS, casts, creation
 from tensord.spec.ops.definition import Arguments, Op, Tag
-from tensord.spec.ops.elementwise import where
+from tensord.spec.ops.elementwise import equal, greater, greater_equal, less, less_equal, not_equal, where
 from tensord.spec.promotion import Scalar, promote
 from tensord.spec.symbolic.values import SymInt
 from tensord.spec.tensor import Tensor
 from tensord_service.dispatch.dispatcher import Dispatcher, Rewrite
 
+Comparison: TypeAlias = Callable[[Any, Any], Tensor]
+
 # For each comparison, the one that gives the same result with its operands swapped.
-_MIRRORED = {
-    "equal": "equal", "not_equal": "not_equal", "less": "greater", "greater": "less", "less_equal": "greater_equal",
-    "greater_equal": "less_equal",
+_MIRRORED: dict[Comparison, Comparison] = {
+    equal: equal, not_equal: not_equal, less: greater, greater: less, less_equal: greater_equal,
+    greater_equal: less_equal,
 }  # fmt: skip
-_TRUE_IF_LESS = ("less", "less_equal", "not_equal")
+_TRUE_IF_LESS = (less, less_equal, not_equal)
 
 
 def register(dispatcher: Dispatcher) -> None:
@@ -48,7 +50,7 @@ def _unless_exact(rewrite: Callable[..., Tensor]) -> Rewrite:
         if is_exact:
             return None
         op.infer(arguments)
-        return functools.partial(rewrite, op.name, **arguments)
+        return functools.partial(rewrite, op.function, **arguments)
 
     return checked
 
@@ -113,38 +115,33 @@ def _neighbours(number: float, dtype: DType) -> tuple[float | None, float | None
     return float(lower), float(upper)
 
 
-def _call(name: str, x1: Any, x2: Any) -> Tensor:
-    result: Tensor = OPS[name].bind({"x1": x1, "x2": x2})[0]
-    return result
-
-
-def _compare(name: str, x1: Any, x2: Any) -> Tensor:
+def _compare(compare: Comparison, x1: Any, x2: Any) -> Tensor:
     if not isinstance(x1, Tensor):
-        return _compare(_MIRRORED[name], x2, x1)
+        return _compare(_MIRRORED[compare], x2, x1)
     if isinstance(x2, complex) or (isinstance(x2, Tensor) and x2.dtype in dtypes.COMPLEXES):
-        parts = _call(name, casts.real(x1), x2.real), _call(name, casts.imag(x1), x2.imag)
-        return parts[0] & parts[1] if name == "equal" else parts[0] | parts[1]
+        parts = compare(casts.real(x1), x2.real), compare(casts.imag(x1), x2.imag)
+        return parts[0] & parts[1] if compare is equal else parts[0] | parts[1]
     if not isinstance(x2, Tensor):
-        return _compare_with_scalar(name, x1, x2)
+        return _compare_with_scalar(compare, x1, x2)
     if dtypes.is_inexact(x2.dtype):
-        return _compare_integer_with_float(name, x1, x2)
+        return _compare_integer_with_float(compare, x1, x2)
     if x2.dtype == dtypes.uint64 and x1.dtype in dtypes.SIGNED:
-        return where(x1 < 0, name in _TRUE_IF_LESS, _call(name, x1.astype(dtypes.uint64), x2))
-    return _compare(_MIRRORED[name], x2, x1)
+        return where(x1 < 0, compare in _TRUE_IF_LESS, compare(x1.astype(dtypes.uint64), x2))
+    return _compare(_MIRRORED[compare], x2, x1)
 
 
-def _compare_with_scalar(name: str, x: Tensor, number: float) -> Tensor:
+def _compare_with_scalar(compare: Comparison, x: Tensor, number: float) -> Tensor:
     below, above = _neighbours(number, x.dtype)
     if below is not None and below == above:
-        return _call(name, x, below)
-    if name in ("equal", "not_equal") or (below is None and above is None):
-        return _constant(x, name == "not_equal")
+        return compare(x, below)
+    if compare in (equal, not_equal) or (below is None and above is None):
+        return _constant(x, compare is not_equal)
 
     # No element lies between the neighbours. The one nearer to zero is never subnormal, which a device might flush.
-    is_less = name.startswith("less")
+    is_less = compare in (less, less_equal)
     if above is None or (below is not None and number > 0):
-        return _call("less_equal" if is_less else "greater", x, below)
-    return _call("less" if is_less else "greater_equal", x, above)
+        return x <= below if is_less else x > below
+    return x < above if is_less else x >= above
 
 
 def _constant(x: Tensor, value: bool) -> Tensor:
@@ -154,17 +151,17 @@ def _constant(x: Tensor, value: bool) -> Tensor:
     return x == x if value else x != x
 
 
-def _compare_integer_with_float(name: str, integers: Tensor, floats: Tensor) -> Tensor:
+def _compare_integer_with_float(compare: Comparison, integers: Tensor, floats: Tensor) -> Tensor:
     """Rounding keeps the order, so only a tie after rounding needs a second look, which is taken among integers."""
     dtype = dtypes.working(floats.dtype)
     if _meet_exactly(integers.dtype, dtype):
-        return _call(name, integers, floats.astype(dtype))
+        return compare(integers, floats.astype(dtype))
 
     rounded = integers.astype(dtype)
     is_past_the_range = rounded >= float(_integer_range(integers.dtype)[1] + 1)
     restored = where(is_past_the_range, 0, rounded).astype(integers.dtype)
-    in_a_tie = where(is_past_the_range, name in _TRUE_IF_LESS, _call(name, integers, restored))
-    return where(rounded == floats, in_a_tie, _call(name, rounded, floats))
+    in_a_tie = where(is_past_the_range, compare in _TRUE_IF_LESS, compare(integers, restored))
+    return where(rounded == floats, in_a_tie, compare(rounded, floats))
 
 
 def _adjacent(x: Tensor, dtype: DType) -> Tensor:
@@ -179,19 +176,19 @@ def _adjacent(x: Tensor, dtype: DType) -> Tensor:
     return where(is_inside, inside, where(is_low, low, creation.full((), high, dtype=dtype, device=x.device)))
 
 
-def _isin(name: str, x1: Any, x2: Any, invert: bool) -> Tensor:
+def _isin(isin: Callable[..., Tensor], x1: Any, x2: Any, invert: bool) -> Tensor:
     if not isinstance(x2, Tensor):
-        return _call("not_equal" if invert else "equal", x1, x2)
+        return (not_equal if invert else equal)(x1, x2)
     if isinstance(x1, Tensor):
         candidates = _adjacent(x1, x2.dtype)
-        is_found = sorting.isin(candidates, x2) & (candidates == x1)
+        is_found = isin(candidates, x2) & (candidates == x1)
     else:
         is_found = (x2 == x1).any()
     return ~is_found if invert else is_found
 
 
-def _searchsorted(name: str, x1: Tensor, x2: Any, side: Any, sorter: Tensor | None) -> Tensor:
-    search = functools.partial(sorting.searchsorted, x1, sorter=sorter)
+def _searchsorted(searchsorted: Callable[..., Tensor], x1: Tensor, x2: Any, side: Any, sorter: Tensor | None) -> Tensor:
+    search = functools.partial(searchsorted, x1, sorter=sorter)
     if not isinstance(x2, Tensor):
         below, above = _neighbours(x2, x1.dtype)
         if below is not None and below == above:

@@ -9,7 +9,7 @@ import numpy as np
 from tensord.spec import dtypes, gaps, reports, tensor
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError, LinAlgError, MissingKernelError
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord_service.backends.meta import sketch
 from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.tensor import Tensor
@@ -41,7 +41,7 @@ class Crosscheck:
     def _again(self, op: Op, arguments: Arguments) -> Sequence[Tensor] | None:
         """None where a second run can show nothing."""
         operands = op.operands(arguments)
-        if op.family == "gradients":  # a copy of y has no tape
+        if Tag.AUTOGRAD in op.tags:  # a copy of y has no tape
             return None
         if (device := self._device) is not None:
             other = op.replace(arguments, lambda x: x.to_device(device))

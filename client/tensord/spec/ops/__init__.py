@@ -23,9 +23,9 @@ from tensord.spec.ops import (
     views,
     windows,
 )
-from tensord.spec.ops.definition import Op, op_of
+from tensord.spec.ops.definition import Op, Tag, op_of
 
-__all__ = ["OPS", "find_op"]
+__all__ = ["BACKEND_OPS", "OPS", "find_op"]
 
 _FAMILIES = (
     scans, elementwise, casts, creation, random, views, joining, indexing, reductions, sorting, products, linalg, fft,
@@ -33,6 +33,9 @@ _FAMILIES = (
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS.update({op.name: op for family in _FAMILIES for op in _defined if family.__name__.endswith(f".{op.family}")})
+
+# The primitives for which each backend needs a kernel.
+BACKEND_OPS = [op for op in OPS.values() if not op.is_composite and Tag.BACKEND_INDEPENDENT not in op.tags]
 
 # The standard has these in its main namespace and in its extension.
 _ALIASES = {f"linalg.{name}": OPS[name] for name in ("matmul", "matrix_transpose", "tensordot", "vecdot")}

@@ -5,7 +5,9 @@ from typing import Any, TypeAlias
 
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.indexing import selected_shape, spans
+from tensord.spec.ops.indexing import getitem, selected_shape, spans
+from tensord.spec.ops.joining import repeat
+from tensord.spec.ops.sorting import nonzero
 from tensord.spec.sizes import Shape, Size, resized
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
 
@@ -18,14 +20,14 @@ MAX_REPEATED = 2**53 - 1
 def counted(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Counter) -> list[TensorType]:
     """What the op's rule gave, with a shape for each result that had none."""
     x = arguments["x"]
-    if op.name == "getitem":
+    if op.function is getitem:
         shape = _selected(x.shape, arguments["key"], count)
-    elif op.name == "repeat":
+    elif op.function is repeat:
         axis = arguments["axis"]
         whole, dim = ((x.size,), 0) if axis is None else (x.shape, axis % x.ndim)
         shape = resized(whole, dim, count(arguments["repeats"], ("repeats", str(whole[dim])), MAX_REPEATED))
     else:
-        shape = (count(x, "nonzero" if op.name == "nonzero" else "distinct", x.size),)
+        shape = (count(x, "nonzero" if op.function is nonzero else "distinct", x.size),)
     return [TensorType(shape, kind.dtype) if type(kind) is DependsOnData else kind for kind in types]
 
 

@@ -6,6 +6,7 @@ which is close but rounds. The two results show where int64 has wrapped, whateve
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,28 @@ import numpy as np
 from tensord.spec import dtypes, exact, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError, show
+from tensord.spec.ops import OPS
+from tensord.spec.ops.definition import Tag
 from tensord.spec.tables.table import Table
 
-_SUMS = ("cumsum", "cumulative_sum", "sum")
-_PRODUCTS = ("cumprod", "cumulative_prod", "prod")
-_OTHER_ARITHMETIC = (
-    "abs", "add", "diff", "floor_divide", "linalg.matrix_power", "linalg.trace", "multiply", "negative",
-    "pow", "square", "subtract",
-)  # fmt: skip
 _SAFE_BITS = 52  # This is one less than float64 has, since the bound is itself computed in floating point.
 _MOST_NAMED = 5
+
+
+class _Growth(Enum):
+    """How fast an op's integer results can grow."""
+
+    SUM = auto()
+    PRODUCT = auto()
+    UNBOUNDED = auto()
+
+
+_GROWTH = {
+    **dict.fromkeys(("cumsum", "cumulative_sum", "sum"), _Growth.SUM),
+    **dict.fromkeys(("cumprod", "cumulative_prod", "prod"), _Growth.PRODUCT),
+    **dict.fromkeys(("abs", "add", "diff", "floor_divide", "multiply", "negative"), _Growth.UNBOUNDED),
+    **dict.fromkeys(("pow", "square", "subtract", "linalg.matrix_power", "linalg.trace"), _Growth.UNBOUNDED),
+}
 
 
 @dataclass
@@ -46,11 +59,11 @@ class TableResults:
 
 def second_operand(table: Table, op: str, arguments: Mapping[str, Any]) -> Array | None:
     """Return the table's numbers in the other of int64 and float64, or None if one run of the op is enough."""
-    if op not in (*_SUMS, *_PRODUCTS, *_OTHER_ARITHMETIC) or arguments.get("dtype") is not None:
+    if op not in _GROWTH or arguments.get("dtype") is not None:
         return None
     data, mask = gaps.parted(table.data)
     is_along_rows = _is_along_rows(arguments)
-    is_column_scan = is_along_rows and op.startswith("cum")
+    is_column_scan = is_along_rows and Tag.SCAN in OPS[op].tags
     if data.dtype == dtypes.float64 and not (is_column_scan and table.is_integer.any()):
         return None
 
@@ -104,9 +117,9 @@ def _is_along_rows(arguments: Mapping[str, Any]) -> bool:
 def _may_be_large(integers: Array, op: str, axis: int | None) -> bool:
     """Bound every partial result at once, in any order and any grouping of the rows."""
     magnitudes = np.abs(integers, dtype=np.float64)
-    if op in _SUMS:
+    if _GROWTH[op] is _Growth.SUM:
         return bool((magnitudes.sum(axis) >= 2.0**_SAFE_BITS).any())
-    if op in _PRODUCTS:
+    if _GROWTH[op] is _Growth.PRODUCT:
         return bool((np.log2(np.maximum(magnitudes, 1)).sum(axis) >= _SAFE_BITS).any())
     return True
 
@@ -114,7 +127,7 @@ def _may_be_large(integers: Array, op: str, axis: int | None) -> bool:
 def _find_overflows(op: str, wrapped: Array, approximate: Array, mask: Array | None) -> Array:
     """A result that has wrapped is off by a multiple of 2**64, which is far more than float64's rounding error."""
     overflows: Array = np.asarray(~(np.abs(approximate - wrapped) < 2.0**63))
-    if op in _PRODUCTS:
+    if _GROWTH[op] is _Growth.PRODUCT:
         overflows &= ~np.isnan(approximate)  # This is an infinite product times zero, and int64 rightly has 0.
     return overflows if mask is None else overflows & ~mask
 

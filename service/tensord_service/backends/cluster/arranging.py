@@ -11,6 +11,8 @@ from tensord.spec.dtypes import DType
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.indexing import spans
+from tensord.spec.ops.joining import concat
+from tensord.spec.ops.views import reshape
 from tensord.spec.sizes import Shape, wrap_axis
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cluster import tasks
@@ -26,8 +28,8 @@ _MOST_RUNS = 1 << 16  # so that joining an upload to itself again and again does
 
 def runs_of_uploads(op: Op, arguments: Arguments, result: TensorType) -> Runs | None:
     """An upload in pieces is joined and reshaped. That moves nothing, and the result can be sent again as well."""
-    is_end_to_end = op.name == "concat" and (arguments["axis"] is None or not wrap_axis(arguments["axis"], result.ndim))
-    if op.name != "reshape" and not is_end_to_end:
+    is_end_to_end = op.function is concat and not wrap_axis(arguments["axis"] or 0, result.ndim)
+    if op.function is not reshape and not is_end_to_end:
         return None
     operands = op.operands(arguments)
     if any(x.data.source is None or x.dtype != result.dtype for x in operands):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tensord.spec.errors import DeviceError
-from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import MADE_OF_OTHER_OPS, Arguments, Op
+from tensord.spec.ops import BACKEND_OPS
+from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.backends import Device
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
@@ -24,9 +24,8 @@ class ClusterBackend:
 
     def register(self, dispatcher: Dispatcher) -> None:
         building = Kernel("cluster.tasks", self._run)
-        for op in OPS.values():
-            if not op.is_composite and op.family not in MADE_OF_OTHER_OPS:
-                dispatcher.register(op, DispatchKey.Cluster, building)
+        for op in BACKEND_OPS:
+            dispatcher.register(op, DispatchKey.Cluster, building)
 
     def devices(self) -> Sequence[Device]:
         return [self._device] if self._device else []

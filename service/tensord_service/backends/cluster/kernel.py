@@ -6,32 +6,31 @@ from typing import Any
 import numpy as np
 
 from tensord.spec import dtypes
-from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops import creation, elementwise, views
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import TensorType
-from tensord_service.backends import Device
+from tensord_service.backends import Device, sent_on
 from tensord_service.backends.cluster import arranging, gathering, reductions, scans, tasks
 from tensord_service.backends.cluster.chunks import Cell, Lazy
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import Aligned, call_of, layer, require_run
 from tensord_service.backends.cluster.shards import Backlog
 from tensord_service.backends.defaults.elementwise import casts_of
-from tensord_service.dispatch import notes, state
+from tensord_service.dispatch import notes
 from tensord_service.dispatch.tensor import Tensor
 
 Builder = Callable[[ClusterDevice, Op, Arguments, Sequence[TensorType]], Sequence[Lazy]]
 
 _MOST_OPS = 256  # in one graph, since each new layer copies the list of those before it
-_POINTWISE = ("where", "astype", "real", "imag", "make_complex", "full", "broadcast_to")
 
 
 def run(device: ClusterDevice, host: Device, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-    types, target, backlog = op.infer(arguments), arguments.get("device"), Backlog.current()
+    types, backlog = op.infer(arguments), Backlog.current()
     if backlog.ops >= _MOST_OPS:
         device.flush()
     backlog.ops += 1
-    if op.name in ("astype", "to_device", "contiguous") and types[0].dtype == arguments["x"].dtype:
+    if Tag.CONVERSION in op.tags and types[0].dtype == arguments["x"].dtype:
         results = [arguments["x"]]
     elif (runs := arranging.runs_of_uploads(op, arguments, types[0])) is not None:
         results = [device.spooled(runs, types[0].shape, types[0].dtype)]
@@ -42,23 +41,19 @@ def run(device: ClusterDevice, host: Device, op: Op, arguments: Arguments) -> Se
         if notes.wanted():
             casts = casts_of(op, arguments) if isinstance(op.rule, Elementwise) else []
             notes.add(op, path="sharded" if build else "gathered", chunks=arrays[0].npartitions, casts=casts)
-    if target in (None, device.name):
-        return results
-    here = host.upload(device.download(results[0]))
-    with state.aside():
-        return (here,) if target == host.name else OPS["to_device"].bind({"x": here, "device": target})
+    return sent_on(results, device, host, arguments.get("device"))
 
 
 def _builder(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Builder | None:
     build: Builder | None = None
-    if isinstance(op.rule, Elementwise) or op.name in _POINTWISE:
+    if Tag.POINTWISE in op.tags or op.function in (creation.full, views.broadcast_to):
         build = _pointwise
-    elif op.name == "arange":
+    elif op.function is creation.arange:
         build = _arange
-    elif op.family in ("scans", "reductions"):
+    elif Tag.SCAN in op.tags or Tag.REDUCTION in op.tags:
         if not (arguments["x"].size and arguments["x"].ndim):
             return None
-        build = scans.scan if op.family == "scans" else reductions.reduce
+        build = scans.scan if Tag.SCAN in op.tags else reductions.reduce
     elif not any(isinstance(entry, Tensor) for entry in arguments.get("key", ())):
         build = arranging.BUILDERS.get(op.name)
     return build if build is None or types[0].size else _empty
@@ -74,7 +69,7 @@ def _pointwise(device: ClusterDevice, op: Op, arguments: Arguments, types: Seque
         return tasks.apply_one, own, *[x.at(cell.at) for x in aligned]
 
     array = layer(op.name, chunks, result.dtype, [x.array for x in aligned], work)
-    if op.name == "pow" and not dtypes.is_inexact(result.dtype):
+    if op.function is elementwise.pow and not dtypes.is_inexact(result.dtype):
         require_run(device, array)
     return [array]
 

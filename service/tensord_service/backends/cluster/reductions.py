@@ -10,7 +10,7 @@ from dask.task_spec import Task, TaskRef
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.sizes import Shape, wrap_axes
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cluster.chunks import Index, Lazy, cells, lazy, new_name, ref
@@ -25,26 +25,26 @@ _WIDEST = 32  # results that one task joins
 class _Reduction(NamedTuple):
     """A partial result is a list: values, and for argmax and argmin their positions in the whole tensor."""
 
-    name: str
+    op: Op
     axes: tuple[int, ...] | None
     dtype: DType
 
     def of_chunk(self, chunk: Array, first: int) -> list[Array]:
         chunk = np.asarray(chunk)
-        if self.name.startswith("arg"):
+        if Tag.SELECTS_INDEX in self.op.tags:
             chunk, axis = (chunk.reshape(-1), 0) if self.axes is None else (chunk, self.axes[0])
-            [found] = Bench.here.call(self.name, x=chunk, axis=axis, keepdims=True)
+            [found] = Bench.here.call(self.op.name, x=chunk, axis=axis, keepdims=True)
             return [np.take_along_axis(chunk, found, axis), found + first]
-        if self.name in ("sum", "prod") and dtypes.is_inexact(self.dtype):
+        if "dtype" in self.op.parameters and dtypes.is_inexact(self.dtype):
             with np.errstate(all="ignore"):
                 chunk = summand(chunk, self.dtype)
         return self._reduced(chunk, self.axes)
 
     def of_partials(self, *partials: list[Array]) -> list[Array]:
         stacked = [np.stack([part.reshape(-1) for part in parts]) for parts in zip(*partials, strict=True)]
-        if not self.name.startswith("arg"):
+        if Tag.SELECTS_INDEX not in self.op.tags:
             return self._reduced(stacked[0], 0)
-        [found] = Bench.here.call(self.name, x=stacked[0], axis=0, keepdims=True)
+        [found] = Bench.here.call(self.op.name, x=stacked[0], axis=0, keepdims=True)
         return [np.take_along_axis(own, found, 0)[0] for own in stacked]
 
     def result(self, shape: Shape, *partials: list[Array]) -> Array:
@@ -52,14 +52,14 @@ class _Reduction(NamedTuple):
         return Bench.here.call("astype", x=np.asarray(last), dtype=self.dtype)[0].reshape(shape)
 
     def _reduced(self, x: Array, axis: Any) -> list[Array]:
-        dtype = {"dtype": dtypes.double(self.dtype)} if self.name in ("sum", "prod") else {}
-        return Bench.here.call(self.name, x=x, axis=axis, **dtype)
+        dtype = {"dtype": dtypes.double(self.dtype)} if "dtype" in self.op.parameters else {}
+        return Bench.here.call(self.op.name, x=x, axis=axis, **dtype)
 
 
 def reduce(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[Lazy]:
     x, [result], name = device.array(arguments["x"]), types, new_name(op.name)
     axes, is_flat = wrap_axes(arguments["axis"], x.ndim), arguments["axis"] is None
-    reduction = _Reduction(op.name, None if is_flat else axes, result.dtype)
+    reduction = _Reduction(op, None if is_flat else axes, result.dtype)
     kept = [dim for dim in range(x.ndim) if arguments["keepdims"] or dim not in axes]
     chunks = tuple([(1,) if dim in axes else x.chunks[dim] for dim in kept])
     device.count(3 * x.npartitions)

@@ -7,7 +7,8 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype
+from tensord.spec.ops.definition import Tag
+from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumprod
 from tensord.spec.sizes import resized
 from tensord_service.backends.cluster.tasks import Bench, Call, blaming
 from tensord_service.backends.cpu.scan_kernels import kernel_for
@@ -36,7 +37,7 @@ def total(call: Call, dtype: DType, chunk: Array, reset: Array | None) -> Total:
         kernel_for(call.op.name, dtype), x.data, lines_of(x.meta, dim), dtype, reverse, cpu.arrays.pool, resets, none
     )
     found = Total(planned.final_carry(cpu.arrays.threads), resets is not None and resets.any(dim, keepdims=True))
-    if call.op.name != "cumprod" or not dtypes.is_inexact(dtype):
+    if call.op.function is not cumprod or not dtypes.is_inexact(dtype):
         return found
     product = _row(found.carry, 0, dim)
     with np.errstate(all="ignore"):
@@ -70,7 +71,7 @@ def scanned(
     carry = given[position] if given else call.arguments["carry"]
     with blaming(call):
         results = Bench.here.call(call.op.name, **{**call.arguments, "x": chunk, "reset": reset, "carry": carry})
-    if call.arguments["reverse"] and call.op.name in ("cummin", "cummax"):
+    if call.arguments["reverse"] and Tag.SELECTS_INDEX in call.op.tags:
         results[1] += start  # in reverse, a carry counts from the start of the chunk that it goes into
     Bench.here.made(results)
     return results if call.arguments["carry"] or not given else results[:-1]
@@ -83,7 +84,7 @@ def _after(call: Call, carry: Array, own: Total) -> Array:
         [_row(x, n, dim) for n in range(CARRY_SIZE)] for x in (carry, own.carry)
     )
     is_fresh, exponent = (offset == 0) | own.restarts, own.exponent
-    if is_product := name == "cumprod" and dtypes.is_inexact(carry.dtype):
+    if is_product := call.op.function is cumprod and dtypes.is_inexact(carry.dtype):
         (state, before), (new, more) = _apart(state), _apart(new)
         exponent = exponent + more + np.where(is_fresh, 0, before)
     pairs = np.stack([state.reshape(-1), new.reshape(-1)])

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
+from tensord.spec.ops import OPS
+from tensord.spec.ops.definition import Tag
 from tensord.spec.ops.scans import carry_dtype
 
 THREADS = 256
@@ -27,6 +29,7 @@ RULES = {
     "cumprod": "Fold<{value}, Wide, Multiply>",
     "logcumsumexp": "Fold<{value}, Wide, LogAdd>",
 }
+_INEXACT_RULES = RULES | {"cumprod": "Product<{value}, Wide>"}
 
 
 class Work(NamedTuple):
@@ -59,7 +62,7 @@ class Variant(NamedTuple):
     def source(self) -> str:
         """Made of our own text and numbers alone: nothing from a request gets in."""
         work = self.work
-        rule = "Product<{value}, Wide>" if work.op == "cumprod" and dtypes.is_inexact(work.dtype) else RULES[work.op]
+        rule = (_INEXACT_RULES if dtypes.is_inexact(work.dtype) else RULES)[work.op]
         settings = f"""
 typedef {_C_TYPES[work.loaded]} In;
 typedef {_wide(work.dtype)} Wide;
@@ -105,7 +108,7 @@ def plan_scan(work: Work, shape: tuple[int, int, int], multiprocessors: int) -> 
     # A prototype's float32 cummin, on an H200, was faster with 16 items along the last dim and in two passes, but
     # slower elsewhere. Wider elements or indices would not fit that many into shared memory.
     is_small = max(work.dtype.itemsize, work.loaded.itemsize) <= 4 and not variant.wide_index
-    takes_more = work.op in ("cummin", "cummax") and is_small and (inner == 1 or not has_lines_enough)
+    takes_more = Tag.SELECTS_INDEX in OPS[work.op].tags and is_small and (inner == 1 or not has_lines_enough)
     variant = variant._replace(width=width, items=16 if takes_more else 8)
     tile = THREADS // width * variant.items
     if has_lines_enough or n <= 2 * tile:  # a block takes whole lines

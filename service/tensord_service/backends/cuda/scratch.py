@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from tensord.spec import dtypes
 from tensord.spec.errors import OutOfRangeError
+from tensord.spec.ops import elementwise, indexing, linalg, products, reductions
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.sizes import broadcast, wrap_axes
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.accumulation import FAN_IN
@@ -15,18 +15,18 @@ from tensord_service.dispatch.tensor import Tensor
 
 
 def beyond_numpy(op: Op, arguments: Arguments, operands: Sequence[Tensor], result: TensorType) -> int:
-    if isinstance(op.rule, Elementwise):  # the CPU works in blocks, and a card on the whole
+    if isinstance(op.rule, elementwise.Elementwise):  # the CPU works in blocks, and a card on the whole
         return result.size * scratch_per_element(op, arguments)
-    if op.name == "where":
+    if op.function is elementwise.where:
         return result.nbytes * sum([x.dtype != result.dtype for x in operands[1:]])
-    if op.name in ("getitem", "setitem"):
+    if op.function in (indexing.getitem, indexing.setitem):
         return _positions(op, [entry for entry in arguments["key"] if isinstance(entry, Tensor)])
-    if op.name == "linalg.solve" and operands[0].ndim > 2:  # it copies a matrix to each place that it broadcasts to
+    if op.function is linalg.solve and operands[0].ndim > 2:  # it copies a matrix to wherever it broadcasts
         stack = broadcast(operands[0].shape[:-2], operands[1].shape[:-2])
         return 2 * math.prod((*stack, *operands[0].shape[-2:])) * dtypes.working(result.dtype).itemsize
-    if op.name == "matmul" and max([x.ndim for x in operands]) > 2:  # then it takes only contiguous operands
+    if op.function is products.matmul and max([x.ndim for x in operands]) > 2:  # then operands must be contiguous
         return sum([x.nbytes for x in operands if x.meta.is_contiguous is not True])
-    if op.name == "sum" and dtypes.is_inexact(result.dtype):  # the first level of a tree sum, and the double result
+    if op.function is reductions.sum and dtypes.is_inexact(result.dtype):  # a tree's first level, and its result
         x = operands[0]
         longest = max([x.shape[dim] for dim in wrap_axes(arguments["axis"], x.ndim)], default=1)
         return 2 * dtypes.double(result.dtype).itemsize * (x.size // min(max(longest, 1), FAN_IN) + result.size)
@@ -38,6 +38,6 @@ def _positions(op: Op, indices: Sequence[Tensor]) -> int:
     masked = max([x.size for x in indices if x.dtype == dtypes.bool_], default=0)
     shapes = [x.shape for x in indices if x.dtype != dtypes.bool_]
     if not shapes:
-        return 8 * masked * (op.name == "getitem")
+        return 8 * masked * (op.function is indexing.getitem)
     *outer, last = broadcast((1,), *shapes, error=OutOfRangeError)
     return 16 * math.prod(outer) * max(last, masked)

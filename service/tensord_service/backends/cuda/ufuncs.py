@@ -60,6 +60,6 @@ def find(name: str, dtype: DType) -> Any:
     import cupyx.scipy.special
 
     if (name, dtype) not in ROUTINES:
-        return cupyx.scipy.special.erf if name == "erf" else getattr(cupy, name)
+        return getattr(cupy, name, None) or getattr(cupyx.scipy.special, name)  # which has erf
     count, code = ROUTINES[name, dtype]
     return cupy._core.create_ufunc(f"tensord_{name}", [([[dtype] * count, [dtype]], code)], preamble=SOURCE)

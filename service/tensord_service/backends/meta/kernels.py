@@ -5,8 +5,8 @@ from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.layouts import Layout
-from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import MADE_OF_OTHER_OPS, Arguments, Op
+from tensord.spec.ops import BACKEND_OPS, casts, indexing, linalg, views
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.dependent import counted
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.sizes import alike, size_where, within_limits
@@ -29,9 +29,8 @@ STRIDED = (DispatchKey.CPU, DispatchKey.CUDA)  # on other devices, every tensor 
 
 
 def register(dispatcher: Dispatcher) -> None:
-    for op in OPS.values():
-        if not op.is_composite and op.family not in MADE_OF_OTHER_OPS:
-            dispatcher.register(op, DispatchKey.Meta, Kernel("meta", _run))
+    for op in BACKEND_OPS:
+        dispatcher.register(op, DispatchKey.Meta, Kernel("meta", _run))
 
 
 def placed(own: Sketch, layout: Layout, dtype: dtypes.DType, device: str, allocation: Allocation | None) -> Tensor:
@@ -68,7 +67,7 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
 
 
 def _is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
-    if op.name in ("astype", "to_device"):
+    if op.function in (casts.astype, casts.to_device):
         return operands[0].dtype == result.dtype
     return bool(operands) and elementwise.is_identity(op.name, operands[0].dtype)
 
@@ -76,9 +75,9 @@ def _is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool
 def _strided(own: Sketch, op: Op, arguments: Arguments, kind: TensorType, device: str) -> Tensor:
     if (view := layouts.view(op, arguments, kind.shape)) is not None:
         x = arguments["x"]
-        data = READ_ONLY if op.name in ("broadcast_to", "linalg.diagonal") else x.data
+        data = READ_ONLY if op.function in (views.broadcast_to, linalg.diagonal) else x.data
         return own.tensor(view, kind.dtype, device, x.allocation, data)
-    if op.name == "reshape" and is_symbolic(*arguments["x"].shape, *arguments["x"].meta.strides):
+    if op.function is views.reshape and is_symbolic(*arguments["x"].shape, *arguments["x"].meta.strides):
         memory = CopyOrView(own.ledger, kind.nbytes)
         memory.base = arguments["x"].allocation
         return own.tensor(Layout.packed(kind.shape), kind.dtype, device, memory, WRITABLE)
@@ -91,7 +90,7 @@ def _strided(own: Sketch, op: Op, arguments: Arguments, kind: TensorType, device
 
 def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | None:
     operands = op.operands(arguments)
-    if op.name == "setitem":
+    if op.function is indexing.setitem:
         operands = operands[:1] * (sum(x is operands[0] for x in operands) == 1)
     elif not isinstance(op.rule, Elementwise):
         return None
@@ -102,7 +101,7 @@ def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | 
 def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
     if isinstance(op.rule, Elementwise):
         return elementwise.casts_of(op, arguments)
-    if op.family != "scans":
+    if Tag.SCAN not in op.tags:
         return []
     given, inner = arguments["x"].dtype, kernel_for(op.name, result.dtype).dtype
     return cast_entries([("x", given, result.dtype), ("x", result.dtype, inner), ("out", inner, result.dtype)])

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 from tensord.spec import dtypes
 from tensord.spec.layouts import Layout
-from tensord.spec.ops.casts import format_order
-from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.elementwise import Elementwise
-from tensord.spec.ops.indexing import spans
+from tensord.spec.ops import casts, elementwise, indexing, joining, linalg, products, sorting, views
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, alike, is_spread, wrap_axes
 from tensord_service.dispatch.tensor import Tensor
@@ -25,23 +23,24 @@ def view(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
     if not isinstance(x, Tensor):
         return None
     own = layout_of(x)
-    match op.name:
-        case "getitem" if len(op.operands(arguments)) == 1:
+    match op.function:
+        case indexing.getitem if len(op.operands(arguments)) == 1:
             return own.indexed(arguments["key"], shape)
-        case "permute_dims":
+        case views.permute_dims:
             return own.permuted(arguments["axes"], shape)
-        case "reshape":
+        case views.reshape:
             return own.reshaped(shape)
-        case "broadcast_to":
+        case views.broadcast_to:
             return own.broadcast(shape)
-        case "linalg.diagonal":
+        case linalg.diagonal:
             return own.diagonal(arguments["offset"], shape)
-        case "real" | "imag" if x.dtype in dtypes.COMPLEXES:
-            return Layout(shape, tuple([2 * stride for stride in own.strides]), 2 * own.offset + (op.name == "imag"))
-        case "real":
+        case casts.real | casts.imag if x.dtype in dtypes.COMPLEXES:
+            offset = 2 * own.offset + (op.function is casts.imag)
+            return Layout(shape, tuple([2 * stride for stride in own.strides]), offset)
+        case casts.real:
             return own
-        case "contiguous":
-            fastest_first = reversed(format_order(arguments["memory_format"], x.ndim))
+        case casts.contiguous:
+            fastest_first = reversed(casts.format_order(arguments["memory_format"], x.ndim))
             return own if is_packed(shape, own.strides, fastest_first) is True else None
     return None
 
@@ -57,25 +56,25 @@ def fresh(op: Op, arguments: Arguments, shape: Shape) -> Layout:
 def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | None:
     """None is row-major."""
     x, operands = arguments.get("x"), op.operands(arguments)
-    if isinstance(op.rule, Elementwise) or op.name in ("astype", "where"):
+    if isinstance(op.rule, elementwise.Elementwise) or op.function in (casts.astype, elementwise.where):
         return stride_order([0] * len(shape), *[_steps(x, len(shape)) for x in operands])
-    if op.name == "concat":
+    if op.function is joining.concat:
         return concat_order(*[_steps(x, x.ndim) for x in [x for x in operands if not alike(x.size, 0)] or operands])
-    if op.name == "matmul" or op.family == "linalg":
+    if op.function is products.matmul or Tag.FACTORIZATION in op.tags:
         return _stacked_order(operands, len(shape))
     if x is None:
         return None
-    if op.name == "contiguous":
-        return format_order(arguments["memory_format"], x.ndim)
-    if op.name == "getitem":
+    if op.function is casts.contiguous:
+        return casts.format_order(arguments["memory_format"], x.ndim)
+    if op.function is indexing.getitem:
         return _gathered_order(x, arguments["key"], shape)
-    if op.family == "reductions" and not op.name.startswith("arg"):
+    if Tag.REDUCTION in op.tags and Tag.SELECTS_INDEX not in op.tags:
         axes = wrap_axes(arguments["axis"], x.ndim)
         return stride_order(
             [step for dim, step in enumerate(_steps(x, x.ndim)) if arguments["keepdims"] or dim not in axes]
         )
-    is_dense_scan = op.family == "scans" and x.meta.is_non_overlapping_and_dense is True
-    follows_x = is_dense_scan or op.family == "fft" or op.name in ("sort", "scatter_add")
+    is_dense_scan = Tag.SCAN in op.tags and x.meta.is_non_overlapping_and_dense is True
+    follows_x = is_dense_scan or Tag.FOURIER in op.tags or op.function in (sorting.sort, indexing.scatter_add)
     return stride_order(_steps(x, x.ndim)) if follows_x else None
 
 
@@ -90,7 +89,7 @@ def _gathered_order(x: Tensor, key: Key, shape: Shape) -> list[int]:
     """NumPy puts the gathered dims slowest in memory, wherever they stand in the shape."""
     strides: list[int] = []
     places = []
-    for position, (entry, dims) in enumerate(zip((*key, ...), spans(x.shape, key), strict=True)):
+    for position, (entry, dims) in enumerate(zip((*key, ...), indexing.spans(x.shape, key), strict=True)):
         if entry is None or entry is Ellipsis or isinstance(entry, slice):
             strides += (1,) if entry is None else x.meta.strides[dims.start : dims.stop]
         else:

@@ -9,8 +9,11 @@ import numpy as np
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, MissingKernelError, show
 from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import MADE_OF_OTHER_OPS, Arguments, Op
+from tensord.spec.ops.casts import to_device
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
+from tensord.spec.ops.linalg import diagonal
+from tensord.spec.ops.views import reshape
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends import portable
@@ -26,18 +29,11 @@ from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
 
-_VIEWS = ("getitem", "reshape", "permute_dims", "broadcast_to", "real", "imag")
-
 Way = Callable[[Op, Arguments], Sequence[Tensor]]  # raises MissingKernelError or DTypeError if it cannot
 
 
-def _is_made_on_the_host(op: Op) -> bool:
-    """So that every device gets the same values."""
-    return op.family == "random" or op.name == "linspace"
-
-
 def may_have_a_kernel(op: Op) -> bool:
-    return not (op.family in MADE_OF_OTHER_OPS or op.name == "to_device" or _is_made_on_the_host(op))
+    return not (Tag.BACKEND_INDEPENDENT in op.tags or Tag.HOST_GENERATED in op.tags or op.function is to_device)
 
 
 class Kernels:
@@ -57,9 +53,9 @@ class Kernels:
     def _ways(self, op: Op) -> list[tuple[str, Way]]:
         """Who may compute an op, the first choice first."""
         declared = self._declared
-        if op.name == "to_device":
+        if op.function is to_device:
             return [("transfer", lambda op, arguments: [arguments["x"]])]
-        if _is_made_on_the_host(op):
+        if Tag.HOST_GENERATED in op.tags:
             return [("made on the host", self._through_the_host)]
         ways: list[tuple[str, Way]] = []
         if op.name in declared.kernels:
@@ -67,7 +63,7 @@ class Kernels:
             ways += [("its definition", Op.decompose)] * op.is_composite
         if declared.namespace and portable.serves(op):
             ways.append((f"namespace {declared.namespace}", self._by_namespace))
-        elif op.name in ("astype", "contiguous"):  # composites call these where there may be nothing to do
+        elif Tag.CONVERSION in op.tags:  # composites call these where there may be nothing to do
             ways.append(("identity", self._unchanged))
         return [*ways, ("cpu", self._on_cpu)] if ways and declared.cpu_fallback else ways
 
@@ -183,8 +179,8 @@ def _natives(op: Op, arguments: Arguments) -> dict[str, Any]:
 
 def _shared(op: Op, operands: Sequence[Tensor], result: Native) -> Allocation | None:
     """The allocation that a result is taken to share. The standard cannot tell whether it does."""
-    if op.name in _VIEWS and len(operands) == 1:
+    if Tag.VIEW in op.tags and not op.is_composite and op.function is not diagonal and len(operands) == 1:
         [x] = operands
         is_spread = x.allocation is not None and x.nbytes > x.allocation.size
-        return None if op.name == "reshape" and is_spread else x.allocation
+        return None if op.function is reshape and is_spread else x.allocation
     return next((x.allocation for x in operands if x.data is result), None)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tensord.spec.errors import DeviceError
-from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import MADE_OF_OTHER_OPS
+from tensord.spec.ops import BACKEND_OPS
 from tensord_service.backends import Device
 from tensord_service.backends.xla import kernel
 from tensord_service.backends.xla.device import NO_JAX, XlaDevice
@@ -21,9 +20,8 @@ class XlaBackend:
 
     def register(self, dispatcher: Dispatcher) -> None:
         building = Kernel("xla.node", partial(kernel.run, self.device, self._host))
-        for op in OPS.values():
-            if not op.is_composite and op.family not in MADE_OF_OTHER_OPS:
-                dispatcher.register(op, DispatchKey.XLA, building)
+        for op in BACKEND_OPS:
+            dispatcher.register(op, DispatchKey.XLA, building)
 
     def devices(self) -> Sequence[XlaDevice]:
         return [self.device] if importlib.util.find_spec("jax") else []

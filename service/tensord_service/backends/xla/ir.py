@@ -13,6 +13,7 @@ import numpy as np
 from tensord.spec import dtypes, tensor
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.sorting import nonzero
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import DependsOnData, TensorType
@@ -191,7 +192,7 @@ def apply(op: Op, arguments: Arguments, types: Sequence[TensorType] | None = Non
 
 
 def _count(op: Op, arguments: Arguments) -> int:
-    if op.name == "nonzero":
+    if op.function is nonzero:
         return len(arguments["x"].shape)
     return len(op.outputs) + (arguments.get("carry", False) is not False)
 

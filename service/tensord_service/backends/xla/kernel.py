@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tensord.spec import dtypes
-from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops import OPS, indexing
+from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord_service.backends import Device
+from tensord_service.backends import Device, sent_on
 from tensord_service.backends.defaults.elementwise import casts_of
 from tensord_service.backends.scan_lines import cast_entries
 from tensord_service.backends.xla import ir
@@ -17,15 +17,15 @@ from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 
 # Of complex numbers, XLA's take the wrong side of a branch cut, lose digits, or miss the standard's special cases.
-_REAL_ONLY = frozenset({
+_REAL_ONLY = frozenset(OPS[name] for name in (
     "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "expm1", "log", "log1p", "log2", "log10", "pow",
     "sign", "sin", "sinh", "sqrt", "tan", "tanh",
-})  # fmt: skip
+))  # fmt: skip
 
 
 def run(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    engine, types, target = device.start(), op.infer(arguments), arguments.get("device")
-    if op.name in ("astype", "to_device", "contiguous") and types[0].dtype == arguments["x"].dtype:
+    engine, types = device.start(), op.infer(arguments)
+    if Tag.CONVERSION in op.tags and types[0].dtype == arguments["x"].dtype:
         results = [arguments["x"]]
     elif _needs_the_host(op, arguments, types):
         results = _on_the_host(device, host, op, arguments)
@@ -36,23 +36,19 @@ def run(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments
         if notes.wanted():
             notes.add(op, casts=_casts(op, arguments, types[0]))
         results = [device.tensor(value) for value in values]
-    if target in (None, device.name):
-        return results
-    here = host.upload(device.download(results[0]))
-    with state.aside():
-        return (here,) if target == host.name else OPS["to_device"].bind({"x": here, "device": target})
+    return sent_on(results, device, host, arguments.get("device"))
 
 
 def _needs_the_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> bool:
     """XLA has no shape that depends on data. And random values must be those that NumPy draws for every device."""
-    if op.name in _REAL_ONLY:
+    if op in _REAL_ONLY:
         return types[0].dtype in dtypes.COMPLEXES
-    if op.name == "setitem":
+    if op.function is indexing.setitem:
         key, value = arguments["key"], arguments["value"]
         masks = [entry for entry in key if isinstance(entry, Tensor) and entry.dtype == dtypes.bool_]
         is_where = len(key) == len(masks) == 1 and masks[0].size and not getattr(value, "shape", ())
         return bool(masks) and not is_where
-    return op.family == "random" or op.name == "linspace" or any(type(kind) is DependsOnData for kind in types)
+    return Tag.HOST_GENERATED in op.tags or any(type(kind) is DependsOnData for kind in types)
 
 
 def _on_the_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) -> list[Tensor]:
@@ -68,4 +64,4 @@ def _on_the_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) 
 def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
     if isinstance(op.rule, Elementwise):
         return casts_of(op, arguments)
-    return cast_entries([("x", arguments["x"].dtype, result.dtype)]) if op.family == "scans" else []
+    return cast_entries([("x", arguments["x"].dtype, result.dtype)]) if Tag.SCAN in op.tags else []

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensord.spec import dtypes
-from tensord.spec.ops import OPS, creation, views
+from tensord.spec.ops import OPS, creation, masks, views
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
@@ -24,6 +24,6 @@ def register(dispatcher: Dispatcher) -> None:
 
 def _on_plain(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
     x = arguments["x"]
-    if op.name == "mask_of":
+    if op.function is masks.mask_of:
         return (views.broadcast_to(creation.zeros((), dtype=dtypes.bool_, device=x.device), x.shape),)  # type: ignore[return-value]
     return RULES[op.name](op, arguments)

@@ -14,15 +14,22 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import MissingKernelError
-from tensord.spec.ops import OPS, creation, reductions, views
-from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.elementwise import isnan, sqrt, where
+from tensord.spec.ops import BACKEND_OPS, OPS, creation, reductions, views
+from tensord.spec.ops.definition import Arguments, Op, Tag
+from tensord.spec.ops.elementwise import isnan, pow, sqrt, where
 from tensord.spec.ops.indexing import spans
 from tensord.spec.ops.masks import filled, mask_of
 from tensord.spec.sizes import resized
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.tape import Tracked
 from tensord_service.modes.masked.tensor import Masked, Rule, masked, parts
+
+_NEUTRAL = {
+    **dict.fromkeys(("sum", "cumsum", "any"), False),
+    **dict.fromkeys(("prod", "cumprod", "all"), True),
+    **dict.fromkeys(("min", "cummin"), math.inf),
+    **dict.fromkeys(("max", "cummax", "logcumsumexp"), -math.inf),
+}
 
 
 def _plain(op: Op, arguments: Arguments) -> dict[str, Any]:
@@ -46,17 +53,16 @@ def _filled(x: Any, value: Any) -> Any:
 def _elementwise(op: Op, arguments: Arguments) -> Sequence[Any]:
     mask, plain = _either(*[x.mask for x in op.operands(arguments, Masked)]), _plain(op, arguments)
     # What lies in a gap must not fail a power of integers, nor put 0 * NaN into the other operand's gradient.
-    if op.name == "pow" or op.operands(plain, Tracked):
+    if op.function is pow or op.operands(plain, Tracked):
         plain = op.replace(plain, lambda x: where(mask, True, x))
     [result] = op.bind(plain)
     return (masked(result, mask if mask.device == result.device else mask.to_device(result.device)),)
 
 
-def _logic(op: Op, arguments: Arguments) -> Sequence[Any]:
+def _logic(is_or: bool, op: Op, arguments: Arguments) -> Sequence[Any]:
     """Three-valued logic, as in pandas and SQL: true or missing is true, and false and missing is false."""
     if op.infer(arguments)[0].dtype != dtypes.bool_:
         return _elementwise(op, arguments)
-    is_or = op.name.endswith("or")
     [result] = op.bind(op.replace(arguments, lambda x: _filled(x, not is_or), Masked))
     is_undecided = ~result if is_or else result
     return (masked(result, is_undecided & _either(*[x.mask for x in op.operands(arguments, Masked)])),)
@@ -104,13 +110,12 @@ def _setitem(op: Op, arguments: Arguments) -> Sequence[Any]:
 
 
 def _neutral(name: str, dtype: DType) -> Any:
-    """The element that leaves a scan or a reduction as it is."""
-    if name.endswith(("sum", "prod")) or name in ("any", "all"):
-        return name.endswith(("prod", "all"))
-    if dtypes.is_inexact(dtype):
-        return math.inf if name.endswith("min") else -math.inf
+    """The element that leaves a scan or a reduction as it is. An infinity stands for the end of the dtype's range."""
+    neutral = _NEUTRAL[name]
+    if dtypes.is_inexact(dtype) or math.isfinite(neutral):
+        return neutral
     low, high = (False, True) if dtype == dtypes.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return high if name.endswith("min") else low
+    return high if neutral > 0 else low
 
 
 def _scan(op: Op, arguments: Arguments) -> Sequence[Any]:
@@ -161,7 +166,7 @@ def _spread(op: Op, arguments: Arguments) -> Sequence[Any]:
     (x, dtype), axis, keepdims = reductions.widened(arguments["x"]), arguments["axis"], arguments["keepdims"]
     total, scale = reductions.scaled_squares(x, axis, keepdims)
     result = _divided_by_count(total, x, axis, keepdims, arguments["correction"])
-    if op.name == "std":  # at the cusp the gradient is 0, as for a plain tensor
+    if op.function is reductions.std:  # at the cusp the gradient is 0, as for a plain tensor
         result = where(result == 0, 0, sqrt(where(result == 0, 1, result))) / scale
     else:
         result = result / scale / scale
@@ -200,8 +205,9 @@ def _grad(op: Op, arguments: Arguments) -> Sequence[Any]:
 
 
 RULES: dict[str, Rule] = {
-    **{name: _elementwise for name, op in OPS.items() if op.family in ("elementwise", "casts")},
-    **{name: _scan for name, op in OPS.items() if op.family == "scans" and not op.is_composite},
+    **{op.name: _elementwise for op in BACKEND_OPS if Tag.POINTWISE in op.tags},
+    **{op.name: _scan for op in BACKEND_OPS if Tag.SCAN in op.tags},
+    **dict.fromkeys(("clip", "to_device"), _elementwise),
     **dict.fromkeys(("relu", "sigmoid"), _elementwise),  # which have derivatives of their own
     **dict.fromkeys(("reshape", "permute_dims", "broadcast_to", "linalg.diagonal", "concat", "repeat"), _moving),
     "contiguous": _moving,
@@ -212,7 +218,8 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("var", "std"), _spread),
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
     **dict.fromkeys(("track", "stop_gradient"), _keeping_the_mask),
-    **dict.fromkeys(("logical_and", "logical_or", "bitwise_and", "bitwise_or"), _logic),
+    **dict.fromkeys(("logical_and", "bitwise_and"), functools.partial(_logic, False)),
+    **dict.fromkeys(("logical_or", "bitwise_or"), functools.partial(_logic, True)),
     "where": _where,
     "getitem": _getitem,
     "setitem": _setitem,

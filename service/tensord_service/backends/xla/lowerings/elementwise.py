@@ -11,7 +11,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments
-from tensord.spec.ops.elementwise import Elementwise
+from tensord.spec.ops.elementwise import Elementwise, pow
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.defaults.elementwise import is_rounded_first, working_dtype
 from tensord_service.backends.xla.lowerings.casts import cast
@@ -32,7 +32,7 @@ def staged(name: str, rule: Elementwise, result: TensorType, given: dict[str, An
 def _trace(name: str, at: Site, computed: DType, **given: Native) -> Native:
     dtype, operands = working_dtype(name, computed), [given[operand] for operand in OPS[name].tensors]
     operands = [cast(cast(x, computed) if is_rounded_first(x) else x, dtype) for x in operands]
-    if name == "pow" and computed in dtypes.SIGNED:
+    if OPS[name].function is pow and computed in dtypes.SIGNED:
         at.check(_require_whole_power, (operands[1] < 0).any())
     mended = ON_WHOLE if computed in _WHOLE else ON_COMPLEX if computed in dtypes.COMPLEXES else ON_REAL
     return (mended.get(name) or getattr(jnp, name))(*jnp.broadcast_arrays(*operands))

@@ -10,6 +10,8 @@ from jax import numpy as jnp
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
+from tensord.spec.ops import scans
+from tensord.spec.ops.definition import Op, Tag
 from tensord_service.backends.xla.lowerings.associative import Reducer, State, either
 from tensord_service.backends.xla.lowerings.casts import bits
 from tensord_service.backends.xla.lowerings.functions import log1p, log_add
@@ -24,15 +26,15 @@ class Rule(NamedTuple):
     leave: Callable[[State], Native] = lambda state: state[0]
 
 
-def rule_for(op: str, dtype: DType) -> Rule:
-    if op in ("cummin", "cummax"):
-        reducer = partial(_extreme, op == "cummin", dtype)
+def rule_for(op: Op, dtype: DType) -> Rule:
+    if Tag.SELECTS_INDEX in op.tags:
+        reducer = partial(_extreme, op.function is scans.cummin, dtype)
         if dtype not in dtypes.FLOATS:
             return Rule(reducer)
         return Rule(reducer, lambda x: (bits(x, "i"),), lambda state: lax.bitcast_convert_type(state[0], dtype))
-    if op == "cumsum":
+    if op.function is scans.cumsum:
         return Rule(lambda a, b: (a[0] + b[0],))
-    if op == "logcumsumexp":
+    if op.function is scans.logcumsumexp:
         add = _complex_log_add if dtype in dtypes.COMPLEXES else log_add
         return Rule(lambda a, b: (add(a[0], b[0]),))
     if dtype in dtypes.INTEGERS:

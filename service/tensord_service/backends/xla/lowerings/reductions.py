@@ -47,7 +47,7 @@ def _prod(at: Site, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) 
 
 
 def _by_name(name: str, at: Site, x: Native, **settings: Any) -> Native:
-    return getattr(jnp, name)(cast(x, dtypes.bool_) if name in ("any", "all") else working(x), **settings)
+    return getattr(jnp, name)(cast(x, dtypes.bool_) if at.dtype == dtypes.bool_ else working(x), **settings)
 
 
 def _searchsorted(at: Site, x1: Native, x2: Native, side: str, sorter: Native, computed: DType) -> Native:

@@ -7,8 +7,10 @@ from jax import lax
 from jax import numpy as jnp
 
 from tensord.spec import dtypes
-from tensord.spec.dtypes import Array, DType, int64
-from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype
+from tensord.spec.dtypes import DType, int64
+from tensord.spec.ops import BACKEND_OPS
+from tensord.spec.ops.definition import Op, Tag
+from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumsum
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord_service.backends.scan_lines import COUNT_LIMIT, check_carry
@@ -18,10 +20,10 @@ from tensord_service.backends.xla.lowerings.reducers import rule_for
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
 
 
-def _scan(op: str, at: Site, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native, carry: Any) -> list[Native]:
+def _scan(op: Op, at: Site, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native, carry: Any) -> list[Native]:
     dim, shape = wrap_dim(dim, x.shape), x.shape or (1,)
     n, others = shape[dim], (*shape[:dim], *shape[dim + 1 :])
-    is_indexed, wide = op in ("cummin", "cummax"), carry_dtype(at.dtype)
+    is_indexed, wide = Tag.SELECTS_INDEX in op.tags, carry_dtype(at.dtype)
 
     def folded(array: Native) -> Native:
         return lax.collapse(jnp.moveaxis(array, dim, 0)[..., None], 1)
@@ -58,7 +60,7 @@ def _scan(op: str, at: Site, x: Native, dim: int, reverse: bool, dtype: Any, res
 
     state = tuple([part[1:] for part in state]) if is_resumed else state
     values = rule.leave(state)
-    if op == "cumsum" and x.ndim and dtypes.is_inexact(wide):
+    if op.function is cumsum and x.ndim and dtypes.is_inexact(wide):
         values += 0.0  # a sum starts from 0, and so is never -0.0
     results = [
         unfolded(in_order(part)).reshape(x.shape) for part in (_converted(values, at.dtype), *state[-1:] * is_indexed)
@@ -78,20 +80,17 @@ def _converted(x: Native, dtype: DType) -> Native:
     return cast(x, dtype)
 
 
-def _checked(op: str, at: Site, carry: Native) -> Native:
+def _checked(op: Op, at: Site, carry: Native) -> Native:
     """The host gets a carry of one line, with the first index and the first offset that are wrong, if any is."""
     if carry.size:
         real = cast(carry.real, dtypes.float64)
         is_count = (real >= 0) & (real < COUNT_LIMIT) & (carry == cast(jnp.floor(real), carry.dtype))
-        at.check(partial(_require_counts, op), jnp.take_along_axis(carry, is_count.argmin(1, keepdims=True), 1))
+        at.check(partial(check_carry, op.name, dim=0), jnp.take_along_axis(carry, is_count.argmin(1, keepdims=True), 1))
     return carry
 
 
-def _require_counts(op: str, line: Array) -> None:
-    check_carry(op, line, 0)
-
-
 LOWERINGS = {
-    op: Lowering(partial(_scan, op), can_fail=lambda arguments: isinstance(arguments["carry"], Tensor))
-    for op in ("cummin", "cummax", "cumsum", "cumprod", "logcumsumexp")
+    op.name: Lowering(partial(_scan, op), can_fail=lambda arguments: isinstance(arguments["carry"], Tensor))
+    for op in BACKEND_OPS
+    if Tag.SCAN in op.tags
 }
