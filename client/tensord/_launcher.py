@@ -16,40 +16,30 @@ _EMBEDDED = {"host": "127.0.0.1", "port": 0, "keys_file": None, "tls_cert": None
 
 
 @contextlib.contextmanager
-def _needing_the_service() -> Iterator[None]:
+def _needing(extra: typing.Literal["service", "cluster"]) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise StartupError(
-            f"a service needs the package {error.name}; in tensord's checkout run: pip install '.[service]' "
-            "(or name the URL of a service that runs elsewhere)"
-        ) from None
-
-
-@contextlib.contextmanager
-def _needing_the_cluster() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise StartupError(
-            f"a cluster needs the package {error.name}; in tensord's checkout run: pip install '.[cluster]'"
-        ) from None
+        advice = f"in tensord's checkout run: pip install '.[{extra}]'"
+        if extra == "service":
+            advice += " (or name the URL of a service that runs elsewhere)"
+        raise StartupError(f"a {extra} needs the package {error.name}; {advice}") from None
 
 
 def serve(flags: Sequence[str]) -> None:
-    with _needing_the_service():
+    with _needing("service"):
         from tensord_service import server
     server.serve(flags)
 
 
 def schedule(flags: Sequence[str]) -> None:
-    with _needing_the_cluster():
+    with _needing("cluster"):
         from tensord_service.cluster import scheduler
     scheduler.main(flags)
 
 
 def work(flags: Sequence[str]) -> None:
-    with _needing_the_cluster():
+    with _needing("cluster"):
         from tensord_service.cluster import worker
     worker.main(flags)
 
@@ -75,13 +65,13 @@ def flags(command: str) -> list[tuple[str, str, tuple[str, ...] | None]]:
 
 
 def keys() -> ModuleType:
-    with _needing_the_service():
+    with _needing("service"):
         from tensord_service import keys
     return keys
 
 
 def make_certificates(folder: Path) -> bool:
-    with _needing_the_cluster():
+    with _needing("cluster"):
         from tensord_service import certificates
 
         return certificates.make(folder)
@@ -95,7 +85,7 @@ def embedded(
     Closing the connection stops it. Its data goes in a temporary directory unless `data_dir` is given.
     It needs the `service` extra.
     """
-    with _needing_the_service():
+    with _needing("service"):
         from tensord_service.server import Server
     with contextlib.ExitStack() as cleanup:
         if data_dir is None:

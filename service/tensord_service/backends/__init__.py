@@ -12,6 +12,8 @@ from tensord_service.dispatch.tensor import Tensor
 
 
 class Device(Protocol):
+    """A device that derives from this gets the methods of an eager one that holds no memory of its own."""
+
     name: str
     keys: DispatchKeySet
 
@@ -20,20 +22,24 @@ class Device(Protocol):
 
     def finish(self, tensors: Sequence[Tensor]) -> None:
         """All that a program fetches or keeps here. A lazy device computes them now, together."""
+        return
 
     def download(self, tensor: Tensor) -> Array: ...
 
     def retain(self, tensor: Tensor) -> Tensor:
         """The tensor, fit to outlive its request."""
+        return tensor
 
     def describe(self) -> dict[str, Any]:
         """The device's entry in `/v1/devices`."""
 
     def capacity(self) -> int | None:
         """The bytes of its own memory, or None if its tensors count as the host's."""
+        return None
 
     def trim(self, limit: int) -> int:
         """Give back idle buffers, down to this many bytes. Gives how many are left."""
+        return 0
 
 
 class Backend(Protocol):
@@ -45,7 +51,8 @@ class Backend(Protocol):
     def find(self, name: str) -> Device | None:
         """None for a name that is not this backend's, and an error for one of its own that does not work here."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return None
 
 
 def sent_on(results: Sequence[Tensor], device: Device, host: Device, target: str | None) -> Sequence[Tensor]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tensord.spec import dtypes, gaps, reports, tensor
-from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError, LinAlgError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord_service.backends.meta import sketch
@@ -46,9 +45,9 @@ class Crosscheck:
         if (device := self._device) is not None:
             other = op.replace(arguments, lambda x: x.to_device(device))
             other.update({"device": device} if "device" in other else {})
-        elif any(_wide(x.dtype) != x.dtype for x in operands):
-            other = op.replace(arguments, lambda x: x.astype(_wide(x.dtype)))
-            other.update({"dtype": _wide(other["dtype"])} if other.get("dtype") is not None else {})
+        elif any(dtypes.double(x.dtype) != x.dtype for x in operands):
+            other = op.replace(arguments, lambda x: x.astype(dtypes.double(x.dtype)))
+            other.update({"dtype": dtypes.double(other["dtype"])} if other.get("dtype") is not None else {})
         else:
             return None
         try:
@@ -61,10 +60,6 @@ class Crosscheck:
     def report(self) -> dict[str, Any]:
         largest = reports.largest(self._differences, self._top)
         return {"checked": self._checked, "skipped": self._skipped, "differences": largest}
-
-
-def _wide(dtype: DType) -> DType:
-    return dtypes.complex128 if dtype in dtypes.COMPLEXES else dtypes.float64 if dtype in dtypes.FLOATS else dtype
 
 
 def _largest_difference(own: tensor.Tensor, other: tensor.Tensor) -> dict[str, Any] | None:

@@ -1,5 +1,7 @@
 """How a kernel walks a tensor's memory, chosen by its flags."""
 
+from collections.abc import Sequence
+
 from tensord_service.shapes.meta import ShapeMeta
 
 
@@ -14,3 +16,15 @@ def memory_order(meta: ShapeMeta) -> tuple[str, list[int]]:
     if meta.is_non_overlapping_and_dense:
         return "permuted", sorted(dims, key=lambda dim: -meta.strides[dim])
     return "strided", dims
+
+
+def merged_dims(dims: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Join neighbouring (size, stride) pairs that step evenly through memory. At least one pair is left."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in dims:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == size * stride:
+            size *= merged.pop()[0]
+        merged.append((size, stride))
+    return merged or [(1, 0)]

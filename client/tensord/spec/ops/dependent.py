@@ -21,7 +21,7 @@ def counted(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Co
     """What the op's rule gave, with a shape for each result that had none."""
     x = arguments["x"]
     if op.function is getitem:
-        shape = _selected(x.shape, arguments["key"], count)
+        shape = masked_shape(x.shape, arguments["key"], lambda mask: (count(mask, "nonzero", mask.size),))
     elif op.function is repeat:
         axis = arguments["axis"]
         whole, dim = ((x.size,), 0) if axis is None else (x.shape, axis % x.ndim)
@@ -31,14 +31,17 @@ def counted(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Co
     return [TensorType(shape, kind.dtype) if type(kind) is DependsOnData else kind for kind in types]
 
 
-def _selected(shape: Shape, key: tuple[Any, ...], count: Counter) -> Shape:
-    """A mask is the positions of its true elements along each of its dims. A 0-d one indexes a new dim of size 1."""
+def masked_shape(shape: Shape, key: Sequence[Any], positions: Callable[[Tensor], Shape]) -> Shape:
+    """What a key selects, where a mask stands for integers of the shape `positions(mask)` along each of its dims.
+
+    A 0-d mask indexes a new dim of size 1.
+    """
     entries: list[Any] = []
     sizes: list[Size] = []
-    *indexed, rest = spans(shape, key)
+    *indexed, rest = spans(shape, tuple(key))
     for entry, dims in zip(key, indexed, strict=True):
         if isinstance(entry, Tensor) and entry.dtype == dtypes.bool_:
-            entries += [TensorType((count(entry, "nonzero", entry.size),), dtypes.int64)] * (entry.ndim or 1)
+            entries += [TensorType(positions(entry), dtypes.int64)] * (entry.ndim or 1)
             sizes += entry.shape or (1,)
         else:
             entries.append(entry)

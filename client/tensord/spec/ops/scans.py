@@ -35,7 +35,7 @@ class Carried(NamedTuple):
 def carry_dtype(result: DType) -> DType:
     """The widest dtype of the result's kind."""
     if dtypes.is_inexact(result):
-        return dtypes.complex128 if result in dtypes.COMPLEXES else dtypes.float64
+        return dtypes.double(result)
     return dtypes.uint64 if result == dtypes.uint64 else dtypes.int64
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import BACKEND_OPS
 from tensord.spec.ops.definition import Arguments, Op
-from tensord_service.backends import Device
+from tensord_service.backends import Backend, Device
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 NAME = "cluster"
 
 
-class ClusterBackend:
+class ClusterBackend(Backend):
     def __init__(self, host: Device, device: "ClusterDevice | None") -> None:
         self._host, self._device = host, device
 
@@ -34,9 +34,6 @@ class ClusterBackend:
         if name == NAME and self._device is None:
             raise DeviceError(f"the device '{NAME}' is not available: the service was started without --scheduler")
         return self._device if name == NAME else None
-
-    def close(self) -> None:
-        pass
 
     def _run(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         from tensord_service.backends.cluster import kernel

@@ -15,6 +15,7 @@ from distributed import Future, KilledWorker
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import WorkerLostError, from_problem
 from tensord.spec.sizes import Shape
+from tensord_service.backends import Device
 from tensord_service.backends.cluster import tasks
 from tensord_service.backends.cluster.backend import NAME
 from tensord_service.backends.cluster.chunks import (
@@ -54,7 +55,7 @@ class Settings(Protocol):
     def share(self, whole: int, quota: int | None = None) -> int: ...
 
 
-class ClusterDevice:
+class ClusterDevice(Device):
     name, keys = NAME, DispatchKeySet(DispatchKey.Cluster)
 
     def __init__(self, link: Link, spool: Spool, settings: Settings) -> None:
@@ -128,9 +129,6 @@ class ClusterDevice:
 
     def capacity(self) -> int:
         return sum([own.memory // 2 + own.disk for own in self.link.available()])
-
-    def trim(self, limit: int) -> int:
-        return 0
 
     def run(self, wanted: Collection[Shards]) -> None:
         """These, and the steps that can fail. Of several that do, the earliest is the error."""

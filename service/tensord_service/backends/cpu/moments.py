@@ -12,7 +12,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.reductions import freedom, reduced_count, reduced_shape
+from tensord.spec.ops.reductions import freedom, reduced_count, reduced_shape, var
 from tensord.spec.sizes import wrap_axes
 from tensord_service.backends.cpu import sums
 from tensord_service.backends.cpu.arrays import NumpyArrays
@@ -31,7 +31,7 @@ def run(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments)
     if arguments.get("ord", 2) != 2:
         return op.decompose(arguments)
 
-    x, axis, is_root = arguments["x"], arguments["axis"], op.name != "var"
+    x, axis, is_root = arguments["x"], arguments["axis"], op.function is not var
     axes, dtype = wrap_axes(axis, x.ndim), dtypes.real_of(dtypes.inexact(x.dtype))
     statistic = partial(
         _statistic,

@@ -8,13 +8,15 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
+from tensord.spec.ops import OPS
+from tensord.spec.ops.definition import Tag
+from tensord.spec.ops.scans import logcumsumexp
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 
 RULES = ("cummin", "cummax", "cumsum", "cumprod", "logcumsumexp")  # in the order of the constants in scan_loops
 
 # Numba has no half precision. cummin and cummax compare its bits, so that each element comes out as it went in.
 _INFINITY_BITS = {dtypes.float16: 0x7C00, dtypes.bfloat16: 0x7F80}
-_WIDE = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
 
 
 class Carry(NamedTuple):
@@ -30,17 +32,17 @@ class ScanKernel:
 
     def __init__(self, op: str, dtype: DType) -> None:
         self.op, self.dtype = op, dtype
-        self.indexed = op in ("cummin", "cummax")
+        self.indexed = Tag.SELECTS_INDEX in OPS[op].tags
         self.arguments = (dtype,)
         self.results = (dtype, dtypes.int64) if self.indexed else (dtype,)
-        self.wide = dtype if self.indexed else _WIDE.get(dtype, dtype)
+        self.wide = dtype if self.indexed else dtypes.double(dtype)
         if self.indexed:
             self._stored = {dtypes.bool_: dtypes.uint8, **dict.fromkeys(dtypes.HALVES, dtypes.int16)}.get(dtype, dtype)
         else:  # unsigned arithmetic wraps, where signed overflow is undefined
             self._stored = dtypes.uint64 if dtype in dtypes.INTEGERS else dtype
         self._stored_wide = self._stored if self.wide == dtype else self.wide
         # Floating sums and products run strictly in order, so that their bits do not depend on the number of cores.
-        real_logarithm = op == "logcumsumexp" and dtype in dtypes.FLOATS
+        real_logarithm = OPS[op].function is logcumsumexp and dtype in dtypes.FLOATS
         self.can_cut_lines = self.indexed or real_logarithm or dtype in dtypes.INTEGERS
         self._nowhere = np.empty((0, 0, 0), dtype), np.empty((0, 0, 0), np.int64)
         self._loops: dict[tuple[bool, bool, bool], Callable[..., None]] = {}
@@ -86,7 +88,7 @@ _kernel = functools.cache(ScanKernel)
 @functools.cache
 def kernel_for(op: str, result: DType) -> ScanKernel:
     """Sums share the kernel of a wider dtype where a cast of its result is as good."""
-    if op not in ("cummin", "cummax"):
+    if Tag.SELECTS_INDEX not in OPS[op].tags:
         if result in dtypes.HALVES:
             result = dtypes.float32
         elif result in dtypes.INTEGERS and result != dtypes.uint64:

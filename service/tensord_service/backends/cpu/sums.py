@@ -16,6 +16,7 @@ from tensord.spec.sizes import MAX_RANK
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.defaults.arrays import cast
 from tensord_service.shapes.ordering import stride_order
+from tensord_service.shapes.traversal import merged_dims
 
 _COMPILED_FROM = 1 << 13  # elements; fewer are not worth compiling a loop for
 TASK_SIZE = 1 << 20  # elements
@@ -104,7 +105,7 @@ class _Walk:
         self._threads, self._dtype = arrays.threads, x.dtype
         self._length = math.prod(x.shape[kept_rank:])
         dims = [(size, stride // x.itemsize) for size, stride in zip(x.shape, x.strides, strict=True)]
-        kept, reduced = _merged(dims[:kept_rank]), _merged(dims[kept_rank:])
+        kept, reduced = merged_dims(dims[:kept_rank]), merged_dims(dims[kept_rank:])
 
         (width, kept_stride), (line, reduced_stride) = kept[-1], reduced[-1]
         if width < _NARROW_ROW or (min(width, line) < _SHORT_LINE and kept_stride != 1):
@@ -144,18 +145,6 @@ class _LargeLines:
 
     def sum(self, terms: Terms | None = None) -> Array:
         return self._walk.sum(self._first, self.count, terms)
-
-
-def _merged(dims: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Join neighbouring (size, stride) pairs that step evenly through memory. At least one pair is left."""
-    merged: list[tuple[int, int]] = []
-    for size, stride in dims:
-        if size == 1:
-            continue
-        if merged and merged[-1][1] == size * stride:
-            size *= merged.pop()[0]
-        merged.append((size, stride))
-    return merged or [(1, 0)]
 
 
 def _storage(x: Array, dims: Sequence[tuple[int, int]]) -> tuple[Array, int]:

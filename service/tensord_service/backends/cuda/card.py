@@ -1,6 +1,6 @@
 """One card as a device: its worker thread, its memory, and copies through reused pinned buffers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import OutOfMemoryError
+from tensord_service.backends import Device
 from tensord_service.backends.cuda.arrays import CupyArrays
 from tensord_service.backends.cuda.driver import Driver, Memory
 from tensord_service.dispatch.allocations import Allocation, Usage
@@ -34,7 +35,7 @@ class Storage(NamedTuple):
         self.card.run(lambda: self.card.driver.mark()())
 
 
-class Card:
+class Card(Device):
     keys = _KEYS
 
     def __init__(self, name: str, driver: Driver, pool: BufferPool) -> None:
@@ -73,9 +74,6 @@ class Card:
         spanned = as_strided(lowest.view(f"V{size}"), (count,), (size,), writeable=False).view(np.uint8)
         return self.tensor(self.run(lambda: self.put(spanned)), array.dtype, ShapeMeta(array.shape, strides, before))
 
-    def finish(self, tensors: Sequence[Tensor]) -> None:
-        pass
-
     def download(self, tensor: Tensor) -> Array:
         meta, size = tensor.meta, tensor.dtype.itemsize
         before, count = _span(meta)
@@ -83,9 +81,6 @@ class Card:
         self.run(lambda: self._get(tensor.data.memory, (meta.storage_offset - before) * size, spanned))
         strides = tuple(stride * size for stride in meta.strides)
         return np.ndarray(meta.sizes, tensor.dtype, spanned, before * size, strides)
-
-    def retain(self, tensor: Tensor) -> Tensor:
-        return tensor
 
     def describe(self) -> dict[str, Any]:
         memory = {**self.run(self.driver.memory), "live": self._usage.live, "peak": self._usage.peak}

@@ -16,6 +16,7 @@ from tensord_service.backends.scan_lines import Lines, cast_entries, check_carry
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
+from tensord_service.shapes.traversal import merged_dims
 
 _LAYOUT_BYTES = 16 + 64 * 16  # of `Layout` in layouts.cu
 
@@ -117,17 +118,7 @@ def _layout(tensor: Tensor, shape: Shape, lines: Lines) -> bytes:
     own = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.meta.strides, strict=True)]
     strides = [0] * (len(shape) - len(own)) + own
     dims = [(shape[d], strides[d]) for d in lines.order] if shape else []
-    columns, rows = _merged(dims[lines.dim + 1 :]), _merged(dims[: lines.dim + 1])
+    # From the fastest dim on, and as few as will do: each one more costs a division for every element.
+    columns, rows = merged_dims(dims[lines.dim + 1 :])[::-1], merged_dims(dims[: lines.dim + 1])[::-1]
     numbers = [number for dim in columns + rows for number in dim]
     return _pack(len(columns), len(rows), *numbers).ljust(_LAYOUT_BYTES, b"\0")
-
-
-def _merged(dims: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Sizes and strides from the fastest, as few as will do: each one more costs a division for every element."""
-    merged: list[tuple[int, int]] = []
-    for size, stride in reversed(dims):
-        if merged and stride == merged[-1][0] * merged[-1][1]:
-            merged[-1] = (merged[-1][0] * size, merged[-1][1])
-        elif size > 1:
-            merged.append((size, stride))
-    return merged or [(1, 0)]

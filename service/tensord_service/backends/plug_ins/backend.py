@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from tensord_service.backends import Backend
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.plug_ins.device import PlugInDevice
 from tensord_service.backends.plug_ins.kernels import Kernels
 from tensord_service.dispatch.dispatcher import Dispatcher
 
 
-class PlugInBackend:
+class PlugInBackend(Backend):
     def __init__(self, device: PlugInDevice, cpu: CpuBackend) -> None:
         self._device, self._cpu = device, cpu
 
@@ -20,6 +21,3 @@ class PlugInBackend:
 
     def find(self, name: str) -> PlugInDevice | None:
         return self._device if name == self._device.name else None
-
-    def close(self) -> None:
-        pass

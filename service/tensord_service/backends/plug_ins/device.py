@@ -1,17 +1,17 @@
 """A plug-in's device, and the tensors on it."""
 
 import logging
-import math
 import threading
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensord.spec.dtypes import NAMES, Array, DType, double
 from tensord.spec.errors import DeviceError
+from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Op
+from tensord_service import backends
 from tensord_service.backends.plug_ins.declaration import Device
 from tensord_service.backends.plug_ins.library import Library
 from tensord_service.backends.portable.namespace import Native, require_held
@@ -23,7 +23,7 @@ from tensord_service.shapes.meta import ShapeMeta
 _log = logging.getLogger("tensord")
 
 
-class PlugInDevice:
+class PlugInDevice(backends.Device):
     def __init__(self, name: str, package: str, declared: Device) -> None:
         self.name, self.package, self.declared, self.key = name, package, declared, DispatchKey[declared.key]
         self.keys = DispatchKeySet(self.key)
@@ -38,9 +38,6 @@ class PlugInDevice:
         with library.failures():
             return self.wrap(library.from_host(np.array(array, order="C")), array.dtype)
 
-    def finish(self, tensors: Sequence[Tensor]) -> None:
-        pass
-
     def download(self, tensor: Tensor) -> Array:
         library = self.library()
         with library.failures():
@@ -48,9 +45,6 @@ class PlugInDevice:
         if (array.dtype, array.shape) != (tensor.dtype, tensor.shape):
             raise RuntimeError(f"{self.package} gave {array.dtype} {array.shape} for {tensor.dtype} {tensor.shape}")
         return array
-
-    def retain(self, tensor: Tensor) -> Tensor:
-        return tensor
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -61,12 +55,6 @@ class PlugInDevice:
             "memory": {"live": self._usage.live, "peak": self._usage.peak},
             **({"cpu_fallbacks": dict(self._fallbacks)} if self.declared.cpu_fallback else {}),
         }
-
-    def capacity(self) -> None:
-        return None
-
-    def trim(self, limit: int) -> int:
-        return 0
 
     def count_fallback(self, op: Op) -> None:
         with self._lock:
@@ -92,7 +80,6 @@ class PlugInDevice:
     def wrap(self, array: Native, dtype: DType, shared: Allocation | None = None) -> Tensor:
         """The standard has no strides, so every tensor counts as contiguous."""
         shape = tuple(map(int, array.shape))
-        strides = tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-        tensor = Tensor(array, dtype, ShapeMeta(shape, strides), self.name, self.keys)
+        tensor = Tensor(array, dtype, ShapeMeta(*Layout.packed(shape)), self.name, self.keys)
         tensor.allocation = shared or Allocation(self._usage, tensor.nbytes)
         return tensor

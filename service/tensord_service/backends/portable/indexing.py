@@ -10,6 +10,7 @@ from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
+from tensord.spec.ops.dependent import masked_shape
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Shape, broadcast, require_broadcasts_to, resized, within_limits
 from tensord.spec.tensor import TensorType
@@ -81,7 +82,7 @@ class _Selection:
         others = [dim for dim in range(len(shape)) if dim not in self.gathered]
         before = [dim for dim in others if are_neighbours and dim < places[0][1]]
         self._groups = before, self.gathered, others[len(before) :]
-        self.shape = within_limits(_with_masks_counted(shape, types, places, together))
+        self.shape = within_limits(masked_shape(shape, types, lambda mask: together))
         flat = ns.zeros(together, dtypes.int64)
         for dim in sorted(arrays):
             flat = flat * shape[dim] + arrays[dim]
@@ -104,16 +105,6 @@ class _Selection:
 
     def _order(self) -> tuple[int, ...]:
         return tuple([dim for group in self._groups for dim in group])
-
-
-def _with_masks_counted(shape: Shape, types: list[Any], places: list[tuple[int, int]], together: Shape) -> Shape:
-    """The rule's shape for the key, once each mask stands for integers. A 0-d one indexes a new dim of size 1."""
-    sizes, key = list(shape), list(types)
-    for position, dim in reversed(places):
-        if _is_array(entry := key[position]) and entry.dtype == dtypes.bool_:
-            key[position : position + 1] = [TensorType(together, dtypes.int64)] * (entry.ndim or 1)
-            sizes[dim:dim] = [] if entry.ndim else [1]
-    return selected_shape(tuple(sizes), tuple(key)) or ()
 
 
 def _ascending(taken: range) -> range:
