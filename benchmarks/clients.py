@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -40,7 +41,8 @@ def tensord_service(*flags: str) -> Iterator[tuple[str, int]]:
             try:
                 assert process.stdout is not None
                 url = process.stdout.readline().split()[-1]
-                while httpx.get(f"{url}/readyz", trust_env=False, timeout=60).status_code != 200:
+                verify = httpx.create_ssl_context()  # it trusts SSL_CERT_FILE
+                while httpx.get(f"{url}/readyz", verify=verify, trust_env=False, timeout=60).status_code != 200:
                     time.sleep(0.2)
                 yield url, process.pid
             finally:
@@ -48,9 +50,24 @@ def tensord_service(*flags: str) -> Iterator[tuple[str, int]]:
 
 
 @contextmanager
-def tensord_blocking() -> Iterator[Call]:
-    with tensord_service() as (url, _), td.connect(url) as service:
+def certificate() -> Iterator[tuple[str, str]]:
+    """The files of a new certificate for loopback, and of its key. Clients trust it meanwhile."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, SSL_CERT_FILE=f"{folder}/cert"):
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=benchmark -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run([*request.split(), "-keyout", "key", "-out", "cert"], cwd=folder, check=True, capture_output=True)
+        yield f"{folder}/cert", f"{folder}/key"
+
+
+@contextmanager
+def tensord_blocking(*flags: str) -> Iterator[Call]:
+    with tensord_service(*flags) as (url, _), td.connect(url) as service:
         yield lambda x: service.call("cummin", x=x, dim=0)
+
+
+@contextmanager
+def tensord_tls() -> Iterator[Call]:
+    with certificate() as (cert, key), tensord_blocking(f"--tls-cert={cert}", f"--tls-key={key}") as call:
+        yield call
 
 
 @contextmanager
@@ -82,8 +99,14 @@ class RawEnd:
         return not view
 
 
-def _answer_raw(listener: socket.socket) -> None:
-    end, size, up = RawEnd(listener.accept()[0]), memoryview(bytearray(8)), np.ones(64 << 20, np.uint8).data
+def _answer_raw(listener: socket.socket, cert_and_key: tuple[str, str] | None) -> None:
+    connection = listener.accept()[0]
+    if cert_and_key:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*cert_and_key)
+        connection = context.wrap_socket(connection, server_side=True)
+
+    end, size, up = RawEnd(connection), memoryview(bytearray(8)), np.ones(64 << 20, np.uint8).data
     while end.fill(size):
         count = int.from_bytes(size, "little")
         end.fill(up[:count])
@@ -91,12 +114,16 @@ def _answer_raw(listener: socket.socket) -> None:
 
 
 @contextmanager
-def raw_socket() -> Iterator[Call]:
+def raw_socket(cert_and_key: tuple[str, str] | None = None) -> Iterator[Call]:
     """Moves the same bytes and computes nothing. Both ends reuse their buffers, so it meets no page fault."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = SPAWN.Process(target=_answer_raw, args=(listener,))
+        server = SPAWN.Process(target=_answer_raw, args=(listener, cert_and_key))
         server.start()
-        with socket.create_connection(listener.getsockname()) as connection:
+        connection = socket.create_connection(listener.getsockname())
+        if cert_and_key:
+            connection = ssl.create_default_context().wrap_socket(connection, server_hostname="127.0.0.1")
+
+        with connection:
             end = RawEnd(connection)
 
             def call(x: Array) -> None:
@@ -106,6 +133,12 @@ def raw_socket() -> Iterator[Call]:
 
             yield call
         server.join()
+
+
+@contextmanager
+def raw_tls_socket() -> Iterator[Call]:
+    with certificate() as cert_and_key, raw_socket(cert_and_key) as call:
+        yield call
 
 
 def _join_rpc(rank: int, meeting: str, tcp_only: bool) -> Any:
@@ -181,6 +214,8 @@ def dask() -> Iterator[Call]:
 CONTENDERS: dict[str, Callable[[], AbstractContextManager[Call]]] = {
     "tensord": tensord_blocking,
     "raw socket": raw_socket,
+    "tensord, TLS": tensord_tls,
+    "raw TLS socket": raw_tls_socket,
     "tensord, async": tensord_async,
     "torch RPC, TCP": partial(torch_rpc, tcp_only=True),
     "torch RPC, shared memory": partial(torch_rpc, tcp_only=False),

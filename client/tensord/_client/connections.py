@@ -91,7 +91,7 @@ class _Download:
 
 
 class _Endpoint(abc.ABC):
-    """Plain HTTP takes the direct transport. TLS, proxies and passwords in the URL take httpx's own."""
+    """Requests take the direct transport. Only proxies and passwords in the URL take httpx's own."""
 
     # Where the service is short of room: frees what it can, and gives whether anything was freed since that time.
     make_room: Callable[[float], bool] | None = None
@@ -123,9 +123,8 @@ class _Endpoint(abc.ABC):
         self._place = f"{base.scheme}://{base.netloc.decode()}"
         if self._proxy:
             self._place += f" through {proxies.describe(self._proxy)}"
-        is_plain = base.scheme == "http" and not base.userinfo and not self._proxy
         # With no cookies, redirects or hooks to handle, an httpx client around it would only add its cost.
-        self._direct = DirectTransport(base.host, base.port or 80, self._timeout) if is_plain else None
+        self._direct = None if base.userinfo or self._proxy else DirectTransport(base)
 
     def _retire(self) -> None:
         self._closed = True

@@ -1,4 +1,4 @@
-"""An httpx transport for plain HTTP/1.1 that copies no body: arrays go to the socket, and the socket fills the result.
+"""An httpx transport for HTTP/1.1, with or without TLS: arrays go to the socket, and the socket fills the result.
 
 httptools (llhttp) reads the status line, the headers and chunked bodies.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import httptools
 import httpx
 
-from tensord._client.sockets import AsyncioSocket, BlockingSocket, finish
+from tensord._client.sockets import AsyncioSocket, BlockingSocket, Socket, TlsSocket, finish
 
 _READ_BYTES = 64 << 10
 _MAX_HEAD_BYTES = 256 << 10
@@ -25,16 +25,17 @@ class NotHTTPError(httpx.RemoteProtocolError):
 
 
 class _Idle(NamedTuple):
-    socket: BlockingSocket
+    socket: Socket
     since: float
     process: int
 
 
 class DirectTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    """For one host, and either threads or tasks. A request must bring its own Content-Length."""
+    """For one host, and either threads or tasks. A request must bring its Content-Length and its timeouts."""
 
-    def __init__(self, host: str, port: int, timeout: httpx.Timeout) -> None:
-        self._address, self._timeout = (host, port), timeout
+    def __init__(self, url: httpx.URL) -> None:
+        self._tls = httpx.create_ssl_context() if url.scheme == "https" else None
+        self._host, self._port = url.raw_host.decode(), url.port or (443 if self._tls else 80)
         self._idle: deque[_Idle] = deque()
         self._closed = False
 
@@ -54,20 +55,33 @@ class DirectTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
         self.close()
 
     async def _exchange(self, request: httpx.Request, kind: type[BlockingSocket]) -> httpx.Response:
+        timeouts = request.extensions["timeout"]
         try:
-            connection = self._reuse() or await kind.connect(self._address, self._timeout.connect, self._timeout.read)
+            connection = self._reuse() or await self._connect(kind, timeouts["connect"])
         except (OSError, UnicodeError) as error:
             raise httpx.ConnectError(str(error) or "timed out") from error
         try:
+            connection.set_timeout(timeouts["read"])
             sent_all = await _send(connection, request)
-            stream = DirectStream(connection, self._keep if sent_all else BlockingSocket.close)
+            stream = DirectStream(connection, self._keep if sent_all else None)
             await stream.read_head()
         except BaseException:
             connection.close()
             raise
         return httpx.Response(stream.status, headers=stream.headers, stream=stream)
 
-    def _reuse(self) -> BlockingSocket | None:
+    async def _connect(self, kind: type[BlockingSocket], timeout: float | None) -> Socket:
+        plain = await kind.connect((self._host, self._port), timeout)
+        if self._tls is None:
+            return plain
+        try:
+            await (secure := TlsSocket(plain, self._tls, self._host)).handshake()
+        except BaseException:
+            plain.close()
+            raise
+        return secure
+
+    def _reuse(self) -> Socket | None:
         while True:
             try:
                 idle = self._idle.pop()
@@ -79,13 +93,13 @@ class DirectTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
                 return idle.socket
             idle.socket.close()
 
-    def _keep(self, connection: BlockingSocket) -> None:
+    def _keep(self, connection: Socket) -> None:
         self._idle.append(_Idle(connection, time.monotonic(), os.getpid()))
         if self._closed:
             self.close()
 
 
-async def _send(connection: BlockingSocket, request: httpx.Request) -> bool:
+async def _send(connection: Socket, request: httpx.Request) -> bool:
     """Whether all was sent. A service that refuses a body answers before its end, and then the rest is not sent."""
     assert isinstance(request.stream, httpx.SyncByteStream)
     pending = bytearray(b"%b %b HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path))
@@ -117,7 +131,7 @@ async def _send(connection: BlockingSocket, request: httpx.Request) -> bool:
 class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
     """A reply. Iterate over its body, or, if it has a Content-Length, take exactly that much with `read_into`."""
 
-    def __init__(self, connection: BlockingSocket, keep: Callable[[BlockingSocket], None]) -> None:
+    def __init__(self, connection: Socket, keep: Callable[[Socket], None] | None) -> None:
         self._connection, self._keep = connection, keep
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._parsed: deque[bytes] = deque()
@@ -192,7 +206,10 @@ class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
 
     def close(self) -> None:
         self._parser = None  # it refers back to us
-        (self._keep if self._is_complete and self._is_reusable else BlockingSocket.close)(self._connection)
+        if self._keep and self._is_complete and self._is_reusable:
+            self._keep(self._connection)
+        else:
+            self._connection.close()
 
     async def _feed(self) -> int:
         assert self._parser is not None
