@@ -3,11 +3,13 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 
 import tensord as td
 from benchmarks import clients
@@ -54,11 +56,17 @@ def _speed(report: Report) -> None:
             f"{1e6 * median(small[name]):.0f}",
             f"{ratio(small[name], small['tensord']):.2f}x",
         )
-        if name.startswith("torch RPC"):
-            report.target(ratio(small[name], small["tensord"]) > 1, f"the small call: faster than {name}")
-    to_raw = ratio(large["tensord"], large["raw socket"])
-    print(f"\nThe large call takes {to_raw:.2f}x the raw socket's time.")
-    report.target(to_raw <= 1.25, "the large call: at most 1.25x the raw socket")
+
+    print()
+    for call, times, name, peer, most in (
+        ("the small call", small, "tensord", "torch RPC, shared memory", 0.9),
+        ("the small call", small, "tensord", "torch RPC, TCP", 1),
+        ("the large call", large, "tensord", "raw socket", 1.25),
+        ("the large call over TLS", large, "tensord, TLS", "raw TLS socket", 1.25),
+    ):
+        measured = ratio(times[name], times[peer])
+        print(f"Against {peer}, {call} takes {measured:.2f}x the time.")
+        report.target(measured <= most, f"{call}: at most {most}x the time of {peer}")
 
 
 def kernel_figure(pid: int, name: str) -> int:
@@ -66,15 +74,34 @@ def kernel_figure(pid: int, name: str) -> int:
     return int(kibibytes) << 10
 
 
+def tree_memory(pid: int) -> int:
+    """The proportional set size of a process and its descendants, in which a page that they share counts once."""
+    root, total = psutil.Process(pid), 0
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
+
+
+def peak_tree_memory(pid: int, work: Callable[[], object]) -> int:
+    """The most that `tree_memory` gives while the work runs. It is sampled, since the kernel keeps no peak of it."""
+    with ThreadPoolExecutor(1) as thread:
+        running, peak = thread.submit(work), 0
+        while wait([running], timeout=0.005).not_done:
+            peak = max(peak, tree_memory(pid))
+        running.result()
+    return max(peak, tree_memory(pid))
+
+
 def _memory(report: Report) -> None:
     x = sample(LARGE)
     with clients.tensord_service() as (url, pid), td.connect(url) as service:
-        idle = kernel_figure(pid, "VmRSS")
-        for _ in range(20):
-            service.call("cummin", x=x, dim=0)
-        peak = kernel_figure(pid, "VmHWM")
+        service.call("cummin", x=sample(SMALL), dim=0)  # so that the tenant's worker is among the idle processes
+        idle = tree_memory(pid)
+        peak = max(peak_tree_memory(pid, partial(service.call, "cummin", x=x, dim=0)) for _ in range(20))
     growth = (peak - idle) / (4 * x.nbytes)
-    report.table("The service's memory over 20 large calls.", "idle MiB", "peak MiB", "growth / (input + outputs)")
+    title = "The proportional set size of all the service's processes, over 20 large calls."
+    report.table(title, "idle MiB", "peak MiB", "growth / (input + outputs)")
     report.row(f"{idle >> 20}", f"{peak >> 20}", f"{growth:.2f}x")
     report.target(growth <= 1.2, "peak memory: at most idle + 1.2x (input + outputs)")
 

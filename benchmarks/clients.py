@@ -54,7 +54,9 @@ def certificate() -> Iterator[tuple[str, str]]:
     """The files of a new certificate for loopback, and of its key. Clients trust it meanwhile."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, SSL_CERT_FILE=f"{folder}/cert"):
         request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=benchmark -addext subjectAltName=IP:127.0.0.1"
-        subprocess.run([*request.split(), "-keyout", "key", "-out", "cert"], cwd=folder, check=True, capture_output=True)
+        subprocess.run(
+            [*request.split(), "-keyout", "key", "-out", "cert"], cwd=folder, check=True, capture_output=True
+        )
         yield f"{folder}/cert", f"{folder}/key"
 
 

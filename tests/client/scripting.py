@@ -35,7 +35,7 @@ def scripted(*connections, tls=None):
                 connection = tls.wrap_socket(connection, server_side=True) if tls else connection
             except OSError:  # the client refused the certificate
                 continue
-            with connection, connection.makefile("rb") as file, suppress(ConnectionError):
+            with connection, connection.makefile("rb") as file, suppress(ConnectionError, ssl.SSLEOFError):
                 for reply in replies:
                     line, headers = file.readline(), http.client.parse_headers(file)
                     file.read(int(headers["content-length"]))

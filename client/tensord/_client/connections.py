@@ -1,4 +1,4 @@
-"""Send a request through httpx, again if need be, and read the reply into one buffer."""
+"""Send a request to the service, again if need be, and read the reply into one buffer."""
 
 import abc
 import asyncio
@@ -6,8 +6,8 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import TypeAlias
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, TypeAlias
 
 import httpx
 import socksio
@@ -15,7 +15,7 @@ import socksio
 from tensord._client import parts, proxies
 from tensord._client.calls import Request, Response, error_in
 from tensord._client.retrying import BAD_GATEWAY, LATER, Policy
-from tensord._client.sockets import finish
+from tensord._client.sockets import AsyncioSocket, BlockingSocket, finish
 from tensord._client.transport import DirectStream, DirectTransport
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import (
@@ -60,9 +60,8 @@ class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):
 class _Download:
     """One buffer for a reply. Behind a proxy that hides its length, the buffer grows."""
 
-    def __init__(self, response: httpx.Response, pool: BufferPool, progress: Progress | None = None) -> None:
-        self._response, self._progress = response, progress
-        self._headers = headers = {name.lower(): value for name, value in response.headers.raw}
+    def __init__(self, status: int, headers: dict[bytes, bytes], pool: BufferPool, progress: Progress | None) -> None:
+        self._status, self._headers, self._progress = status, headers, progress
         is_sized = b"content-length" in headers and not headers.keys() & {b"content-encoding", b"transfer-encoding"}
         self.size = int(headers[b"content-length"]) if is_sized else None
         self._buffer = bytearray() if self.size is None else pool.take(self.size).data
@@ -72,14 +71,13 @@ class _Download:
         self._buffer[self._filled : self._filled + len(chunk)] = chunk
         self._advance(len(chunk))
 
-    async def read_directly(self) -> bool:
-        """Have the socket fill the buffer, if this reply allows it."""
-        stream = self._response.stream
-        if self.size is None or not isinstance(stream, DirectStream):
-            return False
-        while self._filled < self.size:
+    async def read(self, stream: DirectStream) -> None:
+        """Have the socket fill the buffer. A reply that a proxy has compressed or chunked is decoded by httpx."""
+        if self.size is None:
+            async for chunk in httpx.Response(self._status, headers=stream.headers, stream=stream).aiter_bytes():
+                self.add(chunk)
+        while self._filled < (self.size or 0):
             self._advance(await stream.read_into(memoryview(self._buffer)[self._filled : self._filled + _PIECE]))
-        return True
 
     def _advance(self, count: int) -> None:
         self._filled += count
@@ -87,7 +85,7 @@ class _Download:
             self._progress("download", self._filled, self.size)
 
     def result(self) -> Response:
-        return Response(self._response.status_code, self._headers, memoryview(self._buffer)[: self._filled])
+        return Response(self._status, self._headers, memoryview(self._buffer)[: self._filled])
 
 
 class _Endpoint(abc.ABC):
@@ -95,9 +93,16 @@ class _Endpoint(abc.ABC):
 
     # Where the service is short of room: frees what it can, and gives whether anything was freed since that time.
     make_room: Callable[[float], bool] | None = None
+    _socket_kind: type[BlockingSocket]
 
     def __init__(
-        self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None, *, may_proxy: bool
+        self,
+        url: str,
+        api_key: str,
+        timeout: float | None,
+        retries: int,
+        deadline: float | None,
+        may_proxy: bool = True,
     ) -> None:
         self._policy = Policy(retries, deadline)
         try:
@@ -113,7 +118,6 @@ class _Endpoint(abc.ABC):
         self._base, self._pool, self._closed = base, BufferPool(POOL_BYTES), False
         self._url = functools.lru_cache(maxsize=256)(functools.partial(_join, base))
         self._timeout = httpx.Timeout(timeout, connect=min(timeout or _CONNECT_SECONDS, _CONNECT_SECONDS), pool=None)
-        self._extensions = {"timeout": self._timeout.as_dict()}
         self._headers = [(b"host", base.netloc)]
         if api_key:
             self._headers.append((b"authorization", f"Bearer {api_key.strip()}".encode()))
@@ -123,15 +127,20 @@ class _Endpoint(abc.ABC):
         self._place = f"{base.scheme}://{base.netloc.decode()}"
         if self._proxy:
             self._place += f" through {proxies.describe(self._proxy)}"
-        # With no cookies, redirects or hooks to handle, an httpx client around it would only add its cost.
-        self._direct = None if base.userinfo or self._proxy else DirectTransport(base)
+        self._direct = None if base.userinfo or self._proxy else DirectTransport(base, self._socket_kind)
+        self._client: Any = None if self._direct else self._open_client()
 
     def _retire(self) -> None:
         self._closed = True
         self._pool.close()
+        if self._direct:
+            self._direct.close()
 
     @abc.abstractmethod
-    async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response: ...
+    def _open_client(self) -> Any: ...
+
+    @abc.abstractmethod
+    async def _exchange_through_httpx(self, request: httpx.Request, progress: Progress | None) -> Response: ...
 
     @abc.abstractmethod
     async def _sleep(self, seconds: float) -> None: ...
@@ -186,15 +195,13 @@ class _Endpoint(abc.ABC):
     async def _release(self, refs: list[str]) -> None:
         """Try once, and briefly. If that fails, the leases run out by themselves."""
         with contextlib.suppress(TensordError, httpx.RequestError, socksio.SOCKSError):
-            request = self._build(parts.release_request(refs), None, time.monotonic())
-            request.extensions = {"timeout": httpx.Timeout(_RELEASE_SECONDS).as_dict()}
-            await self._exchange(request, None)
+            await self._exchange(parts.release_request(refs), None, time.monotonic(), httpx.Timeout(_RELEASE_SECONDS))
 
     async def _persist(self, request: Request, progress: Progress | None, began: float) -> Response:
         policy, tries, has_made_room = self._policy, 0, False
         while True:
             try:
-                response = await self._exchange(self._build(request, progress, began), progress)
+                response = await self._exchange(request, progress, began, self._timeout)
             except httpx.RequestError as error:
                 if (wait := policy.wait_after_break(error, tries := tries + 1, began)) is None:
                     raise self._failure(error, tries) from error
@@ -212,7 +219,9 @@ class _Endpoint(abc.ABC):
                     return response
             await self._sleep(wait)
 
-    def _build(self, request: Request, progress: Progress | None, began: float) -> httpx.Request:
+    async def _exchange(
+        self, request: Request, progress: Progress | None, began: float, timeout: httpx.Timeout
+    ) -> Response:
         if self._closed:
             raise ConnectionFailedError("this connection is closed")
         media, size = request.media.encode(), b"%d" % request.body.size
@@ -220,11 +229,28 @@ class _Endpoint(abc.ABC):
         headers += request.headers
         if self._policy.deadline is not None:
             headers.append((b"tensord-deadline", b"%.6f" % max(self._policy.seconds_left(began), 1e-6)))
-        url, stream = (
+        url, upload = (
             self._url(request.target),
             _Upload(request.body, _PIECE if self._direct else _STOCK_PIECE, progress),
         )
-        return httpx.Request(request.method, url, headers=headers, stream=stream, extensions=self._extensions)
+
+        if self._direct is None:
+            options = {"timeout": timeout.as_dict()}
+            stock = httpx.Request(request.method, url, headers=headers, stream=upload, extensions=options)
+            return await self._exchange_through_httpx(stock, progress)
+
+        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
+        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method.encode(), url.raw_path, lines)
+        stream = await self._direct.exchange(head, upload, timeout)
+        try:
+            await (download := _Download(stream.status, dict(stream.headers), self._pool, progress)).read(stream)
+        finally:
+            stream.release()
+        return download.result()
+
+    def _start_download(self, response: httpx.Response, progress: Progress | None) -> _Download:
+        headers = {name.lower(): value for name, value in response.headers.raw}
+        return _Download(response.status_code, headers, self._pool, progress)
 
     def _failure(self, error: httpx.RequestError, tries: int) -> ConnectionFailedError:
         place = self._place
@@ -271,25 +297,19 @@ def _join(base: httpx.URL, target: str) -> httpx.URL:
 
 class Connection(_Endpoint):
     progress: Progress | None = None  # for the requests that bring none of their own
+    _socket_kind = BlockingSocket
 
-    def __init__(
-        self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None, *, may_proxy: bool
-    ) -> None:
-        super().__init__(url, api_key, timeout, retries, deadline, may_proxy=may_proxy)
-        self._sender = sender = self._direct or httpx.Client(transport=httpx.HTTPTransport(proxy=self._proxy))
-        self._send: Callable[[httpx.Request], httpx.Response] = (
-            functools.partial(sender.send, stream=True) if isinstance(sender, httpx.Client) else sender.handle_request
-        )
+    def _open_client(self) -> httpx.Client:
+        return httpx.Client(transport=httpx.HTTPTransport(proxy=self._proxy))
 
     def send(self, request: Request, progress: Progress | None = None) -> Response:
         return finish(self._deliver(request, progress or self.progress))
 
-    async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response:
-        with contextlib.closing(self._send(request)) as response:
-            download = _Download(response, self._pool, progress)
-            if not await download.read_directly():
-                for chunk in response.iter_bytes():
-                    download.add(chunk)
+    async def _exchange_through_httpx(self, request: httpx.Request, progress: Progress | None) -> Response:
+        with contextlib.closing(self._client.send(request, stream=True)) as response:
+            download = self._start_download(response, progress)
+            for chunk in response.iter_bytes():
+                download.add(chunk)
             return download.result()
 
     async def _sleep(self, seconds: float) -> None:
@@ -297,28 +317,24 @@ class Connection(_Endpoint):
 
     def close(self) -> None:
         self._retire()
-        self._sender.close()
+        if self._client:
+            self._client.close()
 
 
 class AsyncConnection(_Endpoint):
-    def __init__(self, url: str, api_key: str, timeout: float | None, retries: int, deadline: float | None) -> None:
-        super().__init__(url, api_key, timeout, retries, deadline, may_proxy=True)
-        self._sender = sender = self._direct or httpx.AsyncClient(transport=httpx.AsyncHTTPTransport(proxy=self._proxy))
-        self._send: Callable[[httpx.Request], Awaitable[httpx.Response]] = (
-            functools.partial(sender.send, stream=True)
-            if isinstance(sender, httpx.AsyncClient)
-            else sender.handle_async_request
-        )
+    _socket_kind = AsyncioSocket
+
+    def _open_client(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(transport=httpx.AsyncHTTPTransport(proxy=self._proxy))
 
     async def send(self, request: Request) -> Response:
         return await self._deliver(request, None)
 
-    async def _exchange(self, request: httpx.Request, progress: Progress | None) -> Response:
-        async with contextlib.aclosing(await self._send(request)) as response:
-            download = _Download(response, self._pool, progress)
-            if not await download.read_directly():
-                async for chunk in response.aiter_bytes():
-                    download.add(chunk)
+    async def _exchange_through_httpx(self, request: httpx.Request, progress: Progress | None) -> Response:
+        async with contextlib.aclosing(await self._client.send(request, stream=True)) as response:
+            download = self._start_download(response, progress)
+            async for chunk in response.aiter_bytes():
+                download.add(chunk)
             return download.result()
 
     async def _sleep(self, seconds: float) -> None:
@@ -326,4 +342,5 @@ class AsyncConnection(_Endpoint):
 
     async def aclose(self) -> None:
         self._retire()
-        await self._sender.aclose()
+        if self._client:
+            await self._client.aclose()

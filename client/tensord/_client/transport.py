@@ -1,19 +1,19 @@
-"""An httpx transport for HTTP/1.1, with or without TLS: arrays go to the socket, and the socket fills the result.
+"""A transport for HTTP/1.1, with or without TLS: arrays go to the socket, and the socket fills the result.
 
-httptools (llhttp) reads the status line, the headers and chunked bodies.
+httptools (llhttp) reads the status line, the headers and chunked bodies. Failures are raised as httpx's errors.
 """
 
 import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import NamedTuple
 
 import httptools
 import httpx
 
-from tensord._client.sockets import AsyncioSocket, BlockingSocket, Socket, TlsSocket, finish
+from tensord._client.sockets import BlockingSocket, Socket, TlsSocket
 
 _READ_BYTES = 64 << 10
 _MAX_HEAD_BYTES = 256 << 10
@@ -30,20 +30,14 @@ class _Idle(NamedTuple):
     process: int
 
 
-class DirectTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
-    """For one host, and either threads or tasks. A request must bring its Content-Length and its timeouts."""
+class DirectTransport:
+    """For one host. The `kind` of socket decides whether it serves threads or tasks."""
 
-    def __init__(self, url: httpx.URL) -> None:
-        self._tls = httpx.create_ssl_context() if url.scheme == "https" else None
+    def __init__(self, url: httpx.URL, kind: type[BlockingSocket]) -> None:
+        self._kind, self._tls = kind, httpx.create_ssl_context() if url.scheme == "https" else None
         self._host, self._port = url.raw_host.decode(), url.port or (443 if self._tls else 80)
         self._idle: deque[_Idle] = deque()
         self._closed = False
-
-    def handle_request(self, request: httpx.Request) -> httpx.Response:
-        return finish(self._exchange(request, BlockingSocket))
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        return await self._exchange(request, AsyncioSocket)
 
     def close(self) -> None:
         self._closed = True
@@ -51,27 +45,24 @@ class DirectTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
             while True:
                 self._idle.pop().socket.close()
 
-    async def aclose(self) -> None:
-        self.close()
-
-    async def _exchange(self, request: httpx.Request, kind: type[BlockingSocket]) -> httpx.Response:
-        timeouts = request.extensions["timeout"]
+    async def exchange(self, head: bytes, body: Iterable[bytes], timeout: httpx.Timeout) -> "DirectStream":
+        """Send a request, and return its reply once the headers have come. The caller must release the reply."""
         try:
-            connection = self._reuse() or await self._connect(kind, timeouts["connect"])
+            connection = self._reuse() or await self._connect(timeout.connect)
         except (OSError, UnicodeError) as error:
             raise httpx.ConnectError(str(error) or "timed out") from error
         try:
-            connection.set_timeout(timeouts["read"])
-            sent_all = await _send(connection, request)
+            connection.set_timeout(timeout.read)
+            sent_all = await _send(connection, head, body)
             stream = DirectStream(connection, self._keep if sent_all else None)
             await stream.read_head()
         except BaseException:
             connection.close()
             raise
-        return httpx.Response(stream.status, headers=stream.headers, stream=stream)
+        return stream
 
-    async def _connect(self, kind: type[BlockingSocket], timeout: float | None) -> Socket:
-        plain = await kind.connect((self._host, self._port), timeout)
+    async def _connect(self, timeout: float | None) -> Socket:
+        plain = await self._kind.connect((self._host, self._port), timeout)
         if self._tls is None:
             return plain
         try:
@@ -99,15 +90,11 @@ class DirectTransport(httpx.BaseTransport, httpx.AsyncBaseTransport):
             self.close()
 
 
-async def _send(connection: Socket, request: httpx.Request) -> bool:
+async def _send(connection: Socket, head: bytes, body: Iterable[bytes]) -> bool:
     """Whether all was sent. A service that refuses a body answers before its end, and then the rest is not sent."""
-    assert isinstance(request.stream, httpx.SyncByteStream)
-    pending = bytearray(b"%b %b HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path))
-    for header in request.headers.raw:
-        pending += b"%b: %b\r\n" % header
-    pending += b"\r\n"
+    pending = bytearray(head)
     try:
-        for piece in request.stream:
+        for piece in body:
             if len(pending) + len(piece) <= _READ_BYTES:  # a small request goes out in one packet
                 pending += piece
                 continue
@@ -128,7 +115,7 @@ async def _send(connection: Socket, request: httpx.Request) -> bool:
     return True
 
 
-class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
+class DirectStream(httpx.AsyncByteStream):
     """A reply. Iterate over its body, or, if it has a Content-Length, take exactly that much with `read_into`."""
 
     def __init__(self, connection: Socket, keep: Callable[[Socket], None] | None) -> None:
@@ -141,10 +128,10 @@ class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
         self.headers: list[tuple[bytes, bytes]] = []
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name, value))
-        if name.lower() == b"content-length":
+        self.headers.append((name := name.lower(), value))
+        if name == b"content-length":
             self._left = int(value)
-        self._is_chunked |= name.lower() == b"transfer-encoding"
+        self._is_chunked |= name == b"transfer-encoding"
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
@@ -185,26 +172,16 @@ class DirectStream(httpx.SyncByteStream, httpx.AsyncByteStream):
         self._is_complete = not self._left
         return count
 
-    def __iter__(self) -> Iterator[bytes]:
-        while chunk := finish(self._next_chunk()):
-            yield chunk
-
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while chunk := await self._next_chunk():
-            yield chunk
-
-    async def _next_chunk(self) -> bytes:
-        while not (self._parsed or self._is_complete):
-            if not await self._feed():
+        while self._parsed or not self._is_complete:
+            if self._parsed:
+                yield self._parsed.popleft()
+            elif not await self._feed():
                 if self._is_chunked or self._left is not None:
                     raise httpx.RemoteProtocolError("it was closed before the reply's end")
-                break
-        return self._parsed.popleft() if self._parsed else b""
+                return
 
-    async def aclose(self) -> None:
-        self.close()
-
-    def close(self) -> None:
+    def release(self) -> None:
         self._parser = None  # it refers back to us
         if self._keep and self._is_complete and self._is_reusable:
             self._keep(self._connection)
