@@ -1,3 +1,4 @@
+import json
 import os
 import zlib
 from collections import defaultdict
@@ -75,16 +76,25 @@ def service(url):
 
 @pytest.fixture
 def programs(monkeypatch):
-    """Each program that the SDK sends, as the fields of its JSON and its sizes. They are really sent."""
+    """Each program that the SDK sends, as the fields of its JSON and its sizes. They are really sent.
+
+    `steps` is filled in even where they went as a template, and `sent_as` is the field that carried them.
+    """
     from tensord._client.connections import Connection
+    from tensord.spec.program import template_id
     from tensord.spec.wire import SAFETENSORS, safetensors
 
-    sent, send = [], Connection.send
+    sent, send, templates = [], Connection.send, {}
 
     def recording(self, request, progress=None):
         if (request.target.partition("?")[0], request.media) == ("/v1/run", SAFETENSORS):
             body = b"".join(request.body.chunks)
             uploads, program = safetensors.decode(memoryview(body))
+            program["sent_as"] = next(name for name in ("steps", "template", "template_id") if name in program)
+            if "template" in program:
+                program["steps"] = templates[template_id(program["template"])] = json.loads(program["template"])
+            elif "template_id" in program:
+                program["steps"] = templates.get(program["template_id"])
             sent.append(SimpleNamespace(**program, size=len(body), uploaded=sum(a.nbytes for a in uploads.values())))
             request = request._replace(body=request.body._replace(chunks=[body]))
         return send(self, request, progress)

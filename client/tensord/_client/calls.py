@@ -23,7 +23,6 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError, ServiceError, 
 from tensord.spec.ops import OPS
 from tensord.spec.ops.parameters import as_scalar
 from tensord.spec.symbolic.values import SymInt
-from tensord.spec.tensor import Tensor
 from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.raw import Body
 
@@ -64,8 +63,6 @@ class Reply:
 
 
 def _on_the_wire(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.name  # type: ignore[attr-defined]  # a recorded value
     if isinstance(value, slice):
         return {"slice": [value.start, value.stop, value.step]}
     if isinstance(value, SymInt):

@@ -8,7 +8,7 @@ from tensord._lazy.graph import Node, Value
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.dependent import counted
 from tensord.spec.symbolic.values import SymInt, has_made_a_symbol, symbol
-from tensord.spec.tensor import DependsOnData, TensorType
+from tensord.spec.tensor import DependsOnData
 
 _counts = itertools.count()
 
@@ -20,32 +20,30 @@ class Placeholder(Value):
     entry: dict[str, Any]
 
 
-def _holds_any(argument: Any) -> bool:
-    if isinstance(argument, tuple):
-        return any(map(_holds_any, argument))
-    if type(argument) is slice:
-        return _holds_any((argument.start, argument.stop))
-    return argument.is_abstract if isinstance(argument, Value) else type(argument) is SymInt
-
-
-def is_abstract(node: Node) -> bool:
-    return _holds_any(tuple(node.arguments.values()))
+def is_symbolic(setting: Any) -> bool:
+    """Whether a setting, or a tuple of them, holds a symbolic size."""
+    if not has_made_a_symbol():
+        return False
+    if type(setting) is slice:
+        setting = setting.start, setting.stop
+    return any(map(is_symbolic, setting)) if isinstance(setting, tuple) else type(setting) is SymInt
 
 
 def is_view(base: Value, chain: tuple[Any, ...]) -> bool:
     """Whether this view of the base is abstract."""
-    return base.is_abstract or (has_made_a_symbol() and _holds_any(chain))
+    return base.is_abstract or is_symbolic(chain)
 
 
-def mark(node: Node, types: Sequence[TensorType], results: Sequence[Value]) -> None:
+def mark(node: Node, results: Sequence[Value]) -> None:
     """No op will run to tell a size that depends on data, so each gets a symbol."""
 
     def count(*_: object) -> Any:
         node.symbols = (*node.symbols, f"u{next(_counts)}")
         return symbol(node.symbols[-1])
 
+    types = node.signature.results
     if types and type(types[0]) is DependsOnData:
-        types = counted(node.op, node.arguments, types, count)
+        types = counted(node.signature.op, node.signature.arguments, types, count)
     for value, kind in zip(results, types, strict=True):
         value.is_abstract, value.shape = True, kind.shape
 

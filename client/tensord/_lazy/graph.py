@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import operator
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,13 +14,13 @@ from tensord._lazy.scopes import Scope
 from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import TensordError
-from tensord.spec.ops.definition import Op
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor
 
 if TYPE_CHECKING:
     from tensord._lazy.leasing import Lease
     from tensord._lazy.session import Device
+    from tensord._lazy.signatures import Numbers, Signature
 
 SMALL_BYTES = 64 << 10  # a value up to this size stays on the client too, once it has been here
 
@@ -42,8 +43,9 @@ class Value(Tensor):
     device: "Device"
 
     def __init__(self, shape: Shape, dtype: DType, device: "Device", node: "Node | None" = None) -> None:
-        self.shape, self.dtype, self.device, self.node = shape, dtype, device, node
-        self.name = str(next(_numbers))
+        self.shape, self.dtype = shape, dtype
+        self.device, self.node = device, node
+        self.name = f"{next_number()}"
         self.is_abstract = False
         self.lease: Lease | None = None
         self.local: Array | None = None  # read-only
@@ -61,7 +63,7 @@ class Value(Tensor):
         return value
 
     @property
-    def is_scalar(self) -> bool:
+    def is_client_only(self) -> bool:
         """One element travels as cheaply as its ref would, so it lives on the client alone."""
         return self.shape is not None and (self.size <= 1) is True
 
@@ -81,19 +83,29 @@ class Node:
     `replay` has the steps that must run in the same request as this one, even if they have run before.
     """
 
-    __slots__ = ("arguments", "code", "error", "line", "number", "op", "out", "replay", "scope", "symbols")
+    __slots__ = (
+        "code", "error", "line", "number", "numbers", "offset", "operands", "out", "replay", "scope", "signature",
+        "symbols",
+    )  # fmt: skip
 
-    def __init__(self, op: Op, arguments: dict[str, Any], scope: Scope | None, replay: Sequence["Node"] = ()) -> None:
-        self.op, self.arguments, self.number = op, arguments, next(_numbers)
-        self.scope, self.replay = scope, replay
+    def __init__(
+        self,
+        signature: "Signature",
+        operands: Sequence[Value],
+        numbers: "Numbers",
+        scope: Scope | None,
+        replay: Sequence["Node"],
+    ) -> None:
+        self.signature, self.operands, self.numbers = signature, operands, numbers
+        self.scope, self.replay, self.number = scope, replay, next_number()
         self.out: list[str] = []
         self.symbols: Sequence[str] = ()  # of an abstract step's sizes that depend on data
         self.error: TensordError | None = None
-        frame = sys._getframe(2)
+        frame = sys._getframe(4)  # every way here passes at least that many frames of ours
         while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
             frame = frame.f_back
         self.code: CodeType = frame.f_code
-        self.line = frame.f_lineno
+        self.line, self.offset = frame.f_lineno, frame.f_lasti
 
     @property
     def is_watched(self) -> bool:
@@ -118,17 +130,16 @@ class Node:
         return restated(error, detail)
 
 
-def ancestry(last: Iterable[Node | None], *, replaying: bool = False) -> list[tuple[Node, list[Value]]]:
-    """These steps and those that they need, in the order of their recording, each with its operands."""
-    found: dict[int, tuple[Node, list[Value]]] = {}
+def ancestry(last: Iterable[Node | None], *, replaying: bool = False) -> list[Node]:
+    """These steps and those that they need, in the order of their recording."""
+    found: set[Node] = set()
     unseen = list(last)
     while unseen:
         node = unseen.pop()
-        if node is not None and node.number not in found:
-            operands = node.op.operands(node.arguments)
-            found[node.number] = node, operands
-            for operand in operands:
+        if node is not None and node not in found:
+            found.add(node)
+            for operand in node.operands:
                 unseen.append(operand.node)
             if replaying:
                 unseen += node.replay
-    return [found[number] for number in sorted(found)]
+    return sorted(found, key=operator.attrgetter("number"))

@@ -39,7 +39,7 @@ def at_hand(value: Value, chain: Chain) -> Array | None:
         return views.applied(local, chain)
     if (page := value.page) is not None:
         path, rest = _split(value, chain)
-        if path == page[0]:
+        if [step[:-1] for step in path] == [step[:-1] for step in page[0]]:  # whatever their signatures
             return views.applied(page[1], rest)
     return None
 
@@ -65,5 +65,6 @@ def _paged(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
     position = key[dim] % shape[dim]
     start = position - position % rows
     stop = min(start + rows, shape[dim])
-    page = step._replace(setting=(*key[:dim], slice(start, stop), *key[dim + 1 :]), shape=(stop - start, *step.shape))
+    page_key = (*key[:dim], slice(start, stop), *key[dim + 1 :])
+    page = ViewStep("getitem", page_key, (stop - start, *step.shape), step.scope)
     return page, (ViewStep("getitem", (position - start,), step.shape),)

@@ -1,24 +1,28 @@
 """The SDK's evaluator: check an op on the caller's line, and record it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from tensord._client.service import current
-from tensord._lazy import abstract, reading, scopes, views
-from tensord._lazy.graph import Node, Value
+from tensord._lazy import abstract, reading, scopes, signatures, views
+from tensord._lazy.graph import Value
 from tensord._lazy.session import Device, raise_failure
+from tensord._lazy.signatures import Signature
 from tensord._lazy.tensor import RemoteTensor, beside, check_same_service
 from tensord._lazy.views import ViewStep
 from tensord.spec import dtypes, gaps
+from tensord.spec.binding import OPS
 from tensord.spec.errors import InvalidArgumentError, naming, show
-from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.elementwise import Elementwise
-from tensord.spec.sizes import within_limits
+from tensord.spec.ops.casts import imag
+from tensord.spec.ops.definition import Arguments, Op, Tag
+from tensord.spec.ops.elementwise import where
+from tensord.spec.ops.indexing import getitem, setitem
 from tensord.spec.symbolic.values import symbol
-from tensord.spec.tensor import DependsOnData, Tensor, TensorType
+from tensord.spec.tensor import Tensor
+
+_MAKE_ARRAYS = frozenset({Tag.FACTORY, Tag.RANDOM, Tag.VIEW})
 
 
 def device_named(name: str | None, like: Device | None = None) -> Device:
@@ -36,61 +40,44 @@ def device_named(name: str | None, like: Device | None = None) -> Device:
     return service._session().device(service.device if name is None else name)
 
 
-def record(op: Op, given: Arguments) -> Sequence[Tensor]:
-    if isinstance(op.rule, Elementwise) and (result := _plainly(op, given)) is not None:
-        return (result,)
-    own = _device_of_operands(op, given) or device_named(given.get("device"))
-    session = own.session
+def record(op: Op, arguments: Arguments) -> Sequence[Tensor]:
+    """Check a call, unless one like it has been checked before, and add its step to those that are pending."""
+    device = target = _device_of_operands(op, arguments) or device_named(arguments.get("device"))
+    session, scope = device.session, scopes.current()
     session.check_process()
     if session.tapes:
-        _check_settings(op, given)
-    arguments = op.convert(given, partial(beside, own), symbol)
-    if op.is_composite and op.family == "views":
-        with naming(op.name):
-            return op.decompose(arguments)
-    scope = scopes.current()
-    types, device = op.infer(arguments if scope is None else scope.retyped(op, arguments)), own
+        _check_settings(op, arguments)
     if "device" in arguments:
-        arguments["device"] = device = device_named(arguments["device"], own)
-    if op.name in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op.name](op, arguments, types[0])) is not None:
+        target = device_named(arguments["device"], device)
+        arguments = {**arguments, "device": target}
+
+    key, operands, numbers = signatures.describe(op, arguments, device, scope)
+    if (signature := signatures.find(key)) is None:
+        arguments = op.convert(arguments, partial(beside, device), symbol)
+        if op.is_composite and Tag.VIEW in op.tags:
+            with naming(op.name):
+                return op.decompose(arguments)
+        signature, operands, numbers = signatures.resolve(op, arguments, device, scope)
+    if op in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op](signature, arguments)) is not None:
         session.catch_up()
         return (same,)
 
-    values = session.record(Node(op, op.replace(arguments, RemoteTensor._current), scope), types, device)
-    if types and type(types[0]) is DependsOnData and not values[0].is_abstract:
+    values = session.record(signature, list(map(RemoteTensor._current, operands)), numbers, target, scope)
+    if values and values[0].shape is None:
         session.run(values)
         raise_failure(values)
-    is_array = _gives_an_array(op, arguments)
-    results = [RemoteTensor(value, is_array=is_array) for value in values]
-    session.catch_up()
+    results = []
+    for value in values:
+        results.append(RemoteTensor(value, is_array=not value.shape and _gives_an_array(op, arguments)))
+    session.catch_up(values[0].node if values else None)
     return results
 
 
 def _gives_an_array(op: Op, arguments: Arguments) -> bool:
     """Whether NumPy's function would give a 0-d result as an array, and not as a scalar."""
-    if op.family == "casts" and "x" in arguments:
-        return not arguments["x"]._is_scalar
-    return op.family in ("creation", "random", "views") or op.name in ("where", "setitem")
-
-
-def _plainly(op: Op, given: Arguments) -> RemoteTensor | None:
-    """The short way for an elementwise op outside any mode, where each operand is a whole tensor or a plain number."""
-    arguments: dict[str, Any] = {}
-    device = None
-    for name in op.tensors:
-        x = given[name]
-        if type(x) is RemoteTensor and x._base is None and (device is None or x.device is device):
-            arguments[name], device = x._value, x.device
-        elif type(x) is float or type(x) is int:
-            arguments[name] = x
-        else:
-            return None
-    if device is None or scopes.current() is not None or (session := device.session).is_forked:
-        return None
-    types = op.infer(arguments)
-    result = RemoteTensor(session.record(Node(op, arguments, None), types, device)[0])
-    session.catch_up()
-    return result
+    if Tag.CONVERSION in op.tags or op.function is imag:
+        return not arguments["x"]._acts_as_scalar
+    return op.function is not getitem and (op.function in (where, setitem) or not op.tags.isdisjoint(_MAKE_ARRAYS))
 
 
 def _check_settings(op: Op, given: Arguments) -> None:
@@ -105,32 +92,35 @@ def _device_of_operands(op: Op, arguments: Arguments) -> Device | None:
         value = arguments[name]
         if type(value) is RemoteTensor:
             return value.device
-        if isinstance(value, list | tuple) and not op.kinds[name].is_tensor:
+        if isinstance(value, (list, tuple)) and not op.kinds[name].is_tensor:
             for item in value:
                 if type(item) is RemoteTensor:
                     return item.device
     return None
 
 
-def _view(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+def _view(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
     x: RemoteTensor = arguments["x"]
-    return x._view(ViewStep(op.name, arguments.get(views.SETTINGS[op.name]), result.shape), result.dtype)
+    name, [result] = signature.op.name, signature.results
+    setting = signature.arguments.get(views.SETTINGS[name])
+    return x._view(ViewStep(name, setting, result.shape, None, signature), result.dtype)
 
 
-def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
-    x, key = arguments["x"], arguments["key"]
-    if tensors := [entry for entry in key if type(entry) is RemoteTensor]:
+def _getitem(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
+    x, key, [result] = arguments["x"], arguments["key"], signature.results
+    if RemoteTensor in map(type, key):
+        tensors = [entry for entry in key if type(entry) is RemoteTensor]
         if any(entry.shape or entry.dtype == dtypes.bool_ for entry in tensors) or not result.shape:
             return None
         if any(entry._is_abstract for entry in (x, *tensors)):
             return None
         # A 0-d integer tensor stands for NumPy's scalar, so the result is a view, which must know its place.
         key = tuple([int(entry) if type(entry) is RemoteTensor else entry for entry in key])
-        op.infer(arguments := {"x": x, "key": key})
-    if within_limits(result.shape) or any(entry is Ellipsis for entry in key):
-        return _view(op, arguments, result)
+        signature = signatures.resolve(signature.op, {"x": x, "key": key}, x.device, None)[0]
+    if result.shape or any(entry is Ellipsis for entry in key):
+        return _view(signature, arguments)
     # One element is a copy, as NumPy's scalar is.
-    base, chain = x._root._value, (*x._chain, ViewStep(op.name, key, ()))
+    base, chain = x._root._value, (*x._chain, ViewStep("getitem", tuple(key), (), None, signature))
     if scopes.current() is not None or x.device.session.is_taped(base) or abstract.is_view(base, chain):
         return None
     if (found := reading.at_hand(base, chain)) is not None:
@@ -140,27 +130,29 @@ def _getitem(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor |
     return RemoteTensor(element)
 
 
-def _reshape(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+def _reshape(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
     x: RemoteTensor = arguments["x"]
-    copy = arguments["copy"]
-    if not x._chain or views.layout(x._root.shape, x._chain).reshaped(result.shape):
+    copy, shape = arguments["copy"], signature.results[0].shape
+    if not x._chain or views.layout(x._root.shape, x._chain).reshaped(shape):
         x = x.copy() if copy else x  # type: ignore[assignment]
-        return x._view(ViewStep(op.name, result.shape, result.shape), x.dtype)
+        return x._view(ViewStep("reshape", shape, shape), x.dtype)
     if copy is False:
-        raise InvalidArgumentError(f"reshape: this view cannot have shape {result.shape} without a copy")
+        raise InvalidArgumentError(f"reshape: this view cannot have shape {shape} without a copy")
     return None
 
 
-def _part(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+def _real(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
     x: RemoteTensor = arguments["x"]
-    if x.dtype in dtypes.COMPLEXES:
-        return _view(op, arguments, result)
-    return x if op.name == "real" else None
+    return _view(signature, arguments) if x.dtype in dtypes.COMPLEXES else x
 
 
-def _unchanged(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor | None:
+def _imag(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
+    return _view(signature, arguments) if arguments["x"].dtype in dtypes.COMPLEXES else None
+
+
+def _unchanged(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
     x: RemoteTensor = arguments["x"]
-    if result.dtype != x.dtype or arguments["device"] is not x.device:
+    if signature.results[0].dtype != x.dtype or arguments["device"] is not x.device:
         return None
     if not arguments.get("copy"):
         return x
@@ -168,15 +160,16 @@ def _unchanged(op: Op, arguments: Arguments, result: TensorType) -> RemoteTensor
     if x._chain and ((x.size > 1) & (x.size < x._root.size)) is True:  # a part would keep the whole alive
         return RemoteTensor(x.device.session.emit("concat", x.device, scope, arrays=(x._current(),)))
     # Values never change, so a copy shares one.
-    return RemoteTensor(x._current(), is_array=not x._is_scalar) if scope is None else None
+    return RemoteTensor(x._current(), is_array=not x._acts_as_scalar) if scope is None else None
 
 
-_WITHOUT_A_STEP: dict[str, Any] = {
-    **dict.fromkeys(views.SETTINGS, _view),
-    "getitem": _getitem,
-    "reshape": _reshape,
-    "real": _part,
-    "imag": _part,
-    "astype": _unchanged,
-    "to_device": _unchanged,
+# The ops whose result may be a view, or the operand itself. Each rule gives None where a step is needed after all.
+_WITHOUT_A_STEP: dict[Op, Callable[[Signature, Arguments], RemoteTensor | None]] = {
+    **{OPS[name]: _view for name in views.SETTINGS},
+    OPS["getitem"]: _getitem,
+    OPS["reshape"]: _reshape,
+    OPS["real"]: _real,
+    OPS["imag"]: _imag,
+    OPS["astype"]: _unchanged,
+    OPS["to_device"]: _unchanged,
 }

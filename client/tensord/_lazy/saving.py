@@ -42,7 +42,7 @@ def trace(session: Session, function: Callable[..., Any], placeholders: Sequence
         if x.stored_as is not None:  # with its type, so that a call says so if that has changed
             inputs[x.name] = {"ref": x.stored_as, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
     steps = traced.program()[1]["steps"]
-    steps += [{"op": "getitem", "args": {"x": x, "key": [...]}, "out": [name]} for name, x in results.items()]
+    steps += [{"op": "getitem", "args": {"x": x.name, "key": [...]}, "out": [name]} for name, x in results.items()]
     device = next(iter((parameters or results).values())).device
     _leave_open(device, list(inputs.values()), steps)
     document = {"inputs": inputs, "steps": steps, "fetch": list(results), "device": device}

@@ -96,6 +96,8 @@ class Scope:
         self.modes = [entry for entry in entries if isinstance(entry, Mode) and self.disable != "all"]
         self.is_watched = bool(self.modes) and not is_silent
         self.is_no_grad = any(mode.name == "no_grad" for mode in self.modes)
+        casting = [mode for mode in reversed(self.modes) if mode.name == "autocast"]
+        self.precisions = tuple([str(mode._wire.get("dtype", autocast.DEFAULT)) for mode in casting])
         self.wire = [mode._silent if is_silent else mode._wire for mode in self.modes]
         fields: dict[str, Any] = {"modes": self.wire, "disable": self.disable}
         self.fields = {name: value for name, value in fields.items() if value}
@@ -120,9 +122,8 @@ class Scope:
 
     def retyped(self, op: Op, arguments: Arguments) -> Arguments:
         """The arguments as they will reach the op."""
-        for mode in reversed(self.modes):
-            if mode.name == "autocast":
-                arguments = autocast.retyped(op, arguments, dtypes.named(mode._wire.get("dtype", autocast.DEFAULT)))
+        for precision in self.precisions:
+            arguments = autocast.retyped(op, arguments, dtypes.named(precision))
         return arguments
 
     def names(self, refused: str) -> bool:

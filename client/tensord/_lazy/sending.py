@@ -10,9 +10,9 @@ from tensord._lazy import pieces
 from tensord._lazy.failures import restated
 from tensord._lazy.graph import Node, Value
 from tensord._lazy.leasing import BATCH, Keeper
-from tensord._lazy.plans import Plan, Storing
+from tensord._lazy.plans import Plan, StepsField, Storing
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import PASSING, NotFoundError, TensordError, TooLargeError
+from tensord.spec.errors import PASSING, NotFoundError, TensordError, TooLargeError, UnknownTemplateError
 from tensord.spec.program import MAX_STEPS
 from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _MAX_BYTES = 256 << 20  # of a request, unless the service's cap is lower
 _FEW_STEPS, _FEW_BYTES = 8, 1 << 20  # not worth splitting
+_MAX_TEMPLATES = 4096
 
 
 class Sender:
@@ -30,6 +31,7 @@ class Sender:
         self._connection, self._keeper = connection, keeper
         self._cap, self._most_steps = _MAX_BYTES, MAX_STEPS
         self._most_together = sys.maxsize  # bytes of several uploads, once the service has had no memory for more
+        self._templates: dict[str, StepsField] = {}  # by the id of steps that have run, how to send them next
 
     def lower_cap(self, limit: int) -> None:
         self._cap = min(self._cap, limit)
@@ -54,9 +56,12 @@ class Sender:
                     raise
                 failures += error.step is not None
             else:
-                if outputs is not None:
+                if outputs is None:
+                    self._send_ahead(plan)
+                elif len(outputs) < len(plan.fetch):  # the reply to a retry may lack some, so those are made again
+                    storing = None
+                else:
                     return None if read is None else outputs.get(read.name)
-                self._send_ahead(plan)
         return None
 
     def _send(self, plan: Plan) -> dict[str, Array] | None:
@@ -64,17 +69,26 @@ class Sender:
         riders = min(BATCH, self._cap // 1000)  # they fit in what `room` leaves
         self._keeper.release_now(leaving=riders)
         release = self._keeper.due(riders)
-        request = plan.encode(list(release.values()))
-        size = request.body.size
-        is_too_long = size - plan.upload_bytes > MAX_HEADER_BYTES or len(plan.steps) > self._most_steps
-        if (size > self._cap or is_too_long or self._is_crowded(plan)) and self._can_split(plan):
+        field = self._templates.get(plan.text.template_id, "steps") if plan.steps else "steps"
+        if field == "template_id" and not plan.may_refer:
+            field = "template"
+        request = plan.encode(list(release.values()), field)
+        if field == "template" and self._is_too_large(plan, request):  # the plain form is shorter
+            request = plan.encode(list(release.values()), field := "steps")
+        if (self._is_too_large(plan, request) or self._is_crowded(plan)) and self._can_split(plan):
             return None
         outputs, rest = calls.decode_tensors(self._connection.send(request))
         self._keeper.released(release)
-        plan.settle(outputs, rest, self._keeper)
-        return outputs
+        if len(self._templates) >= _MAX_TEMPLATES:
+            self._templates.clear()
+        # The service is asked to remember only steps that have come twice, since most others never come again.
+        self._templates[plan.text.template_id] = "template" if field == "steps" else "template_id"
+        return plan.settle(outputs, rest, self._keeper)
 
     def _recover(self, plan: Plan, error: TensordError, held: list[Value]) -> bool:
+        if isinstance(error, UnknownTemplateError):
+            self._templates[plan.text.template_id] = "template"
+            return True
         if error.limit is not None and error.limit < self._cap:
             self._cap = error.limit
             return True
@@ -89,9 +103,8 @@ class Sender:
                 return True
             if len(plan.fresh) == 1:  # even by itself, so a plan's length may never have been the cause
                 error.step, self._most_steps = len(plan.steps) - 1, MAX_STEPS
-        if error.input not in plan.inputs:
+        if (named := plan.input_of(error)) is None:
             return plan.blame(error)
-        named = plan.inputs[error.input]
         if not isinstance(error, NotFoundError) or named.lease is None:
             named.settle(restated(error))
             return True
@@ -107,11 +120,15 @@ class Sender:
                     held.append(value)
         return True
 
+    def _is_too_large(self, plan: Plan, request: calls.Request) -> bool:
+        size = request.body.size
+        return size > self._cap or size - plan.upload_bytes > MAX_HEADER_BYTES or len(plan.steps) > self._most_steps
+
     def _is_crowded(self, plan: Plan) -> bool:
         return plan.upload_bytes > self._most_together and _several_uploads(plan)
 
     def _can_split(self, plan: Plan) -> bool:
-        uploads = [value for value in plan.uploads if not value.is_scalar]
+        uploads = [value for value in plan.uploads if not value.is_client_only]
         return len(plan.fresh) > 1 or len(uploads) > 1 or any(plan.steps or x.upload_bytes > self.room for x in uploads)
 
     @property
@@ -120,7 +137,7 @@ class Sender:
 
     def _send_ahead(self, plan: Plan) -> None:
         """Make part of a plan that is too large resident, in requests of its own."""
-        uploads = [value for value in plan.uploads if not value.is_scalar]
+        uploads = [value for value in plan.uploads if not value.is_client_only]
         # In halves, an upload that only some steps read need never be resident.
         is_passing = len(uploads) > 1 and any(value.name not in plan.wanted for value in uploads)
         if not uploads or (len(plan.fresh) > 1 and (plan.upload_bytes < self._cap // 2 or is_passing)):
@@ -151,4 +168,4 @@ class Sender:
 
 
 def _several_uploads(plan: Plan) -> bool:
-    return sum([not value.is_scalar for value in plan.uploads]) > 1
+    return sum([not value.is_client_only for value in plan.uploads]) > 1

@@ -6,17 +6,18 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensord._client import calls
-from tensord._lazy import abstract, pieces
+from tensord._lazy import abstract, pieces, signatures
 from tensord._lazy.failures import raise_again
 from tensord._lazy.graph import Node, Value
 from tensord._lazy.leasing import Connect, Keeper
 from tensord._lazy.plans import Plan, Storing
 from tensord._lazy.scopes import Scope
 from tensord._lazy.sending import Sender
+from tensord._lazy.signatures import Numbers, Signature
 from tensord._lazy.tapes import Tape
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
@@ -27,8 +28,7 @@ from tensord.spec.errors import (
     TensordError,
 )
 from tensord.spec.ops import OPS
-from tensord.spec.symbolic.values import has_made_a_symbol
-from tensord.spec.tensor import DependsOnData, TensorType
+from tensord.spec.tensor import DependsOnData
 
 if TYPE_CHECKING:
     from tensord._client.connections import Connection
@@ -54,7 +54,7 @@ class Session:
 
     def __init__(self, connection: "Connection", connect_aside: Connect, *, eager: bool) -> None:
         self.connection, self.is_eager = connection, eager
-        self.is_forked = self.is_closed = self.has_placeholders = False
+        self.is_forked = self.is_closed = self.has_abstract_values = False
         self.writing = threading.RLock()  # a write reads a tensor's value, and then replaces it
         self._keeper = Keeper(connect_aside)
         connection.make_room = self._keeper.make_room
@@ -66,6 +66,7 @@ class Session:
         self._tracers: list[None] = []  # a count, for any thread
         self.tapes: tuple[Tape, ...] = ()
         self._recorded = self._snapshot_bytes = 0
+        self._cut: Hashable = None  # the caller's instruction after which a long run of ops was last sent
         self._running = threading.RLock()
         _sessions.add(self)
 
@@ -77,17 +78,26 @@ class Session:
             self._devices.setdefault(name, device)
         return self._devices[name]
 
-    def record(self, node: Node, types: Sequence[TensorType], device: Device) -> list[Value]:
-        values = []
-        for kind in types:
+    def record(
+        self,
+        signature: Signature,
+        operands: Sequence[Value],
+        numbers: Numbers,
+        device: Device,
+        scope: Scope | None,
+        replay: Sequence[Node] = (),
+    ) -> list[Value]:
+        node, values = Node(signature, operands, numbers, scope, replay), []
+        for kind in signature.results:
             value = Value(None if type(kind) is DependsOnData else kind.shape, kind.dtype, device, node)  # type: ignore[arg-type]
             values.append(value)
             node.out.append(value.name)
         self._recorded += 1
-        if (self.has_placeholders or has_made_a_symbol()) and abstract.is_abstract(node):
-            abstract.mark(node, types, values)
-        elif node.scope is not None and node.scope.is_watched:
-            node.scope.expect(self)
+        if signature.is_symbolic or (self.has_abstract_values and any(x.is_abstract for x in operands)):
+            self.has_abstract_values = True
+            abstract.mark(node, values)
+        elif scope is not None and scope.is_watched:
+            scope.expect(self)
             self._watched.append(node)
         for tape in self.tapes:
             tape.follow(node, values)
@@ -95,15 +105,14 @@ class Session:
 
     def step(
         self, name: str, device: Device, scope: Scope | None, given: dict[str, Any], replay: Sequence[Node] = ()
-    ) -> tuple[Node, list[Value]]:
+    ) -> list[Value]:
         """Record an op whose arguments are values and plain settings."""
         op = OPS[name]
-        node = Node(op, op.complete(given), scope, replay)
-        return node, self.record(node, op.infer(node.arguments), device)
+        return self.record(*signatures.resolve(op, op.complete(given), device, None), device, scope, replay)
 
     def emit(self, name: str, device: Device, scope: Scope | None = None, /, **given: Any) -> Value:
         """`step`, for an op of one result."""
-        return self.step(name, device, scope, given)[1][0]
+        return self.step(name, device, scope, given)[0]
 
     @contextlib.contextmanager
     def taping(self, tape: Tape) -> Iterator[None]:
@@ -144,7 +153,7 @@ class Session:
         """The next request keeps this tensor's value, if the caller still holds the tensor then."""
         self._holders.append(weakref.ref(tensor))
 
-    def catch_up(self) -> None:
+    def catch_up(self, last: Node | None = None) -> None:
         """After an op: run what is pending if that has grown large, or if each op is to run at once."""
         if self._tracers:
             return
@@ -153,11 +162,19 @@ class Session:
             self._keeper.release_now()
             raise_failure(ran)
         elif (
-            self._recorded >= MAX_PENDING
-            or len(self._holders) >= 4 * MAX_PENDING
+            (self._recorded >= MAX_PENDING and self._cuts_after(last))
+            or len(self._holders) >= 8 * MAX_PENDING
             or self._snapshot_bytes >= MAX_PENDING_BYTES
         ):
             self.run()
+
+    def _cuts_after(self, last: Node | None) -> bool:
+        """Cut a long loop at the same place each time, so that its parts are one program that the service knows."""
+        place = None if last is None else (last.code, last.offset)
+        if self._cut in (None, place) or self._recorded >= 2 * MAX_PENDING:
+            self._cut = place
+            return True
+        return False
 
     def sync(self, values: Sequence[Value] | None = None) -> None:
         """Run what is pending, and raise the first failure among `values`, or among all that ran."""
@@ -246,7 +263,7 @@ class Session:
     def _needed_from_shelf(self, plan: Plan) -> list[Value]:
         """What the plan makes or uploads anyway is worth keeping."""
         self._shelved = [holder for holder in self._shelved if any(map(_is_pending, _values([holder])))]
-        steps = {node for node, _ in plan.fresh}
+        steps = set(plan.fresh)
         return [value for value in _values(self._shelved) if value.node in steps or value.name in plan.inputs]
 
     def check_process(self) -> None:
@@ -270,7 +287,7 @@ def _values(holders: Iterable[weakref.ref[Any]]) -> list[Value]:
 
 
 def _is_pending(value: Value) -> bool:
-    is_here_for_good = value.is_scalar and value.local is not None
+    is_here_for_good = value.is_client_only and value.local is not None
     return value.lease is None and value.error is None and not (is_here_for_good or value.is_abstract)
 
 

@@ -2,6 +2,7 @@
 
 from tensord._lazy.graph import Node, Value
 from tensord.spec import dtypes
+from tensord.spec.ops.gradients import stop_gradient
 
 
 class Tape:
@@ -13,12 +14,13 @@ class Tape:
     def __contains__(self, value: Value) -> bool:
         return value.name in self._makers
 
-    def watch(self, leaf: Value, node: Node) -> None:
-        self._makers[leaf.name] = node
+    def watch(self, leaf: Value) -> None:
+        assert leaf.node is not None
+        self._makers[leaf.name] = leaf.node
 
     def follow(self, node: Node, results: list[Value]) -> None:
-        is_cut = node.op.name == "stop_gradient" or (node.scope is not None and node.scope.is_no_grad)
-        if not is_cut and any(operand in self for operand in node.op.operands(node.arguments)):
+        is_cut = node.signature.op.function is stop_gradient or (node.scope is not None and node.scope.is_no_grad)
+        if not is_cut and any(operand in self for operand in node.operands):
             self._makers.update({value.name: node for value in results if dtypes.is_inexact(value.dtype)})
 
     def steps_to(self, ends: list[Value]) -> list[Node]:
@@ -29,5 +31,5 @@ class Tape:
             node = self._makers.get(unseen.pop().name)
             if node is not None and node.number not in found:
                 found[node.number] = node
-                unseen += node.op.operands(node.arguments)
+                unseen += node.operands
         return list(found.values())

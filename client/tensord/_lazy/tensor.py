@@ -1,15 +1,17 @@
 """The SDK's tensor: a handle to a value, or a view of another handle. Writes behave as in NumPy."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensord._client.arrays import snapshot_of
 from tensord._client.lists import SEQUENCES, first_tensor
-from tensord._lazy import abstract, nested, pieces, printing, reading, scopes, views
+from tensord._lazy import abstract, nested, pieces, printing, reading, scopes, signatures, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
+from tensord._lazy.signatures import Signature
 from tensord._lazy.views import Chain, ViewStep
 from tensord._tables.frames import is_frame_or_series, read_frame
 from tensord.spec import dtypes, gaps
@@ -45,17 +47,16 @@ class RemoteTensor(Tensor):
 
     __slots__ = (
         "__weakref__",
+        "_acts_as_scalar",
         "_base",
         "_chain",
         "_device",
         "_dtype",
-        "_is_scalar",
         "_rebound_from",
         "_shape",
         "_value",
     )
 
-    _rebound_from: tuple[DType]  # set only on the result of a scalar's augmented assignment
     shape: Shape = _read_only("shape", "reshape")
     dtype: DType = _read_only("dtype", "astype")
     device: Device = _read_only("device", "to_device")
@@ -65,8 +66,9 @@ class RemoteTensor(Tensor):
         self._value = value
         self._base: RemoteTensor | None = None
         self._chain: Chain = ()
-        self._is_scalar = value.shape == () and not is_array
-        if value.local is None or not value.is_scalar:
+        self._acts_as_scalar = value.shape == () and not is_array
+        self._rebound_from: DType | None = None  # the dtype of the scalar whose augmented assignment gave this
+        if value.local is None or not value.is_client_only:
             value.device.session.hold(self)
 
     @property
@@ -79,11 +81,11 @@ class RemoteTensor(Tensor):
                 views.derived(self._current(), (step._replace(scope=scope),))
             step = step._replace(scope=scope.for_views)
         # As in NumPy, a view of a scalar is a view of a copy.
-        root = RemoteTensor(self._root._value) if self._is_scalar else self._root
+        root = RemoteTensor(self._root._value) if self._acts_as_scalar else self._root
         view = object.__new__(RemoteTensor)
         view._shape, view._dtype, view._device = step.shape, dtype, self._device
-        view._is_scalar = self._is_scalar and not step.shape and step.op not in ("getitem", "broadcast_to")
-        view._base, view._chain = root, views.extended(root.shape, self._chain, step)
+        view._acts_as_scalar = self._acts_as_scalar and not step.shape and step.op not in ("getitem", "broadcast_to")
+        view._base, view._chain, view._rebound_from = root, views.extended(root.shape, self._chain, step), None
         return view
 
     def _current(self) -> Value:
@@ -123,33 +125,36 @@ class RemoteTensor(Tensor):
         return array if array.flags.writeable and array.flags.c_contiguous else gaps.on_both(np.ndarray.copy, array)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        op, session = OPS["setitem"], self.device.session
+        op, device, session = OPS["setitem"], self._device, self._device.session
         session.check_process()
-        if isinstance(value, list | tuple):  # as NumPy does, read the numbers straight into this dtype
-            value = uploaded(value, self.device, self.dtype)
-        elif type(value) is RemoteTensor and self.dtype in getattr(value, "_rebound_from", ()):
+        if isinstance(value, (list, tuple)):  # as NumPy does, read the numbers straight into this dtype
+            value = uploaded(value, device, self.dtype)
+        elif type(value) is RemoteTensor and value._rebound_from is not None and value._rebound_from == self.dtype:
             with naming("setitem"):  # this is the end of `x[i] += y`, which must not truncate any more than `x += y`
                 self._require_holds(value.dtype)
         given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
-        arguments = op.convert(given, lambda operand: beside(self.device, operand), symbol)
-        op.infer(arguments)
+        described, operands, _ = signatures.describe(op, given, device, None)
+        if (signature := signatures.find(described)) is None:
+            arguments = op.convert(given, partial(beside, device), symbol)
+            signature, operands, _ = signatures.resolve(op, arguments, device, None)
         with session.writing:
-            arguments = op.replace({**arguments, "x": None}, RemoteTensor._current)
-            self._write(arguments["key"], arguments["value"])
-        session.catch_up()
+            written = self._write(signature, [x._current() for x in operands[1:]])
+        session.catch_up(written.node)
 
     def _update(self, name: str, other: Any) -> Tensor:
-        if self._is_scalar:
+        if self._acts_as_scalar:
             rebound: RemoteTensor = bind(OPS[name], {"x1": self, "x2": other})[0]
-            rebound._rebound_from = (self.dtype,)
+            rebound._rebound_from = self.dtype
             return rebound
         with self.device.session.writing, naming(name):
             views.check_writable(self._chain)
             [result] = bind(OPS[name], {"x1": self, "x2": other})
-            if are_equal(result.shape, self.shape) is False:
+            if result.shape is not self._shape and are_equal(result.shape, self.shape) is False:
                 raise InvalidArgumentError(f"the result has shape {result.shape}, so it cannot replace {self.shape}")
-            self._require_holds(result.dtype)
-            self._write(None, result.astype(self.dtype, copy=False)._value)
+            if result.dtype != self._dtype:
+                self._require_holds(result.dtype)
+                result = result.astype(self._dtype, copy=False)
+            self._write(None, [result._value])
         return self
 
     def _require_holds(self, dtype: DType) -> None:
@@ -157,11 +162,12 @@ class RemoteTensor(Tensor):
             advice = "assign it to a new name"
             raise DTypeError(f"the result is {NAMES[dtype]}, so it cannot be written to {NAMES[self.dtype]}; {advice}")
 
-    def _write(self, key: Any, value: Any) -> None:
+    def _write(self, setitem: Signature | None, operands: list[Value]) -> Value:
         views.check_writable(self._chain)
         root = self._root
-        root._value = views.written(root._value, self._chain, key, value)
-        self.device.session.hold(root)
+        root._value = value = views.written(root._value, self._chain, setitem, operands)
+        self._device.session.hold(root)
+        return value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """An operator with a NumPy operand stays on the service. Any other ufunc runs here, on a download."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,16 +19,24 @@ from tensord.spec.wire import safetensors
 
 
 class Traced(Plan):
+    _renumbers = False  # its callers know the values by their own names
+
     def __init__(self, results: Sequence[Value]) -> None:
         super().__init__(results, None)
         raise_failure(results)
         self.session = results[0].device.session
         self.fetch, self.keep = {value.name: value for value in results}, {}
         self.inputs |= {value.name: value for value in results if value.node is None}
+        self.text.names |= {name: name for name in self.inputs}
         self.placeholders: dict[str, Placeholder] = {}
-        for value in (*results, *[operand for _, operands in self.steps for operand in operands]):
+        for value in (*results, *[operand for node in self.steps for operand in node.operands]):
             if isinstance(value, Placeholder) and self.placeholders.setdefault(value.name, value) is not value:
                 raise InvalidArgumentError(f"two placeholders have the name {value.name}")
+
+    def program(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        """What is to be uploaded, and the rest. A placeholder is in neither."""
+        arrays, inputs = self._described_inputs()
+        return arrays, {"inputs": inputs, "steps": json.loads(self.text.in_full()), "fetch": [*self.fetch]}
 
     def explain(self) -> dict[str, Any]:
         """No data is sent."""
@@ -36,12 +45,12 @@ class Traced(Plan):
             described = {"dtype": NAMES[array.dtype], "shape": array.shape, "masked": gaps.is_masked(array)}
             program["inputs"][name] = {**described, "device": self.inputs[name].device}
         program["inputs"].update({name: value.entry for name, value in self.placeholders.items()})
-        for step, (node, _) in zip(program["steps"], self.steps, strict=True):
+        for step, node in zip(program["steps"], self.steps, strict=True):
             step.update({"symbols": node.symbols} if node.symbols else {})
         self.session.check_process()
         with self.locating():
             document = calls.decode_json(self.session.connection.send(calls.json_request("/v1/explain", program)))
-        for step, (node, _) in zip(document["steps"], self.steps, strict=True):
+        for step, node in zip(document["steps"], self.steps, strict=True):
             step["source"] = f"{node.code.co_filename}:{node.line}"
         return document
 
@@ -70,4 +79,4 @@ class Traced(Plan):
         except TensordError as error:
             if error.step is None or error.step >= len(self.steps):
                 raise
-            raise self.steps[error.step][0].located(error) from None
+            raise self.steps[error.step].located(error) from None

@@ -12,6 +12,7 @@ import numpy as np
 from tensord._lazy import scopes
 from tensord._lazy.graph import Value
 from tensord._lazy.scopes import Scope
+from tensord._lazy.signatures import Signature
 from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError
@@ -35,6 +36,7 @@ class ViewStep(NamedTuple):
     setting: Any
     shape: Shape
     scope: Scope | None = None
+    signature: Signature | None = None  # of the op that takes this step, if the caller's call has given it already
 
 
 Chain: TypeAlias = tuple[ViewStep, ...]
@@ -65,7 +67,7 @@ def extended(base: Shape, chain: Chain, step: ViewStep) -> Chain:
 
 def layout(base: Shape, chain: Chain) -> Layout:
     found: Any = Layout.packed(base)
-    for op, setting, shape, _ in chain:
+    for op, setting, shape, *_ in chain:
         if op == "getitem":
             found = found.indexed(setting, shape)
         elif op == "permute_dims":
@@ -98,7 +100,7 @@ def applied(array: Array, chain: Chain) -> Array:
 
 
 def _applied(array: Array, chain: Chain) -> Array:
-    for op, setting, shape, _ in chain:
+    for op, setting, shape, *_ in chain:
         if op == "getitem":
             array = array[setting if any(entry is Ellipsis for entry in setting) else (*setting, ...)]
         elif op == "linalg.diagonal":
@@ -112,31 +114,36 @@ def _applied(array: Array, chain: Chain) -> Array:
 
 
 def derived(value: Value, chain: Chain) -> Value:
-    for op, setting, _, scope in chain:
-        if op == _GATHER:
+    for op, setting, _, scope, signature in chain:
+        if signature is not None:
+            [value] = value.device.session.record(signature, (value,), (), value.device, scope)
+        elif op == _GATHER:
             value = _emit("getitem", _flat(value), scope, key=(_positions(setting, value),))
         else:
             value = _emit(op, value, scope, **({SETTINGS[op]: setting} if SETTINGS[op] else {}))
     return value
 
 
-def written(base: Value, chain: Chain, key: Any, given: Any) -> Value:
-    """The base after `view[key] = given`. With None for a key, `given` is the view's whole new value."""
-    operands, scope = [base], scopes.current()
-    if scope is not None and scope.is_no_grad and base.device.session.is_taped(base):
+def written(base: Value, chain: Chain, setitem: Signature | None, given: list[Value]) -> Value:
+    """The base after a `setitem` on its view, whose other operands are `given`.
+
+    Without a signature, `given` holds the view's whole new value.
+    """
+    session, operands, scope = base.device.session, [base], scopes.current()
+    if scope is not None and scope.is_no_grad and session.is_taped(base):
         # Only what is written loses its gradient, and not the rest of the base.
-        scope, given = scope.with_grad, _emit("stop_gradient", given) if isinstance(given, Value) else given
-    for step in chain[: len(chain) - (key is None)]:
+        scope, given = scope.with_grad, [_emit("stop_gradient", x) if dtypes.is_inexact(x.dtype) else x for x in given]
+    for step in chain[: len(chain) - (setitem is None)]:
         operands.append(derived(operands[-1], (step._replace(scope=None),)))
-    new: Value = given if key is None else _emit("setitem", operands[-1], scope, key=key, value=given)
-    for (op, setting, *_), old in reversed(list(zip(chain, operands, strict=False))):
+    [new] = given if setitem is None else session.record(setitem, (operands[-1], *given), (), base.device, scope)
+    for (op, setting, *_), old in zip(reversed(chain), reversed(operands[: len(chain)]), strict=True):
         if op == "getitem":
             new = _emit("setitem", old, scope, key=setting, value=new)
         elif op == "permute_dims":
             new = _emit(op, new, scope, axes=tuple(np.argsort([axis % len(setting) for axis in setting]).tolist()))
         elif op in ("real", "imag"):
             other = "imag" if op == "real" else "real"
-            new = old.device.session.emit("make_complex", old.device, scope, **{op: new, other: _emit(other, old)})
+            new = session.emit("make_complex", old.device, scope, **{op: new, other: _emit(other, old)})
         else:
             if op == _GATHER:
                 new = _emit("setitem", _flat(old), scope, key=(_positions(setting, old),), value=new)

@@ -53,7 +53,7 @@ def placeholder(
         }
         if strides is not None:
             value.entry["strides"] = _plain(as_tuple(_SIZES.convert("strides", strides, str, symbol)))
-    value.device.session.has_placeholders = True
+    value.device.session.has_abstract_values = True
     return RemoteTensor(value, is_array=True)
 
 
@@ -138,9 +138,8 @@ class Explanation:
                 takes = ", ".join(traced.placeholders) or "none"
                 raise InvalidArgumentError(f"it takes an array for each placeholder, by name: {takes}")
             given = {name: _cast(name, array, traced.placeholders[name].dtype) for name, array in arrays.items()}
-        constants = [
-            x for _, operands in traced.steps for x in operands if not (x.is_abstract or x.lease or x.is_scalar)
-        ]
+        operands = [x for node in traced.steps for x in node.operands]
+        constants = [x for x in operands if not (x.is_abstract or x.lease or x.is_client_only)]
         if constants:  # so that they are made, and sent, only once
             traced.session.run(constants)
             traced = Traced(results)

@@ -126,8 +126,8 @@ def _on_one_service(leaves: list[Any]) -> list[RemoteTensor]:
 
 
 def _tracked(session: Session, tape: Tape, x: RemoteTensor) -> Value:
-    node, [leaf] = session.step("track", x.device, scopes.current(), {"x": x._current()})
-    tape.watch(leaf, node)
+    leaf = session.emit("track", x.device, scopes.current(), x=x._current())
+    tape.watch(leaf)
     return leaf
 
 
@@ -147,7 +147,7 @@ def _number(result: Any, has_aux: bool, like: RemoteTensor) -> Value:
 
 def _recorded(session: Session, tape: Tape, y: Value, wrt: list[Value]) -> list[Value]:
     arguments = {"y": y, "wrt": tuple(wrt), "create_graph": session.is_taped(y)}
-    _, slopes = session.step("grad", y.device, scopes.current(), arguments, tape.steps_to([y, *wrt]))
+    slopes = session.step("grad", y.device, scopes.current(), arguments, tape.steps_to([y, *wrt]))
     for slope, x in zip(slopes, wrt, strict=True):
         slope.device = x.device
     return slopes

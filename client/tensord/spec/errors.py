@@ -109,6 +109,12 @@ class RefLostError(NotFoundError):
     code, status = "ref_lost", 410
 
 
+class UnknownTemplateError(NotFoundError):
+    """The service does not have the steps that a program refers to by `template_id`. It has changed nothing."""
+
+    code = "unknown_template"
+
+
 class UnauthorizedError(TensordError):
     """The service needs a key, and the request has none, or one that is unknown or revoked."""
 

@@ -1,5 +1,6 @@
 """A program: inputs, steps, and the results wanted. Every request becomes one."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +14,11 @@ from tensord.spec.sizes import Shape
 MAX_STEPS, MAX_MODES = CEILINGS.steps, CEILINGS.modes
 MAX_SAVED_BYTES = 16 << 20
 DISABLES = ("subclasses", "all")
+
+
+def template_id(text: str) -> str:
+    """The id under which a service remembers the steps that have this JSON text."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 class Ref(NamedTuple):

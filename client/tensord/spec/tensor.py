@@ -118,7 +118,8 @@ class Tensor:
     __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
 
     def __getitem__(self, key: Any, /) -> "Tensor":
-        return _call("getitem", self, key if isinstance(key, tuple) else (key,))
+        result: Tensor = bind(OPS["getitem"], {"x": self, "key": key if isinstance(key, tuple) else (key,)})[0]
+        return result
 
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[position] for position in range(len(self)))

@@ -170,7 +170,7 @@ class _Program:
         except TensordError as error:
             if error.step is None or error.step >= len(traced.steps):
                 raise
-            node = self._nodes[max(bisect.bisect(self._starts, traced.steps[error.step][0].number) - 1, 0)]
+            node = self._nodes[max(bisect.bisect(self._starts, traced.steps[error.step].number) - 1, 0)]
             raise restated(error, f"{error.detail}\n  in {origin(node)}") from None
 
 

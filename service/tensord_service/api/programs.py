@@ -1,7 +1,7 @@
 """From a program's document to the program."""
 
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 from tensord.spec import limits, wire
 from tensord.spec.dtypes import Array
@@ -13,8 +13,7 @@ from tensord.spec.errors import (
     show,
 )
 from tensord.spec.names import checked_name
-from tensord.spec.ops import OPS, find_op
-from tensord.spec.ops.elementwise import Elementwise
+from tensord.spec.ops import find_op
 from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
 from tensord.spec.program import Program, Step
 from tensord.spec.promotion import DEFAULTS
@@ -31,8 +30,6 @@ _PLAIN_STEP = frozenset(_STEP_FIELDS[:3])
 _RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
 _WORDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 _IN_THE_BODY = "it is in the body already, so its entry may hold only a device, requires_grad, its dtype and its shape"
-_ELEMENTWISE = {name: op for name, op in OPS.items() if isinstance(op.rule, Elementwise)}
-_NUMBERS = (float, int)
 MAX_NAME = 256
 
 
@@ -132,8 +129,6 @@ class _Reader:
 
     def read_step(self, position: int, step: Any) -> Step:
         self._check()
-        if not self._scalars and (plain := _plain_step(step)) is not None:
-            return plain
         try:
             if type(step) is not dict or "op" not in step or "out" not in step:
                 raise InvalidArgumentError(f'a step is {{"op": ..., "args": ..., "out": [...]}}, not {show(step)}')
@@ -165,21 +160,6 @@ class _Reader:
         return self.inputs.add_unnamed(value)
 
 
-def _plain_step(step: Any) -> Step | None:
-    """The commonest step needs no converting: an elementwise op on names and plain numbers, with one result."""
-    try:
-        op, args, out = _ELEMENTWISE[step["op"]], step["args"], step["out"]
-        first, second = (args["x"], 0) if len(op.tensors) == 1 else (args["x1"], args["x2"])
-        [name] = out
-    except (KeyError, TypeError, ValueError):
-        return None
-    if len(step) != 3 or len(args) != len(op.tensors) or type(out) is not list or not _is_name(name):
-        return None
-    if _is_name(first):
-        return Step(op, args, out) if type(second) in _NUMBERS or _is_name(second) else None
-    return Step(op, args, out) if type(first) in _NUMBERS and _is_name(second) else None
-
-
 def field(document: dict[str, Any], name: str, kind: type) -> Any:
     """Every field is optional, and null means the same as leaving it out."""
     value = document.get(name)
@@ -193,12 +173,8 @@ def only_fields(what: str, document: dict[str, Any], fields: tuple[str, ...]) ->
         raise InvalidArgumentError(f"{what} has no field {show(min(unknown))}; it has {', '.join(fields)}")
 
 
-def _is_name(name: Any) -> TypeGuard[str]:
-    return type(name) is str and name not in _RESERVED and len(name) <= MAX_NAME and name.isprintable()
-
-
 def _name(name: Any) -> str:
-    if not _is_name(name):
+    if type(name) is not str or name in _RESERVED or len(name) > MAX_NAME or not name.isprintable():
         raise InvalidArgumentError(
             f"{show(name)} cannot name a tensor; use up to {MAX_NAME} printable characters, other than "
             "NaN, Infinity, -Infinity, ... and __metadata__"

@@ -14,10 +14,8 @@ from tensord_service.api import idempotency, media, templates
 from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.decoding import Call, decode_call
 from tensord_service.api.encoding import check_format, encode_reply
-from tensord_service.api.programs import blame_step, parse_program, read_program, require_no_query
-from tensord_service.api.symbols import Bound
+from tensord_service.api.programs import blame_step
 from tensord_service.api.table_ops import run_on_table
-from tensord_service.engine import holdings
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.transaction import NOTHING, Once, Run
 
@@ -61,10 +59,7 @@ async def serve_program(scope: Scope, exchange: Exchange, decode: Decode) -> Non
 
 
 def _decode_run(context: RequestContext, query: bytes, media: str, body: memoryview) -> Call:
-    if query == b"reuse=true":
-        return Call(templates.reused(context, media, body), None)
-    require_no_query(query.replace(b"reuse=false", b""))
-    return Call(read_program(*parse_program(media, body), Bound(partial(holdings.type_of, context))), None)
+    return Call(templates.decode_program(context, query, media, body), None)
 
 
 async def _answer(scope: Scope, exchange: Exchange, decode: Decode, key: str | None) -> Reply:

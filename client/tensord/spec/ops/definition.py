@@ -72,6 +72,7 @@ class Op:
         }
         # The parameters that may hold a tensor, or several.
         self.tensors = tuple(name for name, kind in self.kinds.items() if kind.holds_tensors)
+        self.pointwise_operands = self.tensors if Tag.POINTWISE in self.tags else ()
         # The parameters whose dtype takes part in promotion even if they are scalars, each with the one that it meets.
         self._promoted = {name: other for name, other in (("x1", "x2"), ("x2", "x1")) if name in self.tensors}
         if self.tensors == ("fill_value",):

@@ -8,6 +8,8 @@ from tensord_service.api.openapi.components import (
     NUMBER,
     ONCE,
     PROBLEM,
+    SCHEMAS,
+    STRING,
     TENSORS,
     closed,
     parameter,
@@ -23,6 +25,11 @@ _EXAMPLE = {
     ],
     "fetch": ["worst"],
     "keep": ["peak"],
+}
+_TEMPLATE_FIELDS = {
+    "template": {**STRING, "description": "In place of steps: their JSON as text. The service remembers them."},
+    "template_id": {**STRING, "description": "In place of steps: the SHA-256 of an earlier template, in hexadecimal."},
+    "scalars": {"type": "array", "description": "In order, the floats that a template's pointwise ops are to take."},
 }
 
 
@@ -57,7 +64,8 @@ def paths() -> Schema:
     renewed = closed({"expires_in": NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
     program, refs = {"schema": ref("Program"), "example": _EXAMPLE}, {"schema": closed({"refs": NAMES}, "refs")}
     question = {**program, "example": {**_EXAMPLE, "inputs": {"price": {"dtype": "float32", "shape": ["N"]}}}}
-    run = _posting("run_program", "Run a program.", program, RAN, {wire.SAFETENSORS: BINARY})
+    request = {**program, "schema": closed(SCHEMAS["Program"]["properties"] | _TEMPLATE_FIELDS)}
+    run = _posting("run_program", "Run a program.", request, RAN, {wire.SAFETENSORS: BINARY})
     reuse = parameter("reuse", "query", {"type": "boolean"}, "The same program will come again, with other data.")
     run["post"]["parameters"] = [reuse, ONCE, DEADLINE]
     return {

@@ -31,23 +31,14 @@ def called(
         saved, signature = context.engine.store.program(context.owner, name)
         condition.require(name, saved, "program")
         call = _read_call(context, json.loads(signature)["inputs"], arrays, document)
-        types = {own: _type_of(context, own, source) for own, source in call.inputs.items()}
+        types = {given: _type_of(context, given, source) for given, source in call.inputs.items()}
         key = saved.version, *sorted(types.items())
         template = templates.find(context, key) or _read_source(context, saved, key, types)
 
-    own, leaving = template.program, {*call.keep, *call.store}
-    return template.filled(
-        call.inputs,
-        fetch=[out for out in own.fetch or () if out not in leaving] if document.get("fetch") is None else call.fetch,
-        device=document.get("device") or own.device,
-        modes=[*own.modes, *call.modes],
-        keep=call.keep,
-        release=call.release,
-        store=call.store,
-        placed={**own.placed, **call.placed},
-        tracked=list(dict.fromkeys([*own.tracked, *call.tracked])),
-        disable=call.disable or own.disable,
-    )
+    fetch, leaving = call.fetch, {*call.keep, *call.store}
+    if document.get("fetch") is None:
+        fetch = [out for out in template.program.fetch or () if out not in leaving]
+    return template.called(call, fetch=fetch, device=document.get("device") or template.program.device)
 
 
 def _read_call(
@@ -90,4 +81,4 @@ def _read_source(
     body[:] = source.body
     symbols = Given(partial(holdings.type_of, context), types)
     program = read_program(*parse_program(source.media, body), symbols)
-    return templates.add(context, key, program, symbols, types, saved.size)
+    return templates.add(context, key, program, symbols, saved.size, types)
