@@ -126,6 +126,13 @@ def test_a_request_that_waits_builds_for_itself_if_the_first_fails():
     assert second.result()[0] == "second"
 
 
+def test_a_request_that_is_abandoned_during_its_build_stops_and_leaves_the_result():
+    cache, checks = Cache(), iter([list, give_up])
+    with pytest.raises(td.DeadlineError):
+        get(cache, "key", lambda: "built", check=lambda: next(checks)())
+    assert get(cache, "key", list) == ("built", None)
+
+
 def test_an_abandoned_request_starts_no_build():
     with pytest.raises(td.DeadlineError):
         get(Cache(), "key", lambda: pytest.fail("it was built"), check=give_up)

@@ -62,9 +62,11 @@ class Cache:
             time.sleep(_POLL_SECONDS)
 
         try:
-            return self._build(entry)
+            built = self._build(entry)
         finally:
             entry.building.release()
+        check()  # the entry stays for the next caller, but this one should not go on to run it
+        return built
 
     def _build(self, entry: Entry) -> tuple[Any, float]:
         before, started = count_mappings(), time.perf_counter()
