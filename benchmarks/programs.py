@@ -1,4 +1,4 @@
-"""Work on resident tensors: a chain of small ops beside the peers, and large ops beside local NumPy."""
+"""Work on resident tensors: a chain of small ops beside the peers, and loops and large ops beside local NumPy."""
 
 import contextlib
 import operator
@@ -31,7 +31,11 @@ LARGE: dict[str, Callable[[Any, Any, Any], Any]] = {
     "argmin(a)": lambda xp, a, b: xp.argmin(a),
     "var(a, axis=1)": lambda xp, a, b: xp.var(a, axis=1),
     "a[:2048] @ b[:, :2048]": lambda xp, a, b: a[:2048] @ b[:, :2048],
+    "ten pointwise ops": lambda xp, a, b: xp.maximum(xp.sqrt(xp.abs(a * 2 + b - 1) + 1) * a - b, 0) * 0.5,
 }
+# The most of NumPy's time that a large op may take, where that is not 1.1.
+_LARGE_TARGETS = {"ten pointwise ops": 1 / 4}
+_CHAIN_TARGETS = {"torch RPC, TCP": 8, "torch RPC, shared memory": 15}
 
 
 def _small() -> Array:
@@ -84,6 +88,62 @@ _CHAINS: dict[str, Setup] = {
 }
 
 
+def _stencil(xp: Any, start: Any) -> Any:
+    u = start.copy()
+    for _ in range(1000):
+        u[1:-1, 1:-1] = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+    return u
+
+
+def _conjugate_gradient(xp: Any, a: Any, b: Any, tolerance: float | None = None) -> Any:
+    x = xp.zeros_like(b)
+    r = b - a @ x
+    p, squared = r.copy(), r @ r
+    for _ in range(200):
+        ap = a @ p
+        alpha = squared / (p @ ap)
+        x += alpha * p
+        r -= alpha * ap
+        squared, previous = r @ r, squared
+        if tolerance is not None and xp.sqrt(squared) < tolerance:
+            break
+        p = r + (squared / previous) * p
+    return x
+
+
+# A test of convergence reads a value, so each of its iterations waits for a round trip. It is shown, and has no target.
+_STENCIL, _SOLVER = "heat stencil, 128 by 128, 1000 iterations", "conjugate gradient, 256 unknowns, 200 iterations"
+_TESTING_SOLVER = "the same, testing for convergence in each iteration"
+
+
+def _loops_on(xp: Any) -> dict[str, Callable[[], object]]:
+    """Timed from resident inputs until the result is a NumPy array."""
+    rng = np.random.default_rng(0)
+    plate, root, right = rng.random((128, 128)), rng.standard_normal((256, 256)), rng.standard_normal(256)
+    matrix = root @ root.T + np.eye(256)
+    start, a, b = map(xp.asarray, (plate, matrix, right))
+    works: dict[str, Callable[[], Any]] = {
+        _STENCIL: lambda: np.asarray(_stencil(xp, start)),
+        _SOLVER: lambda: np.asarray(_conjugate_gradient(xp, a, b)),
+        _TESTING_SOLVER: lambda: np.asarray(_conjugate_gradient(xp, a, b, 1e-8)),
+    }
+    np.testing.assert_array_equal(works[_STENCIL](), _stencil(np, plate))
+    for name in (_SOLVER, _TESTING_SOLVER):
+        np.testing.assert_allclose(works[name](), np.linalg.solve(matrix, right), atol=1e-4)
+    return {"wake": lambda: np.asarray(b + 1), **works}
+
+
+@contextlib.contextmanager
+def _numpy_loops() -> Works:
+    yield _loops_on(np)
+
+
+@contextlib.contextmanager
+def _tensord_loops() -> Works:
+    with clients.tensord_service() as (url, _), td.connect(url):
+        yield _loops_on(td)
+
+
 def _operands() -> Array:
     return np.random.default_rng(0).standard_normal((2, 4096, 4096), np.float32)
 
@@ -124,23 +184,28 @@ def _chain(report: Report) -> None:
     for name in _CHAINS:
         figure = ratio(times[name], times["tensord"])
         report.row(name, f"{1e3 * median(times[name]):.1f}", f"{figure:.1f}x")
-        if name.startswith("torch RPC"):
-            report.target(figure >= 8, f"the chain: at least 8x {name}")
+        if least := _CHAIN_TARGETS.get(name):
+            report.target(figure >= least, f"the chain: at least {least}x {name}")
 
 
-def _large(report: Report) -> None:
-    report.table("Large ops on resident (4096, 4096) float32.", "work", "tensord ms", "local NumPy ms", "ratio")
+def _beside_numpy(report: Report, title: str, ours: Setup, local: Setup, targets: Mapping[str, float | None]) -> None:
+    """`targets` has each piece of work, with the most of NumPy's time that it may take."""
+    report.table(title, "work", "tensord ms", "local NumPy ms", "ratio")
     with (
-        contextlib.closing(Isolated(_tensord_large, ("wake", 2))) as ours,
-        contextlib.closing(Isolated(_numpy_large, ("wake", 1))) as local,
+        contextlib.closing(Isolated(ours, ("wake", 2))) as service,
+        contextlib.closing(Isolated(local, ("wake", 1))) as numpy,
     ):
-        for name in LARGE:
-            times = in_turns({"ours": partial(ours.time, name, 3), "local": partial(local.time, name, 3)}, 7)
+        for name, most in targets.items():
+            times = in_turns({"ours": partial(service.time, name, 3), "local": partial(numpy.time, name, 3)}, 7)
             figure = ratio(times["ours"], times["local"])
             report.row(f"`{name}`", *[f"{1e3 * median(taken):.1f}" for taken in times.values()], f"{figure:.2f}x")
-            report.target(figure <= 1.1, f"{name}: at most 1.1x local NumPy")
+            if most is not None:
+                report.target(figure <= most, f"{name}: at most {most}x local NumPy")
 
 
 def run(report: Report) -> None:
     _chain(report)
-    _large(report)
+    loops = {_STENCIL: 6, _SOLVER: 6, _TESTING_SOLVER: None}
+    _beside_numpy(report, "Loops of small ops on float64, and their results.", _tensord_loops, _numpy_loops, loops)
+    large = {name: _LARGE_TARGETS.get(name, 1.1) for name in LARGE}
+    _beside_numpy(report, "Large ops on resident (4096, 4096) float32.", _tensord_large, _numpy_large, large)
