@@ -19,7 +19,15 @@ from tensord._showing.markup import to_html
 from tensord._showing.replies import reply_blocks
 from tensord.spec import dtypes, wire
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import DTypeError, InvalidArgumentError, ServiceError, TensordError, from_problem, naming, show
+from tensord.spec.errors import (
+    DTypeError,
+    InvalidArgumentError,
+    ServiceError,
+    TensordError,
+    from_problem,
+    name_subject,
+    show,
+)
 from tensord.spec.ops import OPS
 from tensord.spec.ops.parameters import as_scalar
 from tensord.spec.symbolic.values import SymInt
@@ -98,29 +106,30 @@ def encode_call(
         tensors[listed := f"{name}.{len(tensors)}"] = to_array(value)
         return listed
 
-    with naming(op):
+    try:
         for name, value in arguments.items():
             kind = known.kinds.get(name) if known else None
-            with naming(name):
-                if kind is not None and kind.is_tensor:
-                    if type(scalar := as_scalar(value)) in kind.plain:
-                        rest[name] = as_setting(name, scalar)
-                    else:
-                        tensors[name] = to_array(value)
-                elif kind is not None and kind.holds_tensors:
-                    rest[name] = kind.convert(name, value, add_item)
-                elif known is None and is_array(value):
-                    tensors[name] = to_array(value)
-                elif kind is None and is_array(value):
-                    rest[name] = None  # the service names the unknown argument, without an upload
+            if kind is not None and kind.is_tensor:
+                if type(value) is not np.ndarray and type(scalar := as_scalar(value)) in kind.plain:
+                    rest[name] = as_setting(name, scalar)
                 else:
-                    rest[name] = as_setting(name, value)
-        for name, value in arguments.items():
-            if known and isinstance(value, np.generic) and name in rest and name in known.tensors:
+                    tensors[name] = to_array(value)
+            elif kind is not None and kind.holds_tensors:
+                rest[name] = kind.convert(name, value, add_item)
+            elif known is None and is_array(value):
+                tensors[name] = to_array(value)
+            elif kind is None and is_array(value):
+                rest[name] = None  # the service names the unknown argument, without an upload
+            else:
+                rest[name] = as_setting(name, value)
+        for name in known.tensors if known else ():
+            if known and name in rest and isinstance(value := arguments[name], np.generic):
                 typed = known.typed_scalar(name, value, {**rest, **tensors}, to_array)
                 if isinstance(typed, np.ndarray):
                     tensors[name] = typed
                     del rest[name]
+    except TensordError as error:
+        raise name_subject(name_subject(error, name), op) from None
     texts = (
         tuple([mode if type(mode) is str else to_json(mode) for mode in stack(modes, scope)]) if modes or scope else ()
     )
@@ -152,7 +161,7 @@ def _target(op: str, device: str, modes: tuple[str, ...], disable: str | None) -
 def as_setting(name: str, value: Any) -> Any:
     if isinstance(value, int) and value.bit_length() > 1024:
         raise InvalidArgumentError(f"{show(value)} is too large")
-    if value is None or isinstance(value, int | float | complex | str):
+    if value is None or isinstance(value, (int, float, complex, str)):
         return value
     if name == "dtype":
         try:

@@ -47,36 +47,33 @@ def record(op: Op, arguments: Arguments) -> Sequence[Tensor]:
     session.check_process()
     if session.tapes:
         _check_settings(op, arguments)
+    if op.is_composite and Tag.VIEW in op.tags:
+        with naming(op.name):
+            return op.decompose(op.convert(arguments, partial(beside, device), symbol))
     if "device" in arguments:
         target = device_named(arguments["device"], device)
         arguments = {**arguments, "device": target}
 
-    key, operands, numbers = signatures.describe(op, arguments, device, scope)
-    if (signature := signatures.find(key)) is None:
-        arguments = op.convert(arguments, partial(beside, device), symbol)
-        if op.is_composite and Tag.VIEW in op.tags:
-            with naming(op.name):
-                return op.decompose(arguments)
-        signature, operands, numbers = signatures.resolve(op, arguments, device, scope)
-    if op in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op](signature, arguments)) is not None:
+    signature, operands, numbers = signatures.resolve(op, arguments, device, scope, beside)
+    if op in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op](signature, *operands)) is not None:
         session.catch_up()
         return (same,)
 
-    values = session.record(signature, list(map(RemoteTensor._current, operands)), numbers, target, scope)
+    values = session.record(signature, [x._current() for x in operands], numbers, target, scope)
     if values and values[0].shape is None:
         session.run(values)
         raise_failure(values)
     results = []
     for value in values:
-        results.append(RemoteTensor(value, is_array=not value.shape and _gives_an_array(op, arguments)))
+        results.append(RemoteTensor(value, not value.shape and _gives_an_array(op, operands)))
     session.catch_up(values[0].node if values else None)
     return results
 
 
-def _gives_an_array(op: Op, arguments: Arguments) -> bool:
+def _gives_an_array(op: Op, operands: list[RemoteTensor]) -> bool:
     """Whether NumPy's function would give a 0-d result as an array, and not as a scalar."""
     if Tag.CONVERSION in op.tags or op.function is imag:
-        return not arguments["x"]._acts_as_scalar
+        return not operands[0]._acts_as_scalar
     return op.function is not getitem and (op.function in (where, setitem) or not op.tags.isdisjoint(_MAKE_ARRAYS))
 
 
@@ -99,28 +96,27 @@ def _device_of_operands(op: Op, arguments: Arguments) -> Device | None:
     return None
 
 
-def _view(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
-    x: RemoteTensor = arguments["x"]
+def _view(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
     name, [result] = signature.op.name, signature.results
     setting = signature.arguments.get(views.SETTINGS[name])
     return x._view(ViewStep(name, setting, result.shape, None, signature), result.dtype)
 
 
-def _getitem(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
-    x, key, [result] = arguments["x"], arguments["key"], signature.results
-    if RemoteTensor in map(type, key):
-        tensors = [entry for entry in key if type(entry) is RemoteTensor]
+def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> RemoteTensor | None:
+    key, [result] = signature.arguments["key"], signature.results
+    if tensors:
         if any(entry.shape or entry.dtype == dtypes.bool_ for entry in tensors) or not result.shape:
             return None
         if any(entry._is_abstract for entry in (x, *tensors)):
             return None
         # A 0-d integer tensor stands for NumPy's scalar, so the result is a view, which must know its place.
-        key = tuple([int(entry) if type(entry) is RemoteTensor else entry for entry in key])
+        positions = map(int, tensors)
+        key = tuple([next(positions) if isinstance(entry, Tensor) else entry for entry in key])
         signature = signatures.resolve(signature.op, {"x": x, "key": key}, x.device, None)[0]
     if result.shape or any(entry is Ellipsis for entry in key):
-        return _view(signature, arguments)
+        return _view(signature, x)
     # One element is a copy, as NumPy's scalar is.
-    base, chain = x._root._value, (*x._chain, ViewStep("getitem", tuple(key), (), None, signature))
+    base, chain = x._root._value, (*x._chain, ViewStep("getitem", key, (), None, signature))
     if scopes.current() is not None or x.device.session.is_taped(base) or abstract.is_view(base, chain):
         return None
     if (found := reading.at_hand(base, chain)) is not None:
@@ -130,9 +126,8 @@ def _getitem(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
     return RemoteTensor(element)
 
 
-def _reshape(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
-    x: RemoteTensor = arguments["x"]
-    copy, shape = arguments["copy"], signature.results[0].shape
+def _reshape(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
+    copy, shape = signature.arguments["copy"], signature.results[0].shape
     if not x._chain or views.layout(x._root.shape, x._chain).reshaped(shape):
         x = x.copy() if copy else x  # type: ignore[assignment]
         return x._view(ViewStep("reshape", shape, shape), x.dtype)
@@ -141,20 +136,18 @@ def _reshape(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
     return None
 
 
-def _real(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
-    x: RemoteTensor = arguments["x"]
-    return _view(signature, arguments) if x.dtype in dtypes.COMPLEXES else x
+def _real(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
+    return _view(signature, x) if x.dtype in dtypes.COMPLEXES else x
 
 
-def _imag(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
-    return _view(signature, arguments) if arguments["x"].dtype in dtypes.COMPLEXES else None
+def _imag(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
+    return _view(signature, x) if x.dtype in dtypes.COMPLEXES else None
 
 
-def _unchanged(signature: Signature, arguments: Arguments) -> RemoteTensor | None:
-    x: RemoteTensor = arguments["x"]
-    if signature.results[0].dtype != x.dtype or arguments["device"] is not x.device:
+def _unchanged(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
+    if signature.results[0].dtype != x.dtype or signature.arguments["device"] != x.device:
         return None
-    if not arguments.get("copy"):
+    if not signature.arguments.get("copy"):
         return x
     scope = scopes.current()
     if x._chain and ((x.size > 1) & (x.size < x._root.size)) is True:  # a part would keep the whole alive
@@ -164,7 +157,7 @@ def _unchanged(signature: Signature, arguments: Arguments) -> RemoteTensor | Non
 
 
 # The ops whose result may be a view, or the operand itself. Each rule gives None where a step is needed after all.
-_WITHOUT_A_STEP: dict[Op, Callable[[Signature, Arguments], RemoteTensor | None]] = {
+_WITHOUT_A_STEP: dict[Op, Callable[..., RemoteTensor | None]] = {
     **{OPS[name]: _view for name in views.SETTINGS},
     OPS["getitem"]: _getitem,
     OPS["reshape"]: _reshape,

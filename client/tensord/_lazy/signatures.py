@@ -1,6 +1,7 @@
 """Memoized shape inference. Calls that differ only in their operands' values share one checked `Signature`."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ from tensord._client.calls import to_json
 from tensord._lazy.abstract import is_symbolic
 from tensord._lazy.scopes import Scope
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.symbolic.values import symbol
 from tensord.spec.tensor import Tensor, TensorType
 
 NAME, NUMBER = "\0", "\1"  # the blanks in a step's text; JSON itself never holds a raw control character
@@ -17,11 +19,9 @@ _MAX_SIGNATURES = 4096
 _MAX_KEY_ITEMS = 128
 _EXACT = frozenset({int, str, type(None), type(Ellipsis)})  # the types whose values equal none of another type here
 
-Key: TypeAlias = tuple[Hashable, ...]
 Numbers: TypeAlias = tuple[int | float, ...]
 
-_signatures: dict[Key, "Signature"] = {}
-find = _signatures.get
+_signatures: dict[tuple[Hashable, ...], "Signature"] = {}
 
 
 class Signature:
@@ -39,7 +39,7 @@ class Signature:
         self._text = ""
 
     def text(self) -> str:
-        """The step as JSON, with a blank for each operand, each of `describe`'s numbers, and each result."""
+        """The step as JSON, with a blank for each operand, each number of a pointwise op, and each result."""
         if self._text:
             return self._text
         op, fields = self.op, []
@@ -61,10 +61,13 @@ def _text_of(value: Any) -> str:
     return str(value) if type(value) is int else to_json(value)
 
 
-def describe(op: Op, arguments: Arguments, device: str, scope: Scope | None) -> tuple[Key, list[Any], Numbers]:
-    """Split a call into the key of its signature, its tensors, and the Python numbers that a pointwise op takes.
+def resolve(
+    op: Op, arguments: Arguments, device: str, scope: Scope | None, as_tensor: Callable[[Any, Any], Any] | None = None
+) -> tuple[Signature, list[Any], Numbers]:
+    """Split a call into its signature, its tensors, and the Python numbers that a pointwise op takes.
 
-    Signatures are stored under converted arguments only. So a call whose key is found needs no conversion.
+    A caller's arguments come with `as_tensor`, which puts an operand on the device. Signatures are stored only under
+    converted arguments, so a call that finds one needs no conversion.
     """
     key: list[Hashable] = [op, scope.precisions if scope else ()]
     operands: list[Any] = []
@@ -87,7 +90,16 @@ def describe(op: Op, arguments: Arguments, device: str, scope: Scope | None) -> 
                 key.append(_key_of(item, device, operands))
         else:
             key.append(_key_of(value, device, operands))
-    return tuple(key), operands, numbers
+
+    if (signature := _signatures.get(tuple(key))) is None:
+        if as_tensor is not None:
+            return resolve(op, op.convert(arguments, partial(as_tensor, device), symbol), device, scope)
+        signature = Signature(op, arguments, scope)
+        if len(_signatures) >= _MAX_SIGNATURES:
+            _signatures.clear()
+        if len(key) <= _MAX_KEY_ITEMS:
+            _signatures[tuple(key)] = signature
+    return signature, operands, numbers
 
 
 def _key_of(value: Any, device: str, operands: list[Any]) -> Hashable:
@@ -108,15 +120,3 @@ def _key_of(value: Any, device: str, operands: list[Any]) -> Hashable:
     elif isinstance(value, str):
         return str(value)
     return object()  # it equals nothing, so the call is converted and checked each time
-
-
-def resolve(op: Op, arguments: Arguments, device: str, scope: Scope | None) -> tuple[Signature, list[Any], Numbers]:
-    """As `describe`, with the signature in place of its key. The arguments must have been converted."""
-    key, operands, numbers = describe(op, arguments, device, scope)
-    if (signature := find(key)) is None:
-        signature = Signature(op, arguments, scope)
-        if len(_signatures) >= _MAX_SIGNATURES:
-            _signatures.clear()
-        if len(key) <= _MAX_KEY_ITEMS:
-            _signatures[key] = signature
-    return signature, operands, numbers

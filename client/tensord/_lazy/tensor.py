@@ -1,7 +1,6 @@
 """The SDK's tensor: a handle to a value, or a view of another handle. Writes behave as in NumPy."""
 
 import operator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
 from tensord.spec.promotion import is_same_kind_or_lower
 from tensord.spec.sizes import Shape, alike, are_equal
-from tensord.spec.symbolic.values import SymInt, symbol
+from tensord.spec.symbolic.values import SymInt
 from tensord.spec.tensor import Tensor
 
 # The ufuncs behind NumPy's operators, with our names for them.
@@ -61,7 +60,7 @@ class RemoteTensor(Tensor):
     dtype: DType = _read_only("dtype", "astype")
     device: Device = _read_only("device", "to_device")
 
-    def __init__(self, value: Value, *, is_array: bool = False) -> None:
+    def __init__(self, value: Value, is_array: bool = False) -> None:
         self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
         self._value = value
         self._base: RemoteTensor | None = None
@@ -125,7 +124,7 @@ class RemoteTensor(Tensor):
         return array if array.flags.writeable and array.flags.c_contiguous else gaps.on_both(np.ndarray.copy, array)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
-        op, device, session = OPS["setitem"], self._device, self._device.session
+        device, session = self._device, self._device.session
         session.check_process()
         if isinstance(value, (list, tuple)):  # as NumPy does, read the numbers straight into this dtype
             value = uploaded(value, device, self.dtype)
@@ -133,10 +132,7 @@ class RemoteTensor(Tensor):
             with naming("setitem"):  # this is the end of `x[i] += y`, which must not truncate any more than `x += y`
                 self._require_holds(value.dtype)
         given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
-        described, operands, _ = signatures.describe(op, given, device, None)
-        if (signature := signatures.find(described)) is None:
-            arguments = op.convert(given, partial(beside, device), symbol)
-            signature, operands, _ = signatures.resolve(op, arguments, device, None)
+        signature, operands, _ = signatures.resolve(OPS["setitem"], given, device, None, beside)
         with session.writing:
             written = self._write(signature, [x._current() for x in operands[1:]])
         session.catch_up(written.node)
@@ -146,7 +142,7 @@ class RemoteTensor(Tensor):
             rebound: RemoteTensor = bind(OPS[name], {"x1": self, "x2": other})[0]
             rebound._rebound_from = self.dtype
             return rebound
-        with self.device.session.writing, naming(name):
+        with self._device.session.writing, naming(name):
             views.check_writable(self._chain)
             [result] = bind(OPS[name], {"x1": self, "x2": other})
             if result.shape is not self._shape and are_equal(result.shape, self.shape) is False:

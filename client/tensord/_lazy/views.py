@@ -136,7 +136,8 @@ def written(base: Value, chain: Chain, setitem: Signature | None, given: list[Va
     for step in chain[: len(chain) - (setitem is None)]:
         operands.append(derived(operands[-1], (step._replace(scope=None),)))
     [new] = given if setitem is None else session.record(setitem, (operands[-1], *given), (), base.device, scope)
-    for (op, setting, *_), old in zip(reversed(chain), reversed(operands[: len(chain)]), strict=True):
+    for position in range(len(chain) - 1, -1, -1):
+        (op, setting, *_), old = chain[position], operands[position]
         if op == "getitem":
             new = _emit("setitem", old, scope, key=setting, value=new)
         elif op == "permute_dims":

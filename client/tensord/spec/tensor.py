@@ -55,6 +55,13 @@ def _in_place(name: str) -> Callable[["Tensor", Any], "Tensor"]:
     return method
 
 
+def _reduction(name: str) -> Callable[..., "Tensor"]:
+    def method(self: "Tensor", axis: Axes = None, **options: Any) -> "Tensor":
+        return _reduce(name, self, axis, options)
+
+    return method
+
+
 class Tensor:
     """An array that lives on a service. Its shape, dtype and device are known at once, and its values when read."""
 
@@ -185,38 +192,16 @@ class Tensor:
 
     # Reductions. `options` are those of the function of the same name.
 
-    def sum(self, axis: Axes = None, **options: Any) -> "Tensor":
-        return _reduce("sum", self, axis, options)
-
-    def prod(self, axis: Axes = None, **options: Any) -> "Tensor":
-        return _reduce("prod", self, axis, options)
-
-    def mean(self, axis: Axes = None, **options: Any) -> "Tensor":
-        return _reduce("mean", self, axis, options)
+    sum, prod, mean = _reduction("sum"), _reduction("prod"), _reduction("mean")
+    min, argmin = _reduction("min"), _reduction("argmin")
+    max, argmax = _reduction("max"), _reduction("argmax")
+    any, all = _reduction("any"), _reduction("all")
 
     def var(self, axis: Axes = None, *, ddof: float = 0, **options: Any) -> "Tensor":
         return _reduce("var", self, axis, {"correction": ddof, **options})
 
     def std(self, axis: Axes = None, *, ddof: float = 0, **options: Any) -> "Tensor":
         return _reduce("std", self, axis, {"correction": ddof, **options})
-
-    def min(self, axis: Axes = None, **options: Any) -> "Tensor":
-        return _reduce("min", self, axis, options)
-
-    def max(self, axis: Axes = None, **options: Any) -> "Tensor":
-        return _reduce("max", self, axis, options)
-
-    def argmin(self, axis: int | None = None, **options: Any) -> "Tensor":
-        return _reduce("argmin", self, axis, options)
-
-    def argmax(self, axis: int | None = None, **options: Any) -> "Tensor":
-        return _reduce("argmax", self, axis, options)
-
-    def any(self, axis: Axes = None, **options: Any) -> "Tensor":
-        return _reduce("any", self, axis, options)
-
-    def all(self, axis: Axes = None, **options: Any) -> "Tensor":
-        return _reduce("all", self, axis, options)
 
     # Reading and writing. Only the SDK's tensors can: an op's definition may not look at values.
 

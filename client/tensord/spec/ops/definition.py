@@ -218,7 +218,7 @@ class Op:
                 raise TypeError(f"{self.name}: too many positional arguments; it takes {', '.join(positional)}")
             if kwargs and not given.keys().isdisjoint(kwargs):
                 raise TypeError(f"{self.name}: the argument {min(given.keys() & kwargs)} is given twice")
-            results = bind(self, self.complete(given | kwargs))
+            results = bind(self, self.complete(given | kwargs if kwargs else given))
             if self.gives_a_list:
                 return tuple(results)
             return results[0] if len(results) == 1 else self._tuples[len(results)](*results)
