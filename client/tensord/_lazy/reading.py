@@ -10,6 +10,7 @@ from tensord._lazy.graph import SMALL_BYTES, Value
 from tensord._lazy.views import Chain, ViewStep
 from tensord.spec import gaps
 from tensord.spec.dtypes import Array
+from tensord.spec.ops.indexing import getitem
 from tensord.spec.sizes import Shape
 
 
@@ -57,7 +58,7 @@ def _split(value: Value, chain: Chain) -> tuple[Chain, Chain]:
 
 def _paged(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
     """Split `x[i, j]` into `x[i, a:b]` and `[j - a]`, since a loop will ask for the neighbours next."""
-    key = step.setting if step.op == "getitem" else ()
+    key = step.setting if step.op is getitem else ()
     dim = sum(1 for _ in itertools.takewhile(lambda entry: type(entry) is int, key)) - 1
     if dim < 0:
         return step, ()
@@ -66,5 +67,5 @@ def _paged(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
     start = position - position % rows
     stop = min(start + rows, shape[dim])
     page_key = (*key[:dim], slice(start, stop), *key[dim + 1 :])
-    page = ViewStep("getitem", page_key, (stop - start, *step.shape), step.scope)
-    return page, (ViewStep("getitem", (position - start,), step.shape),)
+    page = ViewStep(getitem, page_key, (stop - start, *step.shape), step.scope)
+    return page, (ViewStep(getitem, (position - start,), step.shape),)

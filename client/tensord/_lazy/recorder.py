@@ -16,9 +16,10 @@ from tensord.spec import dtypes, gaps
 from tensord.spec.binding import OPS
 from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.ops.casts import imag
-from tensord.spec.ops.definition import Arguments, Op, Tag
+from tensord.spec.ops.definition import Arguments, Op, Tag, op_of
 from tensord.spec.ops.elementwise import where
 from tensord.spec.ops.indexing import getitem, setitem
+from tensord.spec.ops.views import reshape
 from tensord.spec.symbolic.values import symbol
 from tensord.spec.tensor import Tensor
 
@@ -97,9 +98,9 @@ def _device_of_operands(op: Op, arguments: Arguments) -> Device | None:
 
 
 def _view(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
-    name, [result] = signature.op.name, signature.results
-    setting = signature.arguments.get(views.SETTINGS[name])
-    return x._view(ViewStep(name, setting, result.shape, None, signature), result.dtype)
+    function, [result] = signature.op.function, signature.results
+    setting = signature.arguments.get(views.SETTINGS[function])
+    return x._view(ViewStep(function, setting, result.shape, None, signature), result.dtype)
 
 
 def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> RemoteTensor | None:
@@ -116,7 +117,7 @@ def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> R
     if result.shape or any(entry is Ellipsis for entry in key):
         return _view(signature, x)
     # One element is a copy, as NumPy's scalar is.
-    base, chain = x._root._value, (*x._chain, ViewStep("getitem", key, (), None, signature))
+    base, chain = x._root._value, (*x._chain, ViewStep(getitem, key, (), None, signature))
     if scopes.current() is not None or x.device.session.is_taped(base) or abstract.is_view(base, chain):
         return None
     if (found := reading.at_hand(base, chain)) is not None:
@@ -130,7 +131,7 @@ def _reshape(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
     copy, shape = signature.arguments["copy"], signature.results[0].shape
     if not x._chain or views.layout(x._root.shape, x._chain).reshaped(shape):
         x = x.copy() if copy else x  # type: ignore[assignment]
-        return x._view(ViewStep("reshape", shape, shape), x.dtype)
+        return x._view(ViewStep(reshape, shape, shape), x.dtype)
     if copy is False:
         raise InvalidArgumentError(f"reshape: this view cannot have shape {shape} without a copy")
     return None
@@ -158,7 +159,7 @@ def _unchanged(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
 
 # The ops whose result may be a view, or the operand itself. Each rule gives None where a step is needed after all.
 _WITHOUT_A_STEP: dict[Op, Callable[..., RemoteTensor | None]] = {
-    **{OPS[name]: _view for name in views.SETTINGS},
+    **{op_of(function): _view for function in views.SETTINGS},
     OPS["getitem"]: _getitem,
     OPS["reshape"]: _reshape,
     OPS["real"]: _real,

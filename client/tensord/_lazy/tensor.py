@@ -17,6 +17,8 @@ from tensord.spec import dtypes, gaps
 from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
+from tensord.spec.ops.indexing import getitem
+from tensord.spec.ops.views import broadcast_to
 from tensord.spec.promotion import is_same_kind_or_lower
 from tensord.spec.sizes import Shape, alike, are_equal
 from tensord.spec.symbolic.values import SymInt
@@ -83,7 +85,7 @@ class RemoteTensor(Tensor):
         root = RemoteTensor(self._root._value) if self._acts_as_scalar else self._root
         view = object.__new__(RemoteTensor)
         view._shape, view._dtype, view._device = step.shape, dtype, self._device
-        view._acts_as_scalar = self._acts_as_scalar and not step.shape and step.op not in ("getitem", "broadcast_to")
+        view._acts_as_scalar = self._acts_as_scalar and not step.shape and step.op not in (getitem, broadcast_to)
         view._base, view._chain, view._rebound_from = root, views.extended(root.shape, self._chain, step), None
         return view
 

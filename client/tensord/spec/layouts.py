@@ -1,11 +1,19 @@
 """Where a view's elements lie in its base, by NumPy's rules. That decides whether a reshape is a view."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from tensord.spec.ops.indexing import spans
+from tensord.spec.ops import views
+from tensord.spec.ops.indexing import getitem, spans
+from tensord.spec.ops.linalg import diagonal
 from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, Size, alike, is_spread, size_where, slice_span
+
+# The function of each primitive that only rearranges its operand's elements, and the argument that says how.
+VIEW_SETTINGS: dict[Callable[..., Any], str] = {
+    getitem: "key", views.permute_dims: "axes", views.reshape: "shape", views.broadcast_to: "shape", diagonal: "offset",
+}  # fmt: skip
 
 
 class Layout(NamedTuple):
@@ -18,6 +26,15 @@ class Layout(NamedTuple):
     @classmethod
     def packed(cls, shape: Shape) -> "Layout":
         return cls(shape, tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))]), 0)
+
+    def viewed(self, function: Callable[..., Any], setting: Any, shape: Shape) -> "Layout | None":
+        """The layout after one of the ops in `VIEW_SETTINGS`, or None if that copies."""
+        if function is views.reshape:
+            return self.reshaped(shape)
+        if function is views.broadcast_to:
+            return self.broadcast(shape)
+        rule = self.indexed if function is getitem else self.diagonal if function is diagonal else self.permuted
+        return rule(setting, shape)
 
     def indexed(self, key: Key, shape: Shape) -> "Layout":
         strides: list[int] = []

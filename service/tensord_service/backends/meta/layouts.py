@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tensord.spec import dtypes
-from tensord.spec.layouts import Layout
-from tensord.spec.ops import casts, elementwise, indexing, joining, linalg, products, sorting, views
+from tensord.spec.layouts import VIEW_SETTINGS, Layout
+from tensord.spec.ops import casts, elementwise, indexing, joining, products, sorting
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, alike, is_spread, wrap_axes
@@ -23,17 +23,9 @@ def view(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
     if not isinstance(x, Tensor):
         return None
     own = layout_of(x)
+    if op.function in VIEW_SETTINGS and len(op.operands(arguments)) == 1:
+        return own.viewed(op.function, arguments[VIEW_SETTINGS[op.function]], shape)
     match op.function:
-        case indexing.getitem if len(op.operands(arguments)) == 1:
-            return own.indexed(arguments["key"], shape)
-        case views.permute_dims:
-            return own.permuted(arguments["axes"], shape)
-        case views.reshape:
-            return own.reshaped(shape)
-        case views.broadcast_to:
-            return own.broadcast(shape)
-        case linalg.diagonal:
-            return own.diagonal(arguments["offset"], shape)
         case casts.real | casts.imag if x.dtype in dtypes.COMPLEXES:
             offset = 2 * own.offset + (op.function is casts.imag)
             return Layout(shape, tuple([2 * stride for stride in own.strides]), offset)
