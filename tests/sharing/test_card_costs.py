@@ -6,7 +6,7 @@ import pytest
 import tensord as td
 from tensord_service.backends.cuda.card import Card
 from tensord_service.dispatch.dispatcher import Dispatcher
-from tensord_service.engine.metering import Meter
+from tensord_service.engine.meter import Meter
 from tests.service.backends.harness import why_no_card
 from tests.sharing import large
 from tests.sharing.callers import MiB

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import settings
 
 import tensord as td
+from tensord_service.backends.meta import sketch
 from tensord_service.container import default_memory_limit
-from tensord_service.dispatch.dispatcher import Dispatcher
-from tensord_service.engine.metering import Meter
+from tensord_service.engine import interpreter
+from tensord_service.engine.meter import Meter
 from tests.sharing.callers import MiB
 from tests.sharing.large import DTYPES, PRIMITIVES, answers
 
@@ -27,16 +28,16 @@ def embedded():
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatch):
-    figures, run, expect = {}, Dispatcher._run, Meter.expect
+    figures, run, expect = {}, interpreter._run_guarded, Meter.expect
 
-    def measuring(self, op, keys, arguments):
-        if op.name != name or "Meta" in repr(keys):
-            return run(self, op, keys, arguments)
-        run(self, op, keys, arguments)  # compilers and imports first
+    def measuring(instruction, *rest):
+        if instruction.op.name != name or sketch.current.get():
+            return run(instruction, *rest)
+        run(instruction, *rest)  # compilers and imports first
         figures["claimed"] = 0
         tracemalloc.start()
         try:
-            return run(self, op, keys, arguments)
+            return run(instruction, *rest)
         finally:
             figures["pair"] = tracemalloc.get_traced_memory()[1], figures["claimed"]
             tracemalloc.stop()
@@ -45,11 +46,11 @@ def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatc
         figures["claimed"] = max(figures.get("claimed", 0), size)
         expect(self, device, size, seconds)
 
-    monkeypatch.setattr(Dispatcher, "_run", measuring)
+    monkeypatch.setattr(interpreter, "_run_guarded", measuring)
     monkeypatch.setattr(Meter, "expect", noting)
     over, dtypes = [], DTYPES if settings().max_examples > 100 else DTYPES[:3]
     for arguments, _ in answers(embedded, name, dtypes):
-        taken, claimed = figures.pop("pair")
+        taken, claimed = figures.pop("pair", (0, 0))  # an op that gives its operand back has no instruction
         if taken > claimed * 9 // 8 + MiB // 2:  # the pool rounds up by an eighth
             over.append((taken, claimed, {key: getattr(x, "dtype", type(x)) for key, x in arguments.items()}))
     assert over == []

@@ -17,10 +17,10 @@ from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.programs import blame_step, parse_program, read_program, require_no_query
 from tensord_service.api.symbols import Open
 from tensord_service.dispatch import budget
-from tensord_service.engine import admitting, holdings
+from tensord_service.engine import admission, holdings
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.explaining import Explainer
-from tensord_service.engine.metering import Bookkeeper
+from tensord_service.engine.explain import Explainer
+from tensord_service.engine.meter import Bookkeeper
 
 _VALUE_BYTES, _VALUE_SECONDS = 4096, 2e-4  # roughly, to describe one
 
@@ -50,8 +50,8 @@ def explain(
     with guards.collecting():
         program = read_program(arrays, document, symbols)
         count = len(program.inputs) + sum([len(step.out or ()) for step in program.steps])
+        admission.expect_reports(context, program)
         context.reserve({context.engine.host: count * _VALUE_BYTES}, count * _VALUE_SECONDS)
-        admitting.expect_reports(context, program)
         budget.meter.set(Bookkeeper(context))
         try:
             return program, Explainer(context.engine.runner, program, holdings.find(context, program), guards).explain()

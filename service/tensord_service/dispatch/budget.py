@@ -25,6 +25,11 @@ class Meter(Protocol):
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence["Tensor"]:
         """Run a kernel, once there is room for it."""
 
+    def run_resolved(
+        self, kernel: Callable[..., Any], operands: Sequence[Any], size: int, seconds: float, *, is_fused: bool
+    ) -> Sequence["Tensor"]:
+        """As `run`, for a CPU kernel whose bytes and seconds a plan knows."""
+
     def expect(self, device: str, size: int) -> None:
         """This many more bytes are about to be taken."""
 

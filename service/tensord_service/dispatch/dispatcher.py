@@ -55,6 +55,10 @@ class Dispatcher:
         """Let a function compute some calls of an op from other ops, on every backend, before any kernel is chosen."""
         self._rewrites[op] = rewrite
 
+    def rewritten(self, op: Op, arguments: Arguments) -> Callable[[], Any] | None:
+        """Return the function that computes this call from other ops, or None if the op's kernels can take it."""
+        return self._rewrites[op](op, arguments) if op in self._rewrites else None
+
     def table(self, op: Op) -> Table:
         return self._tables[op]
 
@@ -86,7 +90,7 @@ class Dispatcher:
     def _rewrite(
         self, op: Op, keys: DispatchKeySet, operands: Sequence[Tensor], arguments: Arguments
     ) -> Sequence[Tensor] | None:
-        if (rewritten := self._rewrites[op](op, arguments)) is None:
+        if (rewritten := self.rewritten(op, arguments)) is None:
             return None
         for operand in operands:
             operand.is_spare = False  # it may be read more than once

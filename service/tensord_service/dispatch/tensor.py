@@ -19,7 +19,7 @@ class Tensor(tensor.Tensor):
     """A value: nothing writes to it once it is made. `data` is the backend's own array.
 
     The exception is a tensor at its last use whose memory nothing else holds. If it `is_spare`, the primitive that
-    gets it may put its result there. `runtime/chaining.py` does the same with a small one.
+    gets it may put its result there.
     """
 
     __slots__ = ("__weakref__", "allocation", "data", "device", "dtype", "is_spare", "keys", "meta", "shape")

@@ -44,7 +44,7 @@ class Engine:
     def __init__(self, settings: Settings, *, is_worker: bool = False) -> None:
         self.settings = settings
         self.pool, self.loaded, self.admission = BufferPool(settings.pool_size), Loaded(), Admission(settings.max_queue)
-        self.templates, self.memos = Recent(), Recent()
+        self.templates = Recent()
         self.router: Router | None = None
         with contextlib.ExitStack() as opened:
             if not is_worker:
@@ -54,6 +54,7 @@ class Engine:
                 opened.callback(self.store.close)
             cluster = self._join(settings.scheduler, opened) if settings.scheduler else None
             self.runner = Runner(installed.backends(self.pool, settings.threads, cluster))
+            self.plans = self.runner.plans
             self.runner.modes.load_plug_ins()
             if cluster:
                 from tensord_service.cluster.remote import routing
@@ -145,7 +146,6 @@ class Engine:
         for tenant in self._tenants.values():
             tenant.leases.clear()
         self.loaded.clear()
-        self.memos.clear()
         self.runner.close()
         self.pool.close()
         self._opened.close()

@@ -14,7 +14,7 @@ from tensord_service.backends.cluster import spool
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import placing
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.runner import Held
+from tensord_service.engine.plan import Held
 from tensord_service.scheduler.admission import Memory
 from tensord_service.state.storage.entries import Entry
 from tensord_service.state.storage.store import missing

@@ -1,57 +1,37 @@
-"""Run a program: find its inputs, check it, send each step through the dispatcher, and collect the results."""
+"""The devices and the dispatcher, and a plan's run on them: place the inputs, interpret it, and collect the results."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import contextlib
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensord.spec import tensor
 from tensord.spec.binding import evaluator
+from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError, TensordError, show
 from tensord.spec.ops import OPS
-from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Described, Program
 from tensord_service import autograd
 from tensord_service.backends import Backend, Device, comparisons, defaults
 from tensord_service.backends.meta import kernels as meta_kernels
 from tensord_service.backends.meta import sketch
+from tensord_service.backends.xla import replays
+from tensord_service.backends.xla.device import XlaDevice
 from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import placing, replaying
-from tensord_service.engine.checking import Checker
-from tensord_service.engine.replaying import Memo
-from tensord_service.engine.stacking import Stacks
-from tensord_service.engine.stepping import blamed, run_steps
+from tensord_service.engine import placing
+from tensord_service.engine.interpreter import blamed, run_plan
+from tensord_service.engine.mode_stacks import Stacks
+from tensord_service.engine.plan import Held, Plan
+from tensord_service.engine.plan_cache import PlanCache
 from tensord_service.modes import masked
+from tensord_service.modes.masked.tensor import Masked
 from tensord_service.modes.registry import Modes
-
-# By input, what its ref stands for. A stored tensor is only described until it is loaded.
-Held: TypeAlias = dict[str, Tensor | Described]
-
-
-class Checked(NamedTuple):
-    program: Program
-    checker: Checker
-    stacks: Stacks | None
-    fetch: Sequence[str]
-    memo: Memo | None = None
-
-    @property
-    def wanted(self) -> set[str]:
-        return {*self.fetch, *self.program.keep, *self.program.store}
-
-    @property
-    def states(self) -> Sequence[state.Snapshot]:
-        return self.stacks.states if self.stacks else ()
-
-    def leaving(self, values: Mapping[str, Tensor]) -> list[list[Tensor]]:
-        """What is fetched, what is kept, and what is stored."""
-        return [[values[name] for name in names] for names in (self.fetch, self.program.keep, self.program.store)]
 
 
 class Outcome(NamedTuple):
@@ -62,6 +42,7 @@ class Outcome(NamedTuple):
     kept: dict[str, Tensor]
     stored: dict[str, Array]
     copy_seconds: float  # of the run, spent on the way to the device and back
+    reply_bytes: int = 0  # the memory that the reply will hold, beside the tensors that it reads from
 
 
 class Runner:
@@ -79,6 +60,7 @@ class Runner:
         meta_kernels.register(self.dispatcher)
         for backend in backends:
             backend.register(self.dispatcher)
+        self.plans = PlanCache(self.dispatcher, self.device)
 
     def devices(self) -> list[Device]:
         return [device for backend in self.backends for device in backend.devices()]
@@ -95,61 +77,71 @@ class Runner:
         return self._found.setdefault(device.name, device)
 
     def run(self, program: Program, held: Held | None = None) -> Outcome:
-        return self.execute(self.check(program, held or {}), held or {})
+        """Plan a program and run it, with no admission and no meter."""
+        held = held or {}
+        return self.execute(self.plans.get_or_build(budget.caller.get(), program, held, False), program, held)
 
-    def check(self, program: Program, held: Mapping[str, Tensor | Described]) -> Checked:
-        self.device(program.device)
-        stacks = Stacks(program, self.modes) if program.has_stacks else None
-        types: dict[str, tensor.Tensor] = {}
-        for name, source in program.inputs.items():
-            given: Any = held.get(name, source)
-            types[name] = tensor.TensorType(given.shape, given.dtype)
-        checker = Checker(program.steps, types)
-        fetch = checker.outs[-1] if program.fetch is None else program.fetch
-        for field, names in (("fetch", fetch), ("keep", program.keep), ("store", program.store)):
-            if names:
-                checker.require_known(field, names)
-        return Checked(program, checker, stacks, fetch)
-
-    def execute(self, checked: Checked, held: Held) -> Outcome:
-        program, meter = checked.program, budget.meter.get()
+    def execute(self, plan: Plan, program: Program, held: Held, reply_pool: BufferPool | None = None) -> Outcome:
+        meter, stacks = budget.meter.get(), Stacks(program, self.modes) if plan.has_stacks else None
         started = perf_counter()
-        values = {name: self._placed(program, name, held.get(name)) for name in program.inputs}
+        inputs = {name: self._placed(program, name, held.get(name)) for name in program.inputs}
         uploaded = perf_counter()
-        token, unsettled = evaluator.set(self.dispatcher.call), notes.unsettled.set({})
         try:
-            with state.using(state.CLEAN), np.errstate(all="ignore"):
+            with self.evaluating():
                 if meter:
-                    meter.begin(list(values.values()))
-                if checked.memo is None:
-                    self._step_by_step(checked, values)
+                    meter.begin(list(inputs.values()))
+                device = self.device(program.device)
+                if isinstance(device, XlaDevice) and program.identity and not stacks and _are_plain(inputs, device):
+                    results = self._replayed(plan, program, inputs, device)
                 else:
-                    step_by_step = partial(self._step_by_step, checked, values)
-                    replaying.compute(checked.memo, program, self.device(program.device), values, step_by_step)
+                    results = run_plan(plan, program, inputs, stacks.states if stacks else (), reply_pool)
+                    placing.finish(self.device, results.values())
                 if meter:
-                    meter.end(*checked.leaving(values))
+                    meter.end(*leaving(plan, program, results))
         except TensordError as error:
             raise blamed(error, program.steps) from None
+
+        computed = perf_counter()
+        outputs = {name: self._download(results[name]) for name in plan.fetch}
+        stored = {name: self._download(results[name]) for name in program.store}
+        copying = uploaded - started + perf_counter() - computed
+        kept = {name: placing.retain(self.device(results[name].device), results[name]) for name in program.keep}
+        return Outcome(outputs, stacks.reports() if stacks else {}, kept, stored, copying)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """In this block ops go to the dispatcher, which starts from a clean state."""
+        token, unsettled, earlier = evaluator.set(self.dispatcher.call), notes.unsettled.set({}), state.snapshot()
+        state.restore(state.CLEAN)
+        try:
+            with np.errstate(all="ignore"):
+                yield
         finally:
+            state.restore(earlier)
             evaluator.reset(token)
             notes.unsettled.reset(unsettled)
-        computed = perf_counter()
-        outputs = {name: self._download(values[name]) for name in checked.fetch}
-        stored = {name: self._download(values[name]) for name in program.store} if program.store else {}
-        copying = uploaded - started + perf_counter() - computed
-        kept = {name: placing.retain(self.device(values[name].device), values[name]) for name in program.keep}
-        return Outcome(outputs, checked.stacks.reports() if checked.stacks else {}, kept, stored, copying)
 
     def close(self) -> None:
+        self.plans.clear()
         for backend in self.backends:
             backend.close()
 
-    def _step_by_step(self, checked: Checked, values: dict[str, Tensor]) -> None:
-        program = checked.program
-        for name in program.tracked:
-            values[name] = tracked(name, values[name])
-        run_steps(program.steps, checked.checker, values, checked.wanted, program.device, checked.states)
-        placing.finish(self.device, [values[name] for name in (*checked.fetch, *program.keep, *program.store)])
+    def _replayed(
+        self, plan: Plan, program: Program, inputs: dict[str, Tensor], device: XlaDevice
+    ) -> dict[str, Tensor]:
+        """Launch the executables that the plan's last run on `xla` did, or else run the plan and record them."""
+        leaves, scalars = {name: x.data for name, x in inputs.items()}, array("d", program.scalars).tobytes()
+        if (known := plan.replay) and known[0] == scalars and known[1].fits(leaves):
+            return {name: device.tensor(value) for name, value in device.start().replay(known[1], leaves).items()}
+
+        with replays.recording(leaves) as recording:
+            del leaves
+            results = run_plan(plan, program, inputs, ())
+            placing.finish(self.device, results.values())
+        stays = all(step.args.get("device") in (None, device.name) for step in program.steps)
+        if stays and _are_plain(results, device) and (new := recording.replay({n: x.data for n, x in results.items()})):
+            plan.replay = scalars, new
+        return results
 
     def _own_device(self, name: str) -> Device:
         for backend in self.backends:
@@ -176,9 +168,10 @@ class Runner:
             raise error.having(input=name) from None
 
 
-def tracked(name: str, x: Tensor) -> Any:
-    try:
-        require_real("an input that has requires_grad", x)
-    except TensordError as error:
-        raise error.having(input=name) from None
-    return track(x)
+def leaving(plan: Plan, program: Program, results: Mapping[str, Tensor]) -> list[list[Tensor]]:
+    """Return what is fetched, what is kept, and what is stored."""
+    return [[results[name] for name in names] for names in (plan.fetch, program.keep, program.store)]
+
+
+def _are_plain(values: Mapping[str, Tensor], device: Device) -> bool:
+    return all(x.device == device.name and not isinstance(x, Masked) for x in values.values())

@@ -10,7 +10,7 @@ from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.program import Program, Ref
 from tensord_service.dispatch.allocations import Allocation
-from tensord_service.engine import admitting, holdings
+from tensord_service.engine import execution, holdings
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
@@ -128,7 +128,7 @@ def delete(context: RequestContext, name: str, condition: Condition, once: Once 
 
 def _run(context: RequestContext, program: Program, *, is_text: bool) -> tuple[Outcome, int]:
     router = context.engine.router
-    return router.run(context, program, is_text=is_text) if router else admitting.run(context, program, is_text=is_text)
+    return router.run(context, program, is_text=is_text) if router else execution.run(context, program, is_text=is_text)
 
 
 def _changes_its_inputs(program: Program) -> bool:

@@ -18,7 +18,7 @@ from tensord_service.api.inference import datatypes
 from tensord_service.api.inference.requests import Inference
 from tensord_service.api.inflating import ENCODINGS
 from tensord_service.engine.context import FREE_BYTES, RequestContext
-from tensord_service.engine.metering import TEXT_BYTES
+from tensord_service.engine.costs import TEXT_BYTES
 from tensord_service.engine.runner import Outcome
 
 MAX_COMPRESSED = 32 << 20  # tritonclient refuses a reply that expands to more, and always takes a plain one

@@ -16,6 +16,7 @@ from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.erf import erf
 from tensord_service.backends.cpu.threads import Threads
 from tensord_service.backends.defaults.arrays import Pointwise
+from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -27,6 +28,12 @@ T = TypeVar("T")
 KEYS = DispatchKeySet(DispatchKey.CPU)
 PARALLEL_FROM = 1 << 18  # elements; below this, waking a thread costs more than it saves
 BLOCK_SIZE = 1 << 18  # at most, so that what a cast needs on the side stays in the cache
+
+
+@functools.lru_cache(maxsize=4096)
+def _meta(shape: Shape, strides: Shape, itemsize: int, start: int) -> ShapeMeta:
+    """Tensors with the same layout, given here in bytes, share their metadata, so its flags are computed once."""
+    return ShapeMeta(shape, tuple([stride // itemsize for stride in strides]), start // itemsize)
 
 
 class NumpyArrays:
@@ -49,12 +56,13 @@ class NumpyArrays:
         if type(array) is not np.ndarray:
             array = np.asarray(array)
         size = array.itemsize
-        meta = ShapeMeta(array.shape, tuple([stride // size for stride in array.strides]))
         for source in sources:
             if array is source.data or (array.base is not None and np.may_share_memory(array, source.data)):
-                before = source.meta.storage_offset * source.dtype.itemsize
-                meta.storage_offset = (before + array.ctypes.data - source.data.ctypes.data) // size
+                start = source.meta.storage_offset * source.dtype.itemsize
+                start += array.ctypes.data - source.data.ctypes.data
+                meta = _meta(array.shape, array.strides, size, start)
                 return Tensor(array, array.dtype, meta, "cpu", KEYS, source.allocation)
+        meta = _meta(array.shape, array.strides, size, 0)
         if not array.size and array.base is not None:  # it shares no element, yet would keep its base alive
             array = array.copy()
         return Tensor(array, array.dtype, meta, "cpu", KEYS, Allocation(self.usage, array.nbytes, is_borrowed))
@@ -72,7 +80,9 @@ class NumpyArrays:
     def ufunc(self, name: str, dtype: DType) -> Any:
         return erf if name == "erf" else getattr(np, name)
 
-    def map(self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any) -> Any:
+    def map(
+        self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any, block_size: int = 0
+    ) -> Any:
         count = math.prod(shape)
         if count < PARALLEL_FROM:
             return function(*operands, out=out)
@@ -85,10 +95,11 @@ class NumpyArrays:
         target = self.empty(tuple([shape[dim] for dim in order]), dtype) if out is None else out.transpose(order)
 
         def fill(slices: tuple[slice, ...]) -> None:
+            budget.caller.get().check()  # only the request's own thread has a caller
             with np.errstate(all="ignore"):  # each thread has its own
                 function(*[operand[slices] if operand.ndim else operand for operand in walked], out=target[slices])
 
-        block = min(BLOCK_SIZE, -(-count // self.threads.count))
+        block = min(block_size or BLOCK_SIZE, -(-count // self.threads.count))
         self.threads.run(functools.partial(fill, box.slices) for box in boxes(target.shape, block))
         return target.transpose(np.argsort(order))
 

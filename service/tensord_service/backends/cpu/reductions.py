@@ -1,18 +1,23 @@
 """Reductions on the CPU. A large tensor is cut into slabs, which the threads reduce, and their results are combined.
 
-The cut depends on the tensor alone, so a result has the same bits on any number of cores.
+The cut depends on the tensor alone, so a result has the same bits on any number of cores. It also has the same bits if
+a fused group computes each slab just before it is reduced.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from operator import methodcaller
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensord.spec import dtypes
-from tensord.spec.dtypes import Array
-from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.sizes import wrap_axes
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.ops import reductions
+from tensord.spec.ops.definition import Arguments, Op, Tag
+from tensord.spec.sizes import Shape, wrap_axes
+from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu import sums
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.defaults.arrays import cast, summand
@@ -27,55 +32,87 @@ NAMES = (*UFUNCS, "argmax", "argmin")
 SLAB_SIZE = 1 << 19  # elements, at least
 MAX_SLABS = 32
 _THINNEST = 16  # along a reduced dim: the slabs' results must be far fewer than the elements
+_SUM = methodcaller("sum")
+
+
+class Cut(NamedTuple):
+    dim: int
+    edges: list[int]
+    is_outermost: bool  # whether each slab of a dense tensor is dense too
 
 
 def reduce(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    [result] = op.infer(arguments)
-    x: Array = arguments["x"].data
-    axes = wrap_axes(arguments["axis"], x.ndim)
-    if op.name not in UFUNCS and arguments["axis"] is None:
-        x, axes = x.reshape(-1), (0,)
-    if op.name in ("sum", "prod") and dtypes.is_inexact(result.dtype):
-        x = summand(x, result.dtype)
-        if op.name == "sum":
-            add = sums.reduce_parts if x.dtype in dtypes.COMPLEXES else sums.reduce
-            return (arrays.wrap(add(arrays, x, axes, result.dtype, lambda lines: lines.sum()).reshape(result.shape)),)
-    accumulator = dtypes.double(result.dtype) if op.name == "prod" else dtypes.working(result.dtype)
-    reduced = _reducer(op.name, axes, accumulator)
-    cut = _cut(x, axes)
-    if cut is None:
-        total = reduced(x)
-    else:
-        dim, edges = cut
-        parts: list[Any] = [None] * (len(edges) - 1)
+    return Reduction(arrays, op, arguments, op.infer(arguments)[0])([arguments["x"]])
+
+
+class Reduction:
+    """The kernel of one reduction, for an operand of one dtype and shape."""
+
+    def __init__(self, arrays: NumpyArrays, op: Op, arguments: Arguments, result: TensorType) -> None:
+        self._arrays, self._name, self._dtype, self._shape = arrays, op.name, result.dtype, result.shape
+        self._gives_index = Tag.SELECTS_INDEX in op.tags
+        self._is_flat = self._gives_index and arguments["axis"] is None
+        self._axes = (0,) if self._is_flat else wrap_axes(arguments["axis"], arguments["x"].ndim)
+        self._rounds_terms = "dtype" in arguments and dtypes.is_inexact(result.dtype)
+        self._is_accurate_sum = self._rounds_terms and op.function is reductions.sum
+        self._accumulator = (dtypes.double if self._rounds_terms else dtypes.working)(result.dtype)
+
+    def __call__(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        x: Array = operands[0].data.reshape(-1) if self._is_flat else operands[0].data
+        cut = self.cut(x.shape, x.strides)
+        if cut is None or (self._is_accurate_sum and not cut.is_outermost):
+            return self._wrapped(self._reduced(self._terms(x), self._dtype))
+        if not self._gives_index:
+            return self.of_slabs(cut, x.__getitem__)
+
+        parts = zip(self._parts(cut, x.__getitem__), cut.edges, strict=False)
+        if cut.dim not in self._axes:
+            return self._wrapped(np.concatenate([part for part, _ in parts], cut.dim))
+        positions = np.concatenate([part + edge for part, edge in parts], cut.dim)
+        best = self._reduced(np.take_along_axis(x, positions, cut.dim), self._dtype)
+        return self._wrapped(np.take_along_axis(positions, best, cut.dim))
+
+    def cut(self, shape: Shape, strides: Shape) -> Cut | None:
+        """Choose the slowest dim in memory that is long enough, and the slabs' edges along it."""
+        if (elements := math.prod(shape)) < 2 * SLAB_SIZE:
+            return None
+        long_dims = [dim for dim, size in enumerate(shape) if size > 1]
+        for rank, dim in enumerate(sorted(long_dims, key=lambda dim: -abs(strides[dim]))):
+            size = shape[dim]
+            count = min(elements // SLAB_SIZE, MAX_SLABS, size // _THINNEST if dim in self._axes else size)
+            if count > 1:
+                return Cut(dim, [size * position // count for position in range(count + 1)], rank == 0)
+        return None
+
+    def of_slabs(self, cut: Cut, read: Callable[[tuple[slice, ...]], Array]) -> Sequence[Tensor]:
+        """Reduce a tensor of which `read` gives one slab at a time. The op must not be one that gives an index."""
+        parts = np.concatenate(self._parts(cut, read), cut.dim)
+        return self._wrapped(self._reduced(parts, self._dtype) if cut.dim in self._axes else parts)
+
+    def _parts(self, cut: Cut, read: Callable[[tuple[slice, ...]], Array]) -> list[Array]:
+        parts: list[Any] = [None] * (len(cut.edges) - 1)
+        dtype = self._accumulator if cut.dim in self._axes else self._dtype
 
         def reduce_slab(position: int) -> None:
             with np.errstate(all="ignore"):
-                parts[position] = reduced(x[(*[slice(None)] * dim, slice(*edges[position : position + 2]))])
+                slab = read((*[slice(None)] * cut.dim, slice(*cut.edges[position : position + 2])))
+                parts[position] = self._reduced(self._terms(slab), dtype)
 
-        arrays.threads.run(partial(reduce_slab, position) for position in range(len(parts)))
-        if dim not in axes:
-            total = np.concatenate(parts, dim)
-        elif op.name in UFUNCS:
-            total = reduced(np.concatenate(parts, dim))
-        else:
-            positions = np.concatenate([part + edge for part, edge in zip(parts, edges, strict=False)], dim)
-            total = np.take_along_axis(positions, reduced(np.take_along_axis(x, positions, dim)), dim)
-    return (arrays.wrap(cast(total, result.dtype).reshape(result.shape)),)
+        self._arrays.threads.run(partial(reduce_slab, position) for position in range(len(parts)))
+        return parts
 
+    def _terms(self, x: Array) -> Array:
+        terms: Array = summand(x, self._dtype) if self._rounds_terms else x
+        return terms
 
-def _reducer(name: str, axes: tuple[int, ...], dtype: dtypes.DType) -> Callable[[Array], Array]:
-    if name in UFUNCS:
-        return partial(UFUNCS[name].reduce, axis=axes, dtype=dtype, keepdims=True)
-    return lambda x: getattr(cast(x, dtypes.working(x.dtype)), name)(axes[0], keepdims=True)
+    def _reduced(self, x: Array, sum_dtype: DType) -> Any:
+        """The reduced dims are kept with size 1."""
+        if self._is_accurate_sum:
+            add = sums.reduce_parts if x.dtype.kind == "c" else sums.reduce
+            return add(self._arrays, x, self._axes, sum_dtype, _SUM)
+        if self._gives_index:
+            return getattr(cast(x, dtypes.working(x.dtype)), self._name)(self._axes[0], keepdims=True)
+        return UFUNCS[self._name].reduce(x, self._axes, self._accumulator, keepdims=True)
 
-
-def _cut(x: Array, axes: tuple[int, ...]) -> tuple[int, list[int]] | None:
-    """The slowest dim in memory that is long enough, and the slabs' edges along it."""
-    if x.size >= 2 * SLAB_SIZE:
-        for dim in sorted(range(x.ndim), key=lambda dim: -abs(x.strides[dim])):
-            size = x.shape[dim]
-            count = min(x.size // SLAB_SIZE, MAX_SLABS, size // _THINNEST if dim in axes else size)
-            if count > 1:
-                return dim, [size * position // count for position in range(count + 1)]
-    return None
+    def _wrapped(self, total: Array) -> Sequence[Tensor]:
+        return (self._arrays.wrap(cast(total, self._dtype).reshape(self._shape)),)

@@ -1,10 +1,12 @@
 """The scans' entry on the CPU."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu import scan_kernels, scan_plan
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.scan_lines import check_carry, lines_of
@@ -12,21 +14,36 @@ from tensord_service.dispatch import notes
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 
+_lines_of = functools.lru_cache(maxsize=1024)(lines_of)  # tensors of one layout share their `meta`
+
 
 def scan(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    x: Tensor = arguments["x"]
-    types, lines = op.infer(arguments), lines_of(x.meta, arguments["dim"])
-    reset, given, carry = arguments["reset"], arguments["carry"], None
-    if isinstance(given, Tensor):
-        carry = given.data
-        check_carry(op.name, carry, lines.order[lines.dim])
-    elif given:
-        carry = np.broadcast_to(np.zeros((), types[-1].dtype), types[-1].shape)
-    resets = None if reset is None else np.broadcast_to(reset.data, x.shape)
-    dtype = types[0].dtype
-    kernel = scan_kernels.kernel_for(op.name, dtype)
-    planned = scan_plan.Scan(kernel, x.data, lines, dtype, arguments["reverse"], arrays.result_pool, resets, carry)
-    planned.run(arrays.threads)
-    if notes.wanted():
-        notes.add(op, path=lines.path, casts=planned.casts())
-    return [arrays.wrap(result) for result in planned.results]
+    return specialize(arrays, op, arguments, op.infer(arguments))(op.operands(arguments))
+
+
+def specialize(
+    arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]
+) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
+    """Return the kernel for operands of these dtypes and shapes."""
+    dim, reverse, dtype = arguments["dim"], arguments["reverse"], types[0].dtype
+    names = [name for name in op.tensors if isinstance(arguments[name], Tensor)]
+    starts_a_carry, kernel = arguments["carry"] is True, scan_kernels.kernel_for(op.name, dtype)
+
+    def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        x, resets, carry = operands[0], None, None
+        lines = _lines_of(x.meta, dim)
+        if "reset" in names:
+            resets = np.broadcast_to(operands[names.index("reset")].data, x.shape)
+        if "carry" in names:
+            carry = operands[names.index("carry")].data
+            check_carry(op.name, carry, lines.order[lines.dim])
+        elif starts_a_carry:
+            carry = np.broadcast_to(np.zeros((), types[-1].dtype), types[-1].shape)
+
+        planned = scan_plan.Scan(kernel, x.data, lines, dtype, reverse, arrays.result_pool, resets, carry)
+        planned.run(arrays.threads)
+        if notes.wanted():
+            notes.add(op, path=lines.path, casts=planned.casts())
+        return [arrays.wrap(result) for result in planned.results]
+
+    return run

@@ -12,7 +12,7 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.sizes import MAX_RANK
+from tensord.spec.sizes import MAX_RANK, Shape
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.defaults.arrays import cast
 from tensord_service.shapes.ordering import stride_order
@@ -52,23 +52,33 @@ def reduce(
 ) -> Array:
     """Compute a statistic of a real tensor over `axes`, which are kept with size 1, and round it once to `dtype`."""
     x = cast(x, dtypes.working(x.dtype))
-    kept = [dim for dim in range(x.ndim) if dim not in axes]
-    if len(kept) > 1:
-        kept = [kept[dim] for dim in stride_order([x.strides[dim] * (x.shape[dim] > 1) for dim in kept])]
-    order = [*kept, *sorted(axes, key=lambda dim: -abs(x.strides[dim]))]
+    order, kept_rank, count, length, shape, inverse = _arrangement(x.shape, x.strides, tuple(axes))
     x = x.transpose(order)
-    count, length = math.prod(x.shape[: len(kept)]), math.prod(x.shape[len(kept) :])
 
     out = arrays.empty((count,), dtype)
     if x.size > _COMPILED_FROM:
-        _Walk(arrays, x, len(kept)).fill(out, statistic)
+        _Walk(arrays, x, kept_rank).fill(out, statistic)
     else:
         matrix = np.ascontiguousarray(x.reshape(count, length), np.float64)
         for first in range(0, count, MAX_RESULTS_PER_TASK):  # an empty tensor can have many results
             rows = slice(first, first + MAX_RESULTS_PER_TASK)
             out[rows] = statistic(_SmallLines(matrix[rows]))
-    inverse = sorted(range(x.ndim), key=order.__getitem__)
-    return out.reshape(x.shape[: len(kept)] + (1,) * len(axes)).transpose(inverse)
+    return out.reshape(shape).transpose(inverse)
+
+
+@functools.lru_cache(maxsize=1024)
+def _arrangement(shape: Shape, strides: Shape, axes: Shape) -> tuple[Shape, int, int, int, Shape, Shape]:
+    """Order the dims for the walk: first the kept ones and then the reduced ones, each as they lie in memory.
+
+    Return that order, the number of kept dims, the number of results and of the terms in each, the results' shape in
+    that order, and the order that undoes it.
+    """
+    kept = [dim for dim in range(len(shape)) if dim not in axes]
+    kept = [kept[dim] for dim in stride_order([strides[dim] * (shape[dim] > 1) for dim in kept])]
+    order = (*kept, *sorted(axes, key=lambda dim: -abs(strides[dim])))
+    sizes, length = [shape[dim] for dim in kept], math.prod([shape[dim] for dim in axes])
+    inverse = sorted(range(len(shape)), key=order.__getitem__)
+    return order, len(kept), math.prod(sizes), length, (*sizes, *[1] * len(axes)), tuple(inverse)
 
 
 def reduce_parts(

@@ -5,15 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
-from tensord.spec.tensor import TensorType
 from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into, rounded
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
@@ -49,22 +46,10 @@ class _Declared(NamedTuple):
 
 
 def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    """A chain of small ops spends most of its time here, so the two operands are spelled out."""
-    operands: tuple[Any, ...]
-    given: tuple[DType | None, ...]
-    if "x" in arguments:
-        first = arguments["x"]
-        operands, given, shape = (first,), (first.dtype,), first.shape
-    else:
-        operands = first, second = arguments["x1"], arguments["x2"]
-        if type(second) in DEFAULTS:
-            given, shape = (first.dtype, None), first.shape
-        elif type(first) in DEFAULTS:
-            first, given, shape = second, (None, second.dtype), second.shape
-        else:
-            given = first.dtype, second.dtype
-            shape = first.shape if first.shape == second.shape else broadcast(first.shape, second.shape)
-    computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
+    operands, tensors = [arguments[name] for name in op.tensors], op.operands(arguments)
+    first, last = tensors[0], tensors[-1]
+    shape = first.shape if first.shape == last.shape else broadcast(first.shape, last.shape)
+    given, computed, dtype = _signature(op, arguments)
     arrays: Arrays = find(first.device).arrays
     function, working, casts = _loop(arrays, op.name, given, computed, dtype)
     if function is None:
@@ -91,17 +76,20 @@ def is_identity(name: str, dtype: DType) -> bool:
     return dtype in IDENTITIES.get(name, ())
 
 
-@functools.cache
-def plain_ufunc(op: Op, dtype: DType, scalar: type | None) -> Any:
-    """The NumPy ufunc that computes the op in place, on tensors of this dtype and a scalar of that type, or None.
+def resolve(arrays: Arrays, op: Op, arguments: Arguments) -> tuple[Pointwise | None, DType]:
+    """Return the function that `run` would apply, and the dtype to which it would round a Python scalar."""
+    function, working, _ = _loop(arrays, op.name, *_signature(op, arguments))
+    return function, working
 
-    None for complex numbers too: NumPy rounds the product of one such element differently in place.
-    """
-    if op.rule.dtypes(TensorType((), dtype), (scalar or bool)()) != (dtype, dtype):  # type: ignore[attr-defined]
-        return None
-    if dtype in (*dtypes.HALVES, *dtypes.COMPLEXES) or is_identity(op.name, dtype) or _mended(op.name, dtype):
-        return None
-    return None if op.name == "erf" else getattr(np, _UFUNCS.get(op.name, op.name))
+
+def convert(dtype: DType, x: Native, out: Native = None) -> Native:
+    """The function of `astype`."""
+    return into(out, x != 0 if dtype == dtypes.bool_ else x, dtype)
+
+
+def select(xp: Any, dtype: DType, condition: Native, x1: Native, x2: Native, out: Native = None) -> Native:
+    """The function of `where`."""
+    return into(out, xp.where(cast(condition, dtypes.bool_), cast(x1, dtype), cast(x2, dtype)), dtype)
 
 
 def _signature(op: Op, arguments: Arguments) -> tuple[tuple[DType | None, ...], DType, DType]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import Axes, TensorType
 from tensord_service.backends.accumulation import accurate_matmul, accurate_sum
-from tensord_service.backends.defaults import creation, indexing
+from tensord_service.backends.defaults import creation, elementwise, indexing
 from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast, into, summand
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -109,17 +110,11 @@ def _accumulation(name: str) -> Function:
 
 
 def _astype(arrays: Arrays, result: TensorType, x: Native, dtype: Any, copy: bool) -> Native:
-    def convert(part: Native, out: Native = None) -> Native:
-        return into(out, part != 0 if dtype == dtypes.bool_ else part, dtype)
-
-    return arrays.map(convert, [x], result.shape, dtype, None)
+    return arrays.map(partial(elementwise.convert, dtype), [x], result.shape, dtype, None)
 
 
 def _where(arrays: Arrays, result: TensorType, condition: Native, x1: Any, x2: Any) -> Native:
-    def choose(which: Native, a: Native, b: Native, out: Native = None) -> Native:
-        chosen = arrays.xp.where(cast(which, dtypes.bool_), cast(a, result.dtype), cast(b, result.dtype))
-        return into(out, chosen, result.dtype)
-
+    choose = partial(elementwise.select, arrays.xp, result.dtype)
     choices = [x if hasattr(x, "dtype") else as_array(arrays, x, result.dtype) for x in (x1, x2)]
     return arrays.map(choose, [condition, *choices], result.shape, result.dtype, None)
 

@@ -49,7 +49,7 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
         within_limits(kind.shape)
     device = own.find(operands[0].device if operands else arguments["device"]).name
     key = own.key_of(device)
-    if _is_identity(op, operands, types[0]):
+    if is_identity(op, operands, types[0]):
         results = operands
     elif key in STRIDED:
         if notes.wanted():
@@ -66,7 +66,7 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
     return [placed(own, Layout.packed(x.shape), x.dtype, target, None) for x in results]
 
 
-def _is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
+def is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
     if op.function in (casts.astype, casts.to_device):
         return operands[0].dtype == result.dtype
     return bool(operands) and elementwise.is_identity(op.name, operands[0].dtype)

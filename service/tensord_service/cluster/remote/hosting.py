@@ -23,7 +23,7 @@ from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.frames import let_go
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import admitting, holdings, placing
+from tensord_service.engine import execution, holdings, placing
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.core import Engine, Tenant
 from tensord_service.engine.runner import Outcome
@@ -126,7 +126,7 @@ class Host:
             context.reserve({})
             step = Step(call.op, call.op.replace(call.arguments, lambda slot: f"<{slot}>", Slot), None)
             program = Program({f"<{slot}>": x for slot, x in enumerate(join())}, [step], None)
-            return list(admitting.run(context, program)[0].outputs.values())
+            return list(execution.run(context, program)[0].outputs.values())
 
         with contextlib.closing(context := self._guest(sponsor.id, sponsor.tenant, sponsor.policy)):
             return contextvars.Context().run(work)
@@ -181,7 +181,7 @@ class Host:
         held |= {ref: Resident(order.tenant, device, data) for ref, (device, data) in order.carried.items()}
         context.tenant.leases.commit({ref: (own.tensor(context), None) for ref, own in held.items()}, ())
         inputs = {**order.program.inputs, **{name: own.unpacked() for name, own in order.inline.items()}}
-        return admitting.run(context, dataclasses.replace(order.program, inputs=inputs))
+        return execution.run(context, dataclasses.replace(order.program, inputs=inputs))
 
     def _done(self, context: RequestContext, outcome: Outcome, reply_bytes: int) -> Done:
         if outcome.kept:

@@ -14,10 +14,11 @@ from tensord_service.backends.cluster.spool import Spool
 from tensord_service.cluster.remote.handles import StandIn, remote_of
 from tensord_service.cluster.remote.sending import Sender
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import admitting, holdings, placing
+from tensord_service.engine import execution, holdings, placing
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.core import Engine
-from tensord_service.engine.runner import Checked, Held, Outcome
+from tensord_service.engine.plan import Held, Plan
+from tensord_service.engine.runner import Outcome
 
 
 class Router:
@@ -26,7 +27,7 @@ class Router:
         engine.runner.elsewhere = self._stand_in
 
     def run(self, context: RequestContext, program: Program, *, is_text: bool = False) -> tuple[Outcome, int]:
-        """As `admitting.run`."""
+        """As `execution.run`."""
         try:
             return self._run(context, program, is_text)
         except RefLostError as error:
@@ -53,14 +54,14 @@ class Router:
 
     def _run(self, context: RequestContext, program: Program, is_text: bool) -> tuple[Outcome, int]:
         held = holdings.find(context, program)
-        checked = admitting.check(context, program, held)
+        plan = self._engine.plans.get_or_build(context, program, held, is_text)
         if not (program.inputs or program.steps):
-            return admitting.execute(context, checked, held, is_text)
+            return execution.run_planned(context, plan, program, held)
         devices, is_away = self._devices(program, held), any(map(remote_of, held.values()))
         foreign = {name for name in devices if type(self._engine.runner.device(name)) is StandIn}
         is_part = context.is_part_upload and not program.steps
-        if not (is_away or foreign or CLUSTER in devices) and (is_part or self._is_slight(checked)):
-            return admitting.execute(context, checked, held, is_text)
+        if not (is_away or foreign or CLUSTER in devices) and (is_part or self._is_slight(plan, program)):
+            return execution.run_planned(context, plan, program, held)
         self.link.await_workers()
         if CLUSTER not in devices and (foreign or self.link.available(devices)):
             return self.sender.run(context, program, held, devices, is_text)
@@ -71,7 +72,7 @@ class Router:
             )
         self._bring(context, held)
         if CLUSTER not in devices:
-            return admitting.execute(context, checked, held, is_text)
+            return execution.run_planned(context, plan, program, held)
         return outlasting(partial(self._on_the_cluster, context, program, held, is_text))
 
     def _on_the_cluster(
@@ -83,12 +84,12 @@ class Router:
             if isinstance(x, Tensor) and x.device == CLUSTER and any(own.data.is_lost for own in placing.parts(x)):
                 raise lost_ref(name)
         context.reserve({}, 2 * SMALL_SECONDS)  # it waits for others, so it is never small work
-        return admitting.execute(context, admitting.check(context, program, held), held, is_text)
+        plan = self._engine.plans.get_or_build(context, program, held, is_text)
+        return execution.run_planned(context, plan, program, held)
 
-    def _is_slight(self, checked: Checked) -> bool:
+    def _is_slight(self, plan: Plan, program: Program) -> bool:
         """It is tiny, or only moves data that is here: as when a named tensor is written or read."""
-        program = checked.program
-        if checked.checker.work < self._engine.settings.local_elements:
+        if plan.elements < self._engine.settings.local_elements:
             return True
         return not (program.keep or program.has_stacks) and all(step.op.name == "getitem" for step in program.steps)
 

@@ -25,8 +25,9 @@ from tensord_service.cluster.remote.parcels import Arrays, Order, Packed, Stored
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import holdings, placing
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.metering import Meter
-from tensord_service.engine.runner import Held, Outcome
+from tensord_service.engine.meter import Meter
+from tensord_service.engine.plan import Held
+from tensord_service.engine.runner import Outcome
 from tensord_service.state.storage.entries import Entry
 
 _MOST_WORKERS = 3  # that a program is offered to, if they have no room for it

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensord.spec import gaps
-from tensord.spec.binding import bind, evaluator
+from tensord.spec.binding import bind
 from tensord.spec.dtypes import bool_
 from tensord.spec.errors import TensordError
 from tensord.spec.layouts import Layout
@@ -12,16 +12,20 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import Described, Program, Ref
 from tensord_service.backends.meta import kernels, sketch
 from tensord_service.backends.meta.layouts import layout_of
-from tensord_service.dispatch import budget, notes, state
+from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine.interpreter import run_plan
+from tensord_service.engine.liveness import find_last_uses
+from tensord_service.engine.mode_stacks import Stacks
 from tensord_service.engine.placing import parts
-from tensord_service.engine.runner import Held, Runner, tracked
-from tensord_service.engine.stepping import run_steps
+from tensord_service.engine.plan import Held
+from tensord_service.engine.planner import InputType, Planner
+from tensord_service.engine.runner import Runner, leaving
 from tensord_service.modes.masked.tensor import Masked
 
 
-class Rehearsal:
+class DryRun:
     def __init__(self, runner: Runner, program: Program, held: Held) -> None:
         self._runner, self._program, self._held = runner, program, held
         self.sketch = sketch.Sketch(runner.device, program.symbols)
@@ -34,25 +38,24 @@ class Rehearsal:
     ) -> dict[str, Tensor]:
         """Gives the results that are wanted."""
         program, meter = self._program, budget.meter.get()
-        tokens = evaluator.set(self._runner.dispatcher.call), sketch.current.set(self.sketch)
+        token = sketch.current.set(self.sketch)
         try:
-            with state.using(state.CLEAN):
-                values = {name: self._input(name) for name in program.inputs}
-                see_inputs(values)
-                checked = self._runner.check(program, values)
+            with self._runner.evaluating():
+                inputs = {name: self._input(name) for name in program.inputs}
+                see_inputs(inputs)
+                stacks = Stacks(program, self._runner.modes) if program.has_stacks else None
+                self._runner.device(program.device)
+                plan = Planner(program, None).plan({name: InputType(x.dtype, x.shape) for name, x in inputs.items()})
+                find_last_uses(plan, len(inputs))
                 if meter:
-                    meter.begin(list(values.values()))
-                for name in program.tracked:
-                    values[name] = tracked(name, values[name])
-                device = self._runner.device(program.device).name
-                run_steps(program.steps, checked.checker, values, checked.wanted, device, checked.states, call)
+                    meter.begin(list(inputs.values()))
+                results = run_plan(plan, program, inputs, stacks.states if stacks else (), call=call)
                 notes.step.set(-1)
                 if meter:
-                    meter.end(*checked.leaving(values))
-                return values
+                    meter.end(*leaving(plan, program, results))
+                return results
         finally:
-            for token in tokens:
-                token.var.reset(token)  # type: ignore[arg-type]
+            sketch.current.reset(token)
 
     def _input(self, name: str) -> Tensor:
         source = self._program.inputs[name]

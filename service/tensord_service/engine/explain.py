@@ -14,9 +14,10 @@ from tensord_service.backends.xla import ir
 from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.keys import DispatchKey, autograd_key
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine.dry_run import DryRun
 from tensord_service.engine.placing import parts
-from tensord_service.engine.rehearsing import Rehearsal
-from tensord_service.engine.runner import Held, Runner
+from tensord_service.engine.plan import Held
+from tensord_service.engine.runner import Runner
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.shapes.meta import FLAGS, ShapeMeta
 
@@ -40,14 +41,14 @@ class Explainer:
     """For one program. The caller has `guards` collecting."""
 
     def __init__(self, runner: Runner, program: Program, held: Held, guards: Guards) -> None:
-        self._rehearsal, self._program, self._guards = Rehearsal(runner, program, held), program, guards
-        self._sketch = self._rehearsal.sketch
+        self._dry_run, self._program, self._guards = DryRun(runner, program, held), program, guards
+        self._sketch = self._dry_run.sketch
         self._seen: dict[str, _Seen] = {}
         self._steps: list[dict[str, Any]] = []
         self._layouts: dict[Layout, dict[str, Any]] = {}
 
     def explain(self) -> dict[str, Any]:
-        values = self._rehearsal.run(self._see, self._step)
+        values = self._dry_run.run(self._see, self._step)
         # An input that is kept may be copied out of the request's body.
         kept = [part.allocation for name in self._program.keep for part in parts(values[name])]
         self._sketch.ledger.add(sum([own.size for own in kept if own and own.is_borrowed]))
@@ -76,7 +77,7 @@ class Explainer:
             "symbols": {name: {**new, "max": simplified(new["max"])} for name, new in self._sketch.symbols.items()},
             "steps": self._steps,
             "peak_bytes": self._sketch.ledger.highest(simplified),
-            "resident_bytes": simplified(sum([held.size for held in self._rehearsal.resident.values()])),
+            "resident_bytes": simplified(sum([held.size for held in self._dry_run.resident.values()])),
         }
         if any(seen.nodes for seen in self._seen.values()):
             wanted = [*(program.fetch or ()), *program.keep, *program.store] or [

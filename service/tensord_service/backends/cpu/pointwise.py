@@ -1,0 +1,125 @@
+"""The kernel of one pointwise op or of a fused group of them. A large tensor passes through it block by block.
+
+Each op applies the function that the dispatcher's kernel would, to operands of the same dtypes, so the results have
+the same bits.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from operator import call, itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensord.spec.buffers import SMALLEST_POOLED
+from tensord.spec.dtypes import Array
+from tensord.spec.sizes import Shape
+from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
+from tensord_service.backends.cpu.reductions import Cut, Reduction
+from tensord_service.backends.defaults.arrays import Pointwise
+from tensord_service.dispatch.tensor import Tensor
+
+BLOCK_BYTES = 1 << 18  # of one intermediate result, so that a few of them stay in a core's own cache
+
+
+class PointwiseOp(NamedTuple):
+    function: Pointwise
+    rounding: Callable[[Any], Any]  # for an operand that is a Python scalar
+    result: Tensor  # a meta tensor
+    is_fusible: bool
+
+
+def getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Like `itemgetter`, but it gives a sequence however many positions there are."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+class PointwiseKernel:
+    """It takes `tensor_count` tensors and then a Python scalar for each of `roundings`, and gives the last op's result.
+
+    Each op comes with the positions of its operands among those, and after them the results of the ops in order.
+    """
+
+    def __init__(
+        self,
+        arrays: NumpyArrays,
+        ops: Sequence[tuple[PointwiseOp, Sequence[int]]],
+        tensor_count: int,
+        roundings: Sequence[Callable[[Any], Any]],
+    ) -> None:
+        self._arrays, self._tensor_count, self._roundings = arrays, tensor_count, roundings
+        result = ops[-1][0].result
+        self._shape, self._dtype, self._strides = result.shape, result.dtype, result.meta.strides
+        self._is_small = result.nbytes < SMALLEST_POOLED and result.size < PARALLEL_FROM
+        widths = self._assign_registers(ops, tensor_count + len(roundings))
+        self._block_size = BLOCK_BYTES // max(widths) if widths else 0
+        held = result.size if result.size < PARALLEL_FROM else self._block_size * arrays.threads.count
+        self.scratch_bytes = held * sum(widths)
+
+    def __call__(self, operands: Sequence[Any]) -> Sequence[Tensor]:
+        natives, spare = self._natives(operands), None
+        for x in operands[: self._tensor_count]:
+            if x.is_spare:
+                spare = x
+        if spare is None and self._is_small:
+            return (self._arrays.wrap(self._evaluate(*natives)),)
+        out = self._filled(natives, self._shape, None if spare is None else spare.data)
+        return (self._arrays.wrap(out) if spare is None else spare,)
+
+    def reduced(self, reduction: Reduction, cut: Cut, operands: Sequence[Any]) -> Sequence[Tensor]:
+        """Reduce the result one slab at a time, so that it never exists as a whole."""
+        natives = [np.broadcast_to(x, self._shape) if x.ndim else x for x in self._natives(operands)]
+
+        def slab(slices: tuple[slice, ...]) -> Array:
+            parts = [x[slices] if x.ndim else x for x in natives]
+            return self._filled(parts, next(x.shape for x in parts if x.ndim), None)
+
+        return reduction.of_slabs(cut, slab)
+
+    def _natives(self, operands: Sequence[Any]) -> list[Any]:
+        natives = [x.data for x in operands[: self._tensor_count]]
+        if self._roundings:
+            natives += map(call, self._roundings, operands[self._tensor_count :])
+        return natives
+
+    def _filled(self, natives: Sequence[Any], shape: Shape, out: Array | None) -> Array:
+        if out is None:
+            order = sorted(range(len(shape)), key=lambda dim: -self._strides[dim])
+            out = self._arrays.empty(tuple([shape[dim] for dim in order]), self._dtype)
+            out = out.transpose(sorted(range(len(shape)), key=order.__getitem__))
+        if math.prod(shape) < PARALLEL_FROM:
+            self._evaluate(*natives, out=out)
+        else:
+            self._arrays.map(self._evaluate, natives, shape, self._dtype, out, self._block_size)
+        return out
+
+    def _evaluate(self, *operands: Any, out: Array | None = None) -> Any:
+        registers = [*operands, *self._unset]
+        for function, read, target in self._body:
+            registers[target] = function(*read(registers), out=registers[target])
+        function, read, target = self._last
+        return function(*read(registers), out=registers[target] if out is None else out)
+
+    def _assign_registers(self, ops: Sequence[tuple[PointwiseOp, Sequence[int]]], first: int) -> list[int]:
+        """Let each result overwrite a dead one of its dtype and layout. Return the item size of each temporary."""
+        last_uses = {source: position for position, (_, sources) in enumerate(ops) for source in sources}
+        registers, widths, steps = list(range(first)), list[int](), []
+        kinds: list[Hashable] = [None] * first
+        unused = defaultdict[Hashable, list[int]](list)
+        for position, ((function, _, result, _), sources) in enumerate(ops):
+            for source in set(sources):
+                if source >= first and last_uses[source] == position and result.shape:  # NumPy's scalars are immutable
+                    unused[kinds[source]].append(registers[source])
+            kinds.append((result.dtype, result.meta.strides))
+            if unused[kinds[-1]]:
+                registers.append(unused[kinds[-1]].pop())
+            else:
+                registers.append(first + len(widths))
+                widths.append(result.dtype.itemsize)
+            steps.append((function, getter([registers[source] for source in sources]), registers[-1]))
+        *self._body, self._last = steps
+        self._unset = [None] * len(widths)
+        return widths if self._body else []

@@ -1,0 +1,127 @@
+"""Kernels for calls whose operands' dtypes and shapes are known, so that no rule and no check has to run again.
+
+A specialized kernel takes a sequence of the op's tensors. A call that has none goes through the dispatcher.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter, methodcaller
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.dtypes import Array
+from tensord.spec.ops import OPS, casts, elementwise, indexing, products, views
+from tensord.spec.ops.definition import Arguments, Op, op_of
+from tensord.spec.tensor import TensorType
+from tensord_service.backends.accumulation import block_count
+from tensord_service.backends.cpu import reductions, scan_kernels, scans
+from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
+from tensord_service.backends.cpu.pointwise import PointwiseOp
+from tensord_service.backends.defaults import elementwise as functions
+from tensord_service.backends.defaults.arrays import rounded
+from tensord_service.dispatch import state
+from tensord_service.dispatch.tensor import Tensor
+
+Specialized: TypeAlias = Callable[[Sequence[Any]], Sequence[Tensor]]
+
+
+def pointwise_op(arrays: NumpyArrays, op: Op, arguments: Arguments, result: Tensor) -> PointwiseOp | None:
+    """Return None for an op that is no pointwise primitive."""
+    function: Any
+    if isinstance(op.rule, elementwise.Elementwise):
+        function, dtype = functions.resolve(arrays, op, arguments)
+    elif op.function is elementwise.where:
+        function, dtype = partial(functions.select, arrays.xp, result.dtype), result.dtype
+    elif op.function is casts.astype:
+        function, dtype = partial(functions.convert, result.dtype), result.dtype
+    else:
+        return None
+
+    # NumPy's complex loops round differently in place, and its power differently where the exponent repeats in a
+    # block. An integer power can also fail, and the error must name its step.
+    is_fusible = not any(x.dtype in dtypes.COMPLEXES for x in (result, *op.operands(arguments)))
+    if op.function is elementwise.pow:
+        is_fusible &= dtypes.is_inexact(dtype) and not isinstance(arguments["x2"], Tensor)
+    rounding = partial(rounded, dtype=dtype) if dtype == dtypes.bfloat16 else dtype.type
+    return PointwiseOp(function, rounding, result, is_fusible)
+
+
+def _view(arrays: NumpyArrays, op: Op, arguments: Arguments, function: Callable[[Array], Array]) -> Specialized:
+    metas: tuple[Any, Any] = None, None  # of the last operand and of its view, since finding an offset is slow
+
+    def kernel(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        nonlocal metas
+        [x], (known, meta) = operands, metas
+        if x.meta is known:
+            return (Tensor(function(x.data), x.dtype, meta, "cpu", KEYS, x.allocation),)
+        try:
+            view = arrays.wrap(function(x.data), operands)
+        except ValueError:  # NumPy chose another layout than the plan foresaw, and this reshape must copy
+            with state.aside():
+                return op.bind({**arguments, "x": x})
+        if view.allocation is x.allocation:
+            metas = x.meta, view.meta
+        return (view,)
+
+    return kernel
+
+
+def _basic_key(key: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """None for a key that has a tensor. With a `...`, NumPy gives a 0-d view where it would give a scalar."""
+    if any(isinstance(entry, Tensor) for entry in key):
+        return None
+    return key if Ellipsis in key else (*key, ...)
+
+
+def _getitem(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Specialized | None:
+    key = _basic_key(arguments["key"])
+    return None if key is None else _view(arrays, op, arguments, itemgetter(key))
+
+
+def _permute_dims(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Specialized:
+    return _view(arrays, op, arguments, methodcaller("transpose", arguments["axes"]))
+
+
+def _reshape(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Specialized:
+    return _view(arrays, op, arguments, methodcaller("reshape", types[0].shape, copy=False))
+
+
+def _setitem(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Specialized | None:
+    key, value, dtype = _basic_key(arguments["key"]), arguments["value"], types[0].dtype
+    if key is None or getattr(value, "dtype", dtype) != dtype:
+        return None
+
+    def kernel(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        result = x = operands[0]
+        if not x.is_spare:
+            result = arrays.wrap(arrays.empty(x.shape, dtype))
+            result.data[...] = x.data
+        result.data[key] = operands[1].data if len(operands) > 1 else rounded(value, dtype)
+        return (result,)
+
+    return kernel
+
+
+def _matmul(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Specialized | None:
+    a, b = arguments["x1"], arguments["x2"]
+    needs_cast = not a.dtype == b.dtype == dtypes.working(a.dtype)
+    if needs_cast or max(a.ndim, b.ndim) > 2 or block_count(a.shape, b.shape, types[0].shape) > 1:
+        return None
+    return lambda operands: (arrays.wrap(np.matmul(operands[0].data, operands[1].data)),)
+
+
+def _reduction(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Specialized:
+    return reductions.Reduction(arrays, op, arguments, types[0])
+
+
+RULES: dict[Op, Callable[[NumpyArrays, Op, Arguments, Sequence[TensorType]], Specialized | None]] = {
+    op_of(indexing.getitem): _getitem,
+    op_of(indexing.setitem): _setitem,
+    op_of(views.permute_dims): _permute_dims,
+    op_of(views.reshape): _reshape,
+    op_of(products.matmul): _matmul,
+    **{OPS[name]: _reduction for name in reductions.NAMES},
+    **{OPS[name]: scans.specialize for name in scan_kernels.RULES},
+}

@@ -1,0 +1,153 @@
+"""Run a plan's instructions. Each tensor is released at its last use, and a result may then take its memory."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from sys import getrefcount
+from typing import Any, TypeAlias
+
+from tensord.spec import buffers
+from tensord.spec.binding import bind
+from tensord.spec.buffers import BufferPool
+from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, name_subject
+from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.gradients import require_real, track
+from tensord.spec.program import Program, Step
+from tensord.spec.sizes import alike
+from tensord_service.dispatch import budget, notes, state
+from tensord_service.dispatch.allocations import SPARE_FROM
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine.deferred_checks import DeferredChecks
+from tensord_service.engine.plan import Instruction, Plan, Slot
+
+Call: TypeAlias = Callable[[Op, Arguments], Sequence[Tensor]]
+
+_log = logging.getLogger("tensord")
+
+
+def run_plan(
+    plan: Plan,
+    program: Program,
+    inputs: dict[str, Tensor],
+    states: Sequence[state.Snapshot],
+    reply_pool: BufferPool | None = None,
+    call: Call = bind,
+) -> dict[str, Tensor]:
+    """Return all that is fetched, kept or stored. `inputs` is emptied, so that each one is freed at its last use.
+
+    `states` has each step's dispatch state, or is empty if all are clean.
+    """
+    steps, values = program.steps, plan.constants.copy()
+    for name in program.tracked:
+        inputs[name] = _tracked(name, inputs[name])
+    values[: len(inputs)] = inputs.values()
+    inputs.clear()
+    for slot in plan.unused:
+        values[slot] = None
+    for slot, position, name in plan.scalars:
+        values[slot] = steps[position].args[name]
+    deferred = DeferredChecks(plan, values) if plan.waiting else None
+
+    for instruction in plan.instructions:
+        try:
+            if instruction.is_guarded or instruction.kernel is None:
+                results = _run_guarded(
+                    instruction, values, states, reply_pool if instruction.fills_reply else None, call
+                )
+                if deferred:
+                    deferred.learn(instruction.writes, results)
+            else:
+                results = instruction.kernel(instruction.operands(values))
+        except Exception as error:
+            raise _failure(error, instruction.step, steps) from None
+        if len(results) == 1:
+            values[instruction.writes[0]] = results[0]
+        else:
+            for position, slot in enumerate(instruction.writes):
+                values[slot] = results[position]
+        del results
+        for slot in instruction.frees:
+            values[slot] = None
+    return {name: values[slot] for name, slot in plan.results.items()}
+
+
+def blamed(error: TensordError, steps: Sequence[Step]) -> TensordError:
+    """Name the op of the error's step. On a lazy device that may be an earlier step than the one that runs."""
+    return error if error.step is None else name_subject(error, steps[error.step].op.name)
+
+
+def _run_guarded(
+    instruction: Instruction, values: list[Any], states: Sequence[state.Snapshot], pool: BufferPool | None, call: Call
+) -> Sequence[Tensor]:
+    """Run an instruction within the request's deadline and its memory, in an operand's memory or the pool's."""
+    budget.caller.get().check()
+    if states:
+        state.restore(states[instruction.step])
+    donors: Sequence[Tensor] = ()
+    # A mode may look at an operand after the op.
+    if instruction.donors and pool is None and not (states and state.modes_are_on()):
+        donors = [values[slot] for slot in instruction.donors if _is_reusable(values, slot)]
+    for x in donors:
+        x.is_spare = True
+    token = pool and buffers.reply_pool.set(pool)
+    try:
+        if instruction.kernel is None:
+            return _dispatch(instruction, values, call)
+        if (meter := budget.meter.get()) is None:
+            return instruction.kernel(instruction.operands(values))
+        size = instruction.size - (donors[0].nbytes if donors else 0)
+        operands = instruction.operands(values)
+        return meter.run_resolved(
+            instruction.kernel, operands, size, instruction.seconds, is_fused=instruction.is_fused
+        )
+    finally:
+        for x in donors:  # an op may have returned its operand
+            x.is_spare = False
+        if token:
+            buffers.reply_pool.reset(token)
+
+
+def _dispatch(instruction: Instruction, values: Sequence[Any], call: Call) -> Sequence[Tensor]:
+    op = instruction.op
+    notes.step.set(instruction.step)
+    arguments = op.replace(instruction.arguments, values.__getitem__, Slot)
+    results = call(op, arguments)
+    if len(results) != len(instruction.writes):
+        raise ValueError(f"{op.name} gave {len(results)} results, and its rule {len(instruction.writes)}")
+    return results
+
+
+def _is_reusable(values: list[Any], slot: int) -> bool:
+    """Whether a tensor fills its allocation, and no other tensor, tape or lease holds either."""
+    # One reference is the owner's, and the other is the argument of `getrefcount`.
+    if getrefcount(values[slot]) > 2 or getrefcount(values[slot].allocation) > 2:
+        return False
+    x: Tensor = values[slot]
+    if type(x) is not Tensor or x.allocation is None or x.allocation.is_borrowed:
+        return False
+    if (math.prod(x.shape) >= SPARE_FROM) is False or not alike(x.nbytes, x.allocation.size):
+        return False
+    # NumPy marks a broadcast or a diagonal as read-only, even one that repeats nothing.
+    return x.meta.is_non_overlapping_and_dense is True and (
+        not hasattr(x.data, "flags") or bool(x.data.flags.writeable)
+    )
+
+
+def _tracked(name: str, x: Tensor) -> Any:
+    try:
+        require_real("an input that has requires_grad", x)
+    except TensordError as error:
+        raise error.having(input=name) from None
+    return track(x)
+
+
+def _failure(error: Exception, position: int, steps: Sequence[Step]) -> TensordError:
+    """With its step, a client can leave the failed op out and go on."""
+    if isinstance(error, TensordError):
+        return blamed(error if error.step is not None else error.having(step=position), steps)
+    name = steps[position].op.name
+    if isinstance(error, MemoryError):
+        detail = f"{name}: the service has no memory for this now; try again, or ask for less"
+        return OutOfMemoryError(detail).having(step=position)
+    _log.exception("The op %s failed", name)
+    return ServiceError(f"{name}: the service failed; its log has the cause").having(step=position)
