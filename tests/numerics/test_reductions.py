@@ -12,7 +12,7 @@ import tensord as td
 from tensord.spec.buffers import BufferPool
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.backends.defaults import standard
+from tensord_service.kernels.overrides import standard
 from tests.numerics.conftest import DEVICES
 from tests.op_records import BFLOAT16
 

@@ -13,9 +13,9 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.sizes import extent
 from tensord.spec.tensor import TensorType
 from tensord.spec.wire.json_writing import item_count
-from tensord_service.backends.accumulation import block_count
 from tensord_service.backends.cpu import moments
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.accumulation import block_count
 
 NEGLIGIBLE_BYTES = 256  # beside the objects for a result's name or record, which do count
 TEXT_BYTES = 26  # of the longest number, with its comma

@@ -15,7 +15,7 @@ from tensord.spec.errors import DeviceError, TensordError, show
 from tensord.spec.ops import OPS
 from tensord.spec.program import Described, Program
 from tensord_service import autograd
-from tensord_service.backends import Backend, Device, comparisons, defaults
+from tensord_service.backends import Backend, Device
 from tensord_service.backends.meta import kernels as meta_kernels
 from tensord_service.backends.meta import sketch
 from tensord_service.backends.xla import replays
@@ -29,6 +29,7 @@ from tensord_service.engine.interpreter import blamed, run_plan
 from tensord_service.engine.mode_stacks import Stacks
 from tensord_service.engine.plan import Held, Plan
 from tensord_service.engine.plan_cache import PlanCache
+from tensord_service.kernels import comparisons, overrides
 from tensord_service.modes import masked
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.modes.registry import Modes
@@ -53,7 +54,7 @@ class Runner:
         # For a name that no device here has: one that stands for a worker's, or else an error.
         self.elsewhere: Callable[[str, DeviceError], Device] | None = None
         self._found: dict[str, Device] = {}
-        defaults.register(self.dispatcher, self.device)
+        overrides.register(self.dispatcher, self.device)
         comparisons.register(self.dispatcher)
         autograd.register(self.dispatcher)
         masked.register(self.dispatcher)

@@ -16,9 +16,9 @@ from tensord_service.backends.cluster.chunks import Cell, Lazy
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import Aligned, call_of, layer, require_run
 from tensord_service.backends.cluster.shards import Backlog
-from tensord_service.backends.defaults.elementwise import casts_of
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides.elementwise import casts_of
 
 Builder = Callable[[ClusterDevice, Op, Arguments, Sequence[TensorType]], Sequence[Lazy]]
 

@@ -17,7 +17,7 @@ from tensord_service.backends.cluster.chunks import Index, Lazy, cells, lazy, ne
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import rechunked
 from tensord_service.backends.cluster.tasks import Bench
-from tensord_service.backends.defaults.arrays import summand
+from tensord_service.kernels.overrides.arrays import summand
 
 _WIDEST = 32  # results that one task joins
 

@@ -13,7 +13,7 @@ from tensord.spec.sizes import resized
 from tensord_service.backends.cluster.tasks import Bench, Call, blaming
 from tensord_service.backends.cpu.scan_kernels import kernel_for
 from tensord_service.backends.cpu.scan_plan import Scan
-from tensord_service.backends.scan_lines import check_carry, lines_of
+from tensord_service.kernels.scan_lines import check_carry, lines_of
 
 _FACTORS = 512  # so many numbers near 1 have a product that float64 holds
 _FARTHEST = 1 << 13  # an exponent that no float64 comes back from

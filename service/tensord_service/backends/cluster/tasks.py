@@ -14,10 +14,10 @@ from tensord.spec.errors import OutOfMemoryError, TensordError, name_subject, to
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import Shape
-from tensord_service.backends import defaults
 from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.backends.defaults.creation import progression
 from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.kernels import overrides
+from tensord_service.kernels.overrides.creation import progression
 
 _SMALL_BYTES = 64 << 10
 
@@ -62,7 +62,7 @@ class Bench:
         self._name, self.cpu, self.admit = name, CpuBackend(pool, 1), admit
         self.is_full = False  # while chunks can go neither to its memory nor to its disk
         self._dispatcher = Dispatcher(OPS.values(), lambda name: self.cpu.keys)
-        defaults.register(self._dispatcher, self.cpu.find)
+        overrides.register(self._dispatcher, self.cpu.find)
         self.cpu.register(self._dispatcher)
         logging.getLogger("distributed.worker").addFilter(lambda record: "Refusal(" not in record.getMessage())
 

@@ -15,11 +15,11 @@ from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.erf import erf
 from tensord_service.backends.cpu.threads import Threads
-from tensord_service.backends.defaults.arrays import Pointwise
 from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides.arrays import Pointwise
 from tensord_service.shapes.meta import ShapeMeta
 from tensord_service.shapes.ordering import stride_order
 

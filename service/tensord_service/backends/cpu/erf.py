@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tensord.spec.dtypes import Array, DType
-from tensord_service.backends.defaults.arrays import into
+from tensord_service.kernels.overrides.arrays import into
 
 
 def erf(x: Array, out: Array | None = None) -> Array:

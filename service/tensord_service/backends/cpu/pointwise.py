@@ -17,8 +17,8 @@ from tensord.spec.dtypes import Array
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
 from tensord_service.backends.cpu.reductions import Cut, Reduction
-from tensord_service.backends.defaults.arrays import Pointwise
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides.arrays import Pointwise
 
 BLOCK_BYTES = 1 << 18  # of one intermediate result, so that a few of them stay in a core's own cache
 

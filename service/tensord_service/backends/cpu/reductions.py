@@ -20,9 +20,9 @@ from tensord.spec.sizes import Shape, wrap_axes
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu import sums
 from tensord_service.backends.cpu.arrays import NumpyArrays
-from tensord_service.backends.defaults.arrays import cast, summand
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides.arrays import cast, summand
 
 UFUNCS = {
     "sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum, "any": np.logical_or,

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensord.spec.dtypes import Array
 from tensord_service.backends.cpu.scan_kernels import Carry, ScanKernel
-from tensord_service.backends.scan_lines import from_carry, to_carry
+from tensord_service.kernels.scan_lines import from_carry, to_carry
 
 
 def unpack(packed: Array, kernel: ScanKernel, n: int, reverse: bool) -> Carry:

@@ -20,8 +20,8 @@ from tensord.spec.ops.scans import CARRY_SIZE
 from tensord_service.backends.cpu import scan_carry
 from tensord_service.backends.cpu.scan_kernels import Carry, ScanKernel, kernel_for
 from tensord_service.backends.cpu.threads import Task, Threads
-from tensord_service.backends.scan_lines import Lines, cast_entries
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
+from tensord_service.kernels.scan_lines import Lines, cast_entries
 
 # All in elements.
 PARALLEL_FROM = 1 << 18  # below this, waking a thread costs more than it saves

@@ -9,10 +9,10 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu import scan_kernels, scan_plan
 from tensord_service.backends.cpu.arrays import NumpyArrays
-from tensord_service.backends.scan_lines import check_carry, lines_of
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.scan_lines import check_carry, lines_of
 
 _lines_of = functools.lru_cache(maxsize=1024)(lines_of)  # tensors of one layout share their `meta`
 

@@ -9,12 +9,12 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.ops.definition import Arguments, Op
-from tensord_service.backends.accumulation import scatter_accumulator
 from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
-from tensord_service.backends.defaults import indexing
-from tensord_service.backends.defaults.arrays import as_array, cast, into
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.accumulation import scatter_accumulator
+from tensord_service.kernels.overrides import indexing
+from tensord_service.kernels.overrides.arrays import as_array, cast, into
 
 COMPILED_FROM = 1 << 13  # elements of the index; fewer are not worth waiting for a compiler
 WIDEST, NARROWEST = 2048, 64  # columns in a tile: their running sums stay in the cache, and threads share few lines

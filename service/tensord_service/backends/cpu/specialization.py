@@ -15,14 +15,14 @@ from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS, casts, elementwise, indexing, products, views
 from tensord.spec.ops.definition import Arguments, Op, op_of
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.accumulation import block_count
 from tensord_service.backends.cpu import reductions, scan_kernels, scans
 from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
 from tensord_service.backends.cpu.pointwise import PointwiseOp
-from tensord_service.backends.defaults import elementwise as functions
-from tensord_service.backends.defaults.arrays import rounded
 from tensord_service.dispatch import state
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.accumulation import block_count
+from tensord_service.kernels.overrides import elementwise as functions
+from tensord_service.kernels.overrides.arrays import rounded
 
 Specialized: TypeAlias = Callable[[Sequence[Any]], Sequence[Tensor]]
 

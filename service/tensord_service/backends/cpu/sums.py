@@ -14,7 +14,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import MAX_RANK, Shape
 from tensord_service.backends.cpu.arrays import NumpyArrays
-from tensord_service.backends.defaults.arrays import cast
+from tensord_service.kernels.overrides.arrays import cast
 from tensord_service.shapes.ordering import stride_order
 from tensord_service.shapes.traversal import merged_dims
 

@@ -11,8 +11,8 @@ from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import OutOfMemoryError
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cuda import namespace, ufuncs
-from tensord_service.backends.defaults.arrays import Pointwise
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides.arrays import Pointwise
 from tensord_service.shapes.meta import ShapeMeta
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from tensord.spec.sizes import Shape
 from tensord_service.backends.cuda.card import Card
 from tensord_service.backends.cuda.driver import Memory
 from tensord_service.backends.cuda.scan_plan import PARTIAL_BYTES, THREADS, Work, gathering_source, parts, plan_scan
-from tensord_service.backends.scan_lines import Lines, cast_entries, check_carry, lines_of
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.scan_lines import Lines, cast_entries, check_carry, lines_of
 from tensord_service.shapes.meta import ShapeMeta
 from tensord_service.shapes.traversal import merged_dims
 

@@ -9,9 +9,9 @@ from tensord.spec.ops import elementwise, indexing, linalg, products, reductions
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import broadcast, wrap_axes
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.accumulation import FAN_IN
-from tensord_service.backends.defaults.elementwise import scratch_per_element
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.accumulation import FAN_IN
+from tensord_service.kernels.overrides.elementwise import scratch_per_element
 
 
 def beyond_numpy(op: Op, arguments: Arguments, operands: Sequence[Tensor], result: TensorType) -> int:

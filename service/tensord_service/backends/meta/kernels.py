@@ -13,10 +13,8 @@ from tensord.spec.sizes import alike, size_where, within_limits
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu.scan_kernels import kernel_for
-from tensord_service.backends.defaults import elementwise
 from tensord_service.backends.meta import layouts, sketch
 from tensord_service.backends.meta.sketch import READ_ONLY, WRITABLE, CopyOrView, Sketch
-from tensord_service.backends.scan_lines import cast_entries
 from tensord_service.backends.xla import ir
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import SPARE_FROM, Allocation
@@ -24,6 +22,8 @@ from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides import elementwise
+from tensord_service.kernels.scan_lines import cast_entries
 
 STRIDED = (DispatchKey.CPU, DispatchKey.CUDA)  # on other devices, every tensor counts as row-major
 

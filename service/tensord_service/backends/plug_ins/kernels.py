@@ -16,18 +16,18 @@ from tensord.spec.ops.linalg import diagonal
 from tensord.spec.ops.views import reshape
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord_service.backends import portable
 from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.backends.defaults.arrays import rounded
 from tensord_service.backends.plug_ins.device import PlugInDevice
-from tensord_service.backends.portable.elementwise import promoted
-from tensord_service.backends.portable.namespace import Native, require_held
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels import array_api
+from tensord_service.kernels.array_api.elementwise import promoted
+from tensord_service.kernels.namespace import Native, require_held
+from tensord_service.kernels.overrides.arrays import rounded
 
 Way = Callable[[Op, Arguments], Sequence[Tensor]]  # raises MissingKernelError or DTypeError if it cannot
 
@@ -61,7 +61,7 @@ class Kernels:
         if op.name in declared.kernels:
             ways.append((f"kernel of {self._device.package}", self._by_own_kernel))
             ways += [("its definition", Op.decompose)] * op.is_composite
-        if declared.namespace and portable.serves(op):
+        if declared.namespace and array_api.serves(op):
             ways.append((f"namespace {declared.namespace}", self._by_namespace))
         elif Tag.CONVERSION in op.tags:  # composites call these where there may be nothing to do
             ways.append(("identity", self._unchanged))
@@ -119,7 +119,7 @@ class Kernels:
         library, types = self._device.library(), op.infer(arguments)
         assert library.namespace is not None
         with library.failures():
-            found = portable.compute(library.namespace, op, _natives(op, arguments), types)
+            found = array_api.compute(library.namespace, op, _natives(op, arguments), types)
         return self._results(op, arguments, types, found)
 
     def _by_own_kernel(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 from tensord.spec.dtypes import BY_NAME, NAMES, Array, DType
 from tensord.spec.errors import MissingKernelError, TensordError
 from tensord_service.backends.plug_ins.declaration import Device
-from tensord_service.backends.portable.namespace import Namespace, Native
+from tensord_service.kernels.namespace import Namespace, Native
 
 
 def _to_numpy(x: Native) -> Array:

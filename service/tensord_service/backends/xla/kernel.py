@@ -8,13 +8,13 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends import Device, sent_on
-from tensord_service.backends.defaults.elementwise import casts_of
-from tensord_service.backends.scan_lines import cast_entries
 from tensord_service.backends.xla import ir
 from tensord_service.backends.xla.device import XlaDevice
 from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides.elementwise import casts_of
+from tensord_service.kernels.scan_lines import cast_entries
 
 # Of complex numbers, XLA's take the wrong side of a branch cut, lose digits, or miss the standard's special cases.
 _REAL_ONLY = frozenset(OPS[name] for name in (

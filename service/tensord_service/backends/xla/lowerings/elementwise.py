@@ -13,10 +13,10 @@ from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments
 from tensord.spec.ops.elementwise import Elementwise, pow
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.defaults.elementwise import is_rounded_first, working_dtype
 from tensord_service.backends.xla.lowerings.casts import cast
 from tensord_service.backends.xla.lowerings.functions import ON_COMPLEX, ON_REAL, ON_WHOLE
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, rounded, scalars
+from tensord_service.kernels.overrides.elementwise import is_rounded_first, working_dtype
 
 _WHOLE = (dtypes.bool_, *dtypes.INTEGERS)
 

@@ -16,9 +16,9 @@ from tensord.spec.ops.definition import Arguments
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor, TensorType
-from tensord_service.backends.accumulation import scatter_accumulator
 from tensord_service.backends.xla.lowerings.casts import cast
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, rounded
+from tensord_service.kernels.accumulation import scatter_accumulator
 
 
 def in_range(at: Site, positions: Native, dim: int, size: int) -> Native:

@@ -11,10 +11,10 @@ from jax.scipy.linalg import solve_triangular
 
 from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
-from tensord_service.backends.accumulation import accurate_matmul, is_dot_product
 from tensord_service.backends.xla.lowerings.casts import cast, working
 from tensord_service.backends.xla.lowerings.reductions import double_sum
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
+from tensord_service.kernels.accumulation import accurate_matmul, is_dot_product
 
 
 def _matmul(at: Site, x1: Native, x2: Native) -> Native:

@@ -11,12 +11,12 @@ from tensord.spec.dtypes import DType
 from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import Axes
-from tensord_service.backends.accumulation import FAN_IN, split
-from tensord_service.backends.defaults.arrays import summand
 from tensord_service.backends.xla.lowerings.casts import cast, working
 from tensord_service.backends.xla.lowerings.elementwise import staged
 from tensord_service.backends.xla.lowerings.indexing import in_range
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
+from tensord_service.kernels.accumulation import FAN_IN, split
+from tensord_service.kernels.overrides.arrays import summand
 
 
 def _sum(at: Site, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) -> Native:

@@ -13,11 +13,11 @@ from tensord.spec.ops.definition import Op, Tag
 from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumsum
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
-from tensord_service.backends.scan_lines import COUNT_LIMIT, check_carry
 from tensord_service.backends.xla.lowerings.associative import associative_scan, segmented
 from tensord_service.backends.xla.lowerings.casts import cast, from_double, to_double
 from tensord_service.backends.xla.lowerings.reducers import rule_for
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
+from tensord_service.kernels.scan_lines import COUNT_LIMIT, check_carry
 
 
 def _scan(op: Op, at: Site, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native, carry: Any) -> list[Native]:

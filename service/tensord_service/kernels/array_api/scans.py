@@ -10,10 +10,10 @@ from tensord.spec.ops import OPS
 from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype
 from tensord.spec.sizes import resized, wrap_dim
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.portable import scan_rules
-from tensord_service.backends.portable.namespace import Function, Namespace, Native
-from tensord_service.backends.scan_lines import COUNT_LIMIT, cast_entries, check_carry, from_carry, to_carry
 from tensord_service.dispatch import notes
+from tensord_service.kernels.array_api import scan_rules
+from tensord_service.kernels.namespace import Function, Namespace, Native
+from tensord_service.kernels.scan_lines import COUNT_LIMIT, cast_entries, check_carry, from_carry, to_carry
 
 
 def _scan(

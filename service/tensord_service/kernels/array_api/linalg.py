@@ -6,7 +6,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.portable.namespace import Function, Namespace, Native
+from tensord_service.kernels.namespace import Function, Namespace, Native
 
 _ITERATIVE = ("svd", "svdvals", "eig", "eigvals", "eigh", "eigvalsh")
 _FAILURES = {

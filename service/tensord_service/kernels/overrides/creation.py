@@ -8,7 +8,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, rounded
+from tensord_service.kernels.overrides.arrays import Arrays, Native, as_array, rounded
 
 
 def _full(arrays: Arrays, result: TensorType, fill_value: Any, **settings: Any) -> Native:

@@ -6,8 +6,8 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.portable.indexing import in_range, unravelled
-from tensord_service.backends.portable.namespace import Function, Namespace, Native
+from tensord_service.kernels.array_api.indexing import in_range, unravelled
+from tensord_service.kernels.namespace import Function, Namespace, Native
 
 
 def _keys(ns: Namespace, x: Native) -> list[Native]:

@@ -12,7 +12,7 @@ from tensord.spec.errors import DTypeError, MissingKernelError, TooLargeError
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import MAX_RANK, Shape
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.defaults.arrays import rounded
+from tensord_service.kernels.overrides.arrays import rounded
 
 Native: TypeAlias = Any  # an array of the library
 # Takes the namespace, the type of the first result, and the op's arguments. The caller casts what it gives.

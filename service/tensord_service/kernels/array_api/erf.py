@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tensord_service.backends.portable.namespace import Namespace, Native
+from tensord_service.kernels.namespace import Namespace, Native
 
 _FLAT_FROM = 6.0  # from here on, erf is 1 in float64
 # Taylor's series of erf(x) / x in x^2, for x below 1.

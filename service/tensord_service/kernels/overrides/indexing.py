@@ -8,8 +8,8 @@ from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Size, require_broadcasts_to, resized, within_limits
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.accumulation import scatter_accumulator
-from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast
+from tensord_service.kernels.accumulation import scatter_accumulator
+from tensord_service.kernels.overrides.arrays import Arrays, Native, as_array, cast
 
 
 def in_range(positions: Native, dim: int, size: Size) -> Native:

@@ -14,9 +14,9 @@ from tensord.spec.ops.dependent import masked_shape
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Shape, broadcast, require_broadcasts_to, resized, within_limits
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.portable.namespace import Function, Namespace, Native
-from tensord_service.backends.portable.scan_rules import sums
-from tensord_service.backends.portable.standard import summable
+from tensord_service.kernels.array_api.scan_rules import sums
+from tensord_service.kernels.array_api.standard import summable
+from tensord_service.kernels.namespace import Function, Namespace, Native
 
 
 def in_range(ns: Namespace, positions: Native, dim: int, size: int) -> Native:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord_service.backends.portable import elementwise, indexing, linalg, scans, sorting, standard
-from tensord_service.backends.portable.namespace import Function, Namespace, Native
+from tensord_service.kernels.array_api import elementwise, indexing, linalg, scans, sorting, standard
+from tensord_service.kernels.namespace import Function, Namespace, Native
 
 __all__ = ["Namespace", "compute", "serves"]
 

@@ -7,8 +7,8 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import Axes, TensorType
-from tensord_service.backends.accumulation import accurate_matmul, accurate_sum
-from tensord_service.backends.portable.namespace import Function, Namespace, Native
+from tensord_service.kernels.accumulation import accurate_matmul, accurate_sum
+from tensord_service.kernels.namespace import Function, Namespace, Native
 
 
 def _full(ns: Namespace, result: TensorType, fill_value: Any, **settings: Any) -> Native:

@@ -11,11 +11,11 @@ from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
-from tensord_service.backends.defaults.arrays import Arrays, Native, Pointwise, cast, into, rounded
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.overrides.arrays import Arrays, Native, Pointwise, cast, into, rounded
 
 _UFUNCS = {
     "abs": "absolute", "acos": "arccos", "acosh": "arccosh", "asin": "arcsin", "asinh": "arcsinh", "atan": "arctan",

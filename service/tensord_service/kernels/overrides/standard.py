@@ -15,11 +15,11 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import Axes, TensorType
-from tensord_service.backends.accumulation import accurate_matmul, accurate_sum
-from tensord_service.backends.defaults import creation, elementwise, indexing
-from tensord_service.backends.defaults.arrays import Arrays, Native, as_array, cast, into, summand
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.accumulation import accurate_matmul, accurate_sum
+from tensord_service.kernels.overrides import creation, elementwise, indexing
+from tensord_service.kernels.overrides.arrays import Arrays, Native, as_array, cast, into, summand
 
 # Takes the device's arrays, the type of the first result, and the op's arguments with tensors as native arrays.
 Function = Callable[..., Any]

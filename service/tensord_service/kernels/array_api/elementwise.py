@@ -9,10 +9,10 @@ from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import Op
 from tensord.spec.promotion import DEFAULTS
-from tensord_service.backends.defaults.elementwise import IDENTITIES, cast_notes, is_rounded_first, working_dtype
-from tensord_service.backends.portable.erf import erf
-from tensord_service.backends.portable.namespace import Namespace, Native
 from tensord_service.dispatch import notes
+from tensord_service.kernels.array_api.erf import erf
+from tensord_service.kernels.namespace import Namespace, Native
+from tensord_service.kernels.overrides.elementwise import IDENTITIES, cast_notes, is_rounded_first, working_dtype
 
 
 def promoted(op: Op, operands: Sequence[Any], types: Sequence[Any], cast: Callable[[Any, DType], Any]) -> list[Any]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from tensord.spec import dtypes
-from tensord_service.backends.portable.namespace import Namespace, Native
-from tensord_service.backends.portable.prefixes import State, prefixes
+from tensord_service.kernels.array_api.prefixes import State, prefixes
+from tensord_service.kernels.namespace import Namespace, Native
 
 
 def extreme_rows(ns: Namespace, x: Native, starts: Native, *, is_least: bool) -> Native:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from tensord_service.backends.portable.namespace import Namespace, Native
+from tensord_service.kernels.namespace import Namespace, Native
 
 State: TypeAlias = list[Native]  # arrays of one shape, [outer, n, inner]
 Rule: TypeAlias = Callable[[State, State], State]  # the earlier, then the later

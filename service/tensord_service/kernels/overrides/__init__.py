@@ -6,9 +6,9 @@ from typing import Any
 
 from tensord.spec.ops import OPS
 from tensord.spec.ops.elementwise import Elementwise
-from tensord_service.backends.defaults import elementwise, standard
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.table import Kernel
+from tensord_service.kernels.overrides import elementwise, standard
 
 
 def register(dispatcher: Dispatcher, find: Callable[[str], Any]) -> None:
