@@ -84,3 +84,32 @@ def test_scatter_add_sums_long_runs_of_one_position(device):
         found = td.scatter_add(upload(expected), 0, upload(index), upload(src)).numpy()
     np.add.at(expected, index, src)
     assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("name", ["cpu", "xla", "strict", "torch"])
+def test_the_kernels_that_backends_share_agree_with_numpy(name):
+    matrix, counts = np.array([[2.0, 1.0], [1.0, 3.0]]), np.array([2, 0], np.int8)
+    with on(name) as upload:
+        x, parts = upload(matrix), [matrix.T, np.zeros((0, 3)), np.array(7.0)]
+        for found, expected in [
+            (td.concat(tuple(map(upload, parts)), axis=None), np.concatenate(parts, axis=None)),
+            (td.concat((x[:, :0], x), axis=-1), matrix),
+            (td.repeat(x, upload(counts), axis=1), np.repeat(matrix, counts, axis=1)),
+            (td.repeat(x[:0], upload(counts[:1]), axis=0), matrix[:0]),
+            (td.arange(0.5, 2, 0.25, device=x.device), np.arange(0.5, 2, 0.25)),
+            (td.arange(5, -5, -3, device=x.device), np.arange(5, -5, -3)),
+            (td.prod(x, axis=0), matrix.prod(0)),
+            (td.linalg.solve(x, x[0]), np.linalg.solve(matrix, matrix[0])),
+            (td.fft.rfft(x), np.fft.rfft(matrix)),
+            (td.fft.irfft(x, n=3), np.fft.irfft(matrix, n=3)),
+            (td.fft.fft(upload(counts)), np.fft.fft(counts)),
+            (td.fft.ifft(x[:, :0], n=2), np.zeros((2, 2), complex)),
+            (td.imag(x * 1j) + td.real(x * 1j) + td.imag(x), matrix),
+            (td.where(upload(counts), x, 0.5), np.where(counts, matrix, 0.5)),
+            (td.permute_dims(td.broadcast_to(x, (3, 2, 2)), (-1, 0, 1)), np.stack([matrix] * 3).transpose(2, 0, 1)),
+        ]:
+            np.testing.assert_allclose(found.numpy(), expected, atol=1e-15, strict=True)
+        with pytest.raises(td.LinAlgError, match="singular"):
+            td.linalg.inv(x * 0).numpy()
+        with pytest.raises(td.InvalidArgumentError, match="repeats holds -2"):
+            td.repeat(x, upload(-counts), axis=1).numpy()

@@ -2,73 +2,53 @@
 
 import math
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tensord.spec import dtypes
-from tensord.spec.dtypes import BY_NAME, NAMES, Array, DType
-from tensord.spec.errors import DTypeError, MissingKernelError, TooLargeError
+from tensord.spec.dtypes import NAMES, Array, DType, int64
 from tensord.spec.promotion import DEFAULTS
-from tensord.spec.sizes import MAX_RANK, Shape
+from tensord.spec.sizes import Shape
 from tensord.spec.tensor import TensorType
-from tensord_service.kernels.overrides.arrays import rounded
 
 Native: TypeAlias = Any  # an array of the library
 # Takes the namespace, the type of the first result, and the op's arguments. The caller casts what it gives.
 Function: TypeAlias = Callable[..., Any]
 
 
-class _Functions:
-    """A namespace, in which a missing name is a missing kernel."""
+def is_array(entry: object) -> bool:
+    return hasattr(entry, "dtype")
 
-    def __init__(self, namespace: Any, device: str, prefix: str = "") -> None:
-        self._namespace, self._device, self._prefix = namespace, device, prefix
 
-    def __getattr__(self, name: str) -> Any:
-        if (found := getattr(self._namespace, name, None)) is None:
-            raise MissingKernelError(f"the namespace of the device {self._device} has no {self._prefix}{name}")
-        found = _Functions(found, self._device, f"{name}.") if name in ("linalg", "fft") and not self._prefix else found
-        setattr(self, name, found)
-        return found
+def rounded(scalar: Any, dtype: DType) -> Any:
+    """A Python scalar in this dtype. bfloat16 itself takes no integer beyond int64."""
+    return dtype.type(float(scalar) if dtype.type is dtypes.bfloat16.type else scalar)
 
 
 class Namespace:
-    """`from_host` may keep the array that it gets, and decides the library's device. `name` is for messages."""
+    """As it stands, it suits a library that has NumPy's dtypes and exceptions. A plug-in's overrides more of it."""
 
-    def __init__(
-        self,
-        name: str,
-        xp: Any,
-        from_host: Callable[[Array], Native],
-        to_host: Callable[[Native], Array],
-        held: Collection[DType] | None = None,
-    ) -> None:
-        self.name, self.from_host, self.to_host = name, from_host, to_host
-        self.xp: Any = _Functions(xp, name)
-        self._device = getattr(from_host(np.zeros(1, bool)), "device", None)  # a Dask array has none
-        info = xp.__array_namespace_info__()
-        self._finds_nonzero = info.capabilities()["data-dependent shapes"]
-        self._max_rank = info.capabilities().get("max dimensions") or MAX_RANK
-        if held is None:  # the standard has no half precision, so it lists none
-            listed = [BY_NAME[name] for name in info.dtypes(device=self._device) if name in BY_NAME]
-            held = [*listed, *[half for half in dtypes.HALVES if hasattr(xp, NAMES[half])]]
-        self.dtypes = {dtype: getattr(xp, name) for dtype, name in NAMES.items() if dtype in held}
+    xp: Any
+    to_host: Callable[[Native], Array]  # only the scans need it, and NumPy and CuPy have their own
+    dtypes: Collection[DType] = NAMES
+    raises_on_failure = True  # whether a failed factorization is sure to raise an error, and not to give NaN
+    _device: Any = None
+
+    def from_host(self, array: Array) -> Native:
+        """It may keep the array that it gets."""
+        return array
+
+    def checking_matrices(self) -> AbstractContextManager[object]:
+        """In this block, the library looks for failed factorizations."""
+        return nullcontext()
 
     def dtype(self, dtype: DType) -> Any:
-        require_held(self.name, dtype, self.dtypes)
-        return self.dtypes[dtype]
-
-    def require_rank(self, shape: Shape) -> None:
-        if len(shape) > self._max_rank:
-            raise TooLargeError(f"the device {self.name} takes at most {self._max_rank} dims, not {len(shape)}")
+        return dtype
 
     def dtype_of(self, x: Native) -> DType:
-        own = x.dtype  # which need not be hashable
-        for dtype, native in self.dtypes.items():
-            if own == native:
-                return dtype
-        raise DTypeError(f"the device {self.name} made an array of {own}, which is not among its dtypes")
+        return x.dtype  # type: ignore[no-any-return]
 
     def type_of(self, operand: Any) -> Any:
         """An array as a rule sees it. A Python scalar stays."""
@@ -90,8 +70,8 @@ class Namespace:
         dtype = self.dtype_of(x)
         return self.cast(x, dtypes.int8 if dtype == dtypes.bool_ else dtypes.working(dtype))
 
-    def arange(self, count: int) -> Native:
-        return self.xp.arange(count, dtype=self.dtype(dtypes.int64), device=self._device)
+    def arange(self, stop: int, start: int = 0, dtype: DType = int64) -> Native:
+        return self.xp.arange(start, stop, dtype=self.dtype(dtype), device=self._device)
 
     def zeros(self, shape: Shape, dtype: DType) -> Native:
         return self.xp.zeros(shape, dtype=self.dtype(dtype), device=self._device)
@@ -101,13 +81,4 @@ class Namespace:
 
     def positions(self, mask: Native) -> Native:
         """Where a vector of bools is true."""
-        if self._finds_nonzero:
-            return self.cast(self.xp.nonzero(mask)[0], dtypes.int64)
-        counts = self.xp.cumulative_sum(self.cast(mask, dtypes.int64))
-        total = int(counts[-1]) if mask.shape[0] else 0
-        return self.cast(self.xp.searchsorted(counts, self.arange(total), side="right"), dtypes.int64)
-
-
-def require_held(device: str, dtype: DType, held: Collection[DType]) -> None:
-    if dtype not in held:
-        raise DTypeError(f"the device {device} has no {NAMES[dtype]}; it has {', '.join(NAMES[own] for own in held)}")
+        return self.cast(self.xp.nonzero(mask)[0], dtypes.int64)

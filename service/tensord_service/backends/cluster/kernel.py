@@ -18,7 +18,7 @@ from tensord_service.backends.cluster.layers import Aligned, call_of, layer, req
 from tensord_service.backends.cluster.shards import Backlog
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.overrides.elementwise import casts_of
+from tensord_service.kernels.promotion import casts_of
 
 Builder = Callable[[ClusterDevice, Op, Arguments, Sequence[TensorType]], Sequence[Lazy]]
 
@@ -75,10 +75,10 @@ def _pointwise(device: ClusterDevice, op: Op, arguments: Arguments, types: Seque
 
 
 def _arange(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[Lazy]:
-    [result], start = types, 0 if arguments["stop"] is None else arguments["start"]
+    [result], (call, _) = types, call_of(op, arguments)
 
     def work(cell: Cell) -> Any:
-        return tasks.counted, range(cell.starts[0], cell.starts[0] + cell.size), start, arguments["step"], result.dtype
+        return tasks.counted, call, cell.starts[0], cell.shape, result.dtype
 
     return [layer("arange", device.chunks(result.shape), result.dtype, [], work)]
 

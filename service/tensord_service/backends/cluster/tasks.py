@@ -14,10 +14,11 @@ from tensord.spec.errors import OutOfMemoryError, TensordError, name_subject, to
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import Shape
+from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.kernels import overrides
-from tensord_service.kernels.overrides.creation import progression
+from tensord_service.kernels.array_api.standard import arange
 
 _SMALL_BYTES = 64 << 10
 
@@ -136,9 +137,12 @@ def owning(chunk: Array) -> Array:
     return chunk.copy() if 2 * chunk.nbytes < getattr(chunk.base, "nbytes", 0) else chunk
 
 
-def counted(positions: range, start: float, step: float, dtype: DType) -> Array:
+def counted(call: Call, offset: int, shape: Shape, dtype: DType) -> Array:
+    """A chunk of an `arange`."""
+    arguments = {name: value for name, value in call.arguments.items() if name != "device"}
     with np.errstate(all="ignore"):
-        return Bench.here.made([progression(np, positions, start, step, dtype).astype(dtype, copy=False)])[0]
+        chunk = arange(Bench.here.cpu.arrays, TensorType(shape, dtype), offset=offset, **arguments)
+        return Bench.here.made([chunk.astype(dtype, copy=False)])[0]
 
 
 def shapes_of(results: Sequence[Array]) -> list[Shape]:

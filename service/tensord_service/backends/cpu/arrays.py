@@ -1,10 +1,8 @@
 """NumPy as the CPU's array library. Large elementwise work is shared among the threads, and fills pooled buffers."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,13 +17,14 @@ from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.overrides.arrays import Pointwise
+from tensord_service.kernels.overrides.arrays import Arrays, Pointwise
 from tensord_service.shapes.meta import ShapeMeta
 from tensord_service.shapes.ordering import stride_order
 
 T = TypeVar("T")
 
 KEYS = DispatchKeySet(DispatchKey.CPU)
+_OWN_UFUNCS = {"erf": erf}  # which NumPy lacks
 PARALLEL_FROM = 1 << 18  # elements; below this, waking a thread costs more than it saves
 BLOCK_SIZE = 1 << 18  # at most, so that what a cast needs on the side stays in the cache
 
@@ -36,7 +35,7 @@ def _meta(shape: Shape, strides: Shape, itemsize: int, start: int) -> ShapeMeta:
     return ShapeMeta(shape, tuple([stride // itemsize for stride in strides]), start // itemsize)
 
 
-class NumpyArrays:
+class NumpyArrays(Arrays):
     def __init__(self, pool: BufferPool, threads: Threads) -> None:
         self.pool, self.threads, self.usage = pool, threads, Usage()
 
@@ -74,11 +73,8 @@ class NumpyArrays:
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self.result_pool.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
-    def from_host(self, array: Array) -> Array:
-        return array
-
     def ufunc(self, name: str, dtype: DType) -> Any:
-        return erf if name == "erf" else getattr(np, name)
+        return _OWN_UFUNCS.get(name) or getattr(np, name)
 
     def map(
         self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any, block_size: int = 0
@@ -105,6 +101,3 @@ class NumpyArrays:
 
     def add_at(self, x: Array, key: tuple[Array, ...], values: Array) -> None:
         np.add.at(x, key, values)
-
-    def checking_matrices(self) -> AbstractContextManager[object]:
-        return contextlib.nullcontext()

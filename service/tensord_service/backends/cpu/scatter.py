@@ -14,7 +14,7 @@ from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.accumulation import scatter_accumulator
 from tensord_service.kernels.overrides import indexing
-from tensord_service.kernels.overrides.arrays import as_array, cast, into
+from tensord_service.kernels.overrides.arrays import cast, into
 
 COMPILED_FROM = 1 << 13  # elements of the index; fewer are not worth waiting for a compiler
 WIDEST, NARROWEST = 2048, 64  # columns in a tile: their running sums stay in the cache, and threads share few lines
@@ -29,7 +29,7 @@ def scatter_add(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Ar
 
     working = dtypes.working(x.dtype)
     src = _once(given["src"]) if isinstance(given["src"], np.ndarray) else given["src"]
-    src = np.broadcast_to(as_array(arrays, src, working), index.shape)
+    src = np.broadcast_to(arrays.cast(src, working), index.shape)
     if index.dtype != dtypes.int64:
         index = np.broadcast_to(indexing.in_range(_once(index), dim, x.shape[dim]), index.shape)
     lead = next((operand for operand in (index, src) if _once(operand).size == operand.size), None)

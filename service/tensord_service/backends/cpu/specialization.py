@@ -21,8 +21,8 @@ from tensord_service.backends.cpu.pointwise import PointwiseOp
 from tensord_service.dispatch import state
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.accumulation import block_count
+from tensord_service.kernels.namespace import rounded
 from tensord_service.kernels.overrides import elementwise as functions
-from tensord_service.kernels.overrides.arrays import rounded
 
 Specialized: TypeAlias = Callable[[Sequence[Any]], Sequence[Tensor]]
 

@@ -12,7 +12,7 @@ from tensord.spec.errors import OutOfMemoryError
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cuda import namespace, ufuncs
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.overrides.arrays import Pointwise
+from tensord_service.kernels.overrides.arrays import Arrays, Pointwise
 from tensord_service.shapes.meta import ShapeMeta
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class CupyArrays:
+class CupyArrays(Arrays):
     def __init__(self, card: "Card") -> None:
         import array_api_compat.cupy
         import cupy

@@ -22,7 +22,7 @@ from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.overrides import elementwise
+from tensord_service.kernels import promotion
 from tensord_service.kernels.scan_lines import cast_entries
 
 STRIDED = (DispatchKey.CPU, DispatchKey.CUDA)  # on other devices, every tensor counts as row-major
@@ -69,7 +69,7 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
 def is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
     if op.function in (casts.astype, casts.to_device):
         return operands[0].dtype == result.dtype
-    return bool(operands) and elementwise.is_identity(op.name, operands[0].dtype)
+    return bool(operands) and promotion.is_identity(op, operands[0].dtype)
 
 
 def _strided(own: Sketch, op: Op, arguments: Arguments, kind: TensorType, device: str) -> Tensor:
@@ -100,7 +100,7 @@ def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | 
 
 def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
     if isinstance(op.rule, Elementwise):
-        return elementwise.casts_of(op, arguments)
+        return promotion.casts_of(op, arguments)
     if Tag.SCAN not in op.tags:
         return []
     given, inner = arguments["x"].dtype, kernel_for(op.name, result.dtype).dtype

@@ -13,11 +13,11 @@ from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Op
 from tensord_service import backends
 from tensord_service.backends.plug_ins.declaration import Device
-from tensord_service.backends.plug_ins.library import Library
+from tensord_service.backends.plug_ins.library import Library, require_held
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import SINGLE_PRECISION_DEVICES, Tensor
-from tensord_service.kernels.namespace import Native, require_held
+from tensord_service.kernels.namespace import Native
 from tensord_service.shapes.meta import ShapeMeta
 
 _log = logging.getLogger("tensord")

@@ -18,6 +18,7 @@ from tensord.spec.promotion import DEFAULTS
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.plug_ins.device import PlugInDevice
+from tensord_service.backends.plug_ins.library import require_held
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.dispatcher import Dispatcher
@@ -25,9 +26,8 @@ from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels import array_api
-from tensord_service.kernels.array_api.elementwise import promoted
-from tensord_service.kernels.namespace import Native, require_held
-from tensord_service.kernels.overrides.arrays import rounded
+from tensord_service.kernels.namespace import Native, rounded
+from tensord_service.kernels.promotion import promoted
 
 Way = Callable[[Op, Arguments], Sequence[Tensor]]  # raises MissingKernelError or DTypeError if it cannot
 
@@ -118,6 +118,9 @@ class Kernels:
     def _by_namespace(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
         library, types = self._device.library(), op.infer(arguments)
         assert library.namespace is not None
+        for kind in types:  # refuse before any work is done
+            library.namespace.dtype(kind.dtype)
+            library.namespace.require_rank(() if isinstance(kind, DependsOnData) else kind.shape)
         with library.failures():
             found = array_api.compute(library.namespace, op, _natives(op, arguments), types)
         return self._results(op, arguments, types, found)

@@ -13,7 +13,7 @@ from tensord_service.backends.xla.device import XlaDevice
 from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.overrides.elementwise import casts_of
+from tensord_service.kernels.promotion import casts_of
 from tensord_service.kernels.scan_lines import cast_entries
 
 # Of complex numbers, XLA's take the wrong side of a branch cut, lose digits, or miss the standard's special cases.

@@ -8,13 +8,11 @@ from collections.abc import Sequence
 
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import Elementwise
-from tensord.spec.tensor import DependsOnData, TensorType
+from tensord.spec.tensor import TensorType
 from tensord_service.kernels.array_api import elementwise, indexing, linalg, scans, sorting, standard
 from tensord_service.kernels.namespace import Function, Namespace, Native
 
-__all__ = ["Namespace", "compute", "serves"]
-
-_FUNCTIONS: dict[str, Function] = {
+FUNCTIONS: dict[str, Function] = {
     **standard.FUNCTIONS,
     **indexing.FUNCTIONS,
     **linalg.FUNCTIONS,
@@ -24,17 +22,14 @@ _FUNCTIONS: dict[str, Function] = {
 
 
 def serves(op: Op) -> bool:
-    return isinstance(op.rule, Elementwise) or op.name in _FUNCTIONS
+    return isinstance(op.rule, Elementwise) or op.name in FUNCTIONS
 
 
 def compute(ns: Namespace, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[Native]:
     """`arguments` has the library's arrays for tensors, and no `device`. `types` is what the op's rule gave."""
-    for kind in types:  # refuse before any work is done
-        ns.dtype(kind.dtype)
-        ns.require_rank(() if isinstance(kind, DependsOnData) else kind.shape)
     if isinstance(op.rule, Elementwise):
         results = elementwise.compute(ns, op, [arguments[name] for name in op.tensors])
     else:
-        results = _FUNCTIONS[op.name](ns, types[0], **arguments)
+        results = FUNCTIONS[op.name](ns, types[0], **arguments)
     results = results if isinstance(results, tuple) else (results,)
     return [ns.cast(result, kind.dtype) for result, kind in zip(results, types, strict=True)]

@@ -2,44 +2,42 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.definition import Op
-from tensord.spec.promotion import DEFAULTS
-from tensord_service.dispatch import notes
 from tensord_service.kernels.array_api.erf import erf
 from tensord_service.kernels.namespace import Namespace, Native
-from tensord_service.kernels.overrides.elementwise import IDENTITIES, cast_notes, is_rounded_first, working_dtype
+from tensord_service.kernels.promotion import is_identity, promoted
 
+# By the op's name: some dtypes, and a function of the namespace, the library's own function and the operands.
+Corrections: TypeAlias = dict[str, list[tuple[Sequence[DType], Callable[..., Native]]]]
 
-def promoted(op: Op, operands: Sequence[Any], types: Sequence[Any], cast: Callable[[Any, DType], Any]) -> list[Any]:
-    """The operands in the dtype in which the op is computed. `types` has the type of each, or the scalar itself."""
-    computed, dtype = op.rule.dtypes(*types)  # type: ignore[attr-defined]
-    working = working_dtype(op.name, computed)
-    if notes.wanted():
-        given = tuple([None if type(x) in DEFAULTS else x.dtype for x in types])
-        notes.add(op, casts=cast_notes(op, given, working, dtype))
-    return [cast(cast(x, computed) if is_rounded_first(x) else x, working) for x in operands]
+_TAKE_BOOL = (
+    *(e.logical_and, e.logical_or, e.logical_xor, e.logical_not),
+    *(e.bitwise_and, e.bitwise_or, e.bitwise_xor, e.bitwise_invert),
+)
 
 
 def compute(ns: Namespace, op: Op, operands: Sequence[Any]) -> Native:
-    name, types = op.name, [ns.type_of(operand) for operand in operands]
-    if name in IDENTITIES and types[0].dtype in IDENTITIES[name]:
+    types = [ns.type_of(operand) for operand in operands]
+    if len(types) == 1 and is_identity(op, types[0].dtype):
         return operands[0]
     operands = promoted(op, operands, types, ns.cast)
     working = ns.dtype_of(operands[0])
-    if working == dtypes.bool_ and not name.startswith(("logical", "bitwise")):
+    if working == dtypes.bool_ and op.function not in _TAKE_BOOL:
         operands = [ns.widened(operand) for operand in operands]
-    if name == "erf":
+    if op.function is e.erf:
         return erf(ns, *operands)
-    function = getattr(ns.xp, name)
-    for kinds, mended in _MENDED.get(name, ()):
-        if working in kinds:
-            return mended(ns, function, *operands)
-    return function(*operands)
+    function, correction = getattr(ns.xp, op.name), correction_for(_CORRECTIONS, op, working)
+    return correction(ns, function, *operands) if correction else function(*operands)
+
+
+def correction_for(corrections: Corrections, op: Op, dtype: DType) -> Callable[..., Native] | None:
+    return next((function for kinds, function in corrections.get(op.name, ()) if dtype in kinds), None)
 
 
 def _counts(ns: Namespace, count: Native) -> tuple[Native, int]:
@@ -71,7 +69,7 @@ def _integer_remainder(ns: Namespace, remainder: Any, a: Native, b: Native) -> N
     return remainder(a, ns.xp.where(leaves_none, 1, b))
 
 
-def _real_quotient(ns: Namespace, divide: Any, a: Native, b: Native) -> Native:
+def real_quotient(ns: Namespace, divide: Any, a: Native, b: Native) -> Native:
     return ns.xp.where(ns.xp.isinf(a) | ns.xp.isinf(b), a / b, divide(a, b))
 
 
@@ -79,9 +77,13 @@ def _real_remainder(ns: Namespace, remainder: Any, a: Native, b: Native) -> Nati
     return ns.xp.copysign(remainder(a, b), b)  # a zero has the divisor's sign too
 
 
-def _integer_power(ns: Namespace, power: Any, a: Native, b: Native) -> Native:
-    if ns.xp.any(b < 0):
+def require_whole_power(is_negative: bool) -> None:
+    if is_negative:
         raise InvalidArgumentError("an integer to a negative power is no integer; cast x1 to a floating dtype")
+
+
+def integer_power(ns: Namespace, power: Any, a: Native, b: Native) -> Native:
+    require_whole_power(ns.xp.any(b < 0))
     return power(a, b)
 
 
@@ -91,10 +93,10 @@ def _real_power(ns: Namespace, power: Any, a: Native, b: Native) -> Native:
 
 
 # Where the standard is silent or allows two results, and where libraries are known to depart from it.
-_MENDED: dict[str, list[tuple[Sequence[DType], Callable[..., Native]]]] = {
+_CORRECTIONS: Corrections = {
     "bitwise_left_shift": [(dtypes.INTEGERS, _left_shift)],
     "bitwise_right_shift": [(dtypes.INTEGERS, _right_shift)],
-    "floor_divide": [(dtypes.INTEGERS, _integer_quotient), (dtypes.FLOATS, _real_quotient)],
+    "floor_divide": [(dtypes.INTEGERS, _integer_quotient), (dtypes.FLOATS, real_quotient)],
     "remainder": [(dtypes.INTEGERS, _integer_remainder), (dtypes.FLOATS, _real_remainder)],
-    "pow": [(dtypes.SIGNED, _integer_power), (dtypes.FLOATS, _real_power)],
+    "pow": [(dtypes.SIGNED, integer_power), (dtypes.FLOATS, _real_power)],
 }

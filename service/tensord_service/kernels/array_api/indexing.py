@@ -16,7 +16,7 @@ from tensord.spec.sizes import Shape, broadcast, require_broadcasts_to, resized,
 from tensord.spec.tensor import TensorType
 from tensord_service.kernels.array_api.scan_rules import sums
 from tensord_service.kernels.array_api.standard import summable
-from tensord_service.kernels.namespace import Function, Namespace, Native
+from tensord_service.kernels.namespace import Function, Namespace, Native, is_array
 
 
 def in_range(ns: Namespace, positions: Native, dim: int, size: int) -> Native:
@@ -36,10 +36,6 @@ def unravelled(ns: Namespace, mask: Native) -> tuple[Native, ...]:
     return (flat,) if len(shape) == 1 else tuple(flat // math.prod(shape[d + 1 :]) % n for d, n in enumerate(shape))
 
 
-def _is_array(entry: object) -> bool:
-    return hasattr(entry, "dtype")
-
-
 def _along(x: Native, dim: int, start: int, stop: int, step: int = 1) -> Native:
     part = slice(start, stop, step) if start < stop else slice(0, 0)
     return x[(*[slice(None)] * dim, part, ...)]
@@ -50,7 +46,7 @@ class _Selection:
 
     def __init__(self, ns: Namespace, shape: Shape, key: tuple[Any, ...]) -> None:
         self._ns = ns
-        types = [ns.type_of(entry) if _is_array(entry) else entry for entry in key]
+        types = [ns.type_of(entry) if is_array(entry) else entry for entry in key]
         self.ranges = [range(size) for size in shape]
         arrays: dict[int, Native] = {}
         shapes: list[Shape] = []  # of all that broadcasts together
@@ -62,7 +58,7 @@ class _Selection:
             if isinstance(entry, slice) or entry is None or entry is Ellipsis:
                 continue
             places.append((position, dims.start))
-            if not _is_array(entry):
+            if not is_array(entry):
                 self.ranges[dims.start] = range(entry % shape[dims.start], entry % shape[dims.start] + 1)
                 fixed.append(dims.start)
             elif types[position].dtype != dtypes.bool_:
@@ -133,7 +129,7 @@ def _getitem(ns: Namespace, result: TensorType, x: Native, key: tuple[Any, ...])
 
 def _setitem(ns: Namespace, result: TensorType, x: Native, key: tuple[Any, ...], value: Any) -> Native:
     xp, value = ns.xp, ns.cast(value, result.dtype)
-    if len(key) == 1 and _is_array(key[0]) and not value.ndim:
+    if len(key) == 1 and is_array(key[0]) and not value.ndim:
         mask = ns.type_of(key[0])
         if (mask.dtype, mask.shape) == (dtypes.bool_, result.shape):
             return xp.where(key[0], value, x)
@@ -203,18 +199,19 @@ def _scatter_add(ns: Namespace, result: TensorType, x: Native, dim: int, index: 
 def _repeat(ns: Namespace, result: TensorType, x: Native, repeats: Any, axis: int | None) -> Native:
     xp = ns.xp
     x, axis = (ns.flat(x), 0) if axis is None else (x, axis % x.ndim)
-    if not _is_array(repeats):
+    if not is_array(repeats):
         return xp.repeat(x, repeats, axis=axis) if result.size else ns.zeros(result.shape, result.dtype)
-    repeats = xp.broadcast_to(repeats, (x.shape[axis],))
-    counts = ns.cast(repeats, dtypes.int64)
-    if ns.dtype_of(repeats) in dtypes.SIGNED and xp.any(counts < 0):
-        raise InvalidArgumentError(f"repeats holds {int(xp.min(counts))}; use 0 or more")
-    if (rough := float(xp.sum(ns.cast(repeats, dtypes.float32)))) >= 2**53:
+    # Until the result is known to have elements, the counts are only reduced, since a copy could be far larger than x.
+    counts = xp.broadcast_to(repeats, (x.shape[axis],))
+    if x.shape[axis] and ns.dtype_of(counts) in dtypes.SIGNED and (least := int(xp.min(counts))) < 0:
+        raise InvalidArgumentError(f"repeats holds {least}; use 0 or more")
+    if (rough := float(xp.sum(counts, dtype=ns.dtype(dtypes.float32)))) >= 2**53:
         raise OutOfRangeError(f"repeats adds up to {rough:.3g}, and no tensor is that long")
-    shape = within_limits(resized(tuple(x.shape), axis, int(xp.sum(counts))))
+    shape = within_limits(resized(tuple(x.shape), axis, int(xp.sum(counts, dtype=ns.dtype(dtypes.int64)))))
     if 0 in shape:
         return ns.zeros(shape, result.dtype)
-    return xp.take(x, xp.searchsorted(xp.cumulative_sum(counts), ns.arange(shape[axis]), side="right"), axis=axis)
+    ends = xp.cumulative_sum(ns.cast(counts, dtypes.int64))
+    return xp.take(x, xp.searchsorted(ends, ns.arange(shape[axis]), side="right"), axis=axis)
 
 
 FUNCTIONS: dict[str, Function] = {

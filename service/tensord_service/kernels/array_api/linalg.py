@@ -1,5 +1,6 @@
 """The standard's linear algebra. It does not say how a factorization fails: a library raises, or gives NaN."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from tensord.spec import dtypes
@@ -8,11 +9,11 @@ from tensord.spec.ops import OPS
 from tensord.spec.tensor import TensorType
 from tensord_service.kernels.namespace import Function, Namespace, Native
 
-_ITERATIVE = ("svd", "svdvals", "eig", "eigvals", "eigh", "eigvalsh")
+_DIVERGED = "it did not converge"
 _FAILURES = {
     "cholesky": "a matrix is not positive definite",
     **dict.fromkeys(("inv", "solve"), "a matrix is singular"),
-    **dict.fromkeys(_ITERATIVE, "it did not converge"),
+    **dict.fromkeys(("svd", "svdvals", "eig", "eigvals", "eigh", "eigvalsh"), _DIVERGED),
 }
 
 
@@ -21,21 +22,23 @@ def _are_finite(ns: Namespace, *arrays: Native) -> bool:
 
 
 def _factorization(name: str) -> Function:
-    tensors = OPS[f"linalg.{name}"].tensors
+    tensors, iterates = OPS[f"linalg.{name}"].tensors, _FAILURES.get(name) is _DIVERGED
 
     def function(ns: Namespace, result: TensorType, **arguments: Any) -> Any:
-        dtype = result.dtype if name == "solve" else dtypes.inexact(ns.dtype_of(arguments["x"]))
+        dtype = dtypes.inexact(ns.dtype_of(arguments["x"])) if "x" in arguments else result.dtype
         operands = [ns.widened(ns.cast(arguments.pop(own), dtype)) for own in tensors]
-        if name in _ITERATIVE and not _are_finite(ns, *operands):
+        if iterates and not _are_finite(ns, *operands):
             raise LinAlgError("x holds NaN or infinity")  # on which LAPACK may never return
         try:
-            found = getattr(ns.xp.linalg, name)(*operands, **arguments)
+            with ns.checking_matrices() if name in _FAILURES else nullcontext():
+                found = getattr(ns.xp.linalg, name)(*operands, **arguments)
         except Exception as error:
             if name in _FAILURES and "LinAlgError" in type(error).__name__:
                 raise LinAlgError(_FAILURES[name]) from None
             raise
         results = tuple(found) if isinstance(found, tuple) else (found,)
-        if name in _FAILURES and not _are_finite(ns, *results) and _are_finite(ns, *operands):
+        may_hold_a_failure = name in _FAILURES and not ns.raises_on_failure
+        if may_hold_a_failure and not _are_finite(ns, *results) and _are_finite(ns, *operands):
             raise LinAlgError(_FAILURES[name])
         return results
 
@@ -52,7 +55,7 @@ def _diagonal(ns: Namespace, result: TensorType, x: Native, offset: int) -> Nati
 
 
 def _cholesky(ns: Namespace, result: TensorType, x: Native, upper: bool) -> Native:
-    """From the lower triangle of x in either case, as on the CPU."""
+    """From the lower triangle of x in either case."""
     [lower] = _factorization("cholesky")(ns, result, x=x)
     lower = ns.xp.conj(lower) if upper and result.dtype in dtypes.COMPLEXES else lower
     return ns.xp.matrix_transpose(lower) if upper else lower

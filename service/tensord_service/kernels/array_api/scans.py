@@ -6,8 +6,9 @@ from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
-from tensord.spec.ops import OPS
-from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype
+from tensord.spec.ops import BACKEND_OPS
+from tensord.spec.ops.definition import Op, Tag
+from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cummin
 from tensord.spec.sizes import resized, wrap_dim
 from tensord.spec.tensor import TensorType
 from tensord_service.dispatch import notes
@@ -17,12 +18,12 @@ from tensord_service.kernels.scan_lines import COUNT_LIMIT, cast_entries, check_
 
 
 def _scan(
-    name: str, ns: Namespace, result: TensorType, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native,
+    op: Op, ns: Namespace, result: TensorType, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native,
     carry: Native,
 ) -> tuple[Native, ...]:  # fmt: skip
     xp, shape, dim, dtype = ns.xp, result.shape or (1,), wrap_dim(dim, result.shape), result.dtype
     outer, n, inner = folded = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-    is_indexed, is_resumed = name in ("cummin", "cummax"), not isinstance(carry, bool)
+    is_indexed, is_resumed = Tag.SELECTS_INDEX in op.tags, not isinstance(carry, bool)
 
     def fold(array: Native) -> Native:
         return xp.flip(xp.reshape(array, folded), axis=1) if reverse else xp.reshape(array, folded)
@@ -31,14 +32,14 @@ def _scan(
         return xp.reshape(xp.flip(array, axis=1) if reverse else array, result.shape)
 
     if is_resumed:
-        accumulator, index, offset = _unpacked(ns, name, xp.reshape(carry, (outer, CARRY_SIZE, inner)))
+        accumulator, index, offset = _unpacked(ns, op.name, xp.reshape(carry, (outer, CARRY_SIZE, inner)))
     if not result.size:
         left = carry if is_resumed else ns.zeros(resized(shape, dim, CARRY_SIZE), carry_dtype(dtype)) if carry else None
         empty = [ns.zeros(result.shape, own) for own in (dtype, dtypes.int64)[: 1 + is_indexed]]
         return (*empty, left) if carry is not False else tuple(empty)
 
     if notes.wanted():
-        notes.add(OPS[name], casts=cast_entries([("x", ns.dtype_of(x), dtype)]))
+        notes.add(op, casts=cast_entries([("x", ns.dtype_of(x), dtype)]))
     line = fold(_rounded(ns, x, dtype))
     starts = None if reset is None else fold(xp.broadcast_to(reset, result.shape))
     if not is_indexed:
@@ -51,7 +52,7 @@ def _scan(
         line = xp.concat([_recast(ns, accumulator, ns.dtype_of(line)), line], axis=1)
 
     if is_indexed:
-        rows = scan_rules.extreme_rows(ns, line, starts, is_least=name == "cummin")
+        rows = scan_rules.extreme_rows(ns, line, starts, is_least=op.function is cummin)
         values = _elements(ns, line, rows)
         if not is_resumed:
             indices = n - 1 - rows if reverse else rows
@@ -59,7 +60,7 @@ def _scan(
             indices = xp.where(rows == 0, index + n * reverse, n - rows if reverse else offset + (rows - 1))
         results = [values, indices]
     else:
-        results = [scan_rules.FOLDS[name](ns, line, starts)]
+        results = [scan_rules.FOLDS[op.name](ns, line, starts)]
     results = [found[:, 1:, :] for found in results] if is_resumed else results
     unfolded = [unfold(_rounded(ns, results[0], dtype)), *map(unfold, results[1:])]
     if carry is False:
@@ -101,4 +102,4 @@ def _unpacked(ns: Namespace, op: str, carry: Native) -> tuple[Native, Native, Na
     return carry[:, :1, :], whole[:, :1, :], whole[:, 1:, :]
 
 
-FUNCTIONS: dict[str, Function] = {name: partial(_scan, name) for name in ("cummin", "cummax", *scan_rules.FOLDS)}
+FUNCTIONS: dict[str, Function] = {op.name: partial(_scan, op) for op in BACKEND_OPS if Tag.SCAN in op.tags}

@@ -16,13 +16,21 @@ def _full(ns: Namespace, result: TensorType, fill_value: Any, **settings: Any) -
     return ns.xp.asarray(spread, copy=True)
 
 
-def _arange(ns: Namespace, result: TensorType, start: float, stop: float | None, step: float, dtype: Any) -> Native:
-    start, counted = 0 if stop is None else start, ns.arange(result.shape[0])
+def progression(result: TensorType, start: float, stop: float | None, step: float) -> tuple[float, float, DType]:
+    """The first element and the step of an `arange`, and the dtype in which to compute with them."""
+    start = 0 if stop is None else start
     if not (isinstance(start, int) and isinstance(step, int) and result.dtype in dtypes.INTEGERS):
-        return ns.cast(counted, dtypes.float64) * float(step) + float(start)
+        return float(start), float(step), dtypes.float64
     # Arithmetic that wraps, since uint64 has values that int64 lacks.
-    wrapped_start, wrapped_step = ((number + 2**63) % 2**64 - 2**63 for number in (start, step))
-    return counted if (start, step) == (0, 1) else counted * wrapped_step + wrapped_start
+    start, step = ((number + 2**63) % 2**64 - 2**63 for number in (start, step))
+    return start, step, dtypes.int64
+
+
+def arange(ns: Namespace, result: TensorType, dtype: Any, offset: int = 0, **bounds: Any) -> Native:
+    """With `offset`, the result is a part of the range, from that position on."""
+    start, step, computed = progression(result, **bounds)
+    counted = ns.arange(offset + result.shape[0], offset, computed)
+    return counted if (start, step, computed) == (0, 1, dtypes.int64) else counted * step + start
 
 
 def summable(ns: Namespace, x: Any, dtype: DType) -> Native:
@@ -35,17 +43,21 @@ def _reduced(ns: Namespace, name: str, x: Native, axis: Axes, result: TensorType
     return ns.xp.reshape(getattr(ns.xp, name)(x, axis=axes) if axes else x, result.shape)
 
 
-def _accumulation(name: str) -> Function:
-    def function(ns: Namespace, result: TensorType, x: Native, axis: Axes, **settings: Any) -> Native:
-        x, double = summable(ns, x, result.dtype), dtypes.double(result.dtype)
-        if not dtypes.is_inexact(result.dtype):
-            return _reduced(ns, name, x, axis, result)
-        accumulator = double if double in ns.dtypes else ns.dtype_of(x)
-        if name == "prod":
-            return _reduced(ns, name, ns.cast(x, accumulator), axis, result)
-        return ns.xp.reshape(accurate_sum(ns.xp, x, wrap_axes(axis, x.ndim), ns.dtype(accumulator)), result.shape)
+def _with_accumulator(ns: Namespace, x: Native, dtype: DType) -> tuple[Native, DType]:
+    """The operand of a sum or product, and the dtype to accumulate it in."""
+    x, double = summable(ns, x, dtype), dtypes.double(dtype)
+    return x, double if dtypes.is_inexact(dtype) and double in ns.dtypes else ns.dtype_of(x)
 
-    return function
+
+def _sum(ns: Namespace, result: TensorType, x: Native, axis: Axes, **settings: Any) -> Native:
+    x, accumulator = _with_accumulator(ns, x, result.dtype)
+    if not dtypes.is_inexact(result.dtype):
+        return _reduced(ns, "sum", x, axis, result)
+    return ns.xp.reshape(accurate_sum(ns.xp, x, wrap_axes(axis, x.ndim), ns.dtype(accumulator)), result.shape)
+
+
+def _prod(ns: Namespace, result: TensorType, x: Native, axis: Axes, **settings: Any) -> Native:
+    return _reduced(ns, "prod", ns.cast(*_with_accumulator(ns, x, result.dtype)), axis, result)
 
 
 def _extreme(name: str) -> Function:
@@ -93,8 +105,9 @@ def _make_complex(ns: Namespace, result: TensorType, real: Native, imag: Native)
 
 
 def _concat(ns: Namespace, result: TensorType, arrays: tuple[Native, ...], axis: int | None) -> Native:
-    parts = [ns.cast(ns.flat(x) if axis is None else x, result.dtype) for x in arrays]
-    return ns.xp.concat(parts, axis=axis or 0)
+    """An empty operand's strides are arbitrary, and must not decide the result's layout."""
+    parts = [x for x in arrays if 0 not in x.shape] or arrays
+    return ns.xp.concat([ns.cast(x, result.dtype) for x in parts], axis=axis)
 
 
 def _matmul(ns: Namespace, result: TensorType, x1: Native, x2: Native) -> Native:
@@ -102,30 +115,32 @@ def _matmul(ns: Namespace, result: TensorType, x1: Native, x2: Native) -> Native
     return accurate_matmul(ns.xp, a, b, result.shape) if dtypes.is_inexact(result.dtype) else ns.xp.matmul(a, b)
 
 
-def _transform(name: str) -> Function:
+def _transform(name: str, is_of_reals: bool = False) -> Function:
     def function(ns: Namespace, result: TensorType, x: Native, n: int | None, axis: int, norm: str) -> Native:
         if 0 in x.shape:  # no signal, or one that is all padding
             return ns.zeros(result.shape, result.dtype)
         dtype = dtypes.complex_of(result.dtype)
-        x = ns.cast(x, dtypes.real_of(dtype) if name == "rfft" else dtype)
+        x = ns.cast(x, dtypes.real_of(dtype) if is_of_reals else dtype)
         return getattr(ns.xp.fft, name)(x, n=n, axis=axis, norm=norm)
 
     return function
 
 
 FUNCTIONS: dict[str, Function] = {
-    **{name: _accumulation(name) for name in ("sum", "prod")},
+    "sum": _sum,
+    "prod": _prod,
     **{name: _extreme(name) for name in ("max", "min")},
     **{name: _position(name) for name in ("argmax", "argmin")},
     **{name: _truth(name) for name in ("any", "all")},
-    **{f"fft.{name}": _transform(name) for name in ("fft", "ifft", "rfft", "irfft")},
+    **{f"fft.{name}": _transform(name) for name in ("fft", "ifft", "irfft")},
+    "fft.rfft": _transform("rfft", is_of_reals=True),
     # The standard has no layouts.
     **dict.fromkeys(("astype", "contiguous"), lambda ns, result, x, **settings: x),
     "reshape": lambda ns, result, x, **settings: ns.xp.reshape(x, result.shape),
     "broadcast_to": lambda ns, result, x, shape: ns.xp.broadcast_to(x, result.shape),
     "permute_dims": lambda ns, result, x, axes: ns.xp.permute_dims(x, wrap_axes(axes, x.ndim)),
     "full": _full,
-    "arange": _arange,
+    "arange": arange,
     "where": _where,
     "real": _real,
     "imag": _imag,

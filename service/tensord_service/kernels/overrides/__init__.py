@@ -1,4 +1,4 @@
-"""The default kernels, which the CPU and CUDA share. Most are the Array API's function of the op's name."""
+"""The default kernels, which the CPU and CUDA share: those of `array_api`, but for what NumPy and CuPy do better."""
 
 from collections.abc import Callable
 from functools import partial

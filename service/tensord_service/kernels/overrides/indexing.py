@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tensord.spec import dtypes
-from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
-from tensord.spec.sizes import Size, require_broadcasts_to, resized, within_limits
+from tensord.spec.sizes import Size, require_broadcasts_to
 from tensord.spec.tensor import TensorType
 from tensord_service.kernels.accumulation import scatter_accumulator
-from tensord_service.kernels.overrides.arrays import Arrays, Native, as_array, cast
+from tensord_service.kernels.namespace import Native, is_array
+from tensord_service.kernels.overrides.arrays import Arrays, cast
 
 
 def in_range(positions: Native, dim: int, size: Size) -> Native:
@@ -19,19 +19,15 @@ def in_range(positions: Native, dim: int, size: Size) -> Native:
     return cast(positions, dtypes.int64)
 
 
-def _is_array(entry: object) -> bool:
-    return hasattr(entry, "dtype")
-
-
 def _types(key: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple([TensorType(entry.shape, entry.dtype) if _is_array(entry) else entry for entry in key])
+    return tuple([TensorType(entry.shape, entry.dtype) if is_array(entry) else entry for entry in key])
 
 
 def _checked(arrays: Arrays, x: Native, key: tuple[Any, ...]) -> tuple[Any, ...]:
     """The key with its integers checked, and its masks as integers."""
     entries: list[Any] = []
     for entry, dims in zip(key, spans(x.shape, _types(key)), strict=False):
-        if not _is_array(entry):
+        if not is_array(entry):
             entries.append(entry)
         elif entry.dtype != dtypes.bool_:
             entries.append(in_range(entry, dims.start, x.shape[dims.start]))
@@ -44,7 +40,7 @@ def _with_dims_for_scalar_masks(x: Native, key: tuple[Any, ...]) -> tuple[Native
     """A 0-d mask indexes a new dim of size 1."""
     found = list(zip(key, spans(x.shape, _types(key)), strict=False))
     for position, (entry, dims) in reversed(list(enumerate(found))):
-        if _is_array(entry) and entry.dtype == dtypes.bool_ and not entry.ndim:
+        if is_array(entry) and entry.dtype == dtypes.bool_ and not entry.ndim:
             x = x[(*[slice(None)] * dims.start, None, ...)]
             key = (*key[:position], entry[None], *key[position + 1 :])
     return x, key
@@ -60,7 +56,7 @@ def _closed(key: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _getitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...]) -> Native:
-    if not any(map(_is_array, key)):
+    if not any(map(is_array, key)):
         return x[_closed(key)]
     if _is_one_mask(x, key):
         return x[key[0]]
@@ -71,12 +67,12 @@ def _getitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...]
 
 
 def _setitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...], value: Any, is_spare: bool) -> Native:
-    value, out = as_array(arrays, value, x.dtype), x
+    value, out = arrays.cast(value, x.dtype), x
     if not is_spare:
         out = arrays.empty(x.shape, x.dtype)
         out[...] = x
     target = out
-    if not any(map(_is_array, key)):
+    if not any(map(is_array, key)):
         key = _closed(key)
     elif _is_one_mask(x, key) and not value.ndim:
         arrays.xp.copyto(out, value, where=key[0])
@@ -97,31 +93,13 @@ def _scatter_add(arrays: Arrays, result: TensorType, x: Native, dim: int, index:
     key = [xp.arange(size).reshape(size, *[1] * (x.ndim - 1 - d)) for d, size in enumerate(index.shape)]
     key[dim] = in_range(index, dim, x.shape[dim])
     if index.size:
-        terms = cast(as_array(arrays, src, dtypes.working(x.dtype)), out.dtype)
+        terms = cast(arrays.cast(src, dtypes.working(x.dtype)), out.dtype)
         arrays.add_at(out, tuple(key), xp.broadcast_to(terms, index.shape))
     return out
-
-
-def _repeat(arrays: Arrays, result: TensorType, x: Native, repeats: Any, axis: int | None) -> Native:
-    xp = arrays.xp
-    x, axis = (x.reshape(-1), 0) if axis is None else (x, axis % x.ndim)
-    if not _is_array(repeats):
-        return xp.repeat(x, repeats, axis=axis) if result.size else xp.zeros(result.shape, dtype=x.dtype)
-    counts = xp.broadcast_to(repeats, (x.shape[axis],))
-    if counts.size and int(counts.min()) < 0:
-        raise InvalidArgumentError(f"repeats holds {int(counts.min())}; use 0 or more")
-    if (total := float(counts.sum(dtype=dtypes.float64))) >= 2**53:
-        raise OutOfRangeError(f"repeats adds up to {total:.3g}, and no tensor is that long")
-    shape = within_limits(resized(x.shape, axis, int(total)))
-    if 0 in shape:
-        return xp.zeros(shape, dtype=x.dtype)
-    ends = xp.cumulative_sum(cast(counts, dtypes.int64))
-    return xp.take(x, xp.searchsorted(ends, xp.arange(int(total)), side="right"), axis=axis)
 
 
 FUNCTIONS: dict[str, Callable[..., Native]] = {
     "getitem": _getitem,
     "setitem": _setitem,
     "scatter_add": _scatter_add,
-    "repeat": _repeat,
 }

@@ -2,34 +2,25 @@
 
 from typing import Any
 
-import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.xla.lowerings.casts import cast
-from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, scalars
+from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, from_array_api, scalars
+from tensord_service.kernels.array_api.standard import progression
 
 
 def _stage_arange(result: TensorType, given: dict[str, Any]) -> Arguments:
-    start, step = 0 if given["stop"] is None else given["start"], given["step"]
-    if isinstance(start, int) and isinstance(step, int) and result.dtype in dtypes.INTEGERS:
-        # Arithmetic that wraps, since uint64 has values that int64 lacks.
-        start, step = (np.int64((number + 2**63) % 2**64 - 2**63) for number in (start, step))
-        return {"start": start, "step": step}
-    return {"start": np.float64(start), "step": np.float64(step)}
+    start, step, dtype = progression(result, given["start"], given["stop"], given["step"])
+    return {"start": dtype.type(start), "step": dtype.type(step)}
 
 
 def _arange(at: Site, start: Native, step: Native) -> Native:
     """The `where` changes nothing but keeps the product from fusing with the sum: 3.0 must not become 2.99..."""
     distance = lax.iota(step.dtype, at.shape[0]) * step
     return jnp.where(distance == distance, distance, 0) + start
-
-
-def _concat(at: Site, arrays: tuple[Native, ...], axis: int | None) -> Native:
-    return jnp.concatenate([cast(x, at.dtype) for x in arrays], axis)
 
 
 def _repeat(at: Site, x: Native, repeats: int, axis: int | None) -> Native:
@@ -53,10 +44,7 @@ def _full(at: Site, fill_value: Native, **settings: Any) -> Native:
 LOWERINGS = {
     "full": Lowering(_full, scalars("fill_value")),
     "arange": Lowering(_arange, _stage_arange),
-    "reshape": Lowering(lambda at, x, shape, copy: x.reshape(at.shape)),
-    "permute_dims": Lowering(lambda at, x, axes: jnp.transpose(x, axes)),
-    "broadcast_to": Lowering(lambda at, x, shape: jnp.broadcast_to(x, at.shape)),
-    "concat": Lowering(_concat),
+    **{name: from_array_api(name) for name in ("reshape", "permute_dims", "broadcast_to", "concat")},
     "repeat": Lowering(_repeat),
     "linalg.diagonal": Lowering(_diagonal),
 }

@@ -13,7 +13,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
 from tensord_service.backends.xla.lowerings.casts import cast, working
 from tensord_service.backends.xla.lowerings.reductions import double_sum
-from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
+from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, from_array_api
 from tensord_service.kernels.accumulation import accurate_matmul, is_dot_product
 
 
@@ -113,13 +113,6 @@ def _eigh(x: Native) -> list[Native]:
     return [*lax.linalg.eigh(x, symmetrize_input=False)][::-1]
 
 
-def _transform(name: str, at: Site, x: Native, n: int | None, axis: int, norm: str) -> Native:
-    if not x.size:
-        return jnp.zeros(at.shape, at.dtype)
-    x = working(cast(x, dtypes.inexact(x.dtype)))
-    return getattr(jnp.fft, name)(x, n=n, axis=axis, norm=norm)
-
-
 LOWERINGS = {
     "matmul": Lowering(_matmul),
     "linalg.cholesky": Lowering(_cholesky, can_fail=lambda arguments: True),
@@ -134,5 +127,5 @@ LOWERINGS = {
     "linalg.eigvals": _iterating(lambda x: [jnp.linalg.eigvals(x)]),
     "linalg.svd": _iterating(jnp.linalg.svd),
     "linalg.svdvals": _iterating(lambda x: [jnp.linalg.svdvals(x)]),
-    **{f"fft.{name}": Lowering(partial(_transform, name)) for name in ("fft", "ifft", "rfft", "irfft")},
+    **{f"fft.{name}": from_array_api(f"fft.{name}") for name in ("fft", "ifft", "rfft", "irfft")},
 }

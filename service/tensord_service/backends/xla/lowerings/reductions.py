@@ -8,6 +8,7 @@ from jax import numpy as jnp
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
+from tensord.spec.ops import OPS
 from tensord.spec.ops.sorting import COMPARISON
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import Axes
@@ -71,7 +72,7 @@ LOWERINGS = {
         for name in ("max", "min", "argmax", "argmin", "any", "all", "sort", "argsort")
     },
     "searchsorted": Lowering(
-        _searchsorted, partial(staged, "searchsorted", COMPARISON), lambda given: given["sorter"] is not None
+        _searchsorted, partial(staged, OPS["searchsorted"], COMPARISON), lambda given: given["sorter"] is not None
     ),
-    "isin": Lowering(_isin, partial(staged, "isin", COMPARISON)),
+    "isin": Lowering(_isin, partial(staged, OPS["isin"], COMPARISON)),
 }

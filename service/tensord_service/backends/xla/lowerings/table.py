@@ -1,12 +1,12 @@
 """What a lowering is, and the instruction that it makes of a node."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jax import numpy as jnp
 
-from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.ops.definition import Arguments
 from tensord.spec.promotion import DEFAULTS
@@ -14,6 +14,7 @@ from tensord.spec.sizes import Shape
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.xla import ir
 from tensord_service.backends.xla.lowerings.casts import cast
+from tensord_service.kernels import array_api, namespace
 
 Native: TypeAlias = Any  # an array of JAX's, or what stands for one while a function is traced
 Stage: TypeAlias = Callable[[TensorType, dict[str, Any]], Arguments]
@@ -41,10 +42,8 @@ class Operand(TensorType):
 
 
 def rounded(given: Any, dtype: DType) -> Any:
-    """A Python scalar as a parameter of this dtype. bfloat16 itself takes no integer beyond int64."""
-    if type(given) not in DEFAULTS:
-        return given
-    return dtype.type(float(given) if dtype == dtypes.bfloat16 else given)
+    """A Python scalar as a parameter of this dtype. A tensor stays as it is."""
+    return namespace.rounded(given, dtype) if type(given) in DEFAULTS else given
 
 
 def scalars(*names: str) -> Stage:
@@ -78,6 +77,18 @@ class Lowering(NamedTuple):
             staged = {name: ir.mapped(slotted, given) for name, given in self.stage(node.types[0], arguments).items()}
         results = tuple([(kind.shape, kind.dtype) for kind in node.types])
         return Instruction(node.kind, self, staged, results, self.can_fail(arguments)), operands
+
+
+class _Jax(namespace.Namespace):
+    xp = jnp
+
+    def cast(self, operand: Any, dtype: DType) -> Native:
+        return cast(operand, dtype)
+
+
+def from_array_api(name: str, *scalar_names: str) -> Lowering:
+    """The shared kernel of an op, which must not read its operands' values while it is traced."""
+    return Lowering(partial(array_api.FUNCTIONS[name], _Jax()), scalars(*scalar_names))
 
 
 class Instruction:
