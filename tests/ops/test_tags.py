@@ -68,6 +68,14 @@ def test_the_ops_that_select_an_index_are_the_reductions_and_scans_whose_last_re
     assert set(found) == set(tagged(Tag.SELECTS_INDEX))
 
 
+@pytest.mark.parametrize("name", tagged(Tag.KEEPS_POSITIONS))
+def test_reversing_the_operands_reverses_a_result_that_keeps_their_positions(name):
+    sample = first_sample(name)
+    flipped = sample.map(np.flip)
+    [result], [mirrored] = (reference(name, *call.args, **call.kwargs) for call in (sample, flipped))
+    np.testing.assert_allclose(np.flip(mirrored), result, rtol=1e-5, atol=1e-6)
+
+
 @pytest.mark.parametrize("name", tagged(Tag.VIEW))
 def test_a_view_shares_memory_with_its_operand_in_numpy(name):
     def shares_memory(sample):

@@ -9,6 +9,7 @@ import numpy as np
 from tensord.spec import wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
+from tensord.spec.ops.casts import to_device
 from tensord.spec.ops.definition import Op
 from tensord.spec.program import ModeUse, Program, Step
 from tensord.spec.tables.cells import Layout, read_cells
@@ -65,7 +66,7 @@ def program_of(
         if name in given:
             raise InvalidArgumentError(f"the argument {show(name)} is given twice")
         given[name] = value
-    arguments = op.complete({"device": device, **given} if op.name == "to_device" else given)
+    arguments = op.complete({"device": device, **given} if op.function is to_device else given)
     if queried or arrays.keys() - op.tensors:
         arguments = {name: _checked_source(op, name, value) for name, value in arguments.items()}
     inputs = Inputs()

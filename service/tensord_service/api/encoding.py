@@ -6,6 +6,7 @@ from typing import Any
 from tensord.spec import wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError
+from tensord.spec.ops.definition import Tag
 from tensord.spec.tables.overflow import TableResults
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.wire import json_writing, npy, safetensors
@@ -81,7 +82,7 @@ def _listed(outputs: Mapping[str, Array]) -> str:
 
 def _keeps_rows(call: Call, outputs: Mapping[str, Array]) -> bool:
     """The table's other columns belong beside the result only if each of its rows is still the same row."""
-    if call.table is None or call.program.steps[0].op.family not in ("scans", "elementwise", "neural", "masks"):
+    if call.table is None or not call.program.steps[0].op.tags & {Tag.POINTWISE, Tag.SCAN, Tag.KEEPS_POSITIONS}:
         return False
     return all(array.shape == call.table.data.shape for array in outputs.values())
 

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from tensord.spec.errors import DeviceError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.ops.gradients import grad
 from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel, Registrations, Table, compute_table
@@ -73,7 +74,7 @@ class Dispatcher:
         for operand in operands:
             if isinstance(operand, TensorSubclass):
                 return self._subclass(op, operand, arguments)
-            if operand.device != operands[0].device and op.name != "grad":  # a tape may lead across devices
+            if operand.device != operands[0].device and op.function is not grad:  # a tape may lead across devices
                 raise DeviceError(f"{op.name}: its operands are on {operands[0].device} and {operand.device}; use one")
             if operand.keys is not keys:
                 keys |= operand.keys

@@ -132,6 +132,16 @@ def test_a_csv_reply_keeps_the_other_columns(http):
     assert [rows[-1][f"temp_min_{part}"] for part in ("cummin", "index", "date")] == ["-7.1", "706", "2013/12/07"]
 
 
+@pytest.mark.parametrize(
+    ("target", "keeps_rows"), [("sqrt", True), ("softmax", True), ("astype?dtype=int32", True), ("flip", False)]
+)
+def test_a_csv_reply_has_the_other_columns_only_if_the_op_keeps_its_rows(http, target, keeps_rows):
+    body = "city,a,b\nOslo,1,4\nRome,9,16\n"
+    response = http.post(f"/v1/ops/{target}", content=body, headers={"content-type": CSV, "accept": CSV})
+    assert response.status_code == 200
+    assert ("Oslo" in response.text) == keeps_rows
+
+
 def test_a_json_reply_to_a_table_names_its_columns_and_warns(http):
     body = "Titel\n\nwann \N{SNOWMAN};a;b\n03.01.2024;1,5;x\n02.01.2024;1;y\n01.01.2024;2;z\n"
     response = http.post("/v1/ops/cummin?dim=0", content=body.encode(), headers={"content-type": CSV})

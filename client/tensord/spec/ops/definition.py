@@ -18,7 +18,6 @@ from tensord.spec.sizes import within_limits
 from tensord.spec.tensor import Tensor, TensorType
 
 __all__ = [
-    "MADE_OF_OTHER_OPS",
     "MATRIX",
     "SQUARE",
     "VECTOR",
@@ -39,8 +38,7 @@ VECTOR = [3.0, 1.0, 2.0, 1.0]
 MATRIX = [[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]]
 SQUARE = [[2.0, 1.0], [1.0, 3.0]]
 
-EXTENSIONS = ("linalg", "fft", "random")  # modules whose ops carry their name as a prefix
-MADE_OF_OTHER_OPS = ("masks", "gradients")  # families whose default kernels call ops, and so serve every device
+_PREFIXES = {"linalg": "linalg.", "fft": "fft.", "random": "random."}  # of the names of a module's ops
 _SYNONYMS = {"dim": "axis", "axis": "dim", "index": "key"}
 
 
@@ -55,7 +53,7 @@ class Op:
     ) -> None:
         self.tags = frozenset(tags)
         self.family = definition.__module__.rpartition(".")[2]
-        self.name = f"{self.family}." * (self.family in EXTENSIONS) + definition.__name__
+        self.name = _PREFIXES.get(self.family, "") + definition.__name__
         self.doc = inspect.getdoc(definition) or ""
         self.example = example
         self.is_composite = rule is None

@@ -19,18 +19,18 @@ def _with_mask(x: Tensor, mask: Tensor) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_with_mask, Tag.BACKEND_INDEPENDENT, x=VECTOR, mask=_GAPS["mask"])
+@primitive(_with_mask, Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=VECTOR, mask=_GAPS["mask"])
 def with_mask(x: Tensor, mask: Tensor, /) -> Tensor:
     """`x`, missing wherever `mask` is true, and wherever it was missing before."""
 
 
-@composite(x=[1.0, "NaN", 2.0])
+@composite(Tag.KEEPS_POSITIONS, x=[1.0, "NaN", 2.0])
 def mask_nans(x: Tensor, /) -> Tensor:
     """`x`, missing wherever it is NaN."""
     return with_mask(x, elementwise.isnan(x))
 
 
-@primitive(lambda x: (TensorType(x.shape, dtypes.bool_),), Tag.BACKEND_INDEPENDENT, x=_GAPS)
+@primitive(lambda x: (TensorType(x.shape, dtypes.bool_),), Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=_GAPS)
 def mask_of(x: Tensor, /) -> Tensor:
     """Whether each element is missing. For a plain tensor, none is."""
 
@@ -47,7 +47,7 @@ def _filled(x: Tensor, fill_value: Operand) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_filled, Tag.BACKEND_INDEPENDENT, x=_GAPS, fill_value=0)
+@primitive(_filled, Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=_GAPS, fill_value=0)
 def filled(x: Tensor, fill_value: Operand, /) -> Tensor:
     """`x` with `fill_value`, cast to its dtype, in place of what is missing. It is plain if `fill_value` is.
 

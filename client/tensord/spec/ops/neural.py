@@ -54,7 +54,7 @@ def _peak(x: Tensor, axis: Axes) -> Tensor:
     return gradients.stop_gradient(x).max(axis, keepdims=True)
 
 
-@composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
+@composite(Tag.AUTOCAST_FLOAT32, Tag.KEEPS_POSITIONS, x=MATRIX)
 def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`, without overflow."""
     x, dtype = _widened(x)
@@ -62,7 +62,7 @@ def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     return (weights / weights.sum(axis, keepdims=True)).astype(dtype)
 
 
-@composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
+@composite(Tag.AUTOCAST_FLOAT32, Tag.KEEPS_POSITIONS, x=MATRIX)
 def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     """The logarithm of `softmax`, without underflow."""
     x, dtype = _widened(x)
@@ -70,7 +70,7 @@ def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     return (shifted - elementwise.log(elementwise.exp(shifted).sum(axis, keepdims=True))).astype(dtype)
 
 
-@composite(Tag.REDUCTION, x=MATRIX, axis=1)
+@composite(Tag.REDUCTION, Tag.KEEPS_POSITIONS, x=MATRIX, axis=1)
 def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` along `axis`, without overflow."""
     x, dtype = _widened(x)
@@ -80,7 +80,7 @@ def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Ten
     return (total + peak.reshape(total.shape)).astype(dtype)
 
 
-@composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
+@composite(Tag.AUTOCAST_FLOAT32, Tag.KEEPS_POSITIONS, x=MATRIX)
 def layer_norm(
     x: Tensor, /, weight: Tensor | None = None, bias: Tensor | None = None, *, axis: Axes = -1, eps: float = 1e-5
 ) -> Tensor:

@@ -15,6 +15,9 @@ class Tag(StrEnum):
     SCAN = auto()
     """Each element of the result combines all the elements of `x` up to it along one dim."""
 
+    KEEPS_POSITIONS = auto()
+    """It is neither pointwise nor a scan, but a result with the shape of `x` has each element in its own place."""
+
     VIEW = auto()
     """Its results are elements of its operand, or their real or imaginary parts, and may share the operand's memory."""
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tensord.spec.errors import DeviceError, RefLostError
+from tensord.spec.ops.indexing import getitem
 from tensord.spec.program import Program, Ref
 from tensord_service.backends import Device
 from tensord_service.backends.cluster.backend import NAME as CLUSTER
@@ -91,7 +92,7 @@ class Router:
         """It is tiny, or only moves data that is here: as when a named tensor is written or read."""
         if plan.elements < self._engine.settings.local_elements:
             return True
-        return not (program.keep or program.has_stacks) and all(step.op.name == "getitem" for step in program.steps)
+        return not (program.keep or program.has_stacks) and all(step.op.function is getitem for step in program.steps)
 
     def _devices(self, program: Program, held: Held) -> set[str]:
         """A name that is no device's is left for the run to meet, which knows whose fault that is."""
