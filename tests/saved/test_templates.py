@@ -38,11 +38,12 @@ def test_the_inputs_the_scalars_and_the_results_wanted_may_differ_each_time(ann,
     assert result(run(ann, by_id, fetch=["t"], device=device), "t").tolist() == [2, 4]
 
 
-def test_scalars_keep_the_sign_of_zero_and_may_be_infinite(ann):
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+def test_scalars_keep_the_sign_of_zero_and_may_be_infinite(ann, device):
     whole, by_id = as_template([step("multiply", "t", x1="x", x2=0.0), step("divide", "y", x1=1, x2="t")])
-    assert result(run(ann, whole)).tolist() == [np.inf] * 2
+    assert result(run(ann, whole, device=device)).tolist() == [np.inf] * 2
     for scalar, expected in ((-0.0, -np.inf), (0.0, np.inf), ("Infinity", 0), ("NaN", np.nan)):
-        np.testing.assert_array_equal(result(run(ann, by_id, scalars=[scalar])), [expected] * 2)
+        np.testing.assert_array_equal(result(run(ann, by_id, scalars=[scalar], device=device)), [expected] * 2)
 
 
 def test_a_tensor_that_is_written_in_the_steps_is_not_changed_by_a_run(ann):
