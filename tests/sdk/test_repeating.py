@@ -128,6 +128,15 @@ def test_a_large_upload_travels_once_even_if_the_template_was_dropped(forget_tem
     assert [program.uploaded for program in programs] == [array.nbytes] * 4
 
 
+def test_a_step_that_fits_the_cap_only_in_full_runs_each_time(connection, programs):
+    x = td.ones(2)
+    td.sync()
+    assert float(td.concat([x] * 500).sum()) == 1000
+    connection._session().sender.lower_cap(programs[-1].size + 256)
+    assert [float(td.concat([x] * 500).sum()) for _ in range(2)] == [1000] * 2
+    assert sent_as(programs[1:]) == ["steps"] * 3
+
+
 def test_a_retry_whose_template_was_dropped_keeps_once_and_brings_every_result(forget_templates, programs, monkeypatch):
     def lose_the_first_reply(self, request, progress=None):
         monkeypatch.setattr(Connection, "send", send)

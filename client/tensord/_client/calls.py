@@ -139,8 +139,8 @@ def encode_call(
 
 def stack(modes: Modes, scope: Scope | None) -> list[Any]:
     """A request's modes go on top of those of the open blocks."""
-    own = [modes] if isinstance(modes, str | Mapping) else modes
-    return [_plain_mode(mode) for mode in (*(scope.wire if scope else ()), *own)]
+    listed = [modes] if isinstance(modes, str | Mapping) else modes
+    return [_plain_mode(mode) for mode in (*(scope.wire if scope else ()), *listed)]
 
 
 def _plain_mode(mode: Any) -> Any:

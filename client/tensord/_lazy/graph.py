@@ -20,7 +20,7 @@ from tensord.spec.tensor import Tensor
 if TYPE_CHECKING:
     from tensord._lazy.leasing import Lease
     from tensord._lazy.session import Device
-    from tensord._lazy.signatures import Numbers, Signature
+    from tensord._lazy.signatures import Literals, Signature
 
 SMALL_BYTES = 64 << 10  # a value up to this size stays on the client too, once it has been here
 
@@ -84,7 +84,17 @@ class Node:
     """
 
     __slots__ = (
-        "code", "error", "line", "number", "numbers", "offset", "operands", "out", "replay", "scope", "signature",
+        "code",
+        "error",
+        "line",
+        "literals",
+        "number",
+        "offset",
+        "operands",
+        "out",
+        "replay",
+        "scope",
+        "signature",
         "symbols",
     )  # fmt: skip
 
@@ -92,11 +102,11 @@ class Node:
         self,
         signature: "Signature",
         operands: Sequence[Value],
-        numbers: "Numbers",
+        literals: "Literals",
         scope: Scope | None,
         replay: Sequence["Node"],
     ) -> None:
-        self.signature, self.operands, self.numbers = signature, operands, numbers
+        self.signature, self.operands, self.literals = signature, operands, literals
         self.scope, self.replay, self.number = scope, replay, next_number()
         self.out: list[str] = []
         self.symbols: Sequence[str] = ()  # of an abstract step's sizes that depend on data

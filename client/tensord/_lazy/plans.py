@@ -93,7 +93,7 @@ class Plan:
             text = f'{calls.to_json(program)[:-1]},"steps":{steps.in_full()}}}'
         else:
             program[field] = steps.template if field == "template" else steps.template_id
-            program["scalars"] = steps.scalars
+            program["scalars"] = steps.scalars or None
             text = calls.to_json(program)
         headers = (calls.new_key(),) if self.keep or self._storing else ()
         return calls.Request("/v1/run", safetensors.encode(arrays, text), headers=headers)

@@ -55,12 +55,12 @@ def record(op: Op, arguments: Arguments) -> Sequence[Tensor]:
         target = device_named(arguments["device"], device)
         arguments = {**arguments, "device": target}
 
-    signature, operands, numbers = signatures.resolve(op, arguments, device, scope, beside)
+    signature, operands, literals = signatures.resolve(op, arguments, device, scope, beside)
     if op in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op](signature, *operands)) is not None:
         session.catch_up()
         return (same,)
 
-    values = session.record(signature, [x._current() for x in operands], numbers, target, scope)
+    values = session.record(signature, [x._current() for x in operands], literals, target, scope)
     if values and values[0].shape is None:
         session.run(values)
         raise_failure(values)

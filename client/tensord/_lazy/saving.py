@@ -80,9 +80,9 @@ def _named(session: Session, given: Any) -> dict[str, Value]:
 
 def _leave_open(device: str, inputs: Sequence[dict[str, Any]], steps: Sequence[dict[str, Any]]) -> None:
     """If all is on one device, only the program names it, so that a call may choose another."""
-    named = [own["device"] for own in inputs] + [step["args"].get("device") for step in steps]
+    named = [entry["device"] for entry in inputs] + [step["args"].get("device") for step in steps]
     if {device, None}.issuperset(named) and all(step["op"] != "to_device" for step in steps):
-        for own in inputs:
-            del own["device"]
+        for entry in inputs:
+            del entry["device"]
         for step in steps:
             step["args"] = {name: value for name, value in step["args"].items() if name != "device"}

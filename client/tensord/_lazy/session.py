@@ -17,7 +17,7 @@ from tensord._lazy.leasing import Connect, Keeper
 from tensord._lazy.plans import Plan, Storing
 from tensord._lazy.scopes import Scope
 from tensord._lazy.sending import Sender
-from tensord._lazy.signatures import Numbers, Signature
+from tensord._lazy.signatures import Literals, Signature
 from tensord._lazy.tapes import Tape
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
@@ -82,12 +82,12 @@ class Session:
         self,
         signature: Signature,
         operands: Sequence[Value],
-        numbers: Numbers,
+        literals: Literals,
         device: Device,
         scope: Scope | None,
         replay: Sequence[Node] = (),
     ) -> list[Value]:
-        node, values = Node(signature, operands, numbers, scope, replay), []
+        node, values = Node(signature, operands, literals, scope, replay), []
         for kind in signature.results:
             value = Value(None if type(kind) is DependsOnData else kind.shape, kind.dtype, device, node)  # type: ignore[arg-type]
             values.append(value)

@@ -13,13 +13,13 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.symbolic.values import symbol
 from tensord.spec.tensor import Tensor, TensorType
 
-NAME, NUMBER = "\0", "\1"  # the blanks in a step's text; JSON itself never holds a raw control character
+NAME, LITERAL = "\0", "\1"  # the blanks in a step's text; JSON itself never holds a raw control character
 
 _MAX_SIGNATURES = 4096
 _MAX_KEY_ITEMS = 128
 _EXACT = frozenset({int, str, type(None), type(Ellipsis)})  # the types whose values equal none of another type here
 
-Numbers: TypeAlias = tuple[int | float, ...]
+Literals: TypeAlias = tuple[int | float, ...]  # the Python numbers that a pointwise op takes as operands
 
 _signatures: dict[tuple[Hashable, ...], "Signature"] = {}
 
@@ -39,14 +39,14 @@ class Signature:
         self._text = ""
 
     def text(self) -> str:
-        """The step as JSON, with a blank for each operand, each number of a pointwise op, and each result."""
+        """The step as JSON, with a blank for each operand, each literal, and each result."""
         if self._text:
             return self._text
         op, fields = self.op, []
         for name in op.kinds:
             value = self.arguments[name]
             if type(value) in (int, float) and name in op.pointwise_operands:
-                fields.append(f'"{name}":{NUMBER}')
+                fields.append(f'"{name}":{LITERAL}')
             elif name not in op.defaults or value is not op.defaults[name]:
                 fields.append(f'"{name}":{_text_of(value)}')
         self._text = f'{{"op":"{op.name}","args":{{{",".join(fields)}}},"out":{_text_of(tuple(self.results))}}}'
@@ -63,15 +63,15 @@ def _text_of(value: Any) -> str:
 
 def resolve(
     op: Op, arguments: Arguments, device: str, scope: Scope | None, as_tensor: Callable[[Any, Any], Any] | None = None
-) -> tuple[Signature, list[Any], Numbers]:
-    """Split a call into its signature, its tensors, and the Python numbers that a pointwise op takes.
+) -> tuple[Signature, list[Any], Literals]:
+    """Split a call into its signature, its tensors, and its literals.
 
     A caller's arguments come with `as_tensor`, which puts an operand on the device. Signatures are stored only under
     converted arguments, so a call that finds one needs no conversion.
     """
     key: list[Hashable] = [op, scope.precisions if scope else ()]
     operands: list[Any] = []
-    numbers: Numbers = ()
+    literals: Literals = ()
     for name in op.kinds:
         value = arguments[name]
         kind = type(value)
@@ -80,10 +80,10 @@ def resolve(
             operands.append(value)
         elif kind is float and name in op.pointwise_operands:
             key.append(float)
-            numbers += (value,)
+            literals += (value,)
         elif kind is int and name in op.pointwise_operands:  # a rule asks only which dtypes hold it
             key.append((int, value < 0, max(value, ~value).bit_length()))
-            numbers += (value,)
+            literals += (value,)
         elif kind is tuple or (kind is list and len(value) <= _MAX_KEY_ITEMS):
             key.append((tuple, len(value)))
             for item in value:
@@ -99,7 +99,7 @@ def resolve(
             _signatures.clear()
         if len(key) <= _MAX_KEY_ITEMS:
             _signatures[tuple(key)] = signature
-    return signature, operands, numbers
+    return signature, operands, literals
 
 
 def _key_of(value: Any, device: str, operands: list[Any]) -> Hashable:

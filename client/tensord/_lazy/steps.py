@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tensord._client.calls import to_json
 from tensord._lazy.graph import Node
-from tensord._lazy.signatures import NAME, NUMBER
+from tensord._lazy.signatures import LITERAL, NAME
 from tensord.spec.program import template_id
 
 
@@ -17,13 +17,13 @@ class StepsText:
 
     def __init__(self, steps: Sequence[Node], inputs: Collection[str], *, renumber: bool) -> None:
         texts, mentions = [], []
-        self._numbers: list[int | float] = []
+        self._literals: list[int | float] = []
         for node in steps:
             text = node.signature.text()
             if node.scope is not None and node.scope.fields:
                 text = f"{text[:-1]},{to_json(node.scope.fields)[1:]}"
             texts.append(text)
-            self._numbers += node.numbers
+            self._literals += node.literals
             for operand in node.operands:
                 mentions.append(operand.name)
             if len(node.out) == 1:
@@ -34,12 +34,12 @@ class StepsText:
         distinct = dict.fromkeys([*mentions, *inputs])
         self.names = dict(zip(distinct, map(str, itertools.count()) if renumber else distinct, strict=False))
         self._text = _filled(f"[{','.join(texts)}]", NAME, map(self.names.__getitem__, mentions))
-        self.scalars = [number for number in self._numbers if type(number) is float]
-        self.template = _filled(self._text, NUMBER, ["0.0" if type(x) is float else x for x in self._numbers])
+        self.scalars = [number for number in self._literals if type(number) is float]
+        self.template = _filled(self._text, LITERAL, ["0.0" if type(x) is float else x for x in self._literals])
         self.template_id = template_id(self.template)
 
     def in_full(self) -> str:
-        return _filled(self._text, NUMBER, to_json(self._numbers)[1:-1].split(",")) if self.scalars else self.template
+        return _filled(self._text, LITERAL, to_json(self._literals)[1:-1].split(",")) if self.scalars else self.template
 
 
 def _filled(text: str, blank: str, values: Iterable[object]) -> str:

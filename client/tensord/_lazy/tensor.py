@@ -225,8 +225,8 @@ def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTen
     if is_frame_or_series(data):
         data = read_frame(data, dtype)
     if isinstance(data, np.ndarray) and pieces.is_large(device, data.nbytes):
-        own = dtypes.native(data.dtype) if dtype is None else dtype
-        return RemoteTensor(device.session.upload_now(data, own, device))
+        target = dtypes.native(data.dtype) if dtype is None else dtype
+        return RemoteTensor(device.session.upload_now(data, target, device))
     return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device), is_array=True)
 
 

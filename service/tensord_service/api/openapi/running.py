@@ -29,7 +29,7 @@ _EXAMPLE = {
 _TEMPLATE_FIELDS = {
     "template": {**STRING, "description": "In place of steps: their JSON as text. The service remembers them."},
     "template_id": {**STRING, "description": "In place of steps: the SHA-256 of an earlier template, in hexadecimal."},
-    "scalars": {"type": "array", "description": "In order, the floats that a template's pointwise ops are to take."},
+    "scalars": {"type": "array", "description": "In order, the floats that a template's elementwise ops take."},
 }
 
 
