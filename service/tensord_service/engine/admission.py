@@ -1,7 +1,7 @@
 """Admit a planned program: reserve its peak memory and a slot to run in, and load the named tensors that it reads."""
 
 import contextlib
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 
@@ -24,7 +24,8 @@ _NEGLIGIBLE = 1 << 20
 
 def admit(context: RequestContext, plan: Plan, program: Program, held: Held) -> None:
     """Reserve the program's peak memory, waiting in the queue if it is not free. `held` gets the loaded tensors."""
-    engine, estimate, peaks = context.engine, plan.estimate, Counter[Memory]()
+    engine, estimate = context.engine, plan.estimate
+    peaks: defaultdict[Memory, int] = defaultdict(int)
     try:
         require_within_work_limit(plan.longest[0], engine.settings.max_step_work)
     except TooLargeError as error:
@@ -41,9 +42,9 @@ def admit(context: RequestContext, plan: Plan, program: Program, held: Held) -> 
         peaks[engine.home(device)] += size
 
     unloaded = holdings.unloaded(context, program, held) if held else {}
-    with_loads = dict(peaks)
+    with_loads = peaks.copy()
     for entry, device in set(unloaded.values()):
-        with_loads[engine.home(device)] = with_loads.get(engine.home(device), 0) + entry.nbytes
+        with_loads[engine.home(device)] += entry.nbytes
     try:
         context.require_possible(with_loads)
     except TooLargeError as error:

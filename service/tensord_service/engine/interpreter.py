@@ -50,7 +50,7 @@ def run_plan(
 
     for instruction in plan.instructions:
         try:
-            if instruction.is_guarded or instruction.kernel is None:
+            if instruction.kernel is None or instruction.is_guarded:
                 results = _run_guarded(
                     instruction, values, states, reply_pool if instruction.fills_reply else None, call
                 )

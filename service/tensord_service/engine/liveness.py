@@ -13,6 +13,7 @@ from tensord_service.engine import costs
 from tensord_service.engine.plan import Instruction, Plan
 
 _UNGUARDED_SECONDS = 5e-4  # of estimated work between two checks of the deadline
+_UNGUARDED_BYTES = 1 << 14  # in a static plan, whose peak is all reserved; the meter counts other plans in full
 
 
 class _Buffer:
@@ -57,6 +58,7 @@ def _donors(instruction: Instruction, dying: Sequence[int], types: Sequence[Any]
 def estimate_costs(plan: Plan, program: Program) -> None:
     """Follow the static instructions' allocations as the interpreter will make and free them."""
     types, live, unguarded = plan.types, 0, 0.0
+    slight_bytes = _UNGUARDED_BYTES if plan.is_static else costs.NEGLIGIBLE_BYTES
     # A user that never goes keeps an input, or a result that is not static, from being freed or overwritten here.
     buffers = [_Buffer(x.nbytes, 2) for x in types[: len(program.inputs)]]
     buffers += [_Buffer(0, len(types) + 2)] * (len(types) - len(buffers))
@@ -68,7 +70,8 @@ def estimate_costs(plan: Plan, program: Program) -> None:
             instruction.seconds += inferred.cost.seconds
             plan.seconds += instruction.seconds
             unguarded += instruction.seconds
-            if instruction.kernel and instruction.size <= costs.NEGLIGIBLE_BYTES and unguarded < _UNGUARDED_SECONDS:
+            is_slight = instruction.size <= slight_bytes and unguarded < _UNGUARDED_SECONDS
+            if instruction.kernel and is_slight and not instruction.donors:
                 instruction.is_guarded = False
             else:
                 unguarded = 0

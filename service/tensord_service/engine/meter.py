@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +79,8 @@ class Meter(Bookkeeper):
         super().__init__(context)
         self._home, self._demand, self._is_text = context.engine.home, demand, is_text
         self._memo = context.engine.plans.memo(context.owner)
-        self._live, self._paid = defaultdict[Memory, Usage](Usage), Usage()
+        self._live: defaultdict[Memory, Usage]
+        self._live, self._paid = defaultdict(Usage), Usage()
         self._on_host, self._room = self._live[context.engine.host], 0
         self._reported, self._checked, self._is_in_long_op = prepaid, 0.0, False
         self.seconds = 0.0
@@ -126,21 +128,18 @@ class Meter(Bookkeeper):
         """An input that is kept may be copied out of its request's body."""
         if self._is_text:
             counted_items([x.shape for x in fetched])
-        more, seconds, body_size = 0, 0.0, self._context.body_size
+        more, seconds = 0, 0.0
         for memory in {part.allocation for whole in kept for part in parts(whole) if part.device == "cpu"}:
-            if (
-                memory
-                and memory.is_borrowed
-                and memory.account is self._paid
-                and is_lesser_part(memory.size, body_size)
-            ):
+            is_input = memory is not None and memory.is_borrowed and memory.account is self._paid
+            if memory and is_input and is_lesser_part(memory.size, self._context.body_size):
                 more += memory.size
-        more += sum([x.nbytes for whole in stored for x in parts(whole) if x.device != "cpu"])
-        for x in [part for whole in fetched for part in parts(whole)]:
+        for whole in stored:
+            more += sum([x.nbytes for x in parts(whole) if x.device != "cpu"])
+        for x in chain.from_iterable(map(parts, fetched)):
             held = x.allocation.size if x.device == "cpu" and x.allocation else 0
             cost = costs.reply(x, held, self._is_text)
             more, seconds = more + cost.size, seconds + cost.seconds
-            self.reply_bytes += cost.size - self._is_text * max(x.nbytes - held, 0)
+            self.reply_bytes += cost.size - max(x.nbytes - held, 0) if self._is_text else cost.size
             if held and x.allocation and not self._is_text:
                 self.fetched.add(x.allocation)
         self.expect("cpu", more, seconds)

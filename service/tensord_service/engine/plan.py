@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.program import Described
+from tensord.spec.program import Described, Step
 from tensord_service.backends.cpu.specialization import Specialized
 from tensord_service.backends.xla.replays import Replay
 from tensord_service.dispatch.tensor import Tensor
@@ -88,3 +88,7 @@ class Plan:
     # What earlier requests have found out.
     dry_run: Estimate | None = None
     replay: tuple[bytes, Replay] | None = None  # the executables that it launched on `xla`, and the scalars they hold
+
+    def accepts(self, steps: Sequence[Step]) -> bool:
+        """Whether the plan holds for these steps, which have its structure and may have other floats."""
+        return not self.guards or all(guard(steps[step].args[name]) for step, name, guard in self.guards)

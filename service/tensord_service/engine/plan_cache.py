@@ -34,22 +34,25 @@ class PlanCache:
 
     def get_or_build(self, context: budget.Caller, program: Program, held: Held, is_text: bool) -> Plan:
         """Return a program's plan, or raise what is wrong with the program."""
-        oversized: list[Any] = []
-        inputs = tuple([_input_key(program, name, held.get(name, source)) for name, source in program.inputs.items()])
-        key = (
-            program.identity or _structure(program, oversized),
-            *(inputs, program.device, program.disable, repr(program.modes) if program.modes else "", is_text),
-            *(program.fetch is None, tuple(program.fetch or ()), tuple(program.keep), tuple(program.store)),
-            limits.current.get(),
-        )
         plans, steps = self._plans[context.owner], program.steps
-        plan: Plan | None = plans.get(key)
-        if plan is None or not all(accepts(steps[step].args[name]) for step, name, accepts in plan.guards):
+        inputs = tuple([_input_key(program, name, held.get(name, source)) for name, source in program.inputs.items()])
+        wanted = program.fetch is None, tuple(program.fetch or ()), tuple(program.keep), tuple(program.store)
+        modes = repr(program.modes) if program.modes else ""
+        setting = inputs, wanted, program.device, modes, program.disable, is_text, limits.current.get()
+
+        # An identity saves reading the steps. The first program of a kind may have come without one.
+        keys: list[Hashable] = [(program.identity, setting)] if program.identity else []
+        plan: Plan | None = plans.get(keys[0]) if keys else None
+        if plan is not None and plan.accepts(steps):
+            return plan
+        oversized: list[Any] = []
+        plan = plans.get(structure := (_structure(program, oversized), setting))
+        if plan is None or not plan.accepts(steps):
             plan = self._build(context, program, {name: InputType(*kind) for name, kind, *_ in inputs}, is_text)
-            size = (
-                _PLAN_BYTES + (len(plan.constants) + len(steps)) * _SLOT_BYTES + sum(map(len, oversized)) * _ITEM_BYTES
-            )
-            plans.put(key, plan, size)
+            keys.append(structure)
+        for key in keys:
+            size = (len(plan.constants) + len(steps)) * _SLOT_BYTES + sum(map(len, oversized)) * _ITEM_BYTES
+            plans.put(key, plan, _PLAN_BYTES + size)
         return plan
 
     def memo(self, owner: str) -> Memo:

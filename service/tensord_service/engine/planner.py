@@ -104,7 +104,7 @@ class Planner:
             arguments = op.replace(step.args, variables.__getitem__, str)
         except KeyError as error:
             raise InvalidArgumentError(f"{show(error.args[0])} is neither an input nor an earlier result") from None
-        named = dict[str, None]()
+        named: dict[str, None] = {}
         for name in step.out or ():
             if name in variables or name in named:
                 raise InvalidArgumentError(f"the name {show(name)} is taken; each result needs its own")

@@ -96,7 +96,8 @@ class Runner:
                     results = self._replayed(plan, program, inputs, device)
                 else:
                     results = run_plan(plan, program, inputs, stacks.states if stacks else (), reply_pool)
-                    placing.finish(self.device, results.values())
+                    if not plan.is_static:
+                        placing.finish(self.device, results.values())
                 if meter:
                     meter.end(*leaving(plan, program, results))
         except TensordError as error:

@@ -7,8 +7,9 @@ the same bits.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from operator import call, itemgetter
-from typing import Any, NamedTuple
+from functools import partial
+from operator import attrgetter, call, itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,10 +18,15 @@ from tensord.spec.dtypes import Array
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
 from tensord_service.backends.cpu.reductions import Cut, Reduction
+from tensord_service.dispatch.allocations import SPARE_FROM
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.overrides.arrays import Pointwise
 
-BLOCK_BYTES = 1 << 18  # of one intermediate result, so that a few of them stay in a core's own cache
+BLOCK_BYTES = 1 << 19  # of one temporary: it stays in a core's own cache, and the threads seldom need the GIL
+_DATA = attrgetter("data")
+
+# An op's function, what picks its operands from the registers, and the register of its result.
+_Step: TypeAlias = tuple[Pointwise, Callable[[Sequence[Any]], Sequence[Any]], int]
 
 
 class PointwiseOp(NamedTuple):
@@ -54,20 +60,24 @@ class PointwiseKernel:
         result = ops[-1][0].result
         self._shape, self._dtype, self._strides = result.shape, result.dtype, result.meta.strides
         self._is_small = result.nbytes < SMALLEST_POOLED and result.size < PARALLEL_FROM
-        widths = self._assign_registers(ops, tensor_count + len(roundings))
-        self._block_size = BLOCK_BYTES // max(widths) if widths else 0
+        self._can_overwrite = result.size >= SPARE_FROM
+        count = tensor_count + len(roundings)
+        self._function, widths = ops[0][0].function, list[int]()
+        if len(ops) > 1 or list(ops[0][1]) != list(range(count)):
+            steps, widths = _assign_registers(ops, count)
+            self._function = partial(_evaluate, steps[:-1], steps[-1], [None] * len(widths))
+        self._block_size = BLOCK_BYTES // max(widths) if len(ops) > 1 else 0
         held = result.size if result.size < PARALLEL_FROM else self._block_size * arrays.threads.count
-        self.scratch_bytes = held * sum(widths)
+        self.scratch_bytes = held * sum(widths) if len(ops) > 1 else 0
 
     def __call__(self, operands: Sequence[Any]) -> Sequence[Tensor]:
-        natives, spare = self._natives(operands), None
-        for x in operands[: self._tensor_count]:
+        natives = self._natives(operands)
+        for x in operands[: self._tensor_count] if self._can_overwrite else ():
             if x.is_spare:
-                spare = x
-        if spare is None and self._is_small:
-            return (self._arrays.wrap(self._evaluate(*natives)),)
-        out = self._filled(natives, self._shape, None if spare is None else spare.data)
-        return (self._arrays.wrap(out) if spare is None else spare,)
+                self._filled(natives, self._shape, x.data)
+                return (x,)
+        array = self._function(*natives) if self._is_small else self._filled(natives, self._shape, None)
+        return (self._arrays.wrap(array),)
 
     def reduced(self, reduction: Reduction, cut: Cut, operands: Sequence[Any]) -> Sequence[Tensor]:
         """Reduce the result one slab at a time, so that it never exists as a whole."""
@@ -80,10 +90,10 @@ class PointwiseKernel:
         return reduction.of_slabs(cut, slab)
 
     def _natives(self, operands: Sequence[Any]) -> list[Any]:
-        natives = [x.data for x in operands[: self._tensor_count]]
-        if self._roundings:
-            natives += map(call, self._roundings, operands[self._tensor_count :])
-        return natives
+        count = self._tensor_count
+        if not self._roundings:
+            return list(map(_DATA, operands))
+        return [*map(_DATA, operands[:count]), *map(call, self._roundings, operands[count:])]
 
     def _filled(self, natives: Sequence[Any], shape: Shape, out: Array | None) -> Array:
         if out is None:
@@ -91,35 +101,37 @@ class PointwiseKernel:
             out = self._arrays.empty(tuple([shape[dim] for dim in order]), self._dtype)
             out = out.transpose(sorted(range(len(shape)), key=order.__getitem__))
         if math.prod(shape) < PARALLEL_FROM:
-            self._evaluate(*natives, out=out)
+            self._function(*natives, out=out)
         else:
-            self._arrays.map(self._evaluate, natives, shape, self._dtype, out, self._block_size)
+            self._arrays.map(self._function, natives, shape, self._dtype, out, self._block_size)
         return out
 
-    def _evaluate(self, *operands: Any, out: Array | None = None) -> Any:
-        registers = [*operands, *self._unset]
-        for function, read, target in self._body:
-            registers[target] = function(*read(registers), out=registers[target])
-        function, read, target = self._last
-        return function(*read(registers), out=registers[target] if out is None else out)
 
-    def _assign_registers(self, ops: Sequence[tuple[PointwiseOp, Sequence[int]]], first: int) -> list[int]:
-        """Let each result overwrite a dead one of its dtype and layout. Return the item size of each temporary."""
-        last_uses = {source: position for position, (_, sources) in enumerate(ops) for source in sources}
-        registers, widths, steps = list(range(first)), list[int](), []
-        kinds: list[Hashable] = [None] * first
-        unused = defaultdict[Hashable, list[int]](list)
-        for position, ((function, _, result, _), sources) in enumerate(ops):
-            for source in set(sources):
-                if source >= first and last_uses[source] == position and result.shape:  # NumPy's scalars are immutable
-                    unused[kinds[source]].append(registers[source])
-            kinds.append((result.dtype, result.meta.strides))
-            if unused[kinds[-1]]:
-                registers.append(unused[kinds[-1]].pop())
-            else:
-                registers.append(first + len(widths))
-                widths.append(result.dtype.itemsize)
-            steps.append((function, getter([registers[source] for source in sources]), registers[-1]))
-        *self._body, self._last = steps
-        self._unset = [None] * len(widths)
-        return widths if self._body else []
+def _assign_registers(ops: Sequence[tuple[PointwiseOp, Sequence[int]]], first: int) -> tuple[list[_Step], list[int]]:
+    """Let each result overwrite a dead one of its dtype and layout. Return the steps, and each register's item size."""
+    last_uses = {source: position for position, (_, sources) in enumerate(ops) for source in sources}
+    registers, widths, steps = list(range(first)), list[int](), []
+    kinds: list[Hashable] = [None] * first
+    unused = defaultdict[Hashable, list[int]](list)
+    for position, ((function, _, result, _), sources) in enumerate(ops):
+        for source in set(sources):
+            if source >= first and last_uses[source] == position and result.shape:  # NumPy's scalars are immutable
+                unused[kinds[source]].append(registers[source])
+        kinds.append((result.dtype, result.meta.strides))
+        if unused[kinds[-1]]:
+            registers.append(unused[kinds[-1]].pop())
+        else:
+            registers.append(first + len(widths))
+            widths.append(result.dtype.itemsize)
+        steps.append((function, getter([registers[source] for source in sources]), registers[-1]))
+    return steps, widths
+
+
+def _evaluate(
+    body: Sequence[_Step], last: _Step, unset: Sequence[None], *operands: Any, out: Array | None = None
+) -> Any:
+    registers = [*operands, *unset]
+    for function, read, target in body:
+        registers[target] = function(*read(registers), out=registers[target])
+    function, read, target = last
+    return function(*read(registers), out=registers[target] if out is None else out)

@@ -6,7 +6,7 @@ The work is divided according to the tensor alone, so a result has the same bits
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -114,15 +114,8 @@ class _Walk:
     def __init__(self, arrays: NumpyArrays, x: Array, kept_rank: int) -> None:
         self._threads, self._dtype = arrays.threads, x.dtype
         self._length = math.prod(x.shape[kept_rank:])
-        dims = [(size, stride // x.itemsize) for size, stride in zip(x.shape, x.strides, strict=True)]
-        kept, reduced = merged_dims(dims[:kept_rank]), merged_dims(dims[kept_rank:])
-
-        (width, kept_stride), (line, reduced_stride) = kept[-1], reduced[-1]
-        if width < _NARROW_ROW or (min(width, line) < _SHORT_LINE and kept_stride != 1):
-            self._is_along = line >= width
-        else:
-            self._is_along = abs(reduced_stride) < abs(kept_stride) or kept_stride == 0
-        self._layout = *_storage(x, dims), np.array(kept).T.copy(), np.array(reduced).T.copy()
+        self._is_along, dims, kept, reduced = _loop_order(x.shape, x.strides, x.itemsize, kept_rank)
+        self._layout = *_storage(x, dims), kept, reduced
 
     def fill(self, out: Array, statistic: Callable[[Lines], Array]) -> None:
         step = min(max(TASK_SIZE // self._length, 1 if self._is_along else _WIDE_ROW), MAX_RESULTS_PER_TASK)
@@ -155,6 +148,20 @@ class _LargeLines:
 
     def sum(self, terms: Terms | None = None) -> Array:
         return self._walk.sum(self._first, self.count, terms)
+
+
+@functools.lru_cache(maxsize=256)
+def _loop_order(shape: Shape, strides: Shape, itemsize: int, kept_rank: int) -> tuple[bool, Any, Array, Array]:
+    """Return whether to loop along each line, the (size, stride) pairs, and those of the kept and the reduced dims."""
+    dims = [(size, stride // itemsize) for size, stride in zip(shape, strides, strict=True)]
+    kept, reduced = merged_dims(dims[:kept_rank]), merged_dims(dims[kept_rank:])
+
+    (width, kept_stride), (line, reduced_stride) = kept[-1], reduced[-1]
+    if width < _NARROW_ROW or (min(width, line) < _SHORT_LINE and kept_stride != 1):
+        is_along = line >= width
+    else:
+        is_along = abs(reduced_stride) < abs(kept_stride) or kept_stride == 0
+    return is_along, dims, np.array(kept).T.copy(), np.array(reduced).T.copy()
 
 
 def _storage(x: Array, dims: Sequence[tuple[int, int]]) -> tuple[Array, int]:

@@ -20,6 +20,8 @@ class Threads:
 
     def run(self, tasks: Iterable[Task]) -> None:
         queue = deque(tasks)
+        if len(queue) == 1:
+            return queue[0]()
         helping = [self._helpers.submit(_drain, queue) for _ in range(min(self.count, len(queue)) - 1)]
         try:
             _drain(queue)
@@ -29,6 +31,7 @@ class Threads:
             wait(started)
         for future in started:
             future.result()
+        return None
 
     def close(self) -> None:
         self._helpers.shutdown()

@@ -1,0 +1,121 @@
+"""Where results are written, and what a running plan asks of its request's context."""
+
+import contextlib
+import contextvars
+
+import numpy as np
+import pytest
+
+from tensord.spec.buffers import BufferPool
+from tensord.spec.program import ModeUse, Ref
+from tensord_service.dispatch import budget
+from tensord_service.engine.admission import admit
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.core import Engine
+from tensord_service.engine.execution import interpret
+from tensord_service.settings import Settings
+from tests.service.engine.programs import plan_of, program, step
+
+X = np.arange(100_000.0)
+
+
+class RecordingPool(BufferPool):
+    def __init__(self):
+        super().__init__(0)
+        self.lent = []
+
+    def take(self, size):
+        self.lent.append(super().take(size))
+        return self.lent[-1]
+
+    def holds(self, array):
+        return any(np.shares_memory(array, buffer) for buffer in self.lent)
+
+
+@pytest.mark.parametrize("modes", [[], [ModeUse("no_grad")]])
+def test_a_large_fetched_result_is_computed_in_the_reply_pool(runner, modes):
+    steps = step("cumsum", "s", x="x", dim=0), step("multiply", "t", x1="s", x2=2.0), step("add", "y", x1="t", x2=1.0)
+    fetching, pool = program({"x": X}, *steps, modes=modes), RecordingPool()
+    y = runner.execute(plan_of(runner, fetching), fetching, {}, pool).outputs["y"]
+    np.testing.assert_array_equal(y, np.cumsum(X) * 2 + 1)
+    assert (pool.holds(y), len(pool.lent)) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [step("cummax", "y i", x="x", dim=0), step("add", "k", x1="i", x2=1)],
+        [step("abs", "y", x="x"), step("getitem", "k", x="y", key=(slice(1, None),))],
+        [step("abs", "k", x="x"), step("reshape", "y", x="k", shape=(100, -1))],
+        [step("abs", "y", x="x"), step("positive", "k", x="y")],
+        [step("abs", "y", x="x"), step("stop_gradient", "k", x="y")],
+    ],
+    ids=lambda steps: steps[-1].op.name,
+)
+def test_a_kept_result_never_lies_in_the_reply_pool(runner, steps):
+    keeping, pool = program({"x": X}, *steps, fetch=["y"], keep=["k"]), RecordingPool()
+    assert not pool.holds(runner.execute(plan_of(runner, keeping), keeping, {}, pool).kept["k"].data)
+
+
+def test_a_loop_writes_in_place_and_changes_nothing_that_is_held(runner):
+    start = np.random.default_rng(0).random((64, 64))
+    held = runner.run(program({"x": start}, step("abs", "u0", x="x"), fetch=[], keep=["u0"])).kept
+    steps, expected, inner = [], start.copy(), (slice(1, -1), slice(None))
+    for n in range(20):
+        steps.append(step("getitem", f"a{n}", x=f"u{n}", key=(slice(2, None),)))
+        steps.append(step("getitem", f"b{n}", x=f"u{n}", key=(slice(-2),)))
+        steps.append(step("add", f"c{n}", x1=f"a{n}", x2=f"b{n}"))
+        steps.append(step("setitem", f"u{n + 1}", x=f"u{n}", key=inner, value=f"c{n}"))
+        if n == 10:
+            earlier_view = expected[2:].copy()
+        expected[inner] = expected[2:] + expected[:-2]
+    usage = runner.device("cpu").arrays.usage
+
+    usage.peak = before = usage.live
+    np.testing.assert_array_equal(runner.run(program({"u0": Ref("~u")}, *steps), held).outputs["u20"], expected)
+    assert usage.peak - before <= 2 * start.nbytes
+    outputs = runner.run(program({"u0": Ref("~u")}, *steps, fetch=["a10", "u20"]), held).outputs
+    np.testing.assert_array_equal(outputs["a10"], earlier_view)
+    np.testing.assert_array_equal(outputs["u20"], expected)
+    np.testing.assert_array_equal(held["u0"].data, start)
+
+
+class RecordingContext(RequestContext):
+    def __init__(self, engine):
+        super().__init__(engine, engine.tenant("ann"), "request", 100, lambda: False)
+        self.events = []
+
+    def reserve(self, sizes, seconds=0):
+        self.events.append("reserve")
+        super().reserve(sizes, seconds)
+
+    def begin_long_op(self):
+        self.events.append("begin")
+
+    def end_long_op(self):
+        self.events.append("end")
+
+
+def _events(tmp_path, given):
+    def run():
+        budget.caller.set(context)
+        admit(context, plan := engine.plans.get_or_build(context, given, {}, False), given, {})
+        interpret(plan, given, {}, context)
+
+    with contextlib.closing(engine := Engine(Settings(data_dir=tmp_path))):
+        with contextlib.closing(context := RecordingContext(engine)):
+            contextvars.Context().run(run)
+        return context.events
+
+
+def test_a_static_program_reserves_once(tmp_path):
+    steps = [step("cumsum", "a", x="x", dim=0), step("sort", "b", x="a"), step("concat", "c", arrays=("a", "b"))]
+    steps += [step("exp", "d", x="c"), step("softmax", "e", x="d", axis=0), step("mean", "y", x="e")]
+    assert _events(tmp_path, program({"x": X}, *steps)) == ["reserve"]
+
+
+@pytest.mark.parametrize("modes", [[], [ModeUse("no_grad")]])
+def test_the_context_hears_of_each_long_kernel_and_of_no_short_one(tmp_path, modes):
+    steps = step("sort", "a", x="x"), step("getitem", "b", x="a", key=(slice(9),)), step("sum", "y", x="b")
+    events = _events(tmp_path, program({"x": np.zeros(1 << 20, np.int8)}, *steps, modes=modes))
+    assert [event for event in events if event != "reserve"] == ["begin", "end"]
