@@ -1,7 +1,7 @@
 """What the metadata of its operands tells of one call of an op. Each tenant's answers are memoized."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tensord.spec import limits
 from tensord.spec.ops.definition import Arguments, Op, Tag
@@ -18,7 +18,13 @@ from tensord_service.engine import costs
 from tensord_service.engine.costs import Cost
 from tensord_service.shapes.meta import ShapeMeta
 
-T = TypeVar("T")
+
+class _HasTypes(Protocol):
+    @property
+    def types(self) -> Sequence[Any]: ...
+
+
+T = TypeVar("T", bound=_HasTypes)
 
 _MEMO_ENTRIES = 1 << 13
 _LONGEST_MEMOIZED = 64  # items of a sequence, or characters
@@ -49,7 +55,7 @@ class Memo:
             found = function(op, arguments)
             if len(self._entries) >= _MEMO_ENTRIES:
                 self._entries = {}
-            if not oversized:
+            if not oversized and len(found.types) <= _LONGEST_MEMOIZED:
                 self._entries[key] = found
         return found
 

@@ -45,8 +45,9 @@ class PlanCache:
         plan: Plan | None = plans.get(keys[0]) if keys else None
         if plan is not None and plan.accepts(steps):
             return plan
-        oversized: list[Any] = []
-        plan = plans.get(structure := (_structure(program, oversized), setting))
+        oversized: list[Any] = [modes, *wanted[1:]]
+        structure = _structure(program, oversized), setting
+        plan = plans.get(structure)
         if plan is None or not plan.accepts(steps):
             plan = self._build(context, program, {name: InputType(*kind) for name, kind, *_ in inputs}, is_text)
             keys.append(structure)
@@ -80,7 +81,8 @@ def _structure(program: Program, oversized: list[Any]) -> Hashable:
     """Return what a program's identity would stand for."""
     structure = []
     for step in program.steps:
-        modes = repr(step.modes) if step.modes else ""
+        if modes := repr(step.modes) if step.modes else "":
+            oversized.append(modes)
         structure.append(
             (call_key(step.op, step.args, True, oversized), step.out and tuple(step.out), modes, step.disable)
         )

@@ -28,7 +28,7 @@ from tensord_service.shapes.meta import ShapeMeta
 
 _STEP_ELEMENTS = 16  # what a step costs, counted as elements
 _GRADIENT = 4  # roughly, the memory of a gradient over that of its forward pass
-_MOST_PRIMITIVES, _MOST_INSTRUCTIONS = 256, 1 << 17  # from one composite; and in a plan that still expands them
+_MOST_PRIMITIVES, _MOST_ADDED = 256, 1 << 14  # that one composite, and that all of a program's, may expand into
 
 
 class InputType(NamedTuple):
@@ -142,7 +142,7 @@ class Planner:
 
     def _try_static(self, op: Op, arguments: Arguments) -> Sequence[_Variable] | None:
         count = len(self._plan.instructions)
-        self._most = min(count + _MOST_PRIMITIVES, _MOST_INSTRUCTIONS)
+        self._most = min(count + _MOST_PRIMITIVES, self._position + _MOST_ADDED)
         try:
             return self._add_static(op, arguments, is_step=True)
         except _NotStaticError:

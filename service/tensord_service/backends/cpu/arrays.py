@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensord.spec.boxes import boxes
-from tensord.spec.buffers import BufferPool, reply_pool
+from tensord.spec.buffers import SMALLEST_POOLED, BufferPool, reply_pool
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.erf import erf
@@ -80,7 +80,8 @@ class NumpyArrays(Arrays):
         self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any, block_size: int = 0
     ) -> Any:
         count = math.prod(shape)
-        if count < PARALLEL_FROM:
+        is_for_reply = out is None and reply_pool.get() is not None and count * dtype.itemsize >= SMALLEST_POOLED
+        if count < PARALLEL_FROM and not is_for_reply:
             return function(*operands, out=out)
         whole = [np.broadcast_to(operand, shape) if operand.ndim else operand for operand in operands]
         # Walk memory in the order that NumPy would give the result.

@@ -95,6 +95,8 @@ def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | 
     elif not isinstance(op.rule, Elementwise):
         return None
     fitting = [x for x in operands if x.is_spare and x.dtype == result.dtype and alike(x.shape, result.shape)]
+    if fitting and result.ndim > 1 and op.function is not indexing.setitem:  # its layout must not depend on this choice
+        fitting = [x for x in fitting if alike(x.meta.strides, layouts.fresh(op, arguments, result.shape).strides)]
     return fitting[-1] if fitting else None
 
 
