@@ -12,6 +12,8 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 SEATTLE = ROOT / "examples" / "seattle-weather.csv"
 TENSORD = [sys.executable, "-m", "tensord"]
@@ -48,6 +50,30 @@ def peak(process, *, reset=False):
     if reset:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
+
+
+def tree_memory(process):
+    """The bytes that a process and its descendants have in memory, with each shared page counted once."""
+    root = psutil.Process(process.pid)
+    return sum(member.memory_full_info().pss for member in (root, *root.children(recursive=True)))
+
+
+def worker_of(served, tenant="default"):
+    """The worker process that a tenant has now, by the service's log."""
+
+    def find():
+        lines = [json.loads(line) for line in served.log.read_text().splitlines() if "process started" in line]
+        pids = [line["pid"] for line in lines if line["tenant"] == tenant and is_alive(line["pid"])]
+        return pids and psutil.Process(pids[-1])
+
+    return wait_for(find, 60)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextmanager

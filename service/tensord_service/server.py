@@ -51,7 +51,7 @@ class _Uvicorn(uvicorn.Server):
         while gate.under_way and time.monotonic() - started < self._patience:
             self._watch()
             await asyncio.sleep(0.05)
-        self._app.engine.is_stopping = True
+        self._app.executor.scheduler.is_stopping = True
         await super().shutdown(sockets)
 
     def _watch(self) -> None:
@@ -72,7 +72,7 @@ class Server:
         with contextlib.ExitStack() as unless_started:
             self._socket = unless_started.enter_context(_listen(settings))
             app = create_app(settings, is_embedded=embedded)
-            unless_started.callback(app.engine.close)
+            unless_started.callback(app.executor.close)
             config = _configured(app, settings)
             unless_started.pop_all()
         (host, port), scheme = self._socket.getsockname()[:2], "https" if settings.tls_cert else "http"
@@ -80,7 +80,11 @@ class Server:
         self._uvicorn = _Uvicorn(config, app, settings, 0 if embedded else settings.shutdown_seconds)
         self._thread = threading.Thread(target=self.run, name="tensord-service", daemon=True)
         if not embedded:
-            facts = {"url": self.url, "memory_limit": app.engine.host.limit, "keys": bool(settings.keys_file)}
+            facts = {
+                "url": self.url,
+                "memory_limit": app.executor.scheduler.accounts.host.limit,
+                "keys": bool(settings.keys_file),
+            }
             _log.info("listening", extra={"facts": facts})
 
     def run(self) -> None:

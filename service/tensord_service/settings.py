@@ -96,6 +96,9 @@ class Settings(Flags):
     queue_seconds: Seconds = described(60, "how long a request may wait for its turn")
     pool_size: ByteSize = described("1GiB", "idle buffers kept for reuse")
     threads: Count | None = described(None, "threads for one kernel; every usable core by default", le=4096)
+    max_workers: Count = described(256, "tenants that may have a worker process at once", le=4096)
+    worker_idle_seconds: Seconds = described(600, "how long a worker process stays when it holds no tensors")
+    stop_seconds: Seconds = described(10, "how long an op that nobody waits for may go on before its worker is ended")
     lease_seconds: int = described(3600, "a ref's life unless it is used or renewed", ge=1, le=10**9)
 
     scheduler: str | None = described(None, "HOST:PORT of `tensord scheduler`; with it, programs run on workers")
@@ -122,6 +125,11 @@ class Settings(Flags):
     def limits(self) -> Limits:
         sizes = self.max_rank, self.max_elements, self.max_steps, self.max_modes
         return Limits(*sizes, self.max_json_depth, self.max_expression_length)
+
+    @property
+    def tidy_seconds(self) -> float:
+        """How often expired leases are swept."""
+        return min(self.lease_seconds / 4, 5)
 
     @property
     def policy(self) -> dict[str, Any]:

@@ -2,16 +2,14 @@
 
 import io
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 import tensord as td
-from tests.serving import wait_for, wait_until_ready
+from tests.serving import tree_memory, wait_for, wait_until_ready
 from tests.sharing.callers import NPY, Caller, MiB, answer, endless, npy, refusal, shared, step
 
 SAMPLED = {
@@ -292,8 +290,8 @@ def test_64_clients_that_ask_for_ten_times_the_limit_each_get_a_result_or_429(tm
     body, expected = npy(x), np.cumsum(x)[-1]
     with shared(tmp_path, "--memory-limit", str(limit), "--max-queue", "48") as served:
         wait_until_ready(served.url)
-        process, start = psutil.Process(served.process.pid), threading.Barrier(count)
-        idle = process.memory_info().rss
+        served.anyone.run()
+        start, idle = threading.Barrier(count), tree_memory(served.process)
 
         def one(_):
             content = (body[at : at + MiB] for at in range(0, len(body), MiB)) if is_chunked else body
@@ -307,10 +305,12 @@ def test_64_clients_that_ask_for_ten_times_the_limit_each_get_a_result_or_429(tm
             return reply.status_code
 
         with ThreadPoolExecutor(count) as threads:
-            statuses = list(threads.map(one, range(count)))
+            calls, peak = [threads.submit(one, n) for n in range(count)], idle
+            while wait(calls, 0.05).not_done:
+                peak = max(peak, tree_memory(served.process))
+        statuses = [call.result() for call in calls]
         assert set(statuses) <= {200, 429}
         assert statuses.count(200) >= (4 if is_chunked else 48)
-        peak = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
         assert peak - idle < 1.25 * limit
         assert served.anyone.get("/readyz").status_code == 200
         wait_for(lambda: served.anyone.memory()["used"] == 0, 20)

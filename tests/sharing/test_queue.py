@@ -1,5 +1,7 @@
 """The queue by itself, under any order of events."""
 
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +9,7 @@ from tensord.spec.errors import BusyError
 from tensord_service.scheduler.admission import Admission, Memory, Resource
 
 GiB = 1 << 30
+NOTHING_HELD = SimpleNamespace(evictable=lambda *_: 0, evict=lambda *_: None, trim=lambda *_: None)
 GROWTHS = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(sorted)
 
 
@@ -15,7 +18,7 @@ def test_no_limit_is_ever_passed_and_every_claim_ends(requests, max_queue, chanc
     """Each request holds its memory while it asks for more, which is how deadlocks come about."""
     queue, memory, places = (
         Admission(max_queue),
-        Memory("cpu", 8 * GiB, 6 * GiB, lambda *_: False, str),
+        Memory("cpu", 8 * GiB, 6 * GiB, NOTHING_HELD),
         Resource("", 3, 2),
     )
     open_ = {queue.new_claim(tenant): [list(sizes), None] for tenant, sizes in requests}
@@ -41,7 +44,7 @@ def test_no_limit_is_ever_passed_and_every_claim_ends(requests, max_queue, chanc
 
 
 def test_claims_that_wait_for_each_other_are_parted_while_an_unrelated_one_runs():
-    queue, memory = Admission(9), Memory("cpu", 10 * GiB, 10 * GiB, lambda *_: False, str)
+    queue, memory = Admission(9), Memory("cpu", 10 * GiB, 10 * GiB, NOTHING_HELD)
     slow, older, younger = claims = [queue.new_claim(tenant) for tenant in "abc"]
     for claim, size in zip(claims, (1, 3 * GiB, 3 * GiB), strict=True):
         queue.ask(claim, {memory: size}, is_small=False)
@@ -52,7 +55,7 @@ def test_claims_that_wait_for_each_other_are_parted_while_an_unrelated_one_runs(
 
 
 def test_a_claim_may_overtake_one_that_waits_for_what_it_holds():
-    queue, memory = Admission(9), Memory("cpu", 10 * GiB, 10 * GiB, lambda *_: False, str)
+    queue, memory = Admission(9), Memory("cpu", 10 * GiB, 10 * GiB, NOTHING_HELD)
     slow, head, holder, new = (queue.new_claim(tenant) for tenant in "abcd")
     for claim, size in ((slow, 2), (holder, 3), (head, 8), (new, 1), (holder, 9)):
         turn = queue.ask(claim, {memory: size * GiB}, is_small=False)

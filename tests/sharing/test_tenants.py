@@ -30,8 +30,8 @@ def routes(tmp_path_factory):
     from tensord_service.api.app import create_app
     from tensord_service.settings import Settings
 
-    app = create_app(Settings(data_dir=tmp_path_factory.mktemp("routes")))
-    app.engine.close()
+    app = create_app(Settings(data_dir=tmp_path_factory.mktemp("routes")), is_embedded=True)
+    app.executor.close()
     found = {(method, route.path_format) for route in iter_route_contexts(app.routes) for method in route.methods}
     assert {("PUT", "/v1/tensors/{name}"), ("GET", "/metrics"), ("GET", "/docs")} <= found
     return sorted(found)

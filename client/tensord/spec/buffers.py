@@ -27,6 +27,8 @@ class BufferPool:
     included, so it cannot be lent while something still reads it. It holds what its last user wrote: fill all of it.
     """
 
+    max_idle_buffers = math.inf
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._idle: list[Array] = []  # oldest first
@@ -47,11 +49,15 @@ class BufferPool:
             block = None if found is None else self._idle.pop(found)
         self._try_to_settle()
         if block is None:
-            block = aligned_empty(capacity, uint8)  # NumPy asks Linux for huge pages
+            block = self.new_buffer(capacity)
         # The memoryview stops NumPy from collapsing chains of bases, so every view keeps `lease` itself alive.
         lease = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(lease, self._give_back, block).atexit = False
         return lease
+
+    def new_buffer(self, size: int) -> Array:
+        """Return a buffer that is not pooled. Its pages take memory only once they are written."""
+        return aligned_empty(size, uint8)  # NumPy asks Linux for huge pages
 
     def trim(self, limit: int) -> int:
         """Free idle buffers until they hold at most this much. Gives what they hold."""
@@ -83,7 +89,7 @@ class BufferPool:
             if (block := self._returned.popleft()).size <= self._limit:
                 self._idle.append(block)
         excess = sum(block.size for block in self._idle) - min(limit, self._limit)
-        while excess > 0:
+        while excess > 0 or len(self._idle) > self.max_idle_buffers:
             excess -= self._idle.pop(0).size
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import TensordError
 from tensord.spec.layouts import Layout
 from tensord.spec.limits import CEILINGS
 from tensord.spec.ops.definition import Op
@@ -13,6 +14,7 @@ from tensord.spec.sizes import Shape
 
 MAX_STEPS, MAX_MODES = CEILINGS.steps, CEILINGS.modes
 MAX_SAVED_BYTES = 16 << 20
+UNNAMED = "\0"  # begins the name of a tensor that is written inside a step; no caller's name is unprintable
 DISABLES = ("subclasses", "all")
 
 
@@ -87,3 +89,11 @@ class Program:
     def has_stacks(self) -> bool:
         """Whether it names a mode, or disables anything."""
         return bool(self.modes or self.disable) or bool([step for step in self.steps if step.modes or step.disable])
+
+
+def blame_step(error: TensordError, program: Program) -> TensordError:
+    """Blame the step that a tensor was written in, if the error is about an input that has no name."""
+    if (error.input or "").startswith(UNNAMED):
+        reads = [error.input in step.op.operands(step.args, str) for step in program.steps]
+        error.having(input=None, step=reads.index(True))
+    return error

@@ -1,11 +1,9 @@
 """Put the application together."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -22,18 +20,16 @@ from tensord_service.api.metrics import Metrics
 from tensord_service.api.renewing import RenewingRoute
 from tensord_service.api.running import RunningRoute
 from tensord_service.api.saved import routes as saved
-from tensord_service.engine.core import Engine
-from tensord_service.engine.warm_up import common_programs
-from tensord_service.engine.workers import Workers
+from tensord_service.executors import TICK_SECONDS, Executor
+from tensord_service.executors.factory import create_executor
 from tensord_service.settings import Settings
 
 _log = logging.getLogger("tensord")
-_TICK_SECONDS = 0.25
 
 
 class Application(FastAPI):
     gate: Gate
-    engine: Engine
+    executor: Executor
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
@@ -49,44 +45,31 @@ class Application(FastAPI):
 
 def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
     """It holds the data directory from now until the end of its lifespan."""
-    engine, ready = Engine(settings), asyncio.Event()
-    metrics, own = Metrics(engine), Workers(1)  # so that no limit of the operator's fails the warm-up
-    gate = Gate(engine, metrics, logs_requests=not is_embedded)
+    executor = create_executor(settings, is_embedded=is_embedded)
+    metrics = Metrics(executor)
+    gate = Gate(executor, metrics, logs_requests=not is_embedded)
 
-    async def compile_common_kernels() -> None:
-        try:
-            for program in () if is_embedded else common_programs():
-                await own.run(partial(engine.runner.run, program))
-        except Exception:
-            _log.exception("A common kernel failed, so the service will not report ready")
-        else:
-            ready.set()
-
-    async def tidy() -> None:
-        for tick in itertools.count():
-            await asyncio.sleep(_TICK_SECONDS)
-            engine.admission.advance()
-            if tick % min(settings.lease_seconds, 20) == 0:
-                try:
-                    await asyncio.to_thread(engine.tidy)
-                except Exception:
-                    _log.exception("Tidying failed")
+    async def tick() -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            try:
+                executor.tick()
+                executor.scheduler.admission.advance()
+            except Exception:
+                _log.exception("Looking after the executor failed")
 
     def status() -> str:
-        if gate.is_draining or not ready.is_set():
-            return "stopping" if gate.is_draining else "compiling"
-        return engine.router.link.status if engine.router else "ready"
+        return "stopping" if gate.is_draining else executor.status()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(task) for task in (compile_common_kernels(), tidy())]
+        executor.start()
+        ticking = asyncio.create_task(tick())
         try:
             yield
         finally:
-            for task in tasks:
-                task.cancel()
-            own.close()
-            engine.close()
+            ticking.cancel()
+            executor.close()
 
     app = Application(
         title="tensord",
@@ -99,7 +82,7 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
         redirect_slashes=False,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # FastAPI would look for it on each request
     )
-    app.gate, app.engine = gate, engine
+    app.gate, app.executor = gate, executor
     # First, since the router tries each route in turn.
     app.router.routes[:0] = [
         Route("/v1/ops/{op}", RunningRoute(), methods=["POST"]),
@@ -110,7 +93,7 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
         *saved.routes(),
         *tensors.routes(),
     ]
-    app.include_router(catalog_routes(engine, metrics, status))
+    app.include_router(catalog_routes(executor, metrics, status))
     app.router.routes += console.routes()
     problems.install(app)
     return app

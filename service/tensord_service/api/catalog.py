@@ -9,10 +9,11 @@ from pydantic import BaseModel
 
 from tensord.spec.ops import OPS, find_op
 from tensord.spec.ops.definition import Op
-from tensord_service.api.bodies import EXCHANGE
+from tensord_service.api.exchange import EXCHANGE
 from tensord_service.api.metrics import Metrics
 from tensord_service.api.schemas import request_schema
-from tensord_service.engine.core import Engine
+from tensord_service.engine.context import RequestContext
+from tensord_service.executors import Executor
 
 
 class OpSummary(BaseModel):
@@ -63,8 +64,13 @@ def _summary(op: Op) -> dict[str, Any]:
     return {"name": op.name, "signature": op.plain_signature, "summary": op.doc.partition("\n")[0]}
 
 
-def catalog_routes(engine: Engine, metrics: Metrics, status: Callable[[], str]) -> APIRouter:
-    router, runner = APIRouter(tags=["service"]), engine.runner
+def _describe_devices(context: RequestContext, body: memoryview) -> tuple[Any, list[dict[str, Any]]]:
+    router = context.engine.router
+    return context.engine.describe_devices(), router.describe(context.owner) if router else []
+
+
+def catalog_routes(executor: Executor, metrics: Metrics, status: Callable[[], str]) -> APIRouter:
+    router, runner = APIRouter(tags=["service"]), executor.runner
 
     @router.get("/v1/ops")
     async def list_ops() -> OpList:
@@ -96,16 +102,16 @@ def catalog_routes(engine: Engine, metrics: Metrics, status: Callable[[], str]) 
         )
 
     @router.get("/v1/devices")
-    def list_devices(request: Request) -> DeviceList:  # on a thread, since it waits for each card
+    async def list_devices(request: Request) -> DeviceList:
         """The devices that work here or on a worker, with their memory in bytes; the workers; and the queue."""
-        tenant = request.scope[EXCHANGE].context.owner
-        workers = engine.router.describe(tenant) if engine.router else []
-        devices = {own["name"]: own for own in engine.describe_all(tenant)}
+        exchange, scheduler = request.scope[EXCHANGE], executor.scheduler
+        described, workers = await exchange.perform(_describe_devices)
+        devices = {entry["name"]: entry for entry in scheduler.accounts.with_shares(described, exchange.ticket.tenant)}
         for worker in workers:
             for own in worker["devices"]:
                 devices.setdefault(own["name"], {**own}).setdefault("workers", []).append(worker["name"])
-        running, waiting = engine.admission.counts
-        queue = Queue(running=running, waiting=waiting, limit=engine.settings.max_queue)
+        running, waiting = scheduler.admission.counts
+        queue = Queue(running=running, waiting=waiting, limit=scheduler.settings.max_queue)
         return DeviceList(devices=list(devices.values()), workers=workers, queue=queue)
 
     @router.get("/metrics", response_class=PlainTextResponse)

@@ -42,7 +42,7 @@ class Connection(HttpToolsProtocol):
     moved = 0  # bytes, either way
     _head: int | None = 0  # its bytes so far, until a head is whole
     _mark: tuple[float, int] | None = None  # the time and count of the last progress
-    check: Callable[[], None] | None = None  # of the request whose body is being read
+    check: Callable[[int], None] | None = None  # of the request whose body or reply is on its way; it gets `moved`
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_lost, self.check = True, None
@@ -64,7 +64,7 @@ class Connection(HttpToolsProtocol):
             elif now - self._mark[0] > seconds:
                 raise DeadlineError(f"the request stalled: less than {_STRIDE} bytes came in {seconds:g} seconds")
             if self.check:
-                self.check()
+                self.check(self.moved - unsent)
         except TensordError as error:
             if unsent:
                 self.transport.abort()
@@ -152,13 +152,17 @@ class ShortCuts:
         """Count the connection against this tenant's share, or raise `BusyError`."""
         self._connection.listener.assign(self._connection, tenant)
 
+    def watch(self, check: Callable[[int], None] | None) -> None:
+        """Have `check` called with the bytes moved so far, a few times a second. If it raises, the socket closes."""
+        self._connection.check = check
+
     async def has_sent(self, size: int) -> bool:
         """After a write of this size: wait until the socket has taken it. False if it never will."""
         self._connection.moved += size
         await self._connection.flow.drain()
         return not self._connection.is_lost
 
-    async def receive_into(self, buffer: memoryview, check: Callable[[], None]) -> None:
+    async def receive_into(self, buffer: memoryview, check: Callable[[int], None]) -> None:
         """Fill `buffer`, which is as long as the request's Content-Length, with the body. `check` may give up."""
         connection, cycle = self._connection, self._cycle
         if cycle.disconnected or connection.transport.is_closing():

@@ -26,13 +26,13 @@ class _QueryText(str):
     pass
 
 
-class Call(NamedTuple):
+class OpCall(NamedTuple):
     program: Program
     table: Table | None
     echo: Array | None = None  # the table's numbers, if the reply should have them too
 
 
-def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> Call:
+def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> OpCall:
     modes, options = _read_query(query)
     arrays: dict[str, Array] = {}
     given: dict[str, Any] = {}
@@ -51,7 +51,7 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> Call:
         arrays[_first_tensor(op)] = table.data
         if "carry" in op.parameters and not {"dim", "axis", "arg.dim", "arg.axis"} & options.keys():
             given["dim"] = 0  # down the rows
-    return Call(program_of(op, arrays, given, options, modes), table, echo)
+    return OpCall(program_of(op, arrays, given, options, modes), table, echo)
 
 
 def program_of(

@@ -11,12 +11,13 @@ from tensord.spec.tables.overflow import TableResults
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.wire import json_writing, npy, safetensors
 from tensord.spec.wire.raw import Body
-from tensord_service.api.decoding import Call
+from tensord_service.api.decoding import OpCall
 from tensord_service.api.table_headers import table_headers
+from tensord_service.engine.pipeline import Reply
 from tensord_service.engine.runner import Outcome
 
 
-def check_format(call: Call, media: str) -> None:
+def check_format(call: OpCall, media: str) -> None:
     """Refuse, before any work is done, a format that would lose part of the reply."""
     program = call.program
     if media not in (wire.NPY, wire.CSV):
@@ -46,9 +47,9 @@ def encode_tensor(name: str, array: Array, media: str) -> Body:
 
 
 def encode_reply(
-    call: Call, outcome: Outcome, effects: Mapping[str, Any], media: str, results: TableResults | None = None
-) -> tuple[Body, list[tuple[bytes, bytes]]]:
-    """The body, and the headers that go with it. For a table, `results` take the place of the outcome's outputs."""
+    call: OpCall, media: str, outcome: Outcome, effects: Mapping[str, Any], results: TableResults | None = None
+) -> Reply:
+    """For a table, `results` take the place of the outcome's outputs."""
     outputs, headers = outcome.outputs, [content_type(media)]
     rest: dict[str, Any] = {"reports": outcome.reports, **effects} if outcome.reports else {**effects}
     if call.table is not None and results is not None:
@@ -61,15 +62,15 @@ def encode_reply(
         headers += table_headers(report, with_left_out=media in (wire.CSV, wire.NPY))
 
     if media == wire.SAFETENSORS:
-        return safetensors.encode(outputs, rest), headers
+        return Reply(safetensors.encode(outputs, rest), headers)
     if media == wire.NPY:
         if len(outputs) != 1:
             raise NotAcceptableError(f"npy holds one tensor, not {_listed(outputs)}; accept {wire.SAFETENSORS}")
-        return npy.encode(*outputs.values()), headers
+        return Reply(npy.encode(*outputs.values()), headers)
     require_fit_for_text(outputs.values())
     if media == wire.CSV:
-        return _csv(call, outputs, results.integers if results else {}), headers
-    return Body.of(list(json_writing.reply_chunks(outputs, rest))), headers
+        return Reply(_csv(call, outputs, results.integers if results else {}), headers)
+    return Reply(Body.of(list(json_writing.reply_chunks(outputs, rest))), headers)
 
 
 def require_fit_for_text(arrays: Iterable[Array]) -> None:
@@ -80,14 +81,14 @@ def _listed(outputs: Mapping[str, Array]) -> str:
     return " and ".join(list(outputs)[:8]) or "none"
 
 
-def _keeps_rows(call: Call, outputs: Mapping[str, Array]) -> bool:
+def _keeps_rows(call: OpCall, outputs: Mapping[str, Array]) -> bool:
     """The table's other columns belong beside the result only if each of its rows is still the same row."""
     if call.table is None or not call.program.steps[0].op.tags & {Tag.POINTWISE, Tag.SCAN, Tag.KEEPS_POSITIONS}:
         return False
     return all(array.shape == call.table.data.shape for array in outputs.values())
 
 
-def _csv(call: Call, outputs: Mapping[str, Array], integers: Mapping[int, Array]) -> Body:
+def _csv(call: OpCall, outputs: Mapping[str, Array], integers: Mapping[int, Array]) -> Body:
     step, shapes = call.program.steps[0], {array.shape for array in outputs.values()}
     if len(shapes) != 1 or "carry" in outputs:
         raise NotAcceptableError(f"{_listed(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}")

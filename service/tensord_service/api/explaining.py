@@ -1,26 +1,25 @@
 """`POST /v1/explain`."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from tensord.spec import wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
-from tensord.spec.program import Program
+from tensord.spec.program import Program, blame_step
 from tensord.spec.symbolic.guards import Guards
-from tensord.spec.wire.raw import Body
-from tensord_service.api.bodies import EXCHANGE, Exchange
-from tensord_service.api.programs import blame_step, parse_program, read_program, require_no_query
+from tensord_service.api.exchange import EXCHANGE, Exchange
+from tensord_service.api.named import json_reply
+from tensord_service.api.programs import parse_program, read_program, require_no_query
 from tensord_service.api.symbols import Open
 from tensord_service.dispatch import budget
 from tensord_service.engine import admission, holdings
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.explain import Explainer
 from tensord_service.engine.meter import Bookkeeper
+from tensord_service.engine.pipeline import Reply
 
 _VALUE_BYTES, _VALUE_SECONDS = 4096, 2e-4  # roughly, to describe one
 
@@ -28,18 +27,14 @@ _VALUE_BYTES, _VALUE_SECONDS = 4096, 2e-4  # roughly, to describe one
 class ExplainingRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        body = await exchange.receive()
-        work = partial(_answer, exchange.context, scope["query_string"], exchange.format)
-        reply = await exchange.perform(work, body)
-        await exchange.reply(reply, [(b"content-type", wire.JSON.encode())])
+        format = exchange.body_format()
+        await exchange.reply(await exchange.perform(partial(_answer, scope["query_string"], format), format))
 
 
-def _answer(context: RequestContext, query: bytes, media: str, body: memoryview) -> Body:
+def _answer(query: bytes, media: str, context: RequestContext, body: memoryview) -> Reply:
     require_no_query(query)
     _, explanation = explain(context, *parse_program(media, body), Open(partial(holdings.type_of, context)))
-    reply = Body.of([json.dumps(explanation, separators=(",", ":"), default=str).encode()])
-    context.keep_only(reply.size)
-    return reply
+    return json_reply(context, explanation)
 
 
 def explain(

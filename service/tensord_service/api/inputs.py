@@ -8,10 +8,8 @@ import numpy as np
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.ops.parameters import as_scalar
-from tensord.spec.program import Described, Ref
+from tensord.spec.program import UNNAMED, Described, Ref
 from tensord.spec.wire.json_reading import read_tensor
-
-_UNNAMED = "\0"  # no caller's name is unprintable
 
 
 class Inputs:
@@ -45,13 +43,13 @@ class Inputs:
             self.sources[name] = read_tensor(value)
 
     def add_unnamed(self, value: Any) -> str:
-        name = f"{_UNNAMED}{len(self.sources)}"
+        name = f"{UNNAMED}{len(self.sources)}"
         self.add(name, value)
         return name
 
 
 def is_unnamed(name: str) -> bool:
-    return name.startswith(_UNNAMED)
+    return name.startswith(UNNAMED)
 
 
 def text(field: str, value: Any) -> str:

@@ -13,16 +13,16 @@ from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.names import name_from_path
 from tensord.spec.wire.raw import Body
-from tensord_service.api.bodies import EXCHANGE, Exchange
 from tensord_service.api.decoding import read_options
 from tensord_service.api.encoding import content_type
+from tensord_service.api.exchange import EXCHANGE, Exchange
 from tensord_service.engine.context import RequestContext
+from tensord_service.engine.pipeline import Reply
 from tensord_service.state.storage.entries import Entry, Saved
 from tensord_service.state.storage.store import Store
 
 PAGE, MAX_PAGE = 1000, 10_000
 JSON = content_type(wire.JSON)
-Reply = tuple[Body, list[tuple[bytes, bytes]], int]
 
 
 class _AnyText(PathConvertor):
@@ -39,28 +39,24 @@ class Listing:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
         options = only(read_options(scope["query_string"]), "prefix", "after", "limit")
-        work = partial(self._page, exchange.context, **options)
-        await exchange.reply(*await exchange.context.perform(work))
+        await exchange.reply(await exchange.perform(partial(self._page, options)))
 
-    def _page(self, context: RequestContext, prefix: str = "", after: str = "", limit: str = str(PAGE)) -> Reply:
+    def _page(self, options: dict[str, str], context: RequestContext, body: memoryview) -> Reply:
+        prefix, after, limit = options.get("prefix", ""), options.get("after", ""), options.get("limit", str(PAGE))
         if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_PAGE):
             raise InvalidArgumentError(f"limit is {show(limit)}; use 1 to {MAX_PAGE}")
         store, count = context.engine.store, int(limit)
         entries = self._entries(store, context.owner, prefix, after, count + 1)
         following = entries[count - 1].name if len(entries) > count else None
         listed = {self._field: [entry.describe() for entry in entries[:count]], "next": following}
-        return (
-            held(context, json_body({**listed, "bytes": store.used[context.owner], "quota": store.quota})),
-            [JSON],
-            200,
-        )
+        return json_reply(context, {**listed, "bytes": store.used(context.owner), "quota": store.quota})
 
 
-def held(context: RequestContext, body: Body) -> Body:
-    """A reply that is all that its request still holds."""
+def json_reply(context: RequestContext, document: Any, *headers: tuple[bytes, bytes], status: int = 200) -> Reply:
+    """Return a document as a reply, once there is room for that."""
+    body = json_body(document)
     context.reserve({context.engine.host: body.size})
-    context.keep_only(body.size)
-    return body
+    return Reply(body, [JSON, *headers], status)
 
 
 def raw_path(scope: Scope) -> bytes:
@@ -88,4 +84,4 @@ def only(options: dict[str, str], *known: str) -> dict[str, str]:
 
 
 def json_body(document: Any) -> Body:
-    return Body.of([json.dumps(document, separators=(",", ":")).encode()])
+    return Body.of([json.dumps(document, separators=(",", ":"), default=str).encode()])

@@ -81,14 +81,6 @@ def _read_store(given: dict[str, Any]) -> dict[str, str]:
     return store
 
 
-def blame_step(error: TensordError, program: Program) -> TensordError:
-    """The caller knows a tensor that was written in place by its step."""
-    if is_unnamed(error.input or ""):
-        reads = [error.input in step.op.operands(step.args, str) for step in program.steps]
-        error.having(input=None, step=reads.index(True))
-    return error
-
-
 class _Reader:
     def __init__(self, symbols: Bound) -> None:
         self.inputs, self.symbols, self.counts = symbols.inputs, symbols, set[str]()

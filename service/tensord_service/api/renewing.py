@@ -1,18 +1,16 @@
 """`POST /v1/leases`."""
 
-import json
-from functools import partial
-
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, to_problem
 from tensord.spec.wire import json_text
-from tensord.spec.wire.raw import Body
-from tensord_service.api.bodies import EXCHANGE, Exchange
+from tensord_service.api.exchange import EXCHANGE, Exchange
 from tensord_service.api.inputs import text
+from tensord_service.api.named import JSON, json_body
 from tensord_service.api.programs import field
-from tensord_service.state.leases import Leases
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.pipeline import Reply
 
 MAX_BODY = 1 << 20
 
@@ -22,12 +20,11 @@ class RenewingRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        body = await exchange.receive(given=wire.JSON, most=MAX_BODY)
-        reply = await exchange.perform(partial(_renew, exchange.context.tenant.leases), body)
-        await exchange.reply(Body.of([reply]), [(b"content-type", wire.JSON.encode())])
+        await exchange.reply(await exchange.perform(_renew, wire.JSON, most=MAX_BODY))
 
 
-def _renew(leases: Leases, body: memoryview) -> bytes:
+def _renew(context: RequestContext, body: memoryview) -> Reply:
+    leases = context.tenant.leases
     document = json_text.parse_object(body)
     if document.keys() != {"refs"}:
         raise InvalidArgumentError('the body should be {"refs": [REF, ...]}')
@@ -37,4 +34,4 @@ def _renew(leases: Leases, body: memoryview) -> bytes:
             leases.get(ref)
         except NotFoundError as error:
             gone[ref] = to_problem(error)
-    return json.dumps({"expires_in": leases.seconds, "gone": gone}).encode()
+    return Reply(json_body({"expires_in": leases.seconds, "gone": gone}), [JSON])

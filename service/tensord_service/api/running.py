@@ -1,28 +1,28 @@
 """The routes that run a program, as plain ASGI: FastAPI's handling would cost a small call more than its work."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter
 
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import NotFoundError, TensordError, name_subject
 from tensord.spec.ops import OPS, find_op
-from tensord.spec.wire.raw import Body
-from tensord_service.api import idempotency, media, templates
-from tensord_service.api.bodies import EXCHANGE, Exchange
-from tensord_service.api.decoding import Call, decode_call
+from tensord.spec.program import Program
+from tensord.spec.tables import overflow
+from tensord_service.api import media, templates
+from tensord_service.api.decoding import OpCall, decode_call
 from tensord_service.api.encoding import check_format, encode_reply
-from tensord_service.api.programs import blame_step
-from tensord_service.api.table_ops import run_on_table
+from tensord_service.api.exchange import EXCHANGE, Exchange
+from tensord_service.engine import pipeline, transaction
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.transaction import NOTHING, Once, Run
+from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.runner import Outcome
 
 LABEL = "tensord.route"  # in an ASGI scope
-_TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
-Reply = tuple[Body, list[tuple[bytes, bytes]]]
-Decode = Callable[[bytes, str, memoryview], Call]  # takes the query, the body's format, and the body
+_TABLE_COPIES = 3  # the second operand, the first result while the second is computed, and the two combined
+ReadProgram = Callable[[RequestContext, bytes, str, memoryview], Program]  # from the query, the format and the body
 
 
 class RunningRoute:
@@ -41,68 +41,61 @@ class RunningRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        if scope["path_params"]:
-            op = find_op(scope["path_params"]["op"])
-            try:
-                reply = await _answer(scope, exchange, partial(decode_call, op), None)
-            except TensordError as error:
-                raise name_subject(error, op.name).having(step=None) from None
-            await exchange.reply(*reply)  # the input's buffer can serve another request meanwhile
-        else:
-            await serve_program(scope, exchange, partial(_decode_run, exchange.context))
+        if not scope["path_params"]:
+            return await serve_program(scope, exchange, templates.decode_program)
+        name = find_op(scope["path_params"]["op"]).name
+        try:
+            wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
+            decode = partial(_decode_op, name, scope["query_string"], format, wanted)
+            reply = await exchange.perform(partial(pipeline.run, decode), format)
+        except TensordError as error:
+            raise name_subject(error, name).having(step=None) from None
+        return await exchange.reply(reply)
 
 
-async def serve_program(scope: Scope, exchange: Exchange, decode: Decode) -> None:
-    async with idempotency.turn(exchange.context, key := exchange.headers.get(idempotency.HEADER)):
-        reply = await _answer(scope, exchange, decode, key)
-    await exchange.reply(*reply)
+async def serve_program(scope: Scope, exchange: Exchange, read: ReadProgram) -> None:
+    wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
+    decode = partial(_decode_program, read, scope["query_string"], format, wanted)
+    await exchange.reply(await exchange.perform(partial(pipeline.run, decode), format, once=True))
 
 
-def _decode_run(context: RequestContext, query: bytes, media: str, body: memoryview) -> Call:
-    return Call(templates.decode_program(context, query, media, body), None)
-
-
-async def _answer(scope: Scope, exchange: Exchange, decode: Decode, key: str | None) -> Reply:
-    wanted = media.reply_format(exchange.headers.get(b"accept", ""))
-    body = await exchange.receive()
-    read, once = partial(decode, scope["query_string"], exchange.format), idempotency.once(key, scope, body)
-    return await exchange.perform(partial(_work, exchange.context, read, wanted, once, perf_counter()), body)
-
-
-def _work(
-    context: RequestContext,
-    decode: Callable[[memoryview], Call],
-    wanted: str,
-    once: Once | None,
-    received: float,
-    body: memoryview,
-) -> Reply:
-    started, waited = perf_counter(), context.waited
-    is_text, record = wanted in (wire.JSON, wire.CSV), None
+def _decode_program(
+    read: ReadProgram, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview
+) -> Call:
     try:
-        call = decode(body)
+        program = read(context, query, format, body)
     except NotFoundError:  # of a ref that the first try may have released
-        if (record := once.earlier(context, may_be_stored=True) if once else None) is None:
+        if transaction.earlier_record(context) is None:
             raise
-        call = Call(NOTHING, None)
-    check_format(call, wanted)
-    decoded = perf_counter()
-    try:
-        if call.table is None:
-            run, results = Run(context, call.program, once, is_text=is_text), None
-        else:
-            run, results = run_on_table(context, call.program, call.table, is_text=is_text)
-        if record:
-            run.repeat(record, None, is_text)
-    except TensordError as error:
-        raise blame_step(error, call.program) from None
-    computed, waited = perf_counter(), context.waited - waited
-    reply, headers = encode_reply(call, run.outcome, run.answer, wanted, results)
-    run.commit()  # last, since all before it can still fail
-    context.keep_only(run.reply_bytes)
-    spans = (decoded - started, started - received + waited, computed - decoded - waited, perf_counter() - computed)
-    timing = _TIMING % tuple([1000 * span for span in spans])
-    if call.program.device != "cpu":
-        timing += b", copy;dur=%.3f" % (1000 * run.outcome.copy_seconds)
-    headers.append((b"server-timing", timing))
-    return reply, headers
+        program = transaction.REPEATED
+    return _call(OpCall(program, None), wanted)
+
+
+def _decode_op(name: str, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview) -> Call:
+    request = decode_call(OPS[name], query, format, body)
+    call = _call(request, wanted)
+    return _on_table(context, request, call, wanted) if request.table else call
+
+
+def _call(request: OpCall, wanted: str) -> Call:
+    check_format(request, wanted)
+    return Call(request.program, partial(encode_reply, request, wanted), wanted in (wire.JSON, wire.CSV))
+
+
+def _on_table(context: RequestContext, request: OpCall, call: Call, wanted: str) -> Call:
+    """If the table's integers could overflow, the program runs a second time, in another dtype."""
+    program, table, [step] = request.program, request.table, request.program.steps
+    assert table is not None
+    operand = overflow.second_operand(table, step.op.name, step.args)  # now, since a kernel may write over the table
+    if operand is not None:
+        context.add_inputs(context.engine.host, _TABLE_COPIES * operand.nbytes)
+
+    def encode(outcome: Outcome, effects: object) -> Reply:
+        results = overflow.TableResults(outcome.outputs)
+        if operand is not None:
+            inputs = {**program.inputs, step.args[step.op.tensors[0]]: operand}
+            second = pipeline.execute(context, dataclasses.replace(program, inputs=inputs, modes=()), call.is_text)
+            results = overflow.reconcile(table, step.op.name, step.args, outcome.outputs, second.outputs)
+        return encode_reply(request, wanted, outcome, {}, results)
+
+    return call._replace(encode=encode)

@@ -1,6 +1,8 @@
 """`/v1/tensors`: named tensors. To write or read one is a program like any other."""
 
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -12,18 +14,19 @@ from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Ref, Step
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.raw import Body
-from tensord_service.api import idempotency, media, named
-from tensord_service.api.bodies import EXCHANGE, Exchange
+from tensord_service.api import media, named
 from tensord_service.api.decoding import read_options, read_table
 from tensord_service.api.encoding import content_type, encode_tensor
+from tensord_service.api.exchange import EXCHANGE, Exchange
 from tensord_service.api.indexes import read_index
 from tensord_service.api.inputs import Inputs
-from tensord_service.api.named import Reply
 from tensord_service.api.table_headers import table_headers
 from tensord_service.api.versions import read_condition
-from tensord_service.engine import holdings, transaction
+from tensord_service.engine import holdings, pipeline
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.transaction import Once, Run
+from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.runner import Outcome
+from tensord_service.engine.transaction import earlier_record, receipt_for
 from tensord_service.state.storage.entries import Condition, representation_etag
 from tensord_service.state.storage.store import Store
 
@@ -38,54 +41,49 @@ def routes() -> list[Route]:
 class _Named:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        context, name = exchange.context, checked_name(named.name_after("/v1/tensors/", scope))
+        name, condition = checked_name(named.name_after("/v1/tensors/", scope)), read_condition(exchange.headers)
         options = read_options(scope["query_string"])
-        condition, key = read_condition(exchange.headers), exchange.headers.get(idempotency.HEADER)
         try:
-            if scope["method"] in ("GET", "HEAD"):
-                wanted = media.reply_format(exchange.headers.get(b"accept", ""))
-                work = partial(_get, context, name, condition, wanted, **named.only(options, "index"))
-                reply = await context.perform(work)
+            if scope["method"] == "PUT":
+                decode = partial(_decode_put, format := exchange.body_format(), name, condition, options)
+                reply = await exchange.perform(partial(pipeline.run, decode), format, once=True)
+            elif scope["method"] == "DELETE":
+                named.only(options)
+                reply = await exchange.perform(partial(_delete, name, condition), once=True)
             else:
-                async with idempotency.turn(context, key):
-                    body = await exchange.receive() if scope["method"] == "PUT" else memoryview(b"")
-                    change = partial(_put, exchange.format) if scope["method"] == "PUT" else _delete
-                    work = partial(change, context, name, condition, options, idempotency.once(key, scope, body))
-                    reply = await exchange.perform(work, body)
-                    del body
+                wanted = media.reply_format(exchange.headers.get(b"accept", ""))
+                decode = partial(_decode_get, name, condition, wanted, named.only(options, "index").get("index"))
+                reply = await exchange.perform(partial(pipeline.run, decode))
         except TensordError as error:
             raise error.having(step=None, input=None) from None
-        await exchange.reply(*reply)
+        await exchange.reply(reply)
 
 
-def _get(context: RequestContext, name: str, condition: Condition, wanted: str, index: str | None = None) -> Reply:
+def _decode_get(
+    name: str, condition: Condition, wanted: str, index: str | None, context: RequestContext, body: memoryview
+) -> Call:
     entry = holdings.entry_of(context, name)
     etag = representation_etag(entry, repr((wanted, index)))
     headers = named.version_headers(etag)
     Condition(condition.match).require(name, entry)
     # No body is ever sent under the version's own ETag, so a caller who gives it asks only whether that has changed.
     if condition.is_cached(etag, entry.etag):
-        context.keep_only(0)
-        return Body.of([]), headers, 304
+        return Call(Program({}, [], []), lambda *_: Reply(Body.of([]), headers, 304), False)
+
+    def encode(outcome: Outcome, effects: object) -> Reply:
+        [array] = outcome.outputs.values()
+        return Reply(encode_tensor(name, array, wanted), [*headers, content_type(wanted)])
+
     steps, op = [], OPS["getitem"]
     if index is not None:
         steps.append(Step(op, op.convert(op.complete({"x": "whole", "key": read_index(index)}), str), ["part"]))
-    program = Program({"whole": Ref(name)}, steps, [last := "part" if steps else "whole"])
-    run = Run(context, program, is_text=wanted in (wire.JSON, wire.CSV))
-    body = encode_tensor(name, run.outcome.outputs[last], wanted)
-    context.keep_only(run.reply_bytes)
-    return body, [*headers, content_type(wanted)], 200
+    program = Program({"whole": Ref(name)}, steps, ["part" if steps else "whole"])
+    return Call(program, encode, wanted in (wire.JSON, wire.CSV))
 
 
-def _put(
-    given: str,
-    context: RequestContext,
-    name: str,
-    condition: Condition,
-    options: dict[str, str],
-    once: Once | None,
-    body: memoryview,
-) -> Reply:
+def _decode_put(
+    given: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
+) -> Call:
     inputs, report = Inputs(), None
     if given == wire.SAFETENSORS:
         if len(tensors := safetensors.decode(body)[0]) != 1:
@@ -101,20 +99,19 @@ def _put(
     else:
         inputs.add("x", npy.decode(body) if given == wire.NPY else json_text.parse(body))
     named.only(options)
-    run = Run(context, Program(inputs.sources, [], [], store={"x": name}), once)
-    run.commit(condition)
-    context.keep_only(0)
-    entry = run.answer["stored"]["x"]
-    headers = [named.JSON, (b"etag", entry["etag"].encode())]
-    if report is not None:
-        entry = {**entry, "table": report}
-        headers += table_headers(report, with_left_out=False)
-    return named.json_body(entry), headers, 201 if run.has_created else 200
+
+    def encode(outcome: Outcome, effects: Mapping[str, Any]) -> Reply:
+        entry = effects["stored"]["x"]
+        headers = [named.JSON, (b"etag", entry["etag"].encode())]
+        if report is not None:
+            entry = {**entry, "table": report}
+            headers += table_headers(report, with_left_out=False)
+        return Reply(named.json_body(entry), headers, 201)
+
+    return Call(Program(inputs.sources, [], [], store={"x": name}), encode, False, condition)
 
 
-def _delete(
-    context: RequestContext, name: str, condition: Condition, options: dict[str, str], once: Once | None, _: object
-) -> Reply:
-    named.only(options)
-    transaction.delete(context, name, condition, once)
-    return Body.of([]), [], 204
+def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
+    if not earlier_record(context):
+        context.engine.forget(context.engine.store.delete(context.owner, name, condition, receipt_for(context, {})))
+    return Reply(Body.of([]), [], 204)

@@ -65,8 +65,8 @@ class Worker(distributed.Worker):  # type: ignore[misc]
         return to_serialize(done.arrays) if isinstance(done := self.data.get(key), Done) else None
 
     async def _describe(self, tenant: str) -> dict[str, Any]:
-        devices = await asyncio.to_thread(self._own.engine.describe_all, tenant)
-        return {"devices": devices, "chunks": self._shelf.describe()}
+        devices = await asyncio.to_thread(self._own.engine.describe_devices)
+        return {"devices": self._own.engine.accounts.with_shares(devices, tenant), "chunks": self._shelf.describe()}
 
 
 def main(flags: Sequence[str]) -> None:
@@ -113,7 +113,7 @@ class _Life:
         own = options.model_dump(include={"device_memory_limit", "threads"})
         limit = options.memory_limit or default_memory_limit()
         own |= {"memory_limit": limit, "pool_size": min(limit // 4, 1 << 30)}
-        self._engine = Engine(Settings.checked({**own, "scheduler": None}), is_worker=True)
+        self._engine = Engine(Settings.checked({**own, "scheduler": None}))
         self._host, self._is_stopping = Host(self._engine, self._name), asyncio.Event()
 
     async def run(self) -> None:
@@ -126,6 +126,7 @@ class _Life:
                 with contextlib.closing(Shelf(folder, self._engine.host, self._disk)) as shelf:
                     has_joined |= await self._serve(shelf, devices, has_joined)
         finally:
+            self._host.scheduler.is_stopping = True
             self._engine.close()
 
     def _warm_up(self) -> dict[str, str]:
@@ -171,7 +172,7 @@ class _Life:
             if worker.status.name in ("closed", "failed"):
                 break
             await asyncio.sleep(_TICK_SECONDS)
-            self._engine.admission.advance()
+            self._host.scheduler.admission.advance()
             shelf.give_way()
             if shelf.is_damaged:  # the others know what to do when a worker is lost
                 _log.error("a spilled chunk cannot be read, so this worker drops all that it holds and joins again")

@@ -18,6 +18,10 @@ class Caller:
     def check(self) -> None:
         """Raises if the work is no longer wanted."""
 
+    def has_room(self, size: int) -> bool:
+        """Return whether the tenant could take this many more bytes of the host's memory now."""
+        return False
+
 
 class Meter(Protocol):
     """Each method may wait for room, or raise."""

@@ -1,23 +1,22 @@
-"""All that a service's requests share."""
+"""The engine of one process: its devices, its caches, and the tensors that its tenants keep."""
 
-import contextlib
-import secrets
+import sys
 import time
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensord.spec.buffers import BufferPool
-from tensord.spec.errors import DeviceError, StartupError
-from tensord_service.backends import Device, installed
+from tensord.spec.errors import DeviceError
+from tensord_service.backends import installed
 from tensord_service.backends.cluster.backend import NAME as CLUSTER
-from tensord_service.backends.cluster.spool import Spool
-from tensord_service.container import default_memory_limit, usable_cores
+from tensord_service.backends.xla.backend import XlaBackend
 from tensord_service.engine.recent import Recent
 from tensord_service.engine.runner import Runner
-from tensord_service.engine.workers import Workers
-from tensord_service.scheduler.admission import Admission, Memory, Resource
+from tensord_service.scheduler.accounts import HOST, MemoryAccounts
+from tensord_service.scheduler.admission import Memory
 from tensord_service.settings import Settings
-from tensord_service.state.leases import Leases
+from tensord_service.state.leases import Generation, Leases
 from tensord_service.state.loaded import Loaded
 from tensord_service.state.receipts import Receipts
 from tensord_service.state.storage.entries import Entry
@@ -27,152 +26,128 @@ if TYPE_CHECKING:
     from tensord_service.backends.cluster.device import ClusterDevice
     from tensord_service.cluster.remote.routing import Router
 
-DEFAULT_TENANT = "default"
-IDLE_SECONDS = 10.0  # after which a card's pooled memory goes back
-_SMALL_PLACES, _REMOTE_PLACES = 8, 256
+IDLE_SECONDS = 10.0  # after which a GPU's pooled memory goes back to its driver
+COMPILE_COUNTS = ("count", "hits", "misses", "compile_seconds")
 
 
 class Tenant(NamedTuple):
-    name: str
     leases: Leases
     receipts: Receipts
 
 
+def create_runner(settings: Settings, pool: BufferPool, cluster: "ClusterDevice | None" = None) -> Runner:
+    """Return a runner with every installed backend, mode and plug-in."""
+    runner = Runner(installed.backends(pool, settings.threads, cluster))
+    runner.modes.load_plug_ins()
+    return runner
+
+
 class Engine:
-    """A worker has its own, with no store and no router."""
+    """It is the `Holder` of its memory accounts. A Dask worker's engine has no store."""
 
-    def __init__(self, settings: Settings, *, is_worker: bool = False) -> None:
-        self.settings = settings
-        self.pool, self.loaded, self.admission = BufferPool(settings.pool_size), Loaded(), Admission(settings.max_queue)
-        self.templates = Recent()
+    store: Store
+
+    def __init__(self, settings: Settings, cluster: "ClusterDevice | None" = None) -> None:
+        self.settings, self.limits = settings, settings.limits
+        self.pool, self.loaded = BufferPool(settings.pool_size), Loaded()
+        self.runner = create_runner(settings, self.pool, cluster)
+        self.plans, self.templates = self.runner.plans, Recent()
+        self.accounts = MemoryAccounts(settings, self)
+        self.host = self.accounts.host
         self.router: Router | None = None
-        with contextlib.ExitStack() as opened:
-            if not is_worker:
-                self.store = Store(
-                    settings.data_dir.expanduser(), lambda disk: settings.share(disk, settings.disk_quota)
-                )
-                opened.callback(self.store.close)
-            cluster = self._join(settings.scheduler, opened) if settings.scheduler else None
-            self.runner = Runner(installed.backends(self.pool, settings.threads, cluster))
-            self.plans = self.runner.plans
-            self.runner.modes.load_plug_ins()
-            if cluster:
-                from tensord_service.cluster.remote import routing
-
-                self.router = routing.Router(self, cluster.link, cluster.spool)
-            self._opened = opened.pop_all()
-        limit = int(settings.memory_limit or default_memory_limit())
-        self.host = Memory("cpu", limit, settings.share(limit, settings.memory_quota), self.loaded.evict, self._trim)
-        # Bodies that wait for their turn may not take all the memory that they will need to run.
-        self.uploads = self._resource("uploads", max(limit // 2, 1))
-        self.uploads.is_held_while_waiting = True
-        self.places = self._resource("places", settings.max_running or usable_cores() + 2)
-        self.small_places = self._resource("small places", _SMALL_PLACES)
-        self.remote_places = self._resource("remote places", _REMOTE_PLACES)
-        places = self.places.limit + _SMALL_PLACES + _REMOTE_PLACES * bool(cluster)
-        self.workers = Workers(settings.max_queue + places, settings.limits)
-        self.is_stopping = False  # once the time for running requests is up
-        self._homes: dict[str, Memory] = {"cpu": self.host}
+        self.generation = Generation.first()
+        self.tenants: dict[str, Tenant] = {}
+        self._homes = {HOST: self.host}
         self._last_used: dict[Memory, float] = {}
-        self._tenants: dict[str, Tenant] = {}
-        self._start = secrets.token_urlsafe(6)
+        self._pooled = Counter[Memory]()  # an upper bound on the idle buffers of each GPU
+        [self._xla] = [backend.device for backend in self.runner.backends if isinstance(backend, XlaBackend)]
 
     def tenant(self, name: str) -> Tenant:
-        if name not in self._tenants:
-            leases = Leases(self.settings.lease_seconds, self.settings.max_refs, self._start)
-            self._tenants.setdefault(name, Tenant(name, leases, Receipts()))
-        return self._tenants[name]
+        if name not in self.tenants:
+            leases = Leases(self.settings.lease_seconds, self.settings.max_refs, self.generation)
+            self.tenants.setdefault(name, Tenant(leases, Receipts()))
+        return self.tenants[name]
 
     def home(self, device: str) -> Memory:
-        """The memory that a device's tensors lie in."""
+        """Return the memory that a device's tensors lie in."""
         if device in self._homes:
             return self._homes[device]
-        if (found := self.runner.device(device)).capacity() is None:
-            return self._homes.setdefault(found.name, self.host)
-        # A card's pool gives way by itself when the card is full.
-        memory = Memory(found.name, *self._bounds(found), self.loaded.evict, lambda _: None)
+        found = self.runner.device(device)
+        capacity = found.capacity()
+        memory = self.host if capacity is None else self.accounts.open(found.name, capacity)
         return self._homes.setdefault(found.name, memory)
 
     def resize(self, device: str) -> None:
-        """Workers come and go."""
-        memory = self.home(device)
-        memory.limit, memory.quota = self._bounds(self.runner.device(device))
-
-    def follow(self, policy: Mapping[str, Any]) -> None:
-        """On a worker: take the API server's limits and quotas."""
-        if policy != self.settings.policy:
-            self.settings = settings = self.settings.model_copy(update=policy)
-            self.host.quota = settings.share(self.host.limit, settings.memory_quota)
-            for places in (self.places, self.small_places):
-                places.quota = settings.share(places.limit)
-            for memory in self.memories()[1:]:
-                self.resize(memory.name)
+        """Follow the capacity of the cluster, whose workers come and go."""
+        self.accounts.open(device, self.runner.device(device).capacity() or 0)
 
     def forget(self, entries: Collection[Entry]) -> None:
-        """No name stands for these versions any more."""
+        """Drop the loaded copies of versions that no name stands for any more."""
         self.loaded.drop(entries)
         if self.router:
             self.router.sender.forget(entries)
 
-    def memories(self) -> list[Memory]:
-        return list(dict.fromkeys(list(self._homes.values())))
+    def mark_used(self, memory: Memory, size: int) -> None:
+        if memory is not self.host:
+            self._last_used[memory] = time.monotonic()
+            self._pooled[memory] = max(self._pooled[memory], size)
 
-    def mark_used(self, memory: Memory) -> None:
-        self._last_used[memory] = time.monotonic()
-
-    def describe_all(self, tenant: str) -> list[dict[str, Any]]:
-        """The devices that work here. It waits for each card."""
+    def describe_devices(self) -> list[tuple[dict[str, Any], str]]:
+        """Describe each device that works here, with the name of its memory. This waits for each GPU."""
         described = []
         for device in self.runner.devices():
-            with contextlib.suppress(DeviceError):  # such as a card that another program holds
-                entry, home = device.describe(), self.home(device.name)
-                if device.name == CLUSTER:
-                    self.resize(CLUSTER)
-                shares = {"limit": home.limit, "used": home.used(), "quota": home.quota, "yours": home.used(tenant)}
-                described.append({**entry, "memory": entry["memory"] | shares})
+            try:
+                described.append((device.describe(), self.home(device.name).name))
+            except DeviceError:  # such as a GPU that another program holds
+                continue
+            if device.name == CLUSTER:
+                self.resize(CLUSTER)
         return described
 
+    def compile_counts(self) -> tuple[float, ...]:
+        described = self._xla.cache.describe()
+        return tuple([described[name] for name in COMPILE_COUNTS])
+
+    def evictable(self, memory: Memory, tenant: str | None) -> int:
+        return self.loaded.evictable(memory.name, tenant)
+
+    def evict(self, memory: Memory, tenant: str | None, size: int) -> None:
+        target = memory.resident(tenant) - size
+        while memory.resident(tenant) > target and self.loaded.evict(memory.name, tenant):
+            pass
+
+    def idle_bytes(self, memory: Memory) -> int:
+        return self._pooled[memory] if memory is not self.host else self._trim_host(sys.maxsize)
+
+    def trim(self, memory: Memory, limit: int) -> None:
+        """Within one process, a GPU's pool gives way by itself when the GPU is full."""
+        if memory is self.host:
+            self._trim_host(limit)
+
+    def free_pool(self, memory: Memory) -> None:
+        """Give a GPU's idle buffers back to its driver."""
+        self._pooled[memory] = 0
+        self.runner.device(memory.name).trim(0)
+
     def tidy(self) -> None:
-        """Every few seconds, on a thread."""
-        for tenant in list(self._tenants.values()):
+        """Free what has expired. Call this every few seconds, on a thread."""
+        for tenant in list(self.tenants.values()):
             tenant.leases.sweep()
-        for memory in self.memories()[1:]:
-            if not memory.claimed and time.monotonic() - self._last_used.get(memory, 0) >= IDLE_SECONDS:
-                self.runner.device(memory.name).trim(0)
+            tenant.receipts.sweep()
+        for memory in list(self.accounts.values())[1:]:
+            if time.monotonic() - self._last_used.get(memory, 0) >= IDLE_SECONDS:
+                self.free_pool(memory)
 
     def close(self) -> None:
-        self.is_stopping = True
-        self.workers.close()
-        for tenant in self._tenants.values():
+        for tenant in self.tenants.values():
             tenant.leases.clear()
         self.loaded.clear()
         self.runner.close()
         self.pool.close()
-        self._opened.close()
 
-    def _join(self, scheduler: str, opened: contextlib.ExitStack) -> "ClusterDevice":
-        try:
-            from tensord_service.backends.cluster.device import ClusterDevice
-            from tensord_service.backends.cluster.link import Link
-        except ModuleNotFoundError as error:
-            advice = "in tensord's checkout run: pip install '.[cluster]'"
-            raise StartupError(f"--scheduler needs the package {error.name}; {advice}") from None
-        settings = self.settings
-        opened.callback((link := Link(scheduler, settings.cluster_tls)).close)
-        return ClusterDevice(link, Spool(settings.data_dir.expanduser() / "spool", self.store.lend), settings)
-
-    def _bounds(self, device: Device) -> tuple[int, int]:
-        """A memory's limit, and a tenant's quota."""
-        capacity, settings = device.capacity() or 0, self.settings
-        if device.name == CLUSTER:
-            return capacity, settings.share(capacity)
-        limit = min(int(settings.device_memory_limit or capacity * 9 // 10), capacity)
-        return limit, settings.share(limit, settings.device_memory_quota)
-
-    def _resource(self, name: str, limit: int) -> Resource:
-        return Resource(name, limit, self.settings.share(limit))
-
-    def _trim(self, limit: int) -> None:
+    def _trim_host(self, limit: int) -> int:
+        left = 0
         for name, home in list(self._homes.items()):
             if home is self.host:
-                limit -= self.runner.device(name).trim(max(limit, 0))
+                left += self.runner.device(name).trim(max(limit - left, 0))
+        return left

@@ -30,9 +30,8 @@ def look_up(context: RequestContext, names: Iterable[str]) -> None:
     """The context sees these versions from now on."""
     if new := [checked_name(name) for name in names if name not in context.entries]:
         for name, entry in context.engine.store.find(context.owner, new).items():
-            if entry is not None:
-                entry.users.add(context.id)
-                context.entries[name] = entry
+            entry.users.add(context.id)
+            context.entries[name] = entry
 
 
 def entry_of(context: RequestContext, name: str) -> Entry:
@@ -92,7 +91,7 @@ def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
     device, home = engine.runner.device(device_name), engine.home(device_name)
     context.reserve({}, entry.nbytes * _READ_SECONDS)  # its place first, or the holder of the lock might never get one
     while not entry.loading.acquire(timeout=0.1):
-        context.require_wanted()
+        context.ticket.require_wanted()
     try:
         if (tensor := engine.loaded.find(entry, device.name)) is None:
             sizes = Counter({home: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})
@@ -118,12 +117,13 @@ def settled(context: RequestContext, device_name: str, array: Array) -> Tensor:
     return tensor
 
 
-def charge(context: RequestContext, tensor: Tensor) -> Memory:
-    """Its memory counts as the tenant's until it is freed."""
-    home = context.engine.home(tensor.device)
+def charge(context: RequestContext, tensor: Tensor) -> tuple[Memory, int]:
+    """Count a tensor's memory as the tenant's until it is freed. Returns that memory, and the bytes that this adds."""
+    home, added = context.engine.home(tensor.device), 0
     for part in placing.parts(tensor):
         if part.allocation is None:
             part.wait()
-        if part.allocation is not None:
+        if part.allocation is not None and part.allocation.account is not home.account(context.owner):
             part.allocation.charge(home.account(context.owner))
-    return home
+            added += part.allocation.size
+    return home, added

@@ -43,7 +43,6 @@ class Outcome(NamedTuple):
     kept: dict[str, Tensor]
     stored: dict[str, Array]
     copy_seconds: float  # of the run, spent on the way to the device and back
-    reply_bytes: int = 0  # the memory that the reply will hold, beside the tensors that it reads from
 
 
 class Runner:

@@ -1,134 +1,125 @@
-"""What a request leaves behind: refs and names. It takes effect at once and last, and only once for one key."""
+"""What a request leaves behind: refs and names. They take effect together and last, and only once for one key."""
 
 import contextlib
 import dataclasses
-import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.program import Program, Ref
 from tensord_service.dispatch.allocations import Allocation
-from tensord_service.engine import execution, holdings
+from tensord_service.engine import holdings
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
+from tensord_service.state.receipts import REF_BYTES
 from tensord_service.state.storage.entries import Condition, Entry
 from tensord_service.state.storage.index import Receipt
 
-RECEIPT_SECONDS = 3600
-_REF_BYTES = 1024  # what a ref costs, beside its tensor's elements
 _WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # for a byte, and for a file
-_ANY = Condition()
-NOTHING = Program({}, [], [])
+
+# It stands for a program that cannot be read again, because its first try has released one of its inputs.
+REPEATED = Program({}, [], [])
 
 
-class Once(NamedTuple):
-    """A request's Idempotency-Key, and what tells it from another request with the same."""
-
-    key: str
-    fingerprint: str
-
-    def receipt(self, answer: dict[str, Any], fetch: Sequence[str] = ()) -> Receipt:
-        record = {"fingerprint": self.fingerprint, "answer": answer, "fetch": list(fetch)}
-        return Receipt(self.key, record, time.time() + RECEIPT_SECONDS)
-
-    def earlier(self, context: RequestContext, *, may_be_stored: bool) -> dict[str, Any] | None:
-        record = context.tenant.receipts.find(self.key)
-        if record is None and may_be_stored:
-            record = context.engine.store.receipt(context.owner, self.key)
-        if record is not None and record["fingerprint"] != self.fingerprint:
-            raise InvalidArgumentError("this Idempotency-Key came with another request before; give each its own")
-        return record
+def earlier_record(context: RequestContext, *, may_be_stored: bool = True) -> dict[str, Any] | None:
+    """Return what an earlier request with the same idempotency key did, if there was one."""
+    if (key := context.idempotency_key) is None:
+        return None
+    record = context.tenant.receipts.find(key.key)
+    if record is None and may_be_stored:
+        record = context.engine.store.receipt(context.owner, key.key)
+    if record is not None and record["fingerprint"] != key.fingerprint:
+        raise InvalidArgumentError("this Idempotency-Key came with another request before; give each its own")
+    return record
 
 
-class Run:
-    """A program that has run, and has no effect until `commit`. `answer` has the reply's `kept` and `stored`."""
+def receipt_for(context: RequestContext, answer: dict[str, Any], program: Program = REPEATED) -> Receipt | None:
+    return context.idempotency_key and context.idempotency_key.receipt(answer, program.fetch or ())
 
-    outcome: Outcome
 
-    def __init__(
-        self, context: RequestContext, program: Program, once: Once | None = None, *, is_text: bool = False
-    ) -> None:
-        self._context, self._program, self._once = context, program, once if program.keep or program.store else None
-        self._refs: dict[str, str] = {}
-        self._entries: dict[str, Entry] = {}
+class Transaction:
+    """The effects of one program. `answer` has the reply's `kept` and `stored`, which hold once `commit` returns."""
+
+    def __init__(self, context: RequestContext, program: Program) -> None:
+        self._context, self._program = context, program
+        self._kept: dict[str, tuple[Any, Allocation]] = {}
+        self._stored: list[tuple[Entry, Any]] = []
+        self._record = None
         self.answer: dict[str, Any] = {}
-        self.has_created = False
-        if self._once and (record := self._once.earlier(context, may_be_stored=bool(program.store))):
-            self.repeat(record, None if _changes_its_inputs(program) else program, is_text)
-            return
-        if program.keep:
+        if program.keep or program.store or program is REPEATED:
+            self._record = earlier_record(context, may_be_stored=not program.keep or bool(program.store))
+        if program.keep and not self._record:
             context.tenant.leases.require_room(len(program.keep), program.release)
-        self.outcome, self.reply_bytes = _run(context, program, is_text=is_text)
-        if program.keep or program.store:
-            self._prepare()
 
-    def repeat(self, record: dict[str, Any], program: Program | None, is_text: bool) -> None:
-        """The first answer again. If the program cannot run again, its outputs are those that it kept or stored."""
-        context, self._program, self.answer = self._context, NOTHING, record["answer"]
-        if program is not None and (program.fetch or program.has_stacks):
+    @property
+    def is_repeat(self) -> bool:
+        return self._record is not None
+
+    def repeat(self, execute: Callable[[Program], Outcome]) -> Outcome:
+        """Repeat the first try's answer. If the program cannot run again, its outputs are what it kept or stored."""
+        assert self._record is not None
+        program, self.answer = self._program, self._record["answer"]
+        if (program.fetch or program.has_stacks) and not _changes_its_inputs(program):
             with contextlib.suppress(NotFoundError):
-                again = dataclasses.replace(program, keep=(), release=(), store={})
-                self.outcome, self.reply_bytes = _run(context, again, is_text=is_text)
-                return
-        found = {name: ref for name in record["fetch"] if (ref := _still_held(context, name, self.answer))}
-        self.outcome, self.reply_bytes = _run(context, Program(found, [], list(found)), is_text=is_text)
-        if lost := [name for name in record["fetch"] if name not in found]:
-            self.answer = {**self.answer, "lost": lost}
+                return execute(dataclasses.replace(program, keep=(), release=(), store={}))
 
-    def _prepare(self) -> None:
-        context, program, outcome = self._context, self._program, self.outcome
-        leases = context.tenant.leases
-        self._refs = {name: leases.new_ref() for name in outcome.kept}
-        self._entries = {name: Entry.new(context.owner, program.store[name], x) for name, x in outcome.stored.items()}
-        if program.keep:
-            self.answer["kept"] = {
-                name: {"ref": self._refs[name], "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
+        fetch = self._record["fetch"]
+        found = {name: ref for name in fetch if (ref := _still_held(self._context, name, self.answer))}
+        if lost := [name for name in fetch if name not in found]:
+            self.answer = {**self.answer, "lost": lost}
+        return execute(Program(found, [], list(found)))
+
+    def prepare(self, outcome: Outcome) -> None:
+        """Choose a ref for each kept result, and a file for each stored one."""
+        context, leases = self._context, self._context.tenant.leases
+        for name, x in outcome.kept.items():
+            ref = leases.new_ref()
+            self._kept[ref] = x, Allocation(context.engine.host.account(context.owner), REF_BYTES)
+            self.answer.setdefault("kept", {})[name] = (
+                {"ref": ref, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
                 | ({"masked": True} if isinstance(x, Masked) else {})
                 | {"expires_in": leases.seconds}
-                for name, x in outcome.kept.items()
-            }
-        if program.store:
-            self.answer["stored"] = {name: entry.describe() for name, entry in self._entries.items()}
+            )
+        for name, array in outcome.stored.items():
+            entry = Entry.new(context.owner, self._program.store[name], array)
+            self._stored.append((entry, array))
+            self.answer.setdefault("stored", {})[name] = entry.describe()
 
-    def commit(self, condition: Condition = _ANY) -> None:
-        context, program, outcome = self._context, self._program, self.outcome
-        if not (self._refs or self._entries or program.release):
-            return
-        engine, receipt = context.engine, self._once.receipt(self.answer, program.fetch or ()) if self._once else None
-        if self._entries:
-            seconds = sum([_SYNC_SECONDS + entry.nbytes * _WRITE_SECONDS for entry in self._entries.values()])
+    def commit(self, condition: Condition) -> bool:
+        """Make all the effects happen, or none. Returns whether a stored tensor was replaced."""
+        context, released, replaced = self._context, self._program.release, []
+        if self._record or not (self._kept or self._stored or released):
+            return bool(self._record)
+        if self._stored:
+            seconds = sum([_SYNC_SECONDS + entry.nbytes * _WRITE_SECONDS for entry, _ in self._stored])
             context.reserve({}, min(seconds, 2 * SMALL_SECONDS))
-        kept = {}
-        if self._refs:
-            context.require_wanted()
-            homes, account = {engine.host}, engine.host.account(context.owner)
-            for name, tensor in outcome.kept.items():
-                homes.add(holdings.charge(context, tensor))
-                kept[self._refs[name]] = tensor, Allocation(account, _REF_BYTES)
-            engine.admission.require_kept(context.claim, context.owner, homes)
-        if self._entries:
-            tensors = [(entry, outcome.stored[name]) for name, entry in self._entries.items()]
-            gone = engine.store.write(context.owner, tensors, condition, receipt, context.require_wanted)
-            engine.forget(gone)
-            self.has_created = not gone
-        elif receipt:
-            context.tenant.receipts.add(receipt)
-        context.tenant.leases.commit(kept, program.release)
-        context.tenant.receipts.note_released(program.release)
+        receipt = receipt_for(context, self.answer, self._program) if self.answer else None
+        fee = self._charge(None if self._stored else receipt) if self._kept else None
 
+        context.ticket.require_wanted()
+        if self._stored:
+            store = context.engine.store
+            replaced = store.write(context.owner, self._stored, condition, receipt, context.ticket.require_wanted)
+            context.engine.forget(replaced)
+        elif receipt and fee:
+            context.tenant.receipts.add(receipt, fee)
+        context.tenant.leases.commit(self._kept, released)
+        context.tenant.receipts.note_released(released)
+        return bool(replaced)
 
-def delete(context: RequestContext, name: str, condition: Condition, once: Once | None) -> None:
-    if not (once and once.earlier(context, may_be_stored=True)):
-        receipt = once.receipt({}) if once else None
-        context.engine.forget(context.engine.store.delete(context.owner, name, condition, receipt))
-
-
-def _run(context: RequestContext, program: Program, *, is_text: bool) -> tuple[Outcome, int]:
-    router = context.engine.router
-    return router.run(context, program, is_text=is_text) if router else execution.run(context, program, is_text=is_text)
+    def _charge(self, receipt: Receipt | None) -> Allocation:
+        """Count the kept tensors and their record as the tenant's. Returns the record's share."""
+        context, host = self._context, self._context.engine.host
+        fee = Allocation(host.account(context.owner), context.tenant.receipts.fee_for(receipt))
+        added = Counter({host: fee.size + REF_BYTES * len(self._kept)})
+        for x, _ in self._kept.values():
+            memory, size = holdings.charge(context, x)
+            added[memory] += size
+        context.require_kept(added)
+        return fee
 
 
 def _changes_its_inputs(program: Program) -> bool:

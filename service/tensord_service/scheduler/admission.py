@@ -8,12 +8,14 @@ and if none of them can go, the youngest is sent away.
 import itertools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from typing import Protocol
 
 from tensord.spec.errors import BusyError, QuotaError, TensordError, TooLargeError
 from tensord_service.dispatch.allocations import Usage
 
+_NEGLIGIBLE = 1 << 20
 HEADROOM = 32 << 20  # by which small claims may pass a memory's limit, and one tenant's by half that
 
 
@@ -29,40 +31,60 @@ class Resource:
     def used(self, tenant: str | None = None) -> int:
         return self.claimed if tenant is None else self.claimed_by[tenant]
 
-    def has_room(self, tenant: str | None, more: int, is_small: bool) -> bool:
+    def has_room(self, tenant: str | None, more: int, is_small: bool, *, eventually: bool = False) -> bool:
         """In a tenant's quota, or with None in the limit."""
         return self.used(tenant) + more <= (self.limit if tenant is None else self.quota)
 
 
-class Memory(Resource):
-    """The host's or a card's. Tensors that outlive a request count beside the claims, and idle buffers give way.
+class Holder(Protocol):
+    """What has the tensors and buffers that a memory counts. With None for a tenant, a method is about all of them."""
 
-    `evict` lets go of one tensor that can be loaded again, if there is one. `trim` leaves at most so many idle bytes.
-    """
+    def evictable(self, memory: "Memory", tenant: str | None) -> int:
+        """Return the bytes of the tensors that could be dropped now, and loaded again later."""
+
+    def evict(self, memory: "Memory", tenant: str | None, size: int) -> None:
+        """Drop this many bytes of those, as far as there are any. It may take effect later."""
+
+    def idle_bytes(self, memory: "Memory") -> int: ...
+
+    def trim(self, memory: "Memory", limit: int) -> None:
+        """Leave at most this many bytes in idle buffers."""
+
+
+class Memory(Resource):
+    """The host's or a GPU's. Tensors that outlive a request count beside the claims, and idle buffers give way."""
 
     is_held_while_waiting = True
 
-    def __init__(
-        self, name: str, limit: int, quota: int, evict: Callable[[str, str | None], bool], trim: Callable[[int], None]
-    ) -> None:
+    def __init__(self, name: str, limit: int, quota: int, holder: Holder) -> None:
         super().__init__(name, limit, quota)
-        self._evict, self.trim = evict, trim
+        self.holder, self.capacity = holder, limit
+        self.overhead = 0  # of the worker processes; it counts against the limit, and against no quota
         self._resident: dict[str, Usage] = {}
 
     def account(self, tenant: str) -> Usage:
         return self._resident.get(tenant) or self._resident.setdefault(tenant, Usage())
 
     def resident(self, tenant: str | None = None) -> int:
-        return sum([own.live for own in list(self._resident.values())]) if tenant is None else self.account(tenant).live
+        if tenant is not None:
+            return self.account(tenant).live
+        return self.overhead + sum([usage.live for usage in list(self._resident.values())])
 
     def used(self, tenant: str | None = None) -> int:
         return super().used(tenant) + self.resident(tenant)
 
-    def has_room(self, tenant: str | None, more: int, is_small: bool) -> bool:
-        while not super().has_room(tenant, more, is_small):
-            if not self._evict(self.name, tenant):
-                return is_small and super().has_room(tenant, more - (HEADROOM >> (tenant is not None)), is_small)
-        return True
+    def has_room(self, tenant: str | None, more: int, is_small: bool, *, eventually: bool = False) -> bool:
+        """If there is none, this evicts. With `eventually`, an eviction that has not yet happened counts too."""
+        bound = self.limit if tenant is None else self.quota
+        if (excess := self.used(tenant) + more - bound) <= 0:
+            return True
+        self.holder.evict(self, tenant, excess)
+        bound += (HEADROOM >> (tenant is not None)) if is_small else 0
+        return self.used(tenant) + more - (self.holder.evictable(self, tenant) if eventually else 0) <= bound
+
+    def assume_free(self, size: int) -> None:
+        """In a worker process: let `free` give what the scheduler has said, until this process keeps or frees more."""
+        self.claimed = self.limit - self.resident() - size
 
     def free(self, tenant: str) -> int:
         return min(self.quota - self.used(tenant), self.limit - self.used())
@@ -75,12 +97,12 @@ class Memory(Resource):
 
     def shortage(self, tenant: str, more: int) -> TensordError | None:
         """Why `more` would not fit even if nothing else ran."""
-        if (needed := self.resident(tenant) + more) > self.quota:
+        if (needed := self.resident(tenant) - self.holder.evictable(self, tenant) + more) > self.quota:
             return QuotaError(
                 f"with what the tenant keeps on {self.name}, this request needs {needed} bytes, and its quota is "
                 f"{self.quota}; release some tensors"
             ).having(needed=needed, allowed=self.quota)
-        if self.resident() + more > self.limit:
+        if self.resident() - self.holder.evictable(self, None) + more > self.limit:
             return BusyError(f"resident tensors leave no room on {self.name} for {more} more bytes; try again later")
         return None
 
@@ -146,16 +168,27 @@ class Admission:
 
     def advance(self) -> None:
         """For when resident tensors may have gone."""
+        if self._waiting:
+            with self._lock:
+                self._advance()
+
+    def is_blocking(self, claim: Claim) -> bool:
+        """Return whether a claim of another tenant waits for memory that this one holds."""
         with self._lock:
-            self._advance()
+            others = [other for other in self._waiting if other.tenant != claim.tenant]
+            awaited = {resource for other in others for resource, whose in self._short_of(other) if whose is None}
+            return any(
+                claim.held.get(resource, 0) > _NEGLIGIBLE or (claim.has_pins and isinstance(resource, Memory))
+                for resource in awaited
+            )
 
     def require_kept(self, claim: Claim | None, tenant: str, memories: Iterable[Memory]) -> None:
         """After a program's results have been charged to its tenant. Its claim has no more to do with them."""
         with self._lock:
             for memory in memories:
-                own = claim.held.get(memory, 0) if claim else 0
-                has_room = memory.has_room(tenant, -own, True) & memory.has_room(None, -own, True)  # which evict
-                if (error := memory.shortage(tenant, 0)) or not has_room:
+                held = claim.held.get(memory, 0) if claim else 0
+                has_room = [memory.has_room(whose, -held, True, eventually=True) for whose in (tenant, None)]
+                if (error := memory.shortage(tenant, 0)) or not all(has_room):
                     raise error or BusyError(f"{memory.name} is full now; try again")
 
     def _short_of(self, claim: Claim) -> list[Bound]:
@@ -180,7 +213,7 @@ class Admission:
         self._running.add(claim)
         for resource, _ in grown:
             if isinstance(resource, Memory):
-                resource.trim(max(resource.limit - resource.used(), 0))
+                resource.holder.trim(resource, max(resource.limit - resource.used(), 0))
         if grown and not claim.is_small:
             self._last_turn[claim.tenant] = next(self._clock)
         if turn := self._waiting.pop(claim, None):
@@ -221,7 +254,8 @@ class Admission:
         """If all the claims that run were to leave."""
         resource, whose = bound
         leaving = sum([other.held.get(resource, 0) for other in self._running if whose in (None, other.tenant)])
-        return resource.has_room(whose, claim.wanted[resource] - claim.held.get(resource, 0) - leaving, claim.is_small)
+        more = claim.wanted[resource] - claim.held.get(resource, 0) - leaving
+        return resource.has_room(whose, more, claim.is_small, eventually=True)
 
     def _cause_of(self, jammed: dict[Claim, list[Bound]]) -> Claim | None:
         """The youngest of some claims that wait for nothing but each other."""

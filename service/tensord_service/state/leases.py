@@ -10,20 +10,41 @@ from tensord.spec.errors import NotFoundError, QuotaError, RefExpiredError, RefL
 from tensord_service.dispatch.tensor import Tensor
 
 _REMEMBERED = 1 << 16  # expired refs, which get their own error
+_REMEMBERED_GENERATIONS = 256
+
+
+class Generation:
+    """One worker process of a tenant. A ref begins with its generation's tag, so it tells why its tensor is gone."""
+
+    def __init__(self, start: str, ended: dict[str, str | None]) -> None:
+        self.start = start  # which tells this start of the service from earlier ones
+        self.tag = start + secrets.token_urlsafe(3)
+        self.ended = ended  # by the tag of each earlier one, why it was lost, or None if it exited with no tensors
+
+    @classmethod
+    def first(cls) -> "Generation":
+        return cls("~" + secrets.token_urlsafe(3), {})
+
+    def successor(self) -> "Generation":
+        return Generation(self.start, dict(list(self.ended.items())[-_REMEMBERED_GENERATIONS:]))
+
+    def note_ended(self, reason: str | None) -> None:
+        self.ended[self.tag] = reason
 
 
 class Leases:
-    """`start` tells this start of the service from earlier ones."""
-
-    def __init__(self, seconds: float, most: int, start: str) -> None:
-        self.seconds, self._most, self._prefix = seconds, most, f"~{start}"
+    def __init__(self, seconds: float, most: int, generation: Generation) -> None:
+        self.seconds, self._most, self._generation = seconds, most, generation
         self._held: OrderedDict[str, tuple[Tensor, float, object]] = OrderedDict()  # the first to expire comes first
         self._expired: OrderedDict[str, str | None] = OrderedDict()  # or were lost, with the reason
         self._lock = threading.Lock()
 
+    def __len__(self) -> int:
+        return len(self._held)
+
     def new_ref(self) -> str:
         """128 random bits: nobody guesses a ref, and none comes twice."""
-        return self._prefix + secrets.token_urlsafe(16)
+        return self._generation.tag + secrets.token_urlsafe(16)
 
     def get(self, ref: str) -> Tensor:
         """The tensor. Using it renews its lease."""
@@ -72,8 +93,12 @@ class Leases:
     def _why_gone(self, ref: str) -> NotFoundError:
         if reason := self._expired.get(ref):
             return RefLostError(reason)
-        if ref in self._held or ref in self._expired:
+        generation, tag = self._generation, ref[: len(self._generation.tag)]
+        if reason := generation.ended.get(tag):
+            return RefLostError(f"the ref {show(ref)} was lost: the tenant's worker process {reason}")
+        if ref in self._held or ref in self._expired or tag in generation.ended:
             return RefExpiredError(f"the ref {show(ref)} has expired: it was not renewed for {self.seconds:g} seconds")
-        if len(ref) == len(self.new_ref()) and ref.startswith("~") and not ref.startswith(self._prefix):
+        is_a_ref = ref.startswith("~") and len(ref) == len(self.new_ref())
+        if is_a_ref and not ref.startswith(generation.start):
             return RefLostError(f"the ref {show(ref)} was lost in a restart of the service, or is another service's")
         return NotFoundError(f"there is no ref {show(ref)}; it was released, or never given")

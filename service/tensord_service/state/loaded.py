@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tensord_service.dispatch.tensor import Tensor
@@ -40,15 +40,24 @@ class Loaded:
             dropped = [self._tensors.pop((entry.file, device), None) for entry in entries for device in self._devices]
         del dropped
 
-    def evict(self, memory: str, tenant: str | None) -> bool:
-        """One that a request is using would free nothing, so it stays."""
+    def evictable(self, memory: str, tenant: str | None) -> int:
+        if not self._tensors:
+            return 0
         with self._lock:
-            for key, own in self._tensors.items():
-                if own.memory == memory and tenant in (None, own.entry.tenant) and not own.entry.users:
-                    del self._tensors[key]
-                    return True
-        return False
+            return sum([self._tensors[key].entry.nbytes for key in self._unused(memory, tenant)])
+
+    def evict(self, memory: str, tenant: str | None) -> bool:
+        """Drop the tensor that has been unused longest, and return whether there was one."""
+        with self._lock:
+            key = next(self._unused(memory, tenant), None)
+            return key is not None and self._tensors.pop(key) is not None
 
     def clear(self) -> None:
         with self._lock:
             self._tensors.clear()
+
+    def _unused(self, memory: str, tenant: str | None) -> Iterator[tuple[str, str]]:
+        """Dropping a tensor that a request is using would free nothing."""
+        for key, loaded in self._tensors.items():
+            if loaded.memory == memory and tenant in (None, loaded.entry.tenant) and not loaded.entry.users:
+                yield key

@@ -1,63 +1,94 @@
-"""What one tenant's requests with an Idempotency-Key have kept. Those that store are in the index instead."""
+"""Idempotency records of one tenant's requests that kept tensors. Those of requests that store are in the index."""
 
-import asyncio
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+from tensord_service.dispatch.allocations import Allocation
 from tensord_service.state.storage.index import Receipt
 
-_ROOM = 1 << 15  # in refs
-_ROOM_WHEN_SEEN = 1 << 8
+REF_BYTES = 1024  # what a ref costs beside its tensor's elements, its part of a record included
+_RECORD_SECONDS = 3600
+_NAME_BYTES = 64  # what Python takes for a name in a list, beside its characters
+_MAX_UNSEEN, _MAX_SEEN = 1 << 15, 1 << 8  # in refs
 
 
-class _Shelf:
+class IdempotencyKey(NamedTuple):
+    """A request's Idempotency-Key, and what tells it from another request with the same."""
+
+    key: str
+    fingerprint: str
+
+    def receipt(self, answer: dict[str, Any], fetch: Sequence[str]) -> Receipt:
+        record = {"fingerprint": self.fingerprint, "answer": answer, "fetch": list(fetch)}
+        return Receipt(self.key, record, time.time() + _RECORD_SECONDS)
+
+
+class _Records:
     """The oldest make room, and the newest always stays."""
 
-    def __init__(self, room: int) -> None:
-        self.by_key: OrderedDict[str, Receipt] = OrderedDict()
-        self.by_ref: dict[str, Receipt] = {}
-        self._room = room
+    def __init__(self, max_refs: int) -> None:
+        self.by_key: OrderedDict[str, tuple[Receipt, Allocation]] = OrderedDict()
+        self.key_of: dict[str, str] = {}  # by ref
+        self._max_refs = max_refs
 
-    def add(self, receipt: Receipt) -> None:
-        if expired := self.by_key.get(receipt.key):
-            self.remove(expired)
-        self.by_key[receipt.key] = receipt
-        self.by_ref.update(dict.fromkeys(_refs(receipt), receipt))
-        while len(self.by_ref) > self._room and len(self.by_key) > 1:
-            self.remove(next(iter(self.by_key.values())))
+    def add(self, receipt: Receipt, fee: Allocation) -> None:
+        if receipt.key in self.by_key:
+            self.remove(receipt.key)
+        self.by_key[receipt.key] = receipt, fee
+        self.key_of.update(dict.fromkeys(_refs(receipt), receipt.key))
+        while len(self.key_of) > self._max_refs and len(self.by_key) > 1:
+            self.remove(next(iter(self.by_key)))
 
-    def remove(self, receipt: Receipt) -> None:
-        del self.by_key[receipt.key]
+    def remove(self, key: str) -> tuple[Receipt, Allocation]:
+        receipt, fee = self.by_key.pop(key)
         for ref in _refs(receipt):
-            del self.by_ref[ref]
+            del self.key_of[ref]
+        return receipt, fee
+
+    def sweep(self, now: float) -> None:
+        while self.by_key and (oldest := next(iter(self.by_key.values()))[0]).expires <= now:
+            self.remove(oldest.key)
 
 
 class Receipts:
-    """A caller who releases a ref has seen its reply, and will not send that request again. So few of those stay."""
+    """A caller who releases a ref has seen its reply, and will hardly send that request again. So few of those stay."""
 
     def __init__(self) -> None:
-        self.under_way: dict[str, asyncio.Event] = {}  # for the event loop alone
-        self._unseen, self._seen = _Shelf(_ROOM), _Shelf(_ROOM_WHEN_SEEN)
+        self._unseen, self._seen = _Records(_MAX_UNSEEN), _Records(_MAX_SEEN)
         self._lock = threading.Lock()
+
+    @staticmethod
+    def fee_for(receipt: Receipt | None) -> int:
+        """Return the bytes of a record that its refs do not already pay for. They count in the tenant's quota."""
+        if receipt is None:
+            return 0
+        kept = receipt.record["answer"]["kept"]
+        size = sum([_NAME_BYTES + len(name.encode()) for name in (*kept, *receipt.record["fetch"])])
+        return max(size - REF_BYTES * len(kept), 0)
 
     def find(self, key: str) -> dict[str, Any] | None:
         with self._lock:
-            receipt = self._unseen.by_key.get(key) or self._seen.by_key.get(key)
-        return receipt.record if receipt and receipt.expires > time.time() else None
+            found = self._unseen.by_key.get(key) or self._seen.by_key.get(key)
+        return found[0].record if found and found[0].expires > time.time() else None
 
-    def add(self, receipt: Receipt) -> None:
+    def add(self, receipt: Receipt, fee: Allocation) -> None:
         with self._lock:
-            self._unseen.add(receipt)
+            self._unseen.add(receipt, fee)
 
     def note_released(self, refs: Iterable[str]) -> None:
         with self._lock:
             for ref in refs:
-                if receipt := self._unseen.by_ref.get(ref):
-                    self._unseen.remove(receipt)
-                    self._seen.add(receipt)
+                if key := self._unseen.key_of.get(ref):
+                    receipt, fee = self._unseen.remove(key)
+                    if not fee.size:
+                        self._seen.add(receipt, fee)
+
+    def sweep(self) -> None:
+        with self._lock:
+            self._unseen.sweep(time.time())
 
 
 def _refs(receipt: Receipt) -> list[str]:

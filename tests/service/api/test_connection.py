@@ -128,7 +128,8 @@ def test_a_reply_that_is_read_slowly_keeps_its_buffer(url, service):
 
 def test_the_application_runs_on_plain_asgi_too(tmp_path):
     async def main():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(Settings(data_dir=tmp_path)))) as client:
+        app = create_app(Settings(data_dir=tmp_path), is_embedded=True)
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return await client.post("http://localhost/v1/ops/cumsum", json={"x": [1, 2], "dim": 0})
 
     assert asyncio.run(main()).json()["outputs"]["out"]["data"] == [1, 3]

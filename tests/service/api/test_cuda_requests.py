@@ -45,7 +45,7 @@ def test_the_application_serves_an_emulated_card_and_survives_its_running_full(m
     monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: cards))
 
     async def main():
-        transport = httpx.ASGITransport(app.create_app(Settings(data_dir=tmp_path)))
+        transport = httpx.ASGITransport(app.create_app(Settings(data_dir=tmp_path), is_embedded=True))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             bodies = [{"x": x, "dim": 0} for x in (list(range(50)), [3, 1, 2, 1])]
             replies = [await client.post("/v1/ops/cummin?device=cuda", json=body) for body in bodies]

@@ -1,5 +1,4 @@
 import asyncio
-import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +6,6 @@ import pytest
 from tensord_service.dispatch import state
 from tensord_service.dispatch.keys import DispatchKey
 from tensord_service.dispatch.state import Disabled
-from tensord_service.engine.workers import Workers
 
 
 @pytest.fixture(autouse=True)
@@ -76,18 +74,3 @@ def test_tasks_on_one_thread_keep_their_own_stacks_and_a_cancelled_one_is_restor
         return await asyncio.gather(*tasks)
 
     assert asyncio.run(main()) == [("a",), (), ("c",)]
-
-
-def test_work_starts_clean_whatever_its_caller_and_earlier_work_left():
-    def careless():
-        found = state.snapshot()
-        state.push_mode("left behind")
-        return found
-
-    async def main():
-        state.push_mode("the caller's")
-        return [await workers.run(careless) for _ in range(3)]
-
-    workers = Workers()
-    assert contextvars.copy_context().run(asyncio.run, main()) == [state.CLEAN] * 3
-    workers.close()

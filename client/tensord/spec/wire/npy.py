@@ -1,7 +1,6 @@
 """NumPy's npy format, over a memoryview. An object array is refused by its header, so no pickle is ever read."""
 
 import io
-import itertools
 import re
 
 import numpy as np
@@ -11,7 +10,7 @@ from tensord.spec import dtypes, gaps
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, MalformedDataError, NotAcceptableError, show
 from tensord.spec.sizes import checked_shape
-from tensord.spec.wire.raw import Body, array_chunks, array_over, check_size
+from tensord.spec.wire.raw import ArrayChunks, Body, array_over, check_size
 
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
@@ -82,5 +81,4 @@ def encode(array: Array) -> Body:
     check_writable(array)
     head = io.BytesIO()
     npy_format.write_array_header_1_0(head, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape})
-    first: list[bytes | memoryview] = [head.getvalue()]
-    return Body(head.tell() + array.nbytes, itertools.chain(first, array_chunks(array)))
+    return Body(head.tell() + array.nbytes, ArrayChunks(head.getvalue(), [array]))

@@ -17,7 +17,7 @@ _COPY_BYTES = 1 << 20
 
 
 class Body(NamedTuple):
-    """Bytes to send, in chunks that are never joined. A list, or `ArrayChunks`, can be read more than once."""
+    """Bytes to send, in chunks that are never joined."""
 
     size: int
     chunks: Iterable[bytes | memoryview]
@@ -30,13 +30,13 @@ class Body(NamedTuple):
 class ArrayChunks:
     """A header, and then arrays. Each reading starts afresh, so a request can be sent again."""
 
-    __slots__ = ("_arrays", "_head")
+    __slots__ = ("_arrays", "head")
 
     def __init__(self, head: bytes, arrays: list[Array]) -> None:
-        self._head, self._arrays = head, arrays
+        self.head, self._arrays = head, arrays
 
     def __iter__(self) -> Iterator[bytes | memoryview]:
-        return itertools.chain((self._head,), *map(array_chunks, self._arrays))
+        return itertools.chain((self.head,), *map(array_chunks, self._arrays))
 
 
 def array_chunks(array: Array) -> Iterator[memoryview]:

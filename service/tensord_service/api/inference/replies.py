@@ -17,9 +17,10 @@ from tensord_service.api.encoding import require_fit_for_text
 from tensord_service.api.inference import datatypes
 from tensord_service.api.inference.requests import Inference
 from tensord_service.api.inflating import ENCODINGS
-from tensord_service.engine.context import FREE_BYTES, RequestContext
+from tensord_service.engine.context import RequestContext
 from tensord_service.engine.costs import TEXT_BYTES
 from tensord_service.engine.runner import Outcome
+from tensord_service.scheduler.ticket import FREE_BYTES
 
 MAX_COMPRESSED = 32 << 20  # tritonclient refuses a reply that expands to more, and always takes a plain one
 _BLOCK_ITEMS = 1 << 14

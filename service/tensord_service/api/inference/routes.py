@@ -12,16 +12,17 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
-from tensord.spec.errors import InvalidArgumentError, NotFoundError, TensordError, show
+from tensord.spec.errors import InvalidArgumentError, NotFoundError, show
 from tensord.spec.names import name_from_path
 from tensord_service.api import media, named
-from tensord_service.api.bodies import EXCHANGE, HEADED, Exchange
+from tensord_service.api.bodies import HEADED
+from tensord_service.api.exchange import EXCHANGE, Exchange
 from tensord_service.api.inference import models, replies
 from tensord_service.api.inference.requests import read_request
-from tensord_service.api.named import Reply
-from tensord_service.api.programs import blame_step
+from tensord_service.engine import pipeline
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.transaction import Run
+from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.runner import Outcome
 
 LIVE, READY = "/v2/health/live", "/v2/health/ready"
 # A name's own slashes come unquoted from Triton's clients. Where that is ambiguous, a caller can quote them.
@@ -58,17 +59,14 @@ class _Fact:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         document, status = self._answer()
-        await scope[EXCHANGE].reply(named.json_body(document), [named.JSON], status)
+        await scope[EXCHANGE].reply(Reply(named.json_body(document), [named.JSON], status))
 
 
 class _Index:
     """Every model is ready, so the body, which may ask for only those, is not read."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _describe(
-            scope[EXCHANGE],
-            lambda context: [{"name": own, "version": "1", "state": "READY"} for own in models.names(context)],
-        )
+        await scope[EXCHANGE].reply(await scope[EXCHANGE].perform(_list_models))
 
 
 class _Model:
@@ -80,12 +78,8 @@ class _Model:
         _require_version(name, None if match[2] is None else named.unquoted(match[2]))
         if (action == b"infer") != (scope["method"] == "POST"):
             raise HTTPException(405, headers={"allow": "POST" if action == b"infer" else "GET, HEAD"})
-        if action == b"infer":
-            await exchange.reply(*await _infer(exchange, name))
-        elif action == b"ready":
-            await _describe(exchange, lambda context: {"name": models.metadata(context, name)["name"], "ready": True})
-        else:
-            await _describe(exchange, partial(models.configuration if action else models.metadata, name=name))
+        reply = _infer(exchange, name) if action == b"infer" else exchange.perform(partial(_describe, name, action))
+        await exchange.reply(await reply)
 
 
 def _require_version(name: str, version: str | None) -> None:
@@ -103,10 +97,14 @@ def _intended_model(in_path: str, in_body: str | None) -> str:
     return in_path
 
 
-async def _describe(exchange: Exchange, describe: Callable[[RequestContext], Any]) -> None:
-    context = exchange.context
-    body = await context.perform(lambda: named.held(context, named.json_body(describe(context))))
-    await exchange.reply(body, [named.JSON])
+def _list_models(context: RequestContext, body: memoryview) -> Reply:
+    listed = [{"name": name, "version": "1", "state": "READY"} for name in models.names(context)]
+    return named.json_reply(context, listed)
+
+
+def _describe(name: str, action: bytes | None, context: RequestContext, body: memoryview) -> Reply:
+    described = (models.configuration if action == b"config" else models.metadata)(context, name)
+    return named.json_reply(context, {"name": name, "ready": True} if action == b"ready" else described)
 
 
 async def _infer(exchange: Exchange, name: str) -> Reply:
@@ -116,26 +114,24 @@ async def _infer(exchange: Exchange, name: str) -> Reply:
             f"Inference-Header-Content-Length is {show(given)}; use the bytes of the body's JSON"
         )
     head = None if given is None else int(given)
-    body = await exchange.receive(given=wire.JSON if head is None else HEADED, head=head or 0)
     encoding = media.reply_encoding(exchange.headers.get(b"accept-encoding", ""))
-    return await exchange.perform(partial(_work, exchange.context, name, head, encoding), body)
+    task = partial(pipeline.run, partial(_decode, name, head, encoding))
+    return await exchange.perform(task, wire.JSON if head is None else HEADED, head=head or 0)
 
 
-def _work(context: RequestContext, name: str, head: int | None, encoding: str, body: memoryview) -> Reply:
+def _decode(name: str, head: int | None, encoding: str, context: RequestContext, body: memoryview) -> Call:
     request = read_request(body, head)
     name = _intended_model(name, request.model_name)
     _require_version(name, request.model_version or None)
     if request.seconds:
-        context.shorten(request.seconds)
-    program = models.program_for(context, name, request)
-    try:
-        run = Run(context, program, is_text=request.wants_only_text)
-    except TensordError as error:
-        raise blame_step(error, program) from None
-    reply, headers = replies.encode_reply(context, name, request, run.outcome)
-    held = max(run.reply_bytes, reply.size * (not all(request.outputs.values())))
-    if encoding and reply.size <= replies.MAX_COMPRESSED:
-        reply = replies.compressed(context, reply, encoding)
-        headers, held = [*headers, (b"content-encoding", encoding.encode())], reply.size
-    context.keep_only(held)
-    return reply, [*headers, (b"vary", b"accept-encoding")], 200
+        context.ticket.shorten(request.seconds)
+        context.check()
+
+    def encode(outcome: Outcome, effects: object) -> Reply:
+        reply, headers = replies.encode_reply(context, name, request, outcome)
+        if encoding and reply.size <= replies.MAX_COMPRESSED:
+            reply = replies.compressed(context, reply, encoding)
+            headers.append((b"content-encoding", encoding.encode()))
+        return Reply(reply, [*headers, (b"vary", b"accept-encoding")])
+
+    return Call(models.program_for(context, name, request), encode, request.wants_only_text)

@@ -6,10 +6,10 @@ from typing import Any
 
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, show
-from tensord.spec.program import Ref
+from tensord.spec.program import Ref, blame_step
 from tensord_service.api.explaining import explain
 from tensord_service.api.inputs import is_unnamed
-from tensord_service.api.programs import blame_step, field
+from tensord_service.api.programs import field
 from tensord_service.api.symbols import Open
 from tensord_service.engine import holdings
 from tensord_service.engine.context import RequestContext

@@ -14,6 +14,7 @@ from tensord.spec.ops import OPS
 from tensord_service.backends.cpu import moments, reductions, scan_kernels, scans, scatter
 from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
 from tensord_service.backends.cpu.threads import Threads
+from tensord_service.dispatch import budget
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey
 from tensord_service.dispatch.table import Kernel
@@ -56,9 +57,15 @@ class CpuBackend:
         return array
 
     def retain(self, tensor: Tensor) -> Tensor:
-        """An input that is a lesser part of its request's body would keep all of it alive, so it is copied out."""
+        """Copy an input out of its request's body if it is a lesser part of that, which it would keep alive.
+
+        A body in shared memory is copied too, where there is room: private memory has huge pages, and needs no file.
+        """
         allocation, array = tensor.allocation, tensor.data
-        if not (allocation and allocation.is_borrowed and is_lesser_part(allocation.size, _buffer_size(array))):
+        if not (allocation and allocation.is_borrowed):
+            return tensor
+        size, is_shared = _body_of(array)
+        if not (is_lesser_part(allocation.size, size) or (is_shared and budget.caller.get().has_room(size))):
             return tensor
         copy = self.arrays.wrap(np.array(array[tuple([slice(None if stride else 1) for stride in array.strides])]))
         return copy if copy.shape == array.shape else self.arrays.wrap(np.broadcast_to(copy.data, array.shape), [copy])
@@ -86,11 +93,11 @@ def is_lesser_part(size: int, whole: int) -> bool:
     return 8 * size < 7 * whole
 
 
-def _buffer_size(holder: Any) -> int:
-    """The size of what an array is a view of. Another library's memory counts as far as NumPy sees it."""
+def _body_of(holder: Any) -> tuple[int, bool]:
+    """Return the size of what an array is a view of, as far as NumPy sees it, and whether that is shared memory."""
     size = 0
     while (base := holder.obj if isinstance(holder, memoryview) else getattr(holder, "base", None)) is not None:
         size, holder = getattr(holder, "nbytes", size), base
     if isinstance(holder, np.ndarray):
-        return holder.nbytes
-    return len(holder) if isinstance(holder, bytes | bytearray | mmap.mmap) else size
+        return holder.nbytes, False
+    return len(holder) if isinstance(holder, bytes | bytearray) else size, isinstance(holder, mmap.mmap)

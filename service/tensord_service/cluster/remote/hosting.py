@@ -1,7 +1,6 @@
 """A worker's side: it runs an order as the API server would, under an admission of its own."""
 
 import contextlib
-import contextvars
 import dataclasses
 import logging
 import math
@@ -13,21 +12,23 @@ from typing import Any, ClassVar
 from distributed import get_worker, secede
 from distributed.worker import thread_state
 
-from tensord.spec import gaps, limits
+from tensord.spec import gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import PASSING, OutOfMemoryError, ServiceError, TensordError, to_problem
 from tensord.spec.program import Program, Step
 from tensord_service.backends.cluster.tasks import Bench, Call, Slot, Sponsor
 from tensord_service.cluster.remote.parcels import SMALL_REPLY, Arrays, Kind, Order, Packed, Stored, Summary
-from tensord_service.dispatch import budget, notes
+from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.frames import let_go
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import execution, holdings, placing
+from tensord_service.engine import holdings, pipeline, placing
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.core import Engine, Tenant
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
+from tensord_service.scheduler.scheduler import Scheduler
+from tensord_service.scheduler.ticket import LocalTicket
 from tensord_service.state.leases import Leases
 from tensord_service.state.receipts import Receipts
 from tensord_service.state.storage.entries import Entry
@@ -77,7 +78,14 @@ class _Lacking(BaseException):
 
 
 class _Guest(RequestContext):
+    """A request of the API server's. Its leases are only the tensors that came with it."""
+
+    ticket: LocalTicket
     stored: dict[str, Stored]
+
+    def close(self) -> None:
+        super().close()
+        self.ticket.close()
 
     def read(self, entry: Entry) -> Array:
         if (data := self.stored[entry.name].data) is None:
@@ -90,6 +98,7 @@ class Host:
 
     def __init__(self, engine: Engine, name: str) -> None:
         self.engine, self._name = engine, name
+        self.scheduler = Scheduler(engine.accounts)
         self.jobs = weakref.WeakSet[RequestContext]()
         self._entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
@@ -112,7 +121,7 @@ class Host:
     def run(self, order: Order, residents: Sequence[Resident]) -> Done:
         context = self._guest(order.id, order.tenant, order.policy)
         try:
-            done = contextvars.Context().run(self._answer, context, order, residents)
+            done = context.perform(self._answer, order, residents)
         finally:
             context.tenant.leases.clear()
             context.stored = {}
@@ -120,16 +129,16 @@ class Host:
         return done
 
     def _run_gathered(self, sponsor: Sponsor, call: Call, size: int, join: Callable[[], list[Array]]) -> list[Array]:
-        def work() -> list[Array]:
-            self._enter(context)
+        def work(context: RequestContext) -> list[Array]:
+            notes.worker.set(self._name)
             context.add_inputs(self.engine.host, size)
             context.reserve({})
             step = Step(call.op, call.op.replace(call.arguments, lambda slot: f"<{slot}>", Slot), None)
             program = Program({f"<{slot}>": x for slot, x in enumerate(join())}, [step], None)
-            return list(execution.run(context, program)[0].outputs.values())
+            return list(pipeline.execute(context, program).outputs.values())
 
         with contextlib.closing(context := self._guest(sponsor.id, sponsor.tenant, sponsor.policy)):
-            return contextvars.Context().run(work)
+            return context.perform(work)
 
     def _guest(self, id: str, tenant: str, policy: Mapping[str, Any]) -> _Guest:
         """For a task of Dask's. It leaves Dask's few threads to chunks, since it may wait for its turn."""
@@ -140,21 +149,28 @@ class Host:
             task = worker.state.tasks.get(key)
             return task is None or task.state == "cancelled" or worker.status.name in ("closing", "closed", "failed")
 
-        self.engine.follow(policy)
-        context = _Guest(self.engine, Tenant(tenant, Leases(math.inf, 0, ""), Receipts()), id, math.inf, is_abandoned)
+        self._follow(policy)
+        context = _Guest(self.engine, LocalTicket(self.scheduler, id, tenant, math.inf, is_abandoned))
+        context.tenant = Tenant(Leases(math.inf, 0, self.engine.generation), Receipts())
         self.jobs.add(context)
         return context
 
-    def _enter(self, context: RequestContext) -> None:
-        budget.caller.set(context)
-        limits.current.set(self.engine.settings.limits)
-        notes.worker.set(self._name)
+    def _follow(self, policy: Mapping[str, Any]) -> None:
+        """Take the API server's limits and quotas."""
+        engine, accounts = self.engine, self.engine.accounts
+        if policy != engine.settings.policy:
+            engine.settings = accounts.settings = self.scheduler.settings = engine.settings.model_copy(update=policy)
+            engine.limits = engine.settings.limits
+            for slots in self.scheduler.slots.values():
+                slots.quota = engine.settings.share(slots.limit)
+            for memory in list(accounts.values()):
+                accounts.open(memory.name, memory.capacity)
 
     def _answer(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> Done:
-        self._enter(context)
+        notes.worker.set(self._name)
         error: TensordError
         try:
-            return self._done(context, *self._execute(context, order, residents))
+            return self._done(context, self._execute(context, order, residents))
         except _Lacking:
             return Done(Summary(lacks=[name for name, own in order.stored.items() if own.data is None]))
         except TensordError as raised:
@@ -166,9 +182,9 @@ class Host:
             _log.exception("A program failed")
             error = ServiceError(f"the worker {self._name} failed on this request; its log has the cause")
         context.keep_only(0)
-        return Done(Summary(problem=to_problem(error), waited=context.waited))
+        return Done(Summary(problem=to_problem(error), waited=context.ticket.waited))
 
-    def _execute(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> tuple[Outcome, int]:
+    def _execute(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> Outcome:
         context.stored, context.body_size = order.stored, order.nbytes
         context.add_inputs(self.engine.host, sum([own.nbytes for own in order.inline.values()]))
         context.reserve({})
@@ -181,15 +197,15 @@ class Host:
         held |= {ref: Resident(order.tenant, device, data) for ref, (device, data) in order.carried.items()}
         context.tenant.leases.commit({ref: (own.tensor(context), None) for ref, own in held.items()}, ())
         inputs = {**order.program.inputs, **{name: own.unpacked() for name, own in order.inline.items()}}
-        return execution.run(context, dataclasses.replace(order.program, inputs=inputs))
+        return pipeline.execute(context, dataclasses.replace(order.program, inputs=inputs))
 
-    def _done(self, context: RequestContext, outcome: Outcome, reply_bytes: int) -> Done:
+    def _done(self, context: RequestContext, outcome: Outcome) -> Done:
         if outcome.kept:
-            homes = {holdings.charge(context, x) for x in outcome.kept.values()}
-            self.engine.admission.require_kept(context.claim, context.owner, homes)
+            homes = {holdings.charge(context, x)[0].name for x in outcome.kept.values()}
+            context.ticket.require_kept(homes)
         fetched, stored = ({name: Packed(x) for name, x in own.items()} for own in (outcome.outputs, outcome.stored))
         arrays = Arrays(fetched, stored)
-        context.keep_only(reply_bytes + sum([own.nbytes for own in stored.values()]))
+        context.keep_only(context.reply_bytes + sum([own.nbytes for own in stored.values()]))
         summary = Summary(
             kept={
                 name: Kind(x.dtype, x.shape, x.meta.strides, x.device, isinstance(x, Masked))
@@ -199,7 +215,7 @@ class Host:
             stored=list(map(_kind, outcome.stored.values())),
             reports=outcome.reports,
             copy_seconds=outcome.copy_seconds,
-            waited=context.waited,
+            waited=context.ticket.waited,
             arrays=arrays if arrays.__sizeof__() <= SMALL_REPLY else None,
         )
         return Done(summary, arrays, {name: Resident(context.owner, x.device, x) for name, x in outcome.kept.items()})

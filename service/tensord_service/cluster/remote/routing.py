@@ -1,6 +1,7 @@
 """Where a program runs when there are workers: on one of them, or on the API server."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,11 @@ from tensord_service.backends.cluster.spool import Spool
 from tensord_service.cluster.remote.handles import StandIn, remote_of
 from tensord_service.cluster.remote.sending import Sender
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import execution, holdings, placing
+from tensord_service.engine import placing
+from tensord_service.engine.admission import admit
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.core import Engine
+from tensord_service.engine.pipeline import interpret
 from tensord_service.engine.plan import Held, Plan
 from tensord_service.engine.runner import Outcome
 
@@ -27,10 +30,18 @@ class Router:
         self._engine, self.link, self.sender = engine, link, Sender(link, spool)
         engine.runner.elsewhere = self._stand_in
 
-    def run(self, context: RequestContext, program: Program, *, is_text: bool = False) -> tuple[Outcome, int]:
-        """As `execution.run`."""
+    def takes(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> bool:
+        """Return whether a program needs the workers, or is large enough to be worth sending to one."""
+        if not (program.inputs or program.steps):
+            return False
+        devices = self._devices(program, held)
+        if CLUSTER in devices or self._foreign(devices) or any(map(remote_of, held.values())):
+            return True
+        return not ((context.is_part_upload and not program.steps) or self._is_slight(plan, program))
+
+    def run(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome:
         try:
-            return self._run(context, program, is_text)
+            return self._run(context, plan, program, held)
         except RefLostError as error:
             if isinstance(source := program.inputs.get(error.input or ""), Ref):
                 context.tenant.leases.lose(source.name, error.detail)
@@ -53,40 +64,38 @@ class Router:
             for own in sorted(self.link.members.values())
         ]
 
-    def _run(self, context: RequestContext, program: Program, is_text: bool) -> tuple[Outcome, int]:
-        held = holdings.find(context, program)
-        plan = self._engine.plans.get_or_build(context, program, held, is_text)
-        if not (program.inputs or program.steps):
-            return execution.run_planned(context, plan, program, held)
-        devices, is_away = self._devices(program, held), any(map(remote_of, held.values()))
-        foreign = {name for name in devices if type(self._engine.runner.device(name)) is StandIn}
-        is_part = context.is_part_upload and not program.steps
-        if not (is_away or foreign or CLUSTER in devices) and (is_part or self._is_slight(plan, program)):
-            return execution.run_planned(context, plan, program, held)
+    def _run(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome:
+        devices = self._devices(program, held)
+        foreign = self._foreign(devices)
         self.link.await_workers()
         if CLUSTER not in devices and (foreign or self.link.available(devices)):
-            return self.sender.run(context, program, held, devices, is_text)
+            return self.sender.run(context, program, held, devices, plan.is_text)
         if foreign:
             raise DeviceError(
                 f"only workers have {min(foreign)}, and a program that uses {CLUSTER} runs on the API server; go by "
                 "way of cpu, in two programs"
             )
         self._bring(context, held)
-        if CLUSTER not in devices:
-            return execution.run_planned(context, plan, program, held)
-        return outlasting(partial(self._on_the_cluster, context, program, held, is_text))
+        here = partial(self._run_here, context, program, held, plan.is_text)
+        return outlasting(partial(self._on_the_cluster, context, held, here)) if CLUSTER in devices else here()
 
-    def _on_the_cluster(
-        self, context: RequestContext, program: Program, held: Held, is_text: bool
-    ) -> tuple[Outcome, int]:
+    def _run_here(self, context: RequestContext, program: Program, held: Held, is_text: bool) -> Outcome:
+        plan = self._engine.plans.get_or_build(context, program, held, is_text)  # for the tensors that were brought
+        admit(context, plan, program, held)
+        return interpret(context, plan, program, held)
+
+    def _on_the_cluster(self, context: RequestContext, held: Held, run: Callable[[], Outcome]) -> Outcome:
         self.link.await_workers()
         self._engine.resize(CLUSTER)
         for name, x in held.items():
             if isinstance(x, Tensor) and x.device == CLUSTER and any(own.data.is_lost for own in placing.parts(x)):
                 raise lost_ref(name)
         context.reserve({}, 2 * SMALL_SECONDS)  # it waits for others, so it is never small work
-        plan = self._engine.plans.get_or_build(context, program, held, is_text)
-        return execution.run_planned(context, plan, program, held)
+        return run()
+
+    def _foreign(self, devices: set[str]) -> set[str]:
+        """Return those of the devices that only workers have."""
+        return {name for name in devices if type(self._engine.runner.device(name)) is StandIn}
 
     def _is_slight(self, plan: Plan, program: Program) -> bool:
         """It is tiny, or only moves data that is here: as when a named tensor is written or read."""
@@ -112,7 +121,7 @@ class Router:
             if isinstance(x, Tensor) and remote_of(x):
                 context.add_inputs(self._engine.home(x.device), x.nbytes)
                 held[name] = placing.upload(self._engine.runner.device(x.device), self.sender.fetch(context, name, x))
-        context.come_back()
+        context.set_away(False)
 
     def _stand_in(self, name: str, refusal: DeviceError) -> Device:
         name = "cuda" if name == "cuda:0" else name

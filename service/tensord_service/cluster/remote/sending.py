@@ -45,17 +45,17 @@ class Sender:
 
     def run(
         self, context: RequestContext, program: Program, held: Held, devices: Collection[str], is_text: bool = False
-    ) -> tuple[Outcome, int]:
-        context.go_away()
-        outcome, reply_bytes = outlasting(partial(self._try, context, program, held, devices, is_text))
+    ) -> Outcome:
+        context.set_away(True)
+        outcome = outlasting(partial(self._try, context, program, held, devices, is_text))
         for name, x in outcome.kept.items():
             if name in program.inputs and (remote := remote_of(x)):
                 remote.source = self._source(context, program.inputs[name], held.get(name))
-        return outcome, reply_bytes
+        return outcome
 
     def fetch(self, context: RequestContext, name: str, x: Tensor) -> Array:
         program = Program({name: Ref("~")}, [], [name])
-        return self.run(context, program, {name: x}, [x.device])[0].outputs[name]
+        return self.run(context, program, {name: x}, [x.device]).outputs[name]
 
     def forget(self, entries: Iterable[Entry]) -> None:
         if files := self.chooser.forget(entries):
@@ -63,7 +63,7 @@ class Sender:
 
     def _try(
         self, context: RequestContext, program: Program, held: Held, devices: Collection[str], is_text: bool
-    ) -> tuple[Outcome, int]:
+    ) -> Outcome:
         refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
         leased = {
             ref: x for name, ref in refs.items() if ref not in context.entries and isinstance(x := held[name], Tensor)
@@ -89,7 +89,7 @@ class Sender:
 
     def _offer(
         self, context: RequestContext, address: str, order: Order, remotes: list[Remote], is_text: bool
-    ) -> tuple[Outcome, int]:
+    ) -> Outcome:
         link, entries = self._link, [context.entries[name] for name in order.stored]
         if moving := [own for own in remotes if own.host != address]:  # Dask would bring them before any admission
             size = sum([own.size.size for own in moving])
@@ -104,7 +104,7 @@ class Sender:
             with self._ordering(address, order, [own.future for own in remotes]) as (summary, futures):
                 if lacking := summary.lacks:
                     continue
-                context.waited += summary.waited
+                context.ticket.waited += summary.waited
                 self.chooser.note_named(entries, address, link.members)
                 self.forget([entry for entry in entries if entry.is_gone])
                 for own in () if summary.problem else moving:
@@ -122,7 +122,7 @@ class Sender:
             context.add_inputs(context.engine.host, x.nbytes)
             context.reserve({})
             program = Program({name: _read(context, remote.source)}, [], [], x.device, keep=[name])
-            again = self._try(context, program, {}, [x.device], False)[0].kept[name].data
+            again = self._try(context, program, {}, [x.device], False).kept[name].data
             remote.future = again.future
             self.chooser.note_kept(remote, again.host)
 
@@ -170,7 +170,7 @@ class Sender:
 
     def _outcome(
         self, context: RequestContext, address: str, summary: Summary, futures: Sequence[Future], is_text: bool
-    ) -> tuple[Outcome, int]:
+    ) -> Outcome:
         meter, link = Meter(context, context.demand, is_text), self._link
         meter.end([handle(own) for own in summary.fetched], [], [handle(own) for own in summary.stored])
         arrays: Arrays | None = summary.arrays or link.perform(
@@ -185,7 +185,8 @@ class Sender:
         for x in kept.values():
             self.chooser.note_kept(x.data, address)
         fetched, stored = ({name: x.unpacked() for name, x in own.items()} for own in (arrays.fetched, arrays.stored))
-        return Outcome(fetched, summary.reports, kept, stored, summary.copy_seconds), meter.reply_bytes
+        context.reply_bytes = meter.reply_bytes
+        return Outcome(fetched, summary.reports, kept, stored, summary.copy_seconds)
 
     def _source(self, context: RequestContext, given: object, held: object) -> Source | None:
         """Where an input that is kept can be had again."""

@@ -1,5 +1,6 @@
 """What the index knows of one version of a stored tensor or a saved program, and the conditions on it."""
 
+import functools
 import hashlib
 import math
 import secrets
@@ -42,11 +43,16 @@ class Entry:
     users: set[str] = field(default_factory=set)  # the requests that read it now
     loading: threading.Lock = field(default_factory=threading.Lock)
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Only what the index knows goes to another process."""
+        stored = self.tenant, self.name, self.file, self.dtype, self.shape, self.is_masked, self.modified, self.sha256
+        return Entry, stored
+
     @classmethod
     def new(cls, tenant: str, name: str, array: Array) -> "Entry":
         return cls(tenant, name, secrets.token_hex(16), array.dtype, array.shape, gaps.is_masked(array), time.time())
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * (self.dtype.itemsize + self.is_masked)
 

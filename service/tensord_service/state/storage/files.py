@@ -28,15 +28,15 @@ _log = logging.getLogger("tensord")
 
 class Files:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         folder.mkdir(mode=0o700, exist_ok=True)
 
     def present(self) -> set[str]:
-        return {match[1] for name in os.listdir(self._folder) if (match := _OURS.fullmatch(name))}
+        return {match[1] for name in os.listdir(self.folder) if (match := _OURS.fullmatch(name))}
 
     def write(self, tensors: Collection[tuple[Entry, Array]], check: Callable[[], None]) -> None:
         """They are durable when this returns. Each says whose it is, for the day that the index is lost."""
-        if sum([entry.footprint for entry, _ in tensors]) + _MARGIN > shutil.disk_usage(self._folder).free:
+        if sum([entry.footprint for entry, _ in tensors]) + _MARGIN > shutil.disk_usage(self.folder).free:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         for entry, array in tensors:
             digest = hashlib.sha256()
@@ -48,7 +48,7 @@ class Files:
                         file.write(piece)
                 sync_file(file)
             entry.sha256 = digest.hexdigest()
-        sync_directory(self._folder)
+        sync_directory(self.folder)
 
     def read(self, entry: Entry) -> Array:
         try:
@@ -70,4 +70,4 @@ class Files:
             self._path(file).unlink()
 
     def _path(self, file: str) -> Path:
-        return self._folder / f"{file}.safetensors"
+        return self.folder / f"{file}.safetensors"

@@ -1,9 +1,12 @@
 """The index: each name's file or program, and what requests with a key have done. For one thread at a time."""
 
+import contextlib
 import json
+import math
 import sqlite3
 import time
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +35,9 @@ CREATE TABLE programs (
 );
 """
 _MIGRATIONS = (_TENSORS, _PROGRAMS)  # each leads to the next format, from an empty database on
+WRITES = ("change", "change_program")  # the methods that change the index
+_FREE_RECEIPT_BYTES = 1 << 20  # of each tenant, so that a full quota does not refuse a write that adds no data
+_RECEIPT_ROW_BYTES = 128
 FORMAT = len(_MIGRATIONS)
 _SAVED = "name, version, modified, size, footprint"
 _SELECT = "SELECT tenant, name, file, dtype, shape, masked, modified, sha256 FROM tensors WHERE tenant = ?"
@@ -70,6 +76,10 @@ class Index:
             database.executescript("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;")
             if due := "".join(_MIGRATIONS[0 if is_new else version :]):
                 database.executescript(f"BEGIN; {due} PRAGMA user_version = {FORMAT}; COMMIT;")
+            both = "SELECT tenant, footprint FROM tensors UNION ALL SELECT tenant, footprint FROM programs"
+            self.footprints = Counter(self._totals(f"SELECT tenant, sum(footprint) FROM ({both}) GROUP BY tenant"))
+            self._counted_from = time.time()  # the receipts that expire after this are in `_receipt_bytes`
+            self._receipt_bytes = Counter(self._receipts_expiring(self._counted_from, math.inf))
         except BaseException:
             database.close()
             raise
@@ -77,13 +87,15 @@ class Index:
     def files(self) -> set[str]:
         return {file for (file,) in self._database.execute("SELECT file FROM tensors")}
 
-    def footprints(self) -> dict[str, int]:
-        both = "SELECT tenant, footprint FROM tensors UNION ALL SELECT tenant, footprint FROM programs"
-        return dict(self._database.execute(f"SELECT tenant, sum(footprint) FROM ({both}) GROUP BY tenant"))
+    def used(self, tenant: str) -> int:
+        """Return what counts against a tenant's quota: its tensors, its programs and its unexpired receipts."""
+        self._expire_receipts()
+        return self.footprints[tenant] + max(self._receipt_bytes[tenant] - _FREE_RECEIPT_BYTES, 0)
 
-    def find(self, tenant: str, name: str) -> Entry | None:
-        row = self._database.execute(f"{_SELECT} AND name = ?", (tenant, name.encode())).fetchone()
-        return None if row is None else _entry(*row)
+    def find(self, tenant: str, names: Iterable[str]) -> list[Entry]:
+        """Return the entries of those names that exist."""
+        query = f"{_SELECT} AND name = ?"
+        return [_entry(*row) for name in names for row in self._database.execute(query, (tenant, name.encode()))]
 
     def page(self, tenant: str, prefix: str, after: str, count: int) -> list[Entry]:
         return [_entry(*row) for row in self._page(_SELECT, tenant, prefix, after, count)]
@@ -102,44 +114,63 @@ class Index:
         rows = self._page(f"SELECT {_SAVED} FROM programs WHERE tenant = ?", tenant, prefix, after, count)
         return [_saved(*row) for row in rows]
 
-    def programs_named(self, names: Collection[str]) -> set[tuple[str, str]]:
-        """Each tenant and name."""
-        query = f"SELECT tenant, name FROM programs WHERE name IN ({', '.join('?' * len(names))})"
-        return {(tenant, name.decode()) for tenant, name in self._database.execute(query, [*map(str.encode, names)])}
+    def programs_named(self, tenant: str, names: Collection[str]) -> set[str]:
+        query = f"SELECT name FROM programs WHERE tenant = ? AND name IN ({', '.join('?' * len(names))})"
+        return {name.decode() for (name,) in self._database.execute(query, [tenant, *map(str.encode, names)])}
 
     def receipt(self, tenant: str, key: str) -> dict[str, Any] | None:
         query = "SELECT record FROM receipts WHERE tenant = ? AND key = ? AND expires > ?"
         row = self._database.execute(query, (tenant, key, time.time())).fetchone()
         return None if row is None else dict(json.loads(row[0]))
 
-    def change(self, tenant: str, gone: Iterable[Entry], new: Iterable[Entry], receipt: Receipt | None) -> None:
+    def change(self, tenant: str, gone: Collection[Entry], new: Collection[Entry], receipt: Receipt | None) -> None:
         """All of it or none, and durable when this returns."""
-        with self._database as database:
+        growth = sum([entry.footprint for entry in new]) - sum([entry.footprint for entry in gone])
+        with self._transaction(tenant, growth, receipt) as database:
             names = [(tenant, entry.name.encode()) for entry in gone]
             database.executemany("DELETE FROM tensors WHERE tenant = ? AND name = ?", names)
             database.executemany("INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, new))
-            self._note(tenant, receipt)
 
     def change_program(
-        self, tenant: str, name: str, new: tuple[Saved, str, Source] | None, receipt: Receipt | None
+        self, tenant: str, name: str, new: tuple[Saved, str, Source] | None, growth: int, receipt: Receipt | None
     ) -> None:
         """As `change`."""
-        with self._database as database:
+        with self._transaction(tenant, growth, receipt) as database:
             database.execute("DELETE FROM programs WHERE tenant = ? AND name = ?", (tenant, name.encode()))
             if new:
                 saved, signature, (media, sha256, body) = new
                 row = saved.version, saved.modified, saved.size, saved.footprint, media, sha256, signature, body
                 database.execute(f"INSERT INTO programs VALUES ({', '.join('?' * 10)})", (tenant, name.encode(), *row))
-            self._note(tenant, receipt)
 
     def close(self) -> None:
         self._database.close()
 
-    def _note(self, tenant: str, receipt: Receipt | None) -> None:
-        if receipt:
-            self._database.execute("DELETE FROM receipts WHERE expires <= ?", (time.time(),))
-            row = tenant, receipt.key, json.dumps(receipt.record), receipt.expires
-            self._database.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", row)
+    @contextlib.contextmanager
+    def _transaction(self, tenant: str, growth: int, receipt: Receipt | None) -> Iterator[sqlite3.Connection]:
+        size = 0
+        with self._database as database:
+            yield database
+            if receipt:
+                self._expire_receipts()
+                database.execute("DELETE FROM receipts WHERE expires <= ?", (self._counted_from,))
+                row = tenant, receipt.key, json.dumps(receipt.record), receipt.expires
+                database.execute("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?)", row)
+                size = len(receipt.key) + len(row[2]) + _RECEIPT_ROW_BYTES
+        self.footprints[tenant] += growth
+        self._receipt_bytes[tenant] += size
+
+    def _expire_receipts(self) -> None:
+        now = max(time.time(), self._counted_from)
+        self._receipt_bytes.subtract(self._receipts_expiring(self._counted_from, now))
+        self._counted_from = now
+
+    def _receipts_expiring(self, after: float, until: float) -> dict[str, int]:
+        size = f"length(key) + length(record) + {_RECEIPT_ROW_BYTES}"
+        rows = f"SELECT tenant, {size} AS size FROM receipts WHERE expires > ? AND expires <= ?"
+        return self._totals(f"SELECT tenant, sum(size) FROM ({rows}) GROUP BY +tenant", after, until)
+
+    def _totals(self, query: str, *parameters: float) -> dict[str, int]:
+        return dict(self._database.execute(query, parameters))
 
     def _page(self, select: str, tenant: str, prefix: str, after: str, count: int) -> sqlite3.Cursor:
         """In the order of their UTF-8, in which no byte is 255."""

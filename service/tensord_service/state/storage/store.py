@@ -1,25 +1,20 @@
-"""A data directory. Files are made durable first, and then one transaction makes names stand for them.
+"""Named tensors and saved programs. Files are made durable first, and then one transaction makes names stand for them.
 
-So a crash leaves at worst some files that the index lacks, and the next start removes those.
+So a crash leaves at worst some files that the index lacks, and those are removed later.
 """
 
 import contextlib
 import hashlib
 import logging
-import shutil
 import sqlite3
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-import filelock
-
 from tensord.spec.dtypes import Array
-from tensord.spec.durability import sync_directory
-from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, StartupError, StorageError, TensordError, show
+from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, StorageError, TensordError, show
 from tensord.spec.ops import OPS
 from tensord_service import descriptors
 from tensord_service.state.storage.entries import Condition, Entry, Saved
@@ -30,39 +25,31 @@ _log = logging.getLogger("tensord")
 
 
 class Store:
-    """`share` gives a tenant's quota from the size of the disk."""
+    """An engine's view of the data directory. No other store may serve the same tenants, and each has `quota` bytes."""
 
-    def __init__(self, folder: Path, share: Callable[[int], int]) -> None:
+    def __init__(self, files: Files, index: Index, quota: int) -> None:
+        self._files, self._index, self.quota = files, index, quota
         self._lock = threading.Lock()
         self._in_use: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self._coming = Counter[str]()  # by tenant, the growth that writes under way will bring, and what is lent
         self._returned: list[tuple[str, int]] = []
-        try:
-            with contextlib.ExitStack() as opened:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                opened.enter_context(filelock.FileLock(folder / "lock", blocking=False, thread_local=False))
-                self._files = Files(folder / "tensors")
-                present = self._files.present()
-                self._index = Index(folder / "index.sqlite", may_be_new=not present)
-                opened.callback(self._index.close)
-                for made in (folder, folder.resolve().parent):
-                    with contextlib.suppress(PermissionError):
-                        sync_directory(made)
-                for stray in present - self._index.files():
-                    self._files.remove(stray)
-                self.used = Counter(self._index.footprints())
-                self.hidden_ops = self._index.programs_named(OPS)  # each tenant and op whose name a program has
-                self.quota = share(shutil.disk_usage(folder).total)
-                self._opened = opened.pop_all()
-        except filelock.Timeout:
-            raise StartupError(f"another service is using the data directory {folder}; give this one its own") from None
-        except (OSError, sqlite3.Error) as error:
-            raise StartupError(f"cannot use {folder} as the data directory: {_cause(error)}") from None
+        self._hidden_ops: dict[str, set[str]] = {}
 
-    def find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry | None]:
-        """As they all were at one moment."""
+    def find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry]:
+        """Return the entries of those names that exist, as they all were at one moment."""
         with self._lock, _failing():
-            return {name: self._find(tenant, name) for name in names}
+            return self._find(tenant, names)
+
+    def used(self, tenant: str) -> int:
+        with self._lock, _failing():
+            return self._index.used(tenant)
+
+    def hidden_ops(self, tenant: str) -> set[str]:
+        """Return the ops whose names a saved program of the tenant has too."""
+        with self._lock, _failing():
+            if tenant not in self._hidden_ops:
+                self._hidden_ops[tenant] = self._index.programs_named(tenant, list(OPS))
+            return self._hidden_ops[tenant]
 
     def page(self, tenant: str, prefix: str, after: str, count: int) -> list[Entry]:
         with self._lock, _failing():
@@ -87,19 +74,19 @@ class Store:
         """All or none. Gives the entries that were replaced. `check` may raise, to give up."""
         new = [entry for entry, _ in tensors]
         with self._lock, _failing():
-            growth = max(_footprint(new) - _footprint(self._replaced(new, condition)), 0)
-            self._require_room(tenant, growth)
+            growth = max(_footprint(new) - _footprint(self._replaced(tenant, new, condition)), 0)
+            self._require_room(tenant, growth, receipt)
             self._coming[tenant] += growth
         try:
             with _failing():
                 self._files.write(tensors, check)
                 with self._lock:
-                    return self._change(tenant, self._replaced(new, condition), new, receipt)
+                    return self._change(tenant, self._replaced(tenant, new, condition), new, receipt)
         except TensordError:
             with self._lock, contextlib.suppress(sqlite3.Error):  # a commit that reports a failure may have held
-                for entry in new:
-                    if (now := self._index.find(tenant, entry.name)) is None or now.file != entry.file:
-                        self._files.remove(entry.file)
+                indexed = self._index.find(tenant, [entry.name for entry in new])
+                for file in {entry.file for entry in new} - {entry.file for entry in indexed}:
+                    self._files.remove(file)
             raise
         finally:
             with self._lock:
@@ -107,7 +94,7 @@ class Store:
 
     def delete(self, tenant: str, name: str, condition: Condition, receipt: Receipt | None) -> list[Entry]:
         with self._lock, _failing():
-            if (entry := self._find(tenant, name)) is None:
+            if (entry := self._find(tenant, [name]).get(name)) is None:
                 raise missing(name)
             condition.require(name, entry)
             return self._change(tenant, [entry], [], receipt)
@@ -147,10 +134,9 @@ class Store:
             old, _ = self._index.program(tenant, saved.name) or (None, "")
             condition.require(saved.name, old, "program")
             growth = saved.footprint - (old.footprint if old else 0)
-            self._require_room(tenant, max(growth, 0))
-            self._index.change_program(tenant, saved.name, (saved, signature, source), receipt)
-            self.used[tenant] += growth
-            self.hidden_ops.update([(tenant, saved.name)] * (saved.name in OPS))
+            self._require_room(tenant, max(growth, 0), receipt)
+            self._index.change_program(tenant, saved.name, (saved, signature, source), growth, receipt)
+            self._hidden_ops.pop(tenant, None)
         return old is None
 
     def delete_program(self, tenant: str, name: str, condition: Condition, receipt: Receipt | None) -> None:
@@ -158,9 +144,8 @@ class Store:
             if (found := self._index.program(tenant, name)) is None:
                 raise _unsaved(name)
             condition.require(name, found[0], "program")
-            self._index.change_program(tenant, name, None, receipt)
-            self.used[tenant] -= found[0].footprint
-            self.hidden_ops.discard((tenant, name))
+            self._index.change_program(tenant, name, None, -found[0].footprint, receipt)
+            self._hidden_ops.pop(tenant, None)
 
     def lend(self, tenant: str, size: int) -> None:
         """Count other files of the tenant's against its quota. Any thread may give some back, at any time."""
@@ -171,31 +156,28 @@ class Store:
             self._require_room(tenant, size)
             self._coming[tenant] += size
 
-    def close(self) -> None:
-        with self._lock:
-            self._opened.close()
-
-    def _require_room(self, tenant: str, growth: int) -> None:
+    def _require_room(self, tenant: str, growth: int, receipt: Receipt | None = None) -> None:
         while self._returned:
             whose, size = self._returned.pop()
             self._coming[whose] -= size
-        if growth and (needed := self.used[tenant] + self._coming[tenant] + growth) > self.quota:
+        if (growth or receipt) and (needed := self._index.used(tenant) + self._coming[tenant] + growth) > self.quota:
             detail = f"this would bring the tenant's data on disk to {needed} bytes, and its quota is {self.quota}"
-            raise QuotaError(f"{detail}; delete some tensors").having(needed=needed, allowed=self.quota)
+            raise QuotaError(f"{detail}; delete some tensors, or let the last hour's idempotency keys expire").having(
+                needed=needed, allowed=self.quota
+            )
 
-    def _find(self, tenant: str, name: str) -> Entry | None:
-        entry = self._index.find(tenant, name)
-        return None if entry is None else self._in_use.setdefault(entry.file, entry)
+    def _find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry]:
+        entries = self._index.find(tenant, list(names))
+        return {entry.name: self._in_use.setdefault(entry.file, entry) for entry in entries}
 
-    def _replaced(self, new: list[Entry], condition: Condition) -> list[Entry]:
-        found = {entry.name: self._find(entry.tenant, entry.name) for entry in new}
-        for name, entry in found.items():
-            condition.require(name, entry)
-        return [entry for entry in found.values() if entry is not None]
+    def _replaced(self, tenant: str, new: list[Entry], condition: Condition) -> list[Entry]:
+        found = self._find(tenant, [entry.name for entry in new])
+        for entry in new:
+            condition.require(entry.name, found.get(entry.name))
+        return list(found.values())
 
     def _change(self, tenant: str, gone: list[Entry], new: list[Entry], receipt: Receipt | None) -> list[Entry]:
         self._index.change(tenant, gone, new, receipt)
-        self.used[tenant] += _footprint(new) - _footprint(gone)
         for entry in gone:
             entry.is_gone = True
             weakref.finalize(entry, self._files.remove, entry.file)  # once no request may still read it
@@ -214,7 +196,7 @@ def _footprint(entries: list[Entry]) -> int:
     return sum([entry.footprint for entry in entries])
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error)
 
 
@@ -227,4 +209,4 @@ def _failing() -> Iterator[None]:
     except (OSError, sqlite3.Error) as error:
         descriptors.raise_if_ran_out(error)
         _log.error("The data directory failed: %s", error)
-        raise StorageError(f"the service's disk failed ({_cause(error)}); what was stored is as it was") from None
+        raise StorageError(f"the service's disk failed ({cause_of(error)}); what was stored is as it was") from None

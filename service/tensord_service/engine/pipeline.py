@@ -1,0 +1,98 @@
+"""The path of a request. Every route that runs a program comes through `run`, whichever executor it is on."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
+
+from tensord.spec.errors import TensordError
+from tensord.spec.program import Program, blame_step
+from tensord.spec.wire.raw import ArrayChunks, Body
+from tensord_service.dispatch import budget
+from tensord_service.engine import holdings
+from tensord_service.engine.admission import admit
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.meter import Meter
+from tensord_service.engine.plan import Held, Plan
+from tensord_service.engine.runner import Outcome
+from tensord_service.engine.transaction import Transaction
+from tensord_service.state.storage.entries import Condition
+
+_TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
+
+
+class Reply(NamedTuple):
+    body: Body
+    headers: list[tuple[bytes, bytes]]
+    status: int = 200
+
+
+class Call(NamedTuple):
+    """A decoded request: its program, and how to write the reply from the outcome and the effects."""
+
+    program: Program
+    encode: Callable[[Outcome, Mapping[str, Any]], Reply]
+    is_text: bool  # whether the reply's numbers are written as text, which takes more memory
+    condition: Condition = Condition()  # on the names that the program stores
+
+
+Decode = Callable[[RequestContext, memoryview], Call]
+
+
+def run(decode: Decode, context: RequestContext, body: memoryview) -> Reply:
+    """Decode a request, execute its program, encode the reply, and only then commit the effects."""
+    started, waited = monotonic(), context.ticket.waited
+    program, encode, is_text, condition = decode(context, body)
+    decoded = monotonic()
+
+    transaction = Transaction(context, program)
+    if transaction.is_repeat:
+        outcome = transaction.repeat(partial(execute, context, is_text=is_text))
+    else:
+        outcome = execute(context, program, is_text)
+        transaction.prepare(outcome)
+    computed = monotonic()
+
+    reply = encode(outcome, transaction.answer)
+    if transaction.commit(condition) and reply.status == 201:
+        reply = reply._replace(status=200)
+
+    waited_here = context.ticket.waited - waited
+    spans = decoded - started, context.ticket.waited, computed - decoded - waited_here, monotonic() - computed
+    timing = _TIMING % tuple([1000 * span for span in spans])
+    if program.device != "cpu":
+        timing += b", copy;dur=%.3f" % (1000 * outcome.copy_seconds)
+    reply.headers.append((b"server-timing", timing))
+    return reply
+
+
+def execute(context: RequestContext, program: Program, is_text: bool = False) -> Outcome:
+    """Plan a program, wait until there is room for it, and interpret it. Nothing has changed on the service yet."""
+    engine = context.engine
+    try:
+        held = holdings.find(context, program)
+        plan = engine.plans.get_or_build(context, program, held, is_text)
+        if engine.router and engine.router.takes(context, plan, program, held):
+            return engine.router.run(context, plan, program, held)
+        admit(context, plan, program, held)
+        return interpret(context, plan, program, held)
+    except TensordError as error:
+        raise blame_step(error, program) from None
+
+
+def interpret(context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome:
+    """Run a plan that has been admitted. The meter reserves more only if the program outgrows its plan."""
+    token = budget.meter.set(meter := Meter(context, context.demand, plan.is_text, plan.seconds))
+    try:
+        outcome = context.engine.runner.execute(plan, program, held, context.reply_pool)
+    finally:
+        budget.meter.reset(token)
+    plan.seconds = max(plan.seconds, meter.seconds)
+    context.fetched, context.reply_bytes = meter.fetched, meter.reply_bytes
+    return outcome
+
+
+def finish(context: RequestContext, reply: Reply) -> None:
+    """Give back all that the request holds, except for what its reply needs until it has been sent."""
+    size, chunks = reply.body
+    context.keep_only(context.reply_bytes + len(chunks.head) if isinstance(chunks, ArrayChunks) else size)

@@ -1,0 +1,151 @@
+"""Messages between a service's own processes, over a Unix socket pair. A message may bring one file descriptor.
+
+Messages are pickled. Only our own code makes them, and a caller's bytes are only ever data inside one.
+"""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+import struct
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+assert sys.platform != "win32"
+
+NO_DESCRIPTOR = -1
+_HEADER, _DESCRIPTOR = struct.Struct("q?"), struct.Struct("i")  # the first has the length, and whether one comes along
+_ANCILLARY_BYTES = socket.CMSG_SPACE(8 * _DESCRIPTOR.size)
+_READ_BYTES = 1 << 18
+_scratch = threading.local()
+
+
+class _Endpoint:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._unread, self._descriptors = bytearray(), deque[int]()
+
+    def close(self) -> None:
+        self._socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _write(self, data: bytes | memoryview, descriptor: int) -> int:
+        if descriptor == NO_DESCRIPTOR:
+            return self._socket.send(data)
+        return socket.send_fds(self._socket, [data], [descriptor])
+
+    def _read(self) -> None:
+        if not hasattr(_scratch, "view"):
+            _scratch.view = memoryview(bytearray(_READ_BYTES))
+        count, ancillary, _, _ = self._socket.recvmsg_into([_scratch.view], _ANCILLARY_BYTES)
+        if not count:
+            raise EOFError
+        self._unread += _scratch.view[:count]
+        for _, _, data in ancillary:
+            self._descriptors.extend([descriptor for (descriptor,) in _DESCRIPTOR.iter_unpack(data)])
+
+    def _messages(self) -> Iterator[tuple[Any, int]]:
+        """Yield each whole message with its descriptor, which is missing if this process had no room for it."""
+        while len(self._unread) >= _HEADER.size:
+            length, has_descriptor = _HEADER.unpack_from(self._unread)
+            if len(self._unread) < (end := _HEADER.size + length):
+                return
+            data = self._unread[_HEADER.size : end]
+            del self._unread[:end]
+            descriptor = self._descriptors.popleft() if has_descriptor and self._descriptors else NO_DESCRIPTOR
+            yield pickle.loads(data), descriptor  # noqa: S301
+
+
+def _frame(message: Any, descriptor: int) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _HEADER.pack(len(data), descriptor != NO_DESCRIPTOR) + data
+
+
+class Channel(_Endpoint):
+    """An end for one thread that sends and one that receives. Both block."""
+
+    def send(self, message: Any, descriptor: int = NO_DESCRIPTOR) -> None:
+        data = _frame(message, descriptor)
+        if (sent := self._write(data, descriptor)) < len(data):
+            self._socket.sendall(memoryview(data)[sent:])
+
+    def receive(self) -> tuple[Any, int]:
+        """Return the next message and its descriptor, or raise `EOFError` or `OSError` if the other end has gone."""
+        while not (self._unread and (received := next(self._messages(), None))):
+            self._read()
+        return received
+
+
+class AsyncChannel(_Endpoint):
+    """An end for the event loop. It never blocks, even if the other end has stopped reading.
+
+    `on_lost` is told whether the other end left some of what was sent to it unread.
+    """
+
+    def __init__(
+        self, connection: socket.socket, on_message: Callable[[Any, int], None], on_lost: Callable[[bool], None]
+    ) -> None:
+        super().__init__(connection)
+        self.on_message, self.on_lost = on_message, on_lost
+        self._loop, self._unsent = asyncio.get_running_loop(), deque[tuple[memoryview, int]]()
+        self.is_closed = False
+        connection.setblocking(False)
+        self._loop.add_reader(connection.fileno(), self._on_readable)
+
+    def send(self, message: Any, descriptor: int = NO_DESCRIPTOR) -> None:
+        if self.is_closed:
+            return
+        data, sent = _frame(message, descriptor), 0
+        if not self._unsent:
+            with contextlib.suppress(OSError):  # the next try tells a full socket from a broken one
+                sent = self._write(data, descriptor)
+            if sent == len(data):
+                return
+            self._loop.add_writer(self._socket.fileno(), self._on_writable)
+        is_descriptor_unsent = descriptor != NO_DESCRIPTOR and not sent
+        self._unsent.append((memoryview(data)[sent:], os.dup(descriptor) if is_descriptor_unsent else NO_DESCRIPTOR))
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._descriptors.extend([descriptor for _, descriptor in self._unsent if descriptor != NO_DESCRIPTOR])
+            super().close()
+
+    def _on_readable(self) -> None:
+        try:
+            self._read()
+        except BlockingIOError:
+            return
+        except (EOFError, OSError) as error:
+            self._lose(bool(self._unsent) or isinstance(error, ConnectionResetError))
+            return
+        for message, descriptor in self._messages():
+            self.on_message(message, descriptor)
+
+    def _on_writable(self) -> None:
+        while self._unsent:
+            data, descriptor = self._unsent[0]
+            try:
+                sent = self._write(data, descriptor)
+            except BlockingIOError:
+                return
+            except OSError:
+                self._lose(True)
+                return
+            self._unsent.popleft()
+            if descriptor != NO_DESCRIPTOR:
+                os.close(descriptor)
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], NO_DESCRIPTOR))
+        self._loop.remove_writer(self._socket.fileno())
+
+    def _lose(self, has_unread: bool) -> None:
+        self.close()
+        self.on_lost(has_unread)

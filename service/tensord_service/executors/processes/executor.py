@@ -1,0 +1,236 @@
+"""The executor of `tensord serve`: it gives each active tenant a worker process, and counts what they all hold."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tensord.spec.buffers import BufferPool
+from tensord.spec.errors import BusyError
+from tensord_service.container import default_memory_limit
+from tensord_service.engine.core import COMPILE_COUNTS, create_runner
+from tensord_service.executors import Task
+from tensord_service.executors.processes import fork_server
+from tensord_service.executors.processes.channel import AsyncChannel
+from tensord_service.executors.processes.execution import WorkerExecution
+from tensord_service.executors.processes.handle import WorkerHandle
+from tensord_service.executors.processes.shared_memory import SharedPool
+from tensord_service.executors.processes.worker import FORKED_BYTES
+from tensord_service.scheduler.accounts import HOST, MemoryAccounts
+from tensord_service.scheduler.admission import Memory
+from tensord_service.scheduler.scheduler import Scheduler
+from tensord_service.scheduler.ticket import LocalTicket
+from tensord_service.settings import Settings
+from tensord_service.state.leases import Generation
+from tensord_service.state.storage.directory import DataDirectory
+
+# The default limit leaves room for one process that imports every compiler, and for this much more.
+_UNCOUNTED_BYTES = 128 << 20
+_IDLE = "exited because it was idle"
+_log = logging.getLogger("tensord")
+
+
+class ProcessExecutor:
+    """It is the `Holder` of its memory accounts, which mirror what the workers report."""
+
+    def __init__(self, settings: Settings, directory: DataDirectory) -> None:
+        # Every worker must take the same limit.
+        self.settings = settings.model_copy(update={"memory_limit": settings.memory_limit or default_memory_limit()})
+        self.directory, self.runner = directory, create_runner(settings, BufferPool(0))
+        self.scheduler = Scheduler(MemoryAccounts(self.settings, self))
+        self._workers: dict[str, WorkerHandle] = {}  # by tenant
+        self._standby: WorkerHandle | None = None  # started, so that the next tenant need not wait for that
+        self._fork_server: tuple[subprocess.Popen[bytes], AsyncChannel] | None = None
+        self._generations = defaultdict[str, Generation](Generation.first().successor)
+        self._bodies = defaultdict[str, SharedPool](lambda: SharedPool(settings.pool_size))
+        self._index_thread = ThreadPoolExecutor(1, "tensord-index")
+        self._retired_counts = [0.0] * len(COMPILE_COUNTS)
+        self._is_warm, self._next_tidy = False, 0.0
+
+    def start(self) -> None:
+        process, connection = fork_server.start()
+        self._fork_server = process, AsyncChannel(connection, self._on_warm, self._on_fork_server_lost)
+
+    def status(self) -> str:
+        return "ready" if self._is_warm else "compiling"
+
+    def body_pool(self, tenant: str) -> BufferPool:
+        return self._bodies[tenant]
+
+    def submit(self, ticket: LocalTicket, task: Task[Any], body: memoryview) -> WorkerExecution:
+        return WorkerExecution(self, ticket, task, body)
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if is_time_to_tidy := now > self._next_tidy:
+            self._next_tidy = now + self.settings.tidy_seconds
+            self.trim(self.scheduler.accounts.host, self.settings.pool_size)
+        for worker in list(self._workers.values()):
+            for execution in list(worker.executions):
+                execution.watch(now)
+            is_empty = worker.is_expendable and not any(worker.memory(name).resident for name in worker.usage.memories)
+            if is_empty and now - worker.last_active > self.settings.worker_idle_seconds:
+                self.retire(worker, _IDLE)
+            elif is_time_to_tidy:
+                worker.tell("tidy")
+
+    def gauges(self) -> Sequence[tuple[str, str, float]]:
+        overhead = sum([worker.overhead(HOST) for worker in self._workers.values()])
+        return (
+            ("worker_processes", "Tenants that have a worker process.", len(self._workers)),
+            ("worker_overhead_bytes", "What those take beside tensors and buffers.", overhead),
+        )
+
+    def compile_counts(self) -> Sequence[float]:
+        reported = [worker.usage.compile_counts for worker in self._workers.values() if worker.usage.compile_counts]
+        return [sum(counts) for counts in zip(self._retired_counts, *reported, strict=True)]
+
+    def close(self) -> None:
+        self.scheduler.is_stopping = True
+        for worker in [*self._workers.values(), *filter(None, [self._standby])]:
+            self.retire(worker, _IDLE)
+        if self._fork_server:
+            process, channel = self._fork_server
+            channel.close()
+            process.kill()
+            process.wait()
+        self._index_thread.shutdown()
+        self.directory.close()
+
+    def worker_for(self, tenant: str) -> WorkerHandle:
+        """Return the tenant's worker. If it has none, it gets one, for which an idle worker may have to make room."""
+        if worker := self._workers.get(tenant):
+            worker.last_active = time.monotonic()
+            return worker
+        host = self.scheduler.accounts.host
+        is_full = len(self._workers) >= self.settings.max_workers and not self._retire_least_recent()
+        if is_full or (host.overhead and not host.has_room(None, FORKED_BYTES, False, eventually=True)):
+            raise BusyError("the service has no room for another tenant's worker process now; try again")
+
+        worker, self._standby = self._standby or self._start_worker(), None
+        generation = self._generations[tenant] = self._generations[tenant].successor()
+        worker.tenant, worker.bodies, worker.last_active = tenant, self._bodies[tenant], time.monotonic()
+        worker.tell("adopt", tenant, generation)
+        self._workers[tenant] = worker
+        self._count_overhead()
+        self._keep_standby()
+        return worker
+
+    def retire(self, worker: WorkerHandle, reason: str) -> None:
+        """End a worker, if it has not ended by itself, and take what it held out of the accounts."""
+        worker.kill()
+        if worker is self._standby:
+            self._standby = None
+        if self._workers.get(worker.tenant) is not worker:
+            return
+        del self._workers[worker.tenant]
+        worker.bodies.take_back_all()
+        worker.bodies.trim(0)
+        self._generations[worker.tenant].note_ended(None if reason == _IDLE else reason)
+        if reason != _IDLE:
+            _log.warning("A worker process %s", reason, extra={"facts": {"tenant": worker.tenant, "pid": worker.pid}})
+
+        for position, count in enumerate(worker.usage.compile_counts[1:], 1):  # the first is of executables alive
+            self._retired_counts[position] += count
+        for memory in self.scheduler.accounts.values():
+            memory.account(worker.tenant).live = 0
+        self._count_overhead()
+        if worker.unsettled_files:
+            self._index_thread.submit(self.directory.remove_strays, set(worker.unsettled_files))
+
+    async def call_index(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        """The index is used on one thread, so a new worker sees all that its predecessor asked for."""
+        calling = self._index_thread.submit(getattr(self.directory.index, method), *arguments)
+        return await asyncio.shield(asyncio.wrap_future(calling))
+
+    def evictable(self, memory: Memory, tenant: str | None) -> int:
+        return sum([worker.memory(memory.name).evictable for worker in self._serving(tenant)])
+
+    def evict(self, memory: Memory, tenant: str | None, size: int) -> None:
+        for worker in self._serving(tenant):
+            usage = worker.memory(memory.name)
+            if (part := min(size, usage.evictable)) > 0:
+                worker.shrink("evict", memory.name, usage.resident - part)
+                size -= part
+        target = max(memory.overhead - size, 0)
+        while tenant is None and memory.overhead > target and self._retire_least_recent():
+            pass
+
+    def idle_bytes(self, memory: Memory) -> int:
+        bodies = sum([pool.idle_bytes for pool in self._bodies.values()]) if memory.name == HOST else 0
+        return bodies + sum([worker.idle_bytes(memory.name) for worker in self._workers.values()])
+
+    def trim(self, memory: Memory, limit: int) -> None:
+        if (excess := self.idle_bytes(memory) - limit) <= 0 or (memory.name != HOST and len(self._workers) == 1):
+            return
+        for pool in self._bodies.values() if memory.name == HOST else ():
+            if (idle := pool.idle_bytes) and excess > 0:
+                excess -= idle - pool.trim(max(idle - excess, 0))
+        for worker in self._serving(None):
+            if (idle := worker.idle_bytes(memory.name)) and excess > 0:
+                worker.shrink("trim", memory.name, max(idle - excess, 0))
+                excess -= idle
+
+    def _serving(self, tenant: str | None) -> list[WorkerHandle]:
+        """Return one tenant's worker, or all, with the one that has been idle longest first."""
+        workers = [worker for worker in self._workers.values() if tenant in (None, worker.tenant)]
+        return sorted(workers, key=lambda worker: worker.last_active)
+
+    def _retire_least_recent(self) -> bool:
+        for worker in self._serving(None):
+            if worker.is_expendable:
+                self.retire(worker, _IDLE)
+                return True
+        return False
+
+    def _start_worker(self) -> WorkerHandle:
+        if self._fork_server is None:
+            self.start()
+        assert self._fork_server is not None
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._fork_server[1].send(None, theirs.fileno())
+        worker = WorkerHandle(ours, self._on_report, self.retire)
+        worker.control.send((self.settings, self.directory.files.folder, self.directory.quota))
+        return worker
+
+    def _keep_standby(self) -> None:
+        if self._is_warm and self._standby is None:
+            with contextlib.suppress(OSError):
+                self._standby = self._start_worker()
+
+    def _on_report(self, worker: WorkerHandle) -> None:
+        if not worker.tenant:
+            return
+        accounts = self.scheduler.accounts
+        for name, (capacity, resident, *_) in worker.usage.memories.items():
+            memory = accounts.get(name) or accounts.open(name, capacity)
+            memory.account(worker.tenant).live = resident
+        if len(self._workers) > 1:
+            self._count_overhead()
+        self.scheduler.admission.advance()
+
+    def _count_overhead(self) -> None:
+        for memory in self.scheduler.accounts.values():
+            sizes = [worker.overhead(memory.name) for worker in self._workers.values()]
+            memory.overhead = max(sum(sizes) - max(sizes, default=0) - _UNCOUNTED_BYTES, 0)
+
+    def _on_warm(self, message: str, descriptor: int) -> None:
+        if message == "ready":
+            self._is_warm = True
+            self._keep_standby()
+        else:
+            facts = {"exception": message}
+            _log.error("A common kernel failed, so the service will not report ready", extra={"facts": facts})
+
+    def _on_fork_server_lost(self, has_unread: bool) -> None:
+        assert self._fork_server is not None
+        process, self._fork_server = self._fork_server[0], None
+        process.kill()
+        _log.warning("The fork server ended with status %s; the next new worker starts another", process.wait())

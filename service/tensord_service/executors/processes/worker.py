@@ -1,0 +1,269 @@
+"""A worker process: one tenant's engine, with a thread for each channel on which the API process sends it requests.
+
+On a request's channel, the worker calls methods of the API process's `WorkerExecution`, and ends with `finish`.
+On the control channel, each side calls the other's methods, and nobody waits for an answer.
+"""
+
+import contextlib
+import copy
+import itertools
+import logging
+import os
+import queue
+import socket
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+import psutil
+
+from tensord.spec.buffers import SMALLEST_POOLED
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import ServiceError, TensordError
+from tensord.spec.wire.raw import Body
+from tensord_service import logs, process
+from tensord_service.dispatch import budget
+from tensord_service.dispatch.frames import let_go
+from tensord_service.engine import pipeline
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.core import Engine
+from tensord_service.executors.processes.channel import NO_DESCRIPTOR, Channel
+from tensord_service.executors.processes.shared_memory import Borrower, SharedPool
+from tensord_service.scheduler.accounts import HOST
+from tensord_service.scheduler.scheduler import Slot
+from tensord_service.scheduler.ticket import Ticket
+from tensord_service.state.leases import Generation
+from tensord_service.state.storage.entries import Entry
+from tensord_service.state.storage.files import Files
+from tensord_service.state.storage.index import Index
+from tensord_service.state.storage.store import Store
+
+FORKED_BYTES = 24 << 20  # of the fork server's pages, about so many are written to, and so become the worker's own
+_PIECE_BYTES = 2 << 20
+_log = logging.getLogger("tensord")
+
+
+class _RemoteTicket(Ticket):
+    """A ticket whose scheduler is in the API process."""
+
+    def __init__(self, worker: "_Worker", channel: Channel, fields: tuple[Any, ...]) -> None:
+        super().__init__(*fields[:4])
+        self.body_size, self.allowance, self.waited, free = fields[4:]
+        self._worker, self._channel = worker, channel
+        self.cancelled: TensordError | None = None
+        worker.engine.host.assume_free(free)
+
+    def tell(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> None:
+        self._channel.send((self._worker.report(), method, arguments), descriptor)
+
+    def ask(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> Any:
+        self.tell(method, *arguments, descriptor=descriptor)
+        (result, error), _ = self._channel.receive()
+        if error is not None:
+            raise error
+        return result
+
+    def require_wanted(self) -> None:
+        if self.cancelled:
+            raise copy.copy(self.cancelled)
+        super().require_wanted()
+
+    def shorten(self, seconds: float) -> None:
+        super().shorten(seconds)
+        self.tell("shorten", seconds)
+
+    def time_op(self, step: int | None) -> None:
+        self.tell("time_op", step)
+
+    def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+        self.waited, free = self.ask("hold", sizes, int(slot), has_pins)
+        for name, size in free.items():
+            self._worker.engine.accounts[name].assume_free(size)
+
+    def shrink(self, size: int, has_pins: bool) -> None:
+        self.tell("shrink", size, has_pins)
+
+    def require_kept(self, memories: Collection[str]) -> None:
+        self.ask("require_kept", memories)
+
+
+class _RemoteIndex:
+    """The storage index, which the API process owns. Its methods are called on the current request's channel."""
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(_current_ticket().ask, "call_index", method)
+
+
+class _AnnouncedFiles(Files):
+    """The API process is told of each new file, so that it can remove what a crash of this worker leaves."""
+
+    def write(self, tensors: Collection[tuple[Entry, Array]], check: Callable[[], None]) -> None:
+        _current_ticket().tell("note_files", [entry.file for entry, _ in tensors])
+        super().write(tensors, check)
+
+
+def _current_ticket() -> _RemoteTicket:
+    return cast(_RemoteTicket, cast(RequestContext, budget.caller.get()).ticket)
+
+
+class _Worker:
+    def __init__(self, control: Channel) -> None:
+        (settings, folder, disk_quota), _ = control.receive()
+        self._control, self._baseline = control, _private_bytes()
+        self.engine = Engine(settings)
+        self.engine.store = Store(_AnnouncedFiles(folder), cast(Index, _RemoteIndex()), disk_quota)
+        logs.install(settings.log_level)  # only now, since the API process has already logged the plug-ins
+
+        self._outbox = queue.SimpleQueue[tuple[str, tuple[Any, ...]]]()  # safe to use from a finalizer
+        self._replies = SharedPool(settings.pool_size)
+        self._bodies = Borrower(lambda id: self._outbox.put(("take_back", (id,))))
+        self._tickets: dict[str, _RemoteTicket] = {}
+        self._overhead = FORKED_BYTES
+        self._serial, self._reporting = itertools.count(), threading.Lock()
+
+    def serve(self) -> None:
+        self._outbox.put(("greet", (os.getpid(),)))
+        threading.Thread(target=self._send_outbox, name="tensord-outbox", daemon=True).start()
+        while True:
+            (method, arguments), descriptor = self._control.receive()
+            getattr(self, method)(*arguments, *[descriptor] * (descriptor != NO_DESCRIPTOR))
+
+    def report(self) -> tuple[Any, ...]:
+        """Return what the worker holds, as `Usage` has it. Every message to the API process has a report."""
+        engine = self.engine
+        with self._reporting:
+            memories = {
+                name: (memory.capacity, memory.resident(), engine.evictable(memory, None), engine.idle_bytes(memory))
+                for name, memory in list(engine.accounts.items())
+            }
+            leases = sum([len(tenant.leases) for tenant in list(engine.tenants.values())])
+            shared = self._replies.idle_bytes
+            return next(self._serial), (memories, shared, self._overhead, leases, engine.compile_counts())
+
+    # The API process calls these on the control channel.
+
+    def adopt(self, tenant: str, generation: Generation) -> None:
+        _log.info("A worker process started", extra={"facts": {"tenant": tenant, "pid": os.getpid()}})
+        self.engine.generation = generation
+
+    def open_channel(self, descriptor: int = NO_DESCRIPTOR) -> None:
+        if descriptor != NO_DESCRIPTOR:
+            channel = Channel(socket.socket(fileno=descriptor))
+            threading.Thread(target=self._serve_channel, args=[channel], name="tensord-request", daemon=True).start()
+
+    def cancel(self, id: str, error: TensordError) -> None:
+        if ticket := self._tickets.get(id):
+            ticket.cancelled = error
+
+    def take_back(self, id: int) -> None:
+        self._replies.take_back(id)
+        self._outbox.put(("note", ()))
+
+    def evict(self, name: str, target: int) -> None:
+        memory = self.engine.accounts[name]
+        self.engine.evict(memory, None, memory.resident() - target)
+        self._outbox.put(("note", ()))
+
+    def trim(self, name: str, limit: int) -> None:
+        if name == HOST:
+            self.engine.trim(self.engine.host, limit - self._replies.trim(limit))
+        else:
+            self.engine.free_pool(self.engine.accounts[name])
+        self._outbox.put(("note", ()))
+
+    def tidy(self) -> None:
+        """Free what has expired, and measure the memory that no account counts: libraries, caches and compilers."""
+        engine = self.engine
+        engine.tidy()
+        counted = engine.host.resident() + engine.idle_bytes(engine.host)
+        if not self._tickets:
+            self._overhead = FORKED_BYTES + max(_private_bytes() - self._baseline - counted, 0)
+        self._outbox.put(("note", ()))
+
+    def _send_outbox(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                method, arguments = self._outbox.get()
+                self._control.send((self.report(), method, arguments))
+
+    def _serve_channel(self, channel: Channel) -> None:
+        with contextlib.suppress(EOFError, OSError), contextlib.closing(channel):
+            while True:
+                (fields, task, lent), descriptor = channel.receive()
+                ticket = self._tickets[fields[0]] = _RemoteTicket(self, channel, fields)
+                try:
+                    outcome = self._answer(ticket, task, lent, descriptor)
+                finally:
+                    del self._tickets[ticket.id]
+                ticket.tell("finish", *outcome)
+
+    def _answer(self, ticket: _RemoteTicket, task: Any, lent: Any, descriptor: int) -> tuple[Any, Exception | None]:
+        """Run a task, and return its result or its error. A large reply is sent from here, and is not returned."""
+        context = RequestContext(self.engine, ticket, self._replies)
+        try:
+            result = context.perform(task, self._bodies.borrow(lent, descriptor))
+            if not isinstance(result, pipeline.Reply):
+                return result, None
+            if result.body.size < SMALLEST_POOLED:
+                return result._replace(body=Body.of([b"".join(result.body.chunks)])), None
+            pipeline.finish(context, result)
+            ticket.tell("begin_reply", result.body.size, result.headers, result.status)
+            for piece in self._pieces(result.body):
+                lent, descriptor = self._replies.lend(piece)
+                ticket.ask("write", lent, descriptor=descriptor)
+            return None, None
+        except (TensordError, MemoryError, OSError) as error:
+            let_go(error)
+            return None, error
+        except Exception:
+            _log.exception("The request failed", extra={"facts": {"request_id": ticket.id}})
+            return None, ServiceError("the service failed on this request; its log has the cause")
+        finally:
+            context.close()
+
+    def _pieces(self, body: Body) -> Iterator[bytes | memoryview]:
+        """Yield a reply's bytes: those in shared memory as they lie, and the others copied there a piece at a time."""
+        small = bytearray()
+        for chunk in body.chunks:
+            if len(chunk) < SMALLEST_POOLED:
+                small += chunk
+            if small and max(len(chunk), len(small)) >= SMALLEST_POOLED:
+                yield bytes(small)
+                small.clear()
+            if self._replies.locate(chunk):
+                yield chunk
+            elif len(chunk) >= SMALLEST_POOLED:
+                for start in range(0, len(chunk), _PIECE_BYTES):
+                    part = memoryview(chunk)[start : start + _PIECE_BYTES]
+                    piece = self._replies.take(_PIECE_BYTES).data[: len(part)]
+                    piece[:] = part
+                    yield piece
+        if small:
+            yield bytes(small)
+
+
+def _private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def main(descriptor: int) -> NoReturn:
+    # When the machine runs out of memory, Linux should end a worker and not the API process.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("500")
+    try:
+        _Worker(Channel(socket.socket(fileno=descriptor))).serve()
+    except (EOFError, ConnectionError):
+        pass  # the API process has gone
+    except Exception:
+        _log.exception("A worker process failed")
+        logging.shutdown()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    process.prepare()
+    main(int(sys.argv[1]))

@@ -1,0 +1,189 @@
+"""A request's deadline, and its claim on memory and a slot."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from tensord.spec.errors import BusyError, DeadlineError, ShuttingDownError, TensordError
+from tensord_service.scheduler.admission import Claim, Needs, Resource
+from tensord_service.scheduler.scheduler import Scheduler, Slot
+
+FREE_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
+ALLOWANCE = 256 << 10  # what a request may use beside its body without asking, if that much is free
+_SMALL_BODY = 1 << 20
+_POLL_SECONDS = 0.1
+_SLOW_BYTES, _SLOW_SECONDS = 4 << 20, 2.0  # a transfer is slow if it moves fewer bytes in this time
+
+
+class AbandonedError(TensordError):
+    """The caller has closed the connection. Only the log and the metrics see this."""
+
+    code, status = "abandoned", 400
+
+
+class Ticket(ABC):
+    """What the engine may ask of the scheduler for one request. Sizes are bytes, by the name of their memory."""
+
+    def __init__(self, id: str, tenant: str, started: float, seconds: float) -> None:
+        self.id, self.tenant, self.started, self.seconds = id, tenant, started, seconds
+        self.body_size = self.allowance = 0
+        self.waited = 0.0  # seconds in the queue
+
+    def require_wanted(self) -> None:
+        """Raise an error if the request should stop."""
+        if monotonic() > self.started + self.seconds:
+            raise DeadlineError(f"the deadline of {self.seconds:g} seconds has passed; nothing was kept or stored")
+
+    def shorten(self, seconds: float) -> None:
+        """Apply a deadline that was not known until the body was read. It too counts from the request's start."""
+        self.seconds = min(seconds, self.seconds)
+
+    def time_op(self, step: int | None) -> None:  # noqa: B027
+        """Note that a long op starts in this step, or with None that it ends. Only a worker process can stop one."""
+
+    @abstractmethod
+    def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+        """Hold exactly this, waiting in the queue until it is free. `has_pins` is as for a `Claim`."""
+
+    @abstractmethod
+    def shrink(self, size: int, has_pins: bool) -> None:
+        """Give back the slot, and all memory but this much of the host's."""
+
+    @abstractmethod
+    def require_kept(self, memories: Collection[str]) -> None:
+        """Raise an error unless the tensors that have just been charged to the tenant fit in these memories."""
+
+
+class LocalTicket(Ticket):
+    """A ticket in the scheduler's own process. The coroutines are for the event loop, and the rest for any thread."""
+
+    def __init__(
+        self, scheduler: Scheduler, id: str, tenant: str, seconds: float, is_abandoned: Callable[[], bool]
+    ) -> None:
+        super().__init__(id, tenant, monotonic(), seconds)
+        self._scheduler, self._is_abandoned = scheduler, is_abandoned
+        self._claim: Claim | None = None
+        self._small_slot: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
+        self._progress: tuple[float, int] | None = None
+
+    def require_wanted(self) -> None:
+        super().require_wanted()
+        if self._is_abandoned():
+            raise AbandonedError("the connection closed")
+        if self._scheduler.is_stopping:
+            raise ShuttingDownError("the service stopped before this request's end; nothing was kept or stored")
+
+    def require_progress(self, moved: int) -> None:
+        """Raise an error if the body or the reply moves slowly, while another tenant waits for its memory."""
+        since, before = self._progress = self._progress or (monotonic(), moved)
+        if monotonic() - since < _SLOW_SECONDS:
+            return
+        self._progress = monotonic(), moved
+        if moved - before < _SLOW_BYTES and self._claim and self._scheduler.admission.is_blocking(self._claim):
+            raise BusyError("the body came too slowly while others waited for its memory; try again")
+
+    async def reserve_body(self, size: int) -> None:
+        scheduler, self.body_size = self._scheduler, size
+        if size > FREE_BYTES:
+            needs: dict[Resource, int] = {scheduler.accounts.host: size}
+            if size > _SMALL_BODY:
+                needs[scheduler.uploads] = min(size, scheduler.uploads.quota)
+            await self._wait(self._ask(needs, size <= _SMALL_BODY, False))
+
+    async def enter(self) -> None:
+        """Take one of the tenant's small slots, in which the request is decoded and planned."""
+        slots, self._progress = self._scheduler.small_slots[self.tenant], None
+        if slots.locked():
+            acquiring = asyncio.ensure_future(slots.acquire())
+            try:
+                await self._poll(acquiring)
+            except BaseException:
+                if not acquiring.cancel():
+                    slots.release()
+                raise
+        else:
+            await slots.acquire()
+        self._small_slot = asyncio.get_running_loop(), slots
+        self.allowance = ALLOWANCE if self._scheduler.accounts.host.free(self.tenant) >= ALLOWANCE else 0
+
+    def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+        if turn := self._ask_for_slot(sizes, slot, has_pins):
+            with self._waiting(turn) as keep_waiting:
+                while keep_waiting():
+                    concurrent.futures.wait([turn], _POLL_SECONDS)
+
+    async def hold_async(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+        await self._wait(self._ask_for_slot(sizes, slot, has_pins))
+
+    def shrink(self, size: int, has_pins: bool) -> None:
+        self._leave_small_slot()
+        claim, host = self._claim, self._scheduler.accounts.host
+        if claim or has_pins:
+            self._ask({host: min(size, claim.held.get(host, 0) if claim else 0)}, not claim or claim.is_small, has_pins)
+
+    def require_kept(self, memories: Collection[str]) -> None:
+        accounts = self._scheduler.accounts
+        self._scheduler.admission.require_kept(self._claim, self.tenant, [accounts[name] for name in memories])
+
+    def close(self) -> None:
+        """Give back everything. If the request has a small slot, call this on the event loop."""
+        if self._small_slot:
+            self._small_slot[1].release()
+        if self._claim:
+            self._scheduler.admission.leave(self._claim)
+        self._small_slot = self._claim = None
+
+    def _ask_for_slot(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> Future[None] | None:
+        scheduler = self._scheduler
+        needs: dict[Resource, int] = {scheduler.accounts[name]: size for name, size in sizes.items()}
+        if slot != Slot.SMALL:
+            needs[scheduler.slots[slot]] = 1
+        turn = self._ask(needs, slot == Slot.SMALL, has_pins)
+        if turn or slot != Slot.SMALL:
+            self._leave_small_slot()
+        return turn
+
+    def _ask(self, needs: Needs, is_small: bool, has_pins: bool) -> Future[None] | None:
+        admission = self._scheduler.admission
+        self._claim = self._claim or admission.new_claim(self.tenant)
+        self._claim.has_pins = has_pins
+        return admission.ask(self._claim, needs, is_small=is_small)
+
+    def _leave_small_slot(self) -> None:
+        if self._small_slot:
+            (loop, slots), self._small_slot = self._small_slot, None
+            loop.call_soon_threadsafe(slots.release)
+
+    async def _wait(self, turn: Future[None] | None) -> None:
+        if turn:
+            await self._poll(asyncio.wrap_future(turn))
+
+    async def _poll(self, turn: asyncio.Future[Any]) -> None:
+        turn.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio would log a late refusal
+        with self._waiting(turn) as keep_waiting:
+            while keep_waiting():
+                await asyncio.wait([turn], timeout=_POLL_SECONDS)
+
+    @contextlib.contextmanager
+    def _waiting(self, turn: Future[None] | asyncio.Future[Any]) -> Iterator[Callable[[], bool]]:
+        started = monotonic()
+        try:
+            yield partial(self._keeps_waiting, turn, started)
+            turn.result()
+        finally:
+            if self._claim:
+                self._scheduler.admission.stop_waiting(self._claim)
+            self.waited += monotonic() - started
+
+    def _keeps_waiting(self, turn: Future[None] | asyncio.Future[Any], started: float) -> bool:
+        self.require_wanted()
+        patience = self._scheduler.settings.queue_seconds
+        if not turn.done() and monotonic() - started > patience:
+            raise BusyError(f"the request had no turn in {patience:g} seconds; try again")
+        return not turn.done()
