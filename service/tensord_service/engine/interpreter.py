@@ -81,6 +81,7 @@ def _run_guarded(
 ) -> Sequence[Tensor]:
     """Run an instruction within the request's deadline and its memory, in an operand's memory or the pool's."""
     budget.caller.get().check()
+    notes.step.set(instruction.step)
     if states:
         state.restore(states[instruction.step])
     donors: Sequence[Tensor] = ()
@@ -109,7 +110,6 @@ def _run_guarded(
 
 def _dispatch(instruction: Instruction, values: Sequence[Any], call: Call) -> Sequence[Tensor]:
     op = instruction.op
-    notes.step.set(instruction.step)
     arguments = op.replace(instruction.arguments, values.__getitem__, Slot)
     results = call(op, arguments)
     if len(results) != len(instruction.writes):
