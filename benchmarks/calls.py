@@ -1,11 +1,9 @@
 """Whole calls over loopback, large and small, and the service's memory."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -67,11 +65,6 @@ def _speed(report: Report) -> None:
         measured = ratio(times[name], times[peer])
         print(f"Against {peer}, {call} takes {measured:.2f}x the time.")
         report.target(measured <= most, f"{call}: at most {most}x the time of {peer}")
-
-
-def kernel_figure(pid: int, name: str) -> int:
-    [kibibytes] = re.findall(rf"{name}:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    return int(kibibytes) << 10
 
 
 def tree_memory(pid: int) -> int:

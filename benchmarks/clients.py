@@ -26,14 +26,16 @@ from tensord_service import keys
 
 Call: TypeAlias = Callable[[Array], Any]
 OTHER_KEY = "BENCHMARK_OTHER_KEY"  # a variable, with a second tenant's key
+ALL_KEYS = "BENCHMARK_KEYS"  # and one with every tenant's
 
 
 @contextmanager
-def tensord_service(*flags: str) -> Iterator[tuple[str, int]]:
+def tensord_service(*flags: str, tenants: int = 2) -> Iterator[tuple[str, int]]:
     """The URL and process id of `tensord serve`, once it is ready. The environment has a key for it meanwhile."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log, mock.patch.dict(os.environ):
         file = Path(folder, "keys")
-        os.environ.update({"TENSORD_API_KEY": keys.add(file, "first"), OTHER_KEY: keys.add(file, "second")})
+        made = [keys.add(file, f"tenant{number}") for number in range(tenants)]
+        os.environ.update({"TENSORD_API_KEY": made[0], OTHER_KEY: made[1], ALL_KEYS: " ".join(made)})
         command = [sys.executable, "-m", "tensord", "serve", "--host=127.0.0.1", "--port=0", f"--data-dir={folder}"]
         with subprocess.Popen(
             [*command, f"--keys-file={file}", *flags], stdout=subprocess.PIPE, stderr=log, text=True

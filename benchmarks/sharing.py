@@ -1,5 +1,6 @@
-"""A shared service: small calls beside a tenant who saturates it, jobs of ten times the size, and refusals."""
+"""A shared service: small calls beside heavy ones, many tenants, jobs of ten times the size, and refusals."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -8,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.connection import Connection
-from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
@@ -17,11 +17,11 @@ import numpy as np
 
 import tensord as td
 from benchmarks import clients
-from benchmarks.calls import kernel_figure
+from benchmarks.calls import peak_tree_memory, tree_memory
 from benchmarks.isolation import SPAWN
 from benchmarks.report import Report, seconds
 
-SCANNERS, SCANNED, CALLS = 4, 1 << 25, 3000
+SCANNERS, SCANNED, CALLS, TENANTS = 4, 1 << 25, 3000, 20
 
 
 def _step(op: str, out: str, **arguments: Any) -> dict[str, Any]:
@@ -104,10 +104,11 @@ def _growth(report: Report) -> None:
         for count in (usual, 10 * usual):
             with clients.tensord_service() as (url, pid), td.connect(url) as service:
                 with _http(url, os.environ["TENSORD_API_KEY"]) as http:
-                    idle, work = kernel_figure(pid, "VmRSS"), prepare(service, http, count)
-                    Path(f"/proc/{pid}/clear_refs").write_text("5")  # the peak starts again
+                    http.post("/v1/run", json={})  # so that the tenant's worker is among the idle processes
+                    idle, work = tree_memory(pid), prepare(service, http, count)
                     times.append(median(seconds(work) for _ in range(1 if name == "names" else 5)))
-                grown.append((kernel_figure(pid, "VmHWM") - idle) / 2**20)
+                    peak = tree_memory(pid) if name == "names" else peak_tree_memory(pid, work)
+                grown.append((peak - idle) / 2**20)
         cells = [*[f"{1000 * own:.0f}" for own in times], f"{times[1] / times[0]:.1f}x", *[f"{n:.0f}" for n in grown]]
         report.row(name, f"{usual:,}", *cells)
         report.target(times[1] <= 12 * times[0], f"ten times the {name}: at most twelve times the time")
@@ -142,7 +143,65 @@ def _refusals(report: Report) -> None:
             report.target(taken < 1, f"refusing {name}: within a second")
 
 
+def _heavy(url: str, key: str) -> Iterator[tuple[str, Callable[[], object]]]:
+    with _http(url, key) as http, td.connect(url, api_key=key) as service:
+
+        def post(path: str, body: bytes) -> Callable[[], object]:
+            return lambda: http.post(path, content=body).raise_for_status()
+
+        steps = [_step("random.normal", "a", shape=[7000, 7000], seed=0), _step("linalg.slogdet", "sign log", x="a")]
+        yield "`slogdet` of 7,000 by 7,000", post("/v1/run", json.dumps({"steps": steps}).encode())
+        yield "59 MB of JSON", post("/v1/ops/sum", b'{"x": [' + b"0.12345678," * 5_360_000 + b"0]}")
+        yield "the large call", partial(service.call, "cummin", x=np.ones(1 << 24, np.float32), dim=0)
+        yield "an upload of 1 GB", partial(service.call, "sum", x=np.ones(250_000_000, np.float32))
+        yield "a download of 1 GB", partial(service.call, "ones", shape=125_000_000)
+        chain = [_step("cummin", f"x{n + 1} i{n}", x=f"x{n}", dim=0) for n in range(20)]
+        program = {"inputs": {"x0": [1.0] * 5000}, "steps": chain, "keep": ["x20"], "device": "xla"}
+        yield "importing JAX, and a compile", post("/v1/run", json.dumps(program).encode())
+
+
+def _send_heavy(url: str, key: str, pipe: Connection) -> None:
+    for name, request in _heavy(url, key):
+        pipe.send(name)
+        pipe.send(seconds(request))
+    pipe.send(None)
+
+
+def _stalls(report: Report) -> None:
+    title = "The longest small call of another tenant, and the longest `/healthz`, beside one heavy request."
+    report.table(title, "request", "its seconds", "small call, ms", "`/healthz`, ms")
+    with clients.tensord_service() as (url, _), td.connect(url) as service, _http(url, "none") as http:
+        probes = partial(service.call, "cummin", x=np.ones(16, np.float32), dim=0), partial(http.get, "/healthz")
+        (pipe, theirs), _ = SPAWN.Pipe(), [probe() for probe in probes]
+        other = SPAWN.Process(target=_send_heavy, args=(url, os.environ[clients.OTHER_KEY], theirs))
+        other.start()
+        while name := pipe.recv():
+            times = [[seconds(probe) for probe in probes]]
+            while not pipe.poll(0.002):
+                times.append([seconds(probe) for probe in probes])
+            longest = np.max(times, axis=0)
+            report.row(name, f"{pipe.recv():.2f}", *[f"{1000 * stall:.0f}" for stall in longest])
+            report.target(longest.max() < 0.25, f"beside {name}: no stall of 0.25 s")
+        other.join()
+
+
+def _tenants(report: Report) -> None:
+    title = f"{TENANTS} tenants, one after another, each make a first small call and keep a small tensor."
+    report.table(title, "first call: median ms", "longest ms", "idle service, MiB", "MiB for each tenant")
+    with clients.tensord_service(tenants=TENANTS) as (url, pid), contextlib.ExitStack() as connections:
+        idle, times, x = tree_memory(pid), [], np.ones(16, np.float32)
+        for key in os.environ[clients.ALL_KEYS].split():
+            service = connections.enter_context(td.connect(url, api_key=key))
+            times.append(seconds(partial(service.call, "cummin", x=x, dim=0)))
+            steps = [_step("exp", "y", x=x.tolist())]
+            connections.enter_context(_http(url, key)).post("/v1/run", json={"steps": steps, "keep": ["y"]})
+        each = (tree_memory(pid) - idle) / TENANTS
+    report.row(f"{1000 * median(times):.0f}", f"{1000 * max(times):.0f}", f"{idle >> 20}", f"{each / 2**20:.0f}")
+
+
 def run(report: Report) -> None:
+    _stalls(report)
+    _tenants(report)
     _neighbours(report)
     _growth(report)
     _refusals(report)

@@ -1,18 +1,18 @@
 """Where results are written, and what a running plan asks of its request's context."""
 
 import contextlib
-import contextvars
 
 import numpy as np
 import pytest
 
 from tensord.spec.buffers import BufferPool
 from tensord.spec.program import ModeUse, Ref
-from tensord_service.dispatch import budget
-from tensord_service.engine.admission import admit
+from tensord_service.dispatch import state
+from tensord_service.engine import pipeline
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.core import Engine
-from tensord_service.engine.execution import interpret
+from tensord_service.scheduler.scheduler import Scheduler
+from tensord_service.scheduler.ticket import LocalTicket
 from tensord_service.settings import Settings
 from tests.service.engine.programs import plan_of, program, step
 
@@ -82,7 +82,7 @@ def test_a_loop_writes_in_place_and_changes_nothing_that_is_held(runner):
 
 class RecordingContext(RequestContext):
     def __init__(self, engine):
-        super().__init__(engine, engine.tenant("ann"), "request", 100, lambda: False)
+        super().__init__(engine, LocalTicket(Scheduler(engine.accounts), "request", "ann", 100, lambda: False))
         self.events = []
 
     def reserve(self, sizes, seconds=0):
@@ -97,14 +97,9 @@ class RecordingContext(RequestContext):
 
 
 def _events(tmp_path, given):
-    def run():
-        budget.caller.set(context)
-        admit(context, plan := engine.plans.get_or_build(context, given, {}, False), given, {})
-        interpret(plan, given, {}, context)
-
     with contextlib.closing(engine := Engine(Settings(data_dir=tmp_path))):
         with contextlib.closing(context := RecordingContext(engine)):
-            contextvars.Context().run(run)
+            context.perform(pipeline.execute, given)
         return context.events
 
 
@@ -119,3 +114,13 @@ def test_the_context_hears_of_each_long_kernel_and_of_no_short_one(tmp_path, mod
     steps = step("sort", "a", x="x"), step("getitem", "b", x="a", key=(slice(9),)), step("sum", "y", x="b")
     events = _events(tmp_path, program({"x": np.zeros(1 << 20, np.int8)}, *steps, modes=modes))
     assert [event for event in events if event != "reserve"] == ["begin", "end"]
+
+
+def test_a_request_starts_clean_whatever_its_thread_and_earlier_requests_left(tmp_path):
+    def careless(context):
+        found = state.snapshot()
+        state.push_mode("left behind")
+        return found
+
+    with contextlib.closing(engine := Engine(Settings(data_dir=tmp_path))), state.using(state.Snapshot(("outer",))):
+        assert [RecordingContext(engine).perform(careless) for _ in range(3)] == [state.CLEAN] * 3
