@@ -210,7 +210,7 @@ class NoWorkerError(ServiceError):
 
 
 class WorkerLostError(ServiceError):
-    """A worker died on each of several tries of this request."""
+    """The tenant's worker process ended during this request, or a cluster's worker died on each of several tries."""
 
     code, status = "worker_lost", 500
 
