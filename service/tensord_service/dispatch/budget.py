@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.dispatch.allocations import Allocation
@@ -23,16 +23,20 @@ class Caller:
         return False
 
 
-class Meter(Protocol):
-    """Each method may wait for room, or raise."""
+class Meter:
+    """This one counts nothing. In a subclass, each method may wait for room, or raise."""
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence["Tensor"]:
         """Run a kernel, once there is room for it."""
+        results: Sequence[Tensor] = kernel(op, keys, arguments)
+        return results
 
     def run_resolved(
         self, kernel: Callable[..., Any], operands: Sequence[Any], size: int, seconds: float, *, is_fused: bool
     ) -> Sequence["Tensor"]:
         """As `run`, for a CPU kernel whose bytes and seconds a plan knows."""
+        results: Sequence[Tensor] = kernel(operands)
+        return results
 
     def expect(self, device: str, size: int) -> None:
         """This many more bytes are about to be taken."""

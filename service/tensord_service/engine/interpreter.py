@@ -22,6 +22,7 @@ from tensord_service.engine.plan import Instruction, Plan, Slot
 
 Call: TypeAlias = Callable[[Op, Arguments], Sequence[Tensor]]
 
+_NO_METER = budget.Meter()
 _log = logging.getLogger("tensord")
 
 
@@ -94,13 +95,9 @@ def _run_guarded(
     try:
         if instruction.kernel is None:
             return _dispatch(instruction, values, call)
-        if (meter := budget.meter.get()) is None:
-            return instruction.kernel(instruction.operands(values))
-        size = instruction.size - (donors[0].nbytes if donors else 0)
-        operands = instruction.operands(values)
-        return meter.run_resolved(
-            instruction.kernel, operands, size, instruction.seconds, is_fused=instruction.is_fused
-        )
+        meter, size = budget.meter.get() or _NO_METER, instruction.size - (donors[0].nbytes if donors else 0)
+        kernel, operands = instruction.kernel, instruction.operands(values)
+        return meter.run_resolved(kernel, operands, size, instruction.seconds, is_fused=instruction.is_fused)
     finally:
         for x in donors:  # an op may have returned its operand
             x.is_spare = False

@@ -19,6 +19,7 @@ from tensord_service.backends.cpu.backend import is_lesser_part
 from tensord_service.backends.cuda import scratch
 from tensord_service.backends.meta import layouts
 from tensord_service.backends.meta.kernels import spare_operand
+from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -38,7 +39,7 @@ class DataDependentShape(BaseException):
     """A dry run has come to a shape that depends on data."""
 
 
-class Bookkeeper:
+class Bookkeeper(budget.Meter):
     """Counts the ops that leave a record: on a tape, in a lazy graph, or in a dry run. A step may have many."""
 
     def __init__(self, context: RequestContext) -> None:
@@ -46,19 +47,7 @@ class Bookkeeper:
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         self._note(keys.highest())
-        results: Sequence[Tensor] = kernel(op, keys, arguments)
-        return results
-
-    def run_resolved(
-        self, kernel: Callable[..., Any], operands: Sequence[Any], size: int, seconds: float, *, is_fused: bool
-    ) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = kernel(operands)
-        return results
-
-    def expect(self, device: str, size: int) -> None: ...
-    def count(self, device: str, allocation: Allocation | None) -> None: ...
-    def begin(self, inputs: Sequence[Tensor]) -> None: ...
-    def end(self, fetched: Sequence[Tensor], kept: Sequence[Tensor], stored: Sequence[Tensor]) -> None: ...
+        return super().run(kernel, op, keys, arguments)
 
     def _note(self, key: DispatchKey) -> None:
         if key in _RECORDING:
@@ -102,11 +91,8 @@ class Meter(Bookkeeper):
 
     def expect(self, device: str, size: int, seconds: float = 0) -> None:
         self.seconds += seconds
-        if (
-            device == "cpu"
-            and self._on_host.live + size <= self._room
-            and self.seconds < self._checked + _REPORT_SECONDS
-        ):
+        has_room = device == "cpu" and self._on_host.live + size <= self._room
+        if has_room and self.seconds < self._checked + _REPORT_SECONDS:
             return
         live = self._live[home := self._home(device)]
         reserved = self._demand(home, live.live + size, max(self.seconds - self._reported, 0))

@@ -22,7 +22,7 @@ from tensord_service.dispatch.allocations import SPARE_FROM
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.overrides.arrays import Pointwise
 
-BLOCK_BYTES = 1 << 19  # of one temporary: it stays in a core's own cache, and the threads seldom need the GIL
+BLOCK_BYTES = 1 << 20  # of one temporary. It stays in the cache; with smaller ones the threads wait for the GIL.
 _DATA = attrgetter("data")
 
 # An op's function, what picks its operands from the registers, and the register of its result.
@@ -67,8 +67,11 @@ class PointwiseKernel:
             steps, widths = _assign_registers(ops, count)
             self._function = partial(_evaluate, steps[:-1], steps[-1], [None] * len(widths))
         self._block_size = BLOCK_BYTES // max(widths) if len(ops) > 1 else 0
+        if isinstance(self._function, np.ufunc):  # it has no temporaries
+            self._block_size = BLOCK_BYTES
         held = result.size if result.size < PARALLEL_FROM else self._block_size * arrays.threads.count
-        self.scratch_bytes = held * sum(widths) if len(ops) > 1 else 0
+        # An op that casts or selects has up to two temporaries of its own.
+        self.scratch_bytes = held * (sum(widths) + 2 * max(widths)) if len(ops) > 1 else 0
 
     def __call__(self, operands: Sequence[Any]) -> Sequence[Tensor]:
         natives = self._natives(operands)

@@ -30,7 +30,7 @@ UFUNCS = {
 }  # fmt: skip
 NAMES = (*UFUNCS, "argmax", "argmin")
 SLAB_SIZE = 1 << 19  # elements, at least
-MAX_SLABS = 32
+MAX_SLABS = 16
 _THINNEST = 16  # along a reduced dim: the slabs' results must be far fewer than the elements
 _SUM = methodcaller("sum")
 
@@ -76,11 +76,10 @@ class Reduction:
         """Choose the slowest dim in memory that is long enough, and the slabs' edges along it."""
         if (elements := math.prod(shape)) < 2 * SLAB_SIZE:
             return None
-        most = sums.MAX_PARTS if self._is_accurate_sum else MAX_SLABS
         long_dims = [dim for dim, size in enumerate(shape) if size > 1]
         for rank, dim in enumerate(sorted(long_dims, key=lambda dim: -abs(strides[dim]))):
             size = shape[dim]
-            count = min(elements // SLAB_SIZE, most, size // _THINNEST if dim in self._axes else size)
+            count = min(elements // SLAB_SIZE, MAX_SLABS, size // _THINNEST if dim in self._axes else size)
             if count > 1:
                 return Cut(dim, [size * position // count for position in range(count + 1)], rank == 0)
         return None
