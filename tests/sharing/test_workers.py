@@ -15,7 +15,7 @@ from tests.sharing.callers import MiB, answer, endless, refusal, shared, step
 
 
 def one_long_op(size=3000):
-    """NumPy holds the global lock throughout, for ten seconds or more at the default size."""
+    """At the default size it takes ten seconds or more."""
     return step("random.normal", "a", shape=[size, size], seed=0), step("linalg.eigvals", "values", x="a")
 
 
@@ -112,6 +112,20 @@ def test_a_long_op_that_nobody_waits_for_is_stopped_by_ending_its_worker(team, h
     wait_for(lambda: not is_alive(worker.pid), 30)
     assert "nobody waited" in total(team.ann, ref).json()["detail"]
     wait_for(lambda: team.bob.memory()["used"] == 0 == team.bob.metric("tensord_running_requests"), 30)
+
+
+def test_a_request_that_gives_up_behind_a_long_op_does_not_end_the_worker(team):
+    ref, worker = team.ann.keep(3), worker_of(team, "ann")
+    before = worker.cpu_times().user
+    with team.ann.start(*one_long_op(1200), keep=["values"]) as wanted:
+        wait_for(lambda: worker.cpu_times().user > before + 0.3)
+        worker.suspend()  # as if the op held the global lock for longer than --stop-seconds
+        assert team.ann.run(headers={"tensord-deadline": "0.1"}).status_code == 408
+        assert team.ann.run(headers={"tensord-deadline": "4"}).status_code == 408
+        worker.resume()
+        status, reply = answer(wanted)
+    assert (status, value(total(team.ann, ref))) == (200, 3)
+    team.ann.run(release=[ref, reply["kept"]["values"]["ref"]])
 
 
 def test_a_program_that_stops_between_two_ops_keeps_its_worker_and_its_tensors(team):

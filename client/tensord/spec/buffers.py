@@ -37,7 +37,7 @@ class BufferPool:
 
     @property
     def idle_bytes(self) -> int:
-        return sum(block.size for block in (*self._idle, *self._returned))
+        return sum(map(len, (*self._idle, *self._returned)))
 
     def take(self, size: int) -> Array:
         if size < SMALLEST_POOLED:
@@ -88,7 +88,7 @@ class BufferPool:
         while self._returned:
             if (block := self._returned.popleft()).size <= self._limit:
                 self._idle.append(block)
-        excess = sum(block.size for block in self._idle) - min(limit, self._limit)
+        excess = sum(map(len, self._idle)) - min(limit, self._limit)
         while excess > 0 or len(self._idle) > self.max_idle_buffers:
             excess -= self._idle.pop(0).size
 

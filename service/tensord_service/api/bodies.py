@@ -40,14 +40,13 @@ def with_open_body(
     head: int,
     limit: int,
     role: str | None,
-    key: tuple[str, str, str] | None,
     context: RequestContext,
     body: memoryview,
 ) -> T:
     """Give a task the body as its caller meant it.
 
-    `head` is the length of the JSON in a `HEADED` body, `limit` the most bytes that the body may have, `role` its
-    Tensord-Body-Parts, and `key` its Idempotency-Key with the request's method and path.
+    `head` is the length of the JSON in a `HEADED` body, `limit` the most bytes that the body may have, and `role` its
+    Tensord-Body-Parts.
     """
 
     def make_room(size: int, seconds: float = 0) -> None:
@@ -58,8 +57,8 @@ def with_open_body(
     context.is_part_upload = role == "upload"
     if role == "join":
         body = parts.join(context, body, limit, make_room)
-    if key:
-        context.idempotency_key = idempotency.fingerprinted(*key, body)
+    if context.ticket.idempotency:
+        context.idempotency_key = idempotency.fingerprinted(*context.ticket.idempotency, body)
     if encoding:
         body = inflate(body, encoding, min(limit, context.engine.settings.max_inflated_size), make_room)
     if len(body) > FREE_BYTES and len(text := _text_in(body, format, head)) > FREE_BYTES:

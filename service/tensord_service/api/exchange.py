@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
-from functools import partial
 from typing import Any, TypeVar, cast
 
 from starlette.requests import ClientDisconnect
@@ -16,7 +15,7 @@ from tensord_service.api import idempotency, media, parts
 from tensord_service.api.bodies import with_open_body
 from tensord_service.api.connection import SHORT_CUTS, ShortCuts
 from tensord_service.engine.pipeline import Reply
-from tensord_service.executors import Execution, Executor, Task
+from tensord_service.executors import Execution, Executor, Task, cached_partial
 from tensord_service.scheduler.ticket import FREE_BYTES, LocalTicket
 
 T = TypeVar("T")
@@ -65,11 +64,15 @@ class Exchange:
 
         With `once`, an Idempotency-Key counts. The body may have `most` bytes, and is aligned after a `head` of JSON.
         """
-        key = self.headers.get(idempotency.HEADER) if once else None
+        ticket, key = self.ticket, self.headers.get(idempotency.HEADER) if once else None
         if key is None:
-            return await self._perform(task, format, None, most, head)
-        async with self._key_locks.holding(self.ticket, key):
-            return await self._perform(task, format, (key, self._method, self._path), most, head)
+            return await self._perform(task, format, most, head)
+        await self._key_locks.acquire(ticket, key)
+        try:
+            ticket.idempotency = key, self._method, self._path
+            return await self._perform(task, format, most, head)
+        finally:
+            self._key_locks.release(ticket, key)
 
     async def reply(self, reply: Reply) -> None:
         """Send a reply. This returns when the socket has taken the last byte, since it holds its memory until then."""
@@ -99,7 +102,7 @@ class Exchange:
         if short_cuts:
             short_cuts.watch(None)
 
-    async def _perform(self, task: Task[T], format: str | None, key: Any, most: int, head: int) -> T:
+    async def _perform(self, task: Task[T], format: str | None, most: int, head: int) -> T:
         scheduler, headers = self._executor.scheduler, self.headers
         body, encoding, limit, role = memoryview(b""), "", 0, None
         if format:
@@ -114,7 +117,7 @@ class Exchange:
             body = await self._read(min(limit, parts.MAX_LISTING_BYTES) if role == "join" else limit, head)
 
         await self.ticket.enter()
-        opened = partial(with_open_body, task, format or "", encoding, head, limit, role, key)
+        opened = cached_partial(with_open_body, task, format or "", encoding, head, limit, role)
         self._execution = self._executor.submit(self.ticket, opened, body)
         del body  # its buffer can serve another request as soon as the engine has done with it
         return cast(T, await self._execution.result())

@@ -1,9 +1,7 @@
 """The `Idempotency-Key` header."""
 
 import asyncio
-import contextlib
 import hashlib
-from collections.abc import AsyncIterator
 
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord_service.scheduler.ticket import Ticket
@@ -11,29 +9,26 @@ from tensord_service.state.receipts import IdempotencyKey
 
 HEADER = b"idempotency-key"
 _LONGEST, _SAMPLE = 255, 64 << 10
+_POLL_SECONDS = 0.05
 
 
 class KeyLocks:
     """Requests with one key run one after the other, so that a retry finds what the first try did."""
 
     def __init__(self) -> None:
-        self._under_way: dict[tuple[str, str], asyncio.Event] = {}
+        self._under_way: set[tuple[str, str]] = set()
 
-    @contextlib.asynccontextmanager
-    async def holding(self, ticket: Ticket, key: str) -> AsyncIterator[None]:
+    async def acquire(self, ticket: Ticket, key: str) -> None:
         if not (0 < len(key) <= _LONGEST and key.isascii() and key.isprintable()):
             detail = f"Idempotency-Key is {show(key)}; use 1 to {_LONGEST} printable ASCII characters"
             raise InvalidArgumentError(detail)
-        while earlier := self._under_way.get((ticket.tenant, key)):
+        while (ticket.tenant, key) in self._under_way:
             ticket.require_wanted()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(earlier.wait(), 0.1)
-        ended = self._under_way[ticket.tenant, key] = asyncio.Event()
-        try:
-            yield
-        finally:
-            del self._under_way[ticket.tenant, key]
-            ended.set()
+            await asyncio.sleep(_POLL_SECONDS)
+        self._under_way.add((ticket.tenant, key))
+
+    def release(self, ticket: Ticket, key: str) -> None:
+        self._under_way.remove((ticket.tenant, key))
 
 
 def fingerprinted(key: str, method: str, path: str, body: memoryview) -> IdempotencyKey:

@@ -19,6 +19,7 @@ from tensord_service.engine import pipeline, transaction
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import Call, Reply
 from tensord_service.engine.runner import Outcome
+from tensord_service.executors import cached_partial
 
 LABEL = "tensord.route"  # in an ASGI scope
 _TABLE_COPIES = 3  # the second operand, the first result while the second is computed, and the two combined
@@ -46,8 +47,8 @@ class RunningRoute:
         name = find_op(scope["path_params"]["op"]).name
         try:
             wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
-            decode = partial(_decode_op, name, scope["query_string"], format, wanted)
-            reply = await exchange.perform(partial(pipeline.run, decode), format)
+            decode = cached_partial(_decode_op, name, scope["query_string"], format, wanted)
+            reply = await exchange.perform(cached_partial(pipeline.run, decode), format)
         except TensordError as error:
             raise name_subject(error, name).having(step=None) from None
         return await exchange.reply(reply)
@@ -55,8 +56,8 @@ class RunningRoute:
 
 async def serve_program(scope: Scope, exchange: Exchange, read: ReadProgram) -> None:
     wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
-    decode = partial(_decode_program, read, scope["query_string"], format, wanted)
-    await exchange.reply(await exchange.perform(partial(pipeline.run, decode), format, once=True))
+    decode = cached_partial(_decode_program, read, scope["query_string"], format, wanted)
+    await exchange.reply(await exchange.perform(cached_partial(pipeline.run, decode), format, once=True))
 
 
 def _decode_program(

@@ -84,7 +84,7 @@ def _decode_get(
 def _decode_put(
     given: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
 ) -> Call:
-    inputs, report = Inputs(), None
+    inputs, report, options = Inputs(), None, dict(options)
     if given == wire.SAFETENSORS:
         if len(tensors := safetensors.decode(body)[0]) != 1:
             raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")

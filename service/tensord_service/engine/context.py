@@ -22,6 +22,7 @@ from tensord_service.state.storage.entries import Entry
 T = TypeVar("T")
 
 SMALL_BYTES, SMALL_SECONDS = 16 << 20, 0.05
+_WORST_SLOWDOWN = 500  # subnormal numbers can make an op over a hundred times slower
 _LONGEST_SMALL = 3.0  # seconds by the clock, which leaves time to compile a kernel
 
 
@@ -41,6 +42,8 @@ class RequestContext(budget.Caller):
         self._reserved: dict[Memory, int] = {}
         self._held: tuple[dict[str, int], Slot, bool] | None = None  # what the scheduler last granted
         self._work, self._books, self._is_small, self._is_away = 0.0, 0, True, False
+        # An op whose estimate is less could not overrun --max-step-work, nor hold up its process for long.
+        self.long_op_seconds = min(engine.settings.max_step_work / _WORST_SLOWDOWN, 0.25)
         self._small_until = monotonic() + _LONGEST_SMALL
 
     def perform(self, task: Callable[..., T], *arguments: Any) -> T:

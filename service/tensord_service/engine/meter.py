@@ -31,7 +31,7 @@ from tensord_service.scheduler.admission import Memory
 
 _RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
 _DEFERRING = {DispatchKey.XLA, DispatchKey.Meta, DispatchKey.Cluster}  # their kernels only add to a graph
-_REPORT_SECONDS, _LONG_SECONDS = 0.005, 0.01
+_REPORT_SECONDS = 0.005
 _GPU_SPEED = 100  # in cores
 
 
@@ -81,13 +81,16 @@ class Meter(Bookkeeper):
         is_decomposed = op.is_composite and not (key is DispatchKey.CPU and costs.has_cpu_kernel(op, arguments))
         does_work = not (is_decomposed or Tag.BACKEND_INDEPENDENT in op.tags or key > BACKEND_KEYS[-1])
         seconds = self._before(op, key, arguments) if does_work else 0
-        return self._charged(seconds > _LONG_SECONDS and key not in _DEFERRING, kernel, op, keys, arguments)
+        return self._charged(
+            seconds > self._context.long_op_seconds and key not in _DEFERRING, kernel, op, keys, arguments
+        )
 
     def run_resolved(
         self, kernel: Callable[..., Any], operands: Sequence[Any], size: int, seconds: float, *, is_fused: bool
     ) -> Sequence[Tensor]:
         self.expect("cpu", size, seconds)
-        return self._charged(seconds > _LONG_SECONDS and not is_fused, kernel, operands)  # a group stops between blocks
+        is_long = seconds > self._context.long_op_seconds and not is_fused  # a fused group can stop between blocks
+        return self._charged(is_long, kernel, operands)
 
     def expect(self, device: str, size: int, seconds: float = 0) -> None:
         self.seconds += seconds

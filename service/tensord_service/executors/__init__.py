@@ -1,7 +1,8 @@
 """Executors run the API's tasks on an engine: in this process, in a process for each tenant, or on Dask workers."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 from tensord.spec.buffers import BufferPool
 from tensord_service.engine.context import RequestContext
@@ -12,7 +13,8 @@ from tensord_service.state.storage.directory import DataDirectory
 
 T = TypeVar("T")
 
-# A task may cross to another process. So it is a module's function, or a `partial` of one with plain arguments.
+# A task may cross to another process. So it is a module's function, or a `partial` of one with plain arguments,
+# which it must not change.
 Task: TypeAlias = Callable[[RequestContext, memoryview], T]
 
 
@@ -57,3 +59,6 @@ class Executor(Protocol):
 
 
 TICK_SECONDS = 0.1
+
+# For equal arguments it gives the same object, which an executor then need not serialize again.
+cached_partial = cast(type[functools.partial[Any]], functools.lru_cache(maxsize=256)(functools.partial))

@@ -15,7 +15,7 @@ from tensord_service.scheduler.admission import Claim, Needs, Resource
 from tensord_service.scheduler.scheduler import Scheduler, Slot
 
 FREE_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
-ALLOWANCE = 256 << 10  # what a request may use beside its body without asking, if that much is free
+ALLOWANCE = 1 << 20  # what a request may use beside its body without asking, if that much is free
 _SMALL_BODY = 1 << 20
 _POLL_SECONDS = 0.1
 _SLOW_BYTES, _SLOW_SECONDS = 4 << 20, 2.0  # a transfer is slow if it moves fewer bytes in this time
@@ -33,6 +33,7 @@ class Ticket(ABC):
     def __init__(self, id: str, tenant: str, started: float, seconds: float) -> None:
         self.id, self.tenant, self.started, self.seconds = id, tenant, started, seconds
         self.body_size = self.allowance = 0
+        self.idempotency: tuple[str, str, str] | None = None  # the Idempotency-Key, the method and the path
         self.waited = 0.0  # seconds in the queue
 
     def require_wanted(self) -> None:

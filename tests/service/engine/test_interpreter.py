@@ -97,7 +97,7 @@ class RecordingContext(RequestContext):
 
 
 def _events(tmp_path, given):
-    with contextlib.closing(engine := Engine(Settings(data_dir=tmp_path))):
+    with contextlib.closing(engine := Engine(Settings(data_dir=tmp_path, max_step_work=5))):
         with contextlib.closing(context := RecordingContext(engine)):
             context.perform(pipeline.execute, given)
         return context.events

@@ -67,7 +67,8 @@ class CpuBackend:
         size, is_shared = _body_of(array)
         if not (is_lesser_part(allocation.size, size) or (is_shared and budget.caller.get().has_room(size))):
             return tensor
-        copy = self.arrays.wrap(np.array(array[tuple([slice(None if stride else 1) for stride in array.strides])]))
+        distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
+        copy = self.arrays.wrap(self.arrays.map(_copied, [distinct], distinct.shape, array.dtype, None))
         return copy if copy.shape == array.shape else self.arrays.wrap(np.broadcast_to(copy.data, array.shape), [copy])
 
     def describe(self) -> dict[str, Any]:
@@ -87,6 +88,13 @@ class CpuBackend:
 
     def close(self) -> None:
         self.arrays.threads.close()
+
+
+def _copied(x: Array, out: Array | None = None) -> Array:
+    if out is None:
+        return np.array(x)
+    out[...] = x
+    return out
 
 
 def is_lesser_part(size: int, whole: int) -> bool:

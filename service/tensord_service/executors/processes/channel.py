@@ -97,6 +97,10 @@ class AsyncChannel(_Endpoint):
         connection.setblocking(False)
         self._loop.add_reader(connection.fileno(), self._on_readable)
 
+    @property
+    def is_congested(self) -> bool:
+        return bool(self._unsent)
+
     def send(self, message: Any, descriptor: int = NO_DESCRIPTOR) -> None:
         if self.is_closed:
             return

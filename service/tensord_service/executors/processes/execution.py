@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import math
+import pickle
 from collections.abc import AsyncIterator, Collection, Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -23,11 +25,15 @@ if TYPE_CHECKING:
     from tensord_service.executors.processes.executor import ProcessExecutor
 
 _ANSWER_SECONDS = 0.25  # after which a caller gets its error, even though the worker has not stopped
-_EXPENDABLE_SECONDS = 1.0  # after which a worker that has not stopped is ended, if nothing else would be lost
+_EXPENDABLE_SECONDS = 2.0  # after which a worker that has not stopped is ended, if nothing else would be lost
 # An op is stopped at this many times --max-step-work, and a little more, since its kernel may have to be compiled.
 _ESTIMATE_MARGIN, _COMPILE_SECONDS = 2, 3.0
-_UNANSWERED = frozenset(("finish", "begin_reply", "shrink", "shorten", "time_op", "note_files"))
+_UNANSWERED = frozenset(
+    ("finish", "finish_with_reply", "drain", "begin_reply", "shrink", "shorten", "time_op", "note_files")
+)
 _REMEMBERED_FILES = 1 << 12  # any others that a crash leaves are removed at the next start
+
+_pickled = functools.lru_cache(maxsize=256)(pickle.dumps)  # the busiest routes submit the same tasks again and again
 
 
 class WorkerExecution:
@@ -41,8 +47,8 @@ class WorkerExecution:
         self._answering: asyncio.Task[None] | None = None
         self._stop: tuple[float, TensordError] | None = None  # when and why the worker was told to stop
         self._op: tuple[int, float] | None = None  # the step of the long op that runs, and when it began
-        self._op_cpu_start = math.inf
-        self._is_finished = self._is_closed = self._has_written = False
+        self._op_cpu_start, self._blameless_until = math.inf, 0.0
+        self._is_finished = self._is_closed = self._has_written = self._is_draining = False
         self._start()
 
     async def result(self) -> Any:
@@ -55,9 +61,8 @@ class WorkerExecution:
         self._is_closed = True
         if self._is_finished:
             self._ticket.close()
-        elif self._chunks and self._chunks.qsize():
-            self._chunks.get_nowait()
-            self._refuse_chunk()
+        elif self._is_draining:
+            self.drain()
 
     def watch(self, now: float) -> None:
         """Tell the worker to stop if the request is no longer wanted, and end the worker if it does not."""
@@ -74,12 +79,17 @@ class WorkerExecution:
                 self._stop = now, error.with_traceback(None)
 
         (since, reason), worker = self._stop, self._worker
-        if now - since < _EXPENDABLE_SECONDS:  # more than once, since the request may not have begun there yet
+        if not worker.control.is_congested:  # again and again, since the request may not have begun there yet
             worker.tell("cancel", self._ticket.id, reason)
         if now - since >= _ANSWER_SECONDS:
             self._resolve(None, copy.copy(reason))
-        loses_nothing = not worker.usage.leases and all(other._stop for other in worker.executions)
-        if now - since >= min(self._executor.settings.stop_seconds, _EXPENDABLE_SECONDS if loses_nothing else math.inf):
+        wanted = [other for other in worker.executions if not other._stop]
+        if not self._op and any(other._op for other in wanted):
+            self._blameless_until = now  # it may only be waiting for the global lock, which that op holds
+        patience = self._executor.settings.stop_seconds
+        if not (wanted or worker.usage.leases):
+            patience = min(patience, _EXPENDABLE_SECONDS)
+        if now - max(since, self._blameless_until) >= patience:
             self._executor.retire(worker, "was ended to stop an op that nobody waited for any more")
 
     def on_message(self, message: Any, descriptor: int) -> None:
@@ -110,7 +120,7 @@ class WorkerExecution:
 
     def finish(self, result: Any, error: BaseException | None) -> None:
         self._worker.return_channel(self, self._channel)
-        self._is_finished, self._request = True, None
+        self._is_finished, self._is_draining, self._request = True, False, None
         if self._chunks:
             self._chunks.put_nowait(error)
         if self._is_closed:
@@ -119,19 +129,26 @@ class WorkerExecution:
             self._ticket.close()  # what is left is a small reply, which is not worth a claim
             self._resolve(result, error)
 
+    def finish_with_reply(self, body: bytes, headers: list[tuple[bytes, bytes]], status: int) -> None:
+        self.finish(Reply(Body(len(body), [body]), headers, status), None)
+
     def begin_reply(self, size: int, headers: list[tuple[bytes, bytes]], status: int) -> None:
         self._chunks = asyncio.Queue()
         self._resolve(Reply(Body(size, self._stream(self._chunks)), headers, status), None)  # type: ignore[arg-type]
 
     def write(self, lent: Any, descriptor: int) -> None:
-        """Queue a chunk of the reply. The worker is answered when it has been taken."""
         assert self._chunks is not None
         try:
-            chunk = self._worker.replies.borrow(lent, descriptor)
+            self._chunks.put_nowait(self._worker.replies.borrow(lent, descriptor))
         except OSError as error:
-            self._channel.send((None, error))
-        else:
-            self._refuse_chunk() if self._is_closed else self._chunks.put_nowait(chunk)
+            self._chunks.put_nowait(error)
+
+    def drain(self) -> None:
+        """Answer once the last chunk has been taken, so that the worker prepares the next while that one is sent."""
+        assert self._chunks is not None
+        self._is_draining = not (self._is_closed or self._chunks.empty())
+        if not self._is_draining:
+            self._channel.send((None, AbandonedError("the connection closed") if self._is_closed else None))
 
     def note_files(self, files: list[str]) -> None:
         self._worker.unsettled_files.update(dict.fromkeys(files))
@@ -173,7 +190,7 @@ class WorkerExecution:
         free = self._executor.scheduler.accounts.host.free(ticket.tenant)
         fields = ticket.id, ticket.tenant, ticket.started, ticket.seconds, ticket.body_size, ticket.allowance
         lent, descriptor = self._worker.bodies.lend(body)
-        self._channel.send(((*fields, ticket.waited, free), task, lent), descriptor)
+        self._channel.send(((*fields, ticket.waited, ticket.idempotency, free), _pickled(task), lent), descriptor)
 
     async def _answer(self, method: str, arguments: tuple[Any, ...]) -> None:
         try:
@@ -186,12 +203,9 @@ class WorkerExecution:
         while (chunk := await chunks.get()) is not None:
             if isinstance(chunk, BaseException):
                 raise chunk
-            if not self._is_finished:  # the worker prepares the next chunk while this one is sent
-                self._channel.send((None, None))
+            if self._is_draining:
+                self.drain()
             yield chunk
-
-    def _refuse_chunk(self) -> None:
-        self._channel.send((None, AbandonedError("the connection closed")))
 
     def _has_overrun(self, now: float) -> bool:
         """An op's estimate is for one core, so it is held to the processor time that its worker takes meanwhile."""

@@ -77,7 +77,7 @@ class ProcessExecutor:
             is_empty = worker.is_expendable and not any(worker.memory(name).resident for name in worker.usage.memories)
             if is_empty and now - worker.last_active > self.settings.worker_idle_seconds:
                 self.retire(worker, _IDLE)
-            elif is_time_to_tidy:
+            elif is_time_to_tidy and not worker.control.is_congested:
                 worker.tell("tidy")
 
     def gauges(self) -> Sequence[tuple[str, str, float]]:

@@ -48,6 +48,10 @@ class SharedPool(BufferPool):
         self._loans: dict[int, memoryview] = {}
         self._ids = itertools.count()
 
+    @property
+    def lent_bytes(self) -> int:
+        return sum(map(len, list(self._loans.values())))
+
     def new_buffer(self, size: int) -> Array:
         descriptor = NO_DESCRIPTOR
         try:

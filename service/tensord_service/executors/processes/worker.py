@@ -6,14 +6,16 @@ On the control channel, each side calls the other's methods, and nobody waits fo
 
 import contextlib
 import copy
+import functools
 import itertools
 import logging
 import os
+import pickle
 import queue
 import socket
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -42,7 +44,8 @@ from tensord_service.state.storage.index import Index
 from tensord_service.state.storage.store import Store
 
 FORKED_BYTES = 24 << 20  # of the fork server's pages, about so many are written to, and so become the worker's own
-_PIECE_BYTES = 2 << 20
+_PIECE_BYTES, _SMALL_CHUNK_BYTES = 2 << 20, 64 << 10
+_unpickled = functools.lru_cache(maxsize=256)(pickle.loads)
 _log = logging.getLogger("tensord")
 
 
@@ -51,7 +54,7 @@ class _RemoteTicket(Ticket):
 
     def __init__(self, worker: "_Worker", channel: Channel, fields: tuple[Any, ...]) -> None:
         super().__init__(*fields[:4])
-        self.body_size, self.allowance, self.waited, free = fields[4:]
+        self.body_size, self.allowance, self.waited, self.idempotency, free = fields[4:]
         self._worker, self._channel = worker, channel
         self.cancelled: TensordError | None = None
         worker.engine.host.assume_free(free)
@@ -140,7 +143,7 @@ class _Worker:
                 for name, memory in list(engine.accounts.items())
             }
             leases = sum([len(tenant.leases) for tenant in list(engine.tenants.values())])
-            shared = self._replies.idle_bytes
+            shared = self._replies.idle_bytes + self._replies.lent_bytes  # which will be idle before the next report
             return next(self._serial), (memories, shared, self._overhead, leases, engine.compile_counts())
 
     # The API process calls these on the control channel.
@@ -160,7 +163,6 @@ class _Worker:
 
     def take_back(self, id: int) -> None:
         self._replies.take_back(id)
-        self._outbox.put(("note", ()))
 
     def evict(self, name: str, target: int) -> None:
         memory = self.engine.accounts[name]
@@ -195,54 +197,64 @@ class _Worker:
                 (fields, task, lent), descriptor = channel.receive()
                 ticket = self._tickets[fields[0]] = _RemoteTicket(self, channel, fields)
                 try:
-                    outcome = self._answer(ticket, task, lent, descriptor)
+                    last_call = self._answer(ticket, task, lent, descriptor)
                 finally:
                     del self._tickets[ticket.id]
-                ticket.tell("finish", *outcome)
+                ticket.tell(*last_call)
 
-    def _answer(self, ticket: _RemoteTicket, task: Any, lent: Any, descriptor: int) -> tuple[Any, Exception | None]:
-        """Run a task, and return its result or its error. A large reply is sent from here, and is not returned."""
+    def _answer(self, ticket: _RemoteTicket, task: bytes, lent: Any, descriptor: int) -> tuple[Any, ...]:
+        """Run a task, and send its reply if that is large. Returns the call that ends the request."""
         context = RequestContext(self.engine, ticket, self._replies)
         try:
-            result = context.perform(task, self._bodies.borrow(lent, descriptor))
+            result = context.perform(_unpickled(task), self._bodies.borrow(lent, descriptor))
             if not isinstance(result, pipeline.Reply):
-                return result, None
+                return "finish", result, None
             if result.body.size < SMALLEST_POOLED:
-                return result._replace(body=Body.of([b"".join(result.body.chunks)])), None
+                return "finish_with_reply", b"".join(result.body.chunks), result.headers, result.status
             pipeline.finish(context, result)
             ticket.tell("begin_reply", result.body.size, result.headers, result.status)
-            for piece in self._pieces(result.body):
-                lent, descriptor = self._replies.lend(piece)
-                ticket.ask("write", lent, descriptor=descriptor)
-            return None, None
+            self._write(ticket, result.body)
+            return "finish", None, None
         except (TensordError, MemoryError, OSError) as error:
             let_go(error)
-            return None, error
+            return "finish", None, error
         except Exception:
             _log.exception("The request failed", extra={"facts": {"request_id": ticket.id}})
-            return None, ServiceError("the service failed on this request; its log has the cause")
+            return "finish", None, ServiceError("the service failed on this request; its log has the cause")
         finally:
             context.close()
 
-    def _pieces(self, body: Body) -> Iterator[bytes | memoryview]:
-        """Yield a reply's bytes: those in shared memory as they lie, and the others copied there a piece at a time."""
-        small = bytearray()
-        for chunk in body.chunks:
-            if len(chunk) < SMALLEST_POOLED:
-                small += chunk
-            if small and max(len(chunk), len(small)) >= SMALLEST_POOLED:
-                yield bytes(small)
-                small.clear()
-            if self._replies.locate(chunk):
-                yield chunk
-            elif len(chunk) >= SMALLEST_POOLED:
-                for start in range(0, len(chunk), _PIECE_BYTES):
-                    part = memoryview(chunk)[start : start + _PIECE_BYTES]
-                    piece = self._replies.take(_PIECE_BYTES).data[: len(part)]
-                    piece[:] = part
-                    yield piece
-        if small:
+    def _write(self, ticket: _RemoteTicket, body: Body) -> None:
+        """Send a reply's bytes: those in shared memory as they lie, and the others a piece at a time."""
+        copied = 0
+        for chunk in _coalesced(body.chunks):
+            is_shared = self._replies.locate(chunk) is not None
+            for start in range(0, len(chunk), len(chunk) if is_shared else _PIECE_BYTES):
+                piece = memoryview(chunk) if is_shared else memoryview(chunk)[start : start + _PIECE_BYTES]
+                if copied >= _PIECE_BYTES:
+                    copied = 0
+                    ticket.ask("drain")
+                copied += 0 if is_shared else len(piece)
+                if not is_shared and len(piece) >= SMALLEST_POOLED:
+                    source, piece = piece, self._replies.take(_PIECE_BYTES).data[: len(piece)]
+                    piece[:] = source
+                lent, descriptor = self._replies.lend(piece)
+                ticket.tell("write", lent, descriptor=descriptor)
+
+
+def _coalesced(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """Yield the same bytes, with each run of small chunks joined."""
+    small = bytearray()
+    for chunk in chunks:
+        if is_small := len(chunk) < _SMALL_CHUNK_BYTES:
+            small += chunk
+        if small and (not is_small or len(small) >= _SMALL_CHUNK_BYTES):
             yield bytes(small)
+            small.clear()
+        if not is_small:
+            yield chunk
+    if small:
+        yield bytes(small)
 
 
 def _private_bytes() -> int:
