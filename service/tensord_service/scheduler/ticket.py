@@ -15,8 +15,7 @@ from tensord_service.scheduler.admission import Claim, Needs, Resource
 from tensord_service.scheduler.scheduler import Scheduler, Slot
 
 FREE_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
-ALLOWANCE = 1 << 20  # what a request may use beside its body without asking, if that much is free
-_SMALL_BODY = 1 << 20
+_ALLOWANCE = _SMALL_BODY = 1 << 20
 _POLL_SECONDS = 0.1
 _SLOW_BYTES, _SLOW_SECONDS = 4 << 20, 2.0  # a transfer is slow if it moves fewer bytes in this time
 
@@ -32,9 +31,15 @@ class Ticket(ABC):
 
     def __init__(self, id: str, tenant: str, started: float, seconds: float) -> None:
         self.id, self.tenant, self.started, self.seconds = id, tenant, started, seconds
-        self.body_size = self.allowance = 0
+        self.body_size = 0
+        self.free = 0  # of the host's memory, for its tenant, when it got its small slot
         self.idempotency: tuple[str, str, str] | None = None  # the Idempotency-Key, the method and the path
         self.waited = 0.0  # seconds in the queue
+
+    @property
+    def allowance(self) -> int:
+        """The bytes that the request may use beside its body, without asking."""
+        return _ALLOWANCE if self.free >= _ALLOWANCE else 0
 
     def require_wanted(self) -> None:
         """Raise an error if the request should stop."""
@@ -111,7 +116,7 @@ class LocalTicket(Ticket):
         else:
             await slots.acquire()
         self._small_slot = asyncio.get_running_loop(), slots
-        self.allowance = ALLOWANCE if self._scheduler.accounts.host.free(self.tenant) >= ALLOWANCE else 0
+        self.free = self._scheduler.accounts.host.free(self.tenant)
 
     def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
         if turn := self._ask_for_slot(sizes, slot, has_pins):
@@ -125,8 +130,9 @@ class LocalTicket(Ticket):
     def shrink(self, size: int, has_pins: bool) -> None:
         self._leave_small_slot()
         claim, host = self._claim, self._scheduler.accounts.host
-        if claim or has_pins:
-            self._ask({host: min(size, claim.held.get(host, 0) if claim else 0)}, not claim or claim.is_small, has_pins)
+        if claim or has_pins or size > FREE_BYTES:
+            held = claim.held.get(host, 0) if claim else 0
+            self._ask({host: min(size, max(held, self.allowance))}, not claim or claim.is_small, has_pins)
 
     def require_kept(self, memories: Collection[str]) -> None:
         accounts = self._scheduler.accounts

@@ -7,10 +7,12 @@ import asyncio
 import contextlib
 import os
 import pickle
+import select
 import socket
 import struct
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -73,6 +75,13 @@ class Channel(_Endpoint):
         data = _frame(message, descriptor)
         if (sent := self._write(data, descriptor)) < len(data):
             self._socket.sendall(memoryview(data)[sent:])
+
+    def poll(self, until: float) -> None:
+        """Wait for a message without sleeping, up to a time on the monotonic clock."""
+        readable = select.poll()
+        readable.register(self._socket, select.POLLIN)
+        while not readable.poll(0) and time.monotonic() < until:
+            os.sched_yield()
 
     def receive(self) -> tuple[Any, int]:
         """Return the next message and its descriptor, or raise `EOFError` or `OSError` if the other end has gone."""

@@ -18,7 +18,7 @@ from tensord_service.dispatch.frames import let_go
 from tensord_service.engine.pipeline import Reply
 from tensord_service.executors import Task
 from tensord_service.scheduler.scheduler import Slot
-from tensord_service.scheduler.ticket import AbandonedError, LocalTicket
+from tensord_service.scheduler.ticket import FREE_BYTES, AbandonedError, LocalTicket
 from tensord_service.state.storage.index import WRITES
 
 if TYPE_CHECKING:
@@ -118,19 +118,20 @@ class WorkerExecution:
 
     # The worker calls these.
 
-    def finish(self, result: Any, error: BaseException | None) -> None:
+    def finish(self, result: Any, error: BaseException | None, reply_size: int = 0) -> None:
         self._worker.return_channel(self, self._channel)
         self._is_finished, self._is_draining, self._request = True, False, None
         if self._chunks:
             self._chunks.put_nowait(error)
-        if self._is_closed:
-            self._ticket.close()
-        elif not self._chunks:
-            self._ticket.close()  # what is left is a small reply, which is not worth a claim
+        else:
             self._resolve(result, error)
+        if reply_size > FREE_BYTES:
+            self._ticket.shrink(reply_size, False)
+        if self._is_closed or not (self._chunks or reply_size > FREE_BYTES):
+            self._ticket.close()
 
     def finish_with_reply(self, body: bytes, headers: list[tuple[bytes, bytes]], status: int) -> None:
-        self.finish(Reply(Body(len(body), [body]), headers, status), None)
+        self.finish(Reply(Body(len(body), [body]), headers, status), None, len(body))
 
     def begin_reply(self, size: int, headers: list[tuple[bytes, bytes]], status: int) -> None:
         self._chunks = asyncio.Queue()
@@ -187,10 +188,11 @@ class WorkerExecution:
         ticket, (task, body) = self._ticket, self._request
         self._worker = self._executor.worker_for(ticket.tenant)
         self._channel = self._worker.take_channel(self)
-        free = self._executor.scheduler.accounts.host.free(ticket.tenant)
-        fields = ticket.id, ticket.tenant, ticket.started, ticket.seconds, ticket.body_size, ticket.allowance
+        fields = ticket.id, ticket.tenant, ticket.started, ticket.seconds, ticket.body_size
         lent, descriptor = self._worker.bodies.lend(body)
-        self._channel.send(((*fields, ticket.waited, ticket.idempotency, free), _pickled(task), lent), descriptor)
+        self._channel.send(
+            ((*fields, ticket.waited, ticket.idempotency, ticket.free), _pickled(task), lent), descriptor
+        )
 
     async def _answer(self, method: str, arguments: tuple[Any, ...]) -> None:
         try:

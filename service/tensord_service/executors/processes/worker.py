@@ -9,12 +9,14 @@ import copy
 import functools
 import itertools
 import logging
+import math
 import os
 import pickle
 import queue
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -27,6 +29,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import ServiceError, TensordError
 from tensord.spec.wire.raw import Body
 from tensord_service import logs, process
+from tensord_service.container import usable_cores
 from tensord_service.dispatch import budget
 from tensord_service.dispatch.frames import let_go
 from tensord_service.engine import pipeline
@@ -44,7 +47,8 @@ from tensord_service.state.storage.index import Index
 from tensord_service.state.storage.store import Store
 
 FORKED_BYTES = 24 << 20  # of the fork server's pages, about so many are written to, and so become the worker's own
-_PIECE_BYTES, _SMALL_CHUNK_BYTES = 2 << 20, 64 << 10
+_PIECE_BYTES, _SMALL_CHUNK_BYTES = 4 << 20, 128 << 10
+_POLL_SECONDS = 0.001
 _unpickled = functools.lru_cache(maxsize=256)(pickle.loads)
 _log = logging.getLogger("tensord")
 
@@ -54,10 +58,10 @@ class _RemoteTicket(Ticket):
 
     def __init__(self, worker: "_Worker", channel: Channel, fields: tuple[Any, ...]) -> None:
         super().__init__(*fields[:4])
-        self.body_size, self.allowance, self.waited, self.idempotency, free = fields[4:]
+        self.body_size, self.waited, self.idempotency, self.free = fields[4:]
         self._worker, self._channel = worker, channel
         self.cancelled: TensordError | None = None
-        worker.engine.host.assume_free(free)
+        worker.engine.host.assume_free(self.free)
 
     def tell(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> None:
         self._channel.send((self._worker.report(), method, arguments), descriptor)
@@ -124,7 +128,8 @@ class _Worker:
         self._replies = SharedPool(settings.pool_size)
         self._bodies = Borrower(lambda id: self._outbox.put(("take_back", (id,))))
         self._tickets: dict[str, _RemoteTicket] = {}
-        self._overhead = FORKED_BYTES
+        self._writing: set[str] = set()  # the requests whose large replies are being sent
+        self._overhead, self._may_poll = FORKED_BYTES, usable_cores() > 1
         self._serial, self._reporting = itertools.count(), threading.Lock()
 
     def serve(self) -> None:
@@ -193,13 +198,20 @@ class _Worker:
 
     def _serve_channel(self, channel: Channel) -> None:
         with contextlib.suppress(EOFError, OSError), contextlib.closing(channel):
+            pause = math.inf
             while True:
+                idle_since = time.monotonic()
+                # While a caller sends one small request after another, waking from sleep would be a sixth of each.
+                if pause < _POLL_SECONDS and self._may_poll and not self._tickets:
+                    channel.poll(idle_since + _POLL_SECONDS)
                 (fields, task, lent), descriptor = channel.receive()
+                pause = time.monotonic() - idle_since
                 ticket = self._tickets[fields[0]] = _RemoteTicket(self, channel, fields)
                 try:
                     last_call = self._answer(ticket, task, lent, descriptor)
                 finally:
                     del self._tickets[ticket.id]
+                    self._writing.discard(ticket.id)
                 ticket.tell(*last_call)
 
     def _answer(self, ticket: _RemoteTicket, task: bytes, lent: Any, descriptor: int) -> tuple[Any, ...]:
@@ -226,17 +238,19 @@ class _Worker:
 
     def _write(self, ticket: _RemoteTicket, body: Body) -> None:
         """Send a reply's bytes: those in shared memory as they lie, and the others a piece at a time."""
-        copied = 0
+        # No account counts the pieces, so each further reply that is under way gets smaller ones.
+        size, copied = max(_PIECE_BYTES >> len(self._writing), _SMALL_CHUNK_BYTES), 0
+        self._writing.add(ticket.id)
         for chunk in _coalesced(body.chunks):
             is_shared = self._replies.locate(chunk) is not None
-            for start in range(0, len(chunk), len(chunk) if is_shared else _PIECE_BYTES):
-                piece = memoryview(chunk) if is_shared else memoryview(chunk)[start : start + _PIECE_BYTES]
-                if copied >= _PIECE_BYTES:
+            for start in range(0, len(chunk), len(chunk) if is_shared else size):
+                piece = memoryview(chunk) if is_shared else memoryview(chunk)[start : start + size]
+                if copied >= size:
                     copied = 0
                     ticket.ask("drain")
                 copied += 0 if is_shared else len(piece)
                 if not is_shared and len(piece) >= SMALLEST_POOLED:
-                    source, piece = piece, self._replies.take(_PIECE_BYTES).data[: len(piece)]
+                    source, piece = piece, self._replies.take(size).data[: len(piece)]
                     piece[:] = source
                 lent, descriptor = self._replies.lend(piece)
                 ticket.tell("write", lent, descriptor=descriptor)
