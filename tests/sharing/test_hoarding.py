@@ -6,6 +6,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+import tensord as td
+from tensord._client.connections import Connection
 from tests.serving import wait_for
 from tests.sharing.callers import NPY, MiB, answer, npy, path, refusal, shared, step
 
@@ -39,6 +41,7 @@ def test_a_reply_that_is_not_read_gives_way_to_another_tenant(team, is_resident)
         steps, fields = [step("ones", "x", shape=80 * MiB, dtype="uint8")], {}
     with team.ann.start(*steps, **fields, fetch=["x"], accept="application/x-safetensors") as unread:
         unread.recv(1)
+        unread.sendall(team.ann.head("/healthz", 0, "GET"))  # a further request does not hide the first
         assert team.bob.memory()["used"] >= 80 * MiB
         assert needs_most_of_the_memory(team.bob).status_code == 200
 
@@ -88,3 +91,26 @@ def test_records_on_disk_count_against_the_quota_across_a_restart_until_they_exp
     with shared(tmp_path, "--disk-quota", "64KiB", **options) as team:
         wait_for(lambda: team.ann.get("/v1/tensors").json()["bytes"] == 0, 30)
         assert store(team.ann, "6").status_code == 200
+
+
+def test_the_sdk_gives_back_what_an_interrupted_request_kept(team, monkeypatch):
+    def interrupted(connection, request, progress=None):
+        monkeypatch.undo()
+        connection.send(request, progress)
+        raise KeyboardInterrupt
+
+    with td.connect(team.url, api_key=team.keys["ann"]):
+        x = td.ones(MiB) + 1
+        monkeypatch.setattr(Connection, "send", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            td.sync(x)
+        assert team.ann.memory()["yours"] // MiB == 8
+        td.sync(x)
+        assert (team.ann.memory()["yours"] // MiB, float(td.sum(x))) == (8, 2 * MiB)
+    assert team.ann.memory()["yours"] == 0
+
+
+def test_a_request_whose_key_has_been_released_keeps_nothing(team):
+    team.ann.run(release=["key:given up"])
+    late = team.ann.run(step("ones", "x", shape=9), keep=["x"], headers={"idempotency-key": "given up"})
+    assert (refusal(late), team.ann.memory()["yours"]) == ((422, "invalid_argument"), 0)

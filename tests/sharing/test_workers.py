@@ -1,5 +1,6 @@
 """Worker processes: their crashes, their ends, their number and their memory."""
 
+import http.client
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import safetensors.numpy
 
 import tensord as td
 from tests.serving import is_alive, wait_for, wait_until_ready, worker_of
@@ -168,6 +170,54 @@ def test_a_worker_that_dies_while_it_stores_leaves_no_file(team):
         assert answer(connection)[1]["code"] == "worker_lost"
     wait_for(lambda: not os.listdir(files), 30)
     assert team.ann.names() == []
+
+
+def test_a_worker_that_dies_as_it_commits_a_store_leaves_the_old_tensor_or_the_new(tmp_path):
+    """The worker stops the API process, asks for the commit and dies, so that both are found at once."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal, socket\n"
+        "send = socket.socket.send\n"
+        "def dying(connection, data):\n"
+        f"    if b'call_index' in bytes(data) and b'change' in bytes(data) and os.path.exists('{tmp_path}/api'):\n"
+        f"        os.kill(int(open('{tmp_path}/api').read()), signal.SIGSTOP)\n"
+        "        send(connection, data)\n"
+        "        os._exit(1)\n"
+        "    return send(connection, data)\n"
+        "socket.socket.send = dying\n"
+    )
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    with shared(tmp_path, env={"PYTHONPATH": path}) as served:
+        served.anyone.save("w", np.zeros(3))
+        worker = worker_of(served)
+        (tmp_path / "api").write_text(str(served.process.pid))
+        with served.anyone.start(step("ones", "x", shape=3), store={"x": "w"}) as connection:
+            wait_for(lambda: not is_alive(worker.pid))
+            served.process.send_signal(signal.SIGCONT)
+            assert answer(connection)[1]["code"] == "worker_lost"
+        assert served.anyone.load("w").tolist() in ([0, 0, 0], [1, 1, 1])
+
+
+def test_a_reply_of_many_large_outputs_takes_few_descriptors(team):
+    names = [f"x{n}" for n in range(100)]
+    steps = [step("add", name, x1="ones", x2=n) for n, name in enumerate(names)]
+    steps.insert(0, step("ones", "ones", shape=MiB // 16))
+    with team.ann.start(*steps, fetch=names, accept="application/x-safetensors") as unread:
+        reply = http.client.HTTPResponse(unread)
+        reply.begin()
+        assert worker_of(team, "ann").num_fds() < 100
+        outputs = safetensors.numpy.load(reply.read())
+    assert [set(outputs[name].tolist()) for name in names] == [{n + 1} for n in range(100)]
+
+
+def test_a_worker_that_dies_during_a_download_ends_that_connection(team):
+    ref = team.ann.keep(200 * MiB)
+    with team.ann.start(inputs={"x": {"ref": ref}}, fetch=["x"], accept="application/x-safetensors") as connection:
+        reply = http.client.HTTPResponse(connection)
+        reply.begin()
+        worker_of(team, "ann").kill()
+        with pytest.raises((http.client.IncompleteRead, ConnectionResetError)):
+            reply.read()
+    assert team.ann.run().is_success
 
 
 def test_workers_outlive_their_fork_server_and_a_new_one_starts_more(team):

@@ -196,6 +196,8 @@ class DirectStream(httpx.AsyncByteStream):
         except OSError as error:
             raise _read_error(error) from error
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if isinstance(error.__context__, KeyboardInterrupt | SystemExit):  # it was raised in one of our callbacks
+                raise error.__context__ from None
             raise NotHTTPError(f"the reply is not HTTP ({error})") from error
         return len(data)
 

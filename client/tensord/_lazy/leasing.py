@@ -51,7 +51,7 @@ class Keeper:
         with self._lock:
             # The callback runs no Python code, in which Ctrl-C would be swallowed and the ref never given back.
             self._refs[weakref.ref(lease, self._dropped.add)] = ref
-            self._interval = min(seconds / 4, _LONGEST_SECONDS)
+            self._interval = min(seconds / 4, _LONGEST_SECONDS) if seconds < math.inf else self._interval
             if self._thread is None:
                 self._connection = self._connection or self._connect(_TIMEOUT, 0, None)
                 self._thread = threading.Thread(target=self._keep, name="tensord-leases", daemon=True)

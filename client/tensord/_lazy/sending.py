@@ -1,6 +1,7 @@
 """The requests that run what is pending: split to fit the service, and sent again without what failed."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,8 +13,16 @@ from tensord._lazy.graph import Node, Value
 from tensord._lazy.leasing import BATCH, Keeper
 from tensord._lazy.plans import Plan, StepsField, Storing
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import PASSING, NotFoundError, TensordError, TooLargeError, UnknownTemplateError
-from tensord.spec.program import MAX_STEPS
+from tensord.spec.errors import (
+    PASSING,
+    ConnectionFailedError,
+    DeadlineError,
+    NotFoundError,
+    TensordError,
+    TooLargeError,
+    UnknownTemplateError,
+)
+from tensord.spec.program import KEPT_BY, MAX_STEPS
 from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
 
 if TYPE_CHECKING:
@@ -77,7 +86,12 @@ class Sender:
             request = plan.encode(list(release.values()), field := "steps")
         if (self._is_too_large(plan, request) or self._is_crowded(plan)) and self._can_split(plan):
             return None
-        outputs, rest = calls.decode_tensors(self._connection.send(request))
+        try:
+            outputs, rest = calls.decode_tensors(self._connection.send(request))
+        except (KeyboardInterrupt, ConnectionFailedError, DeadlineError):
+            for _, key in request.headers if plan.keep else ():  # it may have kept tensors whose refs never came
+                self._keeper.lease(KEPT_BY + key.decode(), math.inf)  # nothing holds this lease, so it is due at once
+            raise
         self._keeper.released(release)
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()

@@ -97,7 +97,7 @@ def resolve(
         signature = Signature(op, arguments, scope)
         if len(_signatures) >= _MAX_SIGNATURES:
             _signatures.clear()
-        if len(key) <= _MAX_KEY_ITEMS:
+        if len(key) <= _MAX_KEY_ITEMS and object not in map(type, key):
             _signatures[tuple(key)] = signature
     return signature, operands, literals
 

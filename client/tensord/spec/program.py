@@ -15,6 +15,7 @@ from tensord.spec.sizes import Shape
 MAX_STEPS, MAX_MODES = CEILINGS.steps, CEILINGS.modes
 MAX_SAVED_BYTES = 16 << 20
 UNNAMED = "\0"  # begins the name of a tensor that is written inside a step; no caller's name is unprintable
+KEPT_BY = "key:"  # in `release`, before an Idempotency-Key: all that the request with that key has kept, or would
 DISABLES = ("subclasses", "all")
 
 
@@ -77,9 +78,8 @@ class Program:
     symbols: Collection[str] = ()  # all that it names
     store: Mapping[str, str] = field(default_factory=dict)  # by result, the name to store it under
     # Programs with the same identity have the same steps, except for the values of the Python floats that pointwise ops
-    # take as operands. `scalars` lists those values where they can differ.
+    # take as operands.
     identity: str | None = None
-    scalars: tuple[float, ...] = ()
 
     def device_of(self, name: str) -> str:
         """Where an input goes, unless it is a leased tensor that has no device of its own."""

@@ -42,10 +42,12 @@ class Connection(HttpToolsProtocol):
     moved = 0  # bytes, either way
     _head: int | None = 0  # its bytes so far, until a head is whole
     _mark: tuple[float, int] | None = None  # the time and count of the last progress
-    check: Callable[[int], None] | None = None  # of the request whose body or reply is on its way; it gets `moved`
+    # Of the request whose body is being read, and of the one whose reply is being sent. They get the bytes moved.
+    check: Callable[[int], None] | None = None
+    reply_check: Callable[[int], None] | None = None
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.is_lost, self.check = True, None
+        self.is_lost, self.check, self.reply_check = True, None, None
         self.listener.forget(self)
         super().connection_lost(exc)
 
@@ -63,8 +65,8 @@ class Connection(HttpToolsProtocol):
                 self._mark = now, self.moved - unsent
             elif now - self._mark[0] > seconds:
                 raise DeadlineError(f"the request stalled: less than {_STRIDE} bytes came in {seconds:g} seconds")
-            if self.check:
-                self.check(self.moved - unsent)
+            if check := self.reply_check or self.check:
+                check(self.moved - unsent)
         except TensordError as error:
             if unsent:
                 self.transport.abort()
@@ -152,9 +154,17 @@ class ShortCuts:
         """Count the connection against this tenant's share, or raise `BusyError`."""
         self._connection.listener.assign(self._connection, tenant)
 
-    def watch(self, check: Callable[[int], None] | None) -> None:
-        """Have `check` called with the bytes moved so far, a few times a second. If it raises, the socket closes."""
-        self._connection.check = check
+    def watch_body(self, check: Callable[[int], None]) -> None:
+        """Have `check` called a few times a second, until the body has come. If it raises, the socket closes."""
+        self._connection.check = check if self._cycle.more_body else None
+
+    def watch_reply(self, check: Callable[[int], None] | None) -> None:
+        self._connection.reply_check = check
+
+    def abort(self) -> None:
+        """End a reply that has begun and cannot be finished."""
+        self._cycle.disconnected = True
+        self._connection.transport.abort()
 
     async def has_sent(self, size: int) -> bool:
         """After a write of this size: wait until the socket has taken it. False if it never will."""
@@ -178,7 +188,7 @@ class ShortCuts:
             cycle.waiting_for_100_continue = False
         reader = _BodyReader(connection, buffer[parsed:])
         connection.transport.set_protocol(reader)
-        connection.check = check
+        self.watch_body(check)
         connection.flow.resume_reading()
         if not await reader.is_whole:
             raise ClientDisconnect

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.buffers import ALIGNMENT
-from tensord.spec.errors import InvalidArgumentError, TooLargeError, show
+from tensord.spec.errors import InvalidArgumentError, TensordError, TooLargeError, show
 from tensord_service.api import idempotency, media, parts
 from tensord_service.api.bodies import with_open_body
 from tensord_service.api.connection import SHORT_CUTS, ShortCuts
@@ -41,7 +41,7 @@ class Exchange:
             for listed in self.headers.keys() & _LIST_HEADERS:
                 lines = [value for name, value in scope["headers"] if name == listed]
                 self.headers[listed] = b", ".join(lines).decode("latin-1")
-        self.is_lost: Callable[[], bool] = self._short_cuts.is_lost if self._short_cuts else bool
+        self.is_lost: Callable[[], bool] = self._short_cuts.is_lost if self._short_cuts else lambda: False
         self._execution: Execution | None = None
         self._has_ended = False
 
@@ -92,15 +92,22 @@ class Exchange:
 
         await self._send(start)
         if short_cuts:
-            short_cuts.watch(self.ticket.require_progress)
-        # TLS encrypts all of a write at once, into a buffer of its own.
-        async for chunk in _pieces(chunks, sys.maxsize if self._is_plain else _PIECE):
-            left -= len(chunk)
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
-            if short_cuts and not await short_cuts.has_sent(len(chunk)):
-                break
-        if short_cuts:
-            short_cuts.watch(None)
+            short_cuts.watch_reply(self.ticket.require_progress)
+        try:
+            # TLS encrypts all of a write at once, into a buffer of its own.
+            async for chunk in _pieces(chunks, sys.maxsize if self._is_plain else _PIECE):
+                left -= len(chunk)
+                await self._send({"type": "http.response.body", "body": chunk, "more_body": left > 0})
+                if short_cuts and not await short_cuts.has_sent(len(chunk)):
+                    break
+        except (TensordError, OSError):  # the worker has gone, or had no descriptor for a chunk
+            if not short_cuts:
+                raise
+            if left:
+                short_cuts.abort()
+        finally:
+            if short_cuts:
+                short_cuts.watch_reply(None)
 
     async def _perform(self, task: Task[T], format: str | None, most: int, head: int) -> T:
         scheduler, headers = self._executor.scheduler, self.headers
@@ -147,7 +154,7 @@ class Exchange:
         """A long body of unknown length gets a buffer as large as the limit, whose untouched pages cost nothing."""
         buffer, filled, reserved = memoryview(bytearray(min(FREE_BYTES, limit))), 0, FREE_BYTES
         if self._short_cuts:
-            self._short_cuts.watch(self._check_upload)
+            self._short_cuts.watch_body(self._check_upload)
         while (chunk := await self._next_chunk()) is not None:
             if (size := filled + len(chunk)) > limit:
                 raise TooLargeError(f"the body is longer than the limit of {limit} bytes").having(limit=limit)
@@ -157,8 +164,6 @@ class Exchange:
                 start, buffer = buffer, self._executor.body_pool(self.ticket.tenant).new_buffer(limit).data
                 buffer[: len(start)] = start
             buffer[filled:size], filled = chunk, size
-        if self._short_cuts:
-            self._short_cuts.watch(None)
         return buffer[:filled]
 
     def _check_upload(self, moved: int) -> None:

@@ -5,10 +5,10 @@ import hashlib
 
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord_service.scheduler.ticket import Ticket
-from tensord_service.state.receipts import IdempotencyKey
+from tensord_service.state.receipts import MAX_KEY_LENGTH, IdempotencyKey
 
 HEADER = b"idempotency-key"
-_LONGEST, _SAMPLE = 255, 64 << 10
+_SAMPLE = 64 << 10
 _POLL_SECONDS = 0.05
 
 
@@ -19,8 +19,8 @@ class KeyLocks:
         self._under_way: set[tuple[str, str]] = set()
 
     async def acquire(self, ticket: Ticket, key: str) -> None:
-        if not (0 < len(key) <= _LONGEST and key.isascii() and key.isprintable()):
-            detail = f"Idempotency-Key is {show(key)}; use 1 to {_LONGEST} printable ASCII characters"
+        if not (0 < len(key) <= MAX_KEY_LENGTH and key.isascii() and key.isprintable()):
+            detail = f"Idempotency-Key is {show(key)}; use 1 to {MAX_KEY_LENGTH} printable ASCII characters"
             raise InvalidArgumentError(detail)
         while (ticket.tenant, key) in self._under_way:
             ticket.require_wanted()

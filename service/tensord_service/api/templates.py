@@ -65,8 +65,8 @@ class Template:
         }
         return dataclasses.replace(call, **merged | fields)
 
-    def with_scalars(self, given: list[Any] | None) -> tuple[Sequence[Step], tuple[float, ...]]:
-        """The steps with these numbers in place of the floats that pointwise ops take as operands, and the numbers."""
+    def with_scalars(self, given: list[Any] | None) -> Sequence[Step]:
+        """The steps with these numbers in place of the floats that pointwise ops take as operands."""
         with naming("scalars"):
             scalars = self._written if given is None else read_tensor({"dtype": "float64", "data": given})
             if scalars.shape != self._written.shape or gaps.is_masked(scalars):
@@ -81,7 +81,7 @@ class Template:
                 arguments = {**step.args, name: scalars.item(index)}
                 steps[position] = Step(step.op, arguments, step.out, step.modes, step.disable, step.symbols)
             self._latest = scalars, steps
-        return steps, tuple(scalars.tolist())
+        return steps
 
 
 def find(context: RequestContext, key: Hashable) -> Template | None:
@@ -134,8 +134,7 @@ def decode_program(context: RequestContext, query: bytes, media: str, body: memo
         if type(as_scalar(entry)) in DEFAULTS:  # in `steps` it would adapt to its neighbour, and here it could not
             detail = f"the input {show(name)} is a bare number; beside a template, use scalars or give it a dtype"
             raise InvalidArgumentError(detail).having(input=name)
-    steps, values = template.with_scalars(scalars)
-    return template.called(read_program(arrays, rest, symbols), steps=steps, scalars=values)
+    return template.called(read_program(arrays, rest, symbols), steps=template.with_scalars(scalars))
 
 
 def _requested(context: RequestContext, text: str, *, is_id: bool) -> Template:

@@ -18,6 +18,12 @@ class Caller:
     def check(self) -> None:
         """Raises if the work is no longer wanted."""
 
+    def begin_long_op(self, *, has_work_limit: bool = True) -> None:
+        """Note that a kernel or a compile is about to start that may run for long, and cannot be stopped halfway."""
+
+    def end_long_op(self) -> None:
+        """Note that what `begin_long_op` announced has ended."""
+
     def has_room(self, size: int) -> bool:
         """Return whether the tenant could take this many more bytes of the host's memory now."""
         return False

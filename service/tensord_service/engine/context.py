@@ -1,6 +1,7 @@
 """What the engine knows of the request that it runs: its tenant, and the memory and work that it has reserved."""
 
 import contextvars
+import threading
 from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any, TypeVar
@@ -44,7 +45,7 @@ class RequestContext(budget.Caller):
         self._work, self._books, self._is_small, self._is_away = 0.0, 0, True, False
         # An op whose estimate is less could not overrun --max-step-work, nor hold up its process for long.
         self.long_op_seconds = min(engine.settings.max_step_work / _WORST_SLOWDOWN, 0.25)
-        self._small_until = monotonic() + _LONGEST_SMALL
+        self._small_until, self._thread = monotonic() + _LONGEST_SMALL, threading.get_ident()
 
     def perform(self, task: Callable[..., T], *arguments: Any) -> T:
         """Call `task(self, *arguments)` with fresh context variables, so that no earlier request's state is left."""
@@ -55,17 +56,16 @@ class RequestContext(budget.Caller):
             raise (error.having(step=None, input=None) if isinstance(error, PASSING) else error) from None
 
     def check(self) -> None:
-        """Raise an error if the request should stop. A small one that turns out slow may wait for a slot here."""
+        """Raise an error if the request should stop. On its own thread, a small one that turns out slow may wait."""
         self.ticket.require_wanted()
-        if self._is_small and monotonic() > self._small_until:
+        if self._is_small and monotonic() > self._small_until and threading.get_ident() == self._thread:
             self.reserve({}, SMALL_SECONDS * 2)
 
-    def begin_long_op(self) -> None:
-        """Note that a kernel is about to start that may run for long, and cannot be stopped halfway."""
-        self.ticket.time_op(notes.step.get())
+    def begin_long_op(self, *, has_work_limit: bool = True) -> None:
+        self.ticket.begin_op(notes.step.get() if has_work_limit else None)
 
     def end_long_op(self) -> None:
-        self.ticket.time_op(None)
+        self.ticket.end_op()
 
     def has_room(self, size: int) -> bool:
         return self.engine.host.free(self.owner) >= size
@@ -155,6 +155,7 @@ class RequestContext(budget.Caller):
             self.engine.mark_used(memory, size)
 
     def _perform(self, task: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        self._thread = threading.get_ident()
         budget.caller.set(self)
         limits.current.set(self.engine.limits)
         return task(self, *arguments)

@@ -51,8 +51,8 @@ class PlanCache:
         if plan is None or not plan.accepts(steps):
             plan = self._build(context, program, {name: InputType(*kind) for name, kind, *_ in inputs}, is_text)
             keys.append(structure)
+        size = (len(plan.constants) + len(steps)) * _SLOT_BYTES + sum(map(len, oversized)) * _ITEM_BYTES
         for key in keys:
-            size = (len(plan.constants) + len(steps)) * _SLOT_BYTES + sum(map(len, oversized)) * _ITEM_BYTES
             plans.put(key, plan, _PLAN_BYTES + size)
         return plan
 
@@ -83,9 +83,8 @@ def _structure(program: Program, oversized: list[Any]) -> Hashable:
     for step in program.steps:
         if modes := repr(step.modes) if step.modes else "":
             oversized.append(modes)
-        structure.append(
-            (call_key(step.op, step.args, True, oversized), step.out and tuple(step.out), modes, step.disable)
-        )
+        out = None if step.out is None else tuple(step.out)
+        structure.append((call_key(step.op, step.args, True, oversized), out, modes, step.disable))
     return tuple(structure)
 
 

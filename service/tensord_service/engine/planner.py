@@ -189,7 +189,7 @@ class Planner:
     ) -> None:
         """A scalar gets a slot if the kernel is fusible, or if its value may differ in the next run of the plan."""
         plan, slotted = self._plan, op.replace(arguments, _slot_of)
-        for name in op.tensors if Tag.POINTWISE in op.tags else ():
+        for name in op.pointwise_operands:
             varies = is_step and type(scalar := arguments[name]) is float
             if varies or (inferred and inferred.pointwise and type(scalar := arguments[name]) in DEFAULTS):
                 slotted[name] = slot = self._new(None, (), None).slot
@@ -217,7 +217,7 @@ def _slot_of(x: _Variable) -> Slot:
 
 def _floats(op: Op, arguments: Arguments) -> list[str]:
     """Return the arguments whose values are no part of the plan's key."""
-    return [name for name in op.tensors if type(arguments[name]) is float] if Tag.POINTWISE in op.tags else []
+    return [name for name in op.pointwise_operands if type(arguments[name]) is float]
 
 
 def _is_same(planned: float, value: float) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import InvalidArgumentError, NotFoundError
-from tensord.spec.program import Program, Ref
+from tensord.spec.program import KEPT_BY, Program, Ref
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.engine import holdings
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
@@ -100,14 +100,19 @@ class Transaction:
         fee = self._charge(None if self._stored else receipt) if self._kept else None
 
         context.ticket.require_wanted()
+        receipts = context.tenant.receipts
+        if receipt and receipt.key in receipts.revoked:
+            raise InvalidArgumentError("what this Idempotency-Key keeps has been released; give each request its own")
+        keys = [ref.removeprefix(KEPT_BY) for ref in released if ref.startswith(KEPT_BY)]
+        released = [*released, *[ref for key in keys for ref in receipts.revoke(key)]]
         if self._stored:
             store = context.engine.store
             replaced = store.write(context.owner, self._stored, condition, receipt, context.ticket.require_wanted)
             context.engine.forget(replaced)
         elif receipt and fee:
-            context.tenant.receipts.add(receipt, fee)
+            receipts.add(receipt, fee)
         context.tenant.leases.commit(self._kept, released)
-        context.tenant.receipts.note_released(released)
+        receipts.note_released(released)
         return bool(replaced)
 
     def _charge(self, receipt: Receipt | None) -> Allocation:

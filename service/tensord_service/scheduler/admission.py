@@ -79,7 +79,7 @@ class Memory(Resource):
         if (excess := self.used(tenant) + more - bound) <= 0:
             return True
         self.holder.evict(self, tenant, excess)
-        bound += (HEADROOM >> (tenant is not None)) if is_small else 0
+        bound += 0 if not is_small else HEADROOM if tenant is None else HEADROOM // 2
         return self.used(tenant) + more - (self.holder.evictable(self, tenant) if eventually else 0) <= bound
 
     def assume_free(self, size: int) -> None:

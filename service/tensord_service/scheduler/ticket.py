@@ -50,8 +50,11 @@ class Ticket(ABC):
         """Apply a deadline that was not known until the body was read. It too counts from the request's start."""
         self.seconds = min(seconds, self.seconds)
 
-    def time_op(self, step: int | None) -> None:  # noqa: B027
-        """Note that a long op starts in this step, or with None that it ends. Only a worker process can stop one."""
+    def begin_op(self, step: int | None) -> None:  # noqa: B027
+        """Note that a long op starts in this step, or with None a compile. Only a worker process can stop one."""
+
+    def end_op(self) -> None:  # noqa: B027
+        """Note that it has ended."""
 
     @abstractmethod
     def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
@@ -87,6 +90,8 @@ class LocalTicket(Ticket):
 
     def require_progress(self, moved: int) -> None:
         """Raise an error if the body or the reply moves slowly, while another tenant waits for its memory."""
+        if self._claim and self._claim.lacks():  # the delay is the queue's
+            self._progress = None
         since, before = self._progress = self._progress or (monotonic(), moved)
         if monotonic() - since < _SLOW_SECONDS:
             return

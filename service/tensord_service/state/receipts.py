@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from tensord_service.state.storage.index import Receipt
 
 REF_BYTES = 1024  # what a ref costs beside its tensor's elements, its part of a record included
 _RECORD_SECONDS = 3600
+_MAX_REVOKED, MAX_KEY_LENGTH = 64, 255
 _NAME_BYTES = 64  # what Python takes for a name in a list, beside its characters
 _MAX_UNSEEN, _MAX_SEEN = 1 << 15, 1 << 8  # in refs
 
@@ -58,6 +59,7 @@ class Receipts:
 
     def __init__(self) -> None:
         self._unseen, self._seen = _Records(_MAX_UNSEEN), _Records(_MAX_SEEN)
+        self.revoked = deque[str](maxlen=_MAX_REVOKED)
         self._lock = threading.Lock()
 
     @staticmethod
@@ -77,6 +79,12 @@ class Receipts:
     def add(self, receipt: Receipt, fee: Allocation) -> None:
         with self._lock:
             self._unseen.add(receipt, fee)
+
+    def revoke(self, key: str) -> list[str]:
+        """Return the refs that the request with this key has kept. If it has not yet kept them, it now never will."""
+        self.revoked.append(key[: MAX_KEY_LENGTH + 1])
+        record = self.find(key)
+        return [] if record is None else [entry["ref"] for entry in record["answer"]["kept"].values()]
 
     def note_released(self, refs: Iterable[str]) -> None:
         with self._lock:

@@ -305,3 +305,20 @@ def test_a_bad_program_gets_a_problem_that_names_its_step(http, program, expecte
 @pytest.mark.parametrize("body", ["", "[]", "{}", '{"refs": [1]}', '{"refs": "~a"}'])
 def test_a_bad_renewal_gets_a_problem(http, body):
     assert http.post("/v1/leases", content=body).json()["code"] in ("malformed_data", "invalid_argument")
+
+
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+def test_programs_that_differ_only_in_a_float_each_use_their_own(http, device):
+    for factor in (2.0, 2.0, 3.0, 3.0, 5.0):
+        program = {"device": device, "steps": [step("multiply", "y", x1="x", x2=factor)], "fetch": ["y"]}
+        reused = http.post("/v1/run?reuse=true", json={**program, "inputs": {"x": [1.0, 2.0]}})
+        http.put("/v1/programs/scale", json={**program, "inputs": {"x": {"shape": [2]}}}).raise_for_status()
+        called = http.post("/v1/programs/scale", json={"inputs": {"x": [1.0, 2.0]}})
+        assert data(reused.json()) == data(called.json()) == {"y": [factor, 2 * factor]}
+    http.delete("/v1/programs/scale")
+
+
+def test_a_step_has_no_names_only_if_it_has_no_results(http):
+    for op, status in (("unstack", 200), ("exp", 422)):
+        reply = http.post("/v1/run", json={"inputs": {"x": []}, "steps": [{"op": op, "args": {"x": "x"}, "out": []}]})
+        assert reply.status_code == status

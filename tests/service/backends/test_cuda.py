@@ -15,6 +15,7 @@ import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.buffers import BufferPool
 from tensord.spec.ops import OPS
+from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda import card, compiling, scan_plan
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.driver import CupyDriver
@@ -120,8 +121,8 @@ def test_running_out_of_memory_fails_that_request_alone(device):
 
 def test_each_card_has_its_name_and_runs_its_own_requests():
     drivers = [EmulatedDriver(), EmulatedDriver()]
-    with closing(Runner([CudaBackend(BufferPool(0), lambda: drivers)])) as runner:
-        assert [device.describe()["name"] for device in runner.devices()] == ["cuda", "cuda:1"]
+    with closing(Runner([CpuBackend(BufferPool(0)), CudaBackend(BufferPool(0), lambda: drivers)])) as runner:
+        assert [device.describe()["name"] for device in runner.devices()] == ["cpu", "cuda", "cuda:1"]
         for name in ("cuda", "cuda:0", "cuda:1"):
             assert run(runner, "cumsum", np.ones(2), device=name, dim=0).outputs["out"].tolist() == [1, 2]
         assert [len(driver.launched) for driver in drivers] == [2, 1]

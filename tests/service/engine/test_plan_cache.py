@@ -23,7 +23,7 @@ def test_programs_that_differ_in_pointwise_floats_share_a_plan(runner, device, i
     for rate in (0.5, 0.5, 0.0, -0.0, -0.0, 3.0):
         steps = step("multiply", "t", x1="x", x2=rate), step("greater", "m", x1="x", x2=rate)
         steps += (step("where", "y", condition="m", x1=rate, x2="t"),)
-        scaled = program({"x": X}, *steps, device=device, identity=identity, scalars=(rate,) * 3 * bool(identity))
+        scaled = program({"x": X}, *steps, device=device, identity=identity)
         _assert_same_bits(runner.run(scaled).outputs["y"], np.where(rate < X, rate, X * rate))
         plans.append(plan_of(runner, scaled))
     assert all(plan is plans[0] for plan in plans)

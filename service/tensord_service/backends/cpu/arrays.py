@@ -92,7 +92,7 @@ class NumpyArrays(Arrays):
         target = self.empty(tuple([shape[dim] for dim in order]), dtype) if out is None else out.transpose(order)
 
         def fill(slices: tuple[slice, ...]) -> None:
-            budget.caller.get().check()  # only the request's own thread has a caller
+            budget.caller.get().check()
             with np.errstate(all="ignore"):  # each thread has its own
                 function(*[operand[slices] if operand.ndim else operand for operand in walked], out=target[slices])
 

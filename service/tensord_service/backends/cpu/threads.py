@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeAlias
 
 from tensord_service.container import usable_cores
+from tensord_service.dispatch import budget
 
 Task: TypeAlias = Callable[[], None]
 
@@ -19,10 +20,10 @@ class Threads:
         self._helpers = ThreadPoolExecutor(max(self.count - 1, 1), "tensord-kernel")
 
     def run(self, tasks: Iterable[Task]) -> None:
-        queue = deque(tasks)
+        queue, caller = deque(tasks), budget.caller.get()
         if len(queue) == 1:
             return queue[0]()
-        helping = [self._helpers.submit(_drain, queue) for _ in range(min(self.count, len(queue)) - 1)]
+        helping = [self._helpers.submit(_help, queue, caller) for _ in range(min(self.count, len(queue)) - 1)]
         try:
             _drain(queue)
         finally:
@@ -35,6 +36,14 @@ class Threads:
 
     def close(self) -> None:
         self._helpers.shutdown()
+
+
+def _help(queue: deque[Task], caller: budget.Caller) -> None:
+    token = budget.caller.set(caller)  # so that a long task stops at the request's deadline
+    try:
+        _drain(queue)
+    finally:
+        budget.caller.reset(token)
 
 
 def _drain(queue: deque[Task]) -> None:

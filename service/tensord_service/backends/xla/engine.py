@@ -197,7 +197,11 @@ def _new_entry(graph: Graph, arguments: Sequence[Sequence[Any]]) -> Entry:
 def _compile(graph: Graph, kinds: Sequence[Sequence[Any]]) -> _Compiled:
     # A new function each time, since JAX keeps an executable for as long as its function lives.
     function, checks = graph.function()
-    executable = jax.jit(function, donate_argnums=2, keep_unused=True).lower(*kinds).compile(_OPTIONS)
+    (caller := budget.caller.get()).begin_long_op(has_work_limit=False)
+    try:
+        executable = jax.jit(function, donate_argnums=2, keep_unused=True).lower(*kinds).compile(_OPTIONS)
+    finally:
+        caller.end_long_op()
     return _Compiled(executable, checks, getattr(executable.memory_analysis(), "temp_size_in_bytes", 0))
 
 

@@ -5,6 +5,7 @@ Messages are pickled. Only our own code makes them, and a caller's bytes are onl
 
 import asyncio
 import contextlib
+import errno
 import os
 import pickle
 import select
@@ -13,6 +14,7 @@ import struct
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +25,7 @@ NO_DESCRIPTOR = -1
 _HEADER, _DESCRIPTOR = struct.Struct("q?"), struct.Struct("i")  # the first has the length, and whether one comes along
 _ANCILLARY_BYTES = socket.CMSG_SPACE(8 * _DESCRIPTOR.size)
 _READ_BYTES = 1 << 18
+_TRANSIT_SECONDS = 10
 _scratch = threading.local()
 
 
@@ -39,7 +42,12 @@ class _Endpoint:
     def _write(self, data: bytes | memoryview, descriptor: int) -> int:
         if descriptor == NO_DESCRIPTOR:
             return self._socket.send(data)
-        return socket.send_fds(self._socket, [data], [descriptor])
+        try:
+            return socket.send_fds(self._socket, [data], [descriptor])
+        except OSError as error:
+            if error.errno in (errno.EMSGSIZE, errno.ENOBUFS):  # on macOS, these mean that the socket is nearly full
+                raise BlockingIOError from None
+            raise
 
     def _read(self) -> None:
         if not hasattr(_scratch, "view"):
@@ -72,8 +80,13 @@ class Channel(_Endpoint):
     """An end for one thread that sends and one that receives. Both block."""
 
     def send(self, message: Any, descriptor: int = NO_DESCRIPTOR) -> None:
-        data = _frame(message, descriptor)
-        if (sent := self._write(data, descriptor)) < len(data):
+        data, sent = _frame(message, descriptor), 0
+        while not sent:
+            try:
+                sent = self._write(data, descriptor)
+            except BlockingIOError:
+                time.sleep(0.001)
+        if sent < len(data):
             self._socket.sendall(memoryview(data)[sent:])
 
     def poll(self, until: float) -> None:
@@ -102,7 +115,7 @@ class AsyncChannel(_Endpoint):
         super().__init__(connection)
         self.on_message, self.on_lost = on_message, on_lost
         self._loop, self._unsent = asyncio.get_running_loop(), deque[tuple[memoryview, int]]()
-        self.is_closed = False
+        self.is_closed, self._in_transit = False, weakref.WeakSet[socket.socket]()
         connection.setblocking(False)
         self._loop.add_reader(connection.fileno(), self._on_readable)
 
@@ -123,7 +136,19 @@ class AsyncChannel(_Endpoint):
         is_descriptor_unsent = descriptor != NO_DESCRIPTOR and not sent
         self._unsent.append((memoryview(data)[sent:], os.dup(descriptor) if is_descriptor_unsent else NO_DESCRIPTOR))
 
+    def send_socket(self, message: Any) -> socket.socket:
+        """Send one end of a new socket pair with a message, and return the other."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.send(message, theirs.fileno())
+            if sys.platform == "darwin":  # it may close a socket in transit that no process has open
+                self._in_transit.add(held := theirs.dup())
+                self._loop.call_later(_TRANSIT_SECONDS, held.close)
+        return ours
+
     def close(self) -> None:
+        for held in self._in_transit:
+            held.close()
         if not self.is_closed:
             self.is_closed = True
             self._loop.remove_reader(self._socket.fileno())

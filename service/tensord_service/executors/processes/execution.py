@@ -28,9 +28,6 @@ _ANSWER_SECONDS = 0.25  # after which a caller gets its error, even though the w
 _EXPENDABLE_SECONDS = 2.0  # after which a worker that has not stopped is ended, if nothing else would be lost
 # An op is stopped at this many times --max-step-work, and a little more, since its kernel may have to be compiled.
 _ESTIMATE_MARGIN, _COMPILE_SECONDS = 2, 3.0
-_UNANSWERED = frozenset(
-    ("finish", "finish_with_reply", "drain", "begin_reply", "shrink", "shorten", "time_op", "note_files")
-)
 _REMEMBERED_FILES = 1 << 12  # any others that a crash leaves are removed at the next start
 
 _pickled = functools.lru_cache(maxsize=256)(pickle.dumps)  # the busiest routes submit the same tasks again and again
@@ -46,8 +43,8 @@ class WorkerExecution:
         self._chunks: asyncio.Queue[memoryview | BaseException | None] | None = None
         self._answering: asyncio.Task[None] | None = None
         self._stop: tuple[float, TensordError] | None = None  # when and why the worker was told to stop
-        self._op: tuple[int, float] | None = None  # the step of the long op that runs, and when it began
-        self._op_cpu_start, self._blameless_until = math.inf, 0.0
+        self._op: tuple[int | None, float] | None = None  # a long op's step, or None for a compile, and its start
+        self._op_cpu_start, self._waited_until = math.inf, 0.0
         self._is_finished = self._is_closed = self._has_written = self._is_draining = False
         self._start()
 
@@ -71,7 +68,7 @@ class WorkerExecution:
         if self._stop is None:
             try:
                 self._ticket.require_wanted()
-                if self._op and self._has_overrun(now):
+                if self._op and self._op[0] is not None and self._has_overrun(now):
                     detail = f"an op took far more than the limit of {self._executor.settings.max_step_work:g} seconds"
                     raise TooLargeError(f"{detail}, as it can on subnormal numbers").having(step=self._op[0])
                 return
@@ -84,12 +81,12 @@ class WorkerExecution:
         if now - since >= _ANSWER_SECONDS:
             self._resolve(None, copy.copy(reason))
         wanted = [other for other in worker.executions if not other._stop]
-        if not self._op and any(other._op for other in wanted):
-            self._blameless_until = now  # it may only be waiting for the global lock, which that op holds
+        if not isinstance(reason, TooLargeError) and any(other._op or not self._op for other in wanted):
+            self._waited_until = now  # this one may only be waiting for the global lock, which the other holds
         patience = self._executor.settings.stop_seconds
         if not (wanted or worker.usage.leases):
             patience = min(patience, _EXPENDABLE_SECONDS)
-        if now - max(since, self._blameless_until) >= patience:
+        if now - max(since, self._waited_until) >= patience:
             self._executor.retire(worker, "was ended to stop an op that nobody waited for any more")
 
     def on_message(self, message: Any, descriptor: int) -> None:
@@ -98,10 +95,12 @@ class WorkerExecution:
         self._worker.note_report(report)
         if method == "write":
             self.write(arguments[0], descriptor)
-        elif method in _UNANSWERED:
-            getattr(self, method)(*arguments)
-        else:
+        elif method in ("shrink", "shorten"):
+            getattr(self._ticket, method)(*arguments)
+        elif method in ("hold", "require_kept", "call_index"):
             self._answering = self._loop.create_task(self._answer(method, arguments))
+        else:
+            getattr(self, method)(*arguments)
 
     def on_lost(self, has_unread: bool) -> None:
         worker = self._worker
@@ -156,14 +155,11 @@ class WorkerExecution:
         while len(self._worker.unsettled_files) > max(_REMEMBERED_FILES, len(files)):
             self._worker.unsettled_files.popitem(last=False)
 
-    def shrink(self, size: int, has_pins: bool) -> None:
-        self._ticket.shrink(size, has_pins)
+    def begin_op(self, step: int | None) -> None:
+        self._op, self._op_cpu_start = (step, monotonic()), math.inf
 
-    def shorten(self, seconds: float) -> None:
-        self._ticket.shorten(seconds)
-
-    def time_op(self, step: int | None) -> None:
-        self._op, self._op_cpu_start = None if step is None else (step, monotonic()), math.inf
+    def end_op(self) -> None:
+        self._op = None
 
     async def hold(self, sizes: Mapping[str, int], slot: int, has_pins: bool) -> tuple[float, dict[str, int]]:
         ticket, accounts = self._ticket, self._executor.scheduler.accounts
@@ -176,8 +172,8 @@ class WorkerExecution:
 
     async def call_index(self, method: str, *arguments: Any) -> Any:
         if method in WRITES:
-            if self._stop:
-                raise self._stop[1]
+            if self._stop or self._worker.control.is_closed:  # its new files are being removed then
+                raise AbandonedError("the request has been stopped")
             self._has_written = True
         if method == "change":
             self.note_files([entry.file for entry in arguments[1]])
@@ -190,9 +186,13 @@ class WorkerExecution:
         self._channel = self._worker.take_channel(self)
         fields = ticket.id, ticket.tenant, ticket.started, ticket.seconds, ticket.body_size
         lent, descriptor = self._worker.bodies.lend(body)
-        self._channel.send(
-            ((*fields, ticket.waited, ticket.idempotency, ticket.free), _pickled(task), lent), descriptor
-        )
+        try:
+            self._channel.send(
+                ((*fields, ticket.waited, ticket.idempotency, ticket.free), _pickled(task), lent), descriptor
+            )
+        except OSError:
+            self._worker.return_channel(self, self._channel)
+            raise
 
     async def _answer(self, method: str, arguments: tuple[Any, ...]) -> None:
         try:

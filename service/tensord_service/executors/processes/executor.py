@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import socket
 import subprocess
 import time
 from collections import defaultdict
@@ -32,6 +31,7 @@ from tensord_service.state.storage.directory import DataDirectory
 
 # The default limit leaves room for one process that imports every compiler, and for this much more.
 _UNCOUNTED_BYTES = 128 << 20
+_LARGE_BODY_BYTES = 16 << 20  # copying a larger body into a message would hold up the event loop
 _IDLE = "exited because it was idle"
 _log = logging.getLogger("tensord")
 
@@ -48,7 +48,7 @@ class ProcessExecutor:
         self._standby: WorkerHandle | None = None  # started, so that the next tenant need not wait for that
         self._fork_server: tuple[subprocess.Popen[bytes], AsyncChannel] | None = None
         self._generations = defaultdict[str, Generation](Generation.first().successor)
-        self._bodies = defaultdict[str, SharedPool](lambda: SharedPool(settings.pool_size))
+        self._bodies = defaultdict[str, SharedPool](lambda: SharedPool(settings.pool_size, _LARGE_BODY_BYTES))
         self._index_thread = ThreadPoolExecutor(1, "tensord-index")
         self._retired_counts = [0.0] * len(COMPILE_COUNTS)
         self._is_warm, self._next_tidy = False, 0.0
@@ -70,6 +70,8 @@ class ProcessExecutor:
         now = time.monotonic()
         if is_time_to_tidy := now > self._next_tidy:
             self._next_tidy = now + self.settings.tidy_seconds
+            if self._fork_server is None:
+                self.start()
             self.trim(self.scheduler.accounts.host, self.settings.pool_size)
         for worker in list(self._workers.values()):
             for execution in list(worker.executions):
@@ -110,7 +112,7 @@ class ProcessExecutor:
             return worker
         host = self.scheduler.accounts.host
         is_full = len(self._workers) >= self.settings.max_workers and not self._retire_least_recent()
-        if is_full or (host.overhead and not host.has_room(None, FORKED_BYTES, False, eventually=True)):
+        if is_full or (host.overhead and not host.has_room(None, FORKED_BYTES - host.claimed, False, eventually=True)):
             raise BusyError("the service has no room for another tenant's worker process now; try again")
 
         worker, self._standby = self._standby or self._start_worker(), None
@@ -156,7 +158,7 @@ class ProcessExecutor:
         for worker in self._serving(tenant):
             usage = worker.memory(memory.name)
             if (part := min(size, usage.evictable)) > 0:
-                worker.shrink("evict", memory.name, usage.resident - part)
+                worker.reduce("evict", memory.name, usage.resident - part)
                 size -= part
         target = max(memory.overhead - size, 0)
         while tenant is None and memory.overhead > target and self._retire_least_recent():
@@ -174,7 +176,7 @@ class ProcessExecutor:
                 excess -= idle - pool.trim(max(idle - excess, 0))
         for worker in self._serving(None):
             if (idle := worker.idle_bytes(memory.name)) and excess > 0:
-                worker.shrink("trim", memory.name, max(idle - excess, 0))
+                worker.reduce("trim", memory.name, max(idle - excess, 0))
                 excess -= idle
 
     def _serving(self, tenant: str | None) -> list[WorkerHandle]:
@@ -193,10 +195,7 @@ class ProcessExecutor:
         if self._fork_server is None:
             self.start()
         assert self._fork_server is not None
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._fork_server[1].send(None, theirs.fileno())
-        worker = WorkerHandle(ours, self._on_report, self.retire)
+        worker = WorkerHandle(self._fork_server[1].send_socket(None), self._on_report, self.retire)
         worker.control.send((self.settings, self.directory.files.folder, self.directory.quota))
         return worker
 
@@ -233,4 +232,4 @@ class ProcessExecutor:
         assert self._fork_server is not None
         process, self._fork_server = self._fork_server[0], None
         process.kill()
-        _log.warning("The fork server ended with status %s; the next new worker starts another", process.wait())
+        _log.warning("The fork server ended with status %s, and another will be started", process.wait())

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensord_service.executors.processes.channel import NO_DESCRIPTOR, AsyncChannel
+from tensord_service.executors.processes.channel import AsyncChannel
 from tensord_service.executors.processes.shared_memory import Borrower, SharedPool
 from tensord_service.executors.processes.worker import FORKED_BYTES
 from tensord_service.scheduler.accounts import HOST
@@ -78,10 +78,10 @@ class WorkerHandle:
     def overhead(self, name: str) -> int:
         return self.usage.overhead if name == HOST else _GPU_CONTEXT_BYTES * (name in self.usage.memories)
 
-    def tell(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> None:
-        self.control.send((method, arguments), descriptor)
+    def tell(self, method: str, *arguments: Any) -> None:
+        self.control.send((method, arguments))
 
-    def shrink(self, method: str, memory: str, target: int) -> None:
+    def reduce(self, method: str, memory: str, target: int) -> None:
         """Ask the worker to `evict` or `trim` down to a target, unless it has been asked since its last report."""
         if target < self._requested.get((method, memory), sys.maxsize):
             self._requested[method, memory] = target
@@ -105,10 +105,9 @@ class WorkerHandle:
             channel = self._idle_channels.pop()
             channel.on_message, channel.on_lost = execution.on_message, execution.on_lost
         else:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                self.tell("open_channel", descriptor=theirs.fileno())
-            channel = AsyncChannel(ours, execution.on_message, execution.on_lost)
+            channel = AsyncChannel(
+                self.control.send_socket(("open_channel", ())), execution.on_message, execution.on_lost
+            )
         self.executions.add(execution)
         return channel
 

@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import math
 import mmap
 import os
 import pickle
@@ -19,6 +20,7 @@ from tensord.spec.buffers import SMALLEST_POOLED, BufferPool
 from tensord.spec.dtypes import Array
 from tensord_service.executors.processes.channel import NO_DESCRIPTOR
 
+_MANY_SEGMENTS = 24
 _MAPPINGS = 8  # that a borrower keeps for reuse, since mapping a buffer's pages again costs as much as copying them
 
 
@@ -38,12 +40,16 @@ class _Segment(NamedTuple):
 
 
 class SharedPool(BufferPool):
-    """A pool whose large buffers are anonymous files. A lent buffer is not reused until it has been given back."""
+    """A pool whose large buffers are anonymous files. A lent buffer is not reused until it has been given back.
+
+    Each file takes descriptors. So once it has many, a new buffer is private unless it has `always_shared_from` bytes.
+    """
 
     max_idle_buffers = _MAPPINGS
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, always_shared_from: float = math.inf) -> None:
         super().__init__(limit)
+        self._always_shared_from = always_shared_from
         self._segments: dict[int, _Segment] = {}  # by address
         self._loans: dict[int, memoryview] = {}
         self._ids = itertools.count()
@@ -53,6 +59,8 @@ class SharedPool(BufferPool):
         return sum(map(len, list(self._loans.values())))
 
     def new_buffer(self, size: int) -> Array:
+        if len(self._segments) >= _MANY_SEGMENTS and size < self._always_shared_from:
+            return super().new_buffer(size)
         descriptor = NO_DESCRIPTOR
         try:
             descriptor = _anonymous_file()

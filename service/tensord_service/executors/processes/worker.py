@@ -82,8 +82,11 @@ class _RemoteTicket(Ticket):
         super().shorten(seconds)
         self.tell("shorten", seconds)
 
-    def time_op(self, step: int | None) -> None:
-        self.tell("time_op", step)
+    def begin_op(self, step: int | None) -> None:
+        self.tell("begin_op", step)
+
+    def end_op(self) -> None:
+        self.tell("end_op")
 
     def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
         self.waited, free = self.ask("hold", sizes, int(slot), has_pins)
@@ -137,7 +140,7 @@ class _Worker:
         threading.Thread(target=self._send_outbox, name="tensord-outbox", daemon=True).start()
         while True:
             (method, arguments), descriptor = self._control.receive()
-            getattr(self, method)(*arguments, *[descriptor] * (descriptor != NO_DESCRIPTOR))
+            getattr(self, method)(*([descriptor] if method == "open_channel" else arguments))
 
     def report(self) -> tuple[Any, ...]:
         """Return what the worker holds, as `Usage` has it. Every message to the API process has a report."""
@@ -157,7 +160,7 @@ class _Worker:
         _log.info("A worker process started", extra={"facts": {"tenant": tenant, "pid": os.getpid()}})
         self.engine.generation = generation
 
-    def open_channel(self, descriptor: int = NO_DESCRIPTOR) -> None:
+    def open_channel(self, descriptor: int) -> None:
         if descriptor != NO_DESCRIPTOR:
             channel = Channel(socket.socket(fileno=descriptor))
             threading.Thread(target=self._serve_channel, args=[channel], name="tensord-request", daemon=True).start()
