@@ -138,9 +138,9 @@ def test_a_connection_that_cannot_be_accepted_gets_503(served, connections):
     wait_for(lambda: connections.get("/readyz").status == 200)
     connections.close()
     wait_for(lambda: connections.count() == 0)
-    highest = max(map(int, os.listdir(f"/proc/{served.process.pid}/fd")))
-    with lowered_limit([psutil.Process(served.process.pid)], highest + 1):
-        wait_for(lambda: connections.get("/healthz").status != 200)  # the first few may fill gaps
+    lowest_free = min(set(range(LIMIT)) - set(map(int, os.listdir(f"/proc/{served.process.pid}/fd"))))
+    with lowered_limit([psutil.Process(served.process.pid)], lowest_free + 1):
+        wait_for(lambda: connections.get("/healthz").status != 200, 20)  # the first takes the last descriptor
         connections.silent()  # it takes the reserved descriptor, and must not keep it
         replies = [connections.get("/healthz") for _ in range(3)]
 
