@@ -83,9 +83,14 @@ def _elements(service: td.Service, http: httpx.Client, count: int) -> Callable[[
 
 
 def _steps(service: td.Service, http: httpx.Client, count: int) -> Callable[[], object]:
-    steps = [_step("add", f"x{n + 1}", x1=f"x{n}", x2=1) for n in range(count)]
-    body = json.dumps({"inputs": {"x0": [0] * 16}, "steps": steps, "fetch": [f"x{count}"]})
-    return lambda: http.post("/v1/run", content=body).raise_for_status()
+    """Each run has a program of its own, or only the shorter one would fit the plan cache."""
+
+    def body(addend: int) -> str:
+        steps = [_step("add", f"x{n + 1}", x1=f"x{n}", x2=addend) for n in range(count)]
+        return json.dumps({"inputs": {"x0": [0] * 16}, "steps": steps, "fetch": [f"x{count}"]})
+
+    bodies = iter([body(addend) for addend in range(6)])
+    return lambda: http.post("/v1/run", content=next(bodies)).raise_for_status()
 
 
 def _names(service: td.Service, http: httpx.Client, count: int) -> Callable[[], object]:

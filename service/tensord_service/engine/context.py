@@ -148,8 +148,8 @@ class RequestContext(budget.Caller):
 
     def close(self) -> None:
         """Let go of the tensors that the reply has read."""
-        for entry in self.entries.values():
-            entry.users.discard(self.id)
+        if self.entries:
+            self.engine.loaded.pin(self.entries.values(), -1)
         self.entries, self.fetched = {}, set()
         for memory, size in self._reserved.items():
             self.engine.mark_used(memory, size)

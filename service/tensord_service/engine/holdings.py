@@ -29,9 +29,9 @@ def _is_leased(ref: str) -> bool:
 def look_up(context: RequestContext, names: Iterable[str]) -> None:
     """The context sees these versions from now on."""
     if new := [checked_name(name) for name in names if name not in context.entries]:
-        for name, entry in context.engine.store.find(context.owner, new).items():
-            entry.users.add(context.id)
-            context.entries[name] = entry
+        found = context.engine.store.find(context.owner, new)
+        context.engine.loaded.pin(found.values())
+        context.entries.update(found)
 
 
 def entry_of(context: RequestContext, name: str) -> Entry:

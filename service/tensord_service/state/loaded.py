@@ -1,8 +1,8 @@
 """Stored tensors that are in memory. They count as their tenant's, and the one unused longest leaves first."""
 
 import threading
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tensord_service.dispatch.tensor import Tensor
@@ -16,9 +16,13 @@ class _Loaded(NamedTuple):
 
 
 class Loaded:
+    """A version that a request has pinned is not evicted, since that would free nothing."""
+
     def __init__(self) -> None:
-        self._tensors: OrderedDict[tuple[str, str], _Loaded] = OrderedDict()
+        self._tensors: OrderedDict[tuple[str, str], _Loaded] = OrderedDict()  # by file and device
         self._devices: set[str] = set()
+        self._pins = Counter[str]()  # by file
+        self._evictable = Counter[tuple[str, str | None]]()  # bytes, by memory and tenant; None has all tenants'
         self._lock = threading.Lock()
 
     def find(self, entry: Entry, device: str) -> Tensor | None:
@@ -29,35 +33,48 @@ class Loaded:
             return found.tensor
 
     def add(self, entry: Entry, tensor: Tensor, memory: str) -> None:
+        """The caller has pinned the entry."""
         with self._lock:
             if not entry.is_gone:
                 self._devices.add(tensor.device)
                 self._tensors[entry.file, tensor.device] = _Loaded(tensor, entry, memory)
 
+    def pin(self, entries: Iterable[Entry], change: int = 1) -> None:
+        """Note that one more request reads these versions, or with -1 that one has ended."""
+        with self._lock:
+            for entry in entries:
+                copies = [self._tensors.get((entry.file, device)) for device in self._devices]
+                self._count(copies, -1)
+                self._pins[entry.file] += change
+                if not self._pins[entry.file]:
+                    del self._pins[entry.file]
+                self._count(copies, 1)
+
     def drop(self, entries: Iterable[Entry]) -> None:
         """For versions that no name stands for any more."""
         with self._lock:
             dropped = [self._tensors.pop((entry.file, device), None) for entry in entries for device in self._devices]
-        del dropped
+            self._count(dropped, -1)
 
     def evictable(self, memory: str, tenant: str | None) -> int:
-        if not self._tensors:
-            return 0
-        with self._lock:
-            return sum([self._tensors[key].entry.nbytes for key in self._unused(memory, tenant)])
+        return self._evictable[memory, tenant]
 
     def evict(self, memory: str, tenant: str | None) -> bool:
         """Drop the tensor that has been unused longest, and return whether there was one."""
         with self._lock:
-            key = next(self._unused(memory, tenant), None)
-            return key is not None and self._tensors.pop(key) is not None
+            for key, loaded in self._tensors.items():
+                if loaded.memory == memory and tenant in (None, loaded.entry.tenant) and key[0] not in self._pins:
+                    self._count([self._tensors.pop(key)], -1)
+                    return True
+        return False
 
     def clear(self) -> None:
         with self._lock:
             self._tensors.clear()
+            self._evictable.clear()
 
-    def _unused(self, memory: str, tenant: str | None) -> Iterator[tuple[str, str]]:
-        """Dropping a tensor that a request is using would free nothing."""
-        for key, loaded in self._tensors.items():
-            if loaded.memory == memory and tenant in (None, loaded.entry.tenant) and not loaded.entry.users:
-                yield key
+    def _count(self, copies: Iterable[_Loaded | None], sign: int) -> None:
+        for loaded in copies:
+            if loaded and loaded.entry.file not in self._pins:
+                for tenant in (loaded.entry.tenant, None):
+                    self._evictable[loaded.memory, tenant] += sign * loaded.entry.nbytes

@@ -192,7 +192,7 @@ class Host:
             new = Entry(order.tenant, name, own.file, own.dtype, own.shape, own.is_masked, 0)
             with self._lock:
                 context.entries[name] = self._entries.setdefault(own.file, new)
-            context.entries[name].users.add(context.id)
+            self.engine.loaded.pin([context.entries[name]])
         held = dict(zip(order.resident, residents, strict=True))
         held |= {ref: Resident(order.tenant, device, data) for ref, (device, data) in order.carried.items()}
         context.tenant.leases.commit({ref: (own.tensor(context), None) for ref, own in held.items()}, ())

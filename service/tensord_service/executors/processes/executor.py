@@ -19,7 +19,7 @@ from tensord_service.executors.processes import fork_server
 from tensord_service.executors.processes.channel import AsyncChannel
 from tensord_service.executors.processes.execution import WorkerExecution
 from tensord_service.executors.processes.handle import WorkerHandle
-from tensord_service.executors.processes.shared_memory import SharedPool
+from tensord_service.executors.processes.shared_memory import SharedPool, start_freeing
 from tensord_service.executors.processes.worker import FORKED_BYTES
 from tensord_service.scheduler.accounts import HOST, MemoryAccounts
 from tensord_service.scheduler.admission import Memory
@@ -52,6 +52,7 @@ class ProcessExecutor:
         self._index_thread = ThreadPoolExecutor(1, "tensord-index")
         self._retired_counts = [0.0] * len(COMPILE_COUNTS)
         self._is_warm, self._next_tidy = False, 0.0
+        start_freeing()
 
     def start(self) -> None:
         process, connection = fork_server.start()
@@ -134,6 +135,7 @@ class ProcessExecutor:
         del self._workers[worker.tenant]
         worker.bodies.take_back_all()
         worker.bodies.trim(0)
+        worker.replies.forget()
         self._generations[worker.tenant].note_ended(None if reason == _IDLE else reason)
         if reason != _IDLE:
             _log.warning("A worker process %s", reason, extra={"facts": {"tenant": worker.tenant, "pid": worker.pid}})

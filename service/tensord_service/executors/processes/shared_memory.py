@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import pickle
+import queue
 import secrets
 import tempfile
 import threading
@@ -22,6 +23,7 @@ from tensord_service.executors.processes.channel import NO_DESCRIPTOR
 
 _MANY_SEGMENTS = 24
 _MAPPINGS = 8  # that a borrower keeps for reuse, since mapping a buffer's pages again costs as much as copying them
+_unwanted = queue.SimpleQueue[tuple[int, mmap.mmap]]()  # safe to use from a finalizer
 
 
 class Loan(NamedTuple):
@@ -65,13 +67,14 @@ class SharedPool(BufferPool):
         try:
             descriptor = _anonymous_file()
             os.ftruncate(descriptor, size)
-            buffer = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+            mapping = mmap.mmap(descriptor, size)
         except OSError:  # a limit on descriptors or on the size of files; the bytes then travel inside the message
             if descriptor != NO_DESCRIPTOR:
                 os.close(descriptor)
             return super().new_buffer(size)
+        buffer = np.frombuffer(mapping, np.uint8)
         self._segments[buffer.ctypes.data] = _Segment(secrets.token_hex(8), descriptor, size)
-        weakref.finalize(buffer, self._destroy, buffer.ctypes.data).atexit = False
+        weakref.finalize(buffer, self._destroy, buffer.ctypes.data, mapping).atexit = False
         return buffer
 
     def locate(self, data: bytes | memoryview) -> tuple[_Segment, int] | None:
@@ -97,10 +100,8 @@ class SharedPool(BufferPool):
     def take_back_all(self) -> None:
         self._loans.clear()
 
-    def _destroy(self, address: int) -> None:
-        segment = self._segments.pop(address)
-        os.ftruncate(segment.descriptor, 0)  # this frees the pages, even though the borrower may still map them
-        os.close(segment.descriptor)
+    def _destroy(self, address: int, mapping: mmap.mmap) -> None:
+        _unwanted.put((self._segments.pop(address).descriptor, mapping))
 
 
 class Borrower:
@@ -111,6 +112,10 @@ class Borrower:
         self._mappings: LRUCache[str, mmap.mmap] = LRUCache(_MAPPINGS)
         self._lock = threading.Lock()
 
+    def forget(self, keeping: int = 0) -> None:
+        while len(self._mappings) > keeping:
+            _unwanted.put((NO_DESCRIPTOR, self._mappings.popitem()[1]))
+
     def borrow(self, lent: Any, descriptor: int) -> memoryview:
         """Return the bytes that `SharedPool.lend` described, and close the descriptor."""
         if type(lent) is not Loan:
@@ -120,6 +125,7 @@ class Borrower:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             with self._lock:
                 if (mapping := self._mappings.get(lent.segment)) is None:
+                    self.forget(keeping=_MAPPINGS - 1)
                     mapping = self._mappings[lent.segment] = mmap.mmap(descriptor, 0)
         except OSError:
             self._give_back(lent.id)
@@ -131,6 +137,20 @@ class Borrower:
         array = np.frombuffer(mapping, np.uint8, lent.size, lent.offset)
         weakref.finalize(array, self._give_back, lent.id).atexit = False
         return array.data
+
+
+def start_freeing() -> None:
+    """Start the thread that frees this process's segments. A gigabyte takes it a quarter of a second."""
+
+    def free() -> None:
+        while True:
+            descriptor, mapping = _unwanted.get()
+            if descriptor != NO_DESCRIPTOR:
+                os.ftruncate(descriptor, 0)  # this frees the pages, even though the borrower may still map them
+                os.close(descriptor)
+            del mapping
+
+    threading.Thread(target=free, name="tensord-freeing", daemon=True).start()
 
 
 def _anonymous_file() -> int:

@@ -36,7 +36,7 @@ from tensord_service.engine import pipeline
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.core import Engine
 from tensord_service.executors.processes.channel import NO_DESCRIPTOR, Channel
-from tensord_service.executors.processes.shared_memory import Borrower, SharedPool
+from tensord_service.executors.processes.shared_memory import Borrower, SharedPool, start_freeing
 from tensord_service.scheduler.accounts import HOST
 from tensord_service.scheduler.scheduler import Slot
 from tensord_service.scheduler.ticket import Ticket
@@ -136,6 +136,7 @@ class _Worker:
         self._serial, self._reporting = itertools.count(), threading.Lock()
 
     def serve(self) -> None:
+        start_freeing()
         self._outbox.put(("greet", (os.getpid(),)))
         threading.Thread(target=self._send_outbox, name="tensord-outbox", daemon=True).start()
         while True:

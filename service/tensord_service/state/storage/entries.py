@@ -40,7 +40,6 @@ class Entry:
     modified: float
     sha256: str = ""
     is_gone: bool = False  # whether its name has moved on
-    users: set[str] = field(default_factory=set)  # the requests that read it now
     loading: threading.Lock = field(default_factory=threading.Lock)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
