@@ -94,6 +94,7 @@ class RequestContext(budget.Caller):
         """Hold at least so much for tensors, in all, and a slot for so much more work. It may wait in the queue."""
         for memory, size in sizes.items():
             self._reserved[memory] = max(size, self._reserved.get(memory, 0))
+            self.engine.mark_used(memory, size, has_ended=False)
         needs = {}
         for memory in {**self._inputs, **self._reserved}:
             needs[memory.name] = self._reserved.get(memory, 0) + self._inputs.get(memory, 0)
@@ -152,7 +153,7 @@ class RequestContext(budget.Caller):
             self.engine.loaded.pin(self.entries.values(), -1)
         self.entries, self.fetched = {}, set()
         for memory, size in self._reserved.items():
-            self.engine.mark_used(memory, size)
+            self.engine.mark_used(memory, size, has_ended=True)
 
     def _perform(self, task: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self._thread = threading.get_ident()

@@ -1,5 +1,6 @@
 """The engine of one process: its devices, its caches, and the tensors that its tenants keep."""
 
+import math
 import sys
 import time
 from collections import Counter
@@ -87,10 +88,11 @@ class Engine:
         if self.router:
             self.router.sender.forget(entries)
 
-    def mark_used(self, memory: Memory, size: int) -> None:
+    def mark_used(self, memory: Memory, size: int, *, has_ended: bool) -> None:
+        """Note that a request has reserved this much of a GPU's memory, whose pool stays until it has been idle."""
         if memory is not self.host:
-            self._last_used[memory] = time.monotonic()
-            self._pooled[memory] = max(self._pooled[memory], size)
+            self._last_used[memory] = time.monotonic() if has_ended else math.inf
+            self._pooled[memory] = max(self._pooled[memory], size * has_ended)
 
     def describe_devices(self) -> list[tuple[dict[str, Any], str]]:
         """Describe each device that works here, with the name of its memory. This waits for each GPU."""
