@@ -19,8 +19,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-assert sys.platform != "win32"
-
 NO_DESCRIPTOR = -1
 _HEADER, _DESCRIPTOR = struct.Struct("q?"), struct.Struct("i")  # the first has the length, and whether one comes along
 _ANCILLARY_BYTES = socket.CMSG_SPACE(8 * _DESCRIPTOR.size)

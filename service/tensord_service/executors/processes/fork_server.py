@@ -26,8 +26,6 @@ from tensord_service.engine.warm_up import common_programs
 from tensord_service.executors.processes import worker
 from tensord_service.executors.processes.channel import NO_DESCRIPTOR, Channel
 
-assert sys.platform != "win32"
-
 CAN_FORK = platform.system() != "Darwin"  # on macOS, the system's libraries do not survive a fork
 _WARM_UP_PATIENCE = 3.0  # seconds, after which a worker is started even though some kernels are not yet compiled
 

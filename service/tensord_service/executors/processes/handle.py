@@ -19,8 +19,6 @@ from tensord_service.scheduler.accounts import HOST
 if TYPE_CHECKING:
     from tensord_service.executors.processes.execution import WorkerExecution
 
-assert sys.platform != "win32"
-
 _IDLE_CHANNELS = 4
 _GPU_CONTEXT_BYTES = 512 << 20  # an estimate, since a driver does not tell one process's share
 
