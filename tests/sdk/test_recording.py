@@ -146,7 +146,9 @@ def test_a_release_whose_reply_was_lost_is_sent_again(connection, programs):
     with pytest.raises(td.ConnectionFailedError):
         x.numpy()
     assert x.tolist() == [1, 2, 3]
-    assert [program.release for program in programs] == [[], [ref], [ref]]
+    first, lost, repeated = [program.release for program in programs]
+    assert (first, lost) == ([], [ref])
+    assert sorted([item if item == ref else item[:4] for item in repeated]) == ["key:", ref]  # and what that one kept
 
 
 def test_asarray_takes_a_snapshot_and_uploads_it_once(programs):

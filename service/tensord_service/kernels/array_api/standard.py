@@ -29,8 +29,9 @@ def progression(result: TensorType, start: float, stop: float | None, step: floa
 def arange(ns: Namespace, result: TensorType, dtype: Any, offset: int = 0, **bounds: Any) -> Native:
     """With `offset`, the result is a part of the range, from that position on."""
     start, step, computed = progression(result, **bounds)
-    counted = ns.arange(offset + result.shape[0], offset, computed)
-    return counted if (start, step, computed) == (0, 1, dtypes.int64) else counted * step + start
+    if (start, step, computed) == (0, 1, dtypes.int64):
+        return ns.arange(offset + result.shape[0], offset)
+    return ns.arange(offset + result.shape[0], offset, computed) * step + start  # NumPy reuses an unnamed temporary
 
 
 def summable(ns: Namespace, x: Any, dtype: DType) -> Native:
