@@ -86,18 +86,21 @@ def programs(monkeypatch):
 
     sent, send, templates = [], Connection.send, {}
 
+    def noting(text):  # the service may know a template from an earlier test
+        templates[template_id(text)] = text
+        return template_id(text)
+
     def recording(self, request, progress=None):
         if (request.target.partition("?")[0], request.media) == ("/v1/run", SAFETENSORS):
             body = b"".join(request.body.chunks)
             uploads, program = safetensors.decode(memoryview(body))
             program["sent_as"] = next(name for name in ("steps", "template", "template_id") if name in program)
-            if "template" in program:
-                program["steps"] = templates[template_id(program["template"])] = json.loads(program["template"])
-            elif "template_id" in program:
-                program["steps"] = templates.get(program["template_id"])
+            if program["sent_as"] != "steps":
+                program["steps"] = json.loads(program.get("template") or templates[program["template_id"]])
             sent.append(SimpleNamespace(**program, size=len(body), uploaded=sum(a.nbytes for a in uploads.values())))
             request = request._replace(body=request.body._replace(chunks=[body]))
         return send(self, request, progress)
 
+    monkeypatch.setattr("tensord._lazy.steps.template_id", noting)
     monkeypatch.setattr(Connection, "send", recording)
     return sent

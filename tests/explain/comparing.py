@@ -50,6 +50,9 @@ def traced_run(usage, tensors, arrays):
     given = uploads | {name: arrays[name] for name in traced.placeholders}
     request = calls.Request("/v1/run", safetensors.encode(given, calls.to_json({**program, "modes": ["trace"]})))
     trace = calls.decode_tensors(traced.session.connection.send(request))[1].get("reports", {}).get("trace", [])
+    # Nothing else may be freed during the run: not dropped tensors, nor the results of the request that has just ended.
+    traced.session._keeper.release_now()
+    traced.session.connection.send(calls.json_request("/v1/run", {}))
     usage.peak = before = usage.live
     traced.run({name: arrays[name] for name in traced.placeholders})
     return trace, usage.peak - before
