@@ -51,8 +51,7 @@ def with_open_body(
 
     def make_room(size: int, seconds: float = 0) -> None:
         context.check()
-        context.add_inputs(context.engine.host, size)
-        context.reserve({}, seconds)
+        context.make_room(size, seconds)
 
     context.is_part_upload = role == "upload"
     if role == "join":

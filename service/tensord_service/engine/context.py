@@ -90,6 +90,11 @@ class RequestContext(budget.Caller):
             self._books = size
             self.reserve({})
 
+    def make_room(self, size: int, seconds: float = 0) -> None:
+        """Count this many more bytes of the host's memory among the inputs, and wait until they are reserved."""
+        self.add_inputs(self.engine.host, size)
+        self.reserve({}, seconds)
+
     def reserve(self, sizes: Mapping[Memory, int], seconds: float = 0) -> None:
         """Hold at least so much for tensors, in all, and a slot for so much more work. It may wait in the queue."""
         for memory, size in sizes.items():

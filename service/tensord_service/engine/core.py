@@ -92,7 +92,7 @@ class Engine:
         """Note that a request has reserved this much of a GPU's memory, whose pool stays until it has been idle."""
         if memory is not self.host:
             self._last_used[memory] = time.monotonic() if has_ended else math.inf
-            self._pooled[memory] = max(self._pooled[memory], size * has_ended)
+            self._pooled[memory] = max(self._pooled[memory], size if has_ended else 0)
 
     def describe_devices(self) -> list[tuple[dict[str, Any], str]]:
         """Describe each device that works here, with the name of its memory. This waits for each GPU."""

@@ -69,7 +69,8 @@ class PlanCache:
         plan = Planner(program, resolver, is_text=is_text).plan(inputs)
         plan.is_static &= all(kind.strides is not None for kind in inputs.values())
         costed = [(n.inferred.cost.seconds, -n.step) for n in plan.instructions if n.inferred and n.inferred.cost]
-        plan.longest = (max(costed)[0], -max(costed)[1]) if costed else plan.longest
+        seconds, negated_step = max(costed, default=(0, 0))  # of equally long ops, the earliest
+        plan.longest = seconds, -negated_step
 
         fusion.fuse(plan, self._arrays)
         liveness.find_last_uses(plan, len(inputs))

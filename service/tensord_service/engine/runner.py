@@ -164,8 +164,8 @@ class Runner:
             if isinstance(source, np.ndarray):
                 return placing.upload(self.device(program.device_of(name)), source)
             assert isinstance(resident, Tensor)
-            own, target = self.device(resident.device), self.device(program.placed.get(name, resident.device))
-            return resident if target is own else placing.upload(target, placing.download(own, resident))
+            home, target = self.device(resident.device), self.device(program.placed.get(name, resident.device))
+            return resident if target is home else placing.upload(target, placing.download(home, resident))
         except TensordError as error:
             raise error.having(input=name) from None
 

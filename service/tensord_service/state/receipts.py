@@ -39,13 +39,13 @@ class _Records:
         if receipt.key in self.by_key:
             self.remove(receipt.key)
         self.by_key[receipt.key] = receipt, fee
-        self.key_of.update(dict.fromkeys(_refs(receipt), receipt.key))
+        self.key_of.update(dict.fromkeys(_refs(receipt.record), receipt.key))
         while len(self.key_of) > self._max_refs and len(self.by_key) > 1:
             self.remove(next(iter(self.by_key)))
 
     def remove(self, key: str) -> tuple[Receipt, Allocation]:
         receipt, fee = self.by_key.pop(key)
-        for ref in _refs(receipt):
+        for ref in _refs(receipt.record):
             del self.key_of[ref]
         return receipt, fee
 
@@ -84,7 +84,7 @@ class Receipts:
         """Return the refs that the request with this key has kept. If it has not yet kept them, it now never will."""
         self.revoked.append(key[: MAX_KEY_LENGTH + 1])
         record = self.find(key)
-        return [] if record is None else [entry["ref"] for entry in record["answer"]["kept"].values()]
+        return [] if record is None else _refs(record)
 
     def note_released(self, refs: Iterable[str]) -> None:
         with self._lock:
@@ -99,5 +99,5 @@ class Receipts:
             self._unseen.sweep(time.time())
 
 
-def _refs(receipt: Receipt) -> list[str]:
-    return [entry["ref"] for entry in receipt.record["answer"]["kept"].values()]
+def _refs(record: dict[str, Any]) -> list[str]:
+    return [entry["ref"] for entry in record["answer"]["kept"].values()]

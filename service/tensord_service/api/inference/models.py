@@ -47,8 +47,7 @@ def _found(context: RequestContext, name: str) -> Op | str:
 def names(context: RequestContext) -> list[str]:
     listed, after = list(OPS), ""
     while page := context.engine.store.programs(context.owner, "", after, _PAGE):
-        context.add_inputs(context.engine.host, sum([4 * len(saved.name) + 512 for saved in page]))
-        context.reserve({})
+        context.make_room(sum([4 * len(saved.name) + 512 for saved in page]))
         listed, after = listed + [saved.name for saved in page], page[-1].name
     return list(dict.fromkeys(listed))
 

@@ -73,8 +73,7 @@ def _type_of(context: RequestContext, name: str, source: Any) -> tuple[DType, Sh
 def _read_source(
     context: RequestContext, saved: Saved, key: Any, types: dict[str, tuple[DType, Shape]]
 ) -> Template | None:
-    context.add_inputs(context.engine.host, saved.size * _PARSED)
-    context.reserve({})
+    context.make_room(saved.size * _PARSED)
     if (source := context.engine.store.source(context.owner, saved)) is None:
         return None
     body = aligned_empty(saved.size, uint8).data

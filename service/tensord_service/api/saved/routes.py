@@ -83,8 +83,7 @@ def _put(media: str, name: str, condition: Condition, context: RequestContext, b
         signature = json.dumps(signature_of(context, *parse_program(media, body)), separators=(",", ":"), default=str)
         saved = Saved.new(name, len(body), signature)
         described = saved.describe() | json.loads(signature)
-        context.add_inputs(context.engine.host, 2 * len(body))  # our copy, and SQLite's
-        context.reserve({})
+        context.make_room(2 * len(body))  # our copy, and SQLite's
         store, receipt = context.engine.store, receipt_for(context, described)
         is_new = store.save_program(context.owner, saved, signature, media, bytes(body), condition, receipt)
     return named.json_reply(context, described, (b"etag", described["etag"].encode()), status=201 if is_new else 200)

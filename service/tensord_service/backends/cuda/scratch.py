@@ -1,4 +1,4 @@
-"""The memory that an op takes on a card beyond what it takes in NumPy, from shapes alone."""
+"""The memory that an op takes on a GPU beyond what it takes in NumPy, from shapes alone."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from tensord_service.kernels.overrides.elementwise import scratch_per_element
 
 
 def beyond_numpy(op: Op, arguments: Arguments, operands: Sequence[Tensor], result: TensorType) -> int:
-    if isinstance(op.rule, elementwise.Elementwise):  # the CPU works in blocks, and a card on the whole
+    if isinstance(op.rule, elementwise.Elementwise):  # the CPU works in blocks, and a GPU on all at once
         return result.size * scratch_per_element(op, arguments)
     if op.function is elementwise.where:
         return result.nbytes * sum([x.dtype != result.dtype for x in operands[1:]])

@@ -22,18 +22,18 @@ def view(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
     x = arguments.get("x")
     if not isinstance(x, Tensor):
         return None
-    own = layout_of(x)
+    source = layout_of(x)
     if op.function in VIEW_SETTINGS and len(op.operands(arguments)) == 1:
-        return own.viewed(op.function, arguments[VIEW_SETTINGS[op.function]], shape)
+        return source.viewed(op.function, arguments[VIEW_SETTINGS[op.function]], shape)
     match op.function:
         case casts.real | casts.imag if x.dtype in dtypes.COMPLEXES:
-            offset = 2 * own.offset + (op.function is casts.imag)
-            return Layout(shape, tuple([2 * stride for stride in own.strides]), offset)
+            offset = 2 * source.offset + (op.function is casts.imag)
+            return Layout(shape, tuple([2 * stride for stride in source.strides]), offset)
         case casts.real:
-            return own
+            return source
         case casts.contiguous:
             fastest_first = reversed(casts.format_order(arguments["memory_format"], x.ndim))
-            return own if is_packed(shape, own.strides, fastest_first) is True else None
+            return source if is_packed(shape, source.strides, fastest_first) is True else None
     return None
 
 

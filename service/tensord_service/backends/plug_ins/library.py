@@ -65,11 +65,11 @@ class PlugInNamespace(Namespace):
             raise TooLargeError(f"the device {self.name} takes at most {self._max_rank} dims, not {len(shape)}")
 
     def dtype_of(self, x: Native) -> DType:
-        own = x.dtype  # which need not be hashable
+        found = x.dtype  # which need not be hashable
         for dtype, native in self.dtypes.items():
-            if own == native:
+            if found == native:
                 return dtype
-        raise DTypeError(f"the device {self.name} made an array of {own}, which is not among its dtypes")
+        raise DTypeError(f"the device {self.name} made an array of {found}, which is not among its dtypes")
 
     def positions(self, mask: Native) -> Native:
         if self._finds_nonzero:
@@ -81,7 +81,7 @@ class PlugInNamespace(Namespace):
 
 def require_held(device: str, dtype: DType, held: Collection[DType]) -> None:
     if dtype not in held:
-        raise DTypeError(f"the device {device} has no {NAMES[dtype]}; it has {', '.join(NAMES[own] for own in held)}")
+        raise DTypeError(f"the device {device} has no {NAMES[dtype]}; it has {', '.join(NAMES[d] for d in held)}")
 
 
 def _to_numpy(x: Native) -> Array:
@@ -91,7 +91,7 @@ def _to_numpy(x: Native) -> Array:
 class Library:
     def __init__(self, name: str, declared: Device) -> None:
         self._name = name
-        held = None if declared.dtypes is None else [d for own, d in BY_NAME.items() if own in declared.dtypes]
+        held = None if declared.dtypes is None else [d for key, d in BY_NAME.items() if key in declared.dtypes]
         self.to_host: Callable[[Native], Array] = declared.to_numpy or _to_numpy
         self.from_host: Callable[[Array], Native]
         self.dtypes: Collection[DType]

@@ -128,8 +128,8 @@ class Engine:
         if meter := budget.meter.get():
             meter.expect("xla", launch.scratch + sum([kind.nbytes for kind in launch.results]))
         with _failing_at(launch.step):
-            spares = [self._spare(kind) for kind in launch.results if self._is_recycled(kind)]
-            results, findings = jax.block_until_ready(executable(inputs, launch.scalars, spares))
+            donated = [self._spare(kind) for kind in launch.results if self._is_recycled(kind)]
+            results, findings = jax.block_until_ready(executable(inputs, launch.scalars, donated))
         for (judge, step), found in zip(launch.checks, findings, strict=True):
             try:
                 judge(*map(np.asarray, found))

@@ -131,8 +131,7 @@ class Host:
     def _run_gathered(self, sponsor: Sponsor, call: Call, size: int, join: Callable[[], list[Array]]) -> list[Array]:
         def work(context: RequestContext) -> list[Array]:
             notes.worker.set(self._name)
-            context.add_inputs(self.engine.host, size)
-            context.reserve({})
+            context.make_room(size)
             step = Step(call.op, call.op.replace(call.arguments, lambda slot: f"<{slot}>", Slot), None)
             program = Program({f"<{slot}>": x for slot, x in enumerate(join())}, [step], None)
             return list(pipeline.execute(context, program).outputs.values())
@@ -172,7 +171,7 @@ class Host:
         try:
             return self._done(context, self._execute(context, order, residents))
         except _Lacking:
-            return Done(Summary(lacks=[name for name, own in order.stored.items() if own.data is None]))
+            return Done(Summary(lacks=[name for name, sent in order.stored.items() if sent.data is None]))
         except TensordError as raised:
             error = raised.having(step=None, input=None) if isinstance(raised, PASSING) else raised
             let_go(raised)
@@ -186,26 +185,25 @@ class Host:
 
     def _execute(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> Outcome:
         context.stored, context.body_size = order.stored, order.nbytes
-        context.add_inputs(self.engine.host, sum([own.nbytes for own in order.inline.values()]))
-        context.reserve({})
-        for name, own in order.stored.items():
-            new = Entry(order.tenant, name, own.file, own.dtype, own.shape, own.is_masked, 0)
+        context.make_room(sum([packed.nbytes for packed in order.inline.values()]))
+        for name, sent in order.stored.items():
+            new = Entry(order.tenant, name, sent.file, sent.dtype, sent.shape, sent.is_masked, 0)
             with self._lock:
-                context.entries[name] = self._entries.setdefault(own.file, new)
+                context.entries[name] = self._entries.setdefault(sent.file, new)
             self.engine.loaded.pin([context.entries[name]])
         held = dict(zip(order.resident, residents, strict=True))
         held |= {ref: Resident(order.tenant, device, data) for ref, (device, data) in order.carried.items()}
-        context.tenant.leases.commit({ref: (own.tensor(context), None) for ref, own in held.items()}, ())
-        inputs = {**order.program.inputs, **{name: own.unpacked() for name, own in order.inline.items()}}
+        context.tenant.leases.commit({ref: (parcel.tensor(context), None) for ref, parcel in held.items()}, ())
+        inputs = {**order.program.inputs, **{name: packed.unpacked() for name, packed in order.inline.items()}}
         return pipeline.execute(context, dataclasses.replace(order.program, inputs=inputs))
 
     def _done(self, context: RequestContext, outcome: Outcome) -> Done:
         if outcome.kept:
             homes = {holdings.charge(context, x)[0].name for x in outcome.kept.values()}
             context.ticket.require_kept(homes)
-        fetched, stored = ({name: Packed(x) for name, x in own.items()} for own in (outcome.outputs, outcome.stored))
+        fetched, stored = ({name: Packed(x) for name, x in part.items()} for part in (outcome.outputs, outcome.stored))
         arrays = Arrays(fetched, stored)
-        context.keep_only(context.reply_bytes + sum([own.nbytes for own in stored.values()]))
+        context.keep_only(context.reply_bytes + sum([packed.nbytes for packed in stored.values()]))
         summary = Summary(
             kept={
                 name: Kind(x.dtype, x.shape, x.meta.strides, x.device, isinstance(x, Masked))

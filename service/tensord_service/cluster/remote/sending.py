@@ -119,8 +119,7 @@ class Sender:
         if (remote := remote_of(x)) and remote.is_lost:
             if remote.source is None:
                 raise lost_ref(name)
-            context.add_inputs(context.engine.host, x.nbytes)
-            context.reserve({})
+            context.make_room(x.nbytes)
             program = Program({name: _read(context, remote.source)}, [], [], x.device, keep=[name])
             again = self._try(context, program, {}, [x.device], False).kept[name].data
             remote.future = again.future
@@ -209,8 +208,7 @@ def _require_run(problem: dict[str, Any] | None, waited: float = 0) -> None:
 
 def _on_the_host(context: RequestContext, x: Tensor) -> Array:
     if x.device != "cpu" or x.meta.is_contiguous is not True:
-        context.add_inputs(context.engine.host, x.allocation.size if x.allocation else x.nbytes)
-        context.reserve({})
+        context.make_room(x.allocation.size if x.allocation else x.nbytes)
     return placing.download(context.engine.runner.device(x.device), x)
 
 

@@ -1,4 +1,4 @@
-"""The elementwise family, through ufuncs: they cast in small blocks, and can write to a spare operand's memory."""
+"""The elementwise family, through ufuncs: they cast in small blocks, and can reuse a donated operand's memory."""
 
 import functools
 import math
@@ -53,7 +53,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
         notes.add(op, casts=cast_notes(op, given, working, dtype))
 
     def work() -> Sequence[Tensor]:
-        spare: tuple[Tensor, ...] = ()
+        donated: tuple[Tensor, ...] = ()
         natives, out = [], None
         for operand in operands:
             if type(operand) in DEFAULTS:
@@ -61,8 +61,8 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
             else:
                 natives.append(arrays.unwrap(operand))
                 if operand.is_spare and operand.dtype == dtype and operand.shape == shape:
-                    out, spare = natives[-1], (operand,)
-        return (arrays.wrap(arrays.map(function, natives, shape, dtype, out), spare),)
+                    out, donated = natives[-1], (operand,)
+        return (arrays.wrap(arrays.map(function, natives, shape, dtype, out), donated),)
 
     return arrays.run(work)
 
@@ -99,7 +99,7 @@ def _loop(arrays: Arrays, op: Op, given: tuple[DType | None, ...], computed: DTy
         return _Loop(None, computed, False)
     working = working_dtype(op, computed)
     declared = _Declared((working,) * len(given), (working if dtype == computed else dtype,))
-    casts = needs_dynamic_casting(declared, Operands([working if own is None else own for own in given], (dtype,)))
+    casts = needs_dynamic_casting(declared, Operands([working if kind is None else kind for kind in given], (dtype,)))
     ufunc = arrays.ufunc(_UFUNCS.get(op.name, op.name), working)
     correction = correction_for(_CORRECTIONS, op, working)
     if correction is None and not casts:
@@ -118,7 +118,7 @@ def _loop(arrays: Arrays, op: Op, given: tuple[DType | None, ...], computed: DTy
 
 
 def _can_cast_inside(op: Op, given: tuple[DType | None, ...], computed: DType, dtype: DType) -> bool:
-    is_direct = all(own is None or own == computed or computed == working_dtype(op, computed) for own in given)
+    is_direct = all(kind is None or kind == computed or computed == working_dtype(op, computed) for kind in given)
     return is_direct and dtype == computed != dtypes.bool_ and op.function not in (erf, nextafter)
 
 

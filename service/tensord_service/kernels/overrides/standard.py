@@ -20,7 +20,7 @@ from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels import array_api
 from tensord_service.kernels.accumulation import accurate_matmul, accurate_sum
-from tensord_service.kernels.namespace import Function, Native
+from tensord_service.kernels.namespace import Function, Native, is_array
 from tensord_service.kernels.overrides import creation, elementwise, indexing
 from tensord_service.kernels.overrides.arrays import Arrays, cast, into, summand
 
@@ -78,7 +78,7 @@ def _astype(arrays: Arrays, result: TensorType, x: Native, dtype: Any, copy: boo
 
 def _where(arrays: Arrays, result: TensorType, condition: Native, x1: Any, x2: Any) -> Native:
     choose = partial(elementwise.select, arrays.xp, result.dtype)
-    choices = [x if hasattr(x, "dtype") else arrays.cast(x, result.dtype) for x in (x1, x2)]
+    choices = [x if is_array(x) else arrays.cast(x, result.dtype) for x in (x1, x2)]
     return arrays.map(choose, [condition, *choices], result.shape, result.dtype, None)
 
 
