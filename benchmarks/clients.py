@@ -22,7 +22,7 @@ import numpy as np
 import tensord as td
 from benchmarks.isolation import SPAWN
 from tensord.spec.dtypes import Array
-from tensord_service import keys
+from tensord_service.auth import keys
 
 Call: TypeAlias = Callable[[Array], Any]
 OTHER_KEY = "BENCHMARK_OTHER_KEY"  # a variable, with a second tenant's key

@@ -80,7 +80,7 @@ def programs(monkeypatch):
 
     `steps` is filled in even where they went as a template, and `sent_as` is the field that carried them.
     """
-    from tensord._client.connections import Connection
+    from tensord._http.connections import Connection
     from tensord.spec.program import template_id
     from tensord.spec.wire import SAFETENSORS, safetensors
 

@@ -17,7 +17,8 @@ import safetensors.numpy
 import tensord as td
 from tensord._cli.outputs import replacing
 from tensord.spec import durability
-from tensord_service import certificates, keys, process
+from tensord_service import process
+from tensord_service.auth import certificates, keys
 from tests.deploy.tools import output
 from tests.serving import ROOT, Cluster, running_service
 

@@ -14,14 +14,14 @@ The names in `__all__`, and in those of `linalg`, `fft` and `random`, are the pu
 from math import e, inf, nan, pi
 
 from tensord import fft, linalg, random
-from tensord._client.calls import Reply
-from tensord._client.saved import SavedProgram, SavedPrograms
-from tensord._client.service import AsyncService, Service, connect, connect_async
-from tensord._client.stored import StoredTensors, TensorInfo
+from tensord._http.calls import Reply
+from tensord._http.saved_programs import SavedProgram, SavedPrograms
+from tensord._http.service import AsyncService, Service, connect, connect_async
+from tensord._http.named_tensors import StoredTensors, TensorInfo
 from tensord._launcher import embedded
 from tensord._lazy import recorder as _recorder
 from tensord._lazy.scopes import Mode
-from tensord._namespace.explaining import Explanation, explain, placeholder
+from tensord._namespace.explanation import Explanation, explain, placeholder
 from tensord._namespace.gradients import grad, value_and_grad
 from tensord._namespace.inspection import (
     __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type,

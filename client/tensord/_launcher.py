@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
-from tensord._client.service import Service
+from tensord._http.service import Service
 from tensord.spec.errors import StartupError
 
 # Whatever the environment says, an embedded service is for its own process, which has no key.
@@ -66,13 +66,13 @@ def flags(command: str) -> list[tuple[str, str, tuple[str, ...] | None]]:
 
 def keys() -> ModuleType:
     with _needing("service"):
-        from tensord_service import keys
+        from tensord_service.auth import keys
     return keys
 
 
 def make_certificates(folder: Path) -> bool:
     with _needing("cluster"):
-        from tensord_service import certificates
+        from tensord_service.auth import certificates
 
         return certificates.make(folder)
 

@@ -17,8 +17,8 @@ import uvicorn
 from tensord.spec.errors import StartupError
 from tensord_service import logs, process
 from tensord_service.api.app import Application, create_app
-from tensord_service.api.connection import Connection
-from tensord_service.api.listener import Listener
+from tensord_service.api.transport.connection import Connection
+from tensord_service.api.transport.listener import Listener
 from tensord_service.settings import Settings
 
 _log = logging.getLogger("tensord")

@@ -12,7 +12,7 @@ import pytest
 
 import tensord as td
 from tensord._cli import status
-from tensord._showing.blocks import byte_size
+from tensord._display.blocks import byte_size
 from tests.serving import ROOT, Cluster, running_service, wait_for, wait_until_ready
 
 PATIENT = ("--timeout", 120)

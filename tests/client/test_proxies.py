@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensord as td
-from tensord._client.proxies import proxy_for
+from tensord._http.proxies import proxy_for
 from tests.client.scripting import OUT, scripted, sized
 
 REMOTE = "http://service.test:8470"

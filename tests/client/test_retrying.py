@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tensord as td
-from tensord._client.connections import AsyncConnection, Connection
+from tensord._http.connections import AsyncConnection, Connection
 from tests.client.proxying import lossy_proxy
 from tests.client.scripting import CHUNKED, OUT, certified, scripted, sized
 from tests.serving import memory, running_service, wait_until_ready

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tensord.spec.errors import StartupError
-from tensord_service import certificates
+from tensord_service.auth import certificates
 from tensord_service.backends.cluster.nodes import Network
 from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 from tests.plug_ins.sites import on_path

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tensord._client.connections import Connection
+from tensord._http.connections import Connection
 from tensord.spec.wire import SAFETENSORS, safetensors
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensord_service.keys import add
+from tensord_service.auth.keys import add
 from tests.console.pages import MARKUP
 from tests.serving import Cluster, wait_for
 from tests.sharing.callers import MiB, endless, keys, shared

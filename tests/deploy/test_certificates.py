@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tensord.spec.errors import InvalidArgumentError, StorageError
-from tensord_service import certificates
+from tensord_service.auth import certificates
 from tests.serving import TENSORD
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tensord_service import certificates
+from tensord_service.auth import certificates
 from tests.deploy.hosts import Machine
 from tests.deploy.reading import CLUSTER, resolved
 from tests.deploy.stack import Stack

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensord as td
-from tensord._client import calls
+from tensord._http import calls
 from tensord._lazy.tracing import Traced
 from tensord.spec.wire import safetensors
 from tensord_service.backends.cpu.arrays import NumpyArrays

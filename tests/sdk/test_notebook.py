@@ -9,7 +9,7 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 
 import tensord as td
-from tensord._client.connections import Connection
+from tensord._http.connections import Connection
 
 ACROSS, DOWN = "\N{MIDLINE HORIZONTAL ELLIPSIS}", "\N{VERTICAL ELLIPSIS}"
 HOSTILE = '<script>alert("&")</script>'

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import tensord as td
-from tensord._client.connections import Connection
+from tensord._http.connections import Connection
 from tensord._lazy import session, signatures
-from tensord_service.engine.recent import Recent
+from tensord_service.engine.lru_cache import Recent
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import safetensors.numpy
 import torch
 
 import tensord as td
-from tensord._client import named
+from tensord._http import resources
 from tests.serving import running_service
 
 GRID = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
@@ -109,7 +109,7 @@ def test_a_missing_name_is_a_key_error(stored):
 
 
 def test_a_listing_goes_through_its_pages(stored, monkeypatch):
-    monkeypatch.setattr(named, "PAGE", 7)
+    monkeypatch.setattr(resources, "PAGE", 7)
     names = [f"{group}/{number:02}" for group in ("a", "a%", "b") for number in range(14)]
     stored.update(dict.fromkeys(names, 1.5))
     assert (list(stored), len(stored)) == (sorted(names), 42)

@@ -107,7 +107,7 @@ def refusal(reply):
 @contextmanager
 def shared(folder, *flags, tenants=(), **options):
     """A service, and a caller for each tenant. Without tenants it has no keys, and one caller, `anyone`."""
-    from tensord_service.keys import add
+    from tensord_service.auth.keys import add
 
     file = folder / "keys"
     made = {tenant: add(file, tenant) for tenant in tenants}

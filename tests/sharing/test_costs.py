@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import tensord as td
-from tensord_service.backends.meta import sketch
+from tensord_service.backends.meta import memory
 from tensord_service.container import default_memory_limit
 from tensord_service.engine import interpreter
 from tensord_service.engine.meter import Meter
@@ -31,7 +31,7 @@ def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatc
     figures, run, expect = {}, interpreter._run_guarded, Meter.expect
 
     def measuring(instruction, *rest):
-        if instruction.op.name != name or sketch.current.get():
+        if instruction.op.name != name or memory.current.get():
             return run(instruction, *rest)
         run(instruction, *rest)  # compilers and imports first
         figures["claimed"] = 0

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensord as td
-from tensord._client.connections import Connection
+from tensord._http.connections import Connection
 from tests.serving import wait_for
 from tests.sharing.callers import NPY, MiB, answer, npy, path, refusal, shared, step
 

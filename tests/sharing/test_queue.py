@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensord.spec.errors import BusyError
-from tensord_service.scheduler.admission import Admission, Memory, Resource
+from tensord_service.scheduler.queue import Admission, Memory, Resource
 
 GiB = 1 << 30
 NOTHING_HELD = SimpleNamespace(evictable=lambda *_: 0, evict=lambda *_: None, trim=lambda *_: None)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensord as td
-from tensord.spec.wire import json_text, json_writing
-from tensord.spec.wire.json_reading import read_tensor
+from tensord.spec.wire import json_encoder, json_text
+from tensord.spec.wire.json_decoder import read_tensor
 from tests.op_records import ALL
 
 
@@ -17,7 +17,7 @@ def read(text):
 
 
 def write(array):
-    return b"".join(json_writing.reply_chunks({"out": array}, {}))
+    return b"".join(json_encoder.reply_chunks({"out": array}, {}))
 
 
 def refuse_constant(token):
@@ -31,7 +31,7 @@ def test_any_tensor_survives_as_strict_json(dtype, shape, seed, block):
     raw = np.random.default_rng(seed).choice([0, 0x80, 0x7F, 0xF0, 0xFF, 0x3C, 1], math.prod(shape) * dtype.itemsize)
     x = (raw % 2 if dtype == np.bool_ else raw).astype(np.uint8).view(dtype).reshape(shape)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_writing, "_BLOCK_ITEMS", block)
+        patch.setattr(json_encoder, "_BLOCK_ITEMS", block)
         sent = json.loads(write(x), parse_constant=refuse_constant)["outputs"]["out"]
     assert (sent["dtype"], sent["shape"]) == (dtype.name, shape)
     back = read(json.dumps(sent))

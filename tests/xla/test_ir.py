@@ -11,7 +11,7 @@ import tensord as td
 from tensord.spec.dtypes import float32, float64, int64
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import TensorType
-from tensord_service.backends.xla import cutting, ir
+from tensord_service.backends.xla import ir, partition
 from tensord_service.dispatch.keys import NO_KEYS
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -120,11 +120,11 @@ def test_the_pieces_of_a_loop_are_few_kinds(period):
     rng, x = np.random.default_rng(period), ir.placeholder((2,), float32)
     body = [apply(str(op), x=x)[0].node for op in rng.choice(["sin", "cos", "exp", "tanh"], period)]
     nodes = (body * 25_000)[:25_000]
-    pieces = cutting.pieces(nodes)
+    pieces = partition.pieces(nodes)
     assert [node for piece in pieces for node in piece] == nodes
-    assert max(map(len, pieces)) <= cutting.LONGEST
+    assert max(map(len, pieces)) <= partition.LONGEST
     distinct = {tuple(node.kind for node in piece) for piece in pieces}
-    assert sum(map(len, distinct)) <= 3 * cutting.LONGEST + 2 * period
+    assert sum(map(len, distinct)) <= 3 * partition.LONGEST + 2 * period
 
 
 def test_the_ir_and_a_service_that_never_uses_xla_import_no_jax():

@@ -16,10 +16,10 @@ from rich.filesize import decimal
 from tensord._cli import display
 from tensord._cli.options import Url
 from tensord._cli.outputs import replacing
-from tensord._client.progress import transfer_progress
-from tensord._client.service import Service, connect
-from tensord._client.stored import StoredTensors, TensorInfo
-from tensord.spec import dtypes, gaps
+from tensord._http.named_tensors import StoredTensors, TensorInfo
+from tensord._http.progress import transfer_progress
+from tensord._http.service import Service, connect
+from tensord.spec import dtypes, missing
 from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
@@ -142,7 +142,7 @@ def _pieces(stored: StoredTensors, info: TensorInfo) -> Iterator[tuple[int, Arra
 def _metadata(stored: StoredTensors, info: TensorInfo) -> Mapping[str, str]:
     with contextlib.suppress(MalformedDataError):
         if info.dtype == dtypes.uint8 and info.nbytes <= safetensors.MAX_FILE_HEADER_BYTES:
-            text = b"".join(gaps.parted(piece)[0].tobytes() for _, piece in _pieces(stored, info))
+            text = b"".join(missing.parted(piece)[0].tobytes() for _, piece in _pieces(stored, info))
             metadata = json_text.parse_object(text)
             if all(isinstance(value, str) for value in metadata.values()):
                 return metadata

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tensord import _launcher
-from tensord._cli import checkpoints, completion, display, explaining, inputs, keys, outputs, plots, scans, status
+from tensord._cli import checkpoints, completion, display, explain, inputs, keys, outputs, plots, scans, status
 from tensord._cli.completion import SCANS
 from tensord._cli.options import UrlOrEmbedded, connected_or_embedded
 from tensord.spec.errors import InvalidArgumentError, TensordError, naming
@@ -25,7 +25,7 @@ app.add_typer(keys.app, name="keys")
 app.command()(checkpoints.push)
 app.command()(checkpoints.pull)
 app.command()(status.status)
-app.command()(explaining.explain)
+app.command()(explain.explain)
 
 
 # The flags are made from the service's settings, which the base install cannot import.

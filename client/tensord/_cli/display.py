@@ -12,13 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from tensord._cli.outputs import Result
-from tensord._showing.blocks import printable
-from tensord.spec import gaps
+from tensord._display.blocks import printable
+from tensord.spec import missing
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.ops import OPS, scans
 from tensord.spec.tables.numbers import is_missing
 from tensord.spec.tables.results import Column, csv_chunks
-from tensord.spec.wire import json_writing
+from tensord.spec.wire import json_encoder
 
 _EDGE_ROWS = 10
 _MOST_NAMED, _MOST_COLUMNS = 12, 48
@@ -41,7 +41,7 @@ def print_result(result: Result) -> None:
     """A terminal gets the first and last rows. A pipe gets everything: a table as CSV, and a tensor as JSON."""
     if not sys.stdout.isatty():
         if result.table is None:
-            sys.stdout.buffer.writelines(json_writing.reply_chunks(result.outputs, {}))
+            sys.stdout.buffer.writelines(json_encoder.reply_chunks(result.outputs, {}))
             sys.stdout.buffer.write(b"\n")
         else:
             sys.stdout.buffer.writelines(csv_chunks(result.columns()))
@@ -90,7 +90,7 @@ def summarize(result: Result) -> None:
     table = result.table
     if table is None or "indices" not in result.outputs or result.dim % 2:
         return
-    groups, (_, mask) = table.groups, gaps.parted(table.data)
+    groups, (_, mask) = table.groups, missing.parted(table.data)
     spans = {"": np.arange(len(table.data))}
     if groups:
         named = range(min(len(groups), max(_MOST_NAMED // len(table.scanned), 1)))

@@ -8,13 +8,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, naming, show
 from tensord.spec.tables.cells import Cells, Layout, read_cells
 from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
-from tensord.spec.wire.json_reading import read_tensor
+from tensord.spec.wire.json_decoder import read_tensor
 
 _NOT_READ = (".xls", ".xlsx", ".ods", ".parquet", ".feather", ".gz", ".zip", ".pt", ".pth", ".pkl", ".h5")
 
@@ -97,7 +97,7 @@ def _read_npz(path: Path, wanted: str | None) -> Array:
     data, mask = arrays[name], arrays.get(f"{name}.mask")
     if mask is not None and (mask.dtype, mask.shape) != (dtypes.bool_, data.shape):
         raise MalformedDataError(f"{show(name + '.mask')} is the mask of {show(name)}, and must be bool of its shape")
-    return gaps.joined(data, mask)
+    return missing.joined(data, mask)
 
 
 def _read_json(document: Any, wanted: str | None) -> Array | Cells:

@@ -9,13 +9,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.durability import sync_directory, sync_file
 from tensord.spec.errors import InvalidArgumentError, TensordError
 from tensord.spec.tables.results import Column, csv_chunks, result_columns
 from tensord.spec.tables.table import Table
-from tensord.spec.wire import json_writing, npy, safetensors
+from tensord.spec.wire import json_encoder, npy, safetensors
 
 SUFFIXES = (".csv", ".json", ".npz", ".safetensors")
 
@@ -81,7 +81,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_file(path: Path, result: Result) -> None:
     with replacing(path) as file:
         if (suffix := path.suffix.lower()) == ".npz":
-            arrays, _ = gaps.apart(result.outputs)
+            arrays, _ = missing.apart(result.outputs)
             for array in arrays.values():
                 npy.check_writable(array)
             np.savez(file, allow_pickle=False, **arrays)
@@ -93,5 +93,5 @@ def _chunks(suffix: str, result: Result) -> Iterable[bytes | memoryview]:
     if suffix == ".csv":
         return csv_chunks(result.columns())
     if suffix == ".json":
-        return json_writing.reply_chunks(result.outputs, result.rest())
+        return json_encoder.reply_chunks(result.outputs, result.rest())
     return safetensors.encode(result.outputs, result.rest()).chunks

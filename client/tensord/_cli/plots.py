@@ -14,7 +14,7 @@ SUFFIXES = (".png", ".svg", ".pdf")
 def check(path: Path, source: Path) -> None:
     outputs.check_destination(path, source, "plot", SUFFIXES)
     try:
-        importlib.import_module("tensord._cli.drawing")
+        importlib.import_module("tensord._cli.figures")
     except ModuleNotFoundError as error:
         package = (error.name or "matplotlib").partition(".")[0]
         raise TensordError(
@@ -28,12 +28,12 @@ def check_input(x: Array) -> None:
 
 
 def write(path: Path, source: Path, x: Array, result: outputs.Result) -> None:
-    from tensord._cli import drawing
+    from tensord._cli import figures
 
     selection = series.select(x, result)
     with warnings.catch_warnings(record=True) as warned, outputs.replacing(path) as file:
         warnings.simplefilter("always")
-        drawing.save(file, path.suffix.lower()[1:], selection, result, source.name)
+        figures.save(file, path.suffix.lower()[1:], selection, result, source.name)
     display.say(f"wrote {path}")
     if len(selection.series) < selection.total:
         has_columns = result.table is not None and result.dim % 2 == 0 and len(result.table.scanned) > 1

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord._cli.outputs import Result
 from tensord._cli.timeline import read_times
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.tables.numbers import is_missing
 from tensord.spec.tables.table import Table
@@ -94,5 +94,5 @@ def _lines(x: Array, values: Array, result: Result) -> Selection:
 
 def _parts(series: Series) -> Iterator[Series]:
     for word, part in (("real", np.real), ("imaginary", np.imag)):
-        given, scanned = (gaps.on_both(part, array) for array in (series.given, series.scanned))
+        given, scanned = (missing.on_both(part, array) for array in (series.given, series.scanned))
         yield series._replace(name=f"{series.name}, {word} part", given=given, scanned=scanned)

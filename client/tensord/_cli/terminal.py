@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from rich.cells import cell_len
 
-from tensord._showing.blocks import Block, Facts, Listing, Sheet, printable
+from tensord._display.blocks import Block, Facts, Listing, Sheet, printable
 
 _WIDEST = 40  # a longer cell pushes on the rest of its own row alone
 

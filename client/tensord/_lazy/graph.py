@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from tensord._lazy.failures import restated
 from tensord._lazy.scopes import Scope
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import TensordError
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor
 
 if TYPE_CHECKING:
-    from tensord._lazy.leasing import Lease
+    from tensord._lazy.leases import Lease
     from tensord._lazy.session import Device
     from tensord._lazy.signatures import Literals, Signature
 
@@ -69,7 +69,7 @@ class Value(Tensor):
 
     @property
     def upload_bytes(self) -> int:
-        return self.nbytes + self.size if gaps.is_masked(self.local) else self.nbytes
+        return self.nbytes + self.size if missing.is_masked(self.local) else self.nbytes
 
     def settle(self, error: TensordError | None = None) -> None:
         """Let go of the steps that led here."""

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tensord._client.arrays import snapshot_of
+from tensord._http.arrays import snapshot_of
 from tensord._lazy.graph import Value
-from tensord.spec import gaps
+from tensord.spec import missing as gaps
 from tensord.spec.boxes import Box, boxes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import Shape
@@ -54,7 +54,7 @@ def download(run: Run, value: Value) -> Array | Value:
 
 
 def _shown(direction: str, shape: Shape, width: int, room: int) -> Iterator[Box]:
-    from tensord._client.progress import transfer_progress
+    from tensord._http.progress import transfer_progress
 
     parts = list(boxes(shape, room // width))
     with transfer_progress() as progress:

@@ -5,11 +5,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensord._client import calls
+from tensord._http import calls
 from tensord._lazy.graph import SMALL_BYTES, Node, Value, ancestry
-from tensord._lazy.leasing import Keeper
+from tensord._lazy.leases import Keeper
 from tensord._lazy.steps import StepsText
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
 from tensord.spec.wire import safetensors
@@ -123,7 +123,7 @@ class Plan:
             value.settle()
         for name, array in fetched.items():
             if array.nbytes <= SMALL_BYTES:
-                value, local = self.fetch[name], gaps.on_both(np.copy, array)  # the array holds the whole reply
+                value, local = self.fetch[name], missing.on_both(np.copy, array)  # the array holds the whole reply
                 local.flags.writeable = False
                 value.local = local
                 value.settle()

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensord._display.blocks import failure
+from tensord._display.markup import to_html
+from tensord._display.tensors import Corners, heading
 from tensord._lazy import scopes
 from tensord._lazy.graph import SMALL_BYTES
-from tensord._showing.blocks import failure
-from tensord._showing.markup import to_html
-from tensord._showing.tensors import Corners, heading
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.binding import OPS
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
@@ -34,7 +34,7 @@ def as_text(x: Tensor, separator: str, prefix: str) -> str:
         for dim, size in enumerate(x.shape):
             if size > 2 * edge + 1:
                 shown = _joined(shown, dim, [range(edge + 1), range(size - edge, size)])
-    (data, mask), formatter = gaps.parted(shown.numpy()), None
+    (data, mask), formatter = missing.parted(shown.numpy()), None
     if mask is not None:
         words = ["--" if is_missing else str(x) for x, is_missing in zip(data.flat, mask.flat, strict=True)]
         data, formatter = np.array(words, object).reshape(data.shape), {"all": str}
@@ -57,7 +57,7 @@ def as_html(x: Tensor, *, is_abstract: bool) -> str:
         taken = _read(x, corners)
     except TensordError as error:
         return to_html([heading(*facts), failure(error)])
-    head = heading(*facts, "masked" * gaps.is_masked(taken))
+    head = heading(*facts, "masked" * missing.is_masked(taken))
     return to_html([head, corners.grid(taken)] if x.size else [head])
 
 

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from tensord._lazy import abstract, views
+from tensord._lazy import placeholders, views
 from tensord._lazy.graph import SMALL_BYTES, Value
 from tensord._lazy.views import Chain, ViewStep
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.ops.indexing import getitem
 from tensord.spec.sizes import Shape
@@ -18,7 +18,7 @@ def read(value: Value, chain: Chain) -> Array:
     """Read-only, unless nothing else holds it."""
     session = value.device.session
     session.check_process()
-    abstract.require_data(value, chain)
+    placeholders.require_data(value, chain)
     if (origin := value.origin) is not None:
         value, chain = origin[0], (*origin[1], *chain)
     if (array := at_hand(value, chain)) is not None:
@@ -28,7 +28,7 @@ def read(value: Value, chain: Chain) -> Array:
     path, rest = _split(value, chain)
     array = session.read(views.derived(value, path))
     if array.nbytes <= SMALL_BYTES:
-        array = gaps.on_both(np.copy, array)  # so that it does not hold the whole reply
+        array = missing.on_both(np.copy, array)  # so that it does not hold the whole reply
         array.flags.writeable = False
         value.page = path, array
     return views.applied(array, rest)

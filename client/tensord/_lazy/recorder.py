@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from tensord._client.service import current
-from tensord._lazy import abstract, reading, scopes, signatures, views
+from tensord._http.service import current
+from tensord._lazy import placeholders, reading, scopes, signatures, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device, raise_failure
 from tensord._lazy.signatures import Signature
 from tensord._lazy.tensor import RemoteTensor, beside, check_same_service
 from tensord._lazy.views import ViewStep
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.binding import OPS
 from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.ops.casts import imag
@@ -118,10 +118,10 @@ def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> R
         return _view(signature, x)
     # One element is a copy, as NumPy's scalar is.
     base, chain = x._root._value, (*x._chain, ViewStep(getitem, key, (), None, signature))
-    if scopes.current() is not None or x.device.session.is_taped(base) or abstract.is_view(base, chain):
+    if scopes.current() is not None or x.device.session.is_taped(base) or placeholders.is_view(base, chain):
         return None
     if (found := reading.at_hand(base, chain)) is not None:
-        return RemoteTensor(Value.of(gaps.on_both(np.copy, found), x.device))
+        return RemoteTensor(Value.of(missing.on_both(np.copy, found), x.device))
     element = views.derived(base, chain)
     element.origin = (base, chain) if base.origin is None else None
     return RemoteTensor(element)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensord._client import calls
+from tensord._http import calls
 from tensord._lazy import scopes
-from tensord._lazy.abstract import Placeholder
 from tensord._lazy.graph import Value
+from tensord._lazy.placeholders import Placeholder
 from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service
 from tensord._lazy.tracing import Traced

@@ -11,10 +11,10 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from tensord._display.blocks import Heading, failure
+from tensord._display.markup import to_html
+from tensord._display.reports import report_blocks
 from tensord._lazy.failures import raise_again, was_raised
-from tensord._showing.blocks import Heading, failure
-from tensord._showing.markup import to_html
-from tensord._showing.reports import report_blocks
 from tensord.spec import autocast, dtypes, reports
 from tensord.spec.errors import TensordError, TooLargeError
 from tensord.spec.ops.definition import Arguments, Op

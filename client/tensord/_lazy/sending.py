@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from tensord._client import calls
+from tensord._http import calls
 from tensord._lazy import pieces
 from tensord._lazy.failures import restated
 from tensord._lazy.graph import Node, Value
-from tensord._lazy.leasing import BATCH, Keeper
+from tensord._lazy.leases import BATCH, Keeper
 from tensord._lazy.plans import Plan, StepsField, Storing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
@@ -26,7 +26,7 @@ from tensord.spec.program import KEPT_BY, MAX_STEPS
 from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
 
 if TYPE_CHECKING:
-    from tensord._client.connections import Connection
+    from tensord._http.connections import Connection
 
 _MAX_BYTES = 256 << 20  # of a request, unless the service's cap is lower
 _FEW_STEPS, _FEW_BYTES = 8, 1 << 20  # not worth splitting

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensord._client import calls
-from tensord._lazy import abstract, pieces, signatures
+from tensord._http import calls
+from tensord._lazy import pieces, placeholders, signatures
 from tensord._lazy.failures import raise_again
 from tensord._lazy.graph import Node, Value
-from tensord._lazy.leasing import Connect, Keeper
+from tensord._lazy.leases import Connect, Keeper
 from tensord._lazy.plans import Plan, Storing
 from tensord._lazy.scopes import Scope
 from tensord._lazy.sending import Sender
@@ -31,7 +31,7 @@ from tensord.spec.ops import OPS
 from tensord.spec.tensor import DependsOnData
 
 if TYPE_CHECKING:
-    from tensord._client.connections import Connection
+    from tensord._http.connections import Connection
 
 MAX_PENDING = 2048  # steps and uploads; this many run without waiting for a read
 MAX_PENDING_BYTES = 256 << 20  # of snapshots, likewise
@@ -95,7 +95,7 @@ class Session:
         self._recorded += 1
         if signature.is_symbolic or (self.has_abstract_values and any(x.is_abstract for x in operands)):
             self.has_abstract_values = True
-            abstract.mark(node, values)
+            placeholders.mark(node, values)
         elif scope is not None and scope.is_watched:
             scope.expect(self)
             self._watched.append(node)
@@ -179,7 +179,7 @@ class Session:
     def sync(self, values: Sequence[Value] | None = None) -> None:
         """Run what is pending, and raise the first failure among `values`, or among all that ran."""
         for value in values or ():
-            abstract.require_data(value)
+            placeholders.require_data(value)
         with self._running:
             if values is None:
                 self._holders.extend(self._shelved)
@@ -196,7 +196,7 @@ class Session:
     def read(self, value: Value) -> Array:
         """Read-only if the value keeps it."""
         self.check_process()
-        abstract.require_data(value)
+        placeholders.require_data(value)
         array = value.local
         if array is None and value.error is None:
             is_large = value.shape is not None and pieces.is_large(value.device, value.nbytes)

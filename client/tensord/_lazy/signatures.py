@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensord._client.calls import to_json
-from tensord._lazy.abstract import is_symbolic
+from tensord._http.calls import to_json
+from tensord._lazy.placeholders import is_symbolic
 from tensord._lazy.scopes import Scope
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.symbolic.values import symbol

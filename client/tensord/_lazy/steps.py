@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 
-from tensord._client.calls import to_json
+from tensord._http.calls import to_json
 from tensord._lazy.graph import Node
 from tensord._lazy.signatures import LITERAL, NAME
 from tensord.spec.program import template_id

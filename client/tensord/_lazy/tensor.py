@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from tensord._client.arrays import snapshot_of
-from tensord._client.lists import SEQUENCES, first_tensor
-from tensord._lazy import abstract, nested, pieces, printing, reading, scopes, signatures, views
+from tensord._http.arrays import snapshot_of
+from tensord._http.lists import SEQUENCES, first_tensor
+from tensord._lazy import nested, pieces, placeholders, printing, reading, scopes, signatures, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
 from tensord._lazy.signatures import Signature
 from tensord._lazy.views import Chain, ViewStep
 from tensord._tables.frames import is_frame_or_series, read_frame
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
@@ -94,7 +94,7 @@ class RemoteTensor(Tensor):
 
     @property
     def _is_abstract(self) -> bool:
-        return abstract.is_view(self._root._value, self._chain)
+        return placeholders.is_view(self._root._value, self._chain)
 
     @property
     def _has_gradient(self) -> bool:
@@ -123,7 +123,7 @@ class RemoteTensor(Tensor):
 
     def numpy(self) -> Array:
         array = reading.read(self._root._value, self._chain)
-        return array if array.flags.writeable and array.flags.c_contiguous else gaps.on_both(np.ndarray.copy, array)
+        return array if array.flags.writeable and array.flags.c_contiguous else missing.on_both(np.ndarray.copy, array)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         device, session = self._device, self._device.session
@@ -178,7 +178,7 @@ class RemoteTensor(Tensor):
         keeps_masks = method == "__call__" and ufunc.signature is None and "out" not in options
 
         def download(x: Any, may_be_masked: bool) -> Any:
-            return x if not isinstance(x, Tensor) else x.numpy() if may_be_masked else gaps.whole(x.numpy())
+            return x if not isinstance(x, Tensor) else x.numpy() if may_be_masked else missing.whole(x.numpy())
 
         options = {name: download(x, False) for name, x in options.items()}
         result = getattr(ufunc, method)(*[download(x, keeps_masks) for x in inputs], **options)

@@ -6,13 +6,13 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tensord._client import calls
-from tensord._lazy.abstract import Placeholder
+from tensord._http import calls
 from tensord._lazy.graph import Value
+from tensord._lazy.placeholders import Placeholder
 from tensord._lazy.plans import Plan
 from tensord._lazy.scopes import Scope
 from tensord._lazy.session import raise_failure
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import NAMES, Array
 from tensord.spec.errors import InvalidArgumentError, TensordError
 from tensord.spec.wire import safetensors
@@ -42,7 +42,7 @@ class Traced(Plan):
         """No data is sent."""
         arrays, program = self.program()
         for name, array in arrays.items():
-            described = {"dtype": NAMES[array.dtype], "shape": array.shape, "masked": gaps.is_masked(array)}
+            described = {"dtype": NAMES[array.dtype], "shape": array.shape, "masked": missing.is_masked(array)}
             program["inputs"][name] = {**described, "device": self.inputs[name].device}
         program["inputs"].update({name: value.entry for name, value in self.placeholders.items()})
         for step, node in zip(program["steps"], self.steps, strict=True):

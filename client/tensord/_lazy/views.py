@@ -13,7 +13,7 @@ from tensord._lazy import scopes
 from tensord._lazy.graph import Value
 from tensord._lazy.scopes import Scope
 from tensord._lazy.signatures import Signature
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.layouts import VIEW_SETTINGS, Layout
@@ -88,11 +88,11 @@ def check_writable(chain: Chain) -> None:
 
 def applied(array: Array, chain: Chain) -> Array:
     """The view of an array that is here."""
-    data, mask = gaps.parted(array)
+    data, mask = missing.parted(array)
     if mask is None or any(step.scope and step.scope.disable for step in chain):
         return _applied(data, chain)
     moves = tuple([step for step in chain if step.op not in (real, imag)])
-    return gaps.joined(_applied(data, chain), _applied(mask, moves))
+    return missing.joined(_applied(data, chain), _applied(mask, moves))
 
 
 def _applied(array: Array, chain: Chain) -> Array:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensord._client.arrays import to_array
+from tensord._http.arrays import to_array
 from tensord._lazy import scopes
 from tensord._lazy.graph import Value
 from tensord._lazy.recorder import device_named

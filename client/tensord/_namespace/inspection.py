@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensord._client import calls
+from tensord._http import calls
 from tensord._lazy.recorder import device_named
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType

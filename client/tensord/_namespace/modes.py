@@ -5,7 +5,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from tensord._client.calls import as_setting
+from tensord._http.calls import as_setting
 from tensord._lazy import scopes
 from tensord._lazy.scopes import Mode
 from tensord.spec import autocast

@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any
 
-from tensord._client.lists import first_tensor
-from tensord._client.service import current
+from tensord._http.lists import first_tensor
+from tensord._http.service import current
 from tensord._lazy.recorder import device_named
 from tensord._lazy.tensor import RemoteTensor, uploaded
 from tensord.spec import dtypes

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensord._tables.series import read_series
-from tensord.spec import dtypes, exact, gaps
+from tensord.spec import dtypes, exact
+from tensord.spec import missing as gaps
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, naming, show
 from tensord.spec.promotion import check_cast

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensord.spec import dtypes, exact, gaps
+from tensord.spec import dtypes, exact
+from tensord.spec import missing as gaps
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DTypeError
 

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, show
 
@@ -87,7 +87,7 @@ def _first_out_of_range(array: Array, dtype: DType) -> int | float | None:
 
 
 def _present(array: Array) -> Array:
-    data, mask = gaps.parted(array)
+    data, mask = missing.parted(array)
     return data if mask is None else data[~mask]
 
 

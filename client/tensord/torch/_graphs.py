@@ -13,7 +13,7 @@ from tensord._lazy.failures import restated
 from tensord._lazy.graph import next_number
 from tensord._lazy.tensor import RemoteTensor
 from tensord._lazy.tracing import Traced
-from tensord._namespace.explaining import placeholder
+from tensord._namespace.explanation import placeholder
 from tensord._namespace.transfers import sync
 from tensord.spec.errors import MissingKernelError, RefExpiredError, RefLostError, TensordError
 from tensord.spec.ops.views import permute_dims

@@ -11,15 +11,16 @@ from fastapi import FastAPI
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from tensord_service.api import console, openapi, problems, tensors
-from tensord_service.api.catalog import catalog_routes
-from tensord_service.api.explaining import ExplainingRoute
-from tensord_service.api.gate import Gate
-from tensord_service.api.inference import routes as inference
+from tensord_service.api import console, openapi, problems
 from tensord_service.api.metrics import Metrics
-from tensord_service.api.renewing import RenewingRoute
-from tensord_service.api.running import RunningRoute
-from tensord_service.api.saved import routes as saved
+from tensord_service.api.middleware.authentication import Gate
+from tensord_service.api.routes import tensors
+from tensord_service.api.routes.catalog import catalog_routes
+from tensord_service.api.routes.explain import ExplainingRoute
+from tensord_service.api.routes.inference import routes as inference
+from tensord_service.api.routes.leases import RenewingRoute
+from tensord_service.api.routes.run import RunningRoute
+from tensord_service.api.routes.saved import routes as saved
 from tensord_service.executors import TICK_SECONDS, Executor
 from tensord_service.executors.factory import create_executor
 from tensord_service.settings import Settings

@@ -28,9 +28,9 @@ from tensord_service import logs, process
 from tensord_service.backends.cluster import nodes
 from tensord_service.backends.cluster.tasks import Bench
 from tensord_service.cluster.options import WorkerOptions
-from tensord_service.cluster.remote.hosting import Done, Host
-from tensord_service.cluster.shelf import Shelf
+from tensord_service.cluster.remote.host import Done, Host
 from tensord_service.cluster.signals import set_on_termination
+from tensord_service.cluster.spill_store import Shelf
 from tensord_service.container import default_memory_limit, usable_cores
 from tensord_service.engine.core import Engine
 from tensord_service.engine.warm_up import common_programs

@@ -9,13 +9,13 @@ from tensord.spec.errors import NotAcceptableError, TensordError, TooLargeError
 from tensord.spec.program import Program
 from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import holdings
+from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.dry_run import DryRun
 from tensord_service.engine.interpreter import blamed
 from tensord_service.engine.meter import DataDependentShape, Meter, require_within_work_limit
-from tensord_service.engine.plan import Estimate, Held, Plan
-from tensord_service.scheduler.admission import Memory
+from tensord_service.engine.planning.plan import Estimate, Held, Plan
+from tensord_service.scheduler.queue import Memory
 
 _WORTH_A_DRY_RUN = 4 << 20  # bytes for each step; the dry run then costs little beside the real one
 _FEW_REPORTED, _REPORTED_BYTES = 512, 3072
@@ -41,7 +41,7 @@ def admit(context: RequestContext, plan: Plan, program: Program, held: Held) -> 
     for device, size in estimate.peaks.items():
         peaks[engine.home(device)] += size
 
-    unloaded = holdings.unloaded(context, program, held) if held else {}
+    unloaded = tensor_registry.unloaded(context, program, held) if held else {}
     with_loads = peaks.copy()
     for entry, device in set(unloaded.values()):
         with_loads[engine.home(device)] += entry.nbytes
@@ -51,7 +51,7 @@ def admit(context: RequestContext, plan: Plan, program: Program, held: Held) -> 
         raise blamed(error.having(step=estimate.first_step_past(error.allowed or 0)), program.steps) from None
     for name, (entry, device) in unloaded.items():
         try:
-            held[name] = holdings.load(context, entry, device)
+            held[name] = tensor_registry.load(context, entry, device)
         except TensordError as error:
             raise error.having(input=name) from None
     context.reserve(peaks, plan.seconds)
@@ -69,7 +69,7 @@ def expect_reports(context: RequestContext, program: Program) -> None:
 
 def _expect_transfers(context: RequestContext, program: Program, held: Held) -> None:
     for name, source in program.inputs.items():
-        device, given = holdings.device_of(context, program, name), held.get(name, source)
+        device, given = tensor_registry.device_of(context, program, name), held.get(name, source)
         is_moved = isinstance(given, Tensor) and name in program.placed and device != given.device
         if is_moved or (isinstance(given, np.ndarray) and device != "cpu"):
             context.add_inputs(context.engine.home(device), given.nbytes)  # type: ignore[union-attr]

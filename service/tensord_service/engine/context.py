@@ -14,10 +14,10 @@ from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.frames import let_go
 from tensord_service.engine.core import Engine
-from tensord_service.scheduler.admission import Memory
+from tensord_service.scheduler.queue import Memory
 from tensord_service.scheduler.scheduler import Slot
 from tensord_service.scheduler.ticket import Ticket
-from tensord_service.state.receipts import IdempotencyKey
+from tensord_service.state.idempotency import IdempotencyKey
 from tensord_service.state.storage.entries import Entry
 
 T = TypeVar("T")

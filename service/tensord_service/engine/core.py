@@ -12,20 +12,20 @@ from tensord.spec.errors import DeviceError
 from tensord_service.backends import installed
 from tensord_service.backends.cluster.backend import NAME as CLUSTER
 from tensord_service.backends.xla.backend import XlaBackend
-from tensord_service.engine.recent import Recent
+from tensord_service.engine.lru_cache import Recent
 from tensord_service.engine.runner import Runner
 from tensord_service.scheduler.accounts import HOST, MemoryAccounts
-from tensord_service.scheduler.admission import Memory
+from tensord_service.scheduler.queue import Memory
 from tensord_service.settings import Settings
+from tensord_service.state.idempotency import Receipts
 from tensord_service.state.leases import Generation, Leases
 from tensord_service.state.loaded import Loaded
-from tensord_service.state.receipts import Receipts
 from tensord_service.state.storage.entries import Entry
 from tensord_service.state.storage.store import Store
 
 if TYPE_CHECKING:
     from tensord_service.backends.cluster.device import ClusterDevice
-    from tensord_service.cluster.remote.routing import Router
+    from tensord_service.cluster.remote.router import Router
 
 IDLE_SECONDS = 10.0  # after which a GPU's pooled memory goes back to its driver
 COMPILE_COUNTS = ("count", "hits", "misses", "compile_seconds")

@@ -6,9 +6,9 @@ from typing import Any
 
 from tensord.spec.errors import TensordError
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord_service.engine.inference import infer_types
-from tensord_service.engine.plan import Instruction, Plan, Slot
-from tensord_service.engine.planner import require_names_for
+from tensord_service.engine.planning.inference import infer_types
+from tensord_service.engine.planning.plan import Instruction, Plan, Slot
+from tensord_service.engine.planning.planner import require_names_for
 
 
 class DeferredChecks:

@@ -3,24 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.binding import bind
 from tensord.spec.dtypes import bool_
 from tensord.spec.errors import TensordError
 from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import Described, Program, Ref
-from tensord_service.backends.meta import kernels, sketch
+from tensord_service.backends.meta import kernels
+from tensord_service.backends.meta import memory as sketch
 from tensord_service.backends.meta.layouts import layout_of
 from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.interpreter import run_plan
-from tensord_service.engine.liveness import find_last_uses
 from tensord_service.engine.mode_stacks import Stacks
-from tensord_service.engine.placing import parts
-from tensord_service.engine.plan import Held
-from tensord_service.engine.planner import InputType, Planner
+from tensord_service.engine.placement import parts
+from tensord_service.engine.planning.liveness import find_last_uses
+from tensord_service.engine.planning.plan import Held
+from tensord_service.engine.planning.planner import InputType, Planner
 from tensord_service.engine.runner import Runner, leaving
 from tensord_service.modes.masked.tensor import Masked
 
@@ -64,7 +65,7 @@ class DryRun:
                 made = self._from_ref(name, source)
             else:
                 if not isinstance(source, Described):
-                    source = Described(Layout.packed(source.shape), source.dtype, gaps.is_masked(source))
+                    source = Described(Layout.packed(source.shape), source.dtype, missing.is_masked(source))
                 made = self._new(source, self._program.device_of(name))
         except TensordError as error:
             raise error.having(input=name) from None

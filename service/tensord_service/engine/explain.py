@@ -15,8 +15,8 @@ from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.keys import DispatchKey, autograd_key
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.dry_run import DryRun
-from tensord_service.engine.placing import parts
-from tensord_service.engine.plan import Held
+from tensord_service.engine.placement import parts
+from tensord_service.engine.planning.plan import Held
 from tensord_service.engine.runner import Runner
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.shapes.meta import FLAGS, ShapeMeta

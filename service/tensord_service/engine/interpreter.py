@@ -18,7 +18,7 @@ from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.allocations import SPARE_FROM
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.deferred_checks import DeferredChecks
-from tensord_service.engine.plan import Instruction, Plan, Slot
+from tensord_service.engine.planning.plan import Instruction, Plan, Slot
 
 Call: TypeAlias = Callable[[Op, Arguments], Sequence[Tensor]]
 

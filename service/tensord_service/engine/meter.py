@@ -10,10 +10,10 @@ import numpy as np
 
 from tensord.spec.errors import InvalidArgumentError, TooLargeError
 from tensord.spec.ops import casts
+from tensord.spec.ops.data_dependent import counted
 from tensord.spec.ops.definition import Arguments, Op, Tag
-from tensord.spec.ops.dependent import counted
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord.spec.wire.json_writing import counted_items
+from tensord.spec.wire.json_encoder import counted_items
 from tensord_service.backends.cluster.backend import NAME as CLUSTER
 from tensord_service.backends.cpu.backend import is_lesser_part
 from tensord_service.backends.cuda import scratch
@@ -23,11 +23,11 @@ from tensord_service.dispatch import budget
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import costs
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.costs import Cost
-from tensord_service.engine.placing import parts
-from tensord_service.scheduler.admission import Memory
+from tensord_service.engine.placement import parts
+from tensord_service.engine.planning import costs
+from tensord_service.engine.planning.costs import Cost
+from tensord_service.scheduler.queue import Memory
 
 _RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
 _DEFERRING = {DispatchKey.XLA, DispatchKey.Meta, DispatchKey.Cluster}  # their kernels only add to a graph

@@ -9,11 +9,11 @@ from tensord.spec.errors import TensordError
 from tensord.spec.program import Program, blame_step
 from tensord.spec.wire.raw import ArrayChunks, Body
 from tensord_service.dispatch import budget
-from tensord_service.engine import holdings
+from tensord_service.engine import tensor_registry
 from tensord_service.engine.admission import admit
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.meter import Meter
-from tensord_service.engine.plan import Held, Plan
+from tensord_service.engine.planning.plan import Held, Plan
 from tensord_service.engine.runner import Outcome
 from tensord_service.engine.transaction import Transaction
 from tensord_service.state.storage.entries import Condition
@@ -70,7 +70,7 @@ def execute(context: RequestContext, program: Program, is_text: bool = False) ->
     """Plan a program, wait until there is room for it, and interpret it. Nothing has changed on the service yet."""
     engine = context.engine
     try:
-        held = holdings.find(context, program)
+        held = tensor_registry.find(context, program)
         plan = engine.plans.get_or_build(context, program, held, is_text)
         if engine.router and engine.router.takes(context, plan, program, held):
             return engine.router.run(context, plan, program, held)

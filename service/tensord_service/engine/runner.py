@@ -17,18 +17,18 @@ from tensord.spec.program import Described, Program
 from tensord_service import autograd
 from tensord_service.backends import Backend, Device
 from tensord_service.backends.meta import kernels as meta_kernels
-from tensord_service.backends.meta import sketch
+from tensord_service.backends.meta import memory
 from tensord_service.backends.xla import replays
 from tensord_service.backends.xla.device import XlaDevice
 from tensord_service.dispatch import budget, notes, state
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import placing
+from tensord_service.engine import placement
 from tensord_service.engine.interpreter import blamed, run_plan
 from tensord_service.engine.mode_stacks import Stacks
-from tensord_service.engine.plan import Held, Plan
-from tensord_service.engine.plan_cache import PlanCache
+from tensord_service.engine.planning.cache import PlanCache
+from tensord_service.engine.planning.plan import Held, Plan
 from tensord_service.kernels import comparisons, overrides
 from tensord_service.modes import masked
 from tensord_service.modes.masked.tensor import Masked
@@ -96,7 +96,7 @@ class Runner:
                 else:
                     results = run_plan(plan, program, inputs, stacks.states if stacks else (), reply_pool)
                     if not plan.is_static:
-                        placing.finish(self.device, results.values())
+                        placement.finish(self.device, results.values())
                 if meter:
                     meter.end(*leaving(plan, program, results))
         except TensordError as error:
@@ -106,7 +106,7 @@ class Runner:
         outputs = {name: self._download(results[name]) for name in plan.fetch}
         stored = {name: self._download(results[name]) for name in program.store}
         copying = uploaded - started + perf_counter() - computed
-        kept = {name: placing.retain(self.device(results[name].device), results[name]) for name in program.keep}
+        kept = {name: placement.retain(self.device(results[name].device), results[name]) for name in program.keep}
         return Outcome(outputs, stacks.reports() if stacks else {}, kept, stored, copying)
 
     @contextlib.contextmanager
@@ -139,7 +139,7 @@ class Runner:
         with replays.recording(leaves) as recording:
             del leaves
             results = run_plan(plan, program, inputs, ())
-            placing.finish(self.device, results.values())
+            placement.finish(self.device, results.values())
         stays = all(step.args.get("device") in (None, device.name) for step in program.steps)
         if stays and _are_plain(results, device) and (new := recording.replay({n: x.data for n, x in results.items()})):
             plan.replay = scalars, new
@@ -152,20 +152,20 @@ class Runner:
         raise DeviceError(f"there is no device {show(name)} here; use {', '.join(d.name for d in self.devices())}")
 
     def _download(self, x: Tensor) -> Array:
-        return placing.download(self.device(x.device), x)
+        return placement.download(self.device(x.device), x)
 
     def _keys_of(self, name: str) -> DispatchKeySet:
-        return sketch.KEYS if sketch.current.get() else self.device(name).keys
+        return memory.KEYS if memory.current.get() else self.device(name).keys
 
     def _placed(self, program: Program, name: str, resident: Tensor | Described | None) -> Tensor:
         """Data goes to the program's device, and a ref stays where it is, unless the input names its own."""
         try:
             source = program.inputs[name]
             if isinstance(source, np.ndarray):
-                return placing.upload(self.device(program.device_of(name)), source)
+                return placement.upload(self.device(program.device_of(name)), source)
             assert isinstance(resident, Tensor)
             home, target = self.device(resident.device), self.device(program.placed.get(name, resident.device))
-            return resident if target is home else placing.upload(target, placing.download(home, resident))
+            return resident if target is home else placement.upload(target, placement.download(home, resident))
         except TensordError as error:
             raise error.having(input=name) from None
 

@@ -10,11 +10,11 @@ from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.program import KEPT_BY, Program, Ref
 from tensord_service.dispatch.allocations import Allocation
-from tensord_service.engine import holdings
+from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
-from tensord_service.state.receipts import REF_BYTES
+from tensord_service.state.idempotency import REF_BYTES
 from tensord_service.state.storage.entries import Condition, Entry
 from tensord_service.state.storage.index import Receipt
 
@@ -121,7 +121,7 @@ class Transaction:
         fee = Allocation(host.account(context.owner), context.tenant.receipts.fee_for(receipt))
         added = Counter({host: fee.size + REF_BYTES * len(self._kept)})
         for x, _ in self._kept.values():
-            memory, size = holdings.charge(context, x)
+            memory, size = tensor_registry.charge(context, x)
             added[memory] += size
         context.require_kept(added)
         return fee
@@ -138,5 +138,5 @@ def _still_held(context: RequestContext, name: str, answer: dict[str, Any]) -> R
         return Ref(ref)
     with contextlib.suppress(KeyError, NotFoundError):
         stored = answer["stored"][name]
-        return Ref(stored["name"]) if holdings.entry_of(context, stored["name"]).etag == stored["etag"] else None
+        return Ref(stored["name"]) if tensor_registry.entry_of(context, stored["name"]).etag == stored["etag"] else None
     return None

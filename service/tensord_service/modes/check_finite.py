@@ -9,7 +9,7 @@ from tensord.spec import dtypes, tensor
 from tensord.spec.errors import NotFiniteError
 from tensord.spec.ops import elementwise, masks
 from tensord.spec.ops.definition import Arguments, Op
-from tensord_service.backends.meta import sketch
+from tensord_service.backends.meta import memory
 from tensord_service.dispatch import state
 from tensord_service.dispatch.tensor import Tensor
 
@@ -37,7 +37,7 @@ class CheckFinite:
             return None
         is_bad = masks.filled(elementwise.isnan(x) if self._allow_infinity else ~elementwise.isfinite(x), False)
         is_found = is_bad.any()
-        if sketch.current.get() or not is_found:  # an explanation has no values
+        if memory.current.get() or not is_found:  # an explanation has no values
             return None
         at = tuple(map(int, np.unravel_index(int(is_bad.argmax()), x.shape)))
         return f"{name}{list(at) if at else ''} is {x[at].item()}"

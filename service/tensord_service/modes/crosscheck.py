@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tensord.spec import dtypes, gaps, reports, tensor
+from tensord.spec import dtypes, missing, reports, tensor
 from tensord.spec.errors import InvalidArgumentError, LinAlgError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op, Tag
-from tensord_service.backends.meta import sketch
+from tensord_service.backends.meta import memory
 from tensord_service.dispatch import notes, state
 from tensord_service.dispatch.tensor import Tensor
 
@@ -28,7 +28,7 @@ class Crosscheck:
         results = op.bind(arguments)
         with state.aside():
             expected = self._again(op, arguments)
-            if expected is None or sketch.current.get():  # an explanation has no values
+            if expected is None or memory.current.get():  # an explanation has no values
                 self._skipped += 1
                 return results
             self._checked += 1
@@ -66,7 +66,7 @@ def _largest_difference(own: tensor.Tensor, other: tensor.Tensor) -> dict[str, A
     """`relative` is to the largest finite expected element, since a sum that cancels has no precision of its own."""
     if own.shape != other.shape:
         return {"shape": own.shape, "expected_shape": other.shape, "absolute": math.inf, "relative": math.inf}
-    (got, mask), expected = gaps.parted(own.numpy()), gaps.parted(other.numpy())[0]
+    (got, mask), expected = missing.parted(own.numpy()), missing.parted(other.numpy())[0]
     wide = dtypes.complex128 if own.dtype in dtypes.COMPLEXES else dtypes.float64
     a, b = got.astype(wide), expected.astype(wide)
     is_present = True if mask is None else ~mask

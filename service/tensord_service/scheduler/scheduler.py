@@ -6,7 +6,7 @@ from enum import IntEnum
 
 from tensord_service.container import usable_cores
 from tensord_service.scheduler.accounts import MemoryAccounts
-from tensord_service.scheduler.admission import Admission, Resource
+from tensord_service.scheduler.queue import Admission, Resource
 
 _SMALL_REQUESTS = 16  # of one tenant, at once
 _REMOTE_SLOTS = 256

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from tensord.spec.errors import BusyError, DeadlineError, ShuttingDownError, TensordError
-from tensord_service.scheduler.admission import Claim, Needs, Resource
+from tensord_service.scheduler.queue import Claim, Needs, Resource
 from tensord_service.scheduler.scheduler import Scheduler, Slot
 
 FREE_BYTES = 64 << 10  # of a body; the server buffers as much for any connection

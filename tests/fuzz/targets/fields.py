@@ -12,12 +12,12 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 from tensord.spec.errors import MalformedDataError, StorageError, TooLargeError
-from tensord_service import keys
-from tensord_service.api import media
-from tensord_service.api.indexes import read_index
-from tensord_service.api.inflating import inflate
-from tensord_service.api.origins import Origins
-from tensord_service.api.versions import read_condition
+from tensord_service.api.codecs import media
+from tensord_service.api.codecs.compression import inflate
+from tensord_service.api.codecs.indexes import read_index
+from tensord_service.api.middleware.origins import Origins
+from tensord_service.api.routes.preconditions import read_condition
+from tensord_service.auth import keys
 
 _ORIGINS = Origins(SimpleNamespace(host="127.0.0.1", allowed_hosts="ours.test", open_to_anyone=False))
 _LIMIT = 1 << 16

@@ -3,8 +3,8 @@
 import json
 
 from tensord.spec import dtypes
-from tensord_service.api.inference.datatypes import DTYPES
-from tensord_service.api.inference.requests import read_request
+from tensord_service.api.routes.inference.datatypes import DTYPES
+from tensord_service.api.routes.inference.requests import read_request
 from tests.fuzz.mutating import json_mutator
 
 _TEXT = {"name": "x", "shape": [2, 2], "datatype": "FP32", "data": [1, 2.5, float("nan"), 4]}

@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 
-from tensord.spec import dtypes, gaps, limits
+from tensord.spec import dtypes, limits, missing
 from tensord.spec.errors import MalformedDataError, TooLargeError
-from tensord.spec.wire import json_reading, json_text, json_writing
+from tensord.spec.wire import json_decoder, json_encoder, json_text
 from tests.fuzz.mutating import json_mutator
 
 SEEDS = [
@@ -42,11 +42,11 @@ def check(data):
     assert [value] == theirs
     _check_the_depth_limit(data, _depth(value))
 
-    array = json_reading.read_tensor(value)
+    array = json_decoder.read_tensor(value)
     _compare(array, value if isinstance(value, dict) else {"data": value})
-    if json_writing.item_count(array.shape) < 10_000:
-        reply = json.loads(b"".join(json_writing.reply_chunks({"x": array}, {})))
-        again = json_reading.read_tensor(reply["outputs"]["x"])
+    if json_encoder.item_count(array.shape) < 10_000:
+        reply = json.loads(b"".join(json_encoder.reply_chunks({"x": array}, {})))
+        again = json_decoder.read_tensor(reply["outputs"]["x"])
         assert (again.dtype, again.shape) == (array.dtype, array.shape)
         assert repr([part.tolist() for part in _parts(again)]) == repr([part.tolist() for part in _parts(array)])
 
@@ -73,7 +73,7 @@ def _check_the_depth_limit(data, depth):
 
 
 def _parts(array):
-    return [part for part in gaps.parted(array) if part is not None]
+    return [part for part in missing.parted(array) if part is not None]
 
 
 def _leaves(data):
@@ -83,7 +83,7 @@ def _leaves(data):
 def _compare(array, given):
     assert given.get("dtype") in (None, array.dtype.name)
     assert given.get("shape") in (None, list(array.shape))
-    leaves, (values, mask) = _leaves(given["data"]), gaps.parted(array)
+    leaves, (values, mask) = _leaves(given["data"]), missing.parted(array)
     assert (mask is not None) == (None in leaves or given.get("mask") is not None)
     if None in leaves and values.dtype in dtypes.COMPLEXES:
         return

@@ -15,9 +15,9 @@ from tensord.spec.program import Described, Ref
 from tensord.spec.symbolic.guards import Guards
 from tensord.spec.symbolic.values import algebra
 from tensord.spec.tensor import TensorType
-from tensord_service.api.decoding import decode_call
-from tensord_service.api.programs import parse_program, read_program
-from tensord_service.api.symbols import Bound, Open
+from tensord_service.api.codecs.op_requests import decode_call
+from tensord_service.api.codecs.programs import parse_program, read_program
+from tensord_service.api.codecs.symbols import Bound, Open
 from tests.fuzz.mutating import json_mutator
 from tests.fuzz.targets import npy, safetensors
 

@@ -9,7 +9,7 @@ import json
 import numpy as np
 import safetensors as library
 
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.errors import MalformedDataError, TensordError
 from tensord.spec.wire import safetensors
 from tests.fuzz.mutating import json_mutator
@@ -70,7 +70,7 @@ def check(data):
         assert theirs is None or is_our_rule, "the library reads it"
         raise
     for name, array in tensors.items() if theirs else ():
-        values, given = gaps.parted(array)[0], bytes(theirs[name]["data"])
+        values, given = missing.parted(array)[0], bytes(theirs[name]["data"])
         assert [*values.shape, *[2] * (values.dtype == dtypes.complex128)] == theirs[name]["shape"]
         assert values.tobytes() == (bytes(map(bool, given)) if values.dtype == dtypes.bool_ else given)
         assert values.flags.aligned
@@ -83,11 +83,11 @@ def check(data):
     assert [(name, x.dtype, x.shape) for name, x in opened.items()] == [
         (n, x.dtype, x.shape) for n, x in tensors.items()
     ]
-    safetensors.lay_out_file({name: (x.dtype, x.shape, gaps.is_masked(x)) for name, x in opened.items()}, metadata)
+    safetensors.lay_out_file({name: (x.dtype, x.shape, missing.is_masked(x)) for name, x in opened.items()}, metadata)
 
 
 def _contents(tensors):
     return {
-        name: [(part.dtype, part.shape, part.tobytes()) for part in gaps.parted(array) if part is not None]
+        name: [(part.dtype, part.shape, part.tobytes()) for part in missing.parted(array) if part is not None]
         for name, array in tensors.items()
     }

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.tables.cells import Layout, read_cells
 from tensord.spec.tables.results import csv_chunks, result_columns
@@ -84,7 +84,7 @@ def check(data):
 
 def _compare(table, cells):
     """A cell that Python reads as a number has that value, unless its point sets off thousands."""
-    values, mask = gaps.parted(table.data)
+    values, mask = missing.parted(table.data)
     for j, column in enumerate(cells.columns):
         for i, cell in enumerate(column):
             try:

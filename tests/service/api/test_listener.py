@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tensord_service import keys
+from tensord_service.auth import keys
 from tests.client.scripting import certified
 from tests.serving import TENSORD, running_service, wait_for, wait_until_ready
 from tests.sharing.callers import NPY, npy, path, refusal, shared

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensord._client import parts
+from tensord._http import parts
 from tensord.spec.wire.raw import Body
 from tests.sharing.callers import refusal, shared
 

@@ -6,7 +6,7 @@ import pytest
 from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
 from tensord.spec.program import Ref
 from tensord_service.dispatch.budget import Caller
-from tensord_service.engine import recent
+from tensord_service.engine import lru_cache
 from tests.service.engine.programs import plan_of, program, step
 
 X = np.array([-1.0, 0.0, 2.0], np.float32)
@@ -78,7 +78,7 @@ def test_a_cached_view_has_the_offset_of_its_own_operand(runner):
 
 
 def test_tenants_share_no_plans_and_each_cache_is_bounded(runner, monkeypatch):
-    monkeypatch.setattr(recent, "LIMIT", 1 << 16)
+    monkeypatch.setattr(lru_cache, "LIMIT", 1 << 16)
     ann, bob = Caller(), Caller()
     ann.owner, bob.owner = "ann", "bob"
     first = program({"x": X}, step("abs", "y", x="x"))

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TensordError, name_subject, show
 from tensord.spec.sizes import Size
@@ -157,7 +157,7 @@ def _rows(array: Array) -> list[Array]:
     if not array.ndim:
         raise _Mismatch
     _require_few(len(array))
-    return [gaps.on_both(operator.itemgetter((row, ...)), array) for row in range(len(array))]
+    return [missing.on_both(operator.itemgetter((row, ...)), array) for row in range(len(array))]
 
 
 def _require_few(count: int) -> None:

@@ -23,9 +23,14 @@ class UndecidedError(InvalidArgumentError):
 
 @functools.cache
 def algebra() -> Any:
-    from tensord.spec.symbolic._sympy import arithmetic, expressions, logic, printing  # SymPy is slow to import
+    from tensord.spec.symbolic._sympy import (
+        arithmetic,  # SymPy is slow to import
+        expressions,  # SymPy is slow to import
+        logic,  # SymPy is slow to import
+        printer,  # SymPy is slow to import
+    )
 
-    return SimpleNamespace(**vars(expressions) | vars(printing) | vars(logic) | vars(arithmetic))
+    return SimpleNamespace(**vars(expressions) | vars(printer) | vars(logic) | vars(arithmetic))
 
 
 def has_made_a_symbol() -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import show
 from tensord.spec.tables import dates, numbers
@@ -45,8 +45,8 @@ class Groups:
         places = np.argsort(self._order)
         restored = {name: array[places] for name, array in outputs.items()}
         if "indices" in restored:
-            indices, mask = gaps.parted(restored["indices"])
-            restored["indices"] = gaps.joined(self._order[indices], mask)
+            indices, mask = missing.parted(restored["indices"])
+            restored["indices"] = missing.joined(self._order[indices], mask)
         return restored
 
     def lookalikes(self) -> str | None:

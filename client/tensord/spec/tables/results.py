@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.tables import numbers
@@ -37,7 +37,7 @@ class Column:
         values = self.values[rows]
         if not isinstance(values, np.ndarray):
             return values
-        data, mask = gaps.parted(values)
+        data, mask = missing.parted(values)
         if mask is None:
             return self._texts(data)
         present = iter(self._texts(data[~mask]))

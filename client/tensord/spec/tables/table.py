@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensord.spec import dtypes, exact, gaps
+from tensord.spec import dtypes, exact, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops import OPS
@@ -186,7 +186,7 @@ def _with_gaps(data: Array, columns: Sequence[TextColumn], cells: Cells) -> Arra
     written = ", ".join(show(mark) if mark else "empty" for mark in list(marks)[:5])
     first = f"{cells.place} {cells.places[row]}, column {show(columns[j].name)}"
     cells.notes.append(f"read {mask.sum()} of {mask.size} cells as missing ({written}), the first on {first}")
-    return gaps.joined(data, mask)
+    return missing.joined(data, mask)
 
 
 def _tensor(texts: dict[TextColumn, list[str]], may_round: bool) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 from numpy.lib import format as npy_format
 
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, MalformedDataError, NotAcceptableError, show
 from tensord.spec.sizes import checked_shape
@@ -73,7 +73,7 @@ def _dtype(descr: str) -> DType:
 def check_writable(array: Array) -> None:
     if array.dtype == dtypes.bfloat16:
         raise NotAcceptableError("NumPy's files have no bfloat16; use safetensors or JSON, or give a dtype")
-    if gaps.is_masked(array):
+    if missing.is_masked(array):
         raise NotAcceptableError("NumPy's files have no mask; use safetensors or JSON")
 
 

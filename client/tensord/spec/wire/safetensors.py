@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensord.spec import dtypes, gaps
+from tensord.spec import dtypes, missing
 from tensord.spec.buffers import ALIGNMENT
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, MalformedDataError, TooLargeError, naming, show
@@ -54,8 +54,8 @@ class Contents(NamedTuple):
 def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any] | str) -> Body:
     """`rest`, an object or its JSON text, goes under the metadata key `tensord`."""
     text = rest if isinstance(rest, str) else _compact(rest) if rest else "{}"
-    if any(map(gaps.is_masked, tensors.values())):
-        tensors, masks = gaps.apart(tensors)
+    if any(map(missing.is_masked, tensors.values())):
+        tensors, masks = missing.apart(tensors)
         text = _extended(text, "masks", masks)
     types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
     is_short = len(text) + 100 * len(types) <= _SHORT_HEADER_BYTES
@@ -67,8 +67,8 @@ def lay_out_file(
     tensors: Mapping[str, tuple[DType, Shape, bool]], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, list[int]]]:
     """For tensors of these dtypes and shapes, masked or not: a header, and the byte where each and its mask start."""
-    stand_ins = {name: gaps.joined(np.zeros(0), np.zeros(0, bool)) for name, kind in tensors.items() if kind[2]}
-    masks = gaps.apart({**dict.fromkeys(tensors, np.zeros(0)), **stand_ins})[1]
+    stand_ins = {name: missing.joined(np.zeros(0), np.zeros(0, bool)) for name, kind in tensors.items() if kind[2]}
+    masks = missing.apart({**dict.fromkeys(tensors, np.zeros(0)), **stand_ins})[1]
     types = {name: (dtype, shape) for name, (dtype, shape, _) in tensors.items()}
     types |= {own: (dtypes.bool_, types[name][1]) for name, own in masks.items()}
     rest = "{}"
@@ -166,7 +166,7 @@ def _with_masks_joined(tensors: dict[str, Array], masks: Any) -> dict[str, Array
                 f"the mask of {show(name)} must be a BOOL tensor of its shape, with no mask itself"
             )
     used = set(masks.values())
-    return {n: gaps.joined(x, tensors[masks[n]]) if n in masks else x for n, x in tensors.items() if n not in used}
+    return {n: missing.joined(x, tensors[masks[n]]) if n in masks else x for n, x in tensors.items() if n not in used}
 
 
 def _read_header(text: bytes, data_size: int) -> tuple[list[_Entry], bytes]:

@@ -8,7 +8,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops.views import along
 from tensord.spec.tensor import Tensor
-from tensord.torch._aten.arranging import padded
+from tensord.torch._aten.manipulation import padded
 from tensord.torch._aten.table import Out, lowers
 
 

@@ -1,7 +1,7 @@
 """The OpenAPI document of the routes that FastAPI does not see into."""
 
-from tensord_service.api.gate import PROBES
-from tensord_service.api.openapi import inference, named, ops, running
+from tensord_service.api.middleware.authentication import PROBES
+from tensord_service.api.openapi import inference, named, ops, run
 from tensord_service.api.openapi.components import PROBLEM, SCHEMAS
 from tensord_service.api.schemas import Schema
 
@@ -16,7 +16,7 @@ def complete(document: Schema) -> None:
         for operation in path.values():
             if operation["responses"].pop("422", None):
                 operation["responses"]["4XX"] = PROBLEM
-    document["paths"] = paths = running.paths() | named.paths() | inference.paths() | ops.paths() | document["paths"]
+    document["paths"] = paths = run.paths() | named.paths() | inference.paths() | ops.paths() | document["paths"]
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"key": []}, {}]  # a service may have no keys
     for probe in PROBES:

@@ -3,8 +3,6 @@
 from typing import Any
 
 from tensord.spec import wire
-from tensord_service.api.inference.datatypes import DTYPES
-from tensord_service.api.inference.routes import LIVE, READY
 from tensord_service.api.openapi.components import (
     BINARY,
     NAMES,
@@ -14,6 +12,8 @@ from tensord_service.api.openapi.components import (
     parameter,
     reply,
 )
+from tensord_service.api.routes.inference.datatypes import DTYPES
+from tensord_service.api.routes.inference.routes import LIVE, READY
 from tensord_service.api.schemas import Schema, ref
 
 _OBJECT = {"type": "object"}

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from tensord.spec import wire
-from tensord_service.api.named import MAX_PAGE
 from tensord_service.api.openapi.components import (
     BINARY,
     DEADLINE,
@@ -20,7 +19,8 @@ from tensord_service.api.openapi.components import (
     parameter,
     reply,
 )
-from tensord_service.api.openapi.running import RAN
+from tensord_service.api.openapi.run import RAN
+from tensord_service.api.routes.resources import MAX_PAGE
 from tensord_service.api.schemas import Schema, ref
 
 _NAME = "Any text, unless it starts with ~; or ~b64- and that text in base64url, which no proxy changes."

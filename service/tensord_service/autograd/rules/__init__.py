@@ -1,10 +1,10 @@
 """The derivative rules, by op and argument. `table.py` says how one is written."""
 
-from tensord_service.autograd.rules import arrangement, elementwise, fft, linalg, reductions, scans
+from tensord_service.autograd.rules import elementwise, fft, linalg, manipulation, reductions, scans
 from tensord_service.autograd.rules.table import Derivative
 
 RULES: dict[str, dict[str, Derivative]] = {
     name: {argument: Derivative(function) for argument, function in rule.items()}
-    for family in (scans, elementwise, arrangement, reductions, linalg, fft)
+    for family in (scans, elementwise, manipulation, reductions, linalg, fft)
     for name, rule in family.RULES.items()
 }

@@ -31,7 +31,7 @@ from tensord_service.backends.cluster.chunks import (
     recut,
     ref,
 )
-from tensord_service.backends.cluster.fusing import fused
+from tensord_service.backends.cluster.fusion import fused
 from tensord_service.backends.cluster.link import Link, is_gone
 from tensord_service.backends.cluster.shards import Backlog, Shards
 from tensord_service.backends.cluster.spool import Runs, Spool, Spooled

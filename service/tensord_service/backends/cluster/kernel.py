@@ -11,7 +11,7 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import TensorType
 from tensord_service.backends import Device, sent_on
-from tensord_service.backends.cluster import arranging, gathering, reductions, scans, tasks
+from tensord_service.backends.cluster import gather, manipulation, reductions, scans, tasks
 from tensord_service.backends.cluster.chunks import Cell, Lazy
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import Aligned, call_of, layer, require_run
@@ -32,11 +32,11 @@ def run(device: ClusterDevice, host: Device, op: Op, arguments: Arguments) -> Se
     backlog.ops += 1
     if Tag.CONVERSION in op.tags and types[0].dtype == arguments["x"].dtype:
         results = [arguments["x"]]
-    elif (runs := arranging.runs_of_uploads(op, arguments, types[0])) is not None:
+    elif (runs := manipulation.runs_of_uploads(op, arguments, types[0])) is not None:
         results = [device.spooled(runs, types[0].shape, types[0].dtype)]
     else:
         build = _builder(op, arguments, types)
-        arrays = (build or gathering.gather)(device, op, arguments, types)
+        arrays = (build or gather.gather)(device, op, arguments, types)
         results = [device.tensor(array) for array in arrays]
         if notes.wanted():
             casts = casts_of(op, arguments) if isinstance(op.rule, Elementwise) else []
@@ -55,7 +55,7 @@ def _builder(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Build
             return None
         build = scans.scan if Tag.SCAN in op.tags else reductions.reduce
     elif not any(isinstance(entry, Tensor) for entry in arguments.get("key", ())):
-        build = arranging.BUILDERS.get(op.name)
+        build = manipulation.BUILDERS.get(op.name)
     return build if build is None or types[0].size else _empty
 
 

@@ -16,7 +16,7 @@ from distributed import Security
 import tensord.spec
 import tensord_service
 from tensord.spec.errors import StartupError, show
-from tensord_service.certificates import CA, CERT, KEY
+from tensord_service.auth.certificates import CA, CERT, KEY
 
 PORT = 8786
 BATCH_SECONDS = 0.0005  # Dask's own 2 to 10 ms would be most of a small program's time

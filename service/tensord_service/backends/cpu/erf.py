@@ -21,7 +21,7 @@ def erf(x: Array, out: Array | None = None) -> Array:
 def _loop(dtype: DType) -> Callable[..., None]:
     import numba  # slow to import
 
-    from tensord_service.backends.cpu.compiling import compile_kernel
+    from tensord_service.backends.cpu.jit import compile_kernel
 
     def loop(x: Array) -> None:
         for i in range(x.size):

@@ -69,12 +69,15 @@ class ScanKernel:
     def _loop(self, is_line: bool, segmented: bool, based: bool) -> Callable[..., None]:
         key = is_line, segmented, based
         if key not in self._loops:
-            from tensord_service.backends.cpu import compiling, scan_loops  # Numba is slow to import
+            from tensord_service.backends.cpu import (
+                jit,  # Numba is slow to import
+                scan_loops,  # Numba is slow to import
+            )
 
             build = scan_loops.along if is_line else scan_loops.across
             infinity = _INFINITY_BITS.get(self.dtype, 0)
             options = "_segmented" * segmented + "_based" * based
-            self._loops[key] = compiling.compile_kernel(
+            self._loops[key] = jit.compile_kernel(
                 build(RULES.index(self.op), infinity, segmented, based),
                 f"{self.op}_{(self.dtype if infinity else self._stored).name}_{build.__name__}{options}",
                 scan_loops.signature(self._stored, self._stored_wide, segmented, based),

@@ -84,8 +84,11 @@ def _stored(x: Array) -> Array:
 
 @functools.cache
 def _loop(dtype: DType, src_dtype: DType, is_line: bool) -> Callable[..., None]:
-    from tensord_service.backends.cpu import compiling, scatter_loops  # Numba is slow to import
+    from tensord_service.backends.cpu import (
+        jit,  # Numba is slow to import
+        scatter_loops,  # Numba is slow to import
+    )
 
     make = scatter_loops.along if is_line else scatter_loops.across
     name = f"scatter_add_{dtype.name}_{src_dtype.name}_{make.__name__}"
-    return compiling.compile_kernel(make(dtype), name, scatter_loops.signature(dtype, src_dtype))
+    return jit.compile_kernel(make(dtype), name, scatter_loops.signature(dtype, src_dtype))

@@ -176,8 +176,11 @@ def _storage(x: Array, dims: Sequence[tuple[int, int]]) -> tuple[Array, int]:
 
 @functools.cache
 def _loop(dtype: DType, is_along: bool, is_centred: bool) -> Callable[..., None]:
-    from tensord_service.backends.cpu import compiling, sum_loops  # Numba is slow to import
+    from tensord_service.backends.cpu import (
+        jit,  # Numba is slow to import
+        sum_loops,  # Numba is slow to import
+    )
 
     make = sum_loops.along if is_along else sum_loops.across
     name = f"sum_{dtype.name}_{make.__name__}{'_centred' if is_centred else ''}"
-    return compiling.compile_kernel(make(dtype, is_centred), name, sum_loops.signature(dtype))
+    return jit.compile_kernel(make(dtype, is_centred), name, sum_loops.signature(dtype))

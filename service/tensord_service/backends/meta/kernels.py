@@ -6,15 +6,16 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.layouts import Layout
 from tensord.spec.ops import BACKEND_OPS, casts, indexing, linalg, views
+from tensord.spec.ops.data_dependent import counted
 from tensord.spec.ops.definition import Arguments, Op, Tag
-from tensord.spec.ops.dependent import counted
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.sizes import alike, size_where, within_limits
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu.scan_kernels import kernel_for
-from tensord_service.backends.meta import layouts, sketch
-from tensord_service.backends.meta.sketch import READ_ONLY, WRITABLE, CopyOrView, Sketch
+from tensord_service.backends.meta import layouts
+from tensord_service.backends.meta import memory as sketch
+from tensord_service.backends.meta.memory import READ_ONLY, WRITABLE, CopyOrView, Sketch
 from tensord_service.backends.xla import ir
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import SPARE_FROM, Allocation

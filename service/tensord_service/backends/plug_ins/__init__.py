@@ -1,5 +1,5 @@
 """Devices that installed packages add."""
 
-from tensord_service.backends.plug_ins.loading import load
+from tensord_service.backends.plug_ins.loader import load
 
 __all__ = ["load"]

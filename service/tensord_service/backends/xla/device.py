@@ -16,8 +16,8 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError
 from tensord_service import descriptors
 from tensord_service.backends.xla import ir, replays
+from tensord_service.backends.xla.buffer_pool import Recycled, Spares
 from tensord_service.backends.xla.cache import Cache
-from tensord_service.backends.xla.spares import Recycled, Spares
 from tensord_service.dispatch import notes
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
@@ -25,7 +25,7 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
 if TYPE_CHECKING:
-    from tensord_service.backends.xla.engine import Engine
+    from tensord_service.backends.xla.runtime import Engine
 
 NO_JAX = "the device 'xla' is not available: it needs JAX; run pip install '.[xla]'"
 _PLUG_INS = "jax_plugins"  # a namespace package, and a group of entry points
@@ -44,7 +44,7 @@ class XlaDevice:
         if self._engine is None:
             with self._lock:
                 try:
-                    from tensord_service.backends.xla.engine import Engine
+                    from tensord_service.backends.xla.runtime import Engine
 
                     self._engine = self._engine or Engine(self.usage, self.cache, self.spares)
                 except ImportError as error:

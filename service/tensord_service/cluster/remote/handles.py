@@ -10,7 +10,7 @@ from tensord.spec.dtypes import Array, bool_
 from tensord.spec.errors import DeviceError
 from tensord_service.backends.cluster.link import is_gone
 from tensord_service.backends.cluster.spool import Spooled
-from tensord_service.cluster.remote.parcels import Kind
+from tensord_service.cluster.remote.payloads import Kind
 from tensord_service.dispatch.allocations import Allocation, Usage
 from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor

@@ -22,7 +22,7 @@ from tensord_service.executors.processes.handle import WorkerHandle
 from tensord_service.executors.processes.shared_memory import SharedPool, start_freeing
 from tensord_service.executors.processes.worker import FORKED_BYTES
 from tensord_service.scheduler.accounts import HOST, MemoryAccounts
-from tensord_service.scheduler.admission import Memory
+from tensord_service.scheduler.queue import Memory
 from tensord_service.scheduler.scheduler import Scheduler
 from tensord_service.scheduler.ticket import LocalTicket
 from tensord_service.settings import Settings

@@ -10,7 +10,7 @@ from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
-from tensord.spec.ops.dependent import masked_shape
+from tensord.spec.ops.data_dependent import masked_shape
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Shape, broadcast, require_broadcasts_to, resized, within_limits
 from tensord.spec.tensor import TensorType

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops import views
@@ -42,7 +42,7 @@ class Masked(TensorSubclass):
         return self if plain is self.plain else Masked(plain, self.mask)
 
     def numpy(self) -> Array:
-        return gaps.joined(self.plain.numpy(), self.mask.numpy())
+        return missing.joined(self.plain.numpy(), self.mask.numpy())
 
 
 def masked(plain: Any, mask: Any) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from tensord.spec import gaps
+from tensord.spec import missing
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import PreconditionError, show
 from tensord.spec.sizes import Shape
@@ -49,7 +49,7 @@ class Entry:
 
     @classmethod
     def new(cls, tenant: str, name: str, array: Array) -> "Entry":
-        return cls(tenant, name, secrets.token_hex(16), array.dtype, array.shape, gaps.is_masked(array), time.time())
+        return cls(tenant, name, secrets.token_hex(16), array.dtype, array.shape, missing.is_masked(array), time.time())
 
     @functools.cached_property
     def nbytes(self) -> int:

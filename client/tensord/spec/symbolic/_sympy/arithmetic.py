@@ -31,8 +31,8 @@ from tensord.spec.symbolic._sympy.expressions import (
     too_large,
     total,
 )
-from tensord.spec.symbolic._sympy.printing import text
-from tensord.spec.symbolic._sympy.proving import is_never_negative, linear_in
+from tensord.spec.symbolic._sympy.printer import text
+from tensord.spec.symbolic._sympy.proofs import is_never_negative, linear_in
 
 
 @cached

@@ -26,8 +26,8 @@ from tensord.spec.symbolic._sympy.expressions import (
     too_large,
     total,
 )
-from tensord.spec.symbolic._sympy.printing import in_order, text
-from tensord.spec.symbolic._sympy.proving import is_never_negative, linear_in
+from tensord.spec.symbolic._sympy.printer import in_order, text
+from tensord.spec.symbolic._sympy.proofs import is_never_negative, linear_in
 
 
 def _complement(spans: list[Span]) -> list[Span]:

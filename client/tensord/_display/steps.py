@@ -1,0 +1,29 @@
+"""The cells that a trace and an explanation have in common."""
+
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from tensord._display.blocks import listed
+
+
+def dtype_of(tensor: Mapping[str, Any]) -> str:
+    return f"{'masked ' * bool(tensor.get('masked'))}{tensor['dtype']}"
+
+
+def layout_of(tensor: Mapping[str, Any]) -> str:
+    """Nothing for the usual one. A flag that is an expression is not known to hold."""
+    if tensor["is_contiguous"] is True:
+        return ""
+    if tensor["is_channels_last_contiguous"] is True or tensor["is_channels_last_3d_contiguous"] is True:
+        return "channels last"
+    return f"strides {listed(tensor['strides'])}"
+
+
+def step_cells(step: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "op": step["op"],
+        "dispatch": step.get("dispatch", "").removeprefix("DispatchKeySet(").removesuffix(")"),
+        "casts": ", ".join(f"{cast['operand']}: {cast['from']} to {cast['to']}" for cast in step.get("casts", ())),
+        "source": PurePath(step.get("source", "")).name,
+    }

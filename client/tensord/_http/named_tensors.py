@@ -1,0 +1,169 @@
+"""The tensors that a service stores under names."""
+
+import builtins
+import contextlib
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+from urllib.parse import urlencode
+
+import numpy as np
+
+from tensord._http import calls
+from tensord._http.arrays import to_array
+from tensord._http.lists import SEQUENCES, first_tensor
+from tensord._http.resources import Named, NoSuchNameError, conditions
+from tensord._lazy import placeholders
+from tensord._lazy.graph import Value
+from tensord._lazy.session import Session
+from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
+from tensord.spec import dtypes, missing, wire
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import InvalidArgumentError, TooLargeError, naming, show
+from tensord.spec.names import checked_name
+from tensord.spec.tensor import Tensor
+from tensord.spec.wire import safetensors
+from tensord.spec.wire.raw import Body
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One version of a stored tensor. Each write gives a new `etag`."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    nbytes: int
+    etag: str
+    modified: datetime
+    masked: bool
+
+    @classmethod
+    def _of(cls, entry: Mapping[str, Any]) -> Self:
+        dtype, shape, modified = dtypes.named(entry["dtype"]), tuple(entry["shape"]), entry["modified"]
+        masked = entry.get("masked", False)
+        return cls(entry["name"], dtype, shape, entry["bytes"], entry["etag"], datetime.fromisoformat(modified), masked)
+
+
+class StoredTensors(Named, MutableMapping[str, Any]):
+    """`service.tensors`: the tenant's named tensors, which outlive the connection and a restart."""
+
+    _kind, _noun = "tensors", "stored tensor"
+
+    def __init__(self, session: Callable[[], Session], device: str) -> None:
+        super().__init__(session)
+        self._device = device
+
+    def __getitem__(self, name: str) -> Tensor:
+        """The present version, which stays on the service. A write to either does not change the other."""
+        session = self._session()
+        with self._looking_up(name):
+            return RemoteTensor(session.load(name, session.device(self._device)), is_array=True)
+
+    def __setitem__(self, name: str, x: Any) -> None:
+        self.put(name, x)
+
+    def clear(self) -> None:
+        for name in self:
+            with contextlib.suppress(NoSuchNameError):
+                self.delete(name)
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        """Store all of them, or none."""
+        self._store(dict(other, **more))
+
+    def info(self, name: str) -> TensorInfo:
+        """What is stored under a name, without loading it."""
+        if (entry := self._entry(name)) is None:
+            raise self._missing(name)
+        return TensorInfo._of(entry)
+
+    def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
+        """Those whose names start with `prefix`, in the order of the names."""
+        if prefix != "":
+            checked_name(prefix)
+        return [TensorInfo._of(entry) for entry in self._entries(prefix)]
+
+    def read(self, name: str, index: Any = None, *, if_match: str | None = None) -> Array:
+        """Download it, or just the part at a basic index such as `np.s_[-5:, 3]`."""
+        with self._looking_up(name):
+            query = "" if index is None else "?" + urlencode({"index": _index_text(index)})
+            request = calls.Request(
+                self._path(name) + query, Body.of([]), wire.SAFETENSORS, "GET", conditions(if_match)
+            )
+            [array] = calls.decode_tensors(self._send(request))[0].values()
+        return array
+
+    def put(self, name: str, x: Any, *, if_match: str | None = None, overwrite: bool = True) -> TensorInfo:
+        """Store an array, nested lists or a tensor. It is durable when this returns.
+
+        With `if_match`, the stored version must have that `etag`. Without `overwrite`, there must be none.
+        """
+        checked_name(name)
+        headers, session = conditions(if_match, overwrite), self._session()
+
+        def put(body: Body, media: str = wire.SAFETENSORS) -> TensorInfo:
+            return TensorInfo._of(self._put(name, body, media, headers))
+
+        if first_tensor(x) is None:
+            with naming(show(name)):
+                x = to_array(x)
+            try:
+                return put(safetensors.encode({"x": x}, {}))
+            except TooLargeError as error:
+                if error.limit is None:
+                    raise
+                session.sender.lower_cap(error.limit)
+        if not headers:
+            return self._store({name: x})[name]
+        # A program's `store` takes no conditions, so make the tensor resident on the host, and put its ref.
+        value, host = _as_value(x, session), session.device("cpu")
+        if value.device is not host:
+            value = session.emit("to_device", host, x=value, device=host)
+        session.sync([value])
+        if value.lease is None:  # one element, which lives here
+            return put(safetensors.encode({"x": session.read(value)}, {}))
+        return put(Body.of([calls.to_json({"ref": value.lease.ref}).encode()]), wire.JSON)
+
+    def _store(self, tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
+        session, values, seen = self._session(), {}, set()
+        for name, x in tensors.items():
+            checked_name(name)
+            with naming(show(name)):
+                value = _as_value(x, session)
+            if value.name in seen:  # a program stores each of its results under one name
+                value = session.emit("reshape", value.device, x=value, shape=value.shape)
+            seen.add(value.name)
+            values[name] = value
+        return {entry["name"]: TensorInfo._of(entry) for entry in (session.store(values) if values else ())}
+
+
+def _as_value(x: Any, session: Session) -> Value:
+    """An array is sent from its own memory, since the caller waits until it is stored."""
+    host = session.device("cpu")
+    if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
+        x = uploaded(x, host)
+    if not isinstance(x, RemoteTensor):
+        return Value.of(missing.on_both(np.ndarray.view, to_array(x)), host)
+    check_same_service(host, x.device)
+    placeholders.require_data(x._root._value, x._chain)
+    return x._current()
+
+
+def _index_text(index: Any) -> str:
+    def number(value: Any) -> str:
+        if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
+            raise InvalidArgumentError(
+                f"read: an index holds integers, slices, ... and None, not {show(value)}; "
+                "for any other, index tensors[name]"
+            )
+        return str(operator.index(value))
+
+    def text(entry: Any) -> str:
+        if isinstance(entry, slice):
+            return ":".join("" if end is None else number(end) for end in (entry.start, entry.stop, entry.step))
+        return "..." if entry is Ellipsis else "None" if entry is None else number(entry)
+
+    return ",".join(map(text, index if isinstance(index, tuple) else (index,))) or "..."

@@ -1,0 +1,188 @@
+"""Ask what a program will do, before there is any data."""
+
+import copy
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tensord._display.blocks import Heading, counted
+from tensord._display.explanations import explanation_blocks
+from tensord._display.markup import to_html
+from tensord._http.arrays import as_dtype
+from tensord._lazy.graph import Value
+from tensord._lazy.placeholders import Placeholder
+from tensord._lazy.recorder import device_named
+from tensord._lazy.tensor import RemoteTensor, check_same_service
+from tensord._lazy.tracing import Traced
+from tensord.spec import dtypes
+from tensord.spec.dtypes import NAMES, Array, DType
+from tensord.spec.errors import DTypeError, InvalidArgumentError, naming, show
+from tensord.spec.ops.parameters import Kind
+from tensord.spec.sizes import Size, as_tuple, new_shape
+from tensord.spec.symbolic.parser import evaluate
+from tensord.spec.symbolic.values import check_name, symbol
+from tensord.spec.tensor import Tensor
+
+_SIZES = Kind(Size | Sequence[Size])
+_FIELDS = ("values", "guards", "symbols", "steps", "peak_bytes", "resident_bytes")
+_WORDS = ("dtype", "device")  # the fields of a value whose text is no expression
+
+
+def placeholder(
+    name: str,
+    shape: int | str | Sequence[int | str],
+    dtype: DType | None = None,
+    *,
+    device: str | None = None,
+    strides: Sequence[int | str] | None = None,
+    masked: bool = False,
+) -> Tensor:
+    """A tensor without data, float64 by default, for `explain`. A size may be a symbol's name, or an expression."""
+    with naming("placeholder"):
+        sizes = new_shape(_SIZES.convert("shape", shape, str, symbol))
+        value = Placeholder(sizes, dtypes.float64 if dtype is None else dtypes.like(dtype), device_named(device))
+        value.name, value.is_abstract = check_name(name), True
+        value.entry = {
+            "dtype": NAMES[value.dtype],
+            "shape": _plain(sizes),
+            "device": value.device,
+            "masked": bool(masked),
+        }
+        if strides is not None:
+            value.entry["strides"] = _plain(as_tuple(_SIZES.convert("strides", strides, str, symbol)))
+    value.device.session.has_abstract_values = True
+    return RemoteTensor(value, is_array=True)
+
+
+def _plain(sizes: Sequence[Size]) -> list[int | str]:
+    return [size if type(size) is int else str(size) for size in sizes]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What `POST /v1/explain` answered. A string in place of a number or a truth is an expression over the symbols."""
+
+    values: dict[str, dict[str, Any]]
+    guards: list[str]
+    symbols: dict[str, dict[str, Any]]
+    steps: list[dict[str, Any]]
+    peak_bytes: int | str
+    resident_bytes: int | str
+    ir: str | None
+    _results: dict[str, Value] = field(repr=False, compare=False)
+
+    @classmethod
+    def _of(cls, reply: Mapping[str, Any], results: dict[str, Value]) -> "Explanation":
+        return cls(**{name: reply[name] for name in _FIELDS}, ir=reply.get("ir"), _results=results)
+
+    @property
+    def _reply(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _FIELDS} | ({} if self.ir is None else {"ir": self.ir})
+
+    @property
+    def _names(self) -> list[str]:
+        keys = "shape", "strides", "storage_offset"
+        texts = [self.guards, *[[value[key] for key in keys] for value in self.values.values()]]
+        return sorted(set(re.findall(r"\b[A-Za-z_]\w*", str(texts))) - {"min", "max", "and", "or"})
+
+    def at(self, /, **sizes: int) -> "Explanation":
+        """With numbers for these symbols. One that depends on data, and is not given, is taken at its bound."""
+        known: dict[str, Any] = {name: operator.index(size) for name, size in sizes.items()}
+
+        def fixed(given: Any) -> Any:
+            if type(given) is not str:
+                return list(map(fixed, given)) if type(given) is list else given
+            found = evaluate(given, lambda name: known[name] if name in known else symbol(name), max_length=math.inf)
+            return found if isinstance(found, int) else str(found)
+
+        with naming("at"):
+            for name, size in known.items():
+                if name not in self._names:
+                    raise InvalidArgumentError(
+                        f"there is no symbol {show(name)}; it has {', '.join(self._names) or 'none'}"
+                    )
+                if size < 0:
+                    raise InvalidArgumentError(f"{name} is {size}, and a size is 0 or more")
+            for name, new in self.symbols.items():
+                if type(most := fixed(new["max"])) is int:
+                    known.setdefault(name, most)
+            guards = [(guard, fixed(guard)) for guard in self.guards]
+            for guard, holds in guards:
+                if holds is False:
+                    raise InvalidArgumentError(f"the explanation holds only where {guard}")
+            values = {
+                name: {key: item if key in _WORDS else fixed(item) for key, item in value.items()}
+                for name, value in self.values.items()
+            }
+            return replace(
+                self,
+                values=values,
+                guards=[holds for _, holds in guards if holds is not True],
+                symbols={
+                    name: {**new, "max": fixed(new["max"])} for name, new in self.symbols.items() if name not in known
+                },
+                steps=copy.deepcopy(self.steps),
+                peak_bytes=fixed(self.peak_bytes),
+                resident_bytes=fixed(self.resident_bytes),
+            )
+
+    def run(self, /, **arrays: Any) -> dict[str, Array]:
+        """Run the program with an array for each placeholder, in one request. Their shapes bind the symbols."""
+        results = list(self._results.values())
+        traced = Traced(results)
+        with naming("run"):
+            if arrays.keys() != traced.placeholders.keys():
+                takes = ", ".join(traced.placeholders) or "none"
+                raise InvalidArgumentError(f"it takes an array for each placeholder, by name: {takes}")
+            given = {name: _cast(name, array, traced.placeholders[name].dtype) for name, array in arrays.items()}
+        operands = [x for node in traced.steps for x in node.operands]
+        constants = [x for x in operands if not (x.is_abstract or x.lease or x.is_client_only)]
+        if constants:  # so that they are made, and sent, only once
+            traced.session.run(constants)
+            traced = Traced(results)
+        with traced.locating():
+            outputs = traced.run(given)
+        return {name: outputs[value.name] for name, value in self._results.items()}
+
+    def __str__(self) -> str:
+        def typed(name: str) -> str:
+            return f"{self.values[name]['dtype']}[{', '.join(map(str, self.values[name]['shape']))}]"
+
+        lines = [f"{step['op']}: {', '.join(map(typed, step['out']))}" for step in self.steps]
+        return "\n".join([*lines, *[f"if {guard}" for guard in self.guards], f"peak bytes: {self.peak_bytes}"])
+
+    def _repr_html_(self) -> str:
+        blocks = explanation_blocks(self._reply, {name: value.name for name, value in self._results.items()})
+        return to_html([Heading("Explanation", counted(len(self.steps), "step")), *blocks])
+
+
+def _cast(name: str, given: Any, dtype: DType) -> Array:
+    with naming(name):
+        return as_dtype(given, dtype, "its placeholder")
+
+
+def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
+    """What the steps that lead to these tensors will do. Nothing runs, and no data is sent.
+
+    A tensor has its keyword for a name, or else `out`; of several, `out0`, `out1` and so on.
+    """
+    with naming("explain"):
+        wanted = {f"out{n}" if tensors[1:] else "out": x for n, x in enumerate(tensors)}
+        if not (wanted or named) or wanted.keys() & named.keys():
+            raise InvalidArgumentError("it takes one tensor or more, each with a name of its own")
+        results: dict[str, Value] = {}
+        for name, x in (wanted | named).items():
+            if not isinstance(x, RemoteTensor):
+                raise DTypeError(f"it takes tensors, not a {type(x).__name__}; call a function on placeholders first")
+            results[name] = x._current()
+            check_same_service(next(iter(results.values())).device, x.device)
+        traced = Traced(list(results.values()))
+        for name in results.keys() & traced.placeholders.keys():
+            if results[name] is not traced.placeholders[name]:
+                raise InvalidArgumentError(f"{name} is the name of a placeholder, and of another tensor")
+    found = traced.explain()
+    values = found["values"] | {name: found["values"][value.name] for name, value in results.items()}
+    return Explanation._of({**found, "values": values}, results)

@@ -1,0 +1,1 @@
+"""Decode request bodies into programs, and encode their results as responses."""

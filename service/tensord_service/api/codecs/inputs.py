@@ -1,0 +1,58 @@
+"""A request's tensors: those in its body, those written out in its JSON, and refs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.ops.parameters import as_scalar
+from tensord.spec.program import UNNAMED, Described, Ref
+from tensord.spec.wire.json_decoder import read_tensor
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self.sources: dict[str, Array | Ref | Described] = {}
+        self.placed: dict[str, str] = {}
+        self.tracked: list[str] = []
+
+    def take_options(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
+        """Note an input's device and whether it requires a gradient, and give the rest of its entry."""
+        rest = dict(entry)
+        if "device" in rest:
+            self.placed[name] = text("device", rest.pop("device"))
+        if type(is_tracked := rest.pop("requires_grad", False)) is not bool:
+            raise InvalidArgumentError(f"requires_grad is {show(is_tracked)}, but should be true or false")
+        self.tracked += [name] * is_tracked
+        return rest
+
+    def add(self, name: str, value: Any) -> None:
+        if isinstance(value, dict) and ("device" in value or "requires_grad" in value):
+            value = self.take_options(name, value)
+        if isinstance(value, np.ndarray):
+            self.sources[name] = value
+        elif isinstance(value, Mapping) and "ref" in value:
+            if len(value) > 1:
+                raise InvalidArgumentError(f"a ref has its own data, so no {show(min(value.keys() - {'ref'}))}")
+            self.sources[name] = Ref(text("ref", value["ref"]))
+        elif isinstance(number := as_scalar(value), complex):
+            self.sources[name] = np.asarray(number)
+        else:
+            self.sources[name] = read_tensor(value)
+
+    def add_unnamed(self, value: Any) -> str:
+        name = f"{UNNAMED}{len(self.sources)}"
+        self.add(name, value)
+        return name
+
+
+def is_unnamed(name: str) -> bool:
+    return name.startswith(UNNAMED)
+
+
+def text(field: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgumentError(f"{field} is {show(value)}, but should be text")
+    return value

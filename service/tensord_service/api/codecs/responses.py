@@ -1,0 +1,97 @@
+"""From a program's outcome to a reply, in the format that was asked for."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tensord.spec import wire
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import NotAcceptableError
+from tensord.spec.ops.definition import Tag
+from tensord.spec.tables.overflow import TableResults
+from tensord.spec.tables.results import csv_chunks, result_columns
+from tensord.spec.wire import json_encoder, npy, safetensors
+from tensord.spec.wire.raw import Body
+from tensord_service.api.codecs.op_requests import OpCall
+from tensord_service.api.codecs.table_headers import table_headers
+from tensord_service.engine.pipeline import Reply
+from tensord_service.engine.runner import Outcome
+
+
+def check_format(call: OpCall, media: str) -> None:
+    """Refuse, before any work is done, a format that would lose part of the reply."""
+    program = call.program
+    if media not in (wire.NPY, wire.CSV):
+        return
+    if program.fetch is not None:
+        raise NotAcceptableError(f"a program's reply is {wire.JSON} or {wire.SAFETENSORS}, not {media}")
+    if program.modes:
+        raise NotAcceptableError(f"{media} has no place for a mode's report; accept {wire.JSON} or {wire.SAFETENSORS}")
+    if call.echo is not None:
+        raise NotAcceptableError(f"{media} has no place for an echo; accept {wire.JSON} or {wire.SAFETENSORS}")
+
+
+def content_type(media: str) -> tuple[bytes, bytes]:
+    return b"content-type", b"text/csv; charset=utf-8" if media == wire.CSV else media.encode()
+
+
+def encode_tensor(name: str, array: Array, media: str) -> Body:
+    """A stored tensor by itself."""
+    if media == wire.SAFETENSORS:
+        return safetensors.encode({"tensor" if name == "__metadata__" else name: array}, {})
+    if media == wire.NPY:
+        return npy.encode(array)
+    require_fit_for_text([array])
+    if media == wire.CSV:
+        return Body.of(list(csv_chunks(result_columns("value", {"out": array}, 0, None))))
+    return Body.of(list(json_encoder.tensor_chunks(array)))
+
+
+def encode_reply(
+    call: OpCall, media: str, outcome: Outcome, effects: Mapping[str, Any], results: TableResults | None = None
+) -> Reply:
+    """For a table, `results` take the place of the outcome's outputs."""
+    outputs, headers = outcome.outputs, [content_type(media)]
+    rest: dict[str, Any] = {"reports": outcome.reports, **effects} if outcome.reports else {**effects}
+    if call.table is not None and results is not None:
+        outputs, step = results.outputs, call.program.steps[0]
+        if not (media == wire.CSV and _keeps_rows(call, outputs)):
+            results.require_one_dtype(call.table)
+        rest["table"] = report = call.table.report(step.op.name, step.args, results.notes)
+        if call.echo is not None:
+            outputs, report["dates"] = {**outputs, "input": call.echo}, call.table.describe_dates()
+        headers += table_headers(report, with_left_out=media in (wire.CSV, wire.NPY))
+
+    if media == wire.SAFETENSORS:
+        return Reply(safetensors.encode(outputs, rest), headers)
+    if media == wire.NPY:
+        if len(outputs) != 1:
+            raise NotAcceptableError(f"npy holds one tensor, not {_listed(outputs)}; accept {wire.SAFETENSORS}")
+        return Reply(npy.encode(*outputs.values()), headers)
+    require_fit_for_text(outputs.values())
+    if media == wire.CSV:
+        return Reply(_csv(call, outputs, results.integers if results else {}), headers)
+    return Reply(Body.of(list(json_encoder.reply_chunks(outputs, rest))), headers)
+
+
+def require_fit_for_text(arrays: Iterable[Array]) -> None:
+    json_encoder.counted_items([array.shape for array in arrays])
+
+
+def _listed(outputs: Mapping[str, Array]) -> str:
+    return " and ".join(list(outputs)[:8]) or "none"
+
+
+def _keeps_rows(call: OpCall, outputs: Mapping[str, Array]) -> bool:
+    """The table's other columns belong beside the result only if each of its rows is still the same row."""
+    if call.table is None or not call.program.steps[0].op.tags & {Tag.POINTWISE, Tag.SCAN, Tag.KEEPS_POSITIONS}:
+        return False
+    return all(array.shape == call.table.data.shape for array in outputs.values())
+
+
+def _csv(call: OpCall, outputs: Mapping[str, Array], integers: Mapping[int, Array]) -> Body:
+    step, shapes = call.program.steps[0], {array.shape for array in outputs.values()}
+    if len(shapes) != 1 or "carry" in outputs:
+        raise NotAcceptableError(f"{_listed(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}")
+    table = call.table if _keeps_rows(call, outputs) else None
+    columns = result_columns(step.op.name, outputs, step.args.get("dim", 0), table, integers)
+    return Body.of(list(csv_chunks(columns)))

@@ -1,0 +1,175 @@
+"""Templates: programs that are read once, and then run again with other inputs.
+
+A caller names one by `template_id`, by sending the same text with `?reuse=true`, or by calling a saved program.
+"""
+
+import dataclasses
+import hashlib
+import secrets
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import missing, wire
+from tensord.spec.dtypes import Array, DType
+from tensord.spec.errors import InvalidArgumentError, NotFoundError, UnknownTemplateError, naming, show
+from tensord.spec.ops.parameters import as_scalar
+from tensord.spec.program import Program, Ref, Step, template_id
+from tensord.spec.promotion import DEFAULTS
+from tensord.spec.sizes import Shape
+from tensord.spec.wire import json_text, safetensors
+from tensord.spec.wire.json_decoder import read_tensor
+from tensord_service.api.codecs.programs import (
+    FIELDS,
+    field,
+    only_fields,
+    parse_program,
+    read_program,
+    require_no_query,
+)
+from tensord_service.api.codecs.symbols import Bound
+from tensord_service.engine import tensor_registry
+from tensord_service.engine.context import RequestContext
+
+_STEP_BYTES, _TEXT_WEIGHT = 512, 8  # roughly, what a step takes once it is read, and each byte of its text
+_STEPS_FIELDS = ("steps", "template", "template_id")
+_FIELDS = (*FIELDS, "template", "template_id", "scalars")
+
+
+class Template:
+    """`program` has a placeholder for each input that varies. It holds while the `consulted` refs keep their types."""
+
+    def __init__(
+        self, program: Program, consulted: Mapping[str, tuple[DType, Shape]], contents: safetensors.Contents | None
+    ) -> None:
+        self.program, self.consulted, self.contents = program, consulted, contents
+        self._floats = [
+            (position, name)
+            for position, step in enumerate(program.steps)
+            for name in step.op.pointwise_operands
+            if type(step.args[name]) is float
+        ]
+        self._written = np.array([program.steps[position].args[name] for position, name in self._floats])
+        self._latest = self._written, program.steps  # one tuple, so that threads replace both at once
+
+    def filled(self, sources: Mapping[str, Any]) -> Program:
+        return dataclasses.replace(self.program, inputs={**self.program.inputs, **sources})
+
+    def called(self, call: Program, **fields: Any) -> Program:
+        """The template's steps, with the inputs and all the other fields of a program that has none."""
+        program = self.program
+        merged: dict[str, Any] = {
+            "inputs": {**program.inputs, **call.inputs},
+            "steps": program.steps,
+            "modes": [*program.modes, *call.modes],
+            "placed": {**program.placed, **call.placed},
+            "tracked": list(dict.fromkeys([*program.tracked, *call.tracked])),
+            "disable": call.disable or program.disable,
+            "symbols": program.symbols,
+            "identity": program.identity,
+        }
+        return dataclasses.replace(call, **merged | fields)
+
+    def with_scalars(self, given: list[Any] | None) -> Sequence[Step]:
+        """The steps with these numbers in place of the floats that pointwise ops take as operands."""
+        with naming("scalars"):
+            scalars = self._written if given is None else read_tensor({"dtype": "float64", "data": given})
+            if scalars.shape != self._written.shape or missing.is_masked(scalars):
+                raise InvalidArgumentError(f"the steps take a list of {len(self._floats)} numbers, not {show(given)}")
+
+        earlier, steps = self._latest
+        if scalars.tobytes() != earlier.tobytes():  # by their bits, which tell -0.0 from 0.0
+            steps = list(steps)
+            for index in np.flatnonzero(scalars.view(np.int64) != earlier.view(np.int64)).tolist():
+                position, name = self._floats[index]
+                step = steps[position]
+                arguments = {**step.args, name: scalars.item(index)}
+                steps[position] = Step(step.op, arguments, step.out, step.modes, step.disable, step.symbols)
+            self._latest = scalars, steps
+        return steps
+
+
+def find(context: RequestContext, key: Hashable) -> Template | None:
+    template: Template | None = context.engine.templates.get((context.owner, key))
+    try:
+        for ref, expected in template.consulted.items() if template else ():
+            if ((now := tensor_registry.type_of(context, ref)).dtype, now.shape) != expected:
+                return None
+    except NotFoundError:  # reading the program again tells which input has it
+        return None
+    return template
+
+
+def add(
+    context: RequestContext,
+    key: Hashable,
+    program: Program,
+    symbols: Bound,
+    text_size: int,
+    varying: Collection[str] = (),
+    contents: safetensors.Contents | None = None,
+) -> Template:
+    inputs = {**program.inputs, **dict.fromkeys(varying, Ref(""))}
+    identity = program.identity or secrets.token_hex(16)
+    template = Template(dataclasses.replace(program, inputs=inputs, identity=identity), symbols.consulted, contents)
+    size = (len(program.steps) + len(inputs) + 1) * _STEP_BYTES + text_size * _TEXT_WEIGHT
+    context.engine.templates.put((context.owner, key), template, size)
+    return template
+
+
+def decode_program(context: RequestContext, query: bytes, media: str, body: memoryview) -> Program:
+    """The program of a request to `POST /v1/run`."""
+    if query == b"reuse=true":
+        return _reused(context, media, body)
+    require_no_query(query.replace(b"reuse=false", b""))
+    arrays, document = parse_program(media, body)
+    only_fields("a program", document, _FIELDS)
+    if len(given := [name for name in _STEPS_FIELDS if document.get(name) is not None]) > 1:
+        raise InvalidArgumentError(f"a program has {given[0]} or {given[1]}, and not both")
+    rest = {name: value for name, value in document.items() if name in FIELDS}
+    symbols = Bound(partial(tensor_registry.type_of, context))
+    scalars = None if document.get("scalars") is None else field(document, "scalars", list)
+    if given in ([], ["steps"]):
+        if scalars is not None:
+            raise InvalidArgumentError("scalars belongs beside template or template_id")
+        return read_program(arrays, rest, symbols)
+
+    template = _requested(context, field(document, given[0], str), is_id=given == ["template_id"])
+    for name, entry in field(document, "inputs", dict).items():
+        if type(as_scalar(entry)) in DEFAULTS:  # in `steps` it would adapt to its neighbour, and here it could not
+            detail = f"the input {show(name)} is a bare number; beside a template, use scalars or give it a dtype"
+            raise InvalidArgumentError(detail).having(input=name)
+    return template.called(read_program(arrays, rest, symbols), steps=template.with_scalars(scalars))
+
+
+def _requested(context: RequestContext, text: str, *, is_id: bool) -> Template:
+    """The template with this id, or with these steps. An id is a hash of the steps, so it never stands for others."""
+    identity = text if is_id else template_id(text)
+    if template := find(context, identity):
+        return template
+    if is_id:
+        raise UnknownTemplateError(f"there is no template {show(text)} now; send its steps again, under template")
+    with naming("template"):
+        steps = json_text.parse(text.encode(errors="surrogatepass"))
+    symbols = Bound(partial(tensor_registry.type_of, context))
+    program = dataclasses.replace(read_program({}, {"steps": steps}, symbols), identity=identity)
+    return add(context, identity, program, symbols, len(text))
+
+
+def _reused(context: RequestContext, media: str, body: memoryview) -> Program:
+    """The program of a body. It is known by its text, which in safetensors is the header."""
+    text = safetensors.header_of(body) if media == wire.SAFETENSORS else body
+    key = media, hashlib.sha256(text).digest(), len(body)
+    if template := find(context, key):
+        return template.filled(template.contents.tensors(body) if template.contents else {})
+    arrays: dict[str, Array]
+    if media == wire.SAFETENSORS:
+        contents, document = safetensors.read_contents(body)
+        arrays = contents.tensors(body)
+    else:
+        contents, (arrays, document) = None, parse_program(media, body)
+    symbols = Bound(partial(tensor_registry.type_of, context))
+    program = read_program(arrays, document, symbols)
+    return add(context, key, program, symbols, len(text), arrays, contents).filled(arrays)

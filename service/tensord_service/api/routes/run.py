@@ -1,0 +1,102 @@
+"""The routes that run a program, as plain ASGI: FastAPI's handling would cost a small call more than its work."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+from starlette.types import Receive, Scope, Send
+
+from tensord.spec import wire
+from tensord.spec.errors import NotFoundError, TensordError, name_subject
+from tensord.spec.ops import OPS, find_op
+from tensord.spec.program import Program
+from tensord.spec.tables import overflow
+from tensord_service.api.codecs import media, templates
+from tensord_service.api.codecs.op_requests import OpCall, decode_call
+from tensord_service.api.codecs.responses import check_format, encode_reply
+from tensord_service.api.transport.exchange import EXCHANGE, Exchange
+from tensord_service.engine import pipeline, transaction
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.runner import Outcome
+from tensord_service.executors import cached_partial
+
+LABEL = "tensord.route"  # in an ASGI scope
+_TABLE_COPIES = 3  # the second operand, the first result while the second is computed, and the two combined
+ReadProgram = Callable[[RequestContext, bytes, str, memoryview], Program]  # from the query, the format and the body
+
+
+class RunningRoute:
+    """Serves `POST /v1/run`, and with an op in the path, `POST /v1/ops/{op}`."""
+
+    def takes(self, scope: Scope) -> bool:
+        """If so, it fills in the scope as the router would."""
+        path = scope["path"]
+        if scope["method"] != "POST":
+            return False
+        if path == "/v1/run":
+            scope["path_params"], scope[LABEL] = {}, path
+        elif path.startswith("/v1/ops/") and (name := path[8:]) in OPS:
+            scope["path_params"], scope[LABEL] = {"op": name}, "/v1/ops/{op}"
+        return LABEL in scope
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: Exchange = scope[EXCHANGE]
+        if not scope["path_params"]:
+            return await serve_program(scope, exchange, templates.decode_program)
+        name = find_op(scope["path_params"]["op"]).name
+        try:
+            wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
+            decode = cached_partial(_decode_op, name, scope["query_string"], format, wanted)
+            reply = await exchange.perform(cached_partial(pipeline.run, decode), format)
+        except TensordError as error:
+            raise name_subject(error, name).having(step=None) from None
+        return await exchange.reply(reply)
+
+
+async def serve_program(scope: Scope, exchange: Exchange, read: ReadProgram) -> None:
+    wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
+    decode = cached_partial(_decode_program, read, scope["query_string"], format, wanted)
+    await exchange.reply(await exchange.perform(cached_partial(pipeline.run, decode), format, once=True))
+
+
+def _decode_program(
+    read: ReadProgram, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview
+) -> Call:
+    try:
+        program = read(context, query, format, body)
+    except NotFoundError:  # of a ref that the first try may have released
+        if transaction.earlier_record(context) is None:
+            raise
+        program = transaction.REPEATED
+    return _call(OpCall(program, None), wanted)
+
+
+def _decode_op(name: str, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview) -> Call:
+    request = decode_call(OPS[name], query, format, body)
+    call = _call(request, wanted)
+    return _on_table(context, request, call, wanted) if request.table else call
+
+
+def _call(request: OpCall, wanted: str) -> Call:
+    check_format(request, wanted)
+    return Call(request.program, partial(encode_reply, request, wanted), wanted in (wire.JSON, wire.CSV))
+
+
+def _on_table(context: RequestContext, request: OpCall, call: Call, wanted: str) -> Call:
+    """If the table's integers could overflow, the program runs a second time, in another dtype."""
+    program, table, [step] = request.program, request.table, request.program.steps
+    assert table is not None
+    operand = overflow.second_operand(table, step.op.name, step.args)  # now, since a kernel may write over the table
+    if operand is not None:
+        context.add_inputs(context.engine.host, _TABLE_COPIES * operand.nbytes)
+
+    def encode(outcome: Outcome, effects: object) -> Reply:
+        results = overflow.TableResults(outcome.outputs)
+        if operand is not None:
+            inputs = {**program.inputs, step.args[step.op.tensors[0]]: operand}
+            second = pipeline.execute(context, dataclasses.replace(program, inputs=inputs, modes=()), call.is_text)
+            results = overflow.reconcile(table, step.op.name, step.args, outcome.outputs, second.outputs)
+        return encode_reply(request, wanted, outcome, {}, results)
+
+    return call._replace(encode=encode)

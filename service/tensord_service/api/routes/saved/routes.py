@@ -1,0 +1,97 @@
+"""`/v1/programs`."""
+
+import json
+from functools import partial
+
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.names import checked_name
+from tensord.spec.program import MAX_SAVED_BYTES, Program
+from tensord.spec.wire.raw import Body
+from tensord_service.api.codecs.op_requests import read_options
+from tensord_service.api.codecs.programs import parse_program, require_no_query
+from tensord_service.api.codecs.responses import content_type
+from tensord_service.api.routes import resources
+from tensord_service.api.routes.preconditions import read_condition
+from tensord_service.api.routes.run import serve_program
+from tensord_service.api.routes.saved.calls import called
+from tensord_service.api.routes.saved.signatures import signature_of
+from tensord_service.api.transport.exchange import EXCHANGE, Exchange
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.pipeline import Reply
+from tensord_service.engine.transaction import earlier_record, receipt_for
+from tensord_service.state.storage.entries import Condition, Saved, representation_etag
+from tensord_service.state.storage.store import Store
+
+
+def routes() -> list[Route]:
+    return [
+        Route("/v1/programs", resources.Listing("programs", Store.programs), methods=["GET"]),
+        Route("/v1/programs/{name:text}", _Named(), methods=["GET", "PUT", "DELETE", "POST"]),
+    ]
+
+
+class _Named:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: Exchange = scope[EXCHANGE]
+        name = checked_name(resources.name_after("/v1/programs/", scope), "saved program")
+        method, condition = scope["method"], read_condition(exchange.headers)
+        if method == "POST":
+            return await serve_program(scope, exchange, partial(_read_call, name, condition))
+        options = resources.only(read_options(scope["query_string"]), *["source"] * (method in ("GET", "HEAD")))
+        if method == "PUT":
+            task = partial(_put, format := exchange.body_format(), name, condition)
+            reply = await exchange.perform(task, format, once=True, most=MAX_SAVED_BYTES)
+        elif method == "DELETE":
+            reply = await exchange.perform(partial(_delete, name, condition), once=True)
+        else:
+            reply = await exchange.perform(partial(_get, name, condition, options.get("source", "false")))
+        return await exchange.reply(reply)
+
+
+def _read_call(
+    name: str, condition: Condition, context: RequestContext, query: bytes, media: str, body: memoryview
+) -> Program:
+    require_no_query(query)
+    arrays, document = parse_program(media, body) if body else ({}, {})
+    return called(context, name, arrays, document, condition)
+
+
+def _get(name: str, condition: Condition, source: str, context: RequestContext, body: memoryview) -> Reply:
+    if source not in ("true", "false"):
+        raise InvalidArgumentError(f"source is {show(source)}; use true or false")
+    while True:  # until the name holds still
+        saved, signature = context.engine.store.program(context.owner, name)
+        Condition(condition.match).require(name, saved, "program")
+        etag = representation_etag(saved, "source") if source == "true" else saved.etag
+        headers = resources.version_headers(etag)
+        if condition.is_cached(etag):
+            return Reply(Body.of([]), headers, 304)
+        if source == "false":
+            return resources.json_reply(context, saved.describe() | json.loads(signature), *headers)
+        context.reserve({context.engine.host: saved.size})
+        if found := context.engine.store.source(context.owner, saved):
+            return Reply(Body.of([found.body]), [*headers, content_type(found.media)])
+
+
+def _put(media: str, name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
+    if record := earlier_record(context):
+        described, is_new = record["answer"], False
+    else:
+        signature = json.dumps(signature_of(context, *parse_program(media, body)), separators=(",", ":"), default=str)
+        saved = Saved.new(name, len(body), signature)
+        described = saved.describe() | json.loads(signature)
+        context.make_room(2 * len(body))  # our copy, and SQLite's
+        store, receipt = context.engine.store, receipt_for(context, described)
+        is_new = store.save_program(context.owner, saved, signature, media, bytes(body), condition, receipt)
+    return resources.json_reply(
+        context, described, (b"etag", described["etag"].encode()), status=201 if is_new else 200
+    )
+
+
+def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
+    if not earlier_record(context):
+        context.engine.store.delete_program(context.owner, name, condition, receipt_for(context, {}))
+    return Reply(Body.of([]), [], 204)

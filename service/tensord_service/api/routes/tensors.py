@@ -1,0 +1,118 @@
+"""`/v1/tensors`: named tensors. To write or read one is a program like any other."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from tensord.spec import wire
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, show
+from tensord.spec.names import checked_name
+from tensord.spec.ops import OPS
+from tensord.spec.program import Program, Ref, Step
+from tensord.spec.wire import json_text, npy, safetensors
+from tensord.spec.wire.raw import Body
+from tensord_service.api.codecs import media
+from tensord_service.api.codecs.indexes import read_index
+from tensord_service.api.codecs.inputs import Inputs
+from tensord_service.api.codecs.op_requests import read_options, read_table
+from tensord_service.api.codecs.responses import content_type, encode_tensor
+from tensord_service.api.codecs.table_headers import table_headers
+from tensord_service.api.routes import resources
+from tensord_service.api.routes.preconditions import read_condition
+from tensord_service.api.transport.exchange import EXCHANGE, Exchange
+from tensord_service.engine import pipeline, tensor_registry
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.runner import Outcome
+from tensord_service.engine.transaction import earlier_record, receipt_for
+from tensord_service.state.storage.entries import Condition, representation_etag
+from tensord_service.state.storage.store import Store
+
+
+def routes() -> list[Route]:
+    return [
+        Route("/v1/tensors", resources.Listing("tensors", Store.page), methods=["GET"]),
+        Route("/v1/tensors/{name:text}", _Named(), methods=["GET", "PUT", "DELETE"]),
+    ]
+
+
+class _Named:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange: Exchange = scope[EXCHANGE]
+        name, condition = checked_name(resources.name_after("/v1/tensors/", scope)), read_condition(exchange.headers)
+        options = read_options(scope["query_string"])
+        try:
+            if scope["method"] == "PUT":
+                decode = partial(_decode_put, format := exchange.body_format(), name, condition, options)
+                reply = await exchange.perform(partial(pipeline.run, decode), format, once=True)
+            elif scope["method"] == "DELETE":
+                resources.only(options)
+                reply = await exchange.perform(partial(_delete, name, condition), once=True)
+            else:
+                wanted = media.reply_format(exchange.headers.get(b"accept", ""))
+                decode = partial(_decode_get, name, condition, wanted, resources.only(options, "index").get("index"))
+                reply = await exchange.perform(partial(pipeline.run, decode))
+        except TensordError as error:
+            raise error.having(step=None, input=None) from None
+        await exchange.reply(reply)
+
+
+def _decode_get(
+    name: str, condition: Condition, wanted: str, index: str | None, context: RequestContext, body: memoryview
+) -> Call:
+    entry = tensor_registry.entry_of(context, name)
+    etag = representation_etag(entry, repr((wanted, index)))
+    headers = resources.version_headers(etag)
+    Condition(condition.match).require(name, entry)
+    # No body is ever sent under the version's own ETag, so a caller who gives it asks only whether that has changed.
+    if condition.is_cached(etag, entry.etag):
+        return Call(Program({}, [], []), lambda *_: Reply(Body.of([]), headers, 304), False)
+
+    def encode(outcome: Outcome, effects: object) -> Reply:
+        [array] = outcome.outputs.values()
+        return Reply(encode_tensor(name, array, wanted), [*headers, content_type(wanted)])
+
+    steps, op = [], OPS["getitem"]
+    if index is not None:
+        steps.append(Step(op, op.convert(op.complete({"x": "whole", "key": read_index(index)}), str), ["part"]))
+    program = Program({"whole": Ref(name)}, steps, ["part" if steps else "whole"])
+    return Call(program, encode, wanted in (wire.JSON, wire.CSV))
+
+
+def _decode_put(
+    given: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
+) -> Call:
+    inputs, report, options = Inputs(), None, dict(options)
+    if given == wire.SAFETENSORS:
+        if len(tensors := safetensors.decode(body)[0]) != 1:
+            raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")
+        inputs.add("x", *tensors.values())
+    elif given == wire.CSV:
+        if (dtype := options.get("dtype")) not in (None, "float64"):
+            raise InvalidArgumentError(f"dtype is {show(dtype)}; a table can only be asked for as float64")
+        table = read_table(body, options)
+        options.pop("dtype", None)
+        inputs.add("x", table.data if dtype is None else table.data.astype(dtype))
+        report = table.report(None, {})
+    else:
+        inputs.add("x", npy.decode(body) if given == wire.NPY else json_text.parse(body))
+    resources.only(options)
+
+    def encode(outcome: Outcome, effects: Mapping[str, Any]) -> Reply:
+        entry = effects["stored"]["x"]
+        headers = [resources.JSON, (b"etag", entry["etag"].encode())]
+        if report is not None:
+            entry = {**entry, "table": report}
+            headers += table_headers(report, with_left_out=False)
+        return Reply(resources.json_body(entry), headers, 201)
+
+    return Call(Program(inputs.sources, [], [], store={"x": name}), encode, False, condition)
+
+
+def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
+    if not earlier_record(context):
+        context.engine.forget(context.engine.store.delete(context.owner, name, condition, receipt_for(context, {})))
+    return Reply(Body.of([]), [], 204)

@@ -1,0 +1,1 @@
+"""Accept connections, and move bodies between the socket and the executor."""

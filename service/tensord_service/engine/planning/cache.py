@@ -1,0 +1,105 @@
+"""The plan cache. Each tenant has its own, keyed by a program's structure and the metadata of its inputs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensord.spec import limits
+from tensord.spec.layouts import Layout
+from tensord.spec.program import Described, Program
+from tensord_service.backends.cpu.arrays import KEYS
+from tensord_service.dispatch import budget
+from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine.lru_cache import Recent
+from tensord_service.engine.planning import fusion, liveness
+from tensord_service.engine.planning.inference import Memo, call_key, infer_on_cpu
+from tensord_service.engine.planning.plan import Held, Plan
+from tensord_service.engine.planning.planner import InputType, Planner, Resolver
+
+_PLAN_BYTES, _SLOT_BYTES, _ITEM_BYTES = 1 << 12, 1024, 64  # roughly; the last is for an item of a long argument
+
+
+class PlanCache:
+    """`find` gives a device by its name."""
+
+    def __init__(self, dispatcher: Dispatcher, find: Callable[[str], Any]) -> None:
+        self._dispatcher, self._find = dispatcher, find
+        self._arrays = find("cpu").arrays
+        self._infer_on_cpu = partial(infer_on_cpu, self._arrays)
+        self._plans, self._memos = defaultdict[str, Recent](Recent), defaultdict[str, Memo](Memo)
+
+    def get_or_build(self, context: budget.Caller, program: Program, held: Held, is_text: bool) -> Plan:
+        """Return a program's plan, or raise what is wrong with the program."""
+        plans, steps = self._plans[context.owner], program.steps
+        inputs = tuple([_input_key(program, name, held.get(name, source)) for name, source in program.inputs.items()])
+        wanted = program.fetch is None, tuple(program.fetch or ()), tuple(program.keep), tuple(program.store)
+        modes = repr(program.modes) if program.modes else ""
+        setting = inputs, wanted, program.device, modes, program.disable, is_text, limits.current.get()
+
+        # An identity saves reading the steps. The first program of a kind may have come without one.
+        keys: list[Hashable] = [(program.identity, setting)] if program.identity else []
+        plan: Plan | None = plans.get(keys[0]) if keys else None
+        if plan is not None and plan.accepts(steps):
+            return plan
+        oversized: list[Any] = [modes, *wanted[1:]]
+        structure = _structure(program, oversized), setting
+        plan = plans.get(structure)
+        if plan is None or not plan.accepts(steps):
+            plan = self._build(context, program, {name: InputType(*kind) for name, kind, *_ in inputs}, is_text)
+            keys.append(structure)
+        size = (len(plan.constants) + len(steps)) * _SLOT_BYTES + sum(map(len, oversized)) * _ITEM_BYTES
+        for key in keys:
+            plans.put(key, plan, _PLAN_BYTES + size)
+        return plan
+
+    def memo(self, owner: str) -> Memo:
+        return self._memos[owner]
+
+    def clear(self) -> None:
+        self._plans.clear()
+        self._memos.clear()
+
+    def _build(self, context: budget.Caller, program: Program, inputs: Mapping[str, InputType], is_text: bool) -> Plan:
+        self._find(program.device)
+        resolver = Resolver(self._dispatcher, self.memo(context.owner), self._infer_on_cpu)
+        plan = Planner(program, resolver, is_text=is_text).plan(inputs)
+        plan.is_static &= all(kind.strides is not None for kind in inputs.values())
+        costed = [(n.inferred.cost.seconds, -n.step) for n in plan.instructions if n.inferred and n.inferred.cost]
+        seconds, negated_step = max(costed, default=(0, 0))  # of equally long ops, the earliest
+        plan.longest = seconds, -negated_step
+
+        fusion.fuse(plan, self._arrays)
+        liveness.find_last_uses(plan, len(inputs))
+        liveness.estimate_costs(plan, program)
+        return plan
+
+
+def _structure(program: Program, oversized: list[Any]) -> Hashable:
+    """Return what a program's identity would stand for."""
+    structure = []
+    for step in program.steps:
+        if modes := repr(step.modes) if step.modes else "":
+            oversized.append(modes)
+        out = None if step.out is None else tuple(step.out)
+        structure.append((call_key(step.op, step.args, True, oversized), out, modes, step.disable))
+    return tuple(structure)
+
+
+def _input_key(program: Program, name: str, x: Any) -> tuple[Any, ...]:
+    """Return an input's name, the fields of its `InputType`, and all else about it that a plan may depend on."""
+    origin = x.device if isinstance(x, Tensor) else program.device
+    device, is_tracked = program.placed.get(name, origin), name in program.tracked
+    strides = None
+    if device == "cpu" and not is_tracked:
+        if type(x) is np.ndarray:
+            strides = tuple([stride // x.itemsize for stride in x.strides])
+        elif type(x) is Tensor and x.keys is KEYS:
+            strides = x.meta.strides
+        elif type(x) is Described and not x.is_masked:
+            strides = Layout.packed(x.shape).strides
+    kind = None if strides is not None else x.is_masked if type(x) is Described else type(x)
+    return name, (x.dtype, x.shape, strides), kind, origin, device, is_tracked

@@ -1,0 +1,183 @@
+"""What a primitive costs beyond its operands, from shapes alone. The figures are for NumPy's kernels, rounded up."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensord.spec import dtypes
+from tensord.spec.ops import OPS, indexing, scans
+from tensord.spec.ops.definition import Arguments, Op, Tag
+from tensord.spec.sizes import extent
+from tensord.spec.tensor import TensorType
+from tensord.spec.wire.json_encoder import item_count
+from tensord_service.backends.cpu import moments
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.kernels.accumulation import block_count
+
+NEGLIGIBLE_BYTES = 256  # beside the objects for a result's name or record, which do count
+TEXT_BYTES = 26  # of the longest number, with its comma
+_CALL = 2e-5  # seconds, as are all of these
+_ELEMENT = 1e-9
+_COMPARISON = 4e-9
+_BLAS, _LOOP = 4e-11, 2e-9  # one multiply-add
+_TEXT_BYTE = 2e-8
+
+
+class Cost(NamedTuple):
+    size: int  # bytes of results and temporaries
+    seconds: float  # on one core
+
+
+class _Call(NamedTuple):
+    op: Op
+    arguments: Arguments
+    operands: Sequence[Tensor]
+    types: Sequence[TensorType]
+    elements: int  # of the operands
+    width: int  # of the widest element, or of an index if that is wider
+    seconds: float  # to pass once over the operands and the result
+
+
+# Gives the bytes of a call's temporaries, and its seconds.
+_Rule: TypeAlias = Callable[[_Call], tuple[int, float]]
+
+NOTHING = Cost(0, _CALL)
+
+
+def has_cpu_kernel(op: Op, arguments: Arguments) -> bool:
+    """Whether the CPU computes this call in one kernel, and not through the op's definition."""
+    return not op.is_composite or (op.name in moments.NAMES and moments.can_take(arguments))
+
+
+def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:
+    """Return the cost of a call that gives no view and overwrites no operand."""
+    # A loop over the other dims of an empty tensor takes time too.
+    seconds = (sum([extent(x.shape) for x in operands]) + extent(types[0].shape)) * _ELEMENT
+    width = max([8, *[x.dtype.itemsize for x in (*operands, *types)]])
+    rule = _RULES.get(op, _general)
+    extra, seconds = rule(_Call(op, arguments, operands, types, sum([x.size for x in operands]), width, seconds))
+    return Cost(sum([kind.nbytes for kind in types]) + extra, _CALL + seconds)
+
+
+def reply(x: Tensor, held: int, is_text: bool) -> Cost:
+    """Return the cost of replying with a tensor that holds so many bytes on the host. A broadcast counts in full."""
+    text = item_count(x.shape) * TEXT_BYTES << (x.dtype in dtypes.COMPLEXES) if is_text else 0
+    return Cost(text + max(x.nbytes - held, 0), text * _TEXT_BYTE)
+
+
+def _general(call: _Call, results: int = 1, operands: int = 0) -> tuple[int, float]:
+    """For a kernel that makes so many temporaries of the result's size, and so many of the operands' size."""
+    return (results * call.types[0].size + operands * call.elements) * call.width, 8 * call.seconds
+
+
+def _copy(call: _Call) -> tuple[int, float]:
+    return 0, call.types[0].size * _ELEMENT
+
+
+def _scan(call: _Call) -> tuple[int, float]:
+    extra = 48 * min(call.operands[0].size, 1 << 16)  # blocks, for casts
+    extra += 0 if call.arguments["carry"] is False else 4 * call.types[-1].nbytes
+    return extra, call.seconds * (16 if call.op.function is scans.logcumsumexp else 1)
+
+
+def _reduction(call: _Call) -> tuple[int, float]:
+    x, result = call.operands[0], call.types[0]
+    halves = x.dtype in dtypes.HALVES or result.dtype in dtypes.HALVES
+    copies = 4 * halves
+    is_in_lines = x.meta.is_contiguous is True and call.arguments["axis"] in (None, -1, x.ndim - 1)
+    if Tag.SELECTS_INDEX in call.op.tags and not is_in_lines:
+        copies += max(x.dtype.itemsize, 4 * halves)
+    if "dtype" in call.arguments and dtypes.is_inexact(result.dtype) and not np.can_cast(x.dtype, result.dtype):
+        copies += result.dtype.itemsize
+    partial_results = min(x.size, 4 * result.size) * max(result.dtype.itemsize * 2, 8)
+    return int(x.size * copies + partial_results), call.seconds
+
+
+def _sort(call: _Call, copies: int) -> tuple[int, float]:
+    given = sum([extent(x.shape) for x in call.operands])
+    return copies * call.elements * call.width, given * given.bit_length() * _COMPARISON
+
+
+def _matmul(call: _Call) -> tuple[int, float]:
+    (x1, x2), result = call.operands, call.types[0]
+    working = dtypes.working(result.dtype)
+    copied = [x for x in (x1, x2) if x.dtype != working or x.meta.is_non_overlapping_and_dense is not True]
+    extra = working.itemsize * (sum([x.size for x in copied]) + result.size * (working != result.dtype))
+    if (blocks := block_count(x1.shape, x2.shape, result.shape)) > 1:
+        extra += 2 * blocks * result.size * working.itemsize
+    multiply_add = _BLAS * working.itemsize / 8 if dtypes.is_inexact(working) else _LOOP
+    return extra, call.seconds + extent(result.shape) * x1.shape[-1] * multiply_add
+
+
+def _factorization(call: _Call, effort: int, copies: int) -> tuple[int, float]:
+    """NumPy computes in double precision. A second operand may broadcast the first."""
+    x, tensors = call.operands[0], (*call.operands, *call.types)
+    width = 16 if any(y.dtype in dtypes.COMPLEXES for y in tensors) else 8
+    matrices = max(extent(x.shape[:-2]), extent(call.types[0].shape[:-2]) if len(call.operands) > 1 else 1)
+    work = max(matrices * math.prod(x.shape[-2:]), *[extent(y.shape) for y in tensors]) * min(x.shape[-2:])
+    return copies * max([y.size for y in tensors]) * width, effort * work * _BLAS * (width // 8) ** 2 + matrices * 1e-6
+
+
+def _fourier(call: _Call) -> tuple[int, float]:
+    """A length with a large prime factor is padded to more than twice itself."""
+    x, result, axis = call.operands[0], call.types[0], call.arguments["axis"]
+    longest = max(extent(x.shape), extent(result.shape))
+    line = max(x.shape[axis], result.shape[axis], call.arguments["n"] or 0)
+    return 32 * max(call.elements, result.size) + 160 * line, longest * longest.bit_length() * _COMPARISON
+
+
+def _concat(call: _Call) -> tuple[int, float]:
+    dtype = call.types[0].dtype
+    return sum([x.size for x in call.operands if x.dtype != dtype]) * dtype.itemsize, call.seconds
+
+
+def _indexing(call: _Call) -> tuple[int, float]:
+    """Each index is widened and checked, and each mask becomes an index for each of its dims."""
+    key, value, result = call.arguments["key"], call.arguments.get("value"), call.types[0]
+    indices: list[Any] = [entry for entry in key if isinstance(entry, Tensor)]
+    is_whole_mask = len(indices) == 1 and (indices[0].dtype, indices[0].shape) == (dtypes.bool_, call.operands[0].shape)
+    lists = [] if is_whole_mask and not getattr(value, "shape", ()) else indices
+    extra = sum([x.size * 8 * (x.ndim + 1 if x.dtype == dtypes.bool_ else 3) for x in lists])
+    touched = sum([x.size for x in indices]) + result.size
+    if value is not None:
+        bound = result.size * math.prod([x.size for x in indices if x.dtype != dtypes.bool_])
+        shape = indexing.selected_shape(result.shape, key)
+        touched += bound if shape is None else math.prod(shape)
+        extra += value.size * result.dtype.itemsize if isinstance(value, Tensor) and value.dtype != result.dtype else 0
+    return extra, touched * _ELEMENT * (4 if indices else 1)
+
+
+# For m >= n: multiply-adds over m * n * n, as slow as they are beside a product's; and copies of the matrices.
+_FACTORIZATIONS = {
+    "cholesky": (1, 2), "det": (1, 2), "slogdet": (1, 2), "inv": (3, 4), "solve": (2, 4), "qr": (6, 4),
+    "eigvalsh": (4, 3), "eigh": (6, 5), "svdvals": (10, 3), "svd": (16, 8), "eigvals": (20, 4), "eig": (30, 8),
+}  # fmt: skip
+# Arrays of indices, or of elements if those are wider, for each element of the operands.
+_SORTS = {
+    "sort": 2, "argsort": 3, "searchsorted": 3, "isin": 8,
+    "unique_values": 5, "unique_counts": 5, "unique_inverse": 8, "unique_all": 8,
+}  # fmt: skip
+_BY_TAG: dict[Tag, _Rule] = {
+    Tag.POINTWISE: _copy,
+    Tag.CONVERSION: _copy,
+    Tag.SCAN: _scan,
+    Tag.REDUCTION: _reduction,
+    Tag.FOURIER: _fourier,
+    Tag.HOST_GENERATED: partial(_general, results=3),
+}
+_BY_NAME: dict[str, _Rule] = {
+    **{f"linalg.{name}": partial(_factorization, effort=n, copies=m) for name, (n, m) in _FACTORIZATIONS.items()},
+    **{name: partial(_sort, copies=copies) for name, copies in _SORTS.items()},
+    **dict.fromkeys(("full", "reshape"), _copy),
+    **dict.fromkeys(("getitem", "setitem"), _indexing),
+    **dict.fromkeys(("scatter_add", "make_complex"), partial(_general, operands=2)),
+    "repeat": partial(_general, results=3, operands=2),
+    "nonzero": lambda call: (_general(call)[0] + 4 * call.elements, 8 * call.seconds),
+    "concat": _concat,
+    "matmul": _matmul,
+}
+_RULES = {op: rule for op in OPS.values() for tag, rule in _BY_TAG.items() if tag in op.tags}
+_RULES.update({OPS[name]: rule for name, rule in _BY_NAME.items()})

@@ -1,0 +1,119 @@
+"""What the metadata of its operands tells of one call of an op. Each tenant's answers are memoized."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from tensord.spec import limits
+from tensord.spec.ops.definition import Arguments, Op, Tag
+from tensord.spec.sizes import within_limits
+from tensord.spec.tensor import DependsOnData, TensorType
+from tensord_service.backends.cpu import specialization
+from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
+from tensord_service.backends.cpu.pointwise import PointwiseOp
+from tensord_service.backends.cpu.specialization import Specialized
+from tensord_service.backends.meta import layouts
+from tensord_service.backends.meta.kernels import is_identity
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine.planning import costs
+from tensord_service.engine.planning.costs import Cost
+from tensord_service.shapes.meta import ShapeMeta
+
+
+class _HasTypes(Protocol):
+    @property
+    def types(self) -> Sequence[Any]: ...
+
+
+T = TypeVar("T", bound=_HasTypes)
+
+_MEMO_ENTRIES = 1 << 13
+_LONGEST_MEMOIZED = 64  # items of a sequence, or characters
+
+
+class Inferred(NamedTuple):
+    """Only a call on plain CPU tensors has more than `types`, which are then meta tensors with their layouts."""
+
+    types: Sequence[Any]
+    cost: Cost | None = None
+    is_view: bool = False
+    is_identity: bool = False  # its result is its operand
+    kernel: Specialized | None = None
+    pointwise: PointwiseOp | None = None
+
+
+class Memo:
+    """Remembers the results of functions of an op and its arguments. They must not depend on the floats that vary."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+
+    def get(self, function: Callable[[Op, Arguments], T], op: Op, arguments: Arguments) -> T:
+        oversized: list[object] = []
+        key = function, limits.current.get(), call_key(op, arguments, not op.is_composite, oversized)
+        found: T | None = self._entries.get(key)
+        if found is None:
+            found = function(op, arguments)
+            if len(self._entries) >= _MEMO_ENTRIES:
+                self._entries = {}
+            if not oversized and len(found.types) <= _LONGEST_MEMOIZED:
+                self._entries[key] = found
+        return found
+
+
+def call_key(op: Op, arguments: Arguments, floats_vary: bool, oversized: list[object]) -> Hashable:
+    """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0. Long arguments are added to `oversized`."""
+    key: list[Any] = [op]
+    varying = op.tensors if floats_vary and Tag.POINTWISE in op.tags else ()
+    for name in op.kinds:
+        value = arguments[name]
+        key.append(float if type(value) is float and name in varying else _frozen(value, oversized))
+    return tuple(key)
+
+
+def _frozen(value: Any, oversized: list[object]) -> Any:
+    kind = type(value)
+    if kind is int or value is None:
+        return value
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.meta and value.meta.strides, value.device
+    if kind is slice:
+        return kind, value.start, value.stop, value.step
+    if kind is float or kind is complex:
+        return kind, repr(value)
+    if kind is str or kind is tuple or kind is list:
+        if len(value) > _LONGEST_MEMOIZED:
+            oversized.append(value)
+        return value if kind is str else (tuple, *[_frozen(item, oversized) for item in value])
+    return kind, value
+
+
+def infer_types(op: Op, arguments: Arguments) -> Inferred:
+    types = op.rule(**arguments)
+    for kind in types:
+        if type(kind) is not DependsOnData:
+            within_limits(kind.shape)
+    return Inferred(types)
+
+
+def infer_on_cpu(arrays: NumpyArrays, op: Op, arguments: Arguments) -> Inferred:
+    """For an op that has a CPU kernel of its own, on plain tensors whose layouts are known."""
+    types: Sequence[TensorType] = infer_types(op, arguments).types
+    if any(type(kind) is DependsOnData for kind in types):
+        return Inferred(types)
+    operands = op.operands(arguments)
+    if is_identity(op, operands, types[0]):
+        return Inferred(types, costs.NOTHING, is_identity=True)
+
+    view = layouts.view(op, arguments, types[0].shape)
+    results = [
+        Tensor(None, kind.dtype, ShapeMeta(*(view or layouts.fresh(op, arguments, kind.shape))[:2]), "cpu", KEYS)
+        for kind in types
+    ]
+    rule = specialization.RULES.get(op) if view or Tag.VIEW not in op.tags else None
+    return Inferred(
+        results,
+        costs.NOTHING if view else costs.of(op, arguments, operands, types),
+        is_view=view is not None,
+        kernel=rule(arrays, op, arguments, types) if rule else None,
+        pointwise=specialization.pointwise_op(arrays, op, arguments, results[0]),
+    )

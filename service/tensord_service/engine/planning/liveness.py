@@ -1,0 +1,126 @@
+"""The liveness pass: find each value's last use, the operands that a result may overwrite, and the peak memory."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tensord.spec.buffers import SMALLEST_POOLED
+from tensord.spec.ops import indexing
+from tensord.spec.program import Program
+from tensord.spec.wire.json_encoder import counted_items
+from tensord_service.backends.cpu.pointwise import getter
+from tensord_service.dispatch.allocations import SPARE_FROM
+from tensord_service.engine.planning import costs
+from tensord_service.engine.planning.plan import Instruction, Plan
+
+_UNGUARDED_SECONDS = 5e-4  # of estimated work between two checks of the deadline
+_UNGUARDED_BYTES = 1 << 14  # in a static plan, whose peak is all reserved; the meter counts other plans in full
+
+
+class _Buffer:
+    """The memory that a tensor shares with its views."""
+
+    __slots__ = ("size", "users")
+
+    def __init__(self, size: int, users: int) -> None:
+        self.size, self.users = size, users
+
+
+def find_last_uses(plan: Plan, input_count: int) -> None:
+    types, needed = plan.types, set(plan.results.values())
+    for instruction in reversed(plan.instructions):
+        reads, frees = instruction.reads, [slot for slot in instruction.writes if slot not in needed]
+        dying = [slot for slot in dict.fromkeys(reads) if slot not in needed and types[slot] is not None]
+        instruction.frees = frees + dying
+        if dying:
+            instruction.donors = _donors(instruction, dying, types)
+        needed.update(reads)
+    plan.unused = [slot for slot in range(input_count) if slot not in needed]
+
+
+def _donors(instruction: Instruction, dying: Sequence[int], types: Sequence[Any]) -> Sequence[int]:
+    inferred = instruction.inferred
+    if instruction.op.is_composite:
+        return ()
+    if inferred is None or inferred.cost is None:  # the dispatcher's kernel decides
+        return [slot for slot in dying if types[slot].shape is None or (types[slot].size >= SPARE_FROM) is not False]
+
+    result, first = inferred.types[0], instruction.reads[0]
+    if result.size < SPARE_FROM:
+        return ()
+    if instruction.op.function is indexing.setitem:
+        return [first] if first in dying and instruction.reads.count(first) == 1 else ()
+    kind = result.dtype, result.shape, result.meta.strides
+    return [
+        slot for slot in dying if inferred.pointwise and ((x := types[slot]).dtype, x.shape, x.meta.strides) == kind
+    ]
+
+
+def estimate_costs(plan: Plan, program: Program) -> None:
+    """Follow the static instructions' allocations as the interpreter will make and free them."""
+    types, live, unguarded = plan.types, 0, 0.0
+    slight_bytes = _UNGUARDED_BYTES if plan.is_static else costs.NEGLIGIBLE_BYTES
+    # A user that never goes keeps an input, or a result that is not static, from being freed or overwritten here.
+    buffers = [_Buffer(x.nbytes, 2) for x in types[: len(program.inputs)]]
+    buffers += [_Buffer(0, len(types) + 2)] * (len(types) - len(buffers))
+    for instruction in plan.instructions:
+        inferred = instruction.inferred
+        if inferred and inferred.cost:
+            instruction.kernel, instruction.operands = instruction.kernel or inferred.kernel, getter(instruction.reads)
+            instruction.size += inferred.cost.size
+            instruction.seconds += inferred.cost.seconds
+            plan.seconds += instruction.seconds
+            unguarded += instruction.seconds
+            is_slight = instruction.size <= slight_bytes and unguarded < _UNGUARDED_SECONDS
+            if instruction.kernel and is_slight and not instruction.donors:
+                instruction.is_guarded = False
+            else:
+                unguarded = 0
+            live += _allocate(instruction, inferred.types, buffers, live, plan)
+        for slot in instruction.frees:
+            buffers[slot].users -= 1
+            live -= 0 if buffers[slot].users else buffers[slot].size
+
+    fetched = [plan.results[name] for name in plan.fetch]
+    if plan.is_static and all(types[slot].meta for slot in fetched):
+        if plan.is_text:
+            counted_items([types[slot].shape for slot in fetched])
+        replies = [costs.reply(types[slot], buffers[slot].size, plan.is_text) for slot in fetched]
+        plan.estimate.note("cpu", live + sum([cost.size for cost in replies]), None)
+        plan.seconds += sum([cost.seconds for cost in replies])
+    _mark_replies(plan, buffers, fetched, [plan.results[name] for name in program.keep])
+
+
+def _allocate(instruction: Instruction, results: Sequence[Any], buffers: list[_Buffer], live: int, plan: Plan) -> int:
+    """Give the results their buffers, and return the bytes that this adds."""
+    shared = instruction.reads[0] if instruction.inferred and instruction.inferred.is_view else None
+    size = instruction.size
+    for slot in instruction.donors:
+        if shared is None and buffers[slot].users == 1 and buffers[slot].size == results[0].nbytes:
+            shared, size = slot, size - buffers[slot].size
+    plan.estimate.note("cpu", live + size, instruction.step)
+    if shared is not None:
+        buffers[instruction.writes[0]] = buffers[shared]
+        buffers[shared].users += 1
+        return 0
+    added = 0
+    for slot, result in zip(instruction.writes, results, strict=True):
+        buffers[slot] = _Buffer(result.nbytes, 1)
+        added += buffers[slot].size
+    return added
+
+
+def _mark_replies(plan: Plan, buffers: Sequence[_Buffer], fetched: Collection[int], kept: Collection[int]) -> None:
+    """Mark the instructions that compute a large part of the reply, in memory that no kept tensor can share."""
+    if kept and not plan.is_static:
+        return
+    types = plan.types
+    replied = {buffers[slot] for slot in fetched if types[slot].meta} - {buffers[slot] for slot in kept}
+    unseen = {slot for slot in fetched if not types[slot].meta}
+    for instruction in reversed(plan.instructions):
+        if instruction.inferred and instruction.inferred.is_view:
+            continue
+        found = [slot for slot in instruction.writes if slot in unseen or buffers[slot] in replied]
+        if found and not (kept and len(found) < len(instruction.writes)):
+            replied -= {buffers[slot] for slot in found}  # an earlier value in the same buffer is not the reply's
+            sizes = [SMALLEST_POOLED if types[slot].shape is None else types[slot].nbytes for slot in found]
+            instruction.fills_reply = max(sizes) >= SMALLEST_POOLED

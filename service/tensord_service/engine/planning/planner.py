@@ -1,0 +1,229 @@
+"""Build a program's plan: check its names, pass each step through its rule once, and resolve what can be resolved.
+
+A step is static if its operands are plain CPU tensors of known layouts and no mode can see it. Its layouts and its cost
+are then known, and a composite is replaced by its primitives. Any other step is left to the dispatcher, and so are
+those that read its results.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from tensord.spec.binding import evaluator
+from tensord.spec.dtypes import DType
+from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
+from tensord.spec.ops import gradients
+from tensord.spec.ops.definition import Arguments, Op, Tag
+from tensord.spec.program import Program, Step
+from tensord.spec.promotion import DEFAULTS
+from tensord.spec.sizes import Shape, extent, within_limits
+from tensord.spec.tensor import DependsOnData
+from tensord_service.dispatch import budget
+from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine.planning import costs
+from tensord_service.engine.planning.inference import Inferred, Memo, infer_types
+from tensord_service.engine.planning.plan import Instruction, Plan, Slot
+from tensord_service.shapes.meta import ShapeMeta
+
+_STEP_ELEMENTS = 16  # what a step costs, counted as elements
+_GRADIENT = 4  # roughly, the memory of a gradient over that of its forward pass
+_MOST_PRIMITIVES, _MOST_ADDED = 256, 1 << 14  # that one composite, and that all of a program's, may expand into
+
+
+class InputType(NamedTuple):
+    dtype: DType
+    shape: Shape
+    strides: Shape | None = None  # for a plain CPU tensor
+
+
+class Resolver(NamedTuple):
+    """What the planner needs to make steps static. Without one, it only checks them."""
+
+    dispatcher: Dispatcher
+    memo: Memo
+    infer_on_cpu: Callable[[Op, Arguments], Inferred]
+
+
+class _Variable(Tensor):
+    """A tensor of the program. Its `meta` is None unless it is static, and so is a shape that depends on data."""
+
+    __slots__ = ("slot",)
+
+    def __init__(self, slot: int, dtype: Any, shape: Any, meta: Any) -> None:
+        self.slot, self.dtype, self.shape, self.meta, self.device = Slot(slot), dtype, shape, meta, "cpu"
+
+
+class _NotStaticError(Exception):
+    """A composite cannot be replaced by static primitives."""
+
+
+class Planner:
+    """Gives a plan with one instruction for each step or primitive, which the passes then complete."""
+
+    def __init__(self, program: Program, resolver: Resolver | None, *, is_text: bool = False) -> None:
+        self._program, self._resolver, self._plan = program, resolver, Plan(is_text, program.has_stacks)
+        self._variables: dict[str, _Variable] = {}
+        self._position = self._last_grad = -1
+        self._most = 0  # instructions, while a composite is expanded
+
+    def plan(self, inputs: Mapping[str, InputType]) -> Plan:
+        program, plan, out = self._program, self._plan, list[str]()
+        for name, (dtype, shape, strides) in inputs.items():
+            try:
+                elements = extent(within_limits(shape))
+            except TensordError as error:
+                raise error.having(input=name) from None
+            plan.elements += elements
+            plan.input_bytes += elements * dtype.itemsize
+            self._variables[name] = self._new(dtype, shape, None if strides is None else ShapeMeta(shape, strides))
+
+        self._last_grad = max(
+            (n for n, step in enumerate(program.steps) if step.op.function is gradients.grad), default=-1
+        )
+        for self._position, step in enumerate(program.steps):
+            if step.op.is_composite or self._position % 32 == 31:
+                budget.caller.get().check()
+            try:
+                out = self._add_step(step)
+            except TensordError as error:
+                raise name_subject(error, step.op.name).having(step=self._position) from None
+
+        plan.fetch = out if program.fetch is None else program.fetch
+        for field, names in (("fetch", plan.fetch), ("keep", program.keep), ("store", program.store)):
+            for name in names:
+                if name not in self._variables:
+                    raise InvalidArgumentError(f"{field} names {show(name)}, which is neither an input nor a result")
+                plan.results[name] = self._variables[name].slot
+        plan.other_bytes *= _GRADIENT if self._last_grad >= 0 else 1
+        return plan
+
+    def _add_step(self, step: Step) -> list[str]:
+        op, program, variables = step.op, self._program, self._variables
+        try:
+            arguments = op.replace(step.args, variables.__getitem__, str)
+        except KeyError as error:
+            raise InvalidArgumentError(f"{show(error.args[0])} is neither an input nor an earlier result") from None
+        named: dict[str, None] = {}
+        for name in step.out or ():
+            if name in variables or name in named:
+                raise InvalidArgumentError(f"the name {show(name)} is taken; each result needs its own")
+            named[name] = None
+        if "device" in arguments and arguments["device"] is None and not op.operands(arguments):
+            arguments["device"] = program.device
+        elif op.function is gradients.grad and arguments["create_graph"] is None:
+            arguments["create_graph"] = self._position < self._last_grad
+
+        is_watched = program.modes or program.disable or step.modes or step.disable
+        results = None if is_watched else self._try_static(op, arguments)
+        if results is None:
+            results = self._add_dispatched(op, arguments, len(named))
+        out = list(op.output_names(len(results)) if step.out is None else named)
+        require_names_for(op, len(out), len(results))
+        for name, result in zip(out, results, strict=True):
+            variables[name] = result
+            self._plan.elements += 0 if result.shape is None else _STEP_ELEMENTS + extent(result.shape)
+        return out
+
+    def _add_dispatched(self, op: Op, arguments: Arguments, count: int) -> list[_Variable]:
+        if unknown := [x.slot for x in op.operands(arguments) if x.shape is None]:
+            inferred, results = None, [self._new(None, None, None) for _ in range(count)]
+        else:
+            memo = self._resolver and self._resolver.memo
+            inferred = memo.get(infer_types, op, arguments) if memo else infer_types(op, arguments)
+            shapes = [None if type(kind) is DependsOnData else kind.shape for kind in inferred.types]
+            results = [self._new(kind.dtype, shape, None) for kind, shape in zip(inferred.types, shapes, strict=True)]
+            self._plan.other_bytes += sum([extent(x.shape) * x.dtype.itemsize for x in results if x.shape is not None])
+        self._plan.is_static = False
+        self._emit(op, arguments, inferred, results, is_step=True)
+        for slot in unknown:
+            self._plan.waiting.setdefault(slot, []).append(self._plan.instructions[-1])
+        return results
+
+    def _try_static(self, op: Op, arguments: Arguments) -> Sequence[_Variable] | None:
+        count = len(self._plan.instructions)
+        self._most = min(count + _MOST_PRIMITIVES, self._position + _MOST_ADDED)
+        try:
+            return self._add_static(op, arguments, is_step=True)
+        except _NotStaticError:
+            del self._plan.instructions[count:]
+            return None
+
+    def _add_static(self, op: Op, arguments: Arguments, is_step: bool = False) -> Sequence[_Variable]:
+        """Add a step, or with `is_step` False an op that a composite's body calls."""
+        resolver, plan = self._resolver, self._plan
+        if resolver is None or Tag.BACKEND_INDEPENDENT in op.tags or arguments.get("device") not in (None, "cpu"):
+            raise _NotStaticError
+        operands = op.operands(arguments)
+        if any(x.meta is None for x in operands) or not (operands or arguments.get("device")):
+            raise _NotStaticError
+        if not is_step and len(plan.instructions) >= self._most:
+            raise _NotStaticError
+
+        rewritten = resolver.dispatcher.rewritten(op, arguments)
+        is_expanded = rewritten is not None or not costs.has_cpu_kernel(op, arguments)
+        if is_step and (is_expanded or Tag.EXACT_COMPARISON in op.tags):
+            for name in _floats(op, arguments):
+                guard = (
+                    partial(_is_same, arguments[name]) if is_expanded else partial(_fits, resolver, op, arguments, name)
+                )
+                plan.guards.append((self._position, name, guard))
+        if is_expanded:
+            token = evaluator.set(self._add_static)
+            try:
+                return (rewritten(),) if rewritten else op.decompose(arguments)
+            finally:
+                evaluator.reset(token)
+
+        inferred = resolver.memo.get(resolver.infer_on_cpu, op, arguments)
+        if inferred.cost is None:
+            raise _NotStaticError
+        if inferred.is_identity:
+            return operands
+        results = [self._new(x.dtype, x.shape, x.meta) for x in inferred.types]
+        self._emit(op, arguments, inferred, results, is_step=is_step)
+        return results
+
+    def _emit(
+        self, op: Op, arguments: Arguments, inferred: Inferred | None, results: Sequence[_Variable], *, is_step: bool
+    ) -> None:
+        """A scalar gets a slot if the kernel is fusible, or if its value may differ in the next run of the plan."""
+        plan, slotted = self._plan, op.replace(arguments, _slot_of)
+        for name in op.pointwise_operands:
+            varies = is_step and type(scalar := arguments[name]) is float
+            if varies or (inferred and inferred.pointwise and type(scalar := arguments[name]) in DEFAULTS):
+                slotted[name] = slot = self._new(None, (), None).slot
+                plan.constants[slot], plan.types[slot] = scalar, None
+                if varies:
+                    plan.scalars.append((slot, self._position, name))
+        writes = [x.slot for x in results]
+        plan.instructions.append(Instruction(self._position, op, slotted, op.operands(slotted, Slot), writes, inferred))
+
+    def _new(self, dtype: Any, shape: Any, meta: Any) -> _Variable:
+        self._plan.types.append(variable := _Variable(len(self._plan.types), dtype, shape, meta))
+        self._plan.constants.append(None)
+        return variable
+
+
+def require_names_for(op: Op, names: int, results: int) -> None:
+    if names != results:
+        listed = ", ".join(op.output_names(results)[:8])
+        raise InvalidArgumentError(f"out has {names} names, but the op gives {results} results: {listed}")
+
+
+def _slot_of(x: _Variable) -> Slot:
+    return x.slot
+
+
+def _floats(op: Op, arguments: Arguments) -> list[str]:
+    """Return the arguments whose values are no part of the plan's key."""
+    return [name for name in op.pointwise_operands if type(arguments[name]) is float]
+
+
+def _is_same(planned: float, value: float) -> bool:
+    return repr(planned) == repr(value)
+
+
+def _fits(resolver: Resolver, op: Op, arguments: Arguments, name: str, value: float) -> bool:
+    """Whether a comparison's kernel can take this value too."""
+    return resolver.dispatcher.rewritten(op, {**arguments, name: value}) is None

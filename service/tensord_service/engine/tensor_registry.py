@@ -1,0 +1,129 @@
+"""What a program's refs stand for, to its tenant: leased tensors, and stored ones, which load when first used."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from tensord.spec.dtypes import Array
+from tensord.spec.errors import TensordError
+from tensord.spec.layouts import Layout
+from tensord.spec.names import checked_name
+from tensord.spec.program import Described, Program, Ref
+from tensord.spec.tensor import Tensor as AnyTensor
+from tensord.spec.tensor import TensorType
+from tensord_service.backends.cluster import spool
+from tensord_service.dispatch.tensor import Tensor
+from tensord_service.engine import placement
+from tensord_service.engine.context import RequestContext
+from tensord_service.engine.planning.plan import Held
+from tensord_service.scheduler.queue import Memory
+from tensord_service.state.storage.entries import Entry
+from tensord_service.state.storage.store import missing
+
+_READ_SECONDS = 8e-9  # for a byte
+
+
+def _is_leased(ref: str) -> bool:
+    return ref.startswith("~")
+
+
+def look_up(context: RequestContext, names: Iterable[str]) -> None:
+    """The context sees these versions from now on."""
+    if new := [checked_name(name) for name in names if name not in context.entries]:
+        found = context.engine.store.find(context.owner, new)
+        context.engine.loaded.pin(found.values())
+        context.entries.update(found)
+
+
+def entry_of(context: RequestContext, name: str) -> Entry:
+    look_up(context, [name])
+    if name not in context.entries:
+        raise missing(name)
+    return context.entries[name]
+
+
+def type_of(context: RequestContext, ref: str) -> AnyTensor:
+    if _is_leased(ref):
+        return context.tenant.leases.get(ref)
+    entry = entry_of(context, ref)
+    return TensorType(entry.shape, entry.dtype)
+
+
+def device_of(context: RequestContext, program: Program, name: str) -> str:
+    try:
+        return context.engine.runner.device(program.device_of(name)).name
+    except TensordError as error:
+        raise error.having(input=name) from None
+
+
+def find(context: RequestContext, program: Program) -> Held:
+    """By input. A stored tensor that is not yet on its device is only described."""
+    refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
+    if stored := [ref for ref in refs.values() if not _is_leased(ref)]:
+        look_up(context, stored)
+    held: Held = {}
+    for name, ref in refs.items():
+        try:
+            if _is_leased(ref):
+                held[name] = context.tenant.leases.get(ref)
+            else:
+                entry, device = entry_of(context, ref), device_of(context, program, name)
+                found = context.engine.loaded.find(entry, device)
+                held[name] = (
+                    Described(Layout.packed(entry.shape), entry.dtype, entry.is_masked) if found is None else found
+                )
+        except TensordError as error:
+            raise error.having(input=name) from None
+    return held
+
+
+def unloaded(context: RequestContext, program: Program, held: Held) -> dict[str, tuple[Entry, str]]:
+    """By input: its entry, and the device that it is to go to."""
+    return {
+        name: (context.entries[source.name], device_of(context, program, name))
+        for name, source in program.inputs.items()
+        if type(source) is Ref and type(held[name]) is Described
+    }
+
+
+def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
+    """Of the requests that want it at one time, one claims its memory and reads it."""
+    engine = context.engine
+    device, home = engine.runner.device(device_name), engine.home(device_name)
+    context.reserve({}, entry.nbytes * _READ_SECONDS)  # its place first, or the holder of the lock might never get one
+    while not entry.loading.acquire(timeout=0.1):
+        context.ticket.require_wanted()
+    try:
+        if (tensor := engine.loaded.find(entry, device.name)) is None:
+            sizes = Counter({home: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})
+            context.reserve(sizes)
+            with spool.uncounted():
+                tensor = settled(context, device.name, context.read(entry))
+            engine.loaded.add(entry, tensor, home.name)
+            for memory, size in sizes.items():
+                context.hand_over(memory, size)
+    finally:
+        entry.loading.release()
+    return tensor
+
+
+def settled(context: RequestContext, device_name: str, array: Array) -> Tensor:
+    """An array that is no part of a request, as a tensor of the tenant's."""
+    device = context.engine.runner.device(device_name)
+    tensor = placement.retain(device, placement.upload(device, array))
+    for part in placement.parts(tensor):
+        if part.allocation is not None:
+            part.allocation.is_borrowed = False
+    charge(context, tensor)
+    return tensor
+
+
+def charge(context: RequestContext, tensor: Tensor) -> tuple[Memory, int]:
+    """Count a tensor's memory as the tenant's until it is freed. Returns that memory, and the bytes that this adds."""
+    home, added = context.engine.home(tensor.device), 0
+    for part in placement.parts(tensor):
+        if part.allocation is None:
+            part.wait()
+        if part.allocation is not None and part.allocation.account is not home.account(context.owner):
+            part.allocation.charge(home.account(context.owner))
+            added += part.allocation.size
+    return home, added
