@@ -1,4 +1,4 @@
-# The targets are cpu, which is the default, and cuda. docs/deployment.md has the build arguments.
+# The targets are cpu, which is the default, and cuda. docs/operating/deployment.md has the build arguments.
 ARG BASE=python:3.11.14-slim-bookworm
 
 FROM ${BASE} AS cpu-packages

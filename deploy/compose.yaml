@@ -1,4 +1,4 @@
-# Plain `up` starts one service. The profiles are cluster, gpu and metrics: see docs/deployment.md.
+# Plain `up` starts one service. The profiles are cluster, gpu and metrics: see docs/operating/deployment.md.
 name: tensord
 
 x-unprivileged: &unprivileged

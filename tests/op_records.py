@@ -159,7 +159,7 @@ def assert_right(op, results, x, **arguments):
 
 
 def assert_right_in_any_order(op, results, x, **arguments):
-    """For a backend that combines floats in another order: the bound that docs/cuda.md states."""
+    """For a backend that combines floats in another order: the bound that docs/guides/gpu.md states."""
     [expected, *_] = RECORDS[op].reference(x, **arguments)
     if op in ("cummin", "cummax") or expected.dtype in WHOLE:
         return assert_right(op, results, x, **arguments)

@@ -12,7 +12,7 @@ import pytest
 import tensord as td
 from tests.serving import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [
     pytest.param(kind, textwrap.dedent(text), id=f"{page.name}-{number}")
     for page in PAGES
@@ -53,17 +53,16 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in PAGES[0].read_text()] == []
 
 
 def test_the_reference_page_is_that_of_the_definitions():
     written = subprocess.run([sys.executable, ROOT / "scripts/reference"], capture_output=True, text=True, check=True)
-    assert (ROOT / "docs/ops.md").read_text() == written.stdout, "run: scripts/reference > docs/ops.md"
+    assert (ROOT / "docs/reference/ops.md").read_text() == written.stdout, (
+        "run: scripts/reference > docs/reference/ops.md"
+    )
 
 
 def test_the_manual_names_the_whole_public_surface():
-    page = "".join(
-        (ROOT / f"docs/{name}.md").read_text()
-        for name in ("python", "array-api", "ops", "modes", "gradients", "explain", "saved-programs")
-    )
+    page = "".join(page.read_text() for page in PAGES)
     assert [name for name in td.__all__ if not re.search(rf"`(td\.)?{name}\b", page)] == []

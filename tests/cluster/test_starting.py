@@ -90,6 +90,6 @@ def test_a_name_or_a_port_that_is_taken_is_refused(cluster, tmp_path):
 
 
 def test_the_manual_has_every_flag():
-    text = (ROOT / "docs/cluster.md").read_text()
+    text = (ROOT / "docs/operating/cluster.md").read_text()
     names = {*SchedulerOptions.model_fields, *WorkerOptions.model_fields}
     assert [name for name in names if f"`--{name.replace('_', '-')}`" not in text] == []

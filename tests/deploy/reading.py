@@ -74,7 +74,7 @@ def first_key_command():
 
 def other_machine():
     """The manual's recipe: the first machine's `.env`, and the command for the second."""
-    page = (ROOT / "docs/deployment.md").read_text()
+    page = (ROOT / "docs/operating/deployment.md").read_text()
     [variables] = re.findall(r"^COMPOSE_FILE=[^`]*", page, re.MULTILINE)
     [command] = re.findall(r"^tensord worker .*", page, re.MULTILINE)
     return dict(line.split("=") for line in variables.split()), shlex.split(command)

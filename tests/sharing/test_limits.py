@@ -165,5 +165,5 @@ def test_the_depth_of_json_is_that_of_its_value_whatever_its_strings_hold(value)
 
 
 def test_the_manual_has_every_setting():
-    text = "".join((ROOT / "docs" / page).read_text() for page in ("service.md", "operating.md", "cluster.md"))
+    text = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}`" not in text] == []
