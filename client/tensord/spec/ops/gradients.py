@@ -1,4 +1,4 @@
-"""Reverse-mode [gradients](../guides/gradients.md). `grad` and `track` are steps of a program, which `td.grad` records."""
+"""Reverse-mode gradients. `grad` and `track` are steps of a program, which `td.grad` records."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The ways into and out of a [masked tensor](../guides/missing-values.md). A mask is true where an element is missing."""
+"""The ways into and out of a masked tensor. A mask is true where an element is missing."""
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
