@@ -10,8 +10,8 @@ import tensord as td
 from tensord.spec.buffers import BufferPool
 from tensord_service.backends import installed
 from tensord_service.backends.cluster.device import ClusterDevice
-from tensord_service.backends.cluster.link import Link
 from tensord_service.backends.cluster.spool import Spool
+from tensord_service.cluster.link import Link
 from tensord_service.engine.runner import Runner
 from tensord_service.settings import Settings
 from tests.gradients import differentiating, test_edges

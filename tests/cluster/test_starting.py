@@ -8,7 +8,7 @@ import pytest
 
 from tensord.spec.errors import StartupError
 from tensord_service.auth import certificates
-from tensord_service.backends.cluster.nodes import Network
+from tensord_service.cluster.network import Network
 from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 from tests.plug_ins.sites import on_path
 from tests.serving import ROOT, TENSORD

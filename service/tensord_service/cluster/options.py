@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from tensord_service.backends.cluster.nodes import PORT
+from tensord_service.cluster.network import PORT
 from tensord_service.settings import Bytes, Count, Flags, Seconds, described
 
 _LEVELS = "info, warning or error"

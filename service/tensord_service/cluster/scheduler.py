@@ -12,7 +12,7 @@ from distributed.scheduler import DEFAULT_EXTENSIONS
 
 from tensord.spec.errors import StartupError
 from tensord_service import logs
-from tensord_service.backends.cluster import nodes
+from tensord_service.cluster import network as nodes
 from tensord_service.cluster.options import SchedulerOptions
 from tensord_service.cluster.signals import set_on_termination
 

@@ -25,8 +25,8 @@ from distributed.utils import get_ip
 
 from tensord.spec.errors import DeviceError, StartupError
 from tensord_service import logs, process
-from tensord_service.backends.cluster import nodes
 from tensord_service.backends.cluster.tasks import Bench
+from tensord_service.cluster import network as nodes
 from tensord_service.cluster.options import WorkerOptions
 from tensord_service.cluster.remote.host import Done, Host
 from tensord_service.cluster.signals import set_on_termination

@@ -5,15 +5,16 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import DeviceError
+from tensord.spec.program import Program
 from tensord_service.backends import installed
-from tensord_service.backends.cluster.backend import NAME as CLUSTER
+from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.xla.backend import XlaBackend
 from tensord_service.engine.lru_cache import Recent
-from tensord_service.engine.runner import Runner
+from tensord_service.engine.runner import Outcome, Runner
 from tensord_service.scheduler.accounts import HOST, MemoryAccounts
 from tensord_service.scheduler.queue import Memory
 from tensord_service.settings import Settings
@@ -25,7 +26,6 @@ from tensord_service.state.storage.store import Store
 
 if TYPE_CHECKING:
     from tensord_service.backends.cluster.device import ClusterDevice
-    from tensord_service.cluster.remote.router import Router
 
 IDLE_SECONDS = 10.0  # after which a GPU's pooled memory goes back to its driver
 COMPILE_COUNTS = ("count", "hits", "misses", "compile_seconds")
@@ -34,6 +34,14 @@ COMPILE_COUNTS = ("count", "hits", "misses", "compile_seconds")
 class Tenant(NamedTuple):
     leases: Leases
     receipts: Receipts
+
+
+class Router(Protocol):
+    """Sends programs to Dask workers. Only the engine of a service that has `--scheduler` has one."""
+
+    def run(self, context: Any, plan: Any, program: Program, inputs: Any, /) -> Outcome | None: ...
+    def forget(self, entries: Collection[Entry]) -> None: ...
+    def describe(self, tenant: str) -> list[dict[str, Any]]: ...
 
 
 def create_runner(settings: Settings, pool: BufferPool, cluster: "ClusterDevice | None" = None) -> Runner:
@@ -86,7 +94,7 @@ class Engine:
         """Drop the loaded copies of versions that no name stands for any more."""
         self.loaded.drop(entries)
         if self.router:
-            self.router.sender.forget(entries)
+            self.router.forget(entries)
 
     def mark_used(self, memory: Memory, size: int, *, has_ended: bool) -> None:
         """Note that a request has reserved this much of a GPU's memory, whose pool stays until it has been idle."""

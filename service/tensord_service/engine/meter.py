@@ -14,7 +14,7 @@ from tensord.spec.ops.data_dependent import counted
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.json_encoder import counted_items
-from tensord_service.backends.cluster.backend import NAME as CLUSTER
+from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.cpu.backend import is_lesser_part
 from tensord_service.backends.cuda import scratch
 from tensord_service.backends.meta import layouts

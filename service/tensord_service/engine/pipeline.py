@@ -72,8 +72,8 @@ def execute(context: RequestContext, program: Program, is_text: bool = False) ->
     try:
         held = tensor_registry.find(context, program)
         plan = engine.plans.get_or_build(context, program, held, is_text)
-        if engine.router and engine.router.takes(context, plan, program, held):
-            return engine.router.run(context, plan, program, held)
+        if engine.router and (outcome := engine.router.run(context, plan, program, held)) is not None:
+            return outcome
         admit(context, plan, program, held)
         return interpret(context, plan, program, held)
     except TensordError as error:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tensord_service.backends.cluster.device import ClusterDevice
-from tensord_service.backends.cluster.link import Link
 from tensord_service.backends.cluster.spool import Spool
+from tensord_service.cluster.link import Link
 from tensord_service.cluster.remote.router import Router
 from tensord_service.engine.core import Engine
 from tensord_service.executors.in_process import InProcessExecutor

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tensord_service.backends.cluster.backend import NAME as CLUSTER
+from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.container import default_memory_limit
 from tensord_service.scheduler.queue import Holder, Memory
 from tensord_service.settings import Settings

@@ -7,6 +7,7 @@ from tensord.spec.errors import DeviceError
 from tensord.spec.ops import BACKEND_OPS
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.backends import Backend, Device
+from tensord_service.backends.cluster import NAME
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
@@ -14,8 +15,6 @@ from tensord_service.dispatch.tensor import Tensor
 
 if TYPE_CHECKING:
     from tensord_service.backends.cluster.device import ClusterDevice
-
-NAME = "cluster"
 
 
 class ClusterBackend(Backend):

@@ -16,8 +16,7 @@ from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import WorkerLostError, from_problem
 from tensord.spec.sizes import Shape
 from tensord_service.backends import Device
-from tensord_service.backends.cluster import tasks
-from tensord_service.backends.cluster.backend import NAME
+from tensord_service.backends.cluster import NAME, tasks
 from tensord_service.backends.cluster.chunks import (
     Chunks,
     Lazy,
@@ -31,8 +30,8 @@ from tensord_service.backends.cluster.chunks import (
     recut,
     ref,
 )
+from tensord_service.backends.cluster.connection import Connection, is_lost
 from tensord_service.backends.cluster.fusion import fused
-from tensord_service.backends.cluster.link import Link, is_gone
 from tensord_service.backends.cluster.shards import Backlog, Shards
 from tensord_service.backends.cluster.spool import Runs, Spool, Spooled
 from tensord_service.dispatch import budget
@@ -58,7 +57,7 @@ class Settings(Protocol):
 class ClusterDevice(Device):
     name, keys = NAME, DispatchKeySet(DispatchKey.Cluster)
 
-    def __init__(self, link: Link, spool: Spool, settings: Settings) -> None:
+    def __init__(self, link: Connection, spool: Spool, settings: Settings) -> None:
         self.link, self.spool, self.settings, self.usage = link, spool, settings, Usage()
         self._turns = itertools.count()
 
@@ -88,7 +87,7 @@ class ClusterDevice(Device):
             while not shards.sending.acquire(timeout=0.1):
                 budget.caller.get().check()
             try:
-                if not shards.futures or any(map(is_gone, shards.futures)):
+                if not shards.futures or any(map(is_lost, shards.futures)):
                     self._send(shards, shards.source.listed())
             finally:
                 shards.sending.release()
@@ -118,13 +117,13 @@ class ClusterDevice(Device):
     def retain(self, tensor: Tensor) -> Tensor:
         self._force(shards := tensor.data)
         if shards.has_lineage:
-            self._perform(self.link.cut(shards.futures))
+            self._perform(self.link.cut_lineage(shards.futures))
             shards.has_lineage = False
         return tensor
 
     def describe(self) -> dict[str, Any]:
         memory = {"total": self.capacity(), "live": self.usage.live, "peak": self.usage.peak}
-        workers = sorted([own.name for own in self.link.members.values()])
+        workers = sorted([own.name for own in self.link.workers.values()])
         return {"name": NAME, "chunk_size": self.settings.chunk_size, "memory": memory, "workers": workers}
 
     def capacity(self) -> int:
@@ -153,7 +152,7 @@ class ClusterDevice(Device):
         graph = HighLevelGraph.merge(*[array.dask for array in arrays]).cull(set(flat))
         futures = dict(zip(flat, self.link.submit(fused(graph.to_dict(), flat), flat, **options), strict=True))
         try:
-            self._perform(self.link.settle(futures.values()))
+            self._perform(self.link.wait(futures.values()))
         except BaseException:
             for future in futures.values():
                 future.release()
@@ -170,7 +169,7 @@ class ClusterDevice(Device):
 
     def _perform(self, work: Any, check: Callable[[], object] | None = None) -> Any:
         try:
-            return self.link.perform(work, check or self.link.await_workers)
+            return self.link.run(work, check or self.link.await_workers)
         except tasks.Refusal as refusal:
             raise from_problem(refusal.args[0], refusal.args[0]["status"]) from None
         except KilledWorker:
@@ -204,7 +203,7 @@ class ClusterDevice(Device):
         chunks, step, name = self.chunks(shards.shape), self._batch(shards.dtype), new_name("upload")
         self.count(len(source))
         planned = list(recut([run.size for run in source], chunks))
-        futures = {n: future for n, future in enumerate(shards.futures) if not is_gone(future)}
+        futures = {n: future for n, future in enumerate(shards.futures) if not is_lost(future)}
         absent = [n for n in range(len(planned)) if n not in futures]
         if meter := budget.meter.get():
             meter.expect("cpu", min(step, len(absent)) * planned[0][0].size * shards.dtype.itemsize)
@@ -216,7 +215,7 @@ class ClusterDevice(Device):
             for n in (batch := absent[first : first + step]):
                 cell, pieces = planned[n]
                 values[homes[(turn + n) % len(homes)]][name, *cell.at] = shards.read(source, pieces, cell.shape)
-            placed = self._perform(self.link.place(values), partial(self.link.require_present, *values))
+            placed = self._perform(self.link.scatter(values), partial(self.link.require_present, *values))
             futures.update({n: placed[name, *planned[n][0].at] for n in batch})
         layer: dict[Any, Any] = {future.key: future for future in futures.values()}
         for n, (cell, _) in enumerate(planned):

@@ -10,9 +10,9 @@ from distributed import Future
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import TooLargeError
 from tensord.spec.sizes import Shape
-from tensord_service.backends.cluster.backend import NAME
+from tensord_service.backends.cluster import NAME
 from tensord_service.backends.cluster.chunks import Lazy, Piece
-from tensord_service.backends.cluster.link import is_gone
+from tensord_service.backends.cluster.connection import is_lost
 from tensord_service.backends.cluster.spool import Runs, Spooled
 from tensord_service.dispatch import budget, notes
 
@@ -36,7 +36,7 @@ class Shards:
 
     @property
     def is_lost(self) -> bool:
-        return self.source is None and any(map(is_gone, self.futures))
+        return self.source is None and any(map(is_lost, self.futures))
 
     def block_until_ready(self) -> None:
         self._force(self)

@@ -8,7 +8,7 @@ from distributed import Future
 
 from tensord.spec.dtypes import Array, bool_
 from tensord.spec.errors import DeviceError
-from tensord_service.backends.cluster.link import is_gone
+from tensord_service.backends.cluster.connection import is_lost
 from tensord_service.backends.cluster.spool import Spooled
 from tensord_service.cluster.remote.payloads import Kind
 from tensord_service.dispatch.allocations import Allocation, Usage
@@ -31,7 +31,7 @@ class Remote:
 
     @property
     def is_lost(self) -> bool:
-        return is_gone(self.future)
+        return is_lost(self.future)
 
 
 def handle(kind: Kind, remote: Remote | None = None, keys: DispatchKeySet = NO_KEYS) -> Tensor:

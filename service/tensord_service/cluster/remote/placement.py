@@ -5,7 +5,7 @@ import threading
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from tensord_service.backends.cluster.link import Member
+from tensord_service.backends.cluster.connection import WorkerInfo
 from tensord_service.cluster.remote.handles import Remote
 from tensord_service.dispatch.allocations import Usage
 from tensord_service.state.storage.entries import Entry
@@ -24,14 +24,14 @@ class Chooser:
 
     @contextlib.contextmanager
     def choosing(
-        self, members: Sequence[Member], remotes: Iterable[Remote], entries: Iterable[Entry]
-    ) -> Iterator[Member]:
+        self, members: Sequence[WorkerInfo], remotes: Iterable[Remote], entries: Iterable[Entry]
+    ) -> Iterator[WorkerInfo]:
         """Named tensors only break a tie, or all the programs that read one would queue on one worker."""
         given, named = Counter[str](), Counter[str]()
         for remote in remotes:
             given[remote.host] += remote.size.size
 
-        def rank(own: Member) -> tuple[float, ...]:
+        def rank(own: WorkerInfo) -> tuple[float, ...]:
             at = own.address
             return -given[at], self.running[at] / own.threads, -named[at], self._kept[at].live - own.memory
 

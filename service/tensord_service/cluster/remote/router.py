@@ -1,7 +1,7 @@
 """Where a program runs when there are workers: on one of them, or on the API server."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,12 @@ from tensord.spec.errors import DeviceError, RefLostError
 from tensord.spec.ops.indexing import getitem
 from tensord.spec.program import Program, Ref
 from tensord_service.backends import Device
-from tensord_service.backends.cluster.backend import NAME as CLUSTER
-from tensord_service.backends.cluster.link import Link
-from tensord_service.backends.cluster.losses import lost_ref, outlasting
+from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.cluster.spool import Spool
+from tensord_service.cluster.link import Link
 from tensord_service.cluster.remote.handles import StandIn, remote_of
 from tensord_service.cluster.remote.submission import Sender
+from tensord_service.cluster.retries import lost_ref, outlasting
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import placement
 from tensord_service.engine.admission import admit
@@ -23,6 +23,7 @@ from tensord_service.engine.core import Engine
 from tensord_service.engine.pipeline import interpret
 from tensord_service.engine.planning.plan import Held, Plan
 from tensord_service.engine.runner import Outcome
+from tensord_service.state.storage.entries import Entry
 
 
 class Router:
@@ -30,26 +31,30 @@ class Router:
         self._engine, self.link, self.sender = engine, link, Sender(link, spool)
         engine.runner.elsewhere = self._stand_in
 
-    def takes(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> bool:
-        """Return whether a program needs the workers, or is large enough to be worth sending to one."""
+    def run(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome | None:
+        """Run a program that needs the workers, or is worth sending to one. Return None for any other."""
         if not (program.inputs or program.steps):
-            return False
+            return None
         devices = self._devices(program, held)
-        if CLUSTER in devices or self._foreign(devices) or any(map(remote_of, held.values())):
-            return True
-        return not ((context.is_part_upload and not program.steps) or self._is_slight(plan, program))
+        foreign = self._foreign(devices)
+        needs_workers = CLUSTER in devices or foreign or any(map(remote_of, held.values()))
+        if not needs_workers and ((context.is_part_upload and not program.steps) or self._is_slight(plan, program)):
+            return None
 
-    def run(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome:
         try:
-            return self._run(context, plan, program, held)
+            return self._run(context, plan, program, held, devices, foreign)
         except RefLostError as error:
             if isinstance(source := program.inputs.get(error.input or ""), Ref):
                 context.tenant.leases.lose(source.name, error.detail)
             raise
 
+    def forget(self, entries: Collection[Entry]) -> None:
+        """Tell the workers to drop their copies of named tensors that have been replaced or deleted."""
+        self.sender.forget(entries)
+
     def describe(self, tenant: str) -> list[dict[str, Any]]:
         """The workers. One that does not answer in time is listed with the names of its devices alone."""
-        answers = self.link.tell_all("describe", tenant=tenant).result()
+        answers = self.link.broadcast("describe", tenant=tenant).result()
         return [
             {
                 "name": own.name,
@@ -61,12 +66,12 @@ class Router:
                 "devices": [{"name": name} for name in own.devices],
                 **answers.get(own.address, {}),
             }
-            for own in sorted(self.link.members.values())
+            for own in sorted(self.link.workers.values())
         ]
 
-    def _run(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome:
-        devices = self._devices(program, held)
-        foreign = self._foreign(devices)
+    def _run(
+        self, context: RequestContext, plan: Plan, program: Program, held: Held, devices: set[str], foreign: set[str]
+    ) -> Outcome:
         self.link.await_workers()
         if CLUSTER not in devices and (foreign or self.link.available(devices)):
             return self.sender.run(context, program, held, devices, plan.is_text)

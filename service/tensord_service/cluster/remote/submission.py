@@ -15,13 +15,13 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import BusyError, TensordError, TooLargeError, from_problem
 from tensord.spec.program import Program, Ref
 from tensord_service.backends.cluster.chunks import new_name
-from tensord_service.backends.cluster.link import Link
-from tensord_service.backends.cluster.losses import Lost, lost_ref, outlasting
 from tensord_service.backends.cluster.spool import Spool, Spooled
+from tensord_service.cluster.link import Link
 from tensord_service.cluster.remote import host
 from tensord_service.cluster.remote.handles import Remote, Source, handle, remote_of
 from tensord_service.cluster.remote.payloads import Arrays, Order, Packed, Stored, Summary
 from tensord_service.cluster.remote.placement import Chooser
+from tensord_service.cluster.retries import Lost, lost_ref, outlasting
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import placement, tensor_registry
 from tensord_service.engine.context import RequestContext
@@ -59,7 +59,7 @@ class Sender:
 
     def forget(self, entries: Iterable[Entry]) -> None:
         if files := self.chooser.forget(entries):
-            self._link.tell_all("forget", files=files)
+            self._link.broadcast("forget", files=files)
 
     def _try(
         self, context: RequestContext, program: Program, held: Held, devices: Collection[str], is_text: bool
@@ -72,8 +72,8 @@ class Sender:
             if ref in leased:
                 self._revive(context, name, leased[ref])
         remotes = {ref: own for ref, x in leased.items() if (own := remote_of(x))}
-        for own in [own for own in remotes.values() if own.host not in self._link.members]:  # a worker handed it on
-            self.chooser.note_kept(own, self._link.perform(self._link.whereabouts(own.future)))
+        for own in [own for own in remotes.values() if own.host not in self._link.workers]:  # a worker handed it on
+            self.chooser.note_kept(own, self._link.run(self._link.locate(own.future)))
         entries = [context.entries[ref] for ref in dict.fromkeys(refs.values()) if ref not in leased]
         members, refusals = self._link.await_workers(devices), list[TensordError]()
         while members and len(refusals) < _MOST_WORKERS:
@@ -93,8 +93,8 @@ class Sender:
         link, entries = self._link, [context.entries[name] for name in order.stored]
         if moving := [own for own in remotes if own.host != address]:  # Dask would bring them before any admission
             size = sum([own.size.size for own in moving])
-            asking = link.ask(address, "refusal", tenant=context.owner, size=size)
-            _require_run(link.perform(asking, partial(link.require_present, address)))
+            asking = link.call(address, "refusal", tenant=context.owner, size=size)
+            _require_run(link.run(asking, partial(link.require_present, address)))
         lacking = [entry.name for entry in entries if not self.chooser.has_named(entry, address)]
         while True:
             for name in lacking:
@@ -105,12 +105,12 @@ class Sender:
                 if lacking := summary.lacks:
                     continue
                 context.ticket.waited += summary.waited
-                self.chooser.note_named(entries, address, link.members)
+                self.chooser.note_named(entries, address, link.workers)
                 self.forget([entry for entry in entries if entry.is_gone])
                 for own in () if summary.problem else moving:
                     self.chooser.note_kept(own, address)
                 if moving:
-                    link.perform(link.keep_only_on([(own.future.key, own.host) for own in moving]))
+                    link.run(link.keep_only_on([(own.future.key, own.host) for own in moving]))
                 _require_run(summary.problem, summary.waited)
                 return self._outcome(context, address, summary, futures, is_text)
 
@@ -146,25 +146,25 @@ class Sender:
         """Gives the futures of the program and of what it keeps. To let go of the first cancels it."""
         link, futures = self._link, []
         check = partial(link.require_present, address)
-        [placed] = link.perform(link.place({address: {new_name("order"): order}}), check).values()
+        [placed] = link.run(link.scatter({address: {new_name("order"): order}}), check).values()
         try:
             main = Task(new_name("program"), host.run, *[TaskRef(own.key) for own in (placed, *given)])
             picks = [Task(new_name("kept"), host.pick, main.ref(), n) for n in range(len(order.program.keep))]
             graph = {task.key: task for task in (main, *picks)}
             futures = link.submit(graph, list(graph), workers=[address], priority=_BEFORE_CHUNKS)
-            yield link.perform(self._summary(address, futures), check), futures
+            yield link.run(self._summary(address, futures), check), futures
         finally:
             for future in (placed, *futures[:1]):
                 future.release()
             futures.clear()
 
     async def _summary(self, address: str, futures: Sequence[Future]) -> Summary:
-        await self._link.settle(futures)
-        summary: Summary | None = await self._link.ask(address, "summary", key=futures[0].key)
+        await self._link.wait(futures)
+        summary: Summary | None = await self._link.call(address, "summary", key=futures[0].key)
         if summary is None:
             raise Lost
         if summary.kept:
-            await self._link.cut(futures[1:])
+            await self._link.cut_lineage(futures[1:])
         return summary
 
     def _outcome(
@@ -172,8 +172,8 @@ class Sender:
     ) -> Outcome:
         meter, link = Meter(context, context.demand, is_text), self._link
         meter.end([handle(own) for own in summary.fetched], [], [handle(own) for own in summary.stored])
-        arrays: Arrays | None = summary.arrays or link.perform(
-            link.ask(address, "arrays", key=futures[0].key), partial(link.require_present, address)
+        arrays: Arrays | None = summary.arrays or link.run(
+            link.call(address, "arrays", key=futures[0].key), partial(link.require_present, address)
         )
         if arrays is None:
             raise Lost

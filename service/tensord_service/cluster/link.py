@@ -9,15 +9,16 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from dask._expr import LLGExpr
 from distributed import Client, Future
 from distributed.protocol import to_serialize
 
 from tensord.spec.errors import NoWorkerError, TensordError
-from tensord_service.backends.cluster import nodes
-from tensord_service.backends.cluster.losses import Lost
+from tensord_service.backends.cluster.connection import WorkerInfo
+from tensord_service.cluster import network
+from tensord_service.cluster.retries import Lost
 from tensord_service.dispatch import budget
 
 T = TypeVar("T")
@@ -27,26 +28,9 @@ _POLL_SECONDS, _ROSTER_SECONDS, _SILENT_SECONDS = 0.05, 0.2, 20.0
 _log = logging.getLogger("tensord")
 
 
-class Member(NamedTuple):
-    """A worker, as it announced itself. `memory` and `disk` are bytes, and `devices` has each one's dispatch key."""
-
-    name: str
-    address: str
-    devices: Mapping[str, str]
-    threads: int
-    memory: int
-    disk: int
-    is_leaving: bool
-
-
 class Sized(Protocol):
     @property
     def nbytes(self) -> int: ...
-
-
-def is_gone(future: Future) -> bool:
-    """Of a value that has no lineage."""
-    return bool(future.status != "finished" or future.client.status != "running")
 
 
 class _Client(Client):  # type: ignore[misc]
@@ -58,13 +42,13 @@ class _Client(Client):  # type: ignore[misc]
 
 class Link:
     def __init__(self, scheduler: str, certificates: Path | None) -> None:
-        nodes.configure()
+        network.configure()
         logging.getLogger("distributed.client").addFilter(
             lambda record: "Failed to reconnect" not in record.getMessage()
         )
-        self._network = nodes.Network(certificates)
+        self._network = network.Network(certificates)
         self._address = self._network.address("--scheduler", scheduler)
-        self.members: dict[str, Member] = {}  # by address
+        self.workers: dict[str, WorkerInfo] = {}  # by address
         self.tasks = 0  # that the scheduler knows of
         self._client: Client | None = None
         self._trouble = "the scheduler has not answered yet"
@@ -84,10 +68,10 @@ class Link:
             raise Lost
         return client
 
-    def available(self, devices: Collection[str] = ()) -> list[Member]:
-        return [own for own in self.members.values() if not own.is_leaving and all(d in own.devices for d in devices)]
+    def available(self, devices: Collection[str] = ()) -> list[WorkerInfo]:
+        return [own for own in self.workers.values() if not own.is_leaving and all(d in own.devices for d in devices)]
 
-    def await_workers(self, devices: Collection[str] = ()) -> list[Member]:
+    def await_workers(self, devices: Collection[str] = ()) -> list[WorkerInfo]:
         """Those that have all these devices. One may be about to join."""
         started = time.monotonic()
         while not (found := self.available(devices)):
@@ -100,9 +84,9 @@ class Link:
             time.sleep(_POLL_SECONDS)
         return found
 
-    def perform(self, work: Coroutine[Any, Any, T], check: Callable[[], object] = lambda: None) -> T:
+    def run(self, coroutine: Coroutine[Any, Any, T], check: Callable[[], object] = lambda: None) -> T:
         """For a request's thread. It gives up if the request is no longer wanted, or if `check` raises."""
-        client, running = self._client, asyncio.run_coroutine_threadsafe(work, self._loop)
+        client, running = self._client, asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             while not concurrent.futures.wait([running], _POLL_SECONDS).done:
                 budget.caller.get().check()
@@ -115,7 +99,7 @@ class Link:
             running.cancel()
 
     def require_present(self, *addresses: str) -> None:
-        if not self.members.keys() >= set(addresses):
+        if not self.workers.keys() >= set(addresses):
             raise Lost
 
     def submit(self, graph: Mapping[Any, Any], keys: list[Any], **options: Any) -> list[Future]:
@@ -123,7 +107,7 @@ class Link:
         with _losing():
             return list(self.client.get(LLGExpr(graph, _determ_token=uuid.uuid4().hex), keys, sync=False, **options))
 
-    async def place(self, values: Mapping[str, Mapping[Any, Sized]]) -> dict[Any, Future]:
+    async def scatter(self, values: Mapping[str, Mapping[Any, Sized]]) -> dict[Any, Future]:
         """By address and key. Once begun it goes on, or a worker might hold what nobody will free."""
 
         async def placing(client: Client, address: str, own: Mapping[Any, Sized]) -> dict[Any, Future]:
@@ -142,7 +126,7 @@ class Link:
         placed = await asyncio.shield(asyncio.gather(*[placing(self.client, *pair) for pair in values.items()]))
         return {key: future for own in placed for key, future in own.items()}
 
-    async def settle(self, futures: Iterable[Future]) -> None:
+    async def wait(self, futures: Iterable[Future]) -> None:
         """Until all are in some worker's memory. Raises what a task raised."""
         for future in futures:
             while future.status in ("pending", "lost"):
@@ -153,18 +137,18 @@ class Link:
                 raise Lost
 
     async def gather(self, futures: Sequence[Future]) -> list[Any]:
-        await self.settle(futures)
+        await self.wait(futures)
         try:
             return list(await self.client.gather(list(futures), direct=True))
         except KeyError:  # of a key that the scheduler has forgotten meanwhile
             raise Lost from None
 
-    async def cut(self, futures: Collection[Future]) -> None:
+    async def cut_lineage(self, futures: Collection[Future]) -> None:
         """Have the scheduler forget how these were made, so that a long loop does not grow it."""
         if futures and not await self.client.scheduler.cut_lineage(keys=[future.key for future in futures]):
             raise Lost
 
-    async def whereabouts(self, future: Future) -> str:
+    async def locate(self, future: Future) -> str:
         for address in (await self.client.scheduler.who_has(keys=[future.key]))[future.key]:
             return str(address)
         raise Lost
@@ -173,14 +157,14 @@ class Link:
         """Each key with the worker that is to hold it. Dask copies where it is asked to move."""
         await self.client.scheduler.keep_only_on(homes=homes)
 
-    async def ask(self, address: str, question: str, **arguments: Any) -> Any:
+    async def call(self, address: str, question: str, **arguments: Any) -> Any:
         return await getattr(self.client.rpc(address), question)(**arguments)
 
-    def tell_all(self, message: str, **arguments: Any) -> concurrent.futures.Future[dict[str, Any]]:
+    def broadcast(self, message: str, **arguments: Any) -> concurrent.futures.Future[dict[str, Any]]:
         """Gives, by address, the answers of the workers that answer within two seconds."""
 
         async def telling() -> dict[str, Any]:
-            asked = {own: asyncio.wait_for(self.ask(own, message, **arguments), 2) for own in self.members}
+            asked = {own: asyncio.wait_for(self.call(own, message, **arguments), 2) for own in self.workers}
             answers = zip(asked, await asyncio.gather(*asked.values(), return_exceptions=True), strict=True)
             return {address: answer for address, answer in answers if not isinstance(answer, BaseException)}
 
@@ -206,12 +190,12 @@ class Link:
             )  # fmt: skip
             try:
                 await client
-                client.scheduler_comm.interval = nodes.BATCH_SECONDS
+                client.scheduler_comm.interval = network.BATCH_SECONDS
                 cause = await self._follow(client)
             except Exception as error:
                 self._trouble, cause = "the scheduler does not answer", str(error.__cause__ or error)
             finally:
-                was_connected, self._client, self.members = self._client is not None, None, {}
+                was_connected, self._client, self.workers = self._client is not None, None, {}
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(client.close(), 2)
             if was_connected or reported != self._trouble:
@@ -222,12 +206,12 @@ class Link:
         """Until the scheduler is of no more use. Gives why."""
         while client.status == "running":
             roster = await asyncio.wait_for(client.scheduler.roster(), _SILENT_SECONDS)
-            if roster["version"] != nodes.version():
+            if roster["version"] != network.version():
                 self._trouble = "the scheduler is of another version than the API server"
-                return f"the scheduler has {roster['version']}, and the API server {nodes.version()}"
+                return f"the scheduler has {roster['version']}, and the API server {network.version()}"
             if self._client is None:
                 _log.info("connected to the scheduler", extra={"facts": {"scheduler": self._address}})
-            self._client, self.members = client, {own["address"]: Member(**own) for own in roster["workers"]}
+            self._client, self.workers = client, {own["address"]: WorkerInfo(**own) for own in roster["workers"]}
             self.tasks = roster["tasks"]
             await asyncio.sleep(_ROSTER_SECONDS)
         raise ConnectionError("the connection closed")
