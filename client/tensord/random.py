@@ -1,5 +1,4 @@
 """Seeded random tensors."""
 
-from tensord.spec.ops.random import integers, normal, permutation, uniform
-
-__all__ = ["integers", "normal", "permutation", "uniform"]
+from tensord.spec.ops.random import *  # noqa: F403
+from tensord.spec.ops.random import __all__ as __all__

@@ -11,6 +11,8 @@ from tensord.spec.promotion import check_cast, promote
 from tensord.spec.sizes import broadcast
 from tensord.spec.tensor import Tensor, TensorType
 
+__all__ = ["astype", "contiguous", "imag", "make_complex", "real", "to_device"]
+
 COMPLEX_VECTOR = {"dtype": "complex128", "data": [[1, 2], [3, -4]]}
 
 

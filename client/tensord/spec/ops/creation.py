@@ -13,6 +13,11 @@ from tensord.spec.promotion import check_cast, check_scalar, common_dtype, kind_
 from tensord.spec.sizes import Size, alike, new_shape, require, require_broadcasts_to, size_max
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
+__all__ = [
+    "arange", "empty", "empty_like", "eye", "full", "full_like", "linspace", "meshgrid", "ones", "ones_like", "tril",
+    "triu", "zeros", "zeros_like",
+]  # fmt: skip
+
 
 def _full(shape: Size | Sequence[Size], fill_value: Operand, dtype: DType | None, device: str) -> tuple[TensorType]:
     result = TensorType(new_shape(shape), common_dtype(kind_of(fill_value)) if dtype is None else dtype)

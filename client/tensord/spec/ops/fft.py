@@ -11,6 +11,11 @@ from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitiv
 from tensord.spec.sizes import Size, alike, as_float, new_shape, require, resized, wrap_axes, wrap_axis
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
+__all__ = [
+    "fft", "fftfreq", "fftn", "fftshift", "hfft", "ifft", "ifftn", "ifftshift", "ihfft", "irfft", "irfftn", "rfft",
+    "rfftfreq", "rfftn",
+]  # fmt: skip
+
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]
 Sizes: TypeAlias = Sequence[Size] | None
 Dims: TypeAlias = Sequence[int] | None

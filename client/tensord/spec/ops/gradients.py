@@ -10,6 +10,8 @@ from tensord.spec.promotion import check_cast
 from tensord.spec.sizes import are_equal, require
 from tensord.spec.tensor import Tensor, TensorType
 
+__all__ = ["stop_gradient"]
+
 
 def require_real(name: str, x: Tensor) -> None:
     if x.dtype not in dtypes.FLOATS:

@@ -22,6 +22,8 @@ from tensord.spec.sizes import (
 )
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 
+__all__ = ["getitem", "scatter_add", "setitem", "take", "take_along_axis"]
+
 
 def _width(entry: object) -> int:
     """How many dims an entry of a key indexes."""

@@ -24,6 +24,8 @@ from tensord.spec.sizes import (
 )
 from tensord.spec.tensor import Axes, DependsOnData, Tensor, TensorType
 
+__all__ = ["concat", "diff", "pad", "repeat", "roll", "stack", "tile"]
+
 
 def _first(arrays: Sequence[Tensor]) -> Tensor:
     if not arrays:

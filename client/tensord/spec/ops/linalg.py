@@ -12,6 +12,11 @@ from tensord.spec.promotion import promote
 from tensord.spec.sizes import Size, alike, as_float, broadcast, low_rank, require, size_max, size_min
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
+__all__ = [
+    "cholesky", "cross", "det", "diagonal", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matrix_norm", "matrix_power",
+    "matrix_rank", "outer", "pinv", "qr", "slogdet", "solve", "svd", "svdvals", "trace", "vector_norm",
+]  # fmt: skip
+
 
 class Eigen(NamedTuple):
     eigenvalues: Tensor

@@ -9,6 +9,8 @@ from tensord.spec.promotion import check_cast, check_scalar
 from tensord.spec.sizes import require_broadcasts_to
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
+__all__ = ["filled", "mask_nans", "mask_of", "with_mask"]
+
 _GAPS = {"data": VECTOR, "mask": [False, True, False, False]}
 
 

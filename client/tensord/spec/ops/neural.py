@@ -10,6 +10,8 @@ from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite
 from tensord.spec.sizes import alike, require_broadcasts_to
 from tensord.spec.tensor import Axes, Tensor
 
+__all__ = ["gelu", "layer_norm", "log_softmax", "logsumexp", "relu", "rsqrt", "sigmoid", "softmax"]
+
 
 def _widened(x: Tensor) -> tuple[Tensor, DType]:
     elementwise.ordered(x.dtype)

@@ -13,6 +13,8 @@ from tensord.spec.promotion import common_dtype, promote
 from tensord.spec.sizes import are_equal, broadcast, require, wrap_axes
 from tensord.spec.tensor import Tensor, TensorType
 
+__all__ = ["einsum", "matmul", "tensordot", "vecdot"]
+
 
 def _matmul(x1: Tensor, x2: Tensor) -> tuple[TensorType]:
     a, b = x1.shape, x2.shape

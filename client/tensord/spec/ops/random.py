@@ -11,6 +11,8 @@ from tensord.spec.promotion import check_scalar
 from tensord.spec.sizes import Size, new_shape, require
 from tensord.spec.tensor import Tensor, TensorType
 
+__all__ = ["integers", "normal", "permutation", "uniform"]
+
 _TAGS = (Tag.RANDOM, Tag.FACTORY, Tag.HOST_GENERATED)
 
 

@@ -12,6 +12,8 @@ from tensord.spec.promotion import check_cast
 from tensord.spec.sizes import Shape, Size, as_float, require, wrap_axes
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
+__all__ = ["all", "any", "argmax", "argmin", "count_nonzero", "max", "mean", "min", "prod", "std", "sum", "var"]
+
 
 def reduced_count(shape: Shape, axis: Axes) -> Size:
     return math.prod([shape[dim] for dim in wrap_axes(axis, len(shape))])

@@ -11,6 +11,8 @@ from tensord.spec.ops.definition import Rule, Tag, composite, primitive
 from tensord.spec.sizes import are_equal, require, require_broadcasts_to, resized, wrap_axis, wrap_dim
 from tensord.spec.tensor import Tensor, TensorType
 
+__all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "logcumsumexp"]
+
 CARRY_SIZE = 3  # along the scan's dim: the accumulator, its index, and the count of elements so far
 
 _Carry: TypeAlias = Tensor | Literal[True]

@@ -11,6 +11,11 @@ from tensord.spec.ops.elementwise import Comparison, ordered
 from tensord.spec.sizes import Size, are_equal, low_rank, require, wrap_axis
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 
+__all__ = [
+    "argsort", "isin", "nonzero", "searchsorted", "sort", "topk", "unique_all", "unique_counts", "unique_inverse",
+    "unique_values",
+]  # fmt: skip
+
 # Searches compare as `less` and `equal` do.
 COMPARISON = Comparison(lambda dtype: dtype)
 

@@ -20,6 +20,11 @@ from tensord.spec.sizes import (
 from tensord.spec.symbolic.guards import decide
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
+__all__ = [
+    "broadcast_arrays", "broadcast_to", "expand_dims", "flip", "matrix_transpose", "moveaxis", "permute_dims",
+    "reshape", "squeeze", "unstack",
+]  # fmt: skip
+
 
 def matrix_shape(x: Tensor, name: str = "x") -> tuple[Size, Size]:
     if x.ndim < 2:

@@ -14,6 +14,8 @@ from tensord.spec.sizes import Size, alike, are_equal, as_tuple, require, size_m
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 
+__all__ = ["avg_pool", "convolution", "max_pool"]
+
 Setting: TypeAlias = int | Sequence[int]
 
 _MAX_DIMS = 8
