@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.serving import running_service
+from tests.support.services import running_service
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it as it is imported
 

@@ -11,8 +11,8 @@ import transformers
 
 import tensord as td
 from examples.distilgpt2 import GPT2, MODEL
-from tests.service.backends.harness import why_no_card
-from tests.serving import ROOT
+from tests.support.scans import why_no_card
+from tests.support.services import ROOT
 
 
 def greedy(model, prompt, count):

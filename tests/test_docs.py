@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tensord as td
-from tests.serving import ROOT
+from tests.support.services import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [

@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 
 import tensord as td
 from examples import digits
-from tests.serving import ROOT
+from tests.support.services import ROOT
 
 
 def printed(url, script):

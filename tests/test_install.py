@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.serving import ROOT, SEATTLE
+from tests.support.services import ROOT, SEATTLE
 
 RECORD = "lowest -7.1 on 2013/12/07, at row 706"
 

@@ -20,9 +20,9 @@ from tensord.spec import durability
 from tensord_service import process
 from tensord_service.auth import certificates, keys
 from tests.deploy.tools import output
-from tests.serving import ROOT, Cluster, running_service
+from tests.support.services import ROOT, Cluster, running_service
 
-WITHOUT_UNIX = [sys.executable, ROOT / "tests/without_unix.py"]
+WITHOUT_UNIX = [sys.executable, ROOT / "tests/support/without_unix.py"]
 F_FULLFSYNC = 51  # in macOS's <sys/fcntl.h>
 
 

@@ -12,7 +12,7 @@ import tomllib
 import psutil
 
 from tests.deploy.tools import output, tool, unavailable
-from tests.serving import ROOT
+from tests.support.services import ROOT
 
 
 class Docker:

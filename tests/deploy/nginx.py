@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from tests.deploy.tools import tool
-from tests.serving import wait_for
+from tests.support.services import wait_for
 
 
 def free_port():

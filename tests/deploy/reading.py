@@ -9,7 +9,7 @@ import shutil
 from dataclasses import dataclass, field
 
 from tests.deploy.tools import find, output, tool, works
-from tests.serving import ROOT
+from tests.support.services import ROOT
 
 CLUSTER = {"TENSORD_SCHEDULER": "scheduler:8786"}
 

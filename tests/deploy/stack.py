@@ -15,7 +15,7 @@ import psutil
 from tensord_service.backends.kernel_cache import cache_directory
 from tests.deploy import reading
 from tests.deploy.tools import tool, unavailable
-from tests.serving import ROOT, wait_for
+from tests.support.services import ROOT, wait_for
 
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc", "/sys", sys.base_prefix, sys.prefix, ROOT)
 _SANDBOX = ["--unshare-user", "--unshare-pid", "--unshare-uts", "--die-with-parent", "--proc", "/proc", "--dev", "/dev"]

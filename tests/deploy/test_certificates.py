@@ -5,7 +5,7 @@ import pytest
 
 from tensord.spec.errors import InvalidArgumentError, StorageError
 from tensord_service.auth import certificates
-from tests.serving import TENSORD
+from tests.support.services import TENSORD
 
 
 def contents(folder):

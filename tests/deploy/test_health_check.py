@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from tests.deploy.tools import output
-from tests.serving import ROOT, running_service, wait_for
+from tests.support.services import ROOT, running_service, wait_for
 
 
 def test_the_health_check_passes_once_a_service_with_tls_is_ready_whatever_the_proxy(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import tensord as td
 from tests.deploy import engines, reading
 from tests.deploy.tools import output, works
-from tests.serving import ROOT, wait_for
+from tests.support.services import ROOT, wait_for
 
 pytestmark = pytest.mark.full
 LIST_KERNELS = ("find", "/kernels", "-name", "*.nb?", "-printf", "%f %T@\n")

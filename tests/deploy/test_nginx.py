@@ -15,10 +15,10 @@ import safetensors.numpy
 import tritonclient.http as triton
 
 import tensord as td
-from tests.client.scripting import certified
 from tests.deploy.nginx import default_nginx, default_server, free_port, running_nginx
-from tests.serving import ROOT, TENSORD, Cluster, memory, running_service, wait_for, wait_until_ready
-from tests.sharing.callers import NPY, npy, path
+from tests.support.callers import NPY, npy, path
+from tests.support.scripted_servers import certified
+from tests.support.services import ROOT, TENSORD, Cluster, memory, running_service, wait_for, wait_until_ready
 
 LARGE = np.arange(600_000)  # 4.8 MB, where nginx takes 1 MiB
 NAMES = [

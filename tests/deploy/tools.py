@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.serving import ROOT
+from tests.support.services import ROOT
 
 _PATH = os.pathsep.join([str(ROOT / "build/tools/bin"), os.environ["PATH"], "/usr/sbin"])
 

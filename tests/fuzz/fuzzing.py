@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from tests.fuzz import targets
-from tests.serving import ROOT
+from tests.support.services import ROOT
 
 FOLDER = ROOT / "build" / "fuzz"
 LIMITS = ["-timeout=10", "-rss_limit_mb=1024", "-max_len=6000"]

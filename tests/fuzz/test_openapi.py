@@ -12,8 +12,8 @@ import pytest
 
 from tensord.spec import wire
 from tensord.spec.ops import OPS
-from tests.serving import ROOT, TENSORD, running_service, wait_until_ready
-from tests.sharing.callers import Caller
+from tests.support.callers import Caller
+from tests.support.services import ROOT, TENSORD, running_service, wait_until_ready
 
 SEED = os.environ.get("FUZZ_SEED", "7")
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"

@@ -8,13 +8,14 @@ import re
 import pytest
 
 # These run whole. Of the others, the tests that are marked `full` wait until the end.
-ESSENTIAL = ("tests/ops/", "tests/sharing/test_card_costs.py")
+ESSENTIAL = ("tests/ops/", "tests/service/backends/cuda/test_costs.py")
 IMPORTANT = (
-    "tests/gradients/",
-    "tests/service/api/test_modes.py",
+    "tests/service/autograd/",
+    "tests/service/modes/test_modes.py",
     "tests/numerics/",
     "tests/service/api/",
-    "tests/compiling/",
+    "tests/service/backends/cuda/test_requests.py",
+    "tests/client/torch/",
 )
 LAST = ("tests/service/backends/",)  # the scans, which have passed on a GPU
 
@@ -37,7 +38,7 @@ def priority(item):
 
 def pytest_sessionstart(session):
     """Otherwise every test would skip, and the run would pass."""
-    from tests.service.backends.harness import why_no_card
+    from tests.support.scans import why_no_card
 
     if not session.config.option.collectonly and (reason := why_no_card()):
         raise pytest.UsageError(f"these tests need a GPU: {reason}")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.service.backends.harness import why_no_card
-from tests.serving import ROOT, wait_for
+from tests.support.scans import why_no_card
+from tests.support.services import ROOT, wait_for
 
 SUITE = """
 import time, pytest
@@ -96,8 +96,8 @@ def test_it_selects_every_test_that_skips_without_a_gpu_and_runs_the_ops_first()
     files = list(dict.fromkeys(line.partition("::")[0] for line in selected))
     after_ops = [file for file in files if not file.startswith("tests/ops/")]
     assert files[-len(after_ops) :] == after_ops != files
-    assert after_ops[0] == "tests/sharing/test_card_costs.py"
-    assert after_ops[1].startswith("tests/gradients/")
+    assert after_ops[0] == "tests/service/backends/cuda/test_costs.py"
+    assert after_ops[1].startswith("tests/service/autograd/")
 
     # Every file that skips for the lack of a GPU has a selected test, or for a helper, its folder has.
     for path in (ROOT / "tests").rglob("*.py"):

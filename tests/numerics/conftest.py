@@ -3,10 +3,10 @@
 import pytest
 
 import tensord as td
-from tests.plug_ins.conftest import site  # noqa: F401
-from tests.plug_ins.sites import on_path
-from tests.service.backends.harness import why_no_card
-from tests.serving import Cluster, running_service
+from tests.service.backends.plug_ins.conftest import site  # noqa: F401
+from tests.support.scans import why_no_card
+from tests.support.services import Cluster, running_service
+from tests.support.sites import on_path
 
 DEVICES = ["cpu", "xla", "cuda", "torch", "strict", "cluster"]
 SLOW_DEVICES = ["strict", "cluster"]

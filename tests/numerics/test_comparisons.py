@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import tensord as td
-from tests.op_records import BFLOAT16
+from tests.support.arrays import BFLOAT16
 
 OPERATORS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64]

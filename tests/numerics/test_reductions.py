@@ -14,7 +14,7 @@ from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.kernels.overrides import standard
 from tests.numerics.conftest import DEVICES
-from tests.op_records import BFLOAT16
+from tests.support.arrays import BFLOAT16
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensord as td
-from tests.op_records import BFLOAT16
+from tests.support.arrays import BFLOAT16
 
 HALVES = pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
 

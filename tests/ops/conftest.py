@@ -1,6 +1,6 @@
 import pytest
 
-from tests.service.backends.harness import why_no_card
+from tests.support.scans import why_no_card
 
 
 @pytest.fixture(params=["cpu", "cuda"])

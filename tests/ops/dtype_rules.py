@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from tests.op_records import ALL, BFLOAT16, COMPLEX, FLOATING, WHOLE
+from tests.support.arrays import ALL, BFLOAT16, COMPLEX, FLOATING, WHOLE
 
 BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64 = WHOLE
 FLOAT16, _, FLOAT32, FLOAT64 = FLOATING

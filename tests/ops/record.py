@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 
 import tensord as td
-from tests.op_records import COMPLEX, WHOLE
 from tests.ops.dtype_rules import HALVES, double, working
 from tests.ops.samples import Call
+from tests.support.arrays import COMPLEX, WHOLE
 
 
 @dataclass(frozen=True)

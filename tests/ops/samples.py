@@ -5,8 +5,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tests.op_records import ALL, COMPLEX, WHOLE
 from tests.ops.dtype_rules import BOOL, UNSIGNED, can_meet, real_of
+from tests.support.arrays import ALL, COMPLEX, WHOLE
 
 SHAPES = [(5,), (), (0,), (3, 4), (2, 0, 3), (2, 1, 4)]
 BROADCASTS = [((3, 4), (4,)), ((3, 1), (1, 4)), ((), (5,)), ((2, 3), ()), ((), ()), ((0, 3), (1, 3)), ((1,), (2, 0))]

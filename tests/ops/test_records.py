@@ -6,9 +6,7 @@ import pytest
 
 import tensord as td
 from tensord.spec.ops import OPS
-from tests.ops.record import refuses
-from tests.ops.records import RECORDS
-from tests.ops.running import (
+from tests.ops.harness import (
     Failures,
     as_list,
     assert_as_the_reference,
@@ -18,6 +16,8 @@ from tests.ops.running import (
     record_call,
     types_of,
 )
+from tests.ops.record import refuses
+from tests.ops.records import RECORDS
 
 each_op = pytest.mark.parametrize("name", RECORDS)
 

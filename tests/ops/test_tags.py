@@ -8,8 +8,8 @@ from tensord.spec.ops import OPS
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.ops.tags import Tag
 from tensord.spec.tensor import DependsOnData, TensorType
+from tests.ops.harness import as_list, draw_for, first_sample, main_dtype
 from tests.ops.records import RECORDS
-from tests.ops.running import as_list, draw_for, first_sample, main_dtype
 
 
 def tagged(tag):

@@ -12,7 +12,7 @@ from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 from tensord_service.container import usable_cores
 from tensord_service.settings import Settings
 from tests.deploy.tools import output, tool
-from tests.serving import ROOT, TENSORD, running_service
+from tests.support.services import ROOT, TENSORD, running_service
 
 V1 = "3:cpuset:/other\n2:cpu,cpuacct:/pod/app\n0::/"
 

@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 import tensord as td
-from tests.serving import TENSORD, running_service, wait_for
+from tests.support.services import TENSORD, running_service, wait_for
 
 SAMPLED = {"test_a_service_that_cannot_start_says_why": 2}
 

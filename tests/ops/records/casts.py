@@ -3,10 +3,10 @@
 import numpy as np
 
 import tensord as td
-from tests.op_records import ALL, COMPLEX, WHOLE
 from tests.ops.dtype_rules import BOOL, INEXACT, REAL, SIGNED, UNSIGNED, cast, common, complex_of
 from tests.ops.record import COMPLEXES, MATRIX, VECTOR, Invalid, Record, WrongDType, fails, refuses
 from tests.ops.samples import BROADCASTS, SHAPES, call, edges
+from tests.support.arrays import ALL, COMPLEX, WHOLE
 
 
 def any_tensors(draw, dtype):

@@ -3,7 +3,6 @@
 import numpy as np
 
 import tensord as td
-from tests.op_records import ALL, COMPLEX, WHOLE
 from tests.ops.dtype_rules import FLOAT64, INEXACT, INTEGERS, NUMERIC, UNSIGNED, cast, common
 from tests.ops.record import (
     COMPLEXES,
@@ -18,6 +17,7 @@ from tests.ops.record import (
     refuses,
 )
 from tests.ops.samples import SHAPES, call, edges
+from tests.support.arrays import ALL, COMPLEX, WHOLE
 
 _STEPPED = Tolerance(4, 4, normwise=True)
 

@@ -5,7 +5,6 @@ import operator
 import numpy as np
 import scipy.special
 
-from tests.op_records import ALL, BFLOAT16, COMPLEX, FLOATING, WHOLE, from_torch, to_torch
 from tests.ops.dtype_rules import (
     BOOL,
     COMPLEX64,
@@ -47,6 +46,7 @@ from tests.ops.record import (
     refuses,
 )
 from tests.ops.samples import BROADCASTS, LARGE, SHAPES, call, edges, extremes
+from tests.support.arrays import ALL, BFLOAT16, COMPLEX, FLOATING, WHOLE, from_torch, to_torch
 
 REAL_NUMERIC = INTEGERS + FLOATING
 _SCALARS = [True, 3, 0.3, 1.5 - 2j]  # one of each kind

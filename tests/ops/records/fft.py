@@ -3,7 +3,6 @@
 import numpy as np
 import scipy.fft
 
-from tests.op_records import ALL, FLOATING
 from tests.ops.dtype_rules import FLOAT64, REAL, cast, complex_of, double, real_of
 from tests.ops.record import (
     CLOSE,
@@ -19,6 +18,7 @@ from tests.ops.record import (
 )
 from tests.ops.records.views import rearranging
 from tests.ops.samples import call
+from tests.support.arrays import ALL, FLOATING
 
 # fmt: off
 _ONE_AXIS = [

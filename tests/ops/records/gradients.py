@@ -3,10 +3,10 @@
 import numpy as np
 
 from tensord.spec.ops import OPS
-from tests.op_records import ALL, FLOATING
 from tests.ops.record import MATRIX, SCALAR, VECTOR, WHOLES, Invalid, Record, WrongDType, refuses
 from tests.ops.records.casts import any_tensors
 from tests.ops.samples import SHAPES, call
+from tests.support.arrays import ALL, FLOATING
 
 _track = OPS["track"].function
 

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from tests.op_records import ALL, COMPLEX
 from tests.ops.dtype_rules import BOOL, INTEGERS, NUMERIC, REAL, SIGNED, cast, kind, rounded, wide
 from tests.ops.record import (
     COMPLEXES,
@@ -23,6 +22,7 @@ from tests.ops.record import (
     refuses,
 )
 from tests.ops.samples import call
+from tests.support.arrays import ALL, COMPLEX
 
 _SHAPE = (4, 5, 6)
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from tests.op_records import ALL
 from tests.ops.dtype_rules import INTEGERS, cast, common
 from tests.ops.record import EXACT, MATRIX, SCALAR, VECTOR, WHOLES, Invalid, Record, WrongDType, bad_axis, refuses
 from tests.ops.records.views import rearranging
 from tests.ops.samples import call
+from tests.support.arrays import ALL
 
 
 def _joining(function, cases, refusals):

@@ -5,7 +5,6 @@ import scipy.optimize
 import torch
 
 import tensord as td
-from tests.op_records import ALL, COMPLEX, to_torch
 from tests.ops.dtype_rules import (
     BOOL,
     FLOAT32,
@@ -41,6 +40,7 @@ from tests.ops.records.products import product
 from tests.ops.records.reductions import MANY_AXES, ONE_AXIS, reduction
 from tests.ops.records.views import rearranging
 from tests.ops.samples import call
+from tests.support.arrays import ALL, COMPLEX, to_torch
 
 _SQUARES = [(4, 4), (2, 3, 3), (1, 1), (2, 1, 2, 2), (0, 0), (0, 2, 2)]
 _RECTANGLES = [(4, 3), (3, 5), (2, 3, 3), (2, 1, 4, 2), (1, 1), (0, 3), (3, 0), (0, 2, 3)]

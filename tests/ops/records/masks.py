@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tests.op_records import ALL
 from tests.ops.dtype_rules import BOOL
 from tests.ops.record import COMPLEXES, FLAGS, MATRIX, VECTOR, WHOLES, Invalid, Record, WrongDType, refuses
 from tests.ops.samples import SHAPES, call
+from tests.support.arrays import ALL
 
 
 def _masked(x, mask):

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tests.op_records import FLOATING, to_torch
 from tests.ops.dtype_rules import REAL, double, floating, rounded
 from tests.ops.record import (
     COMPLEXES,
@@ -22,6 +21,7 @@ from tests.ops.record import (
 from tests.ops.records.elementwise import transcendental, unary
 from tests.ops.records.reductions import BAD_AXES, EVERY_AXIS, reduction
 from tests.ops.samples import SHAPES, call
+from tests.support.arrays import FLOATING, to_torch
 
 _NOT_REAL = refuses(WrongDType, "it takes real numbers", COMPLEXES)
 

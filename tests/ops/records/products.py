@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tests.op_records import ALL
 from tests.ops.dtype_rules import cast, common, rounded, wide
 from tests.ops.record import MATRIX, SCALAR, SUMMED, VECTOR, WHOLES, Invalid, Record, WrongDType, bad_axis, refuses
 from tests.ops.samples import Call, call
+from tests.support.arrays import ALL
 
 
 def product(function, cases, refusals, dtypes=ALL):

@@ -3,10 +3,10 @@
 import numpy as np
 import scipy.stats
 
-from tests.op_records import FLOATING
 from tests.ops.dtype_rules import FLOAT64, INT64, INTEGERS, cast, double
 from tests.ops.record import Invalid, Record, WrongDType, refuses
 from tests.ops.samples import call
+from tests.support.arrays import FLOATING
 
 _MANY = (40, 100)
 _UNLIKELY = 1e-6  # the p-value below which a law is rejected

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tests.op_records import ALL, COMPLEX, WHOLE
 from tests.ops.dtype_rules import (
     FLOAT32,
     HALVES,
@@ -32,6 +31,7 @@ from tests.ops.record import (
     refuses,
 )
 from tests.ops.samples import LARGE, call
+from tests.support.arrays import ALL, COMPLEX, WHOLE
 
 # Pairs of a shape and an axis.
 ONE_AXIS = [((3, 4), None), ((3, 4), 0), ((2, 3, 4), -2), ((7,), -1), ((), None), ((0, 3), 1), ((3, 1), 1)]

@@ -4,16 +4,16 @@ import re
 
 import numpy as np
 
-from tests import op_records
-from tests.op_records import ALL, COMPLEX, FLOATING
 from tests.ops.dtype_rules import NUMERIC, cast, rounded, summed, wide
 from tests.ops.record import EXACT, MATRIX, SUMMED, Invalid, Record, bad_axis, refuses
 from tests.ops.records.reductions import BAD_DTYPES
 from tests.ops.samples import call
+from tests.support import arrays
+from tests.support.arrays import ALL, COMPLEX, FLOATING
 
 
 def _scan(name, compare):
-    own = op_records.RECORDS[name]
+    own = arrays.RECORDS[name]
 
     def samples(draw, dtype):
         yield call(draw.spiked((6, 5), dtype) if dtype in FLOATING else draw((6, 5), dtype, -1, 1), 1)

@@ -4,7 +4,6 @@ import bisect
 
 import numpy as np
 
-from tests.op_records import ALL, COMPLEX, FLOATING
 from tests.ops.dtype_rules import INT64, INTEGERS, REAL, cast, common, wide
 from tests.ops.record import (
     COMPLEXES,
@@ -22,6 +21,7 @@ from tests.ops.record import (
     refuses,
 )
 from tests.ops.samples import SHAPES, call
+from tests.support.arrays import ALL, COMPLEX, FLOATING
 
 _LINES = [((4, 20), -1), ((9, 3), 0), ((2, 6, 3), -2), ((300,), 0), ((0, 3), 0), ((0, 3), 1), ((1,), 0)]
 

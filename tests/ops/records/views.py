@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tests.op_records import ALL
 from tests.ops.record import EXACT, MATRIX, SCALAR, VECTOR, Invalid, OutOfRange, Record, bad_axis, refuses
 from tests.ops.samples import BROADCASTS, call
+from tests.support.arrays import ALL
 
 
 def rearranging(reference, cases, refusals=()):

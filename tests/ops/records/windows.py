@@ -5,10 +5,10 @@ import itertools
 import numpy as np
 from torch.nn import functional
 
-from tests.op_records import ALL, to_torch
 from tests.ops.dtype_rules import REAL, cast, common, double, floating, rounded
 from tests.ops.record import EQUAL, MATRIX, SUMMED, Invalid, Record, WrongDType, refuses
 from tests.ops.samples import call
+from tests.support.arrays import ALL, to_torch
 
 _SIGNAL, _FILTER = np.ones((1, 2, 5)), np.ones((4, 2, 3))
 _CONVOLUTIONS = [

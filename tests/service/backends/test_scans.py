@@ -12,9 +12,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensord_service.backends.cpu import scan_plan
-from tests.op_records import ALL, BFLOAT16, COMPLEX, FLOATING, RECORDS, WHOLE, assert_right, assert_right_in_any_order
-from tests.service.backends.harness import LAYOUTS, check, dtypes_of, each_dtype, sample, scanning
-from tests.serving import ROOT
+from tests.support.arrays import (
+    ALL,
+    BFLOAT16,
+    COMPLEX,
+    FLOATING,
+    RECORDS,
+    WHOLE,
+    assert_right,
+    assert_right_in_any_order,
+)
+from tests.support.scans import LAYOUTS, check, dtypes_of, each_dtype, sample, scanning
+from tests.support.services import ROOT
 
 SAMPLED = {"test_every_dtype_in_one_pass_and_in_two": 20, "test_dtype_casts_before_the_scan": 6}
 
@@ -168,7 +177,7 @@ def test_offsets_do_not_stop_at_32_bits(device, dim):
 
 @pytest.mark.full
 def test_the_kernels_and_their_tests_need_no_web_package():
-    code = "import sys, tests.conftest, tests.service.backends.harness, benchmarks.cuda; print(*sys.modules)"
+    code = "import sys, tests.conftest, tests.support.scans, benchmarks.cuda; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
     loaded = set(done.stdout.split())
     assert "tensord_service.backends.cuda.scans" in loaded

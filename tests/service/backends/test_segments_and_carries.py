@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import tensord as td
 from tensord_service.backends.cpu import scan_plan
-from tests.op_records import BFLOAT16, RECORDS, assert_right, assert_right_in_any_order
-from tests.service.backends.emulated_card import EmulatedDriver
-from tests.service.backends.harness import LAYOUTS, laid_out, sample, scanning
+from tests.service.backends.cuda.emulator import EmulatedDriver
+from tests.support.arrays import BFLOAT16, RECORDS, assert_right, assert_right_in_any_order
+from tests.support.scans import LAYOUTS, laid_out, sample, scanning
 
 SAMPLED = {
     "test_any_segments_and_chunks_on_the_cpu_whatever_the_thresholds": 1,

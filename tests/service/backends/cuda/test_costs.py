@@ -1,0 +1,77 @@
+"""The estimates of memory on a card, beside what CuPy really allocates."""
+
+import numpy as np
+import pytest
+
+import tensord as td
+from tensord_service.backends.cuda.card import Card
+from tensord_service.dispatch.dispatcher import Dispatcher
+from tensord_service.engine.meter import Meter
+from tests.support import large_calls
+from tests.support.callers import MiB
+from tests.support.scans import why_no_card
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def embedded():
+    if why_no_card():
+        pytest.skip(why_no_card())
+    with td.embedded(device="cuda") as service:
+        yield service
+
+
+@pytest.fixture
+def figures(embedded, monkeypatch):
+    """For each primitive that runs: its name, the most that it took from CuPy's pool, and what was claimed for it."""
+    import cupy
+
+    class Counter(cupy.cuda.MemoryHook):
+        live = peak = claimed = 0
+
+        def malloc_postprocess(self, mem_size, **rest):
+            self.live += mem_size
+            self.peak = max(self.peak, self.live)
+
+        def free_postprocess(self, mem_size, **rest):
+            self.live -= mem_size
+
+    found, counter, run, expect, attached = [], Counter(), Dispatcher._run, Meter.expect, Card._attached
+
+    def measuring(self, op, keys, arguments):
+        counter.live = counter.peak = counter.claimed = 0
+        results = run(self, op, keys, arguments)
+        found.append((op.name, counter.peak, counter.claimed))
+        return results
+
+    def noting(self, device, size, seconds=0):
+        counter.claimed = max(counter.claimed, size)
+        expect(self, device, size, seconds)
+
+    def counting(self, work):
+        with counter:
+            return attached(self, work)
+
+    monkeypatch.setattr(Dispatcher, "_run", measuring)
+    monkeypatch.setattr(Meter, "expect", noting)
+    monkeypatch.setattr(Card, "_attached", counting)
+    return found
+
+
+def _assert_covered(figures):
+    assert figures
+    assert [(name, taken, claimed) for name, taken, claimed in figures if taken > claimed * 4 // 3 + MiB // 2] == []
+
+
+@pytest.mark.parametrize("name", large_calls.PRIMITIVES)
+def test_no_kernel_takes_much_more_than_was_claimed_for_it(embedded, figures, name):
+    list(large_calls.answers(embedded, name, large_calls.DTYPES[:3]))
+    _assert_covered(figures)
+
+
+@pytest.mark.parametrize("name", ["matmul", "linalg.solve"])
+@pytest.mark.parametrize("stack", [(), (1,), (2, 1)])
+def test_matrices_that_broadcast_are_covered(embedded, figures, name, stack):
+    embedded.call(name, x1=np.tile(np.eye(48), (*stack, 1, 1)), x2=np.ones((300, 48, 1)))
+    _assert_covered(figures)

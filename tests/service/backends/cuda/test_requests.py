@@ -1,0 +1,73 @@
+import asyncio
+from functools import partial
+
+import httpx
+import numpy as np
+import pytest
+
+import tensord as td
+from tensord_service.api import app
+from tensord_service.backends import installed
+from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.engine import core
+from tensord_service.settings import Settings
+from tests.service.backends.cuda.emulator import EmulatedDriver
+from tests.support.arrays import assert_right
+from tests.support.scans import why_no_card
+from tests.support.services import wait_for
+
+
+def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, service):
+    if not why_no_card():
+        pytest.skip("there is a card")
+    assert [device["name"] for device in http.get("/v1/devices").json()["devices"]] == ["cpu", "xla"]
+    with pytest.raises(td.DeviceError) as raised:
+        service.call("cummin", x=[1], dim=0, device="cuda")
+    assert raised.value.detail == f"cummin: the device 'cuda' is not available: {why_no_card()}"
+
+
+@pytest.mark.gpu
+def test_a_request_goes_through_the_real_service_to_a_card(service):
+    if why_no_card():
+        pytest.skip(why_no_card())
+    x = np.random.default_rng(0).standard_normal((3000, 1000), np.float32)
+    reply = service.request("cummin", {"x": x, "dim": 0}, device="cuda", modes=["trace"])
+    assert_right("cummin", reply.outputs.values(), x, dim=0)
+    assert reply.reports["trace"][0]["dispatch"] == "DispatchKeySet(CUDA)"
+
+
+def test_the_application_serves_an_emulated_card_and_survives_its_running_full(monkeypatch, tmp_path):
+    class Held(EmulatedDriver):
+        def attach(self):
+            raise td.DeviceError("another program holds it")
+
+    cards = [EmulatedDriver(capacity=1000), Held()]
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: cards))
+
+    async def main():
+        transport = httpx.ASGITransport(app.create_app(Settings(data_dir=tmp_path), is_embedded=True))
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            bodies = [{"x": x, "dim": 0} for x in (list(range(50)), [3, 1, 2, 1])]
+            replies = [await client.post("/v1/ops/cummin?device=cuda", json=body) for body in bodies]
+            return *replies, await client.get("/v1/devices")
+
+    full, fits, devices = asyncio.run(main())
+    assert (full.status_code, full.json()["code"]) == (413, "too_large")
+    assert fits.json()["outputs"]["indices"]["data"] == [0, 1, 1, 3]
+    assert "copy;dur=" in fits.headers["server-timing"]
+    assert [device["name"] for device in devices.json()["devices"]] == ["cpu", "cuda", "xla"]
+
+
+def test_a_card_has_its_own_limit_and_gives_its_pool_back_when_idle(monkeypatch):
+    card = EmulatedDriver(capacity=10_000_000)
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: [card]))
+    monkeypatch.setattr(core, "IDLE_SECONDS", 0.1)
+    monkeypatch.setenv("TENSORD_LEASE_SECONDS", "1")  # which also has it tidy often
+    with td.embedded() as service:
+        with pytest.raises(td.TooLargeError, match="on cuda, and the limit is 9000000") as refused:
+            service.call("cummin", x=np.ones(400_000), dim=0, device="cuda")
+        assert (refused.value.needed >= 9_600_000, card.peak) == (True, 0)
+        assert service.call("cummin", x=np.ones(400_000), dim=0).indices[-1] == 399_999
+        assert service.call("cummin", x=np.ones(9), dim=0, device="cuda").indices[-1] == 8
+        card.pooled = 1000
+        wait_for(lambda: card.pooled == 0, 20)

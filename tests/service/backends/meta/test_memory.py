@@ -1,0 +1,73 @@
+"""The estimates of memory, beside what NumPy really allocates."""
+
+import tracemalloc
+
+import pytest
+from hypothesis import settings
+
+import tensord as td
+from tensord_service.backends.meta import memory
+from tensord_service.container import default_memory_limit
+from tensord_service.engine import interpreter
+from tensord_service.engine.meter import Meter
+from tests.support.callers import MiB
+from tests.support.large_calls import DTYPES, PRIMITIVES, answers
+
+SAMPLED = {"test_no_kernel_takes_more_than_was_claimed_for_it": 20}
+
+
+@pytest.fixture(scope="module")
+def embedded():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORD_POOL_SIZE", "0")
+        patch.setenv("TENSORD_THREADS", "2")
+        patch.setattr("tensord_service.backends.cpu.arrays.BLOCK_SIZE", 1 << 13)
+        with td.embedded() as service:
+            yield service
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatch):
+    figures, run, expect = {}, interpreter._run_guarded, Meter.expect
+
+    def measuring(instruction, *rest):
+        if instruction.op.name != name or memory.current.get():
+            return run(instruction, *rest)
+        run(instruction, *rest)  # compilers and imports first
+        figures["claimed"] = 0
+        tracemalloc.start()
+        try:
+            return run(instruction, *rest)
+        finally:
+            figures["pair"] = tracemalloc.get_traced_memory()[1], figures["claimed"]
+            tracemalloc.stop()
+
+    def noting(self, device, size, seconds=0):
+        figures["claimed"] = max(figures.get("claimed", 0), size)
+        expect(self, device, size, seconds)
+
+    monkeypatch.setattr(interpreter, "_run_guarded", measuring)
+    monkeypatch.setattr(Meter, "expect", noting)
+    over, dtypes = [], DTYPES if settings().max_examples > 100 else DTYPES[:3]
+    for arguments, _ in answers(embedded, name, dtypes):
+        taken, claimed = figures.pop("pair", (0, 0))  # an op that gives its operand back has no instruction
+        if taken > claimed * 9 // 8 + MiB // 2:  # the pool rounds up by an eighth
+            over.append((taken, claimed, {key: getattr(x, "dtype", type(x)) for key, x in arguments.items()}))
+    assert over == []
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": 2048}),
+        ("0::/a/b", {"a/b/memory.max": None, "a/memory.max": 2048, "other/memory.max": 1}),
+        ("4:memory:/seen/from/outside\n1:cpu:/", {"memory/memory.limit_in_bytes": 2048}),
+    ],
+)
+def test_the_default_limit_follows_the_containers(tmp_path, groups, files):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(groups + "\n")
+    for name, size in files.items():
+        (file := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{size * MiB if size else 'max'}\n")
+    assert default_memory_limit(tmp_path) == int((2048 - 384) * MiB * 0.8)

@@ -1,0 +1,66 @@
+"""Each op's own samples, with gaps in one operand at a time."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import tensord as td
+from tensord.spec.ops import OPS
+from tests.ops.harness import as_list, assert_as_the_reference, draw_for, main_dtype
+from tests.ops.records import RECORDS
+from tests.ops.samples import edges
+
+WITHOUT_A_RULE = {
+    "full", "full_like", "scatter_add", "sort", "argsort", "topk", "searchsorted", "isin", "nonzero", "unique_values",
+    "unique_counts", "unique_inverse", "unique_all", "matmul", "tensordot", "vecdot", "einsum", "convolution",
+}  # fmt: skip
+LINALG_WITH_A_RULE = {"diagonal", "trace", "outer", "cross", "vector_norm"}
+NAMES = [name for name, op in OPS.items() if op.tensors and op.family not in ("masks", "random") and name != "grad"]
+
+
+def may_refuse(name, error):
+    family, _, short = name.rpartition(".")
+    if "for a masked" in str(error):  # one argument that cannot have gaps
+        return OPS[name].family == "scans" or name in ("setitem", "repeat")
+    return name in WITHOUT_A_RULE or (family and short not in LINALG_WITH_A_RULE and not short.endswith("shift"))
+
+
+def calls(name):
+    """A sample, and one of its operands."""
+    for sample in itertools.islice(RECORDS[name].samples(draw_for(name), main_dtype(name)), 4):
+        operands = []
+        sample.map(operands.append)
+        yield from ((sample, x) for x in operands if 0 < x.size < 1000)
+
+
+def run(service, name, sample, operand, mask, hidden):
+    masked = np.ma.array(np.where(mask, hidden, operand), mask=mask, shrink=False)
+    args, kwargs = sample.map(lambda x: masked if x is operand else x)
+    return as_list(service.call(name, **OPS[name].signature.bind(*args, **kwargs).arguments))
+
+
+def visible(results):
+    return [(x.dtype, repr(np.ma.array(x).tolist())) for x in results]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_what_is_hidden_never_shows_and_an_op_without_a_rule_says_so(service, name):
+    draw, refusals = draw_for(name), []
+    for sample, x in calls(name):
+        try:
+            whole = run(service, name, sample, x, np.zeros(x.shape, bool), x)
+        except td.MissingKernelError as error:
+            refusals.append(error)
+            continue
+        if not any(map(np.ma.is_masked, whole)):  # a mean of nothing is missing, where a plain one is NaN
+            assert_as_the_reference(name, sample, [np.asarray(result) for result in whole])
+        mask = np.asarray(draw.rng.random(x.shape) < 0.4)
+        if x.dtype == bool and name == "setitem":  # its value was made to fit the key
+            mask &= ~x
+        one, other = (run(service, name, sample, x, mask, z) for z in (x, draw.among(edges(x.dtype), x.shape)))
+        assert visible(one) == visible(other), sample
+    for error in refusals:
+        assert may_refuse(name, error), error
+        assert str(error).startswith(f"{name}: ")
+        assert "has no rule for" in str(error)

@@ -1,0 +1,120 @@
+"""Callers of a real service, by plain HTTP."""
+
+import io
+import json
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.services import TENSORD, running_service
+
+MiB = 1 << 20
+NPY = "application/x-npy"
+
+
+def step(op, out, **arguments):
+    return {"op": op, "args": arguments, "out": out.split()}
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def keys(*words, file):
+    return subprocess.run([*TENSORD, "keys", *words, "--keys-file", file], capture_output=True, text=True)
+
+
+def path(name):
+    return "/v1/tensors/" + quote(name, safe="").replace(".", "%2E")
+
+
+class Caller(httpx.Client):
+    def __init__(self, url, key=None):
+        super().__init__(base_url=url, timeout=120, headers={"authorization": f"Bearer {key}"} if key else {})
+
+    def run(self, *steps, headers=None, **fields):
+        return self.post("/v1/run", json={"steps": steps, **fields}, headers=headers)
+
+    def keep(self, size):
+        """A ref to so many bytes."""
+        return self.run(step("ones", "x", shape=size, dtype="uint8"), keep=["x"]).json()["kept"]["x"]["ref"]
+
+    def save(self, name, array, **headers):
+        return self.put(path(name), content=npy(array), headers={"content-type": NPY, **headers})
+
+    def load(self, name, **params):
+        reply = self.get(path(name), params=params, headers={"accept": NPY})
+        assert reply.status_code == 200, reply.text
+        return np.load(io.BytesIO(reply.content))
+
+    def names(self):
+        return [entry["name"] for entry in self.get("/v1/tensors", params={"limit": 10_000}).json()["tensors"]]
+
+    def memory(self):
+        return self.get("/v1/devices").json()["devices"][0]["memory"]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        samples = [s for family in families for s in family.samples if s.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def connection(self):
+        return socket.create_connection((self.base_url.host, self.base_url.port), 60)
+
+    def head(self, target, length, method="POST", **headers):
+        headers = {"host": "localhost", "authorization": self.headers.get("authorization", ""), **headers}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return f"{method} {target} HTTP/1.1\r\n{lines}content-length: {length}\r\n\r\n".encode()
+
+    def start(self, *steps, accept="*/*", **fields):
+        """Send a program, and give the connection without waiting for the reply."""
+        body, connection = json.dumps({"steps": steps, **fields}).encode(), self.connection()
+        connection.sendall(self.head("/v1/run", len(body), accept=accept) + body)
+        return connection
+
+
+def answer(connection):
+    """The status and the JSON of the next reply."""
+    import http.client
+
+    reply = http.client.HTTPResponse(connection)
+    reply.begin()
+    return reply.status, json.loads(reply.read())
+
+
+def endless(size=MiB):
+    """Steps that would take many minutes, in about twice so many bytes."""
+    steps = [step("linspace", "x0", start=0, stop=1, num=size // 8)]
+    return (
+        steps
+        + [step("sort", f"x{n + 1}", x=f"x{n}", descending=bool(n % 2)) for n in range(2)]
+        + [step("logcumsumexp", f"y{n}", x="x2", dim=0) for n in range(20_000 * MiB // size)]
+    )
+
+
+def refusal(reply):
+    assert reply.headers["content-type"] == "application/problem+json", reply.text[:200]
+    return reply.status_code, reply.json()["code"]
+
+
+@contextmanager
+def shared(folder, *flags, tenants=(), **options):
+    """A service, and a caller for each tenant. Without tenants it has no keys, and one caller, `anyone`."""
+    from tensord_service.auth.keys import add
+
+    file = folder / "keys"
+    made = {tenant: add(file, tenant) for tenant in tenants}
+    with running_service(folder, *flags, *["--keys-file", file] * bool(tenants), **options) as served:
+        with ExitStack() as opened:
+            callers = {
+                name: opened.enter_context(Caller(served.url, key)) for name, key in {**made, "anyone": None}.items()
+            }
+            yield SimpleNamespace(**vars(served), **callers, keys=made, keys_file=file, data=folder / "data")
+        assert "Traceback" not in served.log.read_text(), served.log.read_text()[-4000:]

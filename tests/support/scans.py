@@ -1,0 +1,130 @@
+"""Run a scan through the dispatcher on any device, with no web package, and check it against PyTorch."""
+
+import functools
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from tensord.spec.buffers import BufferPool
+from tensord.spec.errors import DeviceError
+from tensord.spec.ops import OPS
+from tensord.spec.program import ModeUse, Program, Step
+from tensord_service.backends import installed
+from tensord_service.backends.cpu.backend import CpuBackend
+from tensord_service.backends.cuda.backend import CudaBackend
+from tensord_service.backends.cuda.driver import find_drivers
+from tensord_service.engine.runner import Runner
+from tests.service.backends.cuda.emulator import EmulatedDriver
+from tests.support.arrays import RECORDS, assert_right, assert_right_in_any_order
+
+LAYOUTS = ["contiguous", "permuted", "sliced", "flipped", "broadcast"]
+
+
+@functools.cache
+def why_no_card():
+    try:
+        return None if find_drivers() else "there is no NVIDIA card"
+    except DeviceError as error:
+        return str(error)
+
+
+@functools.cache
+def _as_installed():
+    return Runner(installed.backends(BufferPool(0)))
+
+
+class GuardedPool(BufferPool):
+    """Buffers full of rubbish, between guards. The kernels check no bounds, so a stray write shows here."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.lent = []
+
+    def take(self, size):
+        whole = np.full(size + 1024, 0xA5, np.uint8)
+        begin = 448 + -whole.ctypes.data % 64
+        self.lent.append((whole[:begin], whole[begin + size :]))
+        return whole[begin : begin + size]
+
+    def assert_guards_hold(self):
+        assert all((guard == 0xA5).all() for pair in self.lent for guard in pair)
+
+
+@contextmanager
+def scanning(device, cores=3, driver=None):
+    """Gives a function that runs one scan on a device, or on `emulated`. `cores` are threads, or multiprocessors."""
+    if device not in ("cpu", "emulated"):
+        if device == "cuda" and why_no_card():
+            pytest.skip(why_no_card())
+        yield functools.partial(run, _as_installed(), device=device)
+        return
+    pool, driver = GuardedPool(), driver or EmulatedDriver(cores)
+    with closing(Runner([CpuBackend(pool, cores), CudaBackend(pool, lambda: [driver])])) as runner:
+        yield functools.partial(run, runner, device="cpu" if device == "cpu" else "cuda")
+    pool.assert_guards_hold()
+    driver.assert_guards_hold()
+
+
+def run(runner, op, x, modes=(), device="cpu", **arguments):
+    found = OPS[op]
+    arrays = {"x": x, **{name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}}
+    step = Step(found, found.complete({**arguments, **{name: f"given {name}" for name in arrays}}), None)
+    uses = [ModeUse(name) for name in modes]
+    return runner.run(Program({f"given {name}": array for name, array in arrays.items()}, [step], None, device, uses))
+
+
+def check(device, op, x, cores=3, **arguments):
+    before = x.tobytes()
+    with scanning(device, cores) as scan:
+        results = scan(op, x, **arguments).outputs.values()
+    assert x.tobytes() == before
+    (assert_right if device == "cpu" else assert_right_in_any_order)(op, results, x, **arguments)
+
+
+def laid_out(rng, x, layout):
+    if layout == "contiguous" or not x.ndim:
+        return x
+    if layout == "permuted":
+        order = rng.permutation(x.ndim)
+        return x.transpose(order).copy().transpose(np.argsort(order))
+    if layout == "flipped":
+        dim = rng.integers(x.ndim)
+        return np.flip(np.flip(x, dim).copy(), dim)
+    if layout == "broadcast":
+        return np.broadcast_to(x[tuple(slice(1 if rng.random() < 0.5 else None) for _ in x.shape)], x.shape)
+    steps = rng.integers(1, 3, x.ndim)
+    spacious = np.zeros([size * step + 1 for size, step in zip(x.shape, steps, strict=True)], x.dtype)
+    view = spacious[tuple(slice(1, None, step) for step in steps)]
+    view[...] = x
+    return view
+
+
+def sample(op, shape, dim, dtype="float32", layout="contiguous", seed=0):
+    rng = np.random.default_rng(seed)
+    return laid_out(rng, RECORDS[op].sample(rng, shape, np.dtype(dtype), dim), layout)
+
+
+def dtypes_of(op, is_full=None):
+    """Each costs compilations. So all but the full pass take the common ones, and one more that differs by op."""
+    own = RECORDS[op].dtypes
+    if settings().max_examples > 100 if is_full is None else is_full:
+        return own
+    other = {"cummin": "bfloat16", "cummax": "uint8", "cumsum": "complex64", "cumprod": "float16"}.get(op, "complex128")
+    return [dtype for dtype in own if dtype.name in ("float32", "int64", other)]
+
+
+each_dtype = pytest.mark.parametrize(
+    ("op", "dtype"),
+    [
+        pytest.param(op, dtype, marks=[pytest.mark.full] * (dtype not in dtypes_of(op, is_full=False)))
+        for op in RECORDS
+        for dtype in RECORDS[op].dtypes
+    ],
+    ids=str,
+)
+
+
+def around(*thresholds):
+    return [threshold + offset for threshold in thresholds for offset in (-1, 0, 1)]
