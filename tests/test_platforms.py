@@ -89,7 +89,7 @@ def test_on_macos_a_stored_tensor_and_its_index_are_fully_synced(macos, tmp_path
 
 def test_on_macos_keys_certificates_and_output_files_are_fully_synced(macos, tmp_path):
     keys.add(tmp_path / "keys", "ann")
-    certificates.make(tmp_path / "tls")
+    certificates.create(tmp_path / "tls")
     with replacing(tmp_path / "out") as file:
         file.write(b"data")
     synced = [path.suffix or path for path in macos.full]

@@ -74,7 +74,7 @@ def make_certificates(folder: Path) -> bool:
     with _needing("cluster"):
         from tensord_service.auth import certificates
 
-        return certificates.make(folder)
+        return certificates.create(folder)
 
 
 def embedded(

@@ -27,7 +27,7 @@ class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         caller = budget.caller.get()
         facts: dict[str, object] = {"request_id": caller.id, "tenant": caller.owner} if caller.id else {}
-        facts.update(getattr(record, "facts", ()))
+        facts.update(getattr(record, "fields", ()))
         if record.exc_info:
             facts["exception"] = logging.Formatter().formatException(record.exc_info)
         self._waiting.append((record.created, record.levelname.lower(), record.getMessage(), facts))

@@ -64,7 +64,7 @@ class Server:
     """It listens from the moment it is made, so a client may connect before `run` or `start`."""
 
     def __init__(self, options: Mapping[str, Any], *, embedded: bool) -> None:
-        settings = Settings.checked(options)
+        settings = Settings.from_options(options)
         if not embedded:
             logs.install(settings.log_level)
         if settings.tls_key and not settings.tls_cert:
@@ -85,7 +85,7 @@ class Server:
                 "memory_limit": app.executor.scheduler.accounts.host.limit,
                 "keys": bool(settings.keys_file),
             }
-            _log.info("listening", extra={"facts": facts})
+            _log.info("listening", extra={"fields": facts})
 
     def run(self) -> None:
         with self._socket:
@@ -102,7 +102,7 @@ class Server:
 def serve(flags: Sequence[str]) -> None:
     """`tensord serve`."""
     process.prepare()
-    server = Server(Settings.read(flags), embedded=False)
+    server = Server(Settings.parse_flags(flags), embedded=False)
     logs.announce(f"listening on {server.url}")
     server.run()
 

@@ -27,29 +27,29 @@ def test_the_command_makes_a_set_once_with_one_private_key(tmp_path):
         "key.pem": True,
     }
     assert (folder / "key.pem").stat().st_mode & 0o777 == 0o600
-    assert not certificates.make(folder)
+    assert not certificates.create(folder)
     assert contents(folder) == made
 
 
 @pytest.mark.parametrize("purpose", ["sslclient", "sslserver"])
 def test_openssl_in_strict_mode_accepts_a_certificate_under_its_own_authority_alone(tmp_path, purpose):
     ours, theirs = tmp_path / "ours", tmp_path / "theirs"
-    certificates.make(ours)
-    certificates.make(theirs)
+    certificates.create(ours)
+    certificates.create(theirs)
     assert (verifies(ours, ours, purpose), verifies(theirs, ours, purpose)) == (True, False)
 
 
 def test_a_partial_set_is_refused_and_left_alone(tmp_path):
     (tmp_path / "key.pem").write_text("mine")
     with pytest.raises(InvalidArgumentError, match=r"has key\.pem but no cert\.pem or ca\.pem"):
-        certificates.make(tmp_path)
+        certificates.create(tmp_path)
     assert contents(tmp_path) == {"key.pem": b"mine"}
 
 
 def test_a_write_that_fails_leaves_no_partial_set(tmp_path):
     (tmp_path / "ca.pem").symlink_to("nowhere")
     with pytest.raises(StorageError, match="cannot write the certificates"):
-        certificates.make(tmp_path)
+        certificates.create(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["ca.pem"]
 
 

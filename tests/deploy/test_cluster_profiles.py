@@ -47,7 +47,7 @@ def test_a_program_runs_on_a_worker_and_a_sharded_scan_on_the_cluster(stack, key
 @pytest.mark.usefixtures("key")
 @pytest.mark.parametrize("service", ["scheduler", "worker", "gpu-worker"])
 def test_a_node_has_one_port_and_refuses_a_peer_without_the_clusters_certificate(stack, service, tmp_path):
-    certificates.make(tmp_path)
+    certificates.create(tmp_path)
     [port], address = stack[service].listening(), stack[service].host.addresses["cluster"]
     peer = [sys.executable, Path(__file__).with_name("peer.py"), address, str(port), tmp_path, stack.volumes / "tls"]
     in_the_clear, with_none, with_another, with_ours = json.loads(stack.machine.add_host("cluster").run(*peer))

@@ -103,13 +103,13 @@ def service_links(address):
 @pytest.mark.parametrize("command", [Settings, SchedulerOptions, WorkerOptions])
 def test_service_links_change_no_setting(monkeypatch, command, address):
     monkeypatch.setenv("TENSORD_SCHEDULER", "tcp://127.0.0.1:8786")  # this one is no link
-    expected = command.checked({})
+    expected = command.from_options({})
     for name, value in service_links(address).items():
         monkeypatch.setenv(name, value)
-    assert command.checked({}) == expected
-    assert command.checked({"port": "9000"}).port == 9000
+    assert command.from_options({}) == expected
+    assert command.from_options({"port": "9000"}).port == 9000
     with pytest.raises(StartupError, match="the setting port"):
-        command.checked({"port": address})
+        command.from_options({"port": address})
 
 
 def test_the_service_and_its_health_check_use_the_default_port_among_service_links(tmp_path):

@@ -21,7 +21,7 @@ def add(tenant: Annotated[str, typer.Argument(help="Whose data the key opens.")]
 @app.command("list")
 def show(keys_file: KeysFile) -> None:
     """Print each key's id, its tenant, and when it was made."""
-    for key in (found := _launcher.keys().listed(keys_file.expanduser())):
+    for key in (found := _launcher.keys().list_keys(keys_file.expanduser())):
         print(key.id, key.tenant, key.created, sep="\t")
     if not found:
         display.say(f"{keys_file} has no keys")

@@ -55,7 +55,7 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
             await asyncio.sleep(TICK_SECONDS)
             try:
                 executor.tick()
-                executor.scheduler.admission.advance()
+                executor.scheduler.queue.advance()
             except Exception:
                 _log.exception("Looking after the executor failed")
 

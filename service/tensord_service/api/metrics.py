@@ -38,7 +38,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         """It starts no device, so a GPU shows once it has been used."""
         executor, accounts = self._executor, self._executor.scheduler.accounts
-        running, waiting = executor.scheduler.admission.counts
+        running, waiting = executor.scheduler.queue.counts
         entries, hits, misses, seconds = executor.compile_counts()
         for name, description, value in (
             ("running_requests", "Requests that have been admitted.", running),
@@ -58,7 +58,7 @@ class Metrics(Collector):
             limit.add_metric([memory.name], memory.limit)
             used.add_metric([memory.name, "resident"], memory.resident())
             used.add_metric([memory.name, "claimed"], memory.claimed)
-        used.add_metric([accounts.host.name, "pooled"], accounts.host.holder.idle_bytes(accounts.host))
+        used.add_metric([accounts.host.name, "pooled"], accounts.host.reclaimer.idle_bytes(accounts.host))
         yield from (limit, used)
 
     def _find_series(self, route: str, method: str, status: int, code: str) -> tuple[Any, Any]:

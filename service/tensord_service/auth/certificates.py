@@ -17,7 +17,7 @@ _MODES = {KEY: 0o600, CERT: 0o644, CA: 0o644}
 _YEARS = 20
 
 
-def make(folder: Path) -> bool:
+def create(folder: Path) -> bool:
     """Whether it made them. A whole set is left as it is, and no file is ever replaced."""
     try:
         missing = [name for name in _MODES if not (folder / name).exists()]

@@ -53,7 +53,7 @@ def _lines(path: Path) -> list[str]:
         raise StorageError(f"cannot read the keys file {path} as UTF-8 text: {error}") from None
 
 
-def listed(path: Path) -> list[Key]:
+def list_keys(path: Path) -> list[Key]:
     found = []
     for number, line in enumerate(_lines(path), 1):
         if match := _LINE.fullmatch(line):
@@ -135,7 +135,7 @@ class Keyring:
             version = None
         if version != self._version:
             try:
-                self._keys, self._version = {key.id: key for key in listed(self._path)}, version
+                self._keys, self._version = {key.id: key for key in list_keys(self._path)}, version
             except StorageError as error:
                 self._keys, self._version = {}, object()  # try again, since the cause may pass
                 _log.error("%s", error)

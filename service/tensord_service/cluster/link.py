@@ -199,7 +199,7 @@ class Link:
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(client.close(), 2)
             if was_connected or reported != self._trouble:
-                _log.warning(reported := self._trouble, extra={"facts": {"scheduler": self._address, "cause": cause}})
+                _log.warning(reported := self._trouble, extra={"fields": {"scheduler": self._address, "cause": cause}})
             await asyncio.sleep(_ROSTER_SECONDS)
 
     async def _follow(self, client: Client) -> str:
@@ -210,7 +210,7 @@ class Link:
                 self._trouble = "the scheduler is of another version than the API server"
                 return f"the scheduler has {roster['version']}, and the API server {network.version()}"
             if self._client is None:
-                _log.info("connected to the scheduler", extra={"facts": {"scheduler": self._address}})
+                _log.info("connected to the scheduler", extra={"fields": {"scheduler": self._address}})
             self._client, self.workers = client, {own["address"]: WorkerInfo(**own) for own in roster["workers"]}
             self.tasks = roster["tasks"]
             await asyncio.sleep(_ROSTER_SECONDS)

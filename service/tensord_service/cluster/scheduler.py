@@ -32,11 +32,11 @@ class Scheduler(distributed.Scheduler):  # type: ignore[misc]
 
     async def add_worker(self, comm: Comm, *, name: str, extra: dict[str, Any], **rest: Any) -> None:
         if (theirs := extra.get("version")) == nodes.version():
-            _log.info("a worker joins", extra={"facts": {"worker": name}})
+            _log.info("a worker joins", extra={"fields": {"worker": name}})
             await super().add_worker(comm, name=name, extra=extra, **rest)
             return
         reason = f"the worker has {theirs or 'no tensord'}, and the scheduler has {nodes.version()}"
-        _log.warning("refused a worker of another version", extra={"facts": {"worker": name, "cause": reason}})
+        _log.warning("refused a worker of another version", extra={"fields": {"worker": name, "cause": reason}})
         await comm.write({"status": "error", "message": reason, "time": time.time()})
 
     def roster(self) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class Scheduler(distributed.Scheduler):  # type: ignore[misc]
 
 
 def main(flags: Sequence[str]) -> None:
-    options = SchedulerOptions.checked(SchedulerOptions.read(flags))
+    options = SchedulerOptions.from_options(SchedulerOptions.parse_flags(flags))
     logs.install(options.log_level)
     nodes.configure()
     asyncio.run(_serve(options))

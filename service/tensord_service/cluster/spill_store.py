@@ -15,7 +15,7 @@ from distributed.spill import SpillBuffer
 from tensord_service.backends.cluster.tasks import Bench
 from tensord_service.cluster.remote.host import Done, Resident
 from tensord_service.cluster.remote.payloads import Order
-from tensord_service.scheduler.queue import Memory
+from tensord_service.scheduler.resources import Memory
 
 _RETRY_SECONDS = 5
 

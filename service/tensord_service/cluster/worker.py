@@ -66,11 +66,11 @@ class Worker(distributed.Worker):  # type: ignore[misc]
 
     async def _describe(self, tenant: str) -> dict[str, Any]:
         devices = await asyncio.to_thread(self._own.engine.describe_devices)
-        return {"devices": self._own.engine.accounts.with_shares(devices, tenant), "chunks": self._shelf.describe()}
+        return {"devices": self._own.engine.accounts.add_usage(devices, tenant), "chunks": self._shelf.describe()}
 
 
 def main(flags: Sequence[str]) -> None:
-    options = WorkerOptions.checked(WorkerOptions.read(flags))
+    options = WorkerOptions.from_options(WorkerOptions.parse_flags(flags))
     if options.scheduler is None:
         raise StartupError("a worker needs --scheduler HOST:PORT")
     process.prepare()
@@ -113,7 +113,7 @@ class _Life:
         own = options.model_dump(include={"device_memory_limit", "threads"})
         limit = options.memory_limit or default_memory_limit()
         own |= {"memory_limit": limit, "pool_size": min(limit // 4, 1 << 30)}
-        self._engine = Engine(Settings.checked({**own, "scheduler": None}))
+        self._engine = Engine(Settings.from_options({**own, "scheduler": None}))
         self._host, self._is_stopping = Host(self._engine, self._name), asyncio.Event()
 
     async def run(self) -> None:
@@ -150,7 +150,7 @@ class _Life:
             except OSError as error:
                 if tries == 0:
                     facts = {"scheduler": self._scheduler, "cause": str(error.__cause__ or "") or str(error)}
-                    _log.warning("waiting for the scheduler", extra={"facts": facts})
+                    _log.warning("waiting for the scheduler", extra={"fields": facts})
                 await asyncio.sleep(_TICK_SECONDS)
             else:
                 await comm.close()
@@ -172,7 +172,7 @@ class _Life:
             if worker.status.name in ("closed", "failed"):
                 break
             await asyncio.sleep(_TICK_SECONDS)
-            self._host.scheduler.admission.advance()
+            self._host.scheduler.queue.advance()
             shelf.give_way()
             if shelf.is_damaged:  # the others know what to do when a worker is lost
                 _log.error("a spilled chunk cannot be read, so this worker drops all that it holds and joins again")

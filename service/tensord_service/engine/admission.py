@@ -15,7 +15,7 @@ from tensord_service.engine.dry_run import DryRun
 from tensord_service.engine.interpreter import blamed
 from tensord_service.engine.meter import DataDependentShape, Meter, require_within_work_limit
 from tensord_service.engine.planning.plan import Estimate, Held, Plan
-from tensord_service.scheduler.queue import Memory
+from tensord_service.scheduler.resources import Memory
 
 _WORTH_A_DRY_RUN = 4 << 20  # bytes for each step; the dry run then costs little beside the real one
 _FEW_REPORTED, _REPORTED_BYTES = 512, 3072

@@ -14,7 +14,7 @@ from tensord_service.dispatch import budget, notes
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.frames import let_go
 from tensord_service.engine.core import Engine
-from tensord_service.scheduler.queue import Memory
+from tensord_service.scheduler.resources import Memory
 from tensord_service.scheduler.scheduler import Slot
 from tensord_service.scheduler.ticket import Ticket
 from tensord_service.state.idempotency import IdempotencyKey
@@ -57,7 +57,7 @@ class RequestContext(budget.Caller):
 
     def check(self) -> None:
         """Raise an error if the request should stop. On its own thread, a small one that turns out slow may wait."""
-        self.ticket.require_wanted()
+        self.ticket.raise_if_cancelled()
         if self._is_small and monotonic() > self._small_until and threading.get_ident() == self._thread:
             self.reserve({}, SMALL_SECONDS * 2)
 
@@ -112,7 +112,7 @@ class RequestContext(budget.Caller):
         is_allowed = slot is Slot.SMALL and len(needs) == 1 and total <= ticket.body_size + ticket.allowance
         wanted = needs, slot, bool(self.entries)
         if wanted != self._held and (self._held or self.entries or not is_allowed):
-            ticket.hold(*wanted)
+            ticket.acquire(*wanted)
             self._held = wanted
 
     def demand(self, memory: Memory, size: int, seconds: float) -> int:
@@ -134,12 +134,12 @@ class RequestContext(budget.Caller):
         for memory, size in sizes.items():
             memory.require_possible(size + self._inputs.get(memory, 0))
 
-    def require_kept(self, added: Mapping[Memory, int]) -> None:
+    def require_within_quota(self, added: Mapping[Memory, int]) -> None:
         """Raise an error unless these bytes, which have just been charged to the tenant, fit its quota."""
         host, allowance = self.engine.host, self.ticket.allowance
         granted = self._held[0][host.name] if self._held and self._held[1] is Slot.LARGE else 0
         if not allowance or added.keys() != {host} or added[host] > granted + allowance:
-            self.ticket.require_kept([memory.name for memory in added])
+            self.ticket.require_within_quota([memory.name for memory in added])
 
     def hand_over(self, memory: Memory, size: int) -> None:
         """Note that so much of what is reserved is now in the tenant's account."""

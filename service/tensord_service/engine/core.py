@@ -16,11 +16,11 @@ from tensord_service.backends.xla.backend import XlaBackend
 from tensord_service.engine.lru_cache import Recent
 from tensord_service.engine.runner import Outcome, Runner
 from tensord_service.scheduler.accounts import HOST, MemoryAccounts
-from tensord_service.scheduler.queue import Memory
+from tensord_service.scheduler.resources import Memory
 from tensord_service.settings import Settings
-from tensord_service.state.idempotency import Receipts
+from tensord_service.state.idempotency import IdempotencyCache
 from tensord_service.state.leases import Generation, Leases
-from tensord_service.state.loaded import Loaded
+from tensord_service.state.loaded import LoadedTensors
 from tensord_service.state.storage.entries import Entry
 from tensord_service.state.storage.store import Store
 
@@ -33,7 +33,7 @@ COMPILE_COUNTS = ("count", "hits", "misses", "compile_seconds")
 
 class Tenant(NamedTuple):
     leases: Leases
-    receipts: Receipts
+    idempotency_cache: IdempotencyCache
 
 
 class Router(Protocol):
@@ -52,13 +52,13 @@ def create_runner(settings: Settings, pool: BufferPool, cluster: "ClusterDevice 
 
 
 class Engine:
-    """It is the `Holder` of its memory accounts. A Dask worker's engine has no store."""
+    """It is the `Reclaimer` of its memory accounts. A Dask worker's engine has no store."""
 
     store: Store
 
     def __init__(self, settings: Settings, cluster: "ClusterDevice | None" = None) -> None:
         self.settings, self.limits = settings, settings.limits
-        self.pool, self.loaded = BufferPool(settings.pool_size), Loaded()
+        self.pool, self.loaded = BufferPool(settings.pool_size), LoadedTensors()
         self.runner = create_runner(settings, self.pool, cluster)
         self.plans, self.templates = self.runner.plans, Recent()
         self.accounts = MemoryAccounts(settings, self)
@@ -74,7 +74,7 @@ class Engine:
     def tenant(self, name: str) -> Tenant:
         if name not in self.tenants:
             leases = Leases(self.settings.lease_seconds, self.settings.max_refs, self.generation)
-            self.tenants.setdefault(name, Tenant(leases, Receipts()))
+            self.tenants.setdefault(name, Tenant(leases, IdempotencyCache()))
         return self.tenants[name]
 
     def home(self, device: str) -> Memory:
@@ -143,7 +143,7 @@ class Engine:
         """Free what has expired. Call this every few seconds, on a thread."""
         for tenant in list(self.tenants.values()):
             tenant.leases.sweep()
-            tenant.receipts.sweep()
+            tenant.idempotency_cache.sweep()
         for memory in list(self.accounts.values())[1:]:
             if time.monotonic() - self._last_used.get(memory, 0) >= IDLE_SECONDS:
                 self.free_pool(memory)

@@ -27,7 +27,7 @@ from tensord_service.engine.context import RequestContext
 from tensord_service.engine.placement import parts
 from tensord_service.engine.planning import costs
 from tensord_service.engine.planning.costs import Cost
-from tensord_service.scheduler.queue import Memory
+from tensord_service.scheduler.resources import Memory
 
 _RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
 _DEFERRING = {DispatchKey.XLA, DispatchKey.Meta, DispatchKey.Cluster}  # their kernels only add to a graph

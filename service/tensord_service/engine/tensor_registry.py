@@ -15,9 +15,9 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import placement
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.planning.plan import Held
-from tensord_service.scheduler.queue import Memory
+from tensord_service.scheduler.resources import Memory
 from tensord_service.state.storage.entries import Entry
-from tensord_service.state.storage.store import missing
+from tensord_service.state.storage.store import tensor_not_found
 
 _READ_SECONDS = 8e-9  # for a byte
 
@@ -37,7 +37,7 @@ def look_up(context: RequestContext, names: Iterable[str]) -> None:
 def entry_of(context: RequestContext, name: str) -> Entry:
     look_up(context, [name])
     if name not in context.entries:
-        raise missing(name)
+        raise tensor_not_found(name)
     return context.entries[name]
 
 
@@ -91,7 +91,7 @@ def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
     device, home = engine.runner.device(device_name), engine.home(device_name)
     context.reserve({}, entry.nbytes * _READ_SECONDS)  # its place first, or the holder of the lock might never get one
     while not entry.loading.acquire(timeout=0.1):
-        context.ticket.require_wanted()
+        context.ticket.raise_if_cancelled()
     try:
         if (tensor := engine.loaded.find(entry, device.name)) is None:
             sizes = Counter({home: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})

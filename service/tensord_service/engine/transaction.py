@@ -16,7 +16,7 @@ from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.state.idempotency import REF_BYTES
 from tensord_service.state.storage.entries import Condition, Entry
-from tensord_service.state.storage.index import Receipt
+from tensord_service.state.storage.index import IdempotencyRecord
 
 _WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # for a byte, and for a file
 
@@ -28,16 +28,18 @@ def earlier_record(context: RequestContext, *, may_be_stored: bool = True) -> di
     """Return what an earlier request with the same idempotency key did, if there was one."""
     if (key := context.idempotency_key) is None:
         return None
-    record = context.tenant.receipts.find(key.key)
+    record = context.tenant.idempotency_cache.find(key.key)
     if record is None and may_be_stored:
-        record = context.engine.store.receipt(context.owner, key.key)
+        record = context.engine.store.idempotency_record(context.owner, key.key)
     if record is not None and record["fingerprint"] != key.fingerprint:
         raise InvalidArgumentError("this Idempotency-Key came with another request before; give each its own")
     return record
 
 
-def receipt_for(context: RequestContext, answer: dict[str, Any], program: Program = REPEATED) -> Receipt | None:
-    return context.idempotency_key and context.idempotency_key.receipt(answer, program.fetch or ())
+def receipt_for(
+    context: RequestContext, answer: dict[str, Any], program: Program = REPEATED
+) -> IdempotencyRecord | None:
+    return context.idempotency_key and context.idempotency_key.make_record(answer, program.fetch or ())
 
 
 class Transaction:
@@ -52,7 +54,7 @@ class Transaction:
         if program.keep or program.store or program is REPEATED:
             self._record = earlier_record(context, may_be_stored=not program.keep or bool(program.store))
         if program.keep and not self._record:
-            context.tenant.leases.require_room(len(program.keep), program.release)
+            context.tenant.leases.require_capacity(len(program.keep), program.release)
 
     @property
     def is_repeat(self) -> bool:
@@ -99,15 +101,15 @@ class Transaction:
         receipt = receipt_for(context, self.answer, self._program) if self.answer else None
         fee = self._charge(None if self._stored else receipt) if self._kept else None
 
-        context.ticket.require_wanted()
-        receipts = context.tenant.receipts
+        context.ticket.raise_if_cancelled()
+        receipts = context.tenant.idempotency_cache
         if receipt and receipt.key in receipts.revoked:
             raise InvalidArgumentError("what this Idempotency-Key keeps has been released; give each request its own")
         keys = [ref.removeprefix(KEPT_BY) for ref in released if ref.startswith(KEPT_BY)]
         released = [*released, *[ref for key in keys for ref in receipts.revoke(key)]]
         if self._stored:
             store = context.engine.store
-            replaced = store.write(context.owner, self._stored, condition, receipt, context.ticket.require_wanted)
+            replaced = store.write(context.owner, self._stored, condition, receipt, context.ticket.raise_if_cancelled)
             context.engine.forget(replaced)
         elif receipt and fee:
             receipts.add(receipt, fee)
@@ -115,15 +117,15 @@ class Transaction:
         receipts.note_released(released)
         return bool(replaced)
 
-    def _charge(self, receipt: Receipt | None) -> Allocation:
+    def _charge(self, receipt: IdempotencyRecord | None) -> Allocation:
         """Count the kept tensors and their record as the tenant's. Returns the record's share."""
         context, host = self._context, self._context.engine.host
-        fee = Allocation(host.account(context.owner), context.tenant.receipts.fee_for(receipt))
+        fee = Allocation(host.account(context.owner), context.tenant.idempotency_cache.extra_bytes(receipt))
         added = Counter({host: fee.size + REF_BYTES * len(self._kept)})
         for x, _ in self._kept.values():
             memory, size = tensor_registry.charge(context, x)
             added[memory] += size
-        context.require_kept(added)
+        context.require_within_quota(added)
         return fee
 
 

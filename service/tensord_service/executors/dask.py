@@ -16,7 +16,7 @@ class DaskExecutor(InProcessExecutor):
     def __init__(self, settings: Settings, scheduler: str, directory: DataDirectory) -> None:
         self._link, store = Link(scheduler, settings.cluster_tls), directory.store()
         try:
-            spool = Spool(directory.folder / "spool", store.lend)
+            spool = Spool(directory.folder / "spool", store.reserve_quota)
             engine = Engine(settings, ClusterDevice(self._link, spool, settings))
         except BaseException:
             self._link.close()

@@ -13,7 +13,9 @@ from tensord_service.state.storage.directory import DataDirectory
 
 def create_executor(settings: Settings, *, is_embedded: bool) -> Executor:
     """Return an executor, which holds the data directory until it is closed."""
-    directory = DataDirectory(settings.data_dir.expanduser(), lambda disk: settings.share(disk, settings.disk_quota))
+    directory = DataDirectory(
+        settings.data_dir.expanduser(), lambda disk: settings.tenant_quota(disk, settings.disk_quota)
+    )
     try:
         if settings.scheduler:
             return _dask_executor(settings, settings.scheduler, directory)

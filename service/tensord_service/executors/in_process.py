@@ -45,7 +45,7 @@ class InProcessExecutor:
 
     def tick(self) -> None:
         if time.monotonic() > self._next_tidy and (self._tidying is None or self._tidying.done()):
-            self._next_tidy = time.monotonic() + self.engine.settings.tidy_seconds
+            self._next_tidy = time.monotonic() + self.engine.settings.sweep_seconds
             self._tidying = self._threads.submit(self.engine.tidy)
 
     def gauges(self) -> Sequence[tuple[str, str, float]]:

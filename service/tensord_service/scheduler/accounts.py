@@ -5,17 +5,17 @@ from typing import Any
 
 from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.container import default_memory_limit
-from tensord_service.scheduler.queue import Holder, Memory
+from tensord_service.scheduler.resources import Memory, Reclaimer
 from tensord_service.settings import Settings
 
 HOST = "cpu"
 
 
 class MemoryAccounts(dict[str, Memory]):
-    """Each account by its device's name. `holder` has the tensors and the idle buffers that the accounts count."""
+    """Each account by its device's name. `reclaimer` has the tensors and the idle buffers that the accounts count."""
 
-    def __init__(self, settings: Settings, holder: Holder) -> None:
-        self.settings, self._holder = settings, holder
+    def __init__(self, settings: Settings, reclaimer: Reclaimer) -> None:
+        self.settings, self._reclaimer = settings, reclaimer
         self.host = self.open(HOST, int(settings.memory_limit or default_memory_limit()))
 
     def open(self, name: str, capacity: int) -> Memory:
@@ -28,17 +28,17 @@ class MemoryAccounts(dict[str, Memory]):
             limit = min(int(settings.device_memory_limit or capacity * 9 // 10), capacity)
             quota = settings.device_memory_quota
 
-        quota = settings.share(limit, quota)
-        memory = self.setdefault(name, Memory(name, limit, quota, self._holder))
+        quota = settings.tenant_quota(limit, quota)
+        memory = self.setdefault(name, Memory(name, limit, quota, self._reclaimer))
         memory.capacity, memory.limit, memory.quota = capacity, limit, quota
         return memory
 
-    def with_shares(self, devices: Iterable[tuple[dict[str, Any], str]], tenant: str) -> list[dict[str, Any]]:
+    def add_usage(self, devices: Iterable[tuple[dict[str, Any], str]], tenant: str) -> list[dict[str, Any]]:
         """Add to each device's description the figures of the memory that is named beside it."""
         described = []
         for entry, name in devices:
             memory = self[name]
             used = {"used": memory.used(), "quota": memory.quota, "yours": memory.used(tenant)}
-            pooled = {"pooled": memory.holder.idle_bytes(memory)} if entry["name"] == HOST else {}
+            pooled = {"pooled": memory.reclaimer.idle_bytes(memory)} if entry["name"] == HOST else {}
             described.append({**entry, "memory": {**entry["memory"], "limit": memory.limit, **used, **pooled}})
         return described

@@ -6,7 +6,8 @@ from enum import IntEnum
 
 from tensord_service.container import usable_cores
 from tensord_service.scheduler.accounts import MemoryAccounts
-from tensord_service.scheduler.queue import Admission, Resource
+from tensord_service.scheduler.admission.queue import AdmissionQueue
+from tensord_service.scheduler.resources import Resource
 
 _SMALL_REQUESTS = 16  # of one tenant, at once
 _REMOTE_SLOTS = 256
@@ -23,7 +24,7 @@ class Slot(IntEnum):
 class Scheduler:
     def __init__(self, accounts: MemoryAccounts) -> None:
         self.accounts, self.settings = accounts, accounts.settings
-        self.admission = Admission(self.settings.max_queue)
+        self.queue = AdmissionQueue(self.settings.max_queue)
         self.small_slots = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_SMALL_REQUESTS))
         self.slots = {
             Slot.LARGE: self._resource("slots", self.settings.max_running or usable_cores() + 2),
@@ -35,4 +36,4 @@ class Scheduler:
         self.is_stopping = False  # once the time for running requests is up
 
     def _resource(self, name: str, limit: int) -> Resource:
-        return Resource(name, limit, self.settings.share(limit))
+        return Resource(name, limit, self.settings.tenant_quota(limit))

@@ -11,10 +11,11 @@ from time import monotonic
 from typing import Any
 
 from tensord.spec.errors import BusyError, DeadlineError, ShuttingDownError, TensordError
-from tensord_service.scheduler.queue import Claim, Needs, Resource
+from tensord_service.scheduler.admission.claim import Claim, Needs
+from tensord_service.scheduler.resources import Resource
 from tensord_service.scheduler.scheduler import Scheduler, Slot
 
-FREE_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
+UNCOUNTED_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
 _ALLOWANCE = _SMALL_BODY = 1 << 20
 _POLL_SECONDS = 0.1
 _SLOW_BYTES, _SLOW_SECONDS = 4 << 20, 2.0  # a transfer is slow if it moves fewer bytes in this time
@@ -32,21 +33,21 @@ class Ticket(ABC):
     def __init__(self, id: str, tenant: str, started: float, seconds: float) -> None:
         self.id, self.tenant, self.started, self.seconds = id, tenant, started, seconds
         self.body_size = 0
-        self.free = 0  # of the host's memory, for its tenant, when it got its small slot
+        self.free_bytes = 0  # of the host's memory, for its tenant, when it got its small slot
         self.idempotency: tuple[str, str, str] | None = None  # the Idempotency-Key, the method and the path
         self.waited = 0.0  # seconds in the queue
 
     @property
     def allowance(self) -> int:
         """The bytes that the request may use beside its body, without asking."""
-        return _ALLOWANCE if self.free >= _ALLOWANCE else 0
+        return _ALLOWANCE if self.free_bytes >= _ALLOWANCE else 0
 
-    def require_wanted(self) -> None:
+    def raise_if_cancelled(self) -> None:
         """Raise an error if the request should stop."""
         if monotonic() > self.started + self.seconds:
             raise DeadlineError(f"the deadline of {self.seconds:g} seconds has passed; nothing was kept or stored")
 
-    def shorten(self, seconds: float) -> None:
+    def shorten_deadline(self, seconds: float) -> None:
         """Apply a deadline that was not known until the body was read. It too counts from the request's start."""
         self.seconds = min(seconds, self.seconds)
 
@@ -57,7 +58,7 @@ class Ticket(ABC):
         """Note that it has ended."""
 
     @abstractmethod
-    def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+    def acquire(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
         """Hold exactly this, waiting in the queue until it is free. `has_pins` is as for a `Claim`."""
 
     @abstractmethod
@@ -65,7 +66,7 @@ class Ticket(ABC):
         """Give back the slot, and all memory but this much of the host's."""
 
     @abstractmethod
-    def require_kept(self, memories: Collection[str]) -> None:
+    def require_within_quota(self, memories: Collection[str]) -> None:
         """Raise an error unless the tensors that have just been charged to the tenant fit in these memories."""
 
 
@@ -81,8 +82,8 @@ class LocalTicket(Ticket):
         self._small_slot: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
         self._progress: tuple[float, int] | None = None
 
-    def require_wanted(self) -> None:
-        super().require_wanted()
+    def raise_if_cancelled(self) -> None:
+        super().raise_if_cancelled()
         if self._is_abandoned():
             raise AbandonedError("the connection closed")
         if self._scheduler.is_stopping:
@@ -90,24 +91,24 @@ class LocalTicket(Ticket):
 
     def require_progress(self, moved: int) -> None:
         """Raise an error if the body or the reply moves slowly, while another tenant waits for its memory."""
-        if self._claim and self._claim.lacks():  # the delay is the queue's
+        if self._claim and self._claim.shortfall():  # the delay is the queue's
             self._progress = None
         since, before = self._progress = self._progress or (monotonic(), moved)
         if monotonic() - since < _SLOW_SECONDS:
             return
         self._progress = monotonic(), moved
-        if moved - before < _SLOW_BYTES and self._claim and self._scheduler.admission.is_blocking(self._claim):
+        if moved - before < _SLOW_BYTES and self._claim and self._scheduler.queue.is_blocking(self._claim):
             raise BusyError("the body came too slowly while others waited for its memory; try again")
 
     async def reserve_body(self, size: int) -> None:
         scheduler, self.body_size = self._scheduler, size
-        if size > FREE_BYTES:
+        if size > UNCOUNTED_BYTES:
             needs: dict[Resource, int] = {scheduler.accounts.host: size}
             if size > _SMALL_BODY:
                 needs[scheduler.uploads] = min(size, scheduler.uploads.quota)
             await self._wait(self._ask(needs, size <= _SMALL_BODY, False))
 
-    async def enter(self) -> None:
+    async def acquire_small_slot(self) -> None:
         """Take one of the tenant's small slots, in which the request is decoded and planned."""
         slots, self._progress = self._scheduler.small_slots[self.tenant], None
         if slots.locked():
@@ -121,34 +122,34 @@ class LocalTicket(Ticket):
         else:
             await slots.acquire()
         self._small_slot = asyncio.get_running_loop(), slots
-        self.free = self._scheduler.accounts.host.free(self.tenant)
+        self.free_bytes = self._scheduler.accounts.host.free(self.tenant)
 
-    def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+    def acquire(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
         if turn := self._ask_for_slot(sizes, slot, has_pins):
             with self._waiting(turn) as keep_waiting:
                 while keep_waiting():
                     concurrent.futures.wait([turn], _POLL_SECONDS)
 
-    async def hold_async(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+    async def acquire_async(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
         await self._wait(self._ask_for_slot(sizes, slot, has_pins))
 
     def shrink(self, size: int, has_pins: bool) -> None:
         self._leave_small_slot()
         claim, host = self._claim, self._scheduler.accounts.host
-        if claim or has_pins or size > FREE_BYTES:
-            held = claim.held.get(host, 0) if claim else 0
+        if claim or has_pins or size > UNCOUNTED_BYTES:
+            held = claim.granted.get(host, 0) if claim else 0
             self._ask({host: min(size, max(held, self.allowance))}, not claim or claim.is_small, has_pins)
 
-    def require_kept(self, memories: Collection[str]) -> None:
+    def require_within_quota(self, memories: Collection[str]) -> None:
         accounts = self._scheduler.accounts
-        self._scheduler.admission.require_kept(self._claim, self.tenant, [accounts[name] for name in memories])
+        self._scheduler.queue.require_within_quota(self._claim, self.tenant, [accounts[name] for name in memories])
 
     def close(self) -> None:
         """Give back everything. If the request has a small slot, call this on the event loop."""
         if self._small_slot:
             self._small_slot[1].release()
         if self._claim:
-            self._scheduler.admission.leave(self._claim)
+            self._scheduler.queue.release(self._claim)
         self._small_slot = self._claim = None
 
     def _ask_for_slot(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> Future[None] | None:
@@ -162,10 +163,10 @@ class LocalTicket(Ticket):
         return turn
 
     def _ask(self, needs: Needs, is_small: bool, has_pins: bool) -> Future[None] | None:
-        admission = self._scheduler.admission
+        admission = self._scheduler.queue
         self._claim = self._claim or admission.new_claim(self.tenant)
         self._claim.has_pins = has_pins
-        return admission.ask(self._claim, needs, is_small=is_small)
+        return admission.request(self._claim, needs, is_small=is_small)
 
     def _leave_small_slot(self) -> None:
         if self._small_slot:
@@ -190,11 +191,11 @@ class LocalTicket(Ticket):
             turn.result()
         finally:
             if self._claim:
-                self._scheduler.admission.stop_waiting(self._claim)
+                self._scheduler.queue.stop_waiting(self._claim)
             self.waited += monotonic() - started
 
     def _keeps_waiting(self, turn: Future[None] | asyncio.Future[Any], started: float) -> bool:
-        self.require_wanted()
+        self.raise_if_cancelled()
         patience = self._scheduler.settings.queue_seconds
         if not turn.done() and monotonic() - started > patience:
             raise BusyError(f"the request had no turn in {patience:g} seconds; try again")

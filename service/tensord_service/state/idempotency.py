@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tensord_service.dispatch.allocations import Allocation
-from tensord_service.state.storage.index import Receipt
+from tensord_service.state.storage.index import IdempotencyRecord
 
 REF_BYTES = 1024  # what a ref costs beside its tensor's elements, its part of a record included
 _RECORD_SECONDS = 3600
@@ -22,20 +22,20 @@ class IdempotencyKey(NamedTuple):
     key: str
     fingerprint: str
 
-    def receipt(self, answer: dict[str, Any], fetch: Sequence[str]) -> Receipt:
+    def make_record(self, answer: dict[str, Any], fetch: Sequence[str]) -> IdempotencyRecord:
         record = {"fingerprint": self.fingerprint, "answer": answer, "fetch": list(fetch)}
-        return Receipt(self.key, record, time.time() + _RECORD_SECONDS)
+        return IdempotencyRecord(self.key, record, time.time() + _RECORD_SECONDS)
 
 
 class _Records:
     """The oldest make room, and the newest always stays."""
 
     def __init__(self, max_refs: int) -> None:
-        self.by_key: OrderedDict[str, tuple[Receipt, Allocation]] = OrderedDict()
+        self.by_key: OrderedDict[str, tuple[IdempotencyRecord, Allocation]] = OrderedDict()
         self.key_of: dict[str, str] = {}  # by ref
         self._max_refs = max_refs
 
-    def add(self, receipt: Receipt, fee: Allocation) -> None:
+    def add(self, receipt: IdempotencyRecord, fee: Allocation) -> None:
         if receipt.key in self.by_key:
             self.remove(receipt.key)
         self.by_key[receipt.key] = receipt, fee
@@ -43,7 +43,7 @@ class _Records:
         while len(self.key_of) > self._max_refs and len(self.by_key) > 1:
             self.remove(next(iter(self.by_key)))
 
-    def remove(self, key: str) -> tuple[Receipt, Allocation]:
+    def remove(self, key: str) -> tuple[IdempotencyRecord, Allocation]:
         receipt, fee = self.by_key.pop(key)
         for ref in _refs(receipt.record):
             del self.key_of[ref]
@@ -54,7 +54,7 @@ class _Records:
             self.remove(oldest.key)
 
 
-class Receipts:
+class IdempotencyCache:
     """A caller who releases a ref has seen its reply, and will hardly send that request again. So few of those stay."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Receipts:
         self._lock = threading.Lock()
 
     @staticmethod
-    def fee_for(receipt: Receipt | None) -> int:
+    def extra_bytes(receipt: IdempotencyRecord | None) -> int:
         """Return the bytes of a record that its refs do not already pay for. They count in the tenant's quota."""
         if receipt is None:
             return 0
@@ -76,7 +76,7 @@ class Receipts:
             found = self._unseen.by_key.get(key) or self._seen.by_key.get(key)
         return found[0].record if found and found[0].expires > time.time() else None
 
-    def add(self, receipt: Receipt, fee: Allocation) -> None:
+    def add(self, receipt: IdempotencyRecord, fee: Allocation) -> None:
         with self._lock:
             self._unseen.add(receipt, fee)
 

@@ -57,7 +57,7 @@ class Leases:
             self._held.move_to_end(ref)
             return tensor
 
-    def require_room(self, count: int, released: Collection[str]) -> None:
+    def require_capacity(self, count: int, released: Collection[str]) -> None:
         if len(self._held) + count - len({ref for ref in released if ref in self._held}) > self._most:
             raise QuotaError(f"a tenant may hold {self._most} refs, and this one has {len(self._held)}; release some")
 
@@ -80,7 +80,7 @@ class Leases:
             while len(self._expired) > _REMEMBERED:
                 self._expired.popitem(last=False)
 
-    def lose(self, ref: str, reason: str) -> None:
+    def mark_lost(self, ref: str, reason: str) -> None:
         """A caller does not release a ref that is lost, so what is left of its tensor is let go now."""
         with self._lock:
             if dropped := self._held.pop(ref, None):

@@ -15,7 +15,7 @@ class _Loaded(NamedTuple):
     memory: str
 
 
-class Loaded:
+class LoadedTensors:
     """A version that a request has pinned is not evicted, since that would free nothing."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Loaded:
     def add(self, entry: Entry, tensor: Tensor, memory: str) -> None:
         """The caller has pinned the entry."""
         with self._lock:
-            if not entry.is_gone:
+            if not entry.is_stale:
                 self._devices.add(tensor.device)
                 self._tensors[entry.file, tensor.device] = _Loaded(tensor, entry, memory)
 

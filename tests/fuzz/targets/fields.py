@@ -15,9 +15,9 @@ from tensord.spec.errors import MalformedDataError, StorageError, TooLargeError
 from tensord_service.api.codecs import media
 from tensord_service.api.codecs.compression import inflate
 from tensord_service.api.codecs.indexes import read_index
-from tensord_service.api.middleware.origins import Origins
 from tensord_service.api.routes.preconditions import read_condition
 from tensord_service.auth import keys
+from tensord_service.auth.origins import Origins
 
 _ORIGINS = Origins(SimpleNamespace(host="127.0.0.1", allowed_hosts="ours.test", open_to_anyone=False))
 _LIMIT = 1 << 16
@@ -63,7 +63,7 @@ def _condition(data):
 def _host(data):
     """What we accept names this machine, as a URL parser reads it."""
     host, has_origin, origin = data.decode("latin-1").partition("\n")
-    _ORIGINS.require_own(host, origin if has_origin else None)
+    _ORIGINS.require_trusted(host, origin if has_origin else None)
     try:
         name = urlsplit(f"http://{host}").hostname
     except ValueError:  # no browser sends it
@@ -79,8 +79,8 @@ def _keys(data):
             (path := Path(file.name)).write_bytes(data)
             assert keys.Keyring(path).find(data.decode("latin-1")) is None
             with contextlib.suppress(StorageError):
-                lines = [line.split() for line in keys.listed(path) and data.decode("utf-8-sig").splitlines()]
-                assert all(list(key) in lines for key in keys.listed(path))
+                lines = [line.split() for line in keys.list_keys(path) and data.decode("utf-8-sig").splitlines()]
+                assert all(list(key) in lines for key in keys.list_keys(path))
     finally:
         logging.disable(logging.NOTSET)
 

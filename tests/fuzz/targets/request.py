@@ -17,14 +17,14 @@ from tensord.spec.symbolic.values import algebra
 from tensord.spec.tensor import TensorType
 from tensord_service.api.codecs.op_requests import decode_call
 from tensord_service.api.codecs.programs import parse_program, read_program
-from tensord_service.api.codecs.symbols import Bound, Open
+from tensord_service.api.codecs.symbols import BoundSymbols, FreeSymbols
 from tests.fuzz.mutating import json_mutator
 from tests.fuzz.targets import npy, safetensors
 
 algebra()  # imports it while atheris instruments
 
 _FORMATS = {b"j": wire.JSON, b"s": wire.SAFETENSORS, b"t": wire.SAFETENSORS, b"n": wire.NPY, b"c": wire.CSV}
-_SYMBOLS = {"run": Bound, "explain": Open}
+_SYMBOLS = {"run": BoundSymbols, "explain": FreeSymbols}
 _STEPS = [
     {"op": "getitem", "args": {"x": "x", "key": ["...", {"slice": ["N // 2", None, -1]}, None, [0]]}, "out": ["y"]},
     {"op": "add", "args": {"x1": "y", "x2": {"size": "N"}}, "out": "z", "modes": ["trace"], "disable": "all"},

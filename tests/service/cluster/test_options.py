@@ -57,7 +57,7 @@ def test_a_bad_address_is_refused_with_its_flag(given):
 def test_certificates_must_be_there_and_then_nothing_goes_without_them(tmp_path):
     with pytest.raises(StartupError, match="`tensord certs` makes them"):
         Network(tmp_path)
-    certificates.make(tmp_path)
+    certificates.create(tmp_path)
     assert Network(tmp_path).address("--scheduler", ELSEWHERE) == f"tls://{ELSEWHERE}:8786"
     with pytest.raises(StartupError, match="--cluster-tls is given"):
         Network(tmp_path).address("--scheduler", "tcp://localhost")
@@ -66,8 +66,8 @@ def test_certificates_must_be_there_and_then_nothing_goes_without_them(tmp_path)
 def test_the_api_servers_host_and_port_are_not_the_other_nodes(monkeypatch):
     monkeypatch.setenv("TENSORD_PORT", "8470")
     monkeypatch.setenv("TENSORD_THREADS", "3")
-    assert (SchedulerOptions.checked({}).port, WorkerOptions.checked({}).port) == (8786, 0)
-    assert WorkerOptions.checked({}).threads == 3
+    assert (SchedulerOptions.from_options({}).port, WorkerOptions.from_options({}).port) == (8786, 0)
+    assert WorkerOptions.from_options({}).threads == 3
 
 
 @pytest.mark.full

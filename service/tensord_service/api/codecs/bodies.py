@@ -8,10 +8,10 @@ from tensord.spec import wire
 from tensord.spec.dtypes import Array
 from tensord_service.api.codecs import parts
 from tensord_service.api.codecs.compression import inflate
-from tensord_service.api.middleware import idempotency
+from tensord_service.api.transport import idempotency
 from tensord_service.engine.context import RequestContext
 from tensord_service.executors import Task
-from tensord_service.scheduler.ticket import FREE_BYTES
+from tensord_service.scheduler.ticket import UNCOUNTED_BYTES
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def with_open_body(
         context.idempotency_key = idempotency.fingerprinted(*context.ticket.idempotency, body)
     if encoding:
         body = inflate(body, encoding, min(limit, context.engine.settings.max_inflated_size), make_room)
-    if len(body) > FREE_BYTES and len(text := _text_in(body, format, head)) > FREE_BYTES:
+    if len(body) > UNCOUNTED_BYTES and len(text := _text_in(body, format, head)) > UNCOUNTED_BYTES:
         pieces = [np.frombuffer(text[start : start + _PIECE], np.uint8) for start in range(0, len(text), _PIECE)]
         counts = sum([np.bincount(piece, minlength=256) for piece in pieces])
         make_room(int(counts @ _WEIGHTS.get(format, _WEIGHTS[wire.JSON])), len(text) * _PARSING_SECONDS)

@@ -21,7 +21,7 @@ from tensord.spec.symbolic.values import check_name
 from tensord.spec.wire import json_text, safetensors
 from tensord_service.api.codecs.inputs import is_unnamed, text
 from tensord_service.api.codecs.mode_stacks import read_disable, read_mode
-from tensord_service.api.codecs.symbols import Bound, about_input
+from tensord_service.api.codecs.symbols import BoundSymbols, about_input
 from tensord_service.dispatch import budget
 
 FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
@@ -47,7 +47,7 @@ def parse_program(media: str, body: memoryview) -> tuple[dict[str, Array], dict[
     return {}, json_text.parse_object(body)
 
 
-def read_program(arrays: Mapping[str, Array], document: dict[str, Any], symbols: Bound) -> Program:
+def read_program(arrays: Mapping[str, Array], document: dict[str, Any], symbols: BoundSymbols) -> Program:
     only_fields("a program", document, FIELDS)
     reader = _Reader(symbols)
     given = field(document, "inputs", dict)
@@ -82,7 +82,7 @@ def _read_store(given: dict[str, Any]) -> dict[str, str]:
 
 
 class _Reader:
-    def __init__(self, symbols: Bound) -> None:
+    def __init__(self, symbols: BoundSymbols) -> None:
         self.inputs, self.symbols, self.counts = symbols.inputs, symbols, set[str]()
         self._scalars: dict[str, Any] = {}
         self._check = budget.caller.get().check

@@ -24,7 +24,7 @@ def about_input(error: TensordError, name: str) -> TensordError:
     return name_subject(error, f"input {show(name)}").having(input=name)
 
 
-class Bound:
+class BoundSymbols:
     """A symbol takes its value from the first input that has it alone as a size. All other sizes are then checked."""
 
     def __init__(self, resident: Callable[[str], Tensor]) -> None:
@@ -97,7 +97,7 @@ class Bound:
             self.inputs.sources[name] = missing.on_both(lambda x: np.reshape(x, new_shape(shape)), self._source(name))
 
 
-class Given(Bound):
+class CallSymbols(BoundSymbols):
     """For a call of a saved program: its inputs without data have these types."""
 
     def __init__(self, resident: Callable[[str], Tensor], types: Mapping[str, tuple[DType, Shape]]) -> None:
@@ -110,7 +110,7 @@ class Given(Bound):
         self.declare(name, "float64" if entry.get("dtype") is None else entry["dtype"], entry["shape"])
 
 
-class Open(Bound):
+class FreeSymbols(BoundSymbols):
     """An input whose shape has a symbol is explained for every size, whatever data it has."""
 
     def meaning(self, name: str) -> Size:

@@ -29,7 +29,7 @@ from tensord_service.api.codecs.programs import (
     read_program,
     require_no_query,
 )
-from tensord_service.api.codecs.symbols import Bound
+from tensord_service.api.codecs.symbols import BoundSymbols
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
 
@@ -106,7 +106,7 @@ def add(
     context: RequestContext,
     key: Hashable,
     program: Program,
-    symbols: Bound,
+    symbols: BoundSymbols,
     text_size: int,
     varying: Collection[str] = (),
     contents: safetensors.Contents | None = None,
@@ -129,7 +129,7 @@ def decode_program(context: RequestContext, query: bytes, media: str, body: memo
     if len(given := [name for name in _STEPS_FIELDS if document.get(name) is not None]) > 1:
         raise InvalidArgumentError(f"a program has {given[0]} or {given[1]}, and not both")
     rest = {name: value for name, value in document.items() if name in FIELDS}
-    symbols = Bound(partial(tensor_registry.type_of, context))
+    symbols = BoundSymbols(partial(tensor_registry.type_of, context))
     scalars = None if document.get("scalars") is None else field(document, "scalars", list)
     if given in ([], ["steps"]):
         if scalars is not None:
@@ -153,7 +153,7 @@ def _requested(context: RequestContext, text: str, *, is_id: bool) -> Template:
         raise UnknownTemplateError(f"there is no template {show(text)} now; send its steps again, under template")
     with naming("template"):
         steps = json_text.parse(text.encode(errors="surrogatepass"))
-    symbols = Bound(partial(tensor_registry.type_of, context))
+    symbols = BoundSymbols(partial(tensor_registry.type_of, context))
     program = dataclasses.replace(read_program({}, {"steps": steps}, symbols), identity=identity)
     return add(context, identity, program, symbols, len(text))
 
@@ -170,6 +170,6 @@ def _reused(context: RequestContext, media: str, body: memoryview) -> Program:
         arrays = contents.tensors(body)
     else:
         contents, (arrays, document) = None, parse_program(media, body)
-    symbols = Bound(partial(tensor_registry.type_of, context))
+    symbols = BoundSymbols(partial(tensor_registry.type_of, context))
     program = read_program(arrays, document, symbols)
     return add(context, key, program, symbols, len(text), arrays, contents).filled(arrays)

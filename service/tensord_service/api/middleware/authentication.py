@@ -12,12 +12,12 @@ from tensord.spec.errors import InvalidArgumentError, ShuttingDownError, Unautho
 from tensord_service import descriptors
 from tensord_service.api import console, problems
 from tensord_service.api.metrics import Metrics
-from tensord_service.api.middleware.idempotency import KeyLocks
-from tensord_service.api.middleware.origins import Origins
 from tensord_service.api.routes.inference.routes import LIVE, READY
 from tensord_service.api.routes.run import LABEL, RunningRoute
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
+from tensord_service.api.transport.idempotency import KeyLocks
 from tensord_service.auth.keys import Keyring
+from tensord_service.auth.origins import Origins
 from tensord_service.executors import Executor
 from tensord_service.scheduler.ticket import LocalTicket
 
@@ -72,7 +72,7 @@ class Gate:
                 if not (isinstance(error, problems.EXPECTED) or descriptors.ran_out(error)):
                     raise
         except Exception:  # the caller has had its 500
-            _log.exception("The request failed", extra={"facts": {"request_id": id}})
+            _log.exception("The request failed", extra={"fields": {"request_id": id}})
         finally:
             del scope[EXCHANGE]
             exchange.close()
@@ -81,7 +81,7 @@ class Gate:
 
     def _tenant(self, path: str, headers: dict[bytes, str]) -> str | None:
         if self._keyring is None and path not in PROBES:
-            self._origins.require_own(headers.get(b"host", ""), headers.get(b"origin"))
+            self._origins.require_trusted(headers.get(b"host", ""), headers.get(b"origin"))
         if path in PUBLIC:
             return None
         tenant = DEFAULT_TENANT
@@ -113,5 +113,5 @@ class Gate:
             facts = {"request_id": id, "tenant": ticket and ticket.tenant, "method": scope["method"], "route": route}
             outcome = {"status": status, "code": code, "seconds": round(seconds, 6)}
             _log.handle(
-                _log.makeRecord(_log.name, logging.INFO, "", 0, "request", (), None, extra={"facts": facts | outcome})
+                _log.makeRecord(_log.name, logging.INFO, "", 0, "request", (), None, extra={"fields": facts | outcome})
             )

@@ -106,11 +106,11 @@ def catalog_routes(executor: Executor, metrics: Metrics, status: Callable[[], st
         """The devices that work here or on a worker, with their memory in bytes; the workers; and the queue."""
         exchange, scheduler = request.scope[EXCHANGE], executor.scheduler
         described, workers = await exchange.perform(_describe_devices)
-        devices = {entry["name"]: entry for entry in scheduler.accounts.with_shares(described, exchange.ticket.tenant)}
+        devices = {entry["name"]: entry for entry in scheduler.accounts.add_usage(described, exchange.ticket.tenant)}
         for worker in workers:
             for own in worker["devices"]:
                 devices.setdefault(own["name"], {**own}).setdefault("workers", []).append(worker["name"])
-        running, waiting = scheduler.admission.counts
+        running, waiting = scheduler.queue.counts
         queue = Queue(running=running, waiting=waiting, limit=scheduler.settings.max_queue)
         return DeviceList(devices=list(devices.values()), workers=workers, queue=queue)
 

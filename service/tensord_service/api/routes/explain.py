@@ -11,7 +11,7 @@ from tensord.spec.errors import TensordError
 from tensord.spec.program import Program, blame_step
 from tensord.spec.symbolic.guards import Guards
 from tensord_service.api.codecs.programs import parse_program, read_program, require_no_query
-from tensord_service.api.codecs.symbols import Open
+from tensord_service.api.codecs.symbols import FreeSymbols
 from tensord_service.api.routes.resources import json_reply
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.dispatch import budget
@@ -33,12 +33,14 @@ class ExplainingRoute:
 
 def _answer(query: bytes, media: str, context: RequestContext, body: memoryview) -> Reply:
     require_no_query(query)
-    _, explanation = explain(context, *parse_program(media, body), Open(partial(tensor_registry.type_of, context)))
+    _, explanation = explain(
+        context, *parse_program(media, body), FreeSymbols(partial(tensor_registry.type_of, context))
+    )
     return json_reply(context, explanation)
 
 
 def explain(
-    context: RequestContext, arrays: Mapping[str, Array], document: dict[str, Any], symbols: Open
+    context: RequestContext, arrays: Mapping[str, Array], document: dict[str, Any], symbols: FreeSymbols
 ) -> tuple[Program, dict[str, Any]]:
     """The sizes in what it gives may be symbolic."""
     guards = Guards()

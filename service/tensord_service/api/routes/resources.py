@@ -18,7 +18,7 @@ from tensord_service.api.codecs.responses import content_type
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import Reply
-from tensord_service.state.storage.entries import Entry, Saved
+from tensord_service.state.storage.entries import Entry, SavedProgram
 from tensord_service.state.storage.store import Store
 
 PAGE, MAX_PAGE = 1000, 10_000
@@ -33,7 +33,7 @@ register_url_convertor("text", _AnyText())
 
 
 class Listing:
-    def __init__(self, field: str, page: Callable[[Store, str, str, str, int], Sequence[Entry | Saved]]) -> None:
+    def __init__(self, field: str, page: Callable[[Store, str, str, str, int], Sequence[Entry | SavedProgram]]) -> None:
         self._field, self._entries = field, page
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

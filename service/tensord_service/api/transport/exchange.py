@@ -13,11 +13,11 @@ from tensord.spec.buffers import ALIGNMENT
 from tensord.spec.errors import InvalidArgumentError, TensordError, TooLargeError, show
 from tensord_service.api.codecs import media, parts
 from tensord_service.api.codecs.bodies import with_open_body
-from tensord_service.api.middleware import idempotency
+from tensord_service.api.transport import idempotency
 from tensord_service.api.transport.connection import SHORT_CUTS, ShortCuts
 from tensord_service.engine.pipeline import Reply
 from tensord_service.executors import Execution, Executor, Task, cached_partial
-from tensord_service.scheduler.ticket import FREE_BYTES, LocalTicket
+from tensord_service.scheduler.ticket import UNCOUNTED_BYTES, LocalTicket
 
 T = TypeVar("T")
 
@@ -124,7 +124,7 @@ class Exchange:
                 raise InvalidArgumentError(f"Tensord-Body-Parts is {show(role)}; use upload or join, or leave it out")
             body = await self._read(min(limit, parts.MAX_LISTING_BYTES) if role == "join" else limit, head)
 
-        await self.ticket.enter()
+        await self.ticket.acquire_small_slot()
         opened = cached_partial(with_open_body, task, format or "", encoding, head, limit, role)
         self._execution = self._executor.submit(self.ticket, opened, body)
         del body  # its buffer can serve another request as soon as the engine has done with it
@@ -153,7 +153,7 @@ class Exchange:
 
     async def _read_chunked(self, limit: int) -> memoryview:
         """A long body of unknown length gets a buffer as large as the limit, whose untouched pages cost nothing."""
-        buffer, filled, reserved = memoryview(bytearray(min(FREE_BYTES, limit))), 0, FREE_BYTES
+        buffer, filled, reserved = memoryview(bytearray(min(UNCOUNTED_BYTES, limit))), 0, UNCOUNTED_BYTES
         if self._short_cuts:
             self._short_cuts.watch_body(self._check_upload)
         while (chunk := await self._next_chunk()) is not None:
@@ -168,7 +168,7 @@ class Exchange:
         return buffer[:filled]
 
     def _check_upload(self, moved: int) -> None:
-        self.ticket.require_wanted()
+        self.ticket.raise_if_cancelled()
         self.ticket.require_progress(moved)
 
     async def _next_chunk(self) -> bytes | None:

@@ -48,7 +48,7 @@ def gather(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[
 def _fitting(device: ClusterDevice, needed: int) -> list[str] | None:
     """The workers that have room, or None if all have. Operands count twice: as chunks, and as one array."""
     settings, members = device.settings, device.link.await_workers()
-    rooms = {own.address: settings.share(own.memory, settings.policy["memory_quota"]) for own in members}
+    rooms = {own.address: settings.tenant_quota(own.memory, settings.policy["memory_quota"]) for own in members}
     if needed > (most := max(rooms.values())):
         raise TooLargeError(
             f"it cannot work chunk by chunk, so one worker would have to hold {needed} bytes, and the largest has room "

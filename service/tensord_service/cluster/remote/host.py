@@ -29,7 +29,7 @@ from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.scheduler.scheduler import Scheduler
 from tensord_service.scheduler.ticket import LocalTicket
-from tensord_service.state.idempotency import Receipts
+from tensord_service.state.idempotency import IdempotencyCache
 from tensord_service.state.leases import Leases
 from tensord_service.state.storage.entries import Entry
 
@@ -108,15 +108,15 @@ class Host:
         """These versions of named tensors have been replaced or deleted."""
         gone = [entry for file in files if (entry := self._entries.get(file))]
         for entry in gone:
-            entry.is_gone = True
+            entry.is_stale = True
         self.engine.loaded.drop(gone)
 
     def refusal(self, tenant: str, size: int) -> dict[str, Any] | None:
         """Why so many more bytes of a tenant's could not come here."""
         host = self.engine.host
         for whose in (tenant, None):
-            host.has_room(whose, size, False)  # which evicts named tensors
-        return to_problem(error) if (error := host.shortage(tenant, size)) else None
+            host.evict_to_fit(whose, size, False)  # which evicts named tensors
+        return to_problem(error) if (error := host.shortage_error(tenant, size)) else None
 
     def run(self, order: Order, residents: Sequence[Resident]) -> Done:
         context = self._guest(order.id, order.tenant, order.policy)
@@ -150,7 +150,7 @@ class Host:
 
         self._follow(policy)
         context = _Guest(self.engine, LocalTicket(self.scheduler, id, tenant, math.inf, is_abandoned))
-        context.tenant = Tenant(Leases(math.inf, 0, self.engine.generation), Receipts())
+        context.tenant = Tenant(Leases(math.inf, 0, self.engine.generation), IdempotencyCache())
         self.jobs.add(context)
         return context
 
@@ -161,7 +161,7 @@ class Host:
             engine.settings = accounts.settings = self.scheduler.settings = engine.settings.model_copy(update=policy)
             engine.limits = engine.settings.limits
             for slots in self.scheduler.slots.values():
-                slots.quota = engine.settings.share(slots.limit)
+                slots.quota = engine.settings.tenant_quota(slots.limit)
             for memory in list(accounts.values()):
                 accounts.open(memory.name, memory.capacity)
 
@@ -200,7 +200,7 @@ class Host:
     def _done(self, context: RequestContext, outcome: Outcome) -> Done:
         if outcome.kept:
             homes = {tensor_registry.charge(context, x)[0].name for x in outcome.kept.values()}
-            context.ticket.require_kept(homes)
+            context.ticket.require_within_quota(homes)
         fetched, stored = ({name: Packed(x) for name, x in part.items()} for part in (outcome.outputs, outcome.stored))
         arrays = Arrays(fetched, stored)
         context.keep_only(context.reply_bytes + sum([packed.nbytes for packed in stored.values()]))

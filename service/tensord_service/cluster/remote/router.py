@@ -45,7 +45,7 @@ class Router:
             return self._run(context, plan, program, held, devices, foreign)
         except RefLostError as error:
             if isinstance(source := program.inputs.get(error.input or ""), Ref):
-                context.tenant.leases.lose(source.name, error.detail)
+                context.tenant.leases.mark_lost(source.name, error.detail)
             raise
 
     def forget(self, entries: Collection[Entry]) -> None:

@@ -106,7 +106,7 @@ class Sender:
                     continue
                 context.ticket.waited += summary.waited
                 self.chooser.note_named(entries, address, link.workers)
-                self.forget([entry for entry in entries if entry.is_gone])
+                self.forget([entry for entry in entries if entry.is_stale])
                 for own in () if summary.problem else moving:
                     self.chooser.note_kept(own, address)
                 if moving:

@@ -18,7 +18,7 @@ from tensord_service.dispatch.frames import let_go
 from tensord_service.engine.pipeline import Reply
 from tensord_service.executors import Task
 from tensord_service.scheduler.scheduler import Slot
-from tensord_service.scheduler.ticket import FREE_BYTES, AbandonedError, LocalTicket
+from tensord_service.scheduler.ticket import UNCOUNTED_BYTES, AbandonedError, LocalTicket
 from tensord_service.state.storage.index import WRITES
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class WorkerExecution:
             return  # the request has taken effect, so its caller gets its answer
         if self._stop is None:
             try:
-                self._ticket.require_wanted()
+                self._ticket.raise_if_cancelled()
                 if self._op and self._op[0] is not None and self._has_overrun(now):
                     detail = f"an op took far more than the limit of {self._executor.settings.max_step_work:g} seconds"
                     raise TooLargeError(f"{detail}, as it can on subnormal numbers").having(step=self._op[0])
@@ -95,9 +95,9 @@ class WorkerExecution:
         self._worker.note_report(report)
         if method == "write":
             self.write(arguments[0], descriptor)
-        elif method in ("shrink", "shorten"):
+        elif method in ("shrink", "shorten_deadline"):
             getattr(self._ticket, method)(*arguments)
-        elif method in ("hold", "require_kept", "call_index"):
+        elif method in ("acquire", "require_within_quota", "call_index"):
             self._answering = self._loop.create_task(self._answer(method, arguments))
         else:
             getattr(self, method)(*arguments)
@@ -124,9 +124,9 @@ class WorkerExecution:
             self._chunks.put_nowait(error)
         else:
             self._resolve(result, error)
-        if reply_size > FREE_BYTES:
+        if reply_size > UNCOUNTED_BYTES:
             self._ticket.shrink(reply_size, False)
-        if self._is_closed or not (self._chunks or reply_size > FREE_BYTES):
+        if self._is_closed or not (self._chunks or reply_size > UNCOUNTED_BYTES):
             self._ticket.close()
 
     def finish_with_reply(self, body: bytes, headers: list[tuple[bytes, bytes]], status: int) -> None:
@@ -161,14 +161,14 @@ class WorkerExecution:
     def end_op(self) -> None:
         self._op = None
 
-    async def hold(self, sizes: Mapping[str, int], slot: int, has_pins: bool) -> tuple[float, dict[str, int]]:
+    async def acquire(self, sizes: Mapping[str, int], slot: int, has_pins: bool) -> tuple[float, dict[str, int]]:
         ticket, accounts = self._ticket, self._executor.scheduler.accounts
-        await ticket.hold_async(sizes, Slot(slot), has_pins)
+        await ticket.acquire_async(sizes, Slot(slot), has_pins)
         self._op_cpu_start = math.inf
         return ticket.waited, {name: accounts[name].free(ticket.tenant) for name in sizes}
 
-    async def require_kept(self, memories: Collection[str]) -> None:
-        self._ticket.require_kept(memories)
+    async def require_within_quota(self, memories: Collection[str]) -> None:
+        self._ticket.require_within_quota(memories)
 
     async def call_index(self, method: str, *arguments: Any) -> Any:
         if method in WRITES:
@@ -188,7 +188,7 @@ class WorkerExecution:
         lent, descriptor = self._worker.bodies.lend(body)
         try:
             self._channel.send(
-                ((*fields, ticket.waited, ticket.idempotency, ticket.free), _pickled(task), lent), descriptor
+                ((*fields, ticket.waited, ticket.idempotency, ticket.free_bytes), _pickled(task), lent), descriptor
             )
         except OSError:
             self._worker.return_channel(self, self._channel)

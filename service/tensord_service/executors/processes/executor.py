@@ -22,7 +22,7 @@ from tensord_service.executors.processes.handle import WorkerHandle
 from tensord_service.executors.processes.shared_memory import SharedPool, start_freeing
 from tensord_service.executors.processes.worker import FORKED_BYTES
 from tensord_service.scheduler.accounts import HOST, MemoryAccounts
-from tensord_service.scheduler.queue import Memory
+from tensord_service.scheduler.resources import Memory
 from tensord_service.scheduler.scheduler import Scheduler
 from tensord_service.scheduler.ticket import LocalTicket
 from tensord_service.settings import Settings
@@ -37,7 +37,7 @@ _log = logging.getLogger("tensord")
 
 
 class ProcessExecutor:
-    """It is the `Holder` of its memory accounts, which mirror what the workers report."""
+    """It is the `Reclaimer` of its memory accounts, which mirror what the workers report."""
 
     def __init__(self, settings: Settings, directory: DataDirectory) -> None:
         # Every worker must take the same limit.
@@ -70,7 +70,7 @@ class ProcessExecutor:
     def tick(self) -> None:
         now = time.monotonic()
         if is_time_to_tidy := now > self._next_tidy:
-            self._next_tidy = now + self.settings.tidy_seconds
+            self._next_tidy = now + self.settings.sweep_seconds
             if self._fork_server is None:
                 self.start()
             self.trim(self.scheduler.accounts.host, self.settings.pool_size)
@@ -113,7 +113,9 @@ class ProcessExecutor:
             return worker
         host = self.scheduler.accounts.host
         is_full = len(self._workers) >= self.settings.max_workers and not self._retire_least_recent()
-        if is_full or (host.overhead and not host.has_room(None, FORKED_BYTES - host.claimed, False, eventually=True)):
+        if is_full or (
+            host.overhead and not host.evict_to_fit(None, FORKED_BYTES - host.claimed, False, eventually=True)
+        ):
             raise BusyError("the service has no room for another tenant's worker process now; try again")
 
         worker, self._standby = self._standby or self._start_worker(), None
@@ -138,7 +140,7 @@ class ProcessExecutor:
         worker.replies.forget()
         self._generations[worker.tenant].note_ended(None if reason == _IDLE else reason)
         if reason != _IDLE:
-            _log.warning("A worker process %s", reason, extra={"facts": {"tenant": worker.tenant, "pid": worker.pid}})
+            _log.warning("A worker process %s", reason, extra={"fields": {"tenant": worker.tenant, "pid": worker.pid}})
 
         for position, count in enumerate(worker.usage.compile_counts[1:], 1):  # the first is of executables alive
             self._retired_counts[position] += count
@@ -146,7 +148,7 @@ class ProcessExecutor:
             memory.account(worker.tenant).live = 0
         self._count_overhead()
         if worker.unsettled_files:
-            self._index_thread.submit(self.directory.remove_strays, set(worker.unsettled_files))
+            self._index_thread.submit(self.directory.remove_orphans, set(worker.unsettled_files))
 
     async def call_index(self, method: str, arguments: tuple[Any, ...]) -> Any:
         """The index is used on one thread, so a new worker sees all that its predecessor asked for."""
@@ -215,7 +217,7 @@ class ProcessExecutor:
             memory.account(worker.tenant).live = resident
         if len(self._workers) > 1:
             self._count_overhead()
-        self.scheduler.admission.advance()
+        self.scheduler.queue.advance()
 
     def _count_overhead(self) -> None:
         for memory in self.scheduler.accounts.values():
@@ -228,7 +230,7 @@ class ProcessExecutor:
             self._keep_standby()
         else:
             facts = {"exception": message}
-            _log.error("A common kernel failed, so the service will not report ready", extra={"facts": facts})
+            _log.error("A common kernel failed, so the service will not report ready", extra={"fields": facts})
 
     def _on_fork_server_lost(self, has_unread: bool) -> None:
         assert self._fork_server is not None

@@ -58,10 +58,10 @@ class _RemoteTicket(Ticket):
 
     def __init__(self, worker: "_Worker", channel: Channel, fields: tuple[Any, ...]) -> None:
         super().__init__(*fields[:4])
-        self.body_size, self.waited, self.idempotency, self.free = fields[4:]
+        self.body_size, self.waited, self.idempotency, self.free_bytes = fields[4:]
         self._worker, self._channel = worker, channel
         self.cancelled: TensordError | None = None
-        worker.engine.host.assume_free(self.free)
+        worker.engine.host.assume_free(self.free_bytes)
 
     def tell(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> None:
         self._channel.send((self._worker.report(), method, arguments), descriptor)
@@ -73,14 +73,14 @@ class _RemoteTicket(Ticket):
             raise error
         return result
 
-    def require_wanted(self) -> None:
+    def raise_if_cancelled(self) -> None:
         if self.cancelled:
             raise copy.copy(self.cancelled)
-        super().require_wanted()
+        super().raise_if_cancelled()
 
-    def shorten(self, seconds: float) -> None:
-        super().shorten(seconds)
-        self.tell("shorten", seconds)
+    def shorten_deadline(self, seconds: float) -> None:
+        super().shorten_deadline(seconds)
+        self.tell("shorten_deadline", seconds)
 
     def begin_op(self, step: int | None) -> None:
         self.tell("begin_op", step)
@@ -88,16 +88,16 @@ class _RemoteTicket(Ticket):
     def end_op(self) -> None:
         self.tell("end_op")
 
-    def hold(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
-        self.waited, free = self.ask("hold", sizes, int(slot), has_pins)
+    def acquire(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
+        self.waited, free = self.ask("acquire", sizes, int(slot), has_pins)
         for name, size in free.items():
             self._worker.engine.accounts[name].assume_free(size)
 
     def shrink(self, size: int, has_pins: bool) -> None:
         self.tell("shrink", size, has_pins)
 
-    def require_kept(self, memories: Collection[str]) -> None:
-        self.ask("require_kept", memories)
+    def require_within_quota(self, memories: Collection[str]) -> None:
+        self.ask("require_within_quota", memories)
 
 
 class _RemoteIndex:
@@ -158,7 +158,7 @@ class _Worker:
     # The API process calls these on the control channel.
 
     def adopt(self, tenant: str, generation: Generation) -> None:
-        _log.info("A worker process started", extra={"facts": {"tenant": tenant, "pid": os.getpid()}})
+        _log.info("A worker process started", extra={"fields": {"tenant": tenant, "pid": os.getpid()}})
         self.engine.generation = generation
 
     def open_channel(self, descriptor: int) -> None:
@@ -235,7 +235,7 @@ class _Worker:
             let_go(error)
             return "finish", None, error
         except Exception:
-            _log.exception("The request failed", extra={"facts": {"request_id": ticket.id}})
+            _log.exception("The request failed", extra={"fields": {"request_id": ticket.id}})
             return "finish", None, ServiceError("the service failed on this request; its log has the cause")
         finally:
             context.close()

@@ -31,7 +31,7 @@ class DataDirectory:
                 for made in (folder, folder.resolve().parent):
                     with contextlib.suppress(PermissionError):
                         sync_directory(made)
-                self.remove_strays(present)
+                self.remove_orphans(present)
                 self.quota = share(shutil.disk_usage(folder).total)
                 self.close = opened.pop_all().close
         except filelock.Timeout:
@@ -43,7 +43,7 @@ class DataDirectory:
         """Return a store for an engine in this process."""
         return Store(self.files, self.index, self.quota)
 
-    def remove_strays(self, files: set[str]) -> None:
+    def remove_orphans(self, files: set[str]) -> None:
         """Remove those of these files that no name stands for, as a crash leaves them."""
         for stray in files - self.index.files():
             self.files.remove(stray)

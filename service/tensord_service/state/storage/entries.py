@@ -39,7 +39,7 @@ class Entry:
     is_masked: bool
     modified: float
     sha256: str = ""
-    is_gone: bool = False  # whether its name has moved on
+    is_stale: bool = False  # whether its name has moved on
     loading: threading.Lock = field(default_factory=threading.Lock)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -70,7 +70,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedProgram:
     """A program. Its source is the body that saved it, byte for byte."""
 
     name: str
@@ -80,7 +80,7 @@ class Saved:
     footprint: int
 
     @classmethod
-    def new(cls, name: str, size: int, signature: str) -> "Saved":
+    def new(cls, name: str, size: int, signature: str) -> "SavedProgram":
         return cls(name, secrets.token_hex(16), time.time(), size, footprint_of(size + len(signature)))
 
     @property
@@ -97,7 +97,7 @@ class Condition(NamedTuple):
     match: list[str] | None = None
     none_match: list[str] | None = None
 
-    def require(self, name: str, entry: Entry | Saved | None, noun: str = "tensor") -> None:
+    def require(self, name: str, entry: Entry | SavedProgram | None, noun: str = "tensor") -> None:
         if self.match is not None and not _is_among(entry, self.match):
             now = f"has the ETag {entry.etag}" if entry else "does not exist"
             raise PreconditionError(f"the {noun} {show(name)} {now}, so If-Match fails")
@@ -109,12 +109,12 @@ class Condition(NamedTuple):
         return any(etag == "*" or etag in etags for etag in self.none_match or [])
 
 
-def representation_etag(entry: Entry | Saved, representation: str) -> str:
+def representation_etag(entry: Entry | SavedProgram, representation: str) -> str:
     """Return the ETag of one format or part of a version. It extends the version's ETag."""
     return f'{entry.etag[:-1]}-{hashlib.sha256(representation.encode()).hexdigest()[:16]}"'
 
 
-def _is_among(entry: Entry | Saved | None, etags: list[str]) -> bool:
+def _is_among(entry: Entry | SavedProgram | None, etags: list[str]) -> bool:
     """The ETag of any representation stands for its version."""
     if entry is None:
         return False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tensord.spec import dtypes
 from tensord.spec.errors import StartupError
-from tensord_service.state.storage.entries import Entry, Saved
+from tensord_service.state.storage.entries import Entry, SavedProgram
 
 _APPLICATION = int.from_bytes(b"tnsd")
 _TENSORS = f"""
@@ -43,7 +43,7 @@ _SAVED = "name, version, modified, size, footprint"
 _SELECT = "SELECT tenant, name, file, dtype, shape, masked, modified, sha256 FROM tensors WHERE tenant = ?"
 
 
-class Receipt(NamedTuple):
+class IdempotencyRecord(NamedTuple):
     """What a request with an Idempotency-Key has done."""
 
     key: str
@@ -100,17 +100,17 @@ class Index:
     def page(self, tenant: str, prefix: str, after: str, count: int) -> list[Entry]:
         return [_entry(*row) for row in self._page(_SELECT, tenant, prefix, after, count)]
 
-    def program(self, tenant: str, name: str) -> tuple[Saved, str] | None:
+    def program(self, tenant: str, name: str) -> tuple[SavedProgram, str] | None:
         """With its signature."""
         row = self._of_program(f"signature, {_SAVED}", tenant, name)
         return None if row is None else (_saved(*row[1:]), row[0])
 
-    def source(self, tenant: str, saved: Saved) -> Source | None:
+    def source(self, tenant: str, saved: SavedProgram) -> Source | None:
         """None if the name has moved on."""
         row = self._of_program("version, media, sha256, source", tenant, saved.name)
         return Source(*row[1:]) if row and row[0] == saved.version else None
 
-    def programs(self, tenant: str, prefix: str, after: str, count: int) -> list[Saved]:
+    def programs(self, tenant: str, prefix: str, after: str, count: int) -> list[SavedProgram]:
         rows = self._page(f"SELECT {_SAVED} FROM programs WHERE tenant = ?", tenant, prefix, after, count)
         return [_saved(*row) for row in rows]
 
@@ -123,7 +123,9 @@ class Index:
         row = self._database.execute(query, (tenant, key, time.time())).fetchone()
         return None if row is None else dict(json.loads(row[0]))
 
-    def change(self, tenant: str, gone: Collection[Entry], new: Collection[Entry], receipt: Receipt | None) -> None:
+    def change(
+        self, tenant: str, gone: Collection[Entry], new: Collection[Entry], receipt: IdempotencyRecord | None
+    ) -> None:
         """All of it or none, and durable when this returns."""
         growth = sum([entry.footprint for entry in new]) - sum([entry.footprint for entry in gone])
         with self._transaction(tenant, growth, receipt) as database:
@@ -132,7 +134,12 @@ class Index:
             database.executemany("INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, new))
 
     def change_program(
-        self, tenant: str, name: str, new: tuple[Saved, str, Source] | None, growth: int, receipt: Receipt | None
+        self,
+        tenant: str,
+        name: str,
+        new: tuple[SavedProgram, str, Source] | None,
+        growth: int,
+        receipt: IdempotencyRecord | None,
     ) -> None:
         """As `change`."""
         with self._transaction(tenant, growth, receipt) as database:
@@ -146,7 +153,7 @@ class Index:
         self._database.close()
 
     @contextlib.contextmanager
-    def _transaction(self, tenant: str, growth: int, receipt: Receipt | None) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, tenant: str, growth: int, receipt: IdempotencyRecord | None) -> Iterator[sqlite3.Connection]:
         size = 0
         with self._database as database:
             yield database
@@ -190,8 +197,8 @@ def _entry(tenant: str, name: bytes, file: str, dtype: str, shape: str, masked: 
     return Entry(tenant, name.decode(), file, dtypes.named(dtype), tuple(json.loads(shape)), bool(masked), *rest)
 
 
-def _saved(name: bytes, *rest: Any) -> Saved:
-    return Saved(name.decode(), *rest)
+def _saved(name: bytes, *rest: Any) -> SavedProgram:
+    return SavedProgram(name.decode(), *rest)
 
 
 def _row(entry: Entry) -> tuple[Any, ...]:

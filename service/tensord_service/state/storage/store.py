@@ -17,9 +17,9 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, StorageError, TensordError, show
 from tensord.spec.ops import OPS
 from tensord_service import descriptors
-from tensord_service.state.storage.entries import Condition, Entry, Saved
+from tensord_service.state.storage.entries import Condition, Entry, SavedProgram
 from tensord_service.state.storage.files import Files
-from tensord_service.state.storage.index import Index, Receipt, Source
+from tensord_service.state.storage.index import IdempotencyRecord, Index, Source
 
 _log = logging.getLogger("tensord")
 
@@ -33,7 +33,7 @@ class Store:
         self._in_use: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self._coming = Counter[str]()  # by tenant, the growth that writes under way will bring, and what is lent
         self._returned: list[tuple[str, int]] = []
-        self._hidden_ops: dict[str, set[str]] = {}
+        self._shadowed_ops: dict[str, set[str]] = {}
 
     def find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry]:
         """Return the entries of those names that exist, as they all were at one moment."""
@@ -44,18 +44,18 @@ class Store:
         with self._lock, _failing():
             return self._index.used(tenant)
 
-    def hidden_ops(self, tenant: str) -> set[str]:
+    def shadowed_ops(self, tenant: str) -> set[str]:
         """Return the ops whose names a saved program of the tenant has too."""
         with self._lock, _failing():
-            if tenant not in self._hidden_ops:
-                self._hidden_ops[tenant] = self._index.programs_named(tenant, list(OPS))
-            return self._hidden_ops[tenant]
+            if tenant not in self._shadowed_ops:
+                self._shadowed_ops[tenant] = self._index.programs_named(tenant, list(OPS))
+            return self._shadowed_ops[tenant]
 
     def page(self, tenant: str, prefix: str, after: str, count: int) -> list[Entry]:
         with self._lock, _failing():
             return self._index.page(tenant, prefix, after, count)
 
-    def receipt(self, tenant: str, key: str) -> dict[str, Any] | None:
+    def idempotency_record(self, tenant: str, key: str) -> dict[str, Any] | None:
         with self._lock, _failing():
             return self._index.receipt(tenant, key)
 
@@ -68,7 +68,7 @@ class Store:
         tenant: str,
         tensors: Collection[tuple[Entry, Array]],
         condition: Condition,
-        receipt: Receipt | None,
+        receipt: IdempotencyRecord | None,
         check: Callable[[], None],
     ) -> list[Entry]:
         """All or none. Gives the entries that were replaced. `check` may raise, to give up."""
@@ -92,25 +92,25 @@ class Store:
             with self._lock:
                 self._coming[tenant] -= growth
 
-    def delete(self, tenant: str, name: str, condition: Condition, receipt: Receipt | None) -> list[Entry]:
+    def delete(self, tenant: str, name: str, condition: Condition, receipt: IdempotencyRecord | None) -> list[Entry]:
         with self._lock, _failing():
             if (entry := self._find(tenant, [name]).get(name)) is None:
-                raise missing(name)
+                raise tensor_not_found(name)
             condition.require(name, entry)
             return self._change(tenant, [entry], [], receipt)
 
-    def program(self, tenant: str, name: str) -> tuple[Saved, str]:
+    def program(self, tenant: str, name: str) -> tuple[SavedProgram, str]:
         """With its signature."""
         with self._lock, _failing():
             if (found := self._index.program(tenant, name)) is None:
                 raise _unsaved(name)
             return found
 
-    def programs(self, tenant: str, prefix: str, after: str, count: int) -> list[Saved]:
+    def programs(self, tenant: str, prefix: str, after: str, count: int) -> list[SavedProgram]:
         with self._lock, _failing():
             return self._index.programs(tenant, prefix, after, count)
 
-    def source(self, tenant: str, saved: Saved) -> Source | None:
+    def source(self, tenant: str, saved: SavedProgram) -> Source | None:
         """None if the name has moved on."""
         with self._lock, _failing():
             source = self._index.source(tenant, saved)
@@ -121,12 +121,12 @@ class Store:
     def save_program(
         self,
         tenant: str,
-        saved: Saved,
+        saved: SavedProgram,
         signature: str,
         media: str,
         body: bytes,
         condition: Condition,
-        receipt: Receipt | None,
+        receipt: IdempotencyRecord | None,
     ) -> bool:
         """Gives whether the name is new."""
         source = Source(media, hashlib.sha256(body).hexdigest(), body)
@@ -136,18 +136,18 @@ class Store:
             growth = saved.footprint - (old.footprint if old else 0)
             self._require_room(tenant, max(growth, 0), receipt)
             self._index.change_program(tenant, saved.name, (saved, signature, source), growth, receipt)
-            self._hidden_ops.pop(tenant, None)
+            self._shadowed_ops.pop(tenant, None)
         return old is None
 
-    def delete_program(self, tenant: str, name: str, condition: Condition, receipt: Receipt | None) -> None:
+    def delete_program(self, tenant: str, name: str, condition: Condition, receipt: IdempotencyRecord | None) -> None:
         with self._lock, _failing():
             if (found := self._index.program(tenant, name)) is None:
                 raise _unsaved(name)
             condition.require(name, found[0], "program")
             self._index.change_program(tenant, name, None, -found[0].footprint, receipt)
-            self._hidden_ops.pop(tenant, None)
+            self._shadowed_ops.pop(tenant, None)
 
-    def lend(self, tenant: str, size: int) -> None:
+    def reserve_quota(self, tenant: str, size: int) -> None:
         """Count other files of the tenant's against its quota. Any thread may give some back, at any time."""
         if size <= 0:
             self._returned.append((tenant, -size))
@@ -156,7 +156,7 @@ class Store:
             self._require_room(tenant, size)
             self._coming[tenant] += size
 
-    def _require_room(self, tenant: str, growth: int, receipt: Receipt | None = None) -> None:
+    def _require_room(self, tenant: str, growth: int, receipt: IdempotencyRecord | None = None) -> None:
         while self._returned:
             whose, size = self._returned.pop()
             self._coming[whose] -= size
@@ -176,15 +176,17 @@ class Store:
             condition.require(entry.name, found.get(entry.name))
         return list(found.values())
 
-    def _change(self, tenant: str, gone: list[Entry], new: list[Entry], receipt: Receipt | None) -> list[Entry]:
+    def _change(
+        self, tenant: str, gone: list[Entry], new: list[Entry], receipt: IdempotencyRecord | None
+    ) -> list[Entry]:
         self._index.change(tenant, gone, new, receipt)
         for entry in gone:
-            entry.is_gone = True
+            entry.is_stale = True
             weakref.finalize(entry, self._files.remove, entry.file)  # once no request may still read it
         return gone
 
 
-def missing(name: str) -> NotFoundError:
+def tensor_not_found(name: str) -> NotFoundError:
     return NotFoundError(f"there is no stored tensor {show(name)}")
 
 

@@ -32,7 +32,7 @@ _PAGE = 10_000
 def _found(context: RequestContext, name: str) -> Op | str:
     """An op, or a program's signature. The program comes first, so that a new op never takes a name from one."""
     store = context.engine.store
-    if name in OPS and name not in store.hidden_ops(context.owner):
+    if name in OPS and name not in store.shadowed_ops(context.owner):
         return OPS[name]
     try:
         return store.program(context.owner, checked_name(name, "model"))[1]

@@ -20,7 +20,7 @@ from tensord_service.api.routes.inference.requests import Inference
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.planning.costs import TEXT_BYTES
 from tensord_service.engine.runner import Outcome
-from tensord_service.scheduler.ticket import FREE_BYTES
+from tensord_service.scheduler.ticket import UNCOUNTED_BYTES
 
 MAX_COMPRESSED = 32 << 20  # tritonclient refuses a reply that expands to more, and always takes a plain one
 _BLOCK_ITEMS = 1 << 14
@@ -34,7 +34,7 @@ def encode_reply(
 ) -> tuple[Body, list[tuple[bytes, bytes]]]:
     outputs = _asked_for(request, outcome.outputs)
     require_fit_for_text(texts := [array for array, is_binary in outputs.values() if not is_binary])
-    if not request.wants_only_text and (size := TEXT_BYTES * sum([array.size for array in texts])) > FREE_BYTES:
+    if not request.wants_only_text and (size := TEXT_BYTES * sum([array.size for array in texts])) > UNCOUNTED_BYTES:
         context.make_room(size)
     document: dict[str, Any] = {"model_name": model, "model_version": "1"}
     document |= {} if request.id is None else {"id": request.id}
@@ -58,7 +58,7 @@ def encode_reply(
 
 
 def compressed(context: RequestContext, body: Body, encoding: str) -> Body:
-    if body.size > FREE_BYTES:
+    if body.size > UNCOUNTED_BYTES:
         context.make_room(body.size, body.size * _DEFLATING_SECONDS)
     stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=ENCODINGS[encoding])
     return Body.of([piece for chunk in body.chunks if (piece := stream.compress(chunk))] + [stream.flush()])

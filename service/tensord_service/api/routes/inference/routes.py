@@ -125,7 +125,7 @@ def _decode(name: str, head: int | None, encoding: str, context: RequestContext,
     name = _intended_model(name, request.model_name)
     _require_version(name, request.model_version or None)
     if request.seconds:
-        context.ticket.shorten(request.seconds)
+        context.ticket.shorten_deadline(request.seconds)
         context.check()
 
     def encode(outcome: Outcome, effects: object) -> Reply:

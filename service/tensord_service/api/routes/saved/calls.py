@@ -12,11 +12,11 @@ from tensord.spec.program import Program, Ref
 from tensord.spec.sizes import Shape
 from tensord_service.api.codecs import templates
 from tensord_service.api.codecs.programs import FIELDS, field, only_fields, parse_program, read_program
-from tensord_service.api.codecs.symbols import Bound, Given, about_input
+from tensord_service.api.codecs.symbols import BoundSymbols, CallSymbols, about_input
 from tensord_service.api.codecs.templates import Template
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
-from tensord_service.state.storage.entries import Condition, Saved
+from tensord_service.state.storage.entries import Condition, SavedProgram
 
 _FIELDS = tuple([name for name in FIELDS if name != "steps"])
 _PARSED = 32  # roughly, the bytes that parsing takes for each of a source
@@ -50,7 +50,7 @@ def _read_call(
         detail = f"the input {show(min(odd))} {problem}; it takes {', '.join(list(declared)[:32]) or 'none'}"
         raise InvalidArgumentError(detail).having(input=min(odd))
     typed = {name: entry if name in arrays else _typed(entry, declared[name]["dtype"]) for name, entry in given.items()}
-    return read_program(arrays, {**document, "inputs": typed}, Bound(partial(tensor_registry.type_of, context)))
+    return read_program(arrays, {**document, "inputs": typed}, BoundSymbols(partial(tensor_registry.type_of, context)))
 
 
 def _typed(entry: Any, dtype: str) -> Any:
@@ -71,13 +71,13 @@ def _type_of(context: RequestContext, name: str, source: Any) -> tuple[DType, Sh
 
 
 def _read_source(
-    context: RequestContext, saved: Saved, key: Any, types: dict[str, tuple[DType, Shape]]
+    context: RequestContext, saved: SavedProgram, key: Any, types: dict[str, tuple[DType, Shape]]
 ) -> Template | None:
     context.make_room(saved.size * _PARSED)
     if (source := context.engine.store.source(context.owner, saved)) is None:
         return None
     body = aligned_empty(saved.size, uint8).data
     body[:] = source.body
-    symbols = Given(partial(tensor_registry.type_of, context), types)
+    symbols = CallSymbols(partial(tensor_registry.type_of, context), types)
     program = read_program(*parse_program(source.media, body), symbols)
     return templates.add(context, key, program, symbols, saved.size, types)

@@ -22,7 +22,7 @@ from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import Reply
 from tensord_service.engine.transaction import earlier_record, receipt_for
-from tensord_service.state.storage.entries import Condition, Saved, representation_etag
+from tensord_service.state.storage.entries import Condition, SavedProgram, representation_etag
 from tensord_service.state.storage.store import Store
 
 
@@ -81,7 +81,7 @@ def _put(media: str, name: str, condition: Condition, context: RequestContext, b
         described, is_new = record["answer"], False
     else:
         signature = json.dumps(signature_of(context, *parse_program(media, body)), separators=(",", ":"), default=str)
-        saved = Saved.new(name, len(body), signature)
+        saved = SavedProgram.new(name, len(body), signature)
         described = saved.describe() | json.loads(signature)
         context.make_room(2 * len(body))  # our copy, and SQLite's
         store, receipt = context.engine.store, receipt_for(context, described)

@@ -9,7 +9,7 @@ from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.program import Ref, blame_step
 from tensord_service.api.codecs.inputs import is_unnamed
 from tensord_service.api.codecs.programs import field
-from tensord_service.api.codecs.symbols import Open
+from tensord_service.api.codecs.symbols import FreeSymbols
 from tensord_service.api.routes.explain import explain
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
@@ -23,7 +23,7 @@ def signature_of(context: RequestContext, arrays: Mapping[str, Array], document:
             raise InvalidArgumentError(f"a saved program has no {effect}; give that in a call of it")
     if not document.get("fetch"):
         raise InvalidArgumentError("a saved program needs fetch, which names its outputs")
-    symbols = Open(partial(tensor_registry.type_of, context))
+    symbols = FreeSymbols(partial(tensor_registry.type_of, context))
     program, explanation = explain(context, arrays, document, symbols)
 
     refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}

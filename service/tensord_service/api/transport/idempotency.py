@@ -23,7 +23,7 @@ class KeyLocks:
             detail = f"Idempotency-Key is {show(key)}; use 1 to {MAX_KEY_LENGTH} printable ASCII characters"
             raise InvalidArgumentError(detail)
         while (ticket.tenant, key) in self._under_way:
-            ticket.require_wanted()
+            ticket.raise_if_cancelled()
             await asyncio.sleep(_POLL_SECONDS)
         self._under_way.add((ticket.tenant, key))
 

@@ -20,7 +20,7 @@ class Origins:
         self._names, self._is_open = {name.strip().lower() for name in names}, settings.open_to_anyone
         self._is_ours = functools.lru_cache(maxsize=64)(self._judge)
 
-    def require_own(self, host: str, origin: str | None) -> None:
+    def require_trusted(self, host: str, origin: str | None) -> None:
         if host and not self._is_ours(host):
             raise ForbiddenError(f"the Host {show(host)} is foreign; use keys, or name it in --allowed-hosts")
         if origin is not None and origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}"):

@@ -1,0 +1,1 @@
+"""Admission: a request claims memory and a slot, and waits in a fair queue until they are free."""
