@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from datetime import UTC, datetime
 
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 
 _BACKLOG = 1 << 14  # lines; beyond it the oldest are dropped
 _BATCH_SECONDS, _LAST_SECONDS = 0.1, 2.0
@@ -25,8 +25,8 @@ class _Lines(logging.Handler):
         self._thread.start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        caller = budget.caller.get()
-        facts: dict[str, object] = {"request_id": caller.id, "tenant": caller.owner} if caller.id else {}
+        caller = hooks.request.get()
+        facts: dict[str, object] = {"request_id": caller.id, "tenant": caller.tenant} if caller.id else {}
         facts.update(getattr(record, "fields", ()))
         if record.exc_info:
             facts["exception"] = logging.Formatter().formatException(record.exc_info)

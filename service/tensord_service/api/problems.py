@@ -10,7 +10,7 @@ from starlette.types import Scope
 
 from tensord.spec import errors, wire
 from tensord_service import descriptors
-from tensord_service.dispatch.frames import let_go
+from tensord_service.dispatch.tracebacks import clear_tracebacks
 
 CODE = "tensord.code"  # in an ASGI scope, of the error that it was answered with
 EXPECTED = (errors.TensordError, HTTPException, MemoryError, ClientDisconnect)  # any other is worth a traceback
@@ -30,7 +30,7 @@ def response(scope: Scope, raised: Exception) -> Response:
     error, headers = _as_error(scope, raised), dict(getattr(raised, "headers", None) or {})
     scope[CODE] = error.code
     if isinstance(raised, EXPECTED):
-        let_go(raised)  # its frames hold the body too
+        clear_tracebacks(raised)  # its frames hold the body too
     if error.retry_after is not None:
         headers["retry-after"] = str(error.retry_after)
     if isinstance(error, errors.UnauthorizedError):

@@ -5,7 +5,7 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Op
 from tensord.spec.ops.parameters import NOT_FINITE, Kind
-from tensord_service.modes.registry import ModeKind
+from tensord_service.modes.registry import ModeDefinition
 
 Schema = dict[str, Any]
 
@@ -36,7 +36,7 @@ def _schema(kind: Kind) -> Schema:
     return options[0] if len(options) == 1 else {"anyOf": options}
 
 
-def request_schema(owner: Op | ModeKind) -> Schema:
+def request_schema(owner: Op | ModeDefinition) -> Schema:
     properties = {
         name: {**_schema(kind), **({"default": owner.defaults[name]} if name in owner.defaults else {})}
         for name, kind in owner.kinds.items()

@@ -39,9 +39,9 @@ class _Total:
             total: Any = creation.zeros(like.shape, dtype=like.dtype, device=like.device)
             for position, (key, values) in enumerate(self._parts):
                 values = total[key] + values if position else values
-                total.is_spare = True  # nothing else has seen it
+                total.is_donated = True  # nothing else has seen it
                 total, old = indexing.setitem(total, key, values), total
-                old.is_spare = total.is_spare = False
+                old.is_donated = total.is_donated = False
             self._parts = []
             self.add(total)
         assert self._whole is not None
@@ -59,7 +59,7 @@ def grad(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Any]:
                 "mode or stop_gradient on the way to it"
             )
     if cotangent is not None:
-        cotangent.is_spare = False  # several rules may read it
+        cotangent.is_donated = False  # several rules may read it
     is_recorded = arguments["create_graph"]
     with contextlib.nullcontext() if is_recorded else state.excluding(DispatchKey.Autograd):
         found: dict[Place, Tensor] = {}

@@ -79,7 +79,7 @@ def record(dispatcher: Dispatcher, op: Op, keys: DispatchKeySet, arguments: Argu
 
 
 def _lent(operand: Tensor) -> Tensor:
-    operand.is_spare = False  # the tape may hold it
+    operand.is_donated = False  # the tape may hold it
     return operand.detached()
 
 

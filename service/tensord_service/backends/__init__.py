@@ -60,5 +60,5 @@ def sent_on(results: Sequence[Tensor], device: Device, host: Device, target: str
     if target in (None, device.name):
         return results
     here = host.upload(device.download(results[0]))
-    with state.aside():
+    with state.isolated():
         return (here,) if target == host.name else OPS["to_device"].bind({"x": here, "device": target})

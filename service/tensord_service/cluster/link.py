@@ -19,7 +19,7 @@ from tensord.spec.errors import NoWorkerError, TensordError
 from tensord_service.backends.cluster.connection import WorkerInfo
 from tensord_service.cluster import network
 from tensord_service.cluster.retries import Lost
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ class Link:
         """Those that have all these devices. One may be about to join."""
         started = time.monotonic()
         while not (found := self.available(devices)):
-            budget.caller.get().check()
+            hooks.request.get().check()
             if time.monotonic() - started > PATIENCE:
                 which = (
                     f"no worker has {' and '.join(sorted(devices))} now" if self.available() else "no worker is there"
@@ -89,7 +89,7 @@ class Link:
         client, running = self._client, asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             while not concurrent.futures.wait([running], _POLL_SECONDS).done:
-                budget.caller.get().check()
+                hooks.request.get().check()
                 check()
                 if self._client is not client:
                     raise Lost

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from tensord.spec.errors import RefLostError, TensordError, WorkerLostError
-from tensord_service.dispatch.frames import let_go
+from tensord_service.dispatch.tracebacks import clear_tracebacks
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def outlasting(work: Callable[[], T]) -> T:
         try:
             return work()
         except Lost as loss:
-            let_go(loss)  # and so of its tasks
+            clear_tracebacks(loss)  # and so of its tasks
         time.sleep(_NOTICE_SECONDS)
     raise WorkerLostError(
         f"this program was started {TRIES} times, and lost a worker each time; it may be what makes them fail"

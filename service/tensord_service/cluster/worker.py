@@ -136,7 +136,7 @@ class _Life:
             runner.run(program)
         for device in runner.devices():
             with contextlib.suppress(DeviceError):  # such as a card that another program holds
-                self._engine.home(device.name)
+                self._engine.memory_of(device.name)
                 devices[device.name] = device.keys.highest().name
         gc.freeze()  # or each full collection would walk all that Numba has imported
         return devices
@@ -178,7 +178,7 @@ class _Life:
                 _log.error("a spilled chunk cannot be read, so this worker drops all that it holds and joins again")
                 await worker.close()
             if tick % 50 == 0:
-                await asyncio.to_thread(self._engine.tidy)
+                await asyncio.to_thread(self._engine.clean_up)
         leaving.cancel()
         self._engine.loaded.clear()  # nobody would say that they are gone
         return True

@@ -2,10 +2,10 @@
 
 import threading
 
-SPARE_FROM = 1 << 11  # elements; a smaller result is quicker to allocate than to put in an operand's memory
+MIN_DONATED_SIZE = 1 << 11  # elements; a smaller result is quicker to allocate than to put in an operand's memory
 
 
-class Usage:
+class MemoryCounter:
     def __init__(self) -> None:
         self.live = self.peak = 0
         self._lock = threading.RLock()  # the garbage collector may free a tensor on a thread that holds it
@@ -25,12 +25,12 @@ class Allocation:
 
     __slots__ = ("__weakref__", "account", "is_borrowed", "size", "usage")
 
-    def __init__(self, usage: Usage, size: int, is_borrowed: bool = False) -> None:
+    def __init__(self, usage: MemoryCounter, size: int, is_borrowed: bool = False) -> None:
         self.usage, self.size, self.is_borrowed = usage, size, is_borrowed
-        self.account: Usage | None = None
+        self.account: MemoryCounter | None = None
         usage.add(size)
 
-    def charge(self, account: Usage) -> None:
+    def charge(self, account: MemoryCounter) -> None:
         if account is not self.account:
             earlier, self.account = self.account, account
             account.add(self.size)

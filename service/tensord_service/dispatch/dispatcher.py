@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from tensord.spec.errors import DeviceError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.gradients import grad
-from tensord_service.dispatch import budget, notes, state
+from tensord_service.dispatch import hooks, state, tracing
 from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel, Registrations, Table, compute_table
 from tensord_service.dispatch.tensor import Tensor, TensorSubclass
@@ -42,7 +42,7 @@ class Dispatcher:
         own.default = kernel
         self._compute([op])
 
-    def withhold_default(self, op: Op, key: DispatchKey) -> None:
+    def exclude_default(self, op: Op, key: DispatchKey) -> None:
         """Keep an op's default kernel from a backend whose tensors it cannot take."""
         self._registered[op].withheld.add(key)
         self._compute([op])
@@ -94,17 +94,17 @@ class Dispatcher:
         if (rewritten := self.rewritten(op, arguments)) is None:
             return None
         for operand in operands:
-            operand.is_spare = False  # it may be read more than once
-        notes.add(op, dispatch=repr(keys), kernel="rewrite", casts=[])
+            operand.is_donated = False  # it may be read more than once
+        tracing.annotate(op, dispatch=repr(keys), kernel="rewrite", casts=[])
         return (rewritten(),)
 
     def _subclass(self, op: Op, first: TensorSubclass, arguments: Arguments) -> Sequence[Tensor]:
         if state.disabled() is not state.Disabled.ENABLED:
             return self.call(op, op.replace(arguments, lambda x: x.unwrapped(), TensorSubclass))
         for operand in op.operands(arguments):
-            operand.is_spare = False  # the subclass may read it more than once
-        if notes.wanted():
-            notes.add(op, dispatch=repr(first.keys), kernel=f"subclass: {type(first).__name__}")
+            operand.is_donated = False  # the subclass may read it more than once
+        if tracing.is_active():
+            tracing.annotate(op, dispatch=repr(first.keys), kernel=f"subclass: {type(first).__name__}")
         return first.handle(op, arguments)
 
     def _run(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
@@ -116,9 +116,9 @@ class Dispatcher:
             raise MissingKernelError(
                 f"{op.name}: there is no kernel for {live.highest().name}; it has one for {served}"
             )
-        if notes.wanted():
-            notes.add(op, dispatch=repr(keys), kernel=str(entry))
-        if (meter := budget.meter.get()) is not None:
+        if tracing.is_active():
+            tracing.annotate(op, dispatch=repr(keys), kernel=str(entry))
+        if (meter := hooks.meter.get()) is not None:
             return meter.run(entry.kernel.run, op, live, arguments)
         return entry.kernel.run(op, live, arguments)
 

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensord.spec.ops.definition import Arguments, Op
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet, runtime_key_set
 
 if TYPE_CHECKING:
@@ -104,9 +104,9 @@ def all_is_disabled() -> bool:
 
 
 @contextmanager
-def aside() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """For a mode's own ops: no other mode sees them, and no tape."""
-    with using(Snapshot(disabled=disabled(), excluded=runtime_key_set(DispatchKey.Autograd))), notes.unwatched():
+    with using(Snapshot(disabled=disabled(), excluded=runtime_key_set(DispatchKey.Autograd))), tracing.suspended():
         yield
 
 

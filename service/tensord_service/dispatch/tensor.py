@@ -18,11 +18,11 @@ SINGLE_PRECISION_DEVICES: set[str] = set()
 class Tensor(tensor.Tensor):
     """A value: nothing writes to it once it is made. `data` is the backend's own array.
 
-    The exception is a tensor at its last use whose memory nothing else holds. If it `is_spare`, the primitive that
+    The exception is a tensor at its last use whose memory nothing else holds. If it `is_donated`, the primitive that
     gets it may put its result there.
     """
 
-    __slots__ = ("__weakref__", "allocation", "data", "device", "dtype", "is_spare", "keys", "meta", "shape")
+    __slots__ = ("__weakref__", "allocation", "data", "device", "dtype", "is_donated", "keys", "meta", "shape")
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Tensor(tensor.Tensor):
         self.device = device
         self.keys = keys
         self.allocation = allocation
-        self.is_spare = False
+        self.is_donated = False
 
     @property
     def _has_double_precision(self) -> bool:
@@ -58,7 +58,7 @@ class Tensor(tensor.Tensor):
 
     def numpy(self) -> Array:
         """The values, for a mode to read. No mode sees the download."""
-        with state.aside():
+        with state.isolated():
             here: Any = self.to_device("cpu")
         view: Array = here.data.view()
         view.flags.writeable = False

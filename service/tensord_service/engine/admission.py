@@ -7,14 +7,14 @@ import numpy as np
 
 from tensord.spec.errors import NotAcceptableError, TensordError, TooLargeError
 from tensord.spec.program import Program
-from tensord_service.dispatch import budget, notes
+from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.dry_run import DryRun
 from tensord_service.engine.interpreter import blamed
 from tensord_service.engine.meter import DataDependentShape, Meter, require_within_work_limit
-from tensord_service.engine.planning.plan import Estimate, Held, Plan
+from tensord_service.engine.planning.plan import Estimate, Plan, ResolvedRefs
 from tensord_service.scheduler.resources import Memory
 
 _WORTH_A_DRY_RUN = 4 << 20  # bytes for each step; the dry run then costs little beside the real one
@@ -22,7 +22,7 @@ _FEW_REPORTED, _REPORTED_BYTES = 512, 3072
 _NEGLIGIBLE = 1 << 20
 
 
-def admit(context: RequestContext, plan: Plan, program: Program, held: Held) -> None:
+def admit(context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> None:
     """Reserve the program's peak memory, waiting in the queue if it is not free. `held` gets the loaded tensors."""
     engine, estimate = context.engine, plan.estimate
     peaks: defaultdict[Memory, int] = defaultdict(int)
@@ -31,20 +31,20 @@ def admit(context: RequestContext, plan: Plan, program: Program, held: Held) -> 
     except TooLargeError as error:
         raise blamed(error.having(step=plan.longest[1]), program.steps) from None
     if plan.has_stacks:
-        expect_reports(context, program)
+        count_reports(context, program)
     if not plan.is_static:
         if _needs_dry_run(context, plan, program):
             estimate = plan.dry_run = plan.dry_run or _dry_run(context, plan, program, held)
         else:
-            peaks[engine.home(program.device)] = plan.other_bytes
+            peaks[engine.memory_of(program.device)] = plan.other_bytes
         _expect_transfers(context, program, held)
     for device, size in estimate.peaks.items():
-        peaks[engine.home(device)] += size
+        peaks[engine.memory_of(device)] += size
 
     unloaded = tensor_registry.unloaded(context, program, held) if held else {}
     with_loads = peaks.copy()
     for entry, device in set(unloaded.values()):
-        with_loads[engine.home(device)] += entry.nbytes
+        with_loads[engine.memory_of(device)] += entry.nbytes
     try:
         context.require_possible(with_loads)
     except TooLargeError as error:
@@ -57,42 +57,42 @@ def admit(context: RequestContext, plan: Plan, program: Program, held: Held) -> 
     context.reserve(peaks, plan.seconds)
 
 
-def expect_reports(context: RequestContext, program: Program) -> None:
+def count_reports(context: RequestContext, program: Program) -> None:
     """Count the reports from the next reservation on. A mode may describe every tensor of every op that it sees."""
     seen = 0
     for step in program.steps:
         seen += (len(program.modes) + len(step.modes)) * (len(step.op.operands(step.args, str)) + len(step.out or "x"))
     if seen > _FEW_REPORTED:
-        context.add_inputs(context.engine.host, seen * _REPORTED_BYTES)
+        context.add_overhead(context.engine.host, seen * _REPORTED_BYTES)
         context.require_possible({context.engine.host: 0})
 
 
-def _expect_transfers(context: RequestContext, program: Program, held: Held) -> None:
+def _expect_transfers(context: RequestContext, program: Program, held: ResolvedRefs) -> None:
     for name, source in program.inputs.items():
         device, given = tensor_registry.device_of(context, program, name), held.get(name, source)
         is_moved = isinstance(given, Tensor) and name in program.placed and device != given.device
         if is_moved or (isinstance(given, np.ndarray) and device != "cpu"):
-            context.add_inputs(context.engine.home(device), given.nbytes)  # type: ignore[union-attr]
-            context.add_inputs(context.engine.host, given.nbytes * is_moved)  # type: ignore[union-attr]
+            context.add_overhead(context.engine.memory_of(device), given.nbytes)  # type: ignore[union-attr]
+            context.add_overhead(context.engine.host, given.nbytes * is_moved)  # type: ignore[union-attr]
 
 
 def _needs_dry_run(context: RequestContext, plan: Plan, program: Program) -> bool:
     """Only a run on the Meta key tells what modes, tapes and other devices hold. A modest program can do without."""
-    home, rough = context.engine.home(program.device), plan.other_bytes + sum(plan.estimate.peaks.values())
+    home, rough = context.engine.memory_of(program.device), plan.other_bytes + sum(plan.estimate.peaks.values())
     nominal = rough + plan.input_bytes + plan.elements  # a broadcast takes no memory, but the ops on it may
     is_modest = nominal <= min(home.quota // 8, _WORTH_A_DRY_RUN * max(len(program.steps), 1))
-    return not is_modest or rough > max(home.free(context.owner) // 2, _NEGLIGIBLE)
+    return not is_modest or rough > max(home.free(context.tenant) // 2, _NEGLIGIBLE)
 
 
-def _dry_run(context: RequestContext, plan: Plan, program: Program, held: Held) -> Estimate:
+def _dry_run(context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> Estimate:
     """It goes as far as shapes tell. A failure is left for the real run to meet, unless it is that of a limit."""
     estimate = Estimate()
 
     def demand(memory: Memory, size: int, seconds: float) -> int:
-        estimate.note(memory.name, size, None if notes.step.get() < 0 else notes.step.get())
+        estimate.note(memory.name, size, None if tracing.step.get() < 0 else tracing.step.get())
         return estimate.peaks.get(memory.name, 0)
 
-    token = budget.meter.set(meter := Meter(context, demand, plan.is_text))
+    token = hooks.meter.set(meter := Meter(context, demand, plan.is_text))
     try:
         with contextlib.suppress(DataDependentShape):
             DryRun(context.engine.runner, program, held).run()
@@ -100,6 +100,6 @@ def _dry_run(context: RequestContext, plan: Plan, program: Program, held: Held) 
         if isinstance(error, TooLargeError | NotAcceptableError):
             raise
     finally:
-        budget.meter.reset(token)
+        hooks.meter.reset(token)
     plan.seconds = max(plan.seconds, meter.seconds)
     return estimate

@@ -10,9 +10,9 @@ from tensord.spec import limits
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import PASSING, TensordError
-from tensord_service.dispatch import budget, notes
+from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.allocations import Allocation
-from tensord_service.dispatch.frames import let_go
+from tensord_service.dispatch.tracebacks import clear_tracebacks
 from tensord_service.engine.core import Engine
 from tensord_service.scheduler.resources import Memory
 from tensord_service.scheduler.scheduler import Slot
@@ -27,12 +27,12 @@ _WORST_SLOWDOWN = 500  # subnormal numbers can make an op over a hundred times s
 _LONGEST_SMALL = 3.0  # seconds by the clock, which leaves time to compile a kernel
 
 
-class RequestContext(budget.Caller):
+class RequestContext(hooks.RequestHooks):
     """A request is small until it needs much memory or time. Then it waits for a slot among the large ones."""
 
     def __init__(self, engine: Engine, ticket: Ticket, reply_pool: BufferPool | None = None) -> None:
-        self.engine, self.ticket, self.tenant = engine, ticket, engine.tenant(ticket.tenant)
-        self.id, self.owner, self.body_size = ticket.id, ticket.tenant, ticket.body_size
+        self.engine, self.ticket, self.tenant_state = engine, ticket, engine.tenant(ticket.tenant)
+        self.id, self.tenant, self.body_size = ticket.id, ticket.tenant, ticket.body_size
         self.reply_pool = reply_pool  # for the results that are fetched and not kept
         self.entries: dict[str, Entry] = {}  # the stored tensors that it uses, by name
         self.fetched: set[Allocation] = set()  # what its reply reads from
@@ -47,12 +47,12 @@ class RequestContext(budget.Caller):
         self.long_op_seconds = min(engine.settings.max_step_work / _WORST_SLOWDOWN, 0.25)
         self._small_until, self._thread = monotonic() + _LONGEST_SMALL, threading.get_ident()
 
-    def perform(self, task: Callable[..., T], *arguments: Any) -> T:
+    def run_task(self, task: Callable[..., T], *arguments: Any) -> T:
         """Call `task(self, *arguments)` with fresh context variables, so that no earlier request's state is left."""
         try:
             return contextvars.Context().run(self._perform, task, arguments)
         except TensordError as error:
-            let_go(error)
+            clear_tracebacks(error)
             raise (error.having(step=None, input=None) if isinstance(error, PASSING) else error) from None
 
     def check(self) -> None:
@@ -62,37 +62,37 @@ class RequestContext(budget.Caller):
             self.reserve({}, SMALL_SECONDS * 2)
 
     def begin_long_op(self, *, has_work_limit: bool = True) -> None:
-        self.ticket.begin_op(notes.step.get() if has_work_limit else None)
+        self.ticket.begin_op(tracing.step.get() if has_work_limit else None)
 
     def end_long_op(self) -> None:
         self.ticket.end_op()
 
-    def has_room(self, size: int) -> bool:
-        return self.engine.host.free(self.owner) >= size
+    def has_free_memory(self, size: int) -> bool:
+        return self.engine.host.free(self.tenant) >= size
 
-    def add_inputs(self, memory: Memory, size: int) -> None:
+    def add_overhead(self, memory: Memory, size: int) -> None:
         """Count memory that is not a tensor of the program's, from the next `reserve` on."""
         self._inputs[memory] = self._inputs.get(memory, 0) + size
 
     def read(self, entry: Entry) -> Array:
         return self.engine.store.read(entry)
 
-    def set_away(self, is_away: bool) -> None:
+    def set_remote(self, is_away: bool) -> None:
         """While a Dask worker runs the program, the request holds no slot among those that run here."""
         self._is_away = is_away
         self.reserve({})
 
-    def keep_books(self, size: int) -> None:
+    def reserve_op_records(self, size: int) -> None:
         """Reserve this much in all for Python's own objects for the program's ops."""
         self.check()
         if size > self._books:
-            self.add_inputs(self.engine.host, size - self._books)
+            self.add_overhead(self.engine.host, size - self._books)
             self._books = size
             self.reserve({})
 
-    def make_room(self, size: int, seconds: float = 0) -> None:
+    def reserve_overhead(self, size: int, seconds: float = 0) -> None:
         """Count this many more bytes of the host's memory among the inputs, and wait until they are reserved."""
-        self.add_inputs(self.engine.host, size)
+        self.add_overhead(self.engine.host, size)
         self.reserve({}, seconds)
 
     def reserve(self, sizes: Mapping[Memory, int], seconds: float = 0) -> None:
@@ -115,14 +115,14 @@ class RequestContext(budget.Caller):
             ticket.acquire(*wanted)
             self._held = wanted
 
-    def demand(self, memory: Memory, size: int, seconds: float) -> int:
+    def reserve_ahead(self, memory: Memory, size: int, seconds: float) -> int:
         """As `reserve`, for one op after another: it asks for more than it needs, to ask less often.
 
         Returns what is reserved.
         """
         self.check()
         if size > self._reserved.get(memory, 0):
-            room = self._reserved.get(memory, 0) + memory.free(self.owner)
+            room = self._reserved.get(memory, 0) + memory.free(self.tenant)
             self.reserve({memory: max(size, min(size + size // 4, room))}, seconds)
         elif self._is_small and self._work + seconds > SMALL_SECONDS:
             self.reserve({}, seconds)
@@ -141,14 +141,14 @@ class RequestContext(budget.Caller):
         if not allowance or added.keys() != {host} or added[host] > granted + allowance:
             self.ticket.require_within_quota([memory.name for memory in added])
 
-    def hand_over(self, memory: Memory, size: int) -> None:
+    def transfer_to_tenant(self, memory: Memory, size: int) -> None:
         """Note that so much of what is reserved is now in the tenant's account."""
         self._reserved[memory] = max(self._reserved.get(memory, 0) - size, 0)
         self.reserve({})
 
-    def keep_only(self, size: int) -> None:
+    def shrink_to(self, size: int) -> None:
         """Give back the slot, and all memory but this much and the fetched tensors that the tenant does not keep."""
-        account = self.engine.host.account(self.owner)
+        account = self.engine.host.account(self.tenant)
         size += sum([allocation.size for allocation in self.fetched if allocation.account is not account])
         self.ticket.shrink(size, bool(self.entries or self.fetched))
 
@@ -162,6 +162,6 @@ class RequestContext(budget.Caller):
 
     def _perform(self, task: Callable[..., T], arguments: tuple[Any, ...]) -> T:
         self._thread = threading.get_ident()
-        budget.caller.set(self)
+        hooks.request.set(self)
         limits.current.set(self.engine.limits)
         return task(self, *arguments)

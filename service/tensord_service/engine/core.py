@@ -13,7 +13,7 @@ from tensord.spec.program import Program
 from tensord_service.backends import installed
 from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.xla.backend import XlaBackend
-from tensord_service.engine.lru_cache import Recent
+from tensord_service.engine.lru_cache import LruCache
 from tensord_service.engine.runner import Outcome, Runner
 from tensord_service.scheduler.accounts import HOST, MemoryAccounts
 from tensord_service.scheduler.resources import Memory
@@ -31,7 +31,7 @@ IDLE_SECONDS = 10.0  # after which a GPU's pooled memory goes back to its driver
 COMPILE_COUNTS = ("count", "hits", "misses", "compile_seconds")
 
 
-class Tenant(NamedTuple):
+class TenantState(NamedTuple):
     leases: Leases
     idempotency_cache: IdempotencyCache
 
@@ -40,7 +40,7 @@ class Router(Protocol):
     """Sends programs to Dask workers. Only the engine of a service that has `--scheduler` has one."""
 
     def run(self, context: Any, plan: Any, program: Program, inputs: Any, /) -> Outcome | None: ...
-    def forget(self, entries: Collection[Entry]) -> None: ...
+    def unload(self, entries: Collection[Entry]) -> None: ...
     def describe(self, tenant: str) -> list[dict[str, Any]]: ...
 
 
@@ -60,24 +60,24 @@ class Engine:
         self.settings, self.limits = settings, settings.limits
         self.pool, self.loaded = BufferPool(settings.pool_size), LoadedTensors()
         self.runner = create_runner(settings, self.pool, cluster)
-        self.plans, self.templates = self.runner.plans, Recent()
+        self.plans, self.templates = self.runner.plans, LruCache()
         self.accounts = MemoryAccounts(settings, self)
         self.host = self.accounts.host
         self.router: Router | None = None
         self.generation = Generation.first()
-        self.tenants: dict[str, Tenant] = {}
+        self.tenants: dict[str, TenantState] = {}
         self._homes = {HOST: self.host}
         self._last_used: dict[Memory, float] = {}
         self._pooled = Counter[Memory]()  # an upper bound on the idle buffers of each GPU
         [self._xla] = [backend.device for backend in self.runner.backends if isinstance(backend, XlaBackend)]
 
-    def tenant(self, name: str) -> Tenant:
+    def tenant(self, name: str) -> TenantState:
         if name not in self.tenants:
             leases = Leases(self.settings.lease_seconds, self.settings.max_refs, self.generation)
-            self.tenants.setdefault(name, Tenant(leases, IdempotencyCache()))
+            self.tenants.setdefault(name, TenantState(leases, IdempotencyCache()))
         return self.tenants[name]
 
-    def home(self, device: str) -> Memory:
+    def memory_of(self, device: str) -> Memory:
         """Return the memory that a device's tensors lie in."""
         if device in self._homes:
             return self._homes[device]
@@ -86,11 +86,11 @@ class Engine:
         memory = self.host if capacity is None else self.accounts.open(found.name, capacity)
         return self._homes.setdefault(found.name, memory)
 
-    def resize(self, device: str) -> None:
+    def update_capacity(self, device: str) -> None:
         """Follow the capacity of the cluster, whose workers come and go."""
         self.accounts.open(device, self.runner.device(device).capacity() or 0)
 
-    def forget(self, entries: Collection[Entry]) -> None:
+    def unload(self, entries: Collection[Entry]) -> None:
         """Drop the loaded copies of versions that no name stands for any more."""
         self.loaded.drop(entries)
         if self.router:
@@ -107,11 +107,11 @@ class Engine:
         described = []
         for device in self.runner.devices():
             try:
-                described.append((device.describe(), self.home(device.name).name))
+                described.append((device.describe(), self.memory_of(device.name).name))
             except DeviceError:  # such as a GPU that another program holds
                 continue
             if device.name == CLUSTER:
-                self.resize(CLUSTER)
+                self.update_capacity(CLUSTER)
         return described
 
     def compile_counts(self) -> tuple[float, ...]:
@@ -139,7 +139,7 @@ class Engine:
         self._pooled[memory] = 0
         self.runner.device(memory.name).trim(0)
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         """Free what has expired. Call this every few seconds, on a thread."""
         for tenant in list(self.tenants.values()):
             tenant.leases.sweep()

@@ -13,21 +13,21 @@ from tensord.spec.program import Described, Program, Ref
 from tensord_service.backends.meta import kernels
 from tensord_service.backends.meta import memory as sketch
 from tensord_service.backends.meta.layouts import layout_of
-from tensord_service.dispatch import budget, notes
+from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.interpreter import run_plan
 from tensord_service.engine.mode_stacks import Stacks
 from tensord_service.engine.placement import parts
 from tensord_service.engine.planning.liveness import find_last_uses
-from tensord_service.engine.planning.plan import Held
+from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.engine.planning.planner import InputType, Planner
 from tensord_service.engine.runner import Runner, leaving
 from tensord_service.modes.masked.tensor import Masked
 
 
 class DryRun:
-    def __init__(self, runner: Runner, program: Program, held: Held) -> None:
+    def __init__(self, runner: Runner, program: Program, held: ResolvedRefs) -> None:
         self._runner, self._program, self._held = runner, program, held
         self.sketch = sketch.Sketch(runner.device, program.symbols)
         self.resident: dict[object, Allocation] = {}  # these outlive the program
@@ -38,7 +38,7 @@ class DryRun:
         call: Callable[[Op, Arguments], Sequence[Tensor]] = bind,
     ) -> dict[str, Tensor]:
         """Gives the results that are wanted."""
-        program, meter = self._program, budget.meter.get()
+        program, meter = self._program, hooks.meter.get()
         token = sketch.current.set(self.sketch)
         try:
             with self._runner.evaluating():
@@ -51,7 +51,7 @@ class DryRun:
                 if meter:
                     meter.begin(list(inputs.values()))
                 results = run_plan(plan, program, inputs, stacks.states if stacks else (), call=call)
-                notes.step.set(-1)
+                tracing.step.set(-1)
                 if meter:
                     meter.end(*leaving(plan, program, results))
                 return results

@@ -11,12 +11,12 @@ from tensord.spec.program import Program
 from tensord.spec.symbolic.guards import Guards
 from tensord_service.backends.meta.layouts import layout_of
 from tensord_service.backends.xla import ir
-from tensord_service.dispatch import budget, notes
+from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.keys import DispatchKey, autograd_key
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.dry_run import DryRun
 from tensord_service.engine.placement import parts
-from tensord_service.engine.planning.plan import Held
+from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.engine.runner import Runner
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.shapes.meta import FLAGS, ShapeMeta
@@ -40,7 +40,7 @@ class _Seen(NamedTuple):
 class Explainer:
     """For one program. The caller has `guards` collecting."""
 
-    def __init__(self, runner: Runner, program: Program, held: Held, guards: Guards) -> None:
+    def __init__(self, runner: Runner, program: Program, held: ResolvedRefs, guards: Guards) -> None:
         self._dry_run, self._program, self._guards = DryRun(runner, program, held), program, guards
         self._sketch = self._dry_run.sketch
         self._seen: dict[str, _Seen] = {}
@@ -58,9 +58,9 @@ class Explainer:
         self._seen.update({name: _Seen.of(x) for name, x in inputs.items()})
 
     def _step(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        step = self._program.steps[notes.step.get()]
+        step = self._program.steps[tracing.step.get()]
         self._sketch.names = iter(step.symbols)
-        with notes.watching(op) as noted:
+        with tracing.collecting(op) as noted:
             results: Sequence[Tensor] = bind(op, arguments)
         self._seen.update(zip(step.out or (), map(_Seen.of, results), strict=False))
         key = self._sketch.key_of(next((x.device for x in (*op.operands(arguments), *results)), self._program.device))
@@ -88,7 +88,7 @@ class Explainer:
 
     def _described(self, seen: _Seen) -> dict[str, Any]:
         if (layout := self._layouts.get(seen.layout)) is None:
-            budget.caller.get().check()
+            hooks.request.get().check()
             sizes, strides, [offset] = (
                 tuple(map(self._guards.simplified, part)) for part in (*seen.layout[:2], [seen.layout.offset])
             )

@@ -14,15 +14,15 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Program, Step
 from tensord.spec.sizes import alike
-from tensord_service.dispatch import budget, notes, state
-from tensord_service.dispatch.allocations import SPARE_FROM
+from tensord_service.dispatch import hooks, state, tracing
+from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.deferred_checks import DeferredChecks
 from tensord_service.engine.planning.plan import Instruction, Plan, Slot
 
 Call: TypeAlias = Callable[[Op, Arguments], Sequence[Tensor]]
 
-_NO_METER = budget.Meter()
+_NO_METER = hooks.MeterHooks()
 _log = logging.getLogger("tensord")
 
 
@@ -81,8 +81,8 @@ def _run_guarded(
     instruction: Instruction, values: list[Any], states: Sequence[state.Snapshot], pool: BufferPool | None, call: Call
 ) -> Sequence[Tensor]:
     """Run an instruction within the request's deadline and its memory, in an operand's memory or the pool's."""
-    budget.caller.get().check()
-    notes.step.set(instruction.step)
+    hooks.request.get().check()
+    tracing.step.set(instruction.step)
     if states:
         state.restore(states[instruction.step])
     donors: Sequence[Tensor] = ()
@@ -90,17 +90,17 @@ def _run_guarded(
     if instruction.donors and pool is None and not (states and state.modes_are_on()):
         donors = [values[slot] for slot in instruction.donors if _is_reusable(values, slot)]
     for x in donors:
-        x.is_spare = True
+        x.is_donated = True
     token = pool and buffers.reply_pool.set(pool)
     try:
         if instruction.kernel is None:
             return _dispatch(instruction, values, call)
-        meter, size = budget.meter.get() or _NO_METER, instruction.size - (donors[0].nbytes if donors else 0)
+        meter, size = hooks.meter.get() or _NO_METER, instruction.size - (donors[0].nbytes if donors else 0)
         kernel, operands = instruction.kernel, instruction.operands(values)
         return meter.run_resolved(kernel, operands, size, instruction.seconds, is_fused=instruction.is_fused)
     finally:
         for x in donors:  # an op may have returned its operand
-            x.is_spare = False
+            x.is_donated = False
         if token:
             buffers.reply_pool.reset(token)
 
@@ -122,7 +122,7 @@ def _is_reusable(values: list[Any], slot: int) -> bool:
     x: Tensor = values[slot]
     if type(x) is not Tensor or x.allocation is None or x.allocation.is_borrowed:
         return False
-    if (math.prod(x.shape) >= SPARE_FROM) is False or not alike(x.nbytes, x.allocation.size):
+    if (math.prod(x.shape) >= MIN_DONATED_SIZE) is False or not alike(x.nbytes, x.allocation.size):
         return False
     # NumPy marks a broadcast or a diagonal as read-only, even one that repeats nothing.
     return x.meta.is_non_overlapping_and_dense is True and (

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 LIMIT = 64 << 20
 
 
-class Recent:
+class LruCache:
     def __init__(self) -> None:
         self._entries: LRUCache[Hashable, tuple[Any, int]] = LRUCache(LIMIT, itemgetter(1))
         self._lock = threading.Lock()

@@ -19,8 +19,8 @@ from tensord_service.backends.cpu.backend import is_lesser_part
 from tensord_service.backends.cuda import scratch
 from tensord_service.backends.meta import layouts
 from tensord_service.backends.meta.kernels import spare_operand
-from tensord_service.dispatch import budget
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch import hooks
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.context import RequestContext
@@ -39,7 +39,7 @@ class DataDependentShape(BaseException):
     """A dry run has come to a shape that depends on data."""
 
 
-class Bookkeeper(budget.Meter):
+class OpRecordMeter(hooks.MeterHooks):
     """Counts the ops that leave a record: on a tape, in a lazy graph, or in a dry run. A step may have many."""
 
     def __init__(self, context: RequestContext) -> None:
@@ -53,10 +53,10 @@ class Bookkeeper(budget.Meter):
         if key in _RECORDING:
             self._records += 1
             if not self._records % 256:
-                self._context.keep_books(self._records * _RECORD_BYTES)
+                self._context.reserve_op_records(self._records * _RECORD_BYTES)
 
 
-class Meter(Bookkeeper):
+class Meter(OpRecordMeter):
     """`demand` is told of the bytes that the program is about to have in a memory, and of the seconds that it adds.
 
     It returns what is then reserved there, and is not called while that is enough. `prepaid` seconds are reserved.
@@ -66,10 +66,10 @@ class Meter(Bookkeeper):
         self, context: RequestContext, demand: Callable[[Memory, int, float], int], is_text: bool, prepaid: float = 0
     ) -> None:
         super().__init__(context)
-        self._home, self._demand, self._is_text = context.engine.home, demand, is_text
-        self._memo = context.engine.plans.memo(context.owner)
-        self._live: defaultdict[Memory, Usage]
-        self._live, self._paid = defaultdict(Usage), Usage()
+        self._home, self._demand, self._is_text = context.engine.memory_of, demand, is_text
+        self._memo = context.engine.plans.memo(context.tenant)
+        self._live: defaultdict[Memory, MemoryCounter]
+        self._live, self._paid = defaultdict(MemoryCounter), MemoryCounter()
         self._on_host, self._room = self._live[context.engine.host], 0
         self._reported, self._checked, self._is_in_long_op = prepaid, 0.0, False
         self.seconds = 0.0
@@ -88,11 +88,11 @@ class Meter(Bookkeeper):
     def run_resolved(
         self, kernel: Callable[..., Any], operands: Sequence[Any], size: int, seconds: float, *, is_fused: bool
     ) -> Sequence[Tensor]:
-        self.expect("cpu", size, seconds)
+        self.reserve("cpu", size, seconds)
         is_long = seconds > self._context.long_op_seconds and not is_fused  # a fused group can stop between blocks
         return self._charged(is_long, kernel, operands)
 
-    def expect(self, device: str, size: int, seconds: float = 0) -> None:
+    def reserve(self, device: str, size: int, seconds: float = 0) -> None:
         self.seconds += seconds
         has_room = device == "cpu" and self._on_host.live + size <= self._room
         if has_room and self.seconds < self._checked + _REPORT_SECONDS:
@@ -103,7 +103,7 @@ class Meter(Bookkeeper):
         if live is self._on_host:
             self._room = reserved
 
-    def count(self, device: str, allocation: Allocation | None) -> None:
+    def charge(self, device: str, allocation: Allocation | None) -> None:
         if allocation is not None and allocation.account is None:
             allocation.charge(self._live[self._home(device)])
 
@@ -131,7 +131,7 @@ class Meter(Bookkeeper):
             self.reply_bytes += cost.size - max(x.nbytes - held, 0) if self._is_text else cost.size
             if held and x.allocation and not self._is_text:
                 self.fetched.add(x.allocation)
-        self.expect("cpu", more, seconds)
+        self.reserve("cpu", more, seconds)
 
     def _charged(self, is_long: bool, kernel: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
         """Run a kernel, and charge its results to the program."""
@@ -155,7 +155,7 @@ class Meter(Bookkeeper):
         device, types, cost = self._memo.get(_priced, op, arguments)
         target, is_known = arguments.get("device"), not any(type(kind) is DependsOnData for kind in types)
         operands = op.operands(arguments)
-        if is_known and any(x.is_spare for x in operands) and device != CLUSTER and cost.size:
+        if is_known and any(x.is_donated for x in operands) and device != CLUSTER and cost.size:
             reused = spare_operand(op, arguments, types[0])
             cost = cost if reused is None else Cost(cost.size - reused.nbytes, cost.seconds)
         seconds = self._pay(device, cost)
@@ -165,14 +165,14 @@ class Meter(Bookkeeper):
             types = _counted(op, arguments, types)
             seconds = self._pay(device, _cost(device, op, arguments, operands, types))
         if target not in (None, device):  # by way of the host
-            self.expect("cpu", types[0].nbytes)
-            self.expect(target, types[0].nbytes * (1 + (self._home(target) is self._home("cpu") and target != "cpu")))
+            self.reserve("cpu", types[0].nbytes)
+            self.reserve(target, types[0].nbytes * (1 + (self._home(target) is self._home("cpu") and target != "cpu")))
         return seconds
 
     def _pay(self, device: str, cost: Cost) -> float:
         seconds = cost.seconds if self._home(device).name == "cpu" else cost.seconds / _GPU_SPEED
         limit = self._context.engine.settings.max_step_work
-        self.expect(device, cost.size, seconds if seconds <= limit else 0)
+        self.reserve(device, cost.size, seconds if seconds <= limit else 0)
         require_within_work_limit(seconds, limit)
         return seconds
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from tensord.spec.errors import TensordError
 from tensord.spec.program import Program, blame_step
 from tensord.spec.wire.raw import ArrayChunks, Body
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.admission import admit
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.meter import Meter
-from tensord_service.engine.planning.plan import Held, Plan
+from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.engine.runner import Outcome
 from tensord_service.engine.transaction import Transaction
 from tensord_service.state.storage.entries import Condition
@@ -27,7 +27,7 @@ class Reply(NamedTuple):
     status: int = 200
 
 
-class Call(NamedTuple):
+class DecodedRequest(NamedTuple):
     """A decoded request: its program, and how to write the reply from the outcome and the effects."""
 
     program: Program
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     condition: Condition = Condition()  # on the names that the program stores
 
 
-Decode = Callable[[RequestContext, memoryview], Call]
+Decode = Callable[[RequestContext, memoryview], DecodedRequest]
 
 
 def run(decode: Decode, context: RequestContext, body: memoryview) -> Reply:
@@ -70,7 +70,7 @@ def execute(context: RequestContext, program: Program, is_text: bool = False) ->
     """Plan a program, wait until there is room for it, and interpret it. Nothing has changed on the service yet."""
     engine = context.engine
     try:
-        held = tensor_registry.find(context, program)
+        held = tensor_registry.resolve_refs(context, program)
         plan = engine.plans.get_or_build(context, program, held, is_text)
         if engine.router and (outcome := engine.router.run(context, plan, program, held)) is not None:
             return outcome
@@ -80,13 +80,13 @@ def execute(context: RequestContext, program: Program, is_text: bool = False) ->
         raise blame_step(error, program) from None
 
 
-def interpret(context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome:
+def interpret(context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> Outcome:
     """Run a plan that has been admitted. The meter reserves more only if the program outgrows its plan."""
-    token = budget.meter.set(meter := Meter(context, context.demand, plan.is_text, plan.seconds))
+    token = hooks.meter.set(meter := Meter(context, context.reserve_ahead, plan.is_text, plan.seconds))
     try:
         outcome = context.engine.runner.execute(plan, program, held, context.reply_pool)
     finally:
-        budget.meter.reset(token)
+        hooks.meter.reset(token)
     plan.seconds = max(plan.seconds, meter.seconds)
     context.fetched, context.reply_bytes = meter.fetched, meter.reply_bytes
     return outcome
@@ -95,4 +95,4 @@ def interpret(context: RequestContext, plan: Plan, program: Program, held: Held)
 def finish(context: RequestContext, reply: Reply) -> None:
     """Give back all that the request holds, except for what its reply needs until it has been sent."""
     size, chunks = reply.body
-    context.keep_only(context.reply_bytes + len(chunks.head) if isinstance(chunks, ArrayChunks) else size)
+    context.shrink_to(context.reply_bytes + len(chunks.head) if isinstance(chunks, ArrayChunks) else size)

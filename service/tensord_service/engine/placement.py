@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord_service.backends import Device
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes.masked.tensor import Masked
 
@@ -20,7 +20,7 @@ def upload(device: Device, array: Array) -> Tensor:
 
 
 def finish(find: Callable[[str], Device], results: Iterable[Tensor]) -> None:
-    by_device: dict[str, list[Tensor]] = {name: [] for name in notes.unsettled.get() or ()}
+    by_device: dict[str, list[Tensor]] = {name: [] for name in tracing.unchecked_ops.get() or ()}
     for x in results:
         by_device.setdefault(x.device, []).extend(parts(x))
     for name, tensors in by_device.items():

@@ -20,7 +20,7 @@ from tensord_service.backends.meta import kernels as meta_kernels
 from tensord_service.backends.meta import memory
 from tensord_service.backends.xla import replays
 from tensord_service.backends.xla.device import XlaDevice
-from tensord_service.dispatch import budget, notes, state
+from tensord_service.dispatch import hooks, state, tracing
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -28,7 +28,7 @@ from tensord_service.engine import placement
 from tensord_service.engine.interpreter import blamed, run_plan
 from tensord_service.engine.mode_stacks import Stacks
 from tensord_service.engine.planning.cache import PlanCache
-from tensord_service.engine.planning.plan import Held, Plan
+from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.kernels import comparisons, overrides
 from tensord_service.modes import masked
 from tensord_service.modes.masked.tensor import Masked
@@ -51,7 +51,7 @@ class Runner:
         self.modes = Modes()
         self.backends = backends
         # For a name that no device here has: one that stands for a worker's, or else an error.
-        self.elsewhere: Callable[[str, DeviceError], Device] | None = None
+        self.find_remote_device: Callable[[str, DeviceError], Device] | None = None
         self._found: dict[str, Device] = {}
         overrides.register(self.dispatcher, self.device)
         comparisons.register(self.dispatcher)
@@ -71,18 +71,20 @@ class Runner:
         try:
             device = self._own_device(name)
         except DeviceError as refusal:
-            if self.elsewhere is None:
+            if self.find_remote_device is None:
                 raise
-            device = self.elsewhere(name, refusal)
+            device = self.find_remote_device(name, refusal)
         return self._found.setdefault(device.name, device)
 
-    def run(self, program: Program, held: Held | None = None) -> Outcome:
+    def run(self, program: Program, held: ResolvedRefs | None = None) -> Outcome:
         """Plan a program and run it, with no admission and no meter."""
         held = held or {}
-        return self.execute(self.plans.get_or_build(budget.caller.get(), program, held, False), program, held)
+        return self.execute(self.plans.get_or_build(hooks.request.get(), program, held, False), program, held)
 
-    def execute(self, plan: Plan, program: Program, held: Held, reply_pool: BufferPool | None = None) -> Outcome:
-        meter, stacks = budget.meter.get(), Stacks(program, self.modes) if plan.has_stacks else None
+    def execute(
+        self, plan: Plan, program: Program, held: ResolvedRefs, reply_pool: BufferPool | None = None
+    ) -> Outcome:
+        meter, stacks = hooks.meter.get(), Stacks(program, self.modes) if plan.has_stacks else None
         started = perf_counter()
         inputs = {name: self._placed(program, name, held.get(name)) for name in program.inputs}
         uploaded = perf_counter()
@@ -112,7 +114,7 @@ class Runner:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """In this block ops go to the dispatcher, which starts from a clean state."""
-        token, unsettled, earlier = evaluator.set(self.dispatcher.call), notes.unsettled.set({}), state.snapshot()
+        token, unsettled, earlier = evaluator.set(self.dispatcher.call), tracing.unchecked_ops.set({}), state.snapshot()
         state.restore(state.CLEAN)
         try:
             with np.errstate(all="ignore"):
@@ -120,7 +122,7 @@ class Runner:
         finally:
             state.restore(earlier)
             evaluator.reset(token)
-            notes.unsettled.reset(unsettled)
+            tracing.unchecked_ops.reset(unsettled)
 
     def close(self) -> None:
         self.plans.clear()

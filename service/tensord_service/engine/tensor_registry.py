@@ -14,7 +14,7 @@ from tensord_service.backends.cluster import spool
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import placement
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.planning.plan import Held
+from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.scheduler.resources import Memory
 from tensord_service.state.storage.entries import Entry
 from tensord_service.state.storage.store import tensor_not_found
@@ -29,7 +29,7 @@ def _is_leased(ref: str) -> bool:
 def look_up(context: RequestContext, names: Iterable[str]) -> None:
     """The context sees these versions from now on."""
     if new := [checked_name(name) for name in names if name not in context.entries]:
-        found = context.engine.store.find(context.owner, new)
+        found = context.engine.store.find(context.tenant, new)
         context.engine.loaded.pin(found.values())
         context.entries.update(found)
 
@@ -43,7 +43,7 @@ def entry_of(context: RequestContext, name: str) -> Entry:
 
 def type_of(context: RequestContext, ref: str) -> AnyTensor:
     if _is_leased(ref):
-        return context.tenant.leases.get(ref)
+        return context.tenant_state.leases.get(ref)
     entry = entry_of(context, ref)
     return TensorType(entry.shape, entry.dtype)
 
@@ -55,16 +55,16 @@ def device_of(context: RequestContext, program: Program, name: str) -> str:
         raise error.having(input=name) from None
 
 
-def find(context: RequestContext, program: Program) -> Held:
+def resolve_refs(context: RequestContext, program: Program) -> ResolvedRefs:
     """By input. A stored tensor that is not yet on its device is only described."""
     refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
     if stored := [ref for ref in refs.values() if not _is_leased(ref)]:
         look_up(context, stored)
-    held: Held = {}
+    held: ResolvedRefs = {}
     for name, ref in refs.items():
         try:
             if _is_leased(ref):
-                held[name] = context.tenant.leases.get(ref)
+                held[name] = context.tenant_state.leases.get(ref)
             else:
                 entry, device = entry_of(context, ref), device_of(context, program, name)
                 found = context.engine.loaded.find(entry, device)
@@ -76,7 +76,7 @@ def find(context: RequestContext, program: Program) -> Held:
     return held
 
 
-def unloaded(context: RequestContext, program: Program, held: Held) -> dict[str, tuple[Entry, str]]:
+def unloaded(context: RequestContext, program: Program, held: ResolvedRefs) -> dict[str, tuple[Entry, str]]:
     """By input: its entry, and the device that it is to go to."""
     return {
         name: (context.entries[source.name], device_of(context, program, name))
@@ -88,7 +88,7 @@ def unloaded(context: RequestContext, program: Program, held: Held) -> dict[str,
 def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
     """Of the requests that want it at one time, one claims its memory and reads it."""
     engine = context.engine
-    device, home = engine.runner.device(device_name), engine.home(device_name)
+    device, home = engine.runner.device(device_name), engine.memory_of(device_name)
     context.reserve({}, entry.nbytes * _READ_SECONDS)  # its place first, or the holder of the lock might never get one
     while not entry.loading.acquire(timeout=0.1):
         context.ticket.raise_if_cancelled()
@@ -97,16 +97,16 @@ def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
             sizes = Counter({home: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})
             context.reserve(sizes)
             with spool.uncounted():
-                tensor = settled(context, device.name, context.read(entry))
+                tensor = make_resident(context, device.name, context.read(entry))
             engine.loaded.add(entry, tensor, home.name)
             for memory, size in sizes.items():
-                context.hand_over(memory, size)
+                context.transfer_to_tenant(memory, size)
     finally:
         entry.loading.release()
     return tensor
 
 
-def settled(context: RequestContext, device_name: str, array: Array) -> Tensor:
+def make_resident(context: RequestContext, device_name: str, array: Array) -> Tensor:
     """An array that is no part of a request, as a tensor of the tenant's."""
     device = context.engine.runner.device(device_name)
     tensor = placement.retain(device, placement.upload(device, array))
@@ -119,11 +119,11 @@ def settled(context: RequestContext, device_name: str, array: Array) -> Tensor:
 
 def charge(context: RequestContext, tensor: Tensor) -> tuple[Memory, int]:
     """Count a tensor's memory as the tenant's until it is freed. Returns that memory, and the bytes that this adds."""
-    home, added = context.engine.home(tensor.device), 0
+    home, added = context.engine.memory_of(tensor.device), 0
     for part in placement.parts(tensor):
         if part.allocation is None:
             part.wait()
-        if part.allocation is not None and part.allocation.account is not home.account(context.owner):
-            part.allocation.charge(home.account(context.owner))
+        if part.allocation is not None and part.allocation.account is not home.account(context.tenant):
+            part.allocation.charge(home.account(context.tenant))
             added += part.allocation.size
     return home, added

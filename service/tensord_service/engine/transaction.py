@@ -21,23 +21,23 @@ from tensord_service.state.storage.index import IdempotencyRecord
 _WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # for a byte, and for a file
 
 # It stands for a program that cannot be read again, because its first try has released one of its inputs.
-REPEATED = Program({}, [], [])
+RETRY_PLACEHOLDER = Program({}, [], [])
 
 
 def earlier_record(context: RequestContext, *, may_be_stored: bool = True) -> dict[str, Any] | None:
     """Return what an earlier request with the same idempotency key did, if there was one."""
     if (key := context.idempotency_key) is None:
         return None
-    record = context.tenant.idempotency_cache.find(key.key)
+    record = context.tenant_state.idempotency_cache.find(key.key)
     if record is None and may_be_stored:
-        record = context.engine.store.idempotency_record(context.owner, key.key)
+        record = context.engine.store.idempotency_record(context.tenant, key.key)
     if record is not None and record["fingerprint"] != key.fingerprint:
         raise InvalidArgumentError("this Idempotency-Key came with another request before; give each its own")
     return record
 
 
-def receipt_for(
-    context: RequestContext, answer: dict[str, Any], program: Program = REPEATED
+def new_record(
+    context: RequestContext, answer: dict[str, Any], program: Program = RETRY_PLACEHOLDER
 ) -> IdempotencyRecord | None:
     return context.idempotency_key and context.idempotency_key.make_record(answer, program.fetch or ())
 
@@ -51,10 +51,10 @@ class Transaction:
         self._stored: list[tuple[Entry, Any]] = []
         self._record = None
         self.answer: dict[str, Any] = {}
-        if program.keep or program.store or program is REPEATED:
+        if program.keep or program.store or program is RETRY_PLACEHOLDER:
             self._record = earlier_record(context, may_be_stored=not program.keep or bool(program.store))
         if program.keep and not self._record:
-            context.tenant.leases.require_capacity(len(program.keep), program.release)
+            context.tenant_state.leases.require_capacity(len(program.keep), program.release)
 
     @property
     def is_repeat(self) -> bool:
@@ -76,17 +76,17 @@ class Transaction:
 
     def prepare(self, outcome: Outcome) -> None:
         """Choose a ref for each kept result, and a file for each stored one."""
-        context, leases = self._context, self._context.tenant.leases
+        context, leases = self._context, self._context.tenant_state.leases
         for name, x in outcome.kept.items():
             ref = leases.new_ref()
-            self._kept[ref] = x, Allocation(context.engine.host.account(context.owner), REF_BYTES)
+            self._kept[ref] = x, Allocation(context.engine.host.account(context.tenant), REF_BYTES)
             self.answer.setdefault("kept", {})[name] = (
                 {"ref": ref, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
                 | ({"masked": True} if isinstance(x, Masked) else {})
                 | {"expires_in": leases.seconds}
             )
         for name, array in outcome.stored.items():
-            entry = Entry.new(context.owner, self._program.store[name], array)
+            entry = Entry.new(context.tenant, self._program.store[name], array)
             self._stored.append((entry, array))
             self.answer.setdefault("stored", {})[name] = entry.describe()
 
@@ -98,29 +98,29 @@ class Transaction:
         if self._stored:
             seconds = sum([_SYNC_SECONDS + entry.nbytes * _WRITE_SECONDS for entry, _ in self._stored])
             context.reserve({}, min(seconds, 2 * SMALL_SECONDS))
-        receipt = receipt_for(context, self.answer, self._program) if self.answer else None
+        receipt = new_record(context, self.answer, self._program) if self.answer else None
         fee = self._charge(None if self._stored else receipt) if self._kept else None
 
         context.ticket.raise_if_cancelled()
-        receipts = context.tenant.idempotency_cache
+        receipts = context.tenant_state.idempotency_cache
         if receipt and receipt.key in receipts.revoked:
             raise InvalidArgumentError("what this Idempotency-Key keeps has been released; give each request its own")
         keys = [ref.removeprefix(KEPT_BY) for ref in released if ref.startswith(KEPT_BY)]
         released = [*released, *[ref for key in keys for ref in receipts.revoke(key)]]
         if self._stored:
             store = context.engine.store
-            replaced = store.write(context.owner, self._stored, condition, receipt, context.ticket.raise_if_cancelled)
-            context.engine.forget(replaced)
+            replaced = store.write(context.tenant, self._stored, condition, receipt, context.ticket.raise_if_cancelled)
+            context.engine.unload(replaced)
         elif receipt and fee:
             receipts.add(receipt, fee)
-        context.tenant.leases.commit(self._kept, released)
+        context.tenant_state.leases.commit(self._kept, released)
         receipts.note_released(released)
         return bool(replaced)
 
     def _charge(self, receipt: IdempotencyRecord | None) -> Allocation:
         """Count the kept tensors and their record as the tenant's. Returns the record's share."""
         context, host = self._context, self._context.engine.host
-        fee = Allocation(host.account(context.owner), context.tenant.idempotency_cache.extra_bytes(receipt))
+        fee = Allocation(host.account(context.tenant), context.tenant_state.idempotency_cache.extra_bytes(receipt))
         added = Counter({host: fee.size + REF_BYTES * len(self._kept)})
         for x, _ in self._kept.values():
             memory, size = tensor_registry.charge(context, x)
@@ -136,7 +136,7 @@ def _changes_its_inputs(program: Program) -> bool:
 
 def _still_held(context: RequestContext, name: str, answer: dict[str, Any]) -> Ref | None:
     with contextlib.suppress(KeyError, NotFoundError):
-        context.tenant.leases.get(ref := answer["kept"][name]["ref"])
+        context.tenant_state.leases.get(ref := answer["kept"][name]["ref"])
         return Ref(ref)
     with contextlib.suppress(KeyError, NotFoundError):
         stored = answer["stored"][name]

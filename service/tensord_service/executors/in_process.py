@@ -46,7 +46,7 @@ class InProcessExecutor:
     def tick(self) -> None:
         if time.monotonic() > self._next_tidy and (self._tidying is None or self._tidying.done()):
             self._next_tidy = time.monotonic() + self.engine.settings.sweep_seconds
-            self._tidying = self._threads.submit(self.engine.tidy)
+            self._tidying = self._threads.submit(self.engine.clean_up)
 
     def gauges(self) -> Sequence[tuple[str, str, float]]:
         return ()
@@ -80,7 +80,7 @@ class _Execution:
         body: memoryview,
     ) -> None:
         self._context, self._ticket = context, ticket
-        self._result: asyncio.Future[Any] | None = asyncio.wrap_future(threads.submit(context.perform, task, body))
+        self._result: asyncio.Future[Any] | None = asyncio.wrap_future(threads.submit(context.run_task, task, body))
 
     async def result(self) -> Any:
         waiting, self._result = self._result, None  # an error's traceback leads here, and must not lead back to it

@@ -8,7 +8,7 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import nextafter
 from tensord.spec.promotion import DEFAULTS
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.kernels.scan_lines import cast_entries
 
 _WHOLE = (dtypes.bool_, *dtypes.INTEGERS)
@@ -60,7 +60,7 @@ def promoted(op: Op, operands: Sequence[Any], types: Sequence[Any], cast: Callab
     """The operands in the dtype in which the op is computed. `types` has the type of each, or the scalar itself."""
     computed, dtype = op.rule.dtypes(*types)  # type: ignore[attr-defined]
     working = working_dtype(op, computed)
-    if notes.wanted():
+    if tracing.is_active():
         given = tuple([None if type(x) in DEFAULTS else x.dtype for x in types])
-        notes.add(op, casts=cast_notes(op, given, working, dtype))
+        tracing.annotate(op, casts=cast_notes(op, given, working, dtype))
     return [cast(cast(x, computed) if is_rounded_first(x) else x, working) for x in operands]

@@ -22,7 +22,7 @@ class CheckFinite:
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
         results = op.bind(arguments)
-        with state.aside():
+        with state.isolated():
             for name, result in zip(op.output_names(len(results)), results, strict=True):
                 if found := self._first(name, result):
                     causes = (self._first(own, x) for own in op.tensors for x in _tensors(arguments[own]))

@@ -10,7 +10,7 @@ from tensord.spec import dtypes, missing, reports, tensor
 from tensord.spec.errors import InvalidArgumentError, LinAlgError, MissingKernelError
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord_service.backends.meta import memory
-from tensord_service.dispatch import notes, state
+from tensord_service.dispatch import state, tracing
 from tensord_service.dispatch.tensor import Tensor
 
 
@@ -26,7 +26,7 @@ class Crosscheck:
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
         results = op.bind(arguments)
-        with state.aside():
+        with state.isolated():
             expected = self._again(op, arguments)
             if expected is None or memory.current.get():  # an explanation has no values
                 self._skipped += 1
@@ -34,7 +34,7 @@ class Crosscheck:
             self._checked += 1
             for name, own, other in zip(op.output_names(len(results)), results, expected, strict=True):
                 if found := _largest_difference(own, other):
-                    self._differences.append({"step": notes.step.get(), "op": op.name, "output": name, **found})
+                    self._differences.append({"step": tracing.step.get(), "op": op.name, "output": name, **found})
         return results
 
     def _again(self, op: Op, arguments: Arguments) -> Sequence[Tensor] | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensord.spec.ops.definition import Arguments, Op
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.tensor import Tensor
 
 
@@ -35,7 +35,7 @@ class Profile:
         self._totals[op.name].update({"count": 1, "seconds": taken / 1e9, **sizes})
         span = {"ph": "X", "pid": 1, "tid": 1, "ts": (self._epoch + started) / 1e3, "dur": taken / 1e3}
         device = next((x.device for x in (*results, *operands)), "")
-        self._events.append({"name": op.name, "cat": device, **span, "args": {"step": notes.step.get(), **sizes}})
+        self._events.append({"name": op.name, "cat": device, **span, "args": {"step": tracing.step.get(), **sizes}})
         return results
 
     def report(self) -> dict[str, Any]:

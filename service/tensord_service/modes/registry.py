@@ -30,7 +30,7 @@ class ReportingMode(Mode, Protocol):
         """What the reply carries for this mode, as JSON."""
 
 
-class ModeKind:
+class ModeDefinition:
     """A class of modes. Its settings are the parameters of its constructor, and their annotations check them."""
 
     def __init__(self, name: str, cls: type) -> None:
@@ -63,9 +63,9 @@ class ModeKind:
 
 class Modes:
     def __init__(self) -> None:
-        self._kinds = {name: ModeKind(name, cls) for name, cls in _BUILT_IN.items()}
+        self._kinds = {name: ModeDefinition(name, cls) for name, cls in _BUILT_IN.items()}
 
-    def __iter__(self) -> Iterator[ModeKind]:
+    def __iter__(self) -> Iterator[ModeDefinition]:
         return iter(self._kinds.values())
 
     def load_plug_ins(self) -> None:
@@ -73,14 +73,14 @@ class Modes:
             try:
                 if point.name in self._kinds:
                     raise ValueError("another mode has that name")
-                self._kinds[point.name] = ModeKind(point.name, point.load())
+                self._kinds[point.name] = ModeDefinition(point.name, point.load())
             except Exception as error:
                 raise StartupError(
                     f"cannot load the mode {point.name} from {point.value}: {error}; mend or uninstall its package"
                 ) from error
             _log.info("The mode %s comes from %s", point.name, point.value)
 
-    def find(self, name: str) -> ModeKind:
+    def find(self, name: str) -> ModeDefinition:
         if name not in self._kinds:
             raise InvalidArgumentError(f"there is no mode {show(name)}; use {', '.join(self._kinds)}")
         return self._kinds[name]

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensord.spec.dtypes import NAMES
 from tensord.spec.ops.definition import Arguments, Op
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.shapes.meta import FLAGS
@@ -18,14 +18,16 @@ class Trace:
         self._entries: list[tuple[dict[str, Any], ...]] = []
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        with notes.watching(op, self) as noted:
+        with tracing.collecting(op, self) as noted:
             results = op.bind(arguments)
         noted.setdefault("casts", [])
-        if worker := notes.worker.get():
+        if worker := tracing.dask_worker.get():
             noted["worker"] = worker
         inputs = {name: found for name in op.tensors if (found := _describe_all(arguments[name]))}
         outputs = dict(zip(op.output_names(len(results)), map(_describe, results), strict=True))
-        self._entries.append(({"op": op.name, "step": notes.step.get()}, noted, {"inputs": inputs, "outputs": outputs}))
+        self._entries.append(
+            ({"op": op.name, "step": tracing.step.get()}, noted, {"inputs": inputs, "outputs": outputs})
+        )
         return results
 
     def report(self) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Protocol
 
 from tensord.spec.errors import BusyError, QuotaError, TensordError, TooLargeError
-from tensord_service.dispatch.allocations import Usage
+from tensord_service.dispatch.allocations import MemoryCounter
 
 HEADROOM = 32 << 20  # by which small claims may pass a memory's limit, and one tenant's by half that
 
@@ -50,10 +50,10 @@ class Memory(Resource):
         super().__init__(name, limit, quota)
         self.reclaimer, self.capacity = reclaimer, limit
         self.overhead = 0  # of the worker processes; it counts against the limit, and against no quota
-        self._resident: dict[str, Usage] = {}
+        self._resident: dict[str, MemoryCounter] = {}
 
-    def account(self, tenant: str) -> Usage:
-        return self._resident.get(tenant) or self._resident.setdefault(tenant, Usage())
+    def account(self, tenant: str) -> MemoryCounter:
+        return self._resident.get(tenant) or self._resident.setdefault(tenant, MemoryCounter())
 
     def resident(self, tenant: str | None = None) -> int:
         if tenant is not None:

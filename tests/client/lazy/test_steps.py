@@ -9,7 +9,7 @@ import pytest
 import tensord as td
 from tensord._http.connections import Connection
 from tensord._lazy import session, signatures
-from tensord_service.engine.lru_cache import Recent
+from tensord_service.engine.lru_cache import LruCache
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +21,8 @@ def connection(url):
 @pytest.fixture
 def forget_templates(monkeypatch):
     """Inside an embedded service, this gives a function that empties its caches."""
-    caches, make = [], Recent.__init__
-    monkeypatch.setattr(Recent, "__init__", lambda self, *given: make(self, *given) or caches.append(self))
+    caches, make = [], LruCache.__init__
+    monkeypatch.setattr(LruCache, "__init__", lambda self, *given: make(self, *given) or caches.append(self))
     with td.embedded():
         yield lambda: [cache.clear() for cache in caches]
 

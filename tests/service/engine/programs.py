@@ -2,7 +2,7 @@
 
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Step
-from tensord_service.dispatch.budget import Caller
+from tensord_service.dispatch.hooks import RequestHooks
 
 
 def step(name, out, **arguments):
@@ -14,4 +14,4 @@ def program(inputs, *steps, **fields):
 
 
 def plan_of(runner, program, held=None, caller=None):
-    return runner.plans.get_or_build(caller or Caller(), program, held or {}, False)
+    return runner.plans.get_or_build(caller or RequestHooks(), program, held or {}, False)

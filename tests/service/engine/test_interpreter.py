@@ -99,7 +99,7 @@ class RecordingContext(RequestContext):
 def _events(tmp_path, given):
     with contextlib.closing(engine := Engine(Settings(data_dir=tmp_path, max_step_work=5))):
         with contextlib.closing(context := RecordingContext(engine)):
-            context.perform(pipeline.execute, given)
+            context.run_task(pipeline.execute, given)
         return context.events
 
 
@@ -123,4 +123,4 @@ def test_a_request_starts_clean_whatever_its_thread_and_earlier_requests_left(tm
         return found
 
     with contextlib.closing(engine := Engine(Settings(data_dir=tmp_path))), state.using(state.Snapshot(("outer",))):
-        assert [RecordingContext(engine).perform(careless) for _ in range(3)] == [state.CLEAN] * 3
+        assert [RecordingContext(engine).run_task(careless) for _ in range(3)] == [state.CLEAN] * 3

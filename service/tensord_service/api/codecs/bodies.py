@@ -52,7 +52,7 @@ def with_open_body(
 
     def make_room(size: int, seconds: float = 0) -> None:
         context.check()
-        context.make_room(size, seconds)
+        context.reserve_overhead(size, seconds)
 
     context.is_part_upload = role == "upload"
     if role == "join":

@@ -35,7 +35,7 @@ def join(context: RequestContext, listing: memoryview, limit: int, make_room: Ca
 
 
 def _part(context: RequestContext, ref: str) -> Array:
-    part = context.tenant.leases.get(ref)
+    part = context.tenant_state.leases.get(ref)
     if type(part) is not Tensor or type(part.data) is not np.ndarray or (part.dtype, part.ndim) != (dtypes.uint8, 1):
         raise InvalidArgumentError(
             f"the part {show(ref)} must be a uint8 tensor of one dim, kept with Tensord-Body-Parts: upload"

@@ -22,7 +22,7 @@ from tensord.spec.wire import json_text, safetensors
 from tensord_service.api.codecs.inputs import is_unnamed, text
 from tensord_service.api.codecs.mode_stacks import read_disable, read_mode
 from tensord_service.api.codecs.symbols import BoundSymbols, about_input
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 
 FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
 _STEP_FIELDS = ("op", "args", "out", "modes", "disable", "symbols")
@@ -85,7 +85,7 @@ class _Reader:
     def __init__(self, symbols: BoundSymbols) -> None:
         self.inputs, self.symbols, self.counts = symbols.inputs, symbols, set[str]()
         self._scalars: dict[str, Any] = {}
-        self._check = budget.caller.get().check
+        self._check = hooks.request.get().check
 
     def read_input(self, name: str, array: Array | None, given: Any) -> None:
         """A tensor in a safetensors body may have an entry in `inputs` too, for all but its data."""

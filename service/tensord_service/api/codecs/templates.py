@@ -92,7 +92,7 @@ class Template:
 
 
 def find(context: RequestContext, key: Hashable) -> Template | None:
-    template: Template | None = context.engine.templates.get((context.owner, key))
+    template: Template | None = context.engine.templates.get((context.tenant, key))
     try:
         for ref, expected in template.consulted.items() if template else ():
             if ((now := tensor_registry.type_of(context, ref)).dtype, now.shape) != expected:
@@ -115,7 +115,7 @@ def add(
     identity = program.identity or secrets.token_hex(16)
     template = Template(dataclasses.replace(program, inputs=inputs, identity=identity), symbols.consulted, contents)
     size = (len(program.steps) + len(inputs) + 1) * _STEP_BYTES + text_size * _TEXT_WEIGHT
-    context.engine.templates.put((context.owner, key), template, size)
+    context.engine.templates.put((context.tenant, key), template, size)
     return template
 
 

@@ -66,7 +66,7 @@ def _summary(op: Op) -> dict[str, Any]:
 
 def _describe_devices(context: RequestContext, body: memoryview) -> tuple[Any, list[dict[str, Any]]]:
     router = context.engine.router
-    return context.engine.describe_devices(), router.describe(context.owner) if router else []
+    return context.engine.describe_devices(), router.describe(context.tenant) if router else []
 
 
 def catalog_routes(executor: Executor, metrics: Metrics, status: Callable[[], str]) -> APIRouter:

@@ -14,11 +14,11 @@ from tensord_service.api.codecs.programs import parse_program, read_program, req
 from tensord_service.api.codecs.symbols import FreeSymbols
 from tensord_service.api.routes.resources import json_reply
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 from tensord_service.engine import admission, tensor_registry
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.explain import Explainer
-from tensord_service.engine.meter import Bookkeeper
+from tensord_service.engine.meter import OpRecordMeter
 from tensord_service.engine.pipeline import Reply
 
 _VALUE_BYTES, _VALUE_SECONDS = 4096, 2e-4  # roughly, to describe one
@@ -47,12 +47,12 @@ def explain(
     with guards.collecting():
         program = read_program(arrays, document, symbols)
         count = len(program.inputs) + sum([len(step.out or ()) for step in program.steps])
-        admission.expect_reports(context, program)
+        admission.count_reports(context, program)
         context.reserve({context.engine.host: count * _VALUE_BYTES}, count * _VALUE_SECONDS)
-        budget.meter.set(Bookkeeper(context))
+        hooks.meter.set(OpRecordMeter(context))
         try:
             return program, Explainer(
-                context.engine.runner, program, tensor_registry.find(context, program), guards
+                context.engine.runner, program, tensor_registry.resolve_refs(context, program), guards
             ).explain()
         except TensordError as error:
             raise blame_step(error, program) from None

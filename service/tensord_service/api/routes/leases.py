@@ -24,7 +24,7 @@ class RenewingRoute:
 
 
 def _renew(context: RequestContext, body: memoryview) -> Reply:
-    leases = context.tenant.leases
+    leases = context.tenant_state.leases
     document = json_text.parse_object(body)
     if document.keys() != {"refs"}:
         raise InvalidArgumentError('the body should be {"refs": [REF, ...]}')

@@ -46,10 +46,10 @@ class Listing:
         if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_PAGE):
             raise InvalidArgumentError(f"limit is {show(limit)}; use 1 to {MAX_PAGE}")
         store, count = context.engine.store, int(limit)
-        entries = self._entries(store, context.owner, prefix, after, count + 1)
+        entries = self._entries(store, context.tenant, prefix, after, count + 1)
         following = entries[count - 1].name if len(entries) > count else None
         listed = {self._field: [entry.describe() for entry in entries[:count]], "next": following}
-        return json_reply(context, {**listed, "bytes": store.used(context.owner), "quota": store.quota})
+        return json_reply(context, {**listed, "bytes": store.used(context.tenant), "quota": store.quota})
 
 
 def json_reply(context: RequestContext, document: Any, *headers: tuple[bytes, bytes], status: int = 200) -> Reply:

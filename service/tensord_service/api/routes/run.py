@@ -17,7 +17,7 @@ from tensord_service.api.codecs.responses import check_format, encode_reply
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline, transaction
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.pipeline import DecodedRequest, Reply
 from tensord_service.engine.runner import Outcome
 from tensord_service.executors import cached_partial
 
@@ -62,34 +62,36 @@ async def serve_program(scope: Scope, exchange: Exchange, read: ReadProgram) -> 
 
 def _decode_program(
     read: ReadProgram, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview
-) -> Call:
+) -> DecodedRequest:
     try:
         program = read(context, query, format, body)
     except NotFoundError:  # of a ref that the first try may have released
         if transaction.earlier_record(context) is None:
             raise
-        program = transaction.REPEATED
+        program = transaction.RETRY_PLACEHOLDER
     return _call(OpCall(program, None), wanted)
 
 
-def _decode_op(name: str, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview) -> Call:
+def _decode_op(
+    name: str, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview
+) -> DecodedRequest:
     request = decode_call(OPS[name], query, format, body)
     call = _call(request, wanted)
     return _on_table(context, request, call, wanted) if request.table else call
 
 
-def _call(request: OpCall, wanted: str) -> Call:
+def _call(request: OpCall, wanted: str) -> DecodedRequest:
     check_format(request, wanted)
-    return Call(request.program, partial(encode_reply, request, wanted), wanted in (wire.JSON, wire.CSV))
+    return DecodedRequest(request.program, partial(encode_reply, request, wanted), wanted in (wire.JSON, wire.CSV))
 
 
-def _on_table(context: RequestContext, request: OpCall, call: Call, wanted: str) -> Call:
+def _on_table(context: RequestContext, request: OpCall, call: DecodedRequest, wanted: str) -> DecodedRequest:
     """If the table's integers could overflow, the program runs a second time, in another dtype."""
     program, table, [step] = request.program, request.table, request.program.steps
     assert table is not None
     operand = overflow.second_operand(table, step.op.name, step.args)  # now, since a kernel may write over the table
     if operand is not None:
-        context.add_inputs(context.engine.host, _TABLE_COPIES * operand.nbytes)
+        context.add_overhead(context.engine.host, _TABLE_COPIES * operand.nbytes)
 
     def encode(outcome: Outcome, effects: object) -> Reply:
         results = overflow.TableResults(outcome.outputs)

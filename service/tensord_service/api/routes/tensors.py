@@ -25,9 +25,9 @@ from tensord_service.api.routes.preconditions import read_condition
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline, tensor_registry
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.pipeline import DecodedRequest, Reply
 from tensord_service.engine.runner import Outcome
-from tensord_service.engine.transaction import earlier_record, receipt_for
+from tensord_service.engine.transaction import earlier_record, new_record
 from tensord_service.state.storage.entries import Condition, representation_etag
 from tensord_service.state.storage.store import Store
 
@@ -62,14 +62,14 @@ class _Named:
 
 def _decode_get(
     name: str, condition: Condition, wanted: str, index: str | None, context: RequestContext, body: memoryview
-) -> Call:
+) -> DecodedRequest:
     entry = tensor_registry.entry_of(context, name)
     etag = representation_etag(entry, repr((wanted, index)))
     headers = resources.version_headers(etag)
     Condition(condition.match).require(name, entry)
     # No body is ever sent under the version's own ETag, so a caller who gives it asks only whether that has changed.
     if condition.is_cached(etag, entry.etag):
-        return Call(Program({}, [], []), lambda *_: Reply(Body.of([]), headers, 304), False)
+        return DecodedRequest(Program({}, [], []), lambda *_: Reply(Body.of([]), headers, 304), False)
 
     def encode(outcome: Outcome, effects: object) -> Reply:
         [array] = outcome.outputs.values()
@@ -79,12 +79,12 @@ def _decode_get(
     if index is not None:
         steps.append(Step(op, op.convert(op.complete({"x": "whole", "key": read_index(index)}), str), ["part"]))
     program = Program({"whole": Ref(name)}, steps, ["part" if steps else "whole"])
-    return Call(program, encode, wanted in (wire.JSON, wire.CSV))
+    return DecodedRequest(program, encode, wanted in (wire.JSON, wire.CSV))
 
 
 def _decode_put(
     given: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
-) -> Call:
+) -> DecodedRequest:
     inputs, report, options = Inputs(), None, dict(options)
     if given == wire.SAFETENSORS:
         if len(tensors := safetensors.decode(body)[0]) != 1:
@@ -109,10 +109,10 @@ def _decode_put(
             headers += table_headers(report, with_left_out=False)
         return Reply(resources.json_body(entry), headers, 201)
 
-    return Call(Program(inputs.sources, [], [], store={"x": name}), encode, False, condition)
+    return DecodedRequest(Program(inputs.sources, [], [], store={"x": name}), encode, False, condition)
 
 
 def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
     if not earlier_record(context):
-        context.engine.forget(context.engine.store.delete(context.owner, name, condition, receipt_for(context, {})))
+        context.engine.unload(context.engine.store.delete(context.tenant, name, condition, new_record(context, {})))
     return Reply(Body.of([]), [], 204)

@@ -34,8 +34,8 @@ from tensord_service.backends.cluster.connection import Connection, is_lost
 from tensord_service.backends.cluster.fusion import fused
 from tensord_service.backends.cluster.shards import Backlog, Shards
 from tensord_service.backends.cluster.spool import Runs, Spool, Spooled
-from tensord_service.dispatch import budget
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch import hooks
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -58,7 +58,7 @@ class ClusterDevice(Device):
     name, keys = NAME, DispatchKeySet(DispatchKey.Cluster)
 
     def __init__(self, link: Connection, spool: Spool, settings: Settings) -> None:
-        self.link, self.spool, self.settings, self.usage = link, spool, settings, Usage()
+        self.link, self.spool, self.settings, self.usage = link, spool, settings, MemoryCounter()
         self._turns = itertools.count()
 
     def count(self, tasks: int) -> None:
@@ -85,7 +85,7 @@ class ClusterDevice(Device):
         shards: Shards = x.data
         if shards.source is not None:
             while not shards.sending.acquire(timeout=0.1):
-                budget.caller.get().check()
+                hooks.request.get().check()
             try:
                 if not shards.futures or any(map(is_lost, shards.futures)):
                     self._send(shards, shards.source.listed())
@@ -94,7 +94,7 @@ class ClusterDevice(Device):
         return shards.array
 
     def upload(self, array: Array) -> Tensor:
-        return self.spooled(Runs(self.spool.put(array, budget.caller.get().owner)), array.shape, array.dtype)
+        return self.spooled(Runs(self.spool.put(array, hooks.request.get().tenant)), array.shape, array.dtype)
 
     def finish(self, tensors: Sequence[Tensor]) -> None:
         self.run([x.data for x in tensors])
@@ -102,7 +102,7 @@ class ClusterDevice(Device):
     def download(self, tensor: Tensor) -> Array:
         shards: Shards = tensor.data
         if shards.source is not None:
-            budget.caller.get().check()
+            hooks.request.get().check()
             runs = shards.source.listed()
             return shards.read(runs, [Piece(n, 0, run.size) for n, run in enumerate(runs)], tensor.shape)
         self._force(shards)
@@ -205,8 +205,8 @@ class ClusterDevice(Device):
         planned = list(recut([run.size for run in source], chunks))
         futures = {n: future for n, future in enumerate(shards.futures) if not is_lost(future)}
         absent = [n for n in range(len(planned)) if n not in futures]
-        if meter := budget.meter.get():
-            meter.expect("cpu", min(step, len(absent)) * planned[0][0].size * shards.dtype.itemsize)
+        if meter := hooks.meter.get():
+            meter.reserve("cpu", min(step, len(absent)) * planned[0][0].size * shards.dtype.itemsize)
         # The same position of two uploads goes to the same worker, but those of one chunk take turns.
         turn = 0 if len(planned) > 1 else next(self._turns)
         for first in range(0, len(absent), step):

@@ -15,7 +15,7 @@ from tensord_service.backends.cluster.chunks import Cell, Lazy, cells, ref
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import call_of, layer, require_run
 from tensord_service.backends.cluster.shards import Backlog
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 
 
 def gather(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[Lazy]:
@@ -24,8 +24,8 @@ def gather(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[
     fitting = _fitting(device, 2 * sum([x.nbytes for x in operands]) + sum([kind.nbytes for kind in known]))
     if is_eager := bool(fitting) or len(known) < len(types):
         device.flush()
-    arrays, caller = [device.array(x) for x in operands], budget.caller.get()
-    sponsor = tasks.Sponsor(caller.id, caller.owner, device.settings.policy)
+    arrays, caller = [device.array(x) for x in operands], hooks.request.get()
+    sponsor = tasks.Sponsor(caller.id, caller.tenant, device.settings.policy)
     parts = [List(*[ref(x, cell.at) for cell in cells(x.chunks)]) for x in arrays]
     device.count(1 + sum([x.npartitions for x in arrays]) // 8)
     # One after another, or they would all wait on a worker at once, each with its operands in memory.

@@ -16,7 +16,7 @@ from tensord_service.backends.cluster.chunks import Cell, Lazy
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import Aligned, call_of, layer, require_run
 from tensord_service.backends.cluster.shards import Backlog
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.promotion import casts_of
 
@@ -38,9 +38,9 @@ def run(device: ClusterDevice, host: Device, op: Op, arguments: Arguments) -> Se
         build = _builder(op, arguments, types)
         arrays = (build or gather.gather)(device, op, arguments, types)
         results = [device.tensor(array) for array in arrays]
-        if notes.wanted():
+        if tracing.is_active():
             casts = casts_of(op, arguments) if isinstance(op.rule, Elementwise) else []
-            notes.add(op, path="sharded" if build else "gathered", chunks=arrays[0].npartitions, casts=casts)
+            tracing.annotate(op, path="sharded" if build else "gathered", chunks=arrays[0].npartitions, casts=casts)
     return sent_on(results, device, host, arguments.get("device"))
 
 

@@ -14,7 +14,7 @@ from tensord_service.backends.cluster import tasks
 from tensord_service.backends.cluster.chunks import Cell, Chunks, Lazy, cells, chunks_of, lazy, new_name, ref
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.shards import Backlog
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.tensor import Tensor
 
 
@@ -25,7 +25,7 @@ def call_of(op: Op, arguments: Arguments) -> tuple[tasks.Call, list[Tensor]]:
     slotted = op.replace(arguments, lambda x: slots[id(x)])
     if "device" in slotted:
         slotted["device"] = "cpu"
-    return tasks.Call(op, slotted, notes.step.get()), list(operands.values())
+    return tasks.Call(op, slotted, tracing.step.get()), list(operands.values())
 
 
 def layer(kind: str, chunks: Chunks, dtype: DType, sources: Sequence[Lazy], work: Callable[[Cell], Any]) -> Lazy:

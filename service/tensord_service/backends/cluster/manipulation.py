@@ -20,7 +20,7 @@ from tensord_service.backends.cluster.chunks import Cell, Lazy, cells, recut, re
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import Aligned, call_of, layer, rechunked
 from tensord_service.backends.cluster.spool import Runs
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.tensor import Tensor
 
 _MOST_RUNS = 1 << 16  # so that joining an upload to itself again and again does not make it ever slower to read
@@ -138,7 +138,7 @@ def _end_to_end(device: ClusterDevice, arrays: Sequence[Lazy], shape: Shape) -> 
 def _cast(device: ClusterDevice, x: Lazy, dtype: DType) -> Lazy:
     if x.dtype == dtype:
         return x
-    call = tasks.Call(OPS["astype"], {"x": tasks.Slot(0), "dtype": dtype}, notes.step.get())
+    call = tasks.Call(OPS["astype"], {"x": tasks.Slot(0), "dtype": dtype}, tracing.step.get())
     return layer("astype", device.chunks(x.shape), dtype, [x], lambda cell: (tasks.apply_one, call, ref(x, cell.at)))
 
 

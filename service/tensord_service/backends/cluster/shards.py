@@ -14,7 +14,7 @@ from tensord_service.backends.cluster import NAME
 from tensord_service.backends.cluster.chunks import Lazy, Piece
 from tensord_service.backends.cluster.connection import is_lost
 from tensord_service.backends.cluster.spool import Runs, Spooled
-from tensord_service.dispatch import budget, notes
+from tensord_service.dispatch import hooks, tracing
 
 _TASK_BYTES = 1024  # on the API server
 
@@ -58,7 +58,7 @@ class Backlog:
 
     @classmethod
     def current(cls) -> "Backlog":
-        unsettled = notes.unsettled.get()
+        unsettled = tracing.unchecked_ops.get()
         own: Backlog = cls() if unsettled is None else unsettled.setdefault(NAME, [cls()])[0]
         return own
 
@@ -70,5 +70,5 @@ class Backlog:
                 f"on {NAME}, the program would have {self._tasks} tasks by this step, and the limit is {most}; "
                 "do it in parts"
             )
-        if meter := budget.meter.get():
-            meter.expect("cpu", self._tasks * _TASK_BYTES)
+        if meter := hooks.meter.get():
+            meter.reserve("cpu", self._tasks * _TASK_BYTES)

@@ -13,8 +13,8 @@ from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.erf import erf
 from tensord_service.backends.cpu.threads import Threads
-from tensord_service.dispatch import budget
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch import hooks
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.overrides.arrays import Arrays, Pointwise
@@ -37,7 +37,7 @@ def _meta(shape: Shape, strides: Shape, itemsize: int, start: int) -> ShapeMeta:
 
 class NumpyArrays(Arrays):
     def __init__(self, pool: BufferPool, threads: Threads) -> None:
-        self.pool, self.threads, self.usage = pool, threads, Usage()
+        self.pool, self.threads, self.usage = pool, threads, MemoryCounter()
 
     @functools.cached_property
     def xp(self) -> Any:
@@ -92,7 +92,7 @@ class NumpyArrays(Arrays):
         target = self.empty(tuple([shape[dim] for dim in order]), dtype) if out is None else out.transpose(order)
 
         def fill(slices: tuple[slice, ...]) -> None:
-            budget.caller.get().check()
+            hooks.request.get().check()
             with np.errstate(all="ignore"):  # each thread has its own
                 function(*[operand[slices] if operand.ndim else operand for operand in walked], out=target[slices])
 

@@ -14,7 +14,7 @@ from tensord.spec.ops import OPS
 from tensord_service.backends.cpu import moments, reductions, scan_kernels, scans, scatter
 from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
 from tensord_service.backends.cpu.threads import Threads
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey
 from tensord_service.dispatch.table import Kernel
@@ -65,7 +65,7 @@ class CpuBackend:
         if not (allocation and allocation.is_borrowed):
             return tensor
         size, is_shared = _body_of(array)
-        if not (is_lesser_part(allocation.size, size) or (is_shared and budget.caller.get().has_room(size))):
+        if not (is_lesser_part(allocation.size, size) or (is_shared and hooks.request.get().has_free_memory(size))):
             return tensor
         distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
         copy = self.arrays.wrap(self.arrays.map(_copied, [distinct], distinct.shape, array.dtype, None))

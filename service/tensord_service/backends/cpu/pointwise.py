@@ -18,7 +18,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
 from tensord_service.backends.cpu.reductions import Cut, Reduction
-from tensord_service.dispatch.allocations import SPARE_FROM
+from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.overrides.arrays import Pointwise
 
@@ -60,7 +60,7 @@ class PointwiseKernel:
         result = ops[-1][0].result
         self._shape, self._dtype, self._strides = result.shape, result.dtype, result.meta.strides
         self._is_small = result.nbytes < SMALLEST_POOLED and result.size < PARALLEL_FROM
-        self._can_overwrite = result.size >= SPARE_FROM
+        self._can_overwrite = result.size >= MIN_DONATED_SIZE
         count = tensor_count + len(roundings)
         self._function, widths = ops[0][0].function, list[int]()
         if len(ops) > 1 or list(ops[0][1]) != list(range(count)):
@@ -76,7 +76,7 @@ class PointwiseKernel:
     def __call__(self, operands: Sequence[Any]) -> Sequence[Tensor]:
         natives = self._natives(operands)
         for x in operands[: self._tensor_count] if self._can_overwrite else ():
-            if x.is_spare:
+            if x.is_donated:
                 self._filled(natives, self._shape, x.data)
                 return (x,)
         array = self._function(*natives) if self._is_small else self._filled(natives, self._shape, None)

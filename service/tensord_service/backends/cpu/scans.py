@@ -9,7 +9,7 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu import scan_kernels, scan_plan
 from tensord_service.backends.cpu.arrays import NumpyArrays
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.scan_lines import check_carry, lines_of
@@ -42,8 +42,8 @@ def specialize(
 
         planned = scan_plan.Scan(kernel, x.data, lines, dtype, reverse, arrays.result_pool, resets, carry)
         planned.run(arrays.threads)
-        if notes.wanted():
-            notes.add(op, path=lines.path, casts=planned.casts())
+        if tracing.is_active():
+            tracing.annotate(op, path=lines.path, casts=planned.casts())
         return [arrays.wrap(result) for result in planned.results]
 
     return run

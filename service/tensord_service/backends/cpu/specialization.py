@@ -59,7 +59,7 @@ def _view(arrays: NumpyArrays, op: Op, arguments: Arguments, function: Callable[
         try:
             view = arrays.wrap(function(x.data), operands)
         except ValueError:  # NumPy chose another layout than the plan foresaw, and this reshape must copy
-            with state.aside():
+            with state.isolated():
                 return op.bind({**arguments, "x": x})
         if view.allocation is x.allocation:
             metas = x.meta, view.meta
@@ -95,7 +95,7 @@ def _setitem(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[
 
     def kernel(operands: Sequence[Tensor]) -> Sequence[Tensor]:
         result = x = operands[0]
-        if not x.is_spare:
+        if not x.is_donated:
             result = arrays.wrap(arrays.empty(x.shape, dtype))
             result.data[...] = x.data
         result.data[key] = operands[1].data if len(operands) > 1 else rounded(value, dtype)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeAlias
 
 from tensord_service.container import usable_cores
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 
 Task: TypeAlias = Callable[[], None]
 
@@ -20,7 +20,7 @@ class Threads:
         self._helpers = ThreadPoolExecutor(max(self.count - 1, 1), "tensord-kernel")
 
     def run(self, tasks: Iterable[Task]) -> None:
-        queue, caller = deque(tasks), budget.caller.get()
+        queue, caller = deque(tasks), hooks.request.get()
         if len(queue) == 1:
             return queue[0]()
         helping = [self._helpers.submit(_help, queue, caller) for _ in range(min(self.count, len(queue)) - 1)]
@@ -38,12 +38,12 @@ class Threads:
         self._helpers.shutdown()
 
 
-def _help(queue: deque[Task], caller: budget.Caller) -> None:
-    token = budget.caller.set(caller)  # so that a long task stops at the request's deadline
+def _help(queue: deque[Task], caller: hooks.RequestHooks) -> None:
+    token = hooks.request.set(caller)  # so that a long task stops at the request's deadline
     try:
         _drain(queue)
     finally:
-        budget.caller.reset(token)
+        hooks.request.reset(token)
 
 
 def _drain(queue: deque[Task]) -> None:

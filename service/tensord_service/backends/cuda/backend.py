@@ -12,7 +12,7 @@ from tensord_service.backends.cuda import scan_plan
 from tensord_service.backends.cuda.card import Card
 from tensord_service.backends.cuda.driver import Driver, find_drivers
 from tensord_service.backends.cuda.scans import Scan
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
@@ -66,6 +66,6 @@ def _scan(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor
         scan.card.driver.mark()()  # so that the kernel's time, and any failure, belong to this op
         return results
 
-    if notes.wanted():
-        notes.add(op, path=scan.path, casts=scan.casts)
+    if tracing.is_active():
+        tracing.annotate(op, path=scan.path, casts=scan.casts)
     return scan.card.run(run)

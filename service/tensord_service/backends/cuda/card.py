@@ -14,7 +14,7 @@ from tensord.spec.errors import OutOfMemoryError
 from tensord_service.backends import Device
 from tensord_service.backends.cuda.arrays import CupyArrays
 from tensord_service.backends.cuda.driver import Driver, Memory
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -42,7 +42,7 @@ class Card(Device):
         self.name, self.driver, self._pool = name, driver, pool
         self._worker = ThreadPoolExecutor(1, f"tensord-{name}")
         self._is_attached = False
-        self._usage = Usage()
+        self._usage = MemoryCounter()
 
     @cached_property
     def arrays(self) -> CupyArrays:

@@ -17,8 +17,8 @@ from tensord_service.backends.meta import layouts
 from tensord_service.backends.meta import memory as sketch
 from tensord_service.backends.meta.memory import READ_ONLY, WRITABLE, CopyOrView, Sketch
 from tensord_service.backends.xla import ir
-from tensord_service.dispatch import notes
-from tensord_service.dispatch.allocations import SPARE_FROM, Allocation
+from tensord_service.dispatch import tracing
+from tensord_service.dispatch.allocations import MIN_DONATED_SIZE, Allocation
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
@@ -53,8 +53,8 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
     if is_identity(op, operands, types[0]):
         results = operands
     elif key in STRIDED:
-        if notes.wanted():
-            notes.add(op, casts=_casts(op, arguments, types[0]))
+        if tracing.is_active():
+            tracing.annotate(op, casts=_casts(op, arguments, types[0]))
         results = [_strided(own, op, arguments, kind, device) for kind in types]
     else:
         nodes: Sequence[Any] = ir.apply(op, arguments, types) if key is DispatchKey.XLA else [WRITABLE] * len(types)
@@ -83,8 +83,8 @@ def _strided(own: Sketch, op: Op, arguments: Arguments, kind: TensorType, device
         memory.base = arguments["x"].allocation
         return own.tensor(Layout.packed(kind.shape), kind.dtype, device, memory, WRITABLE)
     if (spare := spare_operand(op, arguments, kind)) is not None:
-        if (kind.size >= SPARE_FROM) is not True and type(kind.size) is not int:  # a small one is not reused
-            Allocation(own.ledger, size_where(kind.size < SPARE_FROM, kind.nbytes, 0))
+        if (kind.size >= MIN_DONATED_SIZE) is not True and type(kind.size) is not int:  # a small one is not reused
+            Allocation(own.ledger, size_where(kind.size < MIN_DONATED_SIZE, kind.nbytes, 0))
         return own.tensor(layouts.layout_of(spare), kind.dtype, device, spare.allocation, WRITABLE)
     return own.tensor(layouts.fresh(op, arguments, kind.shape), kind.dtype, device, None, WRITABLE)
 
@@ -95,7 +95,7 @@ def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | 
         operands = operands[:1] * (sum(x is operands[0] for x in operands) == 1)
     elif not isinstance(op.rule, Elementwise):
         return None
-    fitting = [x for x in operands if x.is_spare and x.dtype == result.dtype and alike(x.shape, result.shape)]
+    fitting = [x for x in operands if x.is_donated and x.dtype == result.dtype and alike(x.shape, result.shape)]
     if fitting and result.ndim > 1 and op.function is not indexing.setitem:  # its layout must not depend on this choice
         fitting = [x for x in fitting if alike(x.meta.strides, layouts.fresh(op, arguments, result.shape).strides)]
     return fitting[-1] if fitting else None

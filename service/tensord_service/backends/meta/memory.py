@@ -12,8 +12,8 @@ from tensord.spec.layouts import Layout
 from tensord.spec.sizes import Size, require, size_max
 from tensord.spec.symbolic.values import ceiling, is_symbolic, symbol
 from tensord_service.backends import Device
-from tensord_service.dispatch import budget, notes
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch import hooks, tracing
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -38,7 +38,7 @@ class NoData:
 WRITABLE, READ_ONLY = NoData(True), NoData(False)
 
 
-class Ledger(Usage):
+class Ledger(MemoryCounter):
     """It only lists the changes. Symbolic ones are best added up at the end, when the guards are known."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Ledger(Usage):
         live, peak, has_risen, tops = 0, 0, False, set[Size]()
         for change in map(simplified, [*self._changes, -1]):
             if has_risen and (change >= 0) is not True:
-                budget.caller.get().check()
+                hooks.request.get().check()
                 peak = peak if live in tops else ceiling(size_max(peak, live), _PEAK_CASES)
                 tops.add(live)
                 has_risen = False
@@ -92,7 +92,7 @@ class Sketch:
         if name is None and known is not None:
             return known
         size: Size = symbol(name := name or next(self._unused))
-        self.symbols.setdefault(name, {"step": notes.step.get(), "max": most})
+        self.symbols.setdefault(name, {"step": tracing.step.get(), "max": most})
         require(size <= most, lambda: f"{name} cannot be at most {most}")
         require(size == self._counts.setdefault((source.meta, what), size), str)
         return size

@@ -14,7 +14,7 @@ from tensord.spec.ops.definition import Op
 from tensord_service import backends
 from tensord_service.backends.plug_ins.declaration import Device
 from tensord_service.backends.plug_ins.library import Library, require_held
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import SINGLE_PRECISION_DEVICES, Tensor
 from tensord_service.kernels.namespace import Native
@@ -27,7 +27,7 @@ class PlugInDevice(backends.Device):
     def __init__(self, name: str, package: str, declared: Device) -> None:
         self.name, self.package, self.declared, self.key = name, package, declared, DispatchKey[declared.key]
         self.keys = DispatchKeySet(self.key)
-        self._usage, self._fallbacks, self._lock = Usage(), Counter[str](), threading.Lock()
+        self._usage, self._fallbacks, self._lock = MemoryCounter(), Counter[str](), threading.Lock()
         self._library: Library | None = None
 
     def upload(self, array: Array) -> Tensor:

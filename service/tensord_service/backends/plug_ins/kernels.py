@@ -19,7 +19,7 @@ from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.plug_ins.device import PlugInDevice
 from tensord_service.backends.plug_ins.library import require_held
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
@@ -48,7 +48,7 @@ class Kernels:
             if ways := self._ways(op):
                 dispatcher.register(op, self._device.key, self._kernel(ways))
             elif may_have_a_kernel(op):
-                dispatcher.withhold_default(op, self._device.key)  # which is written for NumPy and CuPy
+                dispatcher.exclude_default(op, self._device.key)  # which is written for NumPy and CuPy
 
     def _ways(self, op: Op) -> list[tuple[str, Way]]:
         """Who may compute an op, the first choice first."""
@@ -82,8 +82,8 @@ class Kernels:
                 if position == len(ways) - 1:
                     raise
             else:
-                if position and notes.wanted():
-                    notes.add(op, passed_to=name)
+                if position and tracing.is_active():
+                    tracing.annotate(op, passed_to=name)
                 break
         if (asked := arguments.get("device")) in (None, self._device.name):
             return results
@@ -96,7 +96,7 @@ class Kernels:
         return self._at_cpu_key(OPS["to_device"], {"x": on_cpu, "device": device})[0]
 
     def _at_cpu_key(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        with notes.unwatched():
+        with tracing.suspended():
             return self._dispatcher.redispatch(op, self._cpu.keys, arguments, below=DispatchKey.Autograd)
 
     def _through_the_host(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from tensord.spec.tensor import TensorType
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 
 SPARE_FROM = 1 << 22  # bytes
 LIMIT = 1 << 29  # of all that are idle
@@ -49,7 +49,7 @@ class Recycled(Allocation):
 
     __slots__ = ("_array", "_kind", "_spares")
 
-    def __init__(self, usage: Usage, spares: Spares, kind: TensorType, array: Any) -> None:
+    def __init__(self, usage: MemoryCounter, spares: Spares, kind: TensorType, array: Any) -> None:
         super().__init__(usage, kind.nbytes)
         self._spares, self._kind, self._array = spares, kind, array
 

@@ -18,8 +18,8 @@ from tensord_service import descriptors
 from tensord_service.backends.xla import ir, replays
 from tensord_service.backends.xla.buffer_pool import Recycled, Spares
 from tensord_service.backends.xla.cache import Cache
-from tensord_service.dispatch import notes
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch import tracing
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
@@ -35,7 +35,7 @@ class XlaDevice:
     name, keys = "xla", DispatchKeySet(DispatchKey.XLA)
 
     def __init__(self) -> None:
-        self.usage, self.cache, self.spares = Usage(), Cache(), Spares()
+        self.usage, self.cache, self.spares = MemoryCounter(), Cache(), Spares()
         self._engine: Engine | None = None
         self._lock = threading.Lock()
 
@@ -76,12 +76,12 @@ class XlaDevice:
         """In the middle of a program."""
         if any(not isinstance(value.node, ir.Leaf) for value in values):
             self.start().run(values, [], is_last=False)
-            if unsettled := (notes.unsettled.get() or {}).get(self.name):
+            if unsettled := (tracing.unchecked_ops.get() or {}).get(self.name):
                 unsettled[:] = [node for node in unsettled if not node.has_run]
 
     def finish(self, tensors: Sequence[Tensor]) -> None:
         """A step that can fail is checked even if nothing reads its results, as on a device that runs every step."""
-        unsettled = [node for node in (notes.unsettled.get() or {}).pop(self.name, ()) if not node.has_run]
+        unsettled = [node for node in (tracing.unchecked_ops.get() or {}).pop(self.name, ()) if not node.has_run]
         if unsettled or any(not isinstance(x.data.node, ir.Leaf) for x in tensors):
             self.start().run([x.data for x in tensors], unsettled, is_last=True)
 

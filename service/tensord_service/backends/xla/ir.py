@@ -17,7 +17,7 @@ from tensord.spec.ops.sorting import nonzero
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.allocations import Allocation
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Node:
 
     def __init__(self, op: Op, operands: Sequence[Value], attributes: Arguments, count: int) -> None:
         self.op, self.operands, self.attributes, self.count = op, tuple(operands), attributes, count
-        self.number, self.step, self.watchers = next(_numbers), notes.step.get(), notes.watchers()
+        self.number, self.step, self.watchers = next(_numbers), tracing.step.get(), tracing.collectors()
         self.outputs: Sequence[weakref.ref[Value]] = ()
         self.has_run = False
         self._types: Sequence[TensorType] | None = None

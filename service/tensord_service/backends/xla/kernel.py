@@ -10,7 +10,7 @@ from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends import Device, sent_on
 from tensord_service.backends.xla import ir
 from tensord_service.backends.xla.device import XlaDevice
-from tensord_service.dispatch import notes, state
+from tensord_service.dispatch import state, tracing
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.promotion import casts_of
@@ -31,10 +31,10 @@ def run(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments
         results = _on_the_host(device, host, op, arguments)
     else:
         values = ir.apply(op, arguments, types)
-        if (unsettled := notes.unsettled.get()) is not None and engine.can_fail(op, arguments):
+        if (unsettled := tracing.unchecked_ops.get()) is not None and engine.can_fail(op, arguments):
             unsettled.setdefault(device.name, []).append(values[0].node)
-        if notes.wanted():
-            notes.add(op, casts=_casts(op, arguments, types[0]))
+        if tracing.is_active():
+            tracing.annotate(op, casts=_casts(op, arguments, types[0]))
         results = [device.tensor(value) for value in values]
     return sent_on(results, device, host, arguments.get("device"))
 
@@ -54,9 +54,9 @@ def _needs_the_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -
 def _on_the_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) -> list[Tensor]:
     """Cut the graph: compute the operands, and begin again from the results of the CPU's kernel."""
     device.force([x.data for x in op.operands(arguments)])
-    notes.add(op, path="host")
+    tracing.annotate(op, path="host")
     here = op.replace(arguments, lambda x: host.upload(device.download(x)))
-    with state.aside():
+    with state.isolated():
         results = op.bind({**here, "device": host.name} if "device" in here else here)
     return [device.adopt(host.download(result)) for result in results]
 

@@ -24,8 +24,8 @@ from tensord_service.backends.xla.computation import Check, Computation, Graph
 from tensord_service.backends.xla.lowerings import LOWERINGS
 from tensord_service.backends.xla.lowerings.table import Native
 from tensord_service.backends.xla.replays import Launch, Replay
-from tensord_service.dispatch import budget
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch import hooks
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 
 _OPTIONS = {
     # The algebraic simplifier takes floats for real numbers: log(exp(x)) becomes x, and x / y becomes x * (1 / y).
@@ -51,7 +51,7 @@ class _Compiled(NamedTuple):
 
 
 class Engine:
-    def __init__(self, usage: Usage, cache: Cache, spares: Spares) -> None:
+    def __init__(self, usage: MemoryCounter, cache: Cache, spares: Spares) -> None:
         self._usage, self._cache, self._spares, self._device = usage, cache, spares, _first_device()
         self.platform: str = self._device.platform
         self._capacity = self.memory().get("total") or psutil.virtual_memory().total
@@ -93,7 +93,7 @@ class Engine:
     def replay(self, replay: Replay, inputs: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
         def launch(recorded: Launch, arrays: Sequence[Native]) -> list[ir.Value]:
             with _failing_at(recorded.step):
-                compiled, _ = self._cache.load(recorded.executable, budget.caller.get().check)
+                compiled, _ = self._cache.load(recorded.executable, hooks.request.get().check)
             return self._launch(recorded, compiled.executable, arrays)
 
         with self._settings():
@@ -104,13 +104,13 @@ class Engine:
         alive = [value for node in nodes for ref in node.outputs if (value := ref()) and value.node is node]
         outputs = [value for value in alive if is_output(value, inside[id(value)])]
         self._require_room(nodes, outputs)
-        caller = budget.caller.get()
+        caller = hooks.request.get()
         with _failing_at(nodes[-1].step):
             computation = Computation(nodes, outputs)
             recycled = [value.type for value in outputs if self._is_recycled(value.type)]
             inputs = [leaf.data for leaf in computation.leaves]
             create = partial(_new_entry, computation.graph, (inputs, computation.scalars, recycled))
-            entry = self._cache.entry((caller.owner, computation.key), create)
+            entry = self._cache.entry((caller.tenant, computation.key), create)
             (executable, checks, scratch), seconds = self._cache.load(entry, caller.check)
         judges = [(check.judge, nodes[check.position].step) for check in checks]
         types = [TensorType(value.type.shape, value.type.dtype) for value in outputs]
@@ -125,8 +125,8 @@ class Engine:
             value.become(result)
 
     def _launch(self, launch: Launch, executable: Any, inputs: Sequence[Native]) -> list[ir.Value]:
-        if meter := budget.meter.get():
-            meter.expect("xla", launch.scratch + sum([kind.nbytes for kind in launch.results]))
+        if meter := hooks.meter.get():
+            meter.reserve("xla", launch.scratch + sum([kind.nbytes for kind in launch.results]))
         with _failing_at(launch.step):
             donated = [self._spare(kind) for kind in launch.results if self._is_recycled(kind)]
             results, findings = jax.block_until_ready(executable(inputs, launch.scalars, donated))
@@ -142,7 +142,7 @@ class Engine:
             else:
                 allocation = Allocation(self._usage, kind.nbytes)
             if meter:
-                meter.count("xla", allocation)
+                meter.charge("xla", allocation)
             leaves.append(ir.placeholder(kind.shape, kind.dtype, array, allocation))
         return leaves
 
@@ -197,7 +197,7 @@ def _new_entry(graph: Graph, arguments: Sequence[Sequence[Any]]) -> Entry:
 def _compile(graph: Graph, kinds: Sequence[Sequence[Any]]) -> _Compiled:
     # A new function each time, since JAX keeps an executable for as long as its function lives.
     function, checks = graph.function()
-    (caller := budget.caller.get()).begin_long_op(has_work_limit=False)
+    (caller := hooks.request.get()).begin_long_op(has_work_limit=False)
     try:
         executable = jax.jit(function, donate_argnums=2, keep_unused=True).lower(*kinds).compile(_OPTIONS)
     finally:

@@ -11,7 +11,7 @@ from tensord.spec.errors import DeviceError
 from tensord_service.backends.cluster.connection import is_lost
 from tensord_service.backends.cluster.spool import Spooled
 from tensord_service.cluster.remote.payloads import Kind
-from tensord_service.dispatch.allocations import Allocation, Usage
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes.masked.tensor import Masked
@@ -26,7 +26,7 @@ class Remote:
 
     def __init__(self, future: Future, kind: Kind) -> None:
         distinct = math.prod([size for size, stride in zip(kind.shape, kind.strides, strict=True) if stride])
-        self.future, self.host, self.size = future, "", Allocation(Usage(), distinct * kind.dtype.itemsize)
+        self.future, self.host, self.size = future, "", Allocation(MemoryCounter(), distinct * kind.dtype.itemsize)
         self.source: Source | None = None
 
     @property

@@ -18,13 +18,13 @@ from tensord.spec.errors import PASSING, OutOfMemoryError, ServiceError, Tensord
 from tensord.spec.program import Program, Step
 from tensord_service.backends.cluster.tasks import Bench, Call, Slot, Sponsor
 from tensord_service.cluster.remote.payloads import SMALL_REPLY, Arrays, Kind, Order, Packed, Stored, Summary
-from tensord_service.dispatch import notes
-from tensord_service.dispatch.allocations import Allocation, Usage
-from tensord_service.dispatch.frames import let_go
+from tensord_service.dispatch import tracing
+from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.dispatch.tracebacks import clear_tracebacks
 from tensord_service.engine import pipeline, placement, tensor_registry
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.core import Engine, Tenant
+from tensord_service.engine.core import Engine, TenantState
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.scheduler.scheduler import Scheduler
@@ -41,7 +41,7 @@ class Resident:
 
     def __init__(self, tenant: str, device: str, held: Tensor | Packed) -> None:
         self._tenant, self._device, self._held, self._lock = tenant, device, held, threading.Lock()
-        self._fee = Allocation(Usage(), held.nbytes) if isinstance(held, Packed) else None
+        self._fee = Allocation(MemoryCounter(), held.nbytes) if isinstance(held, Packed) else None
         if self._fee:
             self._fee.charge(Host.here.engine.host.account(tenant))
 
@@ -55,10 +55,13 @@ class Resident:
 
     def tensor(self, context: RequestContext) -> Tensor:
         if isinstance(self._held, Packed) and self._device != "cpu":
-            context.reserve({context.engine.home(self._device): self._held.nbytes})
+            context.reserve({context.engine.memory_of(self._device): self._held.nbytes})
         with self._lock:
             if isinstance(self._held, Packed):
-                self._held, self._fee = tensor_registry.settled(context, self._device, self._held.unpacked()), None
+                self._held, self._fee = (
+                    tensor_registry.make_resident(context, self._device, self._held.unpacked()),
+                    None,
+                )
             return self._held
 
 
@@ -121,23 +124,23 @@ class Host:
     def run(self, order: Order, residents: Sequence[Resident]) -> Done:
         context = self._guest(order.id, order.tenant, order.policy)
         try:
-            done = context.perform(self._answer, order, residents)
+            done = context.run_task(self._answer, order, residents)
         finally:
-            context.tenant.leases.clear()
+            context.tenant_state.leases.clear()
             context.stored = {}
         weakref.finalize(done, context.close)
         return done
 
     def _run_gathered(self, sponsor: Sponsor, call: Call, size: int, join: Callable[[], list[Array]]) -> list[Array]:
         def work(context: RequestContext) -> list[Array]:
-            notes.worker.set(self._name)
-            context.make_room(size)
+            tracing.dask_worker.set(self._name)
+            context.reserve_overhead(size)
             step = Step(call.op, call.op.replace(call.arguments, lambda slot: f"<{slot}>", Slot), None)
             program = Program({f"<{slot}>": x for slot, x in enumerate(join())}, [step], None)
             return list(pipeline.execute(context, program).outputs.values())
 
         with contextlib.closing(context := self._guest(sponsor.id, sponsor.tenant, sponsor.policy)):
-            return context.perform(work)
+            return context.run_task(work)
 
     def _guest(self, id: str, tenant: str, policy: Mapping[str, Any]) -> _Guest:
         """For a task of Dask's. It leaves Dask's few threads to chunks, since it may wait for its turn."""
@@ -150,7 +153,7 @@ class Host:
 
         self._follow(policy)
         context = _Guest(self.engine, LocalTicket(self.scheduler, id, tenant, math.inf, is_abandoned))
-        context.tenant = Tenant(Leases(math.inf, 0, self.engine.generation), IdempotencyCache())
+        context.tenant_state = TenantState(Leases(math.inf, 0, self.engine.generation), IdempotencyCache())
         self.jobs.add(context)
         return context
 
@@ -166,7 +169,7 @@ class Host:
                 accounts.open(memory.name, memory.capacity)
 
     def _answer(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> Done:
-        notes.worker.set(self._name)
+        tracing.dask_worker.set(self._name)
         error: TensordError
         try:
             return self._done(context, self._execute(context, order, residents))
@@ -174,18 +177,18 @@ class Host:
             return Done(Summary(lacks=[name for name, sent in order.stored.items() if sent.data is None]))
         except TensordError as raised:
             error = raised.having(step=None, input=None) if isinstance(raised, PASSING) else raised
-            let_go(raised)
+            clear_tracebacks(raised)
         except MemoryError:
             error = OutOfMemoryError("the worker has no memory for this request now; try again, or ask for less")
         except Exception:
             _log.exception("A program failed")
             error = ServiceError(f"the worker {self._name} failed on this request; its log has the cause")
-        context.keep_only(0)
+        context.shrink_to(0)
         return Done(Summary(problem=to_problem(error), waited=context.ticket.waited))
 
     def _execute(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> Outcome:
         context.stored, context.body_size = order.stored, order.nbytes
-        context.make_room(sum([packed.nbytes for packed in order.inline.values()]))
+        context.reserve_overhead(sum([packed.nbytes for packed in order.inline.values()]))
         for name, sent in order.stored.items():
             new = Entry(order.tenant, name, sent.file, sent.dtype, sent.shape, sent.is_masked, 0)
             with self._lock:
@@ -193,7 +196,7 @@ class Host:
             self.engine.loaded.pin([context.entries[name]])
         held = dict(zip(order.resident, residents, strict=True))
         held |= {ref: Resident(order.tenant, device, data) for ref, (device, data) in order.carried.items()}
-        context.tenant.leases.commit({ref: (parcel.tensor(context), None) for ref, parcel in held.items()}, ())
+        context.tenant_state.leases.commit({ref: (parcel.tensor(context), None) for ref, parcel in held.items()}, ())
         inputs = {**order.program.inputs, **{name: packed.unpacked() for name, packed in order.inline.items()}}
         return pipeline.execute(context, dataclasses.replace(order.program, inputs=inputs))
 
@@ -203,7 +206,7 @@ class Host:
             context.ticket.require_within_quota(homes)
         fetched, stored = ({name: Packed(x) for name, x in part.items()} for part in (outcome.outputs, outcome.stored))
         arrays = Arrays(fetched, stored)
-        context.keep_only(context.reply_bytes + sum([packed.nbytes for packed in stored.values()]))
+        context.shrink_to(context.reply_bytes + sum([packed.nbytes for packed in stored.values()]))
         summary = Summary(
             kept={
                 name: Kind(x.dtype, x.shape, x.meta.strides, x.device, isinstance(x, Masked))
@@ -216,7 +219,7 @@ class Host:
             waited=context.ticket.waited,
             arrays=arrays if arrays.__sizeof__() <= SMALL_REPLY else None,
         )
-        return Done(summary, arrays, {name: Resident(context.owner, x.device, x) for name, x in outcome.kept.items()})
+        return Done(summary, arrays, {name: Resident(context.tenant, x.device, x) for name, x in outcome.kept.items()})
 
 
 def _kind(array: Array) -> Kind:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tensord_service.backends.cluster.connection import WorkerInfo
 from tensord_service.cluster.remote.handles import Remote
-from tensord_service.dispatch.allocations import Usage
+from tensord_service.dispatch.allocations import MemoryCounter
 from tensord_service.state.storage.entries import Entry
 
 _REMEMBERED = 1 << 16  # named tensors whose hosts are known
@@ -18,7 +18,7 @@ class Chooser:
 
     def __init__(self) -> None:
         self.running = Counter[str]()  # programs
-        self._kept = defaultdict[str, Usage](Usage)
+        self._kept = defaultdict[str, MemoryCounter](MemoryCounter)
         self._hosts: OrderedDict[str, set[str]] = OrderedDict()  # by file, the workers that it was sent to
         self._lock = threading.Lock()
 

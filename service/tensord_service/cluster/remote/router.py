@@ -21,7 +21,7 @@ from tensord_service.engine.admission import admit
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.core import Engine
 from tensord_service.engine.pipeline import interpret
-from tensord_service.engine.planning.plan import Held, Plan
+from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.engine.runner import Outcome
 from tensord_service.state.storage.entries import Entry
 
@@ -29,9 +29,9 @@ from tensord_service.state.storage.entries import Entry
 class Router:
     def __init__(self, engine: Engine, link: Link, spool: Spool) -> None:
         self._engine, self.link, self.sender = engine, link, Sender(link, spool)
-        engine.runner.elsewhere = self._stand_in
+        engine.runner.find_remote_device = self._stand_in
 
-    def run(self, context: RequestContext, plan: Plan, program: Program, held: Held) -> Outcome | None:
+    def run(self, context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> Outcome | None:
         """Run a program that needs the workers, or is worth sending to one. Return None for any other."""
         if not (program.inputs or program.steps):
             return None
@@ -45,7 +45,7 @@ class Router:
             return self._run(context, plan, program, held, devices, foreign)
         except RefLostError as error:
             if isinstance(source := program.inputs.get(error.input or ""), Ref):
-                context.tenant.leases.mark_lost(source.name, error.detail)
+                context.tenant_state.leases.mark_lost(source.name, error.detail)
             raise
 
     def forget(self, entries: Collection[Entry]) -> None:
@@ -70,7 +70,13 @@ class Router:
         ]
 
     def _run(
-        self, context: RequestContext, plan: Plan, program: Program, held: Held, devices: set[str], foreign: set[str]
+        self,
+        context: RequestContext,
+        plan: Plan,
+        program: Program,
+        held: ResolvedRefs,
+        devices: set[str],
+        foreign: set[str],
     ) -> Outcome:
         self.link.await_workers()
         if CLUSTER not in devices and (foreign or self.link.available(devices)):
@@ -84,14 +90,14 @@ class Router:
         here = partial(self._run_here, context, program, held, plan.is_text)
         return outlasting(partial(self._on_the_cluster, context, held, here)) if CLUSTER in devices else here()
 
-    def _run_here(self, context: RequestContext, program: Program, held: Held, is_text: bool) -> Outcome:
+    def _run_here(self, context: RequestContext, program: Program, held: ResolvedRefs, is_text: bool) -> Outcome:
         plan = self._engine.plans.get_or_build(context, program, held, is_text)  # for the tensors that were brought
         admit(context, plan, program, held)
         return interpret(context, plan, program, held)
 
-    def _on_the_cluster(self, context: RequestContext, held: Held, run: Callable[[], Outcome]) -> Outcome:
+    def _on_the_cluster(self, context: RequestContext, held: ResolvedRefs, run: Callable[[], Outcome]) -> Outcome:
         self.link.await_workers()
-        self._engine.resize(CLUSTER)
+        self._engine.update_capacity(CLUSTER)
         for name, x in held.items():
             if isinstance(x, Tensor) and x.device == CLUSTER and any(own.data.is_lost for own in placement.parts(x)):
                 raise lost_ref(name)
@@ -108,7 +114,7 @@ class Router:
             return True
         return not (program.keep or program.has_stacks) and all(step.op.function is getitem for step in program.steps)
 
-    def _devices(self, program: Program, held: Held) -> set[str]:
+    def _devices(self, program: Program, held: ResolvedRefs) -> set[str]:
         """A name that is no device's is left for the run to meet, which knows whose fault that is."""
         named = {program.device, *program.placed.values(), *[x.device for x in held.values() if isinstance(x, Tensor)]}
         named.update([step.args.get("device") for step in program.steps])  # type: ignore[misc]
@@ -121,12 +127,12 @@ class Router:
                 found.add(self._engine.runner.device(name).name)
         return found
 
-    def _bring(self, context: RequestContext, held: Held) -> None:
+    def _bring(self, context: RequestContext, held: ResolvedRefs) -> None:
         for name, x in held.items():
             if isinstance(x, Tensor) and remote_of(x):
-                context.add_inputs(self._engine.home(x.device), x.nbytes)
+                context.add_overhead(self._engine.memory_of(x.device), x.nbytes)
                 held[name] = placement.upload(self._engine.runner.device(x.device), self.sender.fetch(context, name, x))
-        context.set_away(False)
+        context.set_remote(False)
 
     def _stand_in(self, name: str, refusal: DeviceError) -> Device:
         name = "cuda" if name == "cuda:0" else name

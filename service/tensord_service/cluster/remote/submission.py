@@ -26,7 +26,7 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import placement, tensor_registry
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.meter import Meter
-from tensord_service.engine.planning.plan import Held
+from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.engine.runner import Outcome
 from tensord_service.state.storage.entries import Entry
 
@@ -44,9 +44,14 @@ class Sender:
         self.chooser = Chooser()
 
     def run(
-        self, context: RequestContext, program: Program, held: Held, devices: Collection[str], is_text: bool = False
+        self,
+        context: RequestContext,
+        program: Program,
+        held: ResolvedRefs,
+        devices: Collection[str],
+        is_text: bool = False,
     ) -> Outcome:
-        context.set_away(True)
+        context.set_remote(True)
         outcome = outlasting(partial(self._try, context, program, held, devices, is_text))
         for name, x in outcome.kept.items():
             if name in program.inputs and (remote := remote_of(x)):
@@ -62,7 +67,7 @@ class Sender:
             self._link.broadcast("forget", files=files)
 
     def _try(
-        self, context: RequestContext, program: Program, held: Held, devices: Collection[str], is_text: bool
+        self, context: RequestContext, program: Program, held: ResolvedRefs, devices: Collection[str], is_text: bool
     ) -> Outcome:
         refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
         leased = {
@@ -93,7 +98,7 @@ class Sender:
         link, entries = self._link, [context.entries[name] for name in order.stored]
         if moving := [own for own in remotes if own.host != address]:  # Dask would bring them before any admission
             size = sum([own.size.size for own in moving])
-            asking = link.call(address, "refusal", tenant=context.owner, size=size)
+            asking = link.call(address, "refusal", tenant=context.tenant, size=size)
             _require_run(link.run(asking, partial(link.require_present, address)))
         lacking = [entry.name for entry in entries if not self.chooser.has_named(entry, address)]
         while True:
@@ -119,7 +124,7 @@ class Sender:
         if (remote := remote_of(x)) and remote.is_lost:
             if remote.source is None:
                 raise lost_ref(name)
-            context.make_room(x.nbytes)
+            context.reserve_overhead(x.nbytes)
             program = Program({name: _read(context, remote.source)}, [], [], x.device, keep=[name])
             again = self._try(context, program, {}, [x.device], False).kept[name].data
             remote.future = again.future
@@ -133,7 +138,7 @@ class Sender:
         return Order(
             dataclasses.replace(program, inputs=inputs, release=()),
             context.id,
-            context.owner,
+            context.tenant,
             context.engine.settings.policy,
             inline,
             {entry.name: Stored(entry.file, entry.dtype, entry.shape, entry.is_masked) for entry in entries},
@@ -170,7 +175,7 @@ class Sender:
     def _outcome(
         self, context: RequestContext, address: str, summary: Summary, futures: Sequence[Future], is_text: bool
     ) -> Outcome:
-        meter, link = Meter(context, context.demand, is_text), self._link
+        meter, link = Meter(context, context.reserve_ahead, is_text), self._link
         meter.end([handle(own) for own in summary.fetched], [], [handle(own) for own in summary.stored])
         arrays: Arrays | None = summary.arrays or link.run(
             link.call(address, "arrays", key=futures[0].key), partial(link.require_present, address)
@@ -196,7 +201,7 @@ class Sender:
                 return remote.source
             given = _on_the_host(context, held)
         assert isinstance(given, np.ndarray)
-        return [self._spool.put(part, context.owner) for part in missing.parted(given) if part is not None]
+        return [self._spool.put(part, context.tenant) for part in missing.parted(given) if part is not None]
 
 
 def _require_run(problem: dict[str, Any] | None, waited: float = 0) -> None:
@@ -208,7 +213,7 @@ def _require_run(problem: dict[str, Any] | None, waited: float = 0) -> None:
 
 def _on_the_host(context: RequestContext, x: Tensor) -> Array:
     if x.device != "cpu" or x.meta.is_contiguous is not True:
-        context.make_room(x.allocation.size if x.allocation else x.nbytes)
+        context.reserve_overhead(x.allocation.size if x.allocation else x.nbytes)
     return placement.download(context.engine.runner.device(x.device), x)
 
 

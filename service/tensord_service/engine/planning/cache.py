@@ -11,13 +11,13 @@ from tensord.spec import limits
 from tensord.spec.layouts import Layout
 from tensord.spec.program import Described, Program
 from tensord_service.backends.cpu.arrays import KEYS
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine.lru_cache import Recent
+from tensord_service.engine.lru_cache import LruCache
 from tensord_service.engine.planning import fusion, liveness
 from tensord_service.engine.planning.inference import Memo, call_key, infer_on_cpu
-from tensord_service.engine.planning.plan import Held, Plan
+from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.engine.planning.planner import InputType, Planner, Resolver
 
 _PLAN_BYTES, _SLOT_BYTES, _ITEM_BYTES = 1 << 12, 1024, 64  # roughly; the last is for an item of a long argument
@@ -30,11 +30,11 @@ class PlanCache:
         self._dispatcher, self._find = dispatcher, find
         self._arrays = find("cpu").arrays
         self._infer_on_cpu = partial(infer_on_cpu, self._arrays)
-        self._plans, self._memos = defaultdict[str, Recent](Recent), defaultdict[str, Memo](Memo)
+        self._plans, self._memos = defaultdict[str, LruCache](LruCache), defaultdict[str, Memo](Memo)
 
-    def get_or_build(self, context: budget.Caller, program: Program, held: Held, is_text: bool) -> Plan:
+    def get_or_build(self, context: hooks.RequestHooks, program: Program, held: ResolvedRefs, is_text: bool) -> Plan:
         """Return a program's plan, or raise what is wrong with the program."""
-        plans, steps = self._plans[context.owner], program.steps
+        plans, steps = self._plans[context.tenant], program.steps
         inputs = tuple([_input_key(program, name, held.get(name, source)) for name, source in program.inputs.items()])
         wanted = program.fetch is None, tuple(program.fetch or ()), tuple(program.keep), tuple(program.store)
         modes = repr(program.modes) if program.modes else ""
@@ -63,9 +63,11 @@ class PlanCache:
         self._plans.clear()
         self._memos.clear()
 
-    def _build(self, context: budget.Caller, program: Program, inputs: Mapping[str, InputType], is_text: bool) -> Plan:
+    def _build(
+        self, context: hooks.RequestHooks, program: Program, inputs: Mapping[str, InputType], is_text: bool
+    ) -> Plan:
         self._find(program.device)
-        resolver = Resolver(self._dispatcher, self.memo(context.owner), self._infer_on_cpu)
+        resolver = Resolver(self._dispatcher, self.memo(context.tenant), self._infer_on_cpu)
         plan = Planner(program, resolver, is_text=is_text).plan(inputs)
         plan.is_static &= all(kind.strides is not None for kind in inputs.values())
         costed = [(n.inferred.cost.seconds, -n.step) for n in plan.instructions if n.inferred and n.inferred.cost]

@@ -8,7 +8,7 @@ from tensord.spec.ops import indexing
 from tensord.spec.program import Program
 from tensord.spec.wire.json_encoder import counted_items
 from tensord_service.backends.cpu.pointwise import getter
-from tensord_service.dispatch.allocations import SPARE_FROM
+from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.engine.planning import costs
 from tensord_service.engine.planning.plan import Instruction, Plan
 
@@ -42,10 +42,12 @@ def _donors(instruction: Instruction, dying: Sequence[int], types: Sequence[Any]
     if instruction.op.is_composite:
         return ()
     if inferred is None or inferred.cost is None:  # the dispatcher's kernel decides
-        return [slot for slot in dying if types[slot].shape is None or (types[slot].size >= SPARE_FROM) is not False]
+        return [
+            slot for slot in dying if types[slot].shape is None or (types[slot].size >= MIN_DONATED_SIZE) is not False
+        ]
 
     result, first = inferred.types[0], instruction.reads[0]
-    if result.size < SPARE_FROM:
+    if result.size < MIN_DONATED_SIZE:
         return ()
     if instruction.op.function is indexing.setitem:
         return [first] if first in dying and instruction.reads.count(first) == 1 else ()

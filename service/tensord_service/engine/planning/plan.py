@@ -12,7 +12,7 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.planning.inference import Inferred
 
 # By input, the tensor that its ref stands for. A stored tensor is only described until it is loaded.
-Held: TypeAlias = dict[str, Tensor | Described]
+ResolvedRefs: TypeAlias = dict[str, Tensor | Described]
 
 
 class Slot(int):

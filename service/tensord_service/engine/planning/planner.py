@@ -18,7 +18,7 @@ from tensord.spec.program import Program, Step
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import Shape, extent, within_limits
 from tensord.spec.tensor import DependsOnData
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.planning import costs
@@ -83,7 +83,7 @@ class Planner:
         )
         for self._position, step in enumerate(program.steps):
             if step.op.is_composite or self._position % 32 == 31:
-                budget.caller.get().check()
+                hooks.request.get().check()
             try:
                 out = self._add_step(step)
             except TensordError as error:

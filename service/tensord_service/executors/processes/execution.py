@@ -14,7 +14,7 @@ import psutil
 
 from tensord.spec.errors import TensordError, TooLargeError, WorkerLostError
 from tensord.spec.wire.raw import Body
-from tensord_service.dispatch.frames import let_go
+from tensord_service.dispatch.tracebacks import clear_tracebacks
 from tensord_service.engine.pipeline import Reply
 from tensord_service.executors import Task
 from tensord_service.scheduler.scheduler import Slot
@@ -199,7 +199,7 @@ class WorkerExecution:
             self._channel.send((await getattr(self, method)(*arguments), None))
         except Exception as error:
             self._channel.send((None, error))
-            let_go(error)
+            clear_tracebacks(error)
 
     async def _stream(self, chunks: asyncio.Queue[memoryview | BaseException | None]) -> AsyncIterator[memoryview]:
         while (chunk := await chunks.get()) is not None:

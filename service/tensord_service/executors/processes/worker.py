@@ -30,8 +30,8 @@ from tensord.spec.errors import ServiceError, TensordError
 from tensord.spec.wire.raw import Body
 from tensord_service import logs, process
 from tensord_service.container import usable_cores
-from tensord_service.dispatch import budget
-from tensord_service.dispatch.frames import let_go
+from tensord_service.dispatch import hooks
+from tensord_service.dispatch.tracebacks import clear_tracebacks
 from tensord_service.engine import pipeline
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.core import Engine
@@ -116,7 +116,7 @@ class _AnnouncedFiles(Files):
 
 
 def _current_ticket() -> _RemoteTicket:
-    return cast(_RemoteTicket, cast(RequestContext, budget.caller.get()).ticket)
+    return cast(_RemoteTicket, cast(RequestContext, hooks.request.get()).ticket)
 
 
 class _Worker:
@@ -188,7 +188,7 @@ class _Worker:
     def tidy(self) -> None:
         """Free what has expired, and measure the memory that no account counts: libraries, caches and compilers."""
         engine = self.engine
-        engine.tidy()
+        engine.clean_up()
         counted = engine.host.resident() + engine.idle_bytes(engine.host)
         if not self._tickets:
             self._overhead = FORKED_BYTES + max(_private_bytes() - self._baseline - counted, 0)
@@ -222,7 +222,7 @@ class _Worker:
         """Run a task, and send its reply if that is large. Returns the call that ends the request."""
         context = RequestContext(self.engine, ticket, self._replies)
         try:
-            result = context.perform(_unpickled(task), self._bodies.borrow(lent, descriptor))
+            result = context.run_task(_unpickled(task), self._bodies.borrow(lent, descriptor))
             if not isinstance(result, pipeline.Reply):
                 return "finish", result, None
             if result.body.size < SMALLEST_POOLED:
@@ -232,7 +232,7 @@ class _Worker:
             self._write(ticket, result.body)
             return "finish", None, None
         except (TensordError, MemoryError, OSError) as error:
-            let_go(error)
+            clear_tracebacks(error)
             return "finish", None, error
         except Exception:
             _log.exception("The request failed", extra={"fields": {"request_id": ticket.id}})

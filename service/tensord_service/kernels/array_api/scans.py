@@ -11,7 +11,7 @@ from tensord.spec.ops.definition import Op, Tag
 from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cummin
 from tensord.spec.sizes import resized, wrap_dim
 from tensord.spec.tensor import TensorType
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.kernels.array_api import scan_rules
 from tensord_service.kernels.namespace import Function, Namespace, Native
 from tensord_service.kernels.scan_lines import COUNT_LIMIT, cast_entries, check_carry, from_carry, to_carry
@@ -38,8 +38,8 @@ def _scan(
         empty = [ns.zeros(result.shape, own) for own in (dtype, dtypes.int64)[: 1 + is_indexed]]
         return (*empty, left) if carry is not False else tuple(empty)
 
-    if notes.wanted():
-        notes.add(op, casts=cast_entries([("x", ns.dtype_of(x), dtype)]))
+    if tracing.is_active():
+        tracing.annotate(op, casts=cast_entries([("x", ns.dtype_of(x), dtype)]))
     line = fold(_rounded(ns, x, dtype))
     starts = None if reset is None else fold(xp.broadcast_to(reset, result.shape))
     if not is_indexed:

@@ -11,7 +11,7 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import erf, nextafter
 from tensord.spec.promotion import DEFAULTS
 from tensord.spec.sizes import broadcast
-from tensord_service.dispatch import notes
+from tensord_service.dispatch import tracing
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -49,8 +49,8 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
     function, working, casts = _loop(arrays, op, given, computed, dtype)
     if function is None:
         return (first,)
-    if casts and notes.wanted():
-        notes.add(op, casts=cast_notes(op, given, working, dtype))
+    if casts and tracing.is_active():
+        tracing.annotate(op, casts=cast_notes(op, given, working, dtype))
 
     def work() -> Sequence[Tensor]:
         donated: tuple[Tensor, ...] = ()
@@ -60,7 +60,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
                 natives.append(rounded(operand, working))
             else:
                 natives.append(arrays.unwrap(operand))
-                if operand.is_spare and operand.dtype == dtype and operand.shape == shape:
+                if operand.is_donated and operand.dtype == dtype and operand.shape == shape:
                     out, donated = natives[-1], (operand,)
         return (arrays.wrap(arrays.map(function, natives, shape, dtype, out), donated),)
 

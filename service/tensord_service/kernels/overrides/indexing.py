@@ -66,9 +66,11 @@ def _getitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...]
     return x[key]
 
 
-def _setitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...], value: Any, is_spare: bool) -> Native:
+def _setitem(
+    arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...], value: Any, is_donated: bool
+) -> Native:
     value, out = arrays.cast(value, x.dtype), x
-    if not is_spare:
+    if not is_donated:
         out = arrays.empty(x.shape, x.dtype)
         out[...] = x
     target = out

@@ -34,7 +34,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
         natives = op.replace(arguments, arrays.unwrap)
         natives.pop("device", None)
         if op.function is setitem:
-            natives["is_spare"] = arguments["x"].is_spare and sum(x is arguments["x"] for x in operands) == 1
+            natives["is_donated"] = arguments["x"].is_donated and sum(x is arguments["x"] for x in operands) == 1
         results = FUNCTIONS[op.name](arrays, types[0], **natives)
         results = results if isinstance(results, tuple) else (results,)
         return [arrays.wrap(cast(result, kind.dtype), operands) for result, kind in zip(results, types, strict=True)]

@@ -37,7 +37,7 @@ def figures(embedded, monkeypatch):
         def free_postprocess(self, mem_size, **rest):
             self.live -= mem_size
 
-    found, counter, run, expect, attached = [], Counter(), Dispatcher._run, Meter.expect, Card._attached
+    found, counter, run, expect, attached = [], Counter(), Dispatcher._run, Meter.reserve, Card._attached
 
     def measuring(self, op, keys, arguments):
         counter.live = counter.peak = counter.claimed = 0
@@ -54,7 +54,7 @@ def figures(embedded, monkeypatch):
             return attached(self, work)
 
     monkeypatch.setattr(Dispatcher, "_run", measuring)
-    monkeypatch.setattr(Meter, "expect", noting)
+    monkeypatch.setattr(Meter, "reserve", noting)
     monkeypatch.setattr(Card, "_attached", counting)
     return found
 

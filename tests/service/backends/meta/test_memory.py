@@ -28,7 +28,7 @@ def embedded():
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatch):
-    figures, run, expect = {}, interpreter._run_guarded, Meter.expect
+    figures, run, expect = {}, interpreter._run_guarded, Meter.reserve
 
     def measuring(instruction, *rest):
         if instruction.op.name != name or memory.current.get():
@@ -47,7 +47,7 @@ def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatc
         expect(self, device, size, seconds)
 
     monkeypatch.setattr(interpreter, "_run_guarded", measuring)
-    monkeypatch.setattr(Meter, "expect", noting)
+    monkeypatch.setattr(Meter, "reserve", noting)
     over, dtypes = [], DTYPES if settings().max_examples > 100 else DTYPES[:3]
     for arguments, _ in answers(embedded, name, dtypes):
         taken, claimed = figures.pop("pair", (0, 0))  # an op that gives its operand back has no instruction

@@ -5,7 +5,7 @@ import pytest
 
 from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
 from tensord.spec.program import Ref
-from tensord_service.dispatch.budget import Caller
+from tensord_service.dispatch.hooks import RequestHooks
 from tensord_service.engine import lru_cache
 from tests.service.engine.programs import plan_of, program, step
 
@@ -79,8 +79,8 @@ def test_a_cached_view_has_the_offset_of_its_own_operand(runner):
 
 def test_tenants_share_no_plans_and_each_cache_is_bounded(runner, monkeypatch):
     monkeypatch.setattr(lru_cache, "LIMIT", 1 << 16)
-    ann, bob = Caller(), Caller()
-    ann.owner, bob.owner = "ann", "bob"
+    ann, bob = RequestHooks(), RequestHooks()
+    ann.tenant, bob.tenant = "ann", "bob"
     first = program({"x": X}, step("abs", "y", x="x"))
     hers, his = plan_of(runner, first, caller=ann), plan_of(runner, first, caller=bob)
     assert plan_of(runner, first, caller=ann) is hers is not his

@@ -13,7 +13,7 @@ from tensord.spec.ops import OPS
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.program import ModeUse
 from tensord.spec.tensor import TensorType
-from tensord_service.dispatch import budget
+from tensord_service.dispatch import hooks
 from tests.service.engine.programs import plan_of, program, step
 
 POINTWISE = [op for op in OPS.values() if isinstance(op.rule, Elementwise)] + [OPS["where"], OPS["astype"]] * 4
@@ -165,7 +165,7 @@ def test_a_mode_sees_each_of_its_steps_and_the_others_stay_fused(runner):
 
 
 def test_a_group_stops_between_blocks_when_its_request_is_no_longer_wanted(runner):
-    class Impatient(budget.Caller):
+    class Impatient(hooks.RequestHooks):
         checks = 0
 
         def check(self):
@@ -174,9 +174,9 @@ def test_a_group_stops_between_blocks_when_its_request_is_no_longer_wanted(runne
                 raise DeadlineError("too late")
 
     large = program({name: np.ones(1 << 23, np.float32) for name in "ab"}, *_polynomial())
-    token = budget.caller.set(Impatient())
+    token = hooks.request.set(Impatient())
     try:
         with pytest.raises(DeadlineError):
             runner.run(large)
     finally:
-        budget.caller.reset(token)
+        hooks.request.reset(token)

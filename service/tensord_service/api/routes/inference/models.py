@@ -32,10 +32,10 @@ _PAGE = 10_000
 def _found(context: RequestContext, name: str) -> Op | str:
     """An op, or a program's signature. The program comes first, so that a new op never takes a name from one."""
     store = context.engine.store
-    if name in OPS and name not in store.shadowed_ops(context.owner):
+    if name in OPS and name not in store.shadowed_ops(context.tenant):
         return OPS[name]
     try:
-        return store.program(context.owner, checked_name(name, "model"))[1]
+        return store.program(context.tenant, checked_name(name, "model"))[1]
     except NotFoundError:
         try:
             return find_op(name)
@@ -46,8 +46,8 @@ def _found(context: RequestContext, name: str) -> Op | str:
 
 def names(context: RequestContext) -> list[str]:
     listed, after = list(OPS), ""
-    while page := context.engine.store.programs(context.owner, "", after, _PAGE):
-        context.make_room(sum([4 * len(saved.name) + 512 for saved in page]))
+    while page := context.engine.store.programs(context.tenant, "", after, _PAGE):
+        context.reserve_overhead(sum([4 * len(saved.name) + 512 for saved in page]))
         listed, after = listed + [saved.name for saved in page], page[-1].name
     return list(dict.fromkeys(listed))
 

@@ -35,7 +35,7 @@ def encode_reply(
     outputs = _asked_for(request, outcome.outputs)
     require_fit_for_text(texts := [array for array, is_binary in outputs.values() if not is_binary])
     if not request.wants_only_text and (size := TEXT_BYTES * sum([array.size for array in texts])) > UNCOUNTED_BYTES:
-        context.make_room(size)
+        context.reserve_overhead(size)
     document: dict[str, Any] = {"model_name": model, "model_version": "1"}
     document |= {} if request.id is None else {"id": request.id}
     document |= {"parameters": {"reports": _compact(outcome.reports)}} if outcome.reports else {}  # a value is text
@@ -59,7 +59,7 @@ def encode_reply(
 
 def compressed(context: RequestContext, body: Body, encoding: str) -> Body:
     if body.size > UNCOUNTED_BYTES:
-        context.make_room(body.size, body.size * _DEFLATING_SECONDS)
+        context.reserve_overhead(body.size, body.size * _DEFLATING_SECONDS)
     stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=ENCODINGS[encoding])
     return Body.of([piece for chunk in body.chunks if (piece := stream.compress(chunk))] + [stream.flush()])
 

@@ -22,7 +22,7 @@ from tensord_service.api.routes.inference.requests import read_request
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.pipeline import Call, Reply
+from tensord_service.engine.pipeline import DecodedRequest, Reply
 from tensord_service.engine.runner import Outcome
 
 LIVE, READY = "/v2/health/live", "/v2/health/ready"
@@ -120,7 +120,7 @@ async def _infer(exchange: Exchange, name: str) -> Reply:
     return await exchange.perform(task, wire.JSON if head is None else HEADED, head=head or 0)
 
 
-def _decode(name: str, head: int | None, encoding: str, context: RequestContext, body: memoryview) -> Call:
+def _decode(name: str, head: int | None, encoding: str, context: RequestContext, body: memoryview) -> DecodedRequest:
     request = read_request(body, head)
     name = _intended_model(name, request.model_name)
     _require_version(name, request.model_version or None)
@@ -135,4 +135,4 @@ def _decode(name: str, head: int | None, encoding: str, context: RequestContext,
             headers.append((b"content-encoding", encoding.encode()))
         return Reply(reply, [*headers, (b"vary", b"accept-encoding")])
 
-    return Call(models.program_for(context, name, request), encode, request.wants_only_text)
+    return DecodedRequest(models.program_for(context, name, request), encode, request.wants_only_text)

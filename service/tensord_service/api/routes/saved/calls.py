@@ -28,7 +28,7 @@ def called(
     only_fields("a call of a saved program", document, _FIELDS)
     template = None
     while template is None:  # until the name holds still
-        saved, signature = context.engine.store.program(context.owner, name)
+        saved, signature = context.engine.store.program(context.tenant, name)
         condition.require(name, saved, "program")
         call = _read_call(context, json.loads(signature)["inputs"], arrays, document)
         types = {given: _type_of(context, given, source) for given, source in call.inputs.items()}
@@ -73,8 +73,8 @@ def _type_of(context: RequestContext, name: str, source: Any) -> tuple[DType, Sh
 def _read_source(
     context: RequestContext, saved: SavedProgram, key: Any, types: dict[str, tuple[DType, Shape]]
 ) -> Template | None:
-    context.make_room(saved.size * _PARSED)
-    if (source := context.engine.store.source(context.owner, saved)) is None:
+    context.reserve_overhead(saved.size * _PARSED)
+    if (source := context.engine.store.source(context.tenant, saved)) is None:
         return None
     body = aligned_empty(saved.size, uint8).data
     body[:] = source.body

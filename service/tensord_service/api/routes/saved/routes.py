@@ -21,7 +21,7 @@ from tensord_service.api.routes.saved.signatures import signature_of
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import Reply
-from tensord_service.engine.transaction import earlier_record, receipt_for
+from tensord_service.engine.transaction import earlier_record, new_record
 from tensord_service.state.storage.entries import Condition, SavedProgram, representation_etag
 from tensord_service.state.storage.store import Store
 
@@ -63,7 +63,7 @@ def _get(name: str, condition: Condition, source: str, context: RequestContext, 
     if source not in ("true", "false"):
         raise InvalidArgumentError(f"source is {show(source)}; use true or false")
     while True:  # until the name holds still
-        saved, signature = context.engine.store.program(context.owner, name)
+        saved, signature = context.engine.store.program(context.tenant, name)
         Condition(condition.match).require(name, saved, "program")
         etag = representation_etag(saved, "source") if source == "true" else saved.etag
         headers = resources.version_headers(etag)
@@ -72,7 +72,7 @@ def _get(name: str, condition: Condition, source: str, context: RequestContext, 
         if source == "false":
             return resources.json_reply(context, saved.describe() | json.loads(signature), *headers)
         context.reserve({context.engine.host: saved.size})
-        if found := context.engine.store.source(context.owner, saved):
+        if found := context.engine.store.source(context.tenant, saved):
             return Reply(Body.of([found.body]), [*headers, content_type(found.media)])
 
 
@@ -83,9 +83,9 @@ def _put(media: str, name: str, condition: Condition, context: RequestContext, b
         signature = json.dumps(signature_of(context, *parse_program(media, body)), separators=(",", ":"), default=str)
         saved = SavedProgram.new(name, len(body), signature)
         described = saved.describe() | json.loads(signature)
-        context.make_room(2 * len(body))  # our copy, and SQLite's
-        store, receipt = context.engine.store, receipt_for(context, described)
-        is_new = store.save_program(context.owner, saved, signature, media, bytes(body), condition, receipt)
+        context.reserve_overhead(2 * len(body))  # our copy, and SQLite's
+        store, receipt = context.engine.store, new_record(context, described)
+        is_new = store.save_program(context.tenant, saved, signature, media, bytes(body), condition, receipt)
     return resources.json_reply(
         context, described, (b"etag", described["etag"].encode()), status=201 if is_new else 200
     )
@@ -93,5 +93,5 @@ def _put(media: str, name: str, condition: Condition, context: RequestContext, b
 
 def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
     if not earlier_record(context):
-        context.engine.store.delete_program(context.owner, name, condition, receipt_for(context, {}))
+        context.engine.store.delete_program(context.tenant, name, condition, new_record(context, {}))
     return Reply(Body.of([]), [], 204)

@@ -9,13 +9,13 @@ from tensord.spec.ops.definition import Op
 
 _watchers: ContextVar[tuple[tuple[Op, dict[str, Any], object], ...]] = ContextVar("watchers", default=())
 step = ContextVar("the position of the step that runs", default=0)
-worker = ContextVar("the name of the worker that runs the program", default="")
+dask_worker = ContextVar("the name of the worker that runs the program", default="")
 # By the name of each lazy device, its ops that can fail and have not run. None outside a program.
-unsettled: ContextVar[dict[str, list[Any]] | None] = ContextVar("unsettled", default=None)
+unchecked_ops: ContextVar[dict[str, list[Any]] | None] = ContextVar("unsettled", default=None)
 
 
 @contextmanager
-def watching(op: Op, watcher: object = None) -> Iterator[dict[str, Any]]:
+def collecting(op: Op, watcher: object = None) -> Iterator[dict[str, Any]]:
     """Collect the notes on `op`, and none on the ops that it is made of."""
     collected: dict[str, Any] = {}
     token = _watchers.set((*_watchers.get(), (op, collected, watcher)))
@@ -26,7 +26,7 @@ def watching(op: Op, watcher: object = None) -> Iterator[dict[str, Any]]:
 
 
 @contextmanager
-def unwatched() -> Iterator[None]:
+def suspended() -> Iterator[None]:
     token = _watchers.set(())
     try:
         yield
@@ -34,16 +34,16 @@ def unwatched() -> Iterator[None]:
         _watchers.reset(token)
 
 
-def wanted() -> bool:
+def is_active() -> bool:
     return bool(_watchers.get())
 
 
-def watchers() -> dict[object, dict[str, Any]]:
+def collectors() -> dict[object, dict[str, Any]]:
     """Each watcher's notes on the op that runs. A lazy device adds to them when it comes to compute that op."""
     return {watcher: collected for _, collected, watcher in _watchers.get()}
 
 
-def add(op: Op, **facts: Any) -> None:
+def annotate(op: Op, **facts: Any) -> None:
     """The first note under a name stays, so a redispatch does not hide the keys with which the call began."""
     for watched, collected, _ in _watchers.get():
         if watched is op:

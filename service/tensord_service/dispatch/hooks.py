@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from tensord_service.dispatch.tensor import Tensor
 
 
-class Caller:
-    id = owner = ""  # of the request; and the name of its tenant, whose alone a cache's entry is
+class RequestHooks:
+    id = tenant = ""  # of the request; and the name of its tenant, whose alone a cache's entry is
 
     def check(self) -> None:
         """Raises if the work is no longer wanted."""
@@ -24,12 +24,12 @@ class Caller:
     def end_long_op(self) -> None:
         """Note that what `begin_long_op` announced has ended."""
 
-    def has_room(self, size: int) -> bool:
+    def has_free_memory(self, size: int) -> bool:
         """Return whether the tenant could take this many more bytes of the host's memory now."""
         return False
 
 
-class Meter:
+class MeterHooks:
     """This one counts nothing. In a subclass, each method may wait for room, or raise."""
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence["Tensor"]:
@@ -44,10 +44,10 @@ class Meter:
         results: Sequence[Tensor] = kernel(operands)
         return results
 
-    def expect(self, device: str, size: int) -> None:
+    def reserve(self, device: str, size: int) -> None:
         """This many more bytes are about to be taken."""
 
-    def count(self, device: str, allocation: Allocation | None) -> None:
+    def charge(self, device: str, allocation: Allocation | None) -> None:
         """It is the program's until it is freed."""
 
     def begin(self, inputs: Sequence["Tensor"]) -> None:
@@ -57,5 +57,5 @@ class Meter:
         """These are about to leave the program."""
 
 
-caller = ContextVar("caller", default=Caller())  # noqa: B039
-meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
+request = ContextVar("request", default=RequestHooks())  # noqa: B039
+meter: ContextVar[MeterHooks | None] = ContextVar("meter", default=None)

@@ -1,7 +1,7 @@
 """The frames of a failed program hold its tensors, and would until the garbage collector came by."""
 
 
-def let_go(error: BaseException) -> None:
+def clear_tracebacks(error: BaseException) -> None:
     """Of the frames of an error, and of those that led to it. A future keeps its task's error, and so makes a cycle."""
     unseen: list[BaseException | None] = [error]
     while unseen:
