@@ -20,7 +20,7 @@ class Device(Protocol):
     def upload(self, array: Array) -> Tensor:
         """A tensor on this device. It may share the array's memory."""
 
-    def finish(self, tensors: Sequence[Tensor]) -> None:
+    def materialize(self, tensors: Sequence[Tensor]) -> None:
         """All that a program fetches or keeps here. A lazy device computes them now, together."""
         return
 
@@ -55,7 +55,7 @@ class Backend(Protocol):
         return None
 
 
-def sent_on(results: Sequence[Tensor], device: Device, host: Device, target: str | None) -> Sequence[Tensor]:
+def move_to_target(results: Sequence[Tensor], device: Device, host: Device, target: str | None) -> Sequence[Tensor]:
     """Move an op's result through the host to the device that its `device` argument names, if that is another one."""
     if target in (None, device.name):
         return results

@@ -10,8 +10,7 @@ from tensord.spec.errors import TensordError
 from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import Described, Program, Ref
-from tensord_service.backends.meta import kernels
-from tensord_service.backends.meta import memory as sketch
+from tensord_service.backends.meta import memory
 from tensord_service.backends.meta.layouts import layout_of
 from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.allocations import Allocation
@@ -29,7 +28,8 @@ from tensord_service.modes.masked.tensor import Masked
 class DryRun:
     def __init__(self, runner: Runner, program: Program, held: ResolvedRefs) -> None:
         self._runner, self._program, self._held = runner, program, held
-        self.sketch = sketch.Sketch(runner.device, program.symbols)
+        self.meta_context = memory.MetaContext(runner.device, program.symbols)
+        self._memory_log = self.meta_context.memory_log
         self.resident: dict[object, Allocation] = {}  # these outlive the program
 
     def run(
@@ -39,7 +39,7 @@ class DryRun:
     ) -> dict[str, Tensor]:
         """Gives the results that are wanted."""
         program, meter = self._program, hooks.meter.get()
-        token = sketch.current.set(self.sketch)
+        token = memory.current.set(self.meta_context)
         try:
             with self._runner.evaluating():
                 inputs = {name: self._input(name) for name in program.inputs}
@@ -56,7 +56,7 @@ class DryRun:
                     meter.end(*leaving(plan, program, results))
                 return results
         finally:
-            sketch.current.reset(token)
+            memory.current.reset(token)
 
     def _input(self, name: str) -> Tensor:
         source = self._program.inputs[name]
@@ -75,8 +75,8 @@ class DryRun:
         kinds = [(source.layout, source.dtype), *[(Layout.packed(source.layout.shape), bool_)] * source.is_masked]
         made = []
         for layout, dtype in kinds:
-            memory = Allocation(self.sketch.ledger, math.prod(layout.shape) * dtype.itemsize, is_borrowed)
-            made.append(kernels.placed(self.sketch, layout, dtype, self._runner.device(device).name, memory))
+            allocation = Allocation(self._memory_log, math.prod(layout.shape) * dtype.itemsize, is_borrowed)
+            made.append(self.meta_context.input_tensor(layout, dtype, self._runner.device(device).name, allocation))
         return made
 
     def _from_ref(self, name: str, ref: Ref) -> list[Tensor]:
@@ -86,7 +86,9 @@ class DryRun:
         else:
             source, device = Described(Layout.packed(x.shape), x.dtype, isinstance(x, Masked)), x.device
         if ref.shape is None and isinstance(x, Tensor):
-            made = [kernels.placed(self.sketch, layout_of(own), own.dtype, device, self._of(own)) for own in parts(x)]
+            made = [
+                self.meta_context.input_tensor(layout_of(own), own.dtype, device, self._of(own)) for own in parts(x)
+            ]
         else:
             source = source if ref.shape is None else source._replace(layout=Layout.packed(ref.shape))
             made = self._new(source, device, is_borrowed=False)
@@ -97,5 +99,5 @@ class DryRun:
     def _of(self, x: Tensor) -> Allocation:
         real = x.allocation or object()
         if real not in self.resident:
-            self.resident[real] = Allocation(self.sketch.ledger, x.allocation.size if x.allocation else x.nbytes)
+            self.resident[real] = Allocation(self._memory_log, x.allocation.size if x.allocation else x.nbytes)
         return self.resident[real]

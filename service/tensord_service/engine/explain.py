@@ -42,7 +42,7 @@ class Explainer:
 
     def __init__(self, runner: Runner, program: Program, held: ResolvedRefs, guards: Guards) -> None:
         self._dry_run, self._program, self._guards = DryRun(runner, program, held), program, guards
-        self._sketch = self._dry_run.sketch
+        self._meta_context = self._dry_run.meta_context
         self._seen: dict[str, _Seen] = {}
         self._steps: list[dict[str, Any]] = []
         self._layouts: dict[Layout, dict[str, Any]] = {}
@@ -51,7 +51,7 @@ class Explainer:
         values = self._dry_run.run(self._see, self._step)
         # An input that is kept may be copied out of the request's body.
         kept = [part.allocation for name in self._program.keep for part in parts(values[name])]
-        self._sketch.ledger.add(sum([own.size for own in kept if own and own.is_borrowed]))
+        self._meta_context.memory_log.add(sum([own.size for own in kept if own and own.is_borrowed]))
         return self._document()
 
     def _see(self, inputs: dict[str, Tensor]) -> None:
@@ -59,11 +59,13 @@ class Explainer:
 
     def _step(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
         step = self._program.steps[tracing.step.get()]
-        self._sketch.names = iter(step.symbols)
+        self._meta_context.names = iter(step.symbols)
         with tracing.collecting(op) as noted:
             results: Sequence[Tensor] = bind(op, arguments)
         self._seen.update(zip(step.out or (), map(_Seen.of, results), strict=False))
-        key = self._sketch.key_of(next((x.device for x in (*op.operands(arguments), *results)), self._program.device))
+        key = self._meta_context.key_of(
+            next((x.device for x in (*op.operands(arguments), *results)), self._program.device)
+        )
         keys = noted.get("dispatch", "DispatchKeySet()").replace(DispatchKey.Meta.name, key.name)
         keys = keys.replace(DispatchKey.AutogradOther.name, autograd_key(key).name)
         self._steps.append({"op": op.name, "out": step.out, "dispatch": keys, "casts": noted.get("casts", [])})
@@ -74,9 +76,11 @@ class Explainer:
         document = {
             "guards": self._guards.listed(),
             "values": {name: self._described(seen) for name, seen in self._seen.items() if name.isprintable()},
-            "symbols": {name: {**new, "max": simplified(new["max"])} for name, new in self._sketch.symbols.items()},
+            "symbols": {
+                name: {**new, "max": simplified(new["max"])} for name, new in self._meta_context.symbols.items()
+            },
             "steps": self._steps,
-            "peak_bytes": self._sketch.ledger.highest(simplified),
+            "peak_bytes": self._meta_context.memory_log.peak_bytes(simplified),
             "resident_bytes": simplified(sum([held.size for held in self._dry_run.resident.values()])),
         }
         if any(seen.nodes for seen in self._seen.values()):

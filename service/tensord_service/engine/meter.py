@@ -15,10 +15,10 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.json_encoder import counted_items
 from tensord_service.backends.cluster import NAME as CLUSTER
-from tensord_service.backends.cpu.backend import is_lesser_part
+from tensord_service.backends.cpu.backend import is_worth_copying_out
 from tensord_service.backends.cuda import scratch
 from tensord_service.backends.meta import layouts
-from tensord_service.backends.meta.kernels import spare_operand
+from tensord_service.backends.meta.kernels import donated_operand
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
@@ -120,7 +120,7 @@ class Meter(OpRecordMeter):
         more, seconds = 0, 0.0
         for memory in {part.allocation for whole in kept for part in parts(whole) if part.device == "cpu"}:
             is_input = memory is not None and memory.is_borrowed and memory.account is self._paid
-            if memory and is_input and is_lesser_part(memory.size, self._context.body_size):
+            if memory and is_input and is_worth_copying_out(memory.size, self._context.body_size):
                 more += memory.size
         for whole in stored:
             more += sum([x.nbytes for x in parts(whole) if x.device != "cpu"])
@@ -156,7 +156,7 @@ class Meter(OpRecordMeter):
         target, is_known = arguments.get("device"), not any(type(kind) is DependsOnData for kind in types)
         operands = op.operands(arguments)
         if is_known and any(x.is_donated for x in operands) and device != CLUSTER and cost.size:
-            reused = spare_operand(op, arguments, types[0])
+            reused = donated_operand(op, arguments, types[0])
             cost = cost if reused is None else Cost(cost.size - reused.nbytes, cost.seconds)
         seconds = self._pay(device, cost)
         if not is_known and key is DispatchKey.Meta:
@@ -211,7 +211,7 @@ def _is_view(op: Op, arguments: Arguments, result: TensorType) -> bool:
     """On a device that has strides."""
     if op.function in (casts.astype, casts.to_device):
         return bool(arguments["x"].dtype == result.dtype)
-    return layouts.view(op, arguments, result.shape) is not None
+    return layouts.view_layout(op, arguments, result.shape) is not None
 
 
 def _cost(device: str, op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:

@@ -24,7 +24,7 @@ def finish(find: Callable[[str], Device], results: Iterable[Tensor]) -> None:
     for x in results:
         by_device.setdefault(x.device, []).extend(parts(x))
     for name, tensors in by_device.items():
-        find(name).finish(tensors)
+        find(name).materialize(tensors)
 
 
 def download(device: Device, x: Tensor) -> Array:

@@ -135,7 +135,7 @@ class Runner:
         """Launch the executables that the plan's last run on `xla` did, or else run the plan and record them."""
         leaves = {name: x.data for name, x in inputs.items()}
         scalars = array("d", [program.steps[step].args[name] for _, step, name in plan.scalars]).tobytes()
-        if (known := plan.replay) and known[0] == scalars and known[1].fits(leaves):
+        if (known := plan.replay) and known[0] == scalars and known[1].matches(leaves):
             return {name: device.tensor(value) for name, value in device.start().replay(known[1], leaves).items()}
 
         with replays.recording(leaves) as recording:

@@ -40,7 +40,7 @@ class Namespace:
         """It may keep the array that it gets."""
         return array
 
-    def checking_matrices(self) -> AbstractContextManager[object]:
+    def raising_linalg_errors(self) -> AbstractContextManager[object]:
         """In this block, the library looks for failed factorizations."""
         return nullcontext()
 

@@ -32,7 +32,7 @@ def signature(op: Op, arguments: Arguments) -> tuple[tuple[DType | None, ...], D
     return tuple([None if type(operand) in DEFAULTS else operand.dtype for operand in operands]), computed, dtype
 
 
-def casts_of(op: Op, arguments: Arguments) -> list[dict[str, str]]:
+def elementwise_casts(op: Op, arguments: Arguments) -> list[dict[str, str]]:
     """The casts that the op's kernel would note."""
     given, computed, dtype = signature(op, arguments)
     return cast_notes(op, given, working_dtype(op, computed), dtype)

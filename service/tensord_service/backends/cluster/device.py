@@ -96,7 +96,7 @@ class ClusterDevice(Device):
     def upload(self, array: Array) -> Tensor:
         return self.spooled(Runs(self.spool.put(array, hooks.request.get().tenant)), array.shape, array.dtype)
 
-    def finish(self, tensors: Sequence[Tensor]) -> None:
+    def materialize(self, tensors: Sequence[Tensor]) -> None:
         self.run([x.data for x in tensors])
 
     def download(self, tensor: Tensor) -> Array:

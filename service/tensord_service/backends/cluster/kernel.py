@@ -10,7 +10,7 @@ from tensord.spec.ops import creation, elementwise, views
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import TensorType
-from tensord_service.backends import Device, sent_on
+from tensord_service.backends import Device, move_to_target
 from tensord_service.backends.cluster import gather, manipulation, reductions, scans, tasks
 from tensord_service.backends.cluster.chunks import Cell, Lazy
 from tensord_service.backends.cluster.device import ClusterDevice
@@ -18,7 +18,7 @@ from tensord_service.backends.cluster.layers import Aligned, call_of, layer, req
 from tensord_service.backends.cluster.shards import Backlog
 from tensord_service.dispatch import tracing
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.promotion import casts_of
+from tensord_service.kernels.promotion import elementwise_casts
 
 Builder = Callable[[ClusterDevice, Op, Arguments, Sequence[TensorType]], Sequence[Lazy]]
 
@@ -39,9 +39,9 @@ def run(device: ClusterDevice, host: Device, op: Op, arguments: Arguments) -> Se
         arrays = (build or gather.gather)(device, op, arguments, types)
         results = [device.tensor(array) for array in arrays]
         if tracing.is_active():
-            casts = casts_of(op, arguments) if isinstance(op.rule, Elementwise) else []
+            casts = elementwise_casts(op, arguments) if isinstance(op.rule, Elementwise) else []
             tracing.annotate(op, path="sharded" if build else "gathered", chunks=arrays[0].npartitions, casts=casts)
-    return sent_on(results, device, host, arguments.get("device"))
+    return move_to_target(results, device, host, arguments.get("device"))
 
 
 def _builder(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Builder | None:

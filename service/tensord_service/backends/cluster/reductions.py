@@ -17,7 +17,7 @@ from tensord_service.backends.cluster.chunks import Index, Lazy, cells, lazy, ne
 from tensord_service.backends.cluster.device import ClusterDevice
 from tensord_service.backends.cluster.layers import rechunked
 from tensord_service.backends.cluster.tasks import Bench
-from tensord_service.kernels.overrides.arrays import summand
+from tensord_service.kernels.overrides.arrays import cast_summand
 
 _WIDEST = 32  # results that one task joins
 
@@ -37,7 +37,7 @@ class _Reduction(NamedTuple):
             return [np.take_along_axis(chunk, found, axis), found + first]
         if "dtype" in self.op.parameters and dtypes.is_inexact(self.dtype):
             with np.errstate(all="ignore"):
-                chunk = summand(chunk, self.dtype)
+                chunk = cast_summand(chunk, self.dtype)
         return self._reduced(chunk, self.axes)
 
     def of_partials(self, *partials: list[Array]) -> list[Array]:

@@ -18,7 +18,7 @@ from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.kernels import overrides
-from tensord_service.kernels.array_api.standard import arange
+from tensord_service.kernels.array_api.creation import arange
 
 _SMALL_BYTES = 64 << 10
 

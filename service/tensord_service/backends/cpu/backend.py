@@ -49,7 +49,7 @@ class CpuBackend:
             array = array.copy()
         return self.arrays.wrap(array, is_borrowed=True)
 
-    def finish(self, tensors: Sequence[Tensor]) -> None:
+    def materialize(self, tensors: Sequence[Tensor]) -> None:
         pass
 
     def download(self, tensor: Tensor) -> Array:
@@ -65,7 +65,9 @@ class CpuBackend:
         if not (allocation and allocation.is_borrowed):
             return tensor
         size, is_shared = _body_of(array)
-        if not (is_lesser_part(allocation.size, size) or (is_shared and hooks.request.get().has_free_memory(size))):
+        if not (
+            is_worth_copying_out(allocation.size, size) or (is_shared and hooks.request.get().has_free_memory(size))
+        ):
             return tensor
         distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
         copy = self.arrays.wrap(self.arrays.map(_copied, [distinct], distinct.shape, array.dtype, None))
@@ -97,7 +99,7 @@ def _copied(x: Array, out: Array | None = None) -> Array:
     return out
 
 
-def is_lesser_part(size: int, whole: int) -> bool:
+def is_worth_copying_out(size: int, whole: int) -> bool:
     return 8 * size < 7 * whole
 
 

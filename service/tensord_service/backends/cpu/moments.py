@@ -27,12 +27,12 @@ _SCALE = 2.0**600
 _TINY_SQUARES, _TINY_CENTRE = 2.0**-900, 2.0**-400
 
 
-def can_take(arguments: Arguments) -> bool:
+def supports(arguments: Arguments) -> bool:
     return bool(arguments.get("ord", 2) == 2)
 
 
 def run(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    if not can_take(arguments):
+    if not supports(arguments):
         return op.decompose(arguments)
 
     x, axis, is_root = arguments["x"], arguments["axis"], op.function is not var

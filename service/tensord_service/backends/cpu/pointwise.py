@@ -17,7 +17,7 @@ from tensord.spec.buffers import SMALLEST_POOLED
 from tensord.spec.dtypes import Array
 from tensord.spec.sizes import Shape
 from tensord_service.backends.cpu.arrays import PARALLEL_FROM, NumpyArrays
-from tensord_service.backends.cpu.reductions import Cut, Reduction
+from tensord_service.backends.cpu.reductions import Reduction, Split
 from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.overrides.arrays import Pointwise
@@ -36,7 +36,7 @@ class PointwiseOp(NamedTuple):
     is_fusible: bool
 
 
-def getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def items_getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """Like `itemgetter`, but it gives a sequence however many positions there are."""
     if len(positions) > 1:
         return itemgetter(*positions)
@@ -82,7 +82,7 @@ class PointwiseKernel:
         array = self._function(*natives) if self._is_small else self._filled(natives, self._shape, None)
         return (self._arrays.wrap(array),)
 
-    def reduced(self, reduction: Reduction, cut: Cut, operands: Sequence[Any]) -> Sequence[Tensor]:
+    def reduce(self, reduction: Reduction, cut: Split, operands: Sequence[Any]) -> Sequence[Tensor]:
         """Reduce the result one slab at a time, so that it never exists as a whole."""
         natives = [np.broadcast_to(x, self._shape) if x.ndim else x for x in self._natives(operands)]
 
@@ -90,7 +90,7 @@ class PointwiseKernel:
             parts = [x[slices] if x.ndim else x for x in natives]
             return self._filled(parts, next(x.shape for x in parts if x.ndim), None)
 
-        return reduction.of_slabs(cut, slab)
+        return reduction.reduce_slabs(cut, slab)
 
     def _natives(self, operands: Sequence[Any]) -> list[Any]:
         count = self._tensor_count
@@ -126,7 +126,7 @@ def _assign_registers(ops: Sequence[tuple[PointwiseOp, Sequence[int]]], first: i
         else:
             registers.append(first + len(widths))
             widths.append(result.dtype.itemsize)
-        steps.append((function, getter([registers[source] for source in sources]), registers[-1]))
+        steps.append((function, items_getter([registers[source] for source in sources]), registers[-1]))
     return steps, widths
 
 

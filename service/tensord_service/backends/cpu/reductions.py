@@ -22,7 +22,7 @@ from tensord_service.backends.cpu import sums
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.overrides.arrays import cast, summand
+from tensord_service.kernels.overrides.arrays import cast, cast_summand
 
 UFUNCS = {
     "sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum, "any": np.logical_or,
@@ -35,7 +35,7 @@ _THINNEST = 16  # along a reduced dim: the slabs' results must be far fewer than
 _SUM = methodcaller("sum")
 
 
-class Cut(NamedTuple):
+class Split(NamedTuple):
     dim: int
     edges: list[int]
     is_outermost: bool  # whether each slab of a dense tensor is dense too
@@ -59,11 +59,11 @@ class Reduction:
 
     def __call__(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         x: Array = operands[0].data.reshape(-1) if self._is_flat else operands[0].data
-        cut = self.cut(x.shape, x.strides)
+        cut = self.choose_split(x.shape, x.strides)
         if cut is None or (self._is_accurate_sum and not cut.is_outermost):
             return self._wrapped(self._reduced(self._terms(x), self._dtype))
         if not self._gives_index:
-            return self.of_slabs(cut, x.__getitem__)
+            return self.reduce_slabs(cut, x.__getitem__)
 
         parts = zip(self._parts(cut, x.__getitem__), cut.edges, strict=False)
         if cut.dim not in self._axes:
@@ -72,7 +72,7 @@ class Reduction:
         best = self._reduced(np.take_along_axis(x, positions, cut.dim), self._dtype)
         return self._wrapped(np.take_along_axis(positions, best, cut.dim))
 
-    def cut(self, shape: Shape, strides: Shape) -> Cut | None:
+    def choose_split(self, shape: Shape, strides: Shape) -> Split | None:
         """Choose the slowest dim in memory that is long enough, and the slabs' edges along it."""
         if (elements := math.prod(shape)) < 2 * SLAB_SIZE:
             return None
@@ -81,15 +81,15 @@ class Reduction:
             size = shape[dim]
             count = min(elements // SLAB_SIZE, MAX_SLABS, size // _THINNEST if dim in self._axes else size)
             if count > 1:
-                return Cut(dim, [size * position // count for position in range(count + 1)], rank == 0)
+                return Split(dim, [size * position // count for position in range(count + 1)], rank == 0)
         return None
 
-    def of_slabs(self, cut: Cut, read: Callable[[tuple[slice, ...]], Array]) -> Sequence[Tensor]:
+    def reduce_slabs(self, cut: Split, read: Callable[[tuple[slice, ...]], Array]) -> Sequence[Tensor]:
         """Reduce a tensor of which `read` gives one slab at a time. The op must not be one that gives an index."""
         parts = np.concatenate(self._parts(cut, read), cut.dim)
         return self._wrapped(self._reduced(parts, self._dtype) if cut.dim in self._axes else parts)
 
-    def _parts(self, cut: Cut, read: Callable[[tuple[slice, ...]], Array]) -> list[Array]:
+    def _parts(self, cut: Split, read: Callable[[tuple[slice, ...]], Array]) -> list[Array]:
         parts: list[Any] = [None] * (len(cut.edges) - 1)
         dtype = self._accumulator if cut.dim in self._axes else self._dtype
 
@@ -102,7 +102,7 @@ class Reduction:
         return parts
 
     def _terms(self, x: Array) -> Array:
-        terms: Array = summand(x, self._dtype) if self._rounds_terms else x
+        terms: Array = cast_summand(x, self._dtype) if self._rounds_terms else x
         return terms
 
     def _reduced(self, x: Array, sum_dtype: DType) -> Any:

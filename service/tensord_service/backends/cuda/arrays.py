@@ -84,6 +84,6 @@ class CupyArrays(Arrays):
             self._cupy.add.at(wide, key, added.astype(wide.dtype))
             part[...] = wide
 
-    def checking_matrices(self) -> AbstractContextManager[object]:
+    def raising_linalg_errors(self) -> AbstractContextManager[object]:
         raising: AbstractContextManager[object] = self._cupyx.errstate(linalg="raise")
         return raising

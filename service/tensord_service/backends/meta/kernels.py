@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tensord.spec import dtypes
 from tensord.spec.layouts import Layout
 from tensord.spec.ops import BACKEND_OPS, casts, indexing, linalg, views
 from tensord.spec.ops.data_dependent import counted
@@ -13,9 +12,8 @@ from tensord.spec.sizes import alike, size_where, within_limits
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu.scan_kernels import kernel_for
-from tensord_service.backends.meta import layouts
-from tensord_service.backends.meta import memory as sketch
-from tensord_service.backends.meta.memory import READ_ONLY, WRITABLE, CopyOrView, Sketch
+from tensord_service.backends.meta import layouts, memory
+from tensord_service.backends.meta.memory import READ_ONLY, STRIDED, WRITABLE, CopyOrView, MetaContext
 from tensord_service.backends.xla import ir
 from tensord_service.dispatch import tracing
 from tensord_service.dispatch.allocations import MIN_DONATED_SIZE, Allocation
@@ -26,23 +24,14 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels import promotion
 from tensord_service.kernels.scan_lines import cast_entries
 
-STRIDED = (DispatchKey.CPU, DispatchKey.CUDA)  # on other devices, every tensor counts as row-major
-
 
 def register(dispatcher: Dispatcher) -> None:
     for op in BACKEND_OPS:
         dispatcher.register(op, DispatchKey.Meta, Kernel("meta", _run))
 
 
-def placed(own: Sketch, layout: Layout, dtype: dtypes.DType, device: str, allocation: Allocation | None) -> Tensor:
-    """A tensor that comes from outside the device."""
-    key = own.key_of(device)
-    data = ir.placeholder(layout.shape, dtype) if key is DispatchKey.XLA else WRITABLE
-    return own.tensor(layout if key in STRIDED else Layout.packed(layout.shape), dtype, device, allocation, data)
-
-
 def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    own, types, operands = sketch.current.get(), op.infer(arguments), op.operands(arguments)
+    own, types, operands = memory.current.get(), op.infer(arguments), op.operands(arguments)
     assert own is not None
     if types and type(types[0]) is DependsOnData:
         types = counted(op, arguments, types, own.count)
@@ -64,7 +53,7 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
         ]
     if (target := own.find(arguments.get("device") or device).name) == device:
         return results
-    return [placed(own, Layout.packed(x.shape), x.dtype, target, None) for x in results]
+    return [own.input_tensor(Layout.packed(x.shape), x.dtype, target, None) for x in results]
 
 
 def is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
@@ -73,23 +62,23 @@ def is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
     return bool(operands) and promotion.is_identity(op, operands[0].dtype)
 
 
-def _strided(own: Sketch, op: Op, arguments: Arguments, kind: TensorType, device: str) -> Tensor:
-    if (view := layouts.view(op, arguments, kind.shape)) is not None:
+def _strided(own: MetaContext, op: Op, arguments: Arguments, kind: TensorType, device: str) -> Tensor:
+    if (view := layouts.view_layout(op, arguments, kind.shape)) is not None:
         x = arguments["x"]
         data = READ_ONLY if op.function in (views.broadcast_to, linalg.diagonal) else x.data
         return own.tensor(view, kind.dtype, device, x.allocation, data)
     if op.function is views.reshape and is_symbolic(*arguments["x"].shape, *arguments["x"].meta.strides):
-        memory = CopyOrView(own.ledger, kind.nbytes)
-        memory.base = arguments["x"].allocation
-        return own.tensor(Layout.packed(kind.shape), kind.dtype, device, memory, WRITABLE)
-    if (spare := spare_operand(op, arguments, kind)) is not None:
+        allocation = CopyOrView(own.memory_log, kind.nbytes)
+        allocation.base = arguments["x"].allocation
+        return own.tensor(Layout.packed(kind.shape), kind.dtype, device, allocation, WRITABLE)
+    if (spare := donated_operand(op, arguments, kind)) is not None:
         if (kind.size >= MIN_DONATED_SIZE) is not True and type(kind.size) is not int:  # a small one is not reused
-            Allocation(own.ledger, size_where(kind.size < MIN_DONATED_SIZE, kind.nbytes, 0))
+            Allocation(own.memory_log, size_where(kind.size < MIN_DONATED_SIZE, kind.nbytes, 0))
         return own.tensor(layouts.layout_of(spare), kind.dtype, device, spare.allocation, WRITABLE)
-    return own.tensor(layouts.fresh(op, arguments, kind.shape), kind.dtype, device, None, WRITABLE)
+    return own.tensor(layouts.new_layout(op, arguments, kind.shape), kind.dtype, device, None, WRITABLE)
 
 
-def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | None:
+def donated_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | None:
     operands = op.operands(arguments)
     if op.function is indexing.setitem:
         operands = operands[:1] * (sum(x is operands[0] for x in operands) == 1)
@@ -97,13 +86,13 @@ def spare_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | 
         return None
     fitting = [x for x in operands if x.is_donated and x.dtype == result.dtype and alike(x.shape, result.shape)]
     if fitting and result.ndim > 1 and op.function is not indexing.setitem:  # its layout must not depend on this choice
-        fitting = [x for x in fitting if alike(x.meta.strides, layouts.fresh(op, arguments, result.shape).strides)]
+        fitting = [x for x in fitting if alike(x.meta.strides, layouts.new_layout(op, arguments, result.shape).strides)]
     return fitting[-1] if fitting else None
 
 
 def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
     if isinstance(op.rule, Elementwise):
-        return promotion.casts_of(op, arguments)
+        return promotion.elementwise_casts(op, arguments)
     if Tag.SCAN not in op.tags:
         return []
     given, inner = arguments["x"].dtype, kernel_for(op.name, result.dtype).dtype

@@ -17,7 +17,7 @@ def layout_of(x: Tensor) -> Layout:
     return Layout(x.shape, x.meta.strides, x.meta.storage_offset)
 
 
-def view(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
+def view_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
     """None if the result has memory of its own."""
     x = arguments.get("x")
     if not isinstance(x, Tensor):
@@ -37,7 +37,7 @@ def view(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
     return None
 
 
-def fresh(op: Op, arguments: Arguments, shape: Shape) -> Layout:
+def new_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout:
     order = _fresh_order(op, arguments, shape) if len(shape) > 1 else None
     if order is None:
         return Layout.packed(shape)

@@ -12,6 +12,7 @@ from tensord.spec.layouts import Layout
 from tensord.spec.sizes import Size, require, size_max
 from tensord.spec.symbolic.values import ceiling, is_symbolic, symbol
 from tensord_service.backends import Device
+from tensord_service.backends.xla import ir
 from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
@@ -19,10 +20,11 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
 KEYS = DispatchKeySet(DispatchKey.Meta)
+STRIDED = (DispatchKey.CPU, DispatchKey.CUDA)  # On other devices, every tensor counts as row-major.
 MAX_SYMBOLIC_RANK = 10  # the flags compare every pair of dims
 _PEAK_CASES = 12
 
-current: ContextVar["Sketch | None"] = ContextVar("sketch", default=None)
+current: ContextVar["MetaContext | None"] = ContextVar("sketch", default=None)
 
 
 class NoData:
@@ -38,7 +40,7 @@ class NoData:
 WRITABLE, READ_ONLY = NoData(True), NoData(False)
 
 
-class Ledger(MemoryCounter):
+class MemoryLog(MemoryCounter):
     """It only lists the changes. Symbolic ones are best added up at the end, when the guards are known."""
 
     def __init__(self) -> None:
@@ -47,7 +49,7 @@ class Ledger(MemoryCounter):
     def add(self, size: int) -> None:
         self._changes.append(size)
 
-    def highest(self, simplified: Callable[[Size], Size]) -> Size:
+    def peak_bytes(self, simplified: Callable[[Size], Size]) -> Size:
         live, peak, has_risen, tops = 0, 0, False, set[Size]()
         for change in map(simplified, [*self._changes, -1]):
             if has_risen and (change >= 0) is not True:
@@ -66,11 +68,11 @@ class CopyOrView(Allocation):
     base: Allocation | None
 
 
-class Sketch:
+class MetaContext:
     """A tensor here has the name of the device that it stands for. `taken` are the program's own symbols."""
 
     def __init__(self, find: Callable[[str], Device], taken: Collection[str]) -> None:
-        self.find, self.ledger = find, Ledger()
+        self.find, self.memory_log = find, MemoryLog()
         self.names: Iterator[str] = iter(())  # for the current step's new symbols
         self.symbols: dict[str, dict[str, Any]] = {}
         self._unused = (name for n in itertools.count() if (name := f"u{n}") not in taken)
@@ -83,8 +85,14 @@ class Sketch:
         if len(layout.shape) > MAX_SYMBOLIC_RANK and is_symbolic(*layout.shape, *layout.strides):
             raise TooLargeError(f"a symbolic shape may have {MAX_SYMBOLIC_RANK} dims, not {len(layout.shape)}")
         made = Tensor(data, dtype, ShapeMeta(*layout), device, KEYS, allocation)
-        made.allocation = allocation or Allocation(self.ledger, made.nbytes)
+        made.allocation = allocation or Allocation(self.memory_log, made.nbytes)
         return made
+
+    def input_tensor(self, layout: Layout, dtype: DType, device: str, allocation: Allocation | None) -> Tensor:
+        """Create the meta tensor of a program's input, or of a tensor that has been moved to `device`."""
+        key = self.key_of(device)
+        data = ir.placeholder(layout.shape, dtype) if key is DispatchKey.XLA else WRITABLE
+        return self.tensor(layout if key in STRIDED else Layout.packed(layout.shape), dtype, device, allocation, data)
 
     def count(self, source: Tensor, what: Hashable, most: Size) -> Size:
         """A tensor and its copy on the tape share their `meta`."""

@@ -35,4 +35,4 @@ class XlaBackend:
 
     def close(self) -> None:
         self.device.cache.clear()
-        self.device.spares.trim(0)
+        self.device.output_pool.trim(0)

@@ -9,11 +9,11 @@ from typing import Any
 from tensord.spec.tensor import TensorType
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 
-SPARE_FROM = 1 << 22  # bytes
-LIMIT = 1 << 29  # of all that are idle
+MIN_POOLED_BYTES = 1 << 22  # bytes
+MAX_IDLE_BYTES = 1 << 29  # of all that are idle
 
 
-class Spares:
+class OutputPool:
     def __init__(self) -> None:
         self.idle_bytes = 0
         self._idle: list[tuple[TensorType, Any]] = []  # the oldest first
@@ -27,13 +27,13 @@ class Spares:
                 if (own.shape, own.dtype) == (kind.shape, kind.dtype):
                     self.idle_bytes -= kind.nbytes
                     return self._idle.pop(position)[1]
-            self.trim(LIMIT - kind.nbytes)  # so that there is room for this kind when it comes back
+            self.trim(MAX_IDLE_BYTES - kind.nbytes)  # so that there is room for this kind when it comes back
         return None
 
     def give(self, kind: TensorType, array: Any) -> None:
         """It only appends, so that it may interrupt the other methods."""
         with self._lock:
-            if self.idle_bytes + kind.nbytes <= LIMIT:
+            if self.idle_bytes + kind.nbytes <= MAX_IDLE_BYTES:
                 self.idle_bytes += kind.nbytes
                 self._idle.append((kind, array))
 
@@ -44,15 +44,15 @@ class Spares:
                 self.idle_bytes -= kind.nbytes
 
 
-class Recycled(Allocation):
+class PooledAllocation(Allocation):
     """Whoever can still read the array must hold this."""
 
-    __slots__ = ("_array", "_kind", "_spares")
+    __slots__ = ("_array", "_kind", "_output_pool")
 
-    def __init__(self, usage: MemoryCounter, spares: Spares, kind: TensorType, array: Any) -> None:
+    def __init__(self, usage: MemoryCounter, output_pool: OutputPool, kind: TensorType, array: Any) -> None:
         super().__init__(usage, kind.nbytes)
-        self._spares, self._kind, self._array = spares, kind, array
+        self._output_pool, self._kind, self._array = output_pool, kind, array
 
     def __del__(self) -> None:
         super().__del__()
-        self._spares.give(self._kind, self._array)
+        self._output_pool.give(self._kind, self._array)

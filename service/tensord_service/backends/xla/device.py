@@ -16,7 +16,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError
 from tensord_service import descriptors
 from tensord_service.backends.xla import ir, replays
-from tensord_service.backends.xla.buffer_pool import Recycled, Spares
+from tensord_service.backends.xla.buffer_pool import OutputPool, PooledAllocation
 from tensord_service.backends.xla.cache import Cache
 from tensord_service.dispatch import tracing
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
@@ -25,7 +25,7 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
 if TYPE_CHECKING:
-    from tensord_service.backends.xla.runtime import Engine
+    from tensord_service.backends.xla.runtime import Runtime
 
 NO_JAX = "the device 'xla' is not available: it needs JAX; run pip install '.[xla]'"
 _PLUG_INS = "jax_plugins"  # a namespace package, and a group of entry points
@@ -35,24 +35,24 @@ class XlaDevice:
     name, keys = "xla", DispatchKeySet(DispatchKey.XLA)
 
     def __init__(self) -> None:
-        self.usage, self.cache, self.spares = MemoryCounter(), Cache(), Spares()
-        self._engine: Engine | None = None
+        self.usage, self.cache, self.output_pool = MemoryCounter(), Cache(), OutputPool()
+        self._runtime: Runtime | None = None
         self._lock = threading.Lock()
 
-    def start(self) -> "Engine":
+    def start(self) -> "Runtime":
         """The first call imports JAX."""
-        if self._engine is None:
+        if self._runtime is None:
             with self._lock:
                 try:
-                    from tensord_service.backends.xla.runtime import Engine
+                    from tensord_service.backends.xla.runtime import Runtime
 
-                    self._engine = self._engine or Engine(self.usage, self.cache, self.spares)
+                    self._runtime = self._runtime or Runtime(self.usage, self.cache, self.output_pool)
                 except ImportError as error:
                     descriptors.raise_if_ran_out(error)
                     raise DeviceError(f"{NO_JAX} ({error})") from None
                 except RuntimeError as error:
                     raise DeviceError(f"the device 'xla' is not available: JAX did not start ({error})") from None
-        return self._engine
+        return self._runtime
 
     def tensor(self, value: ir.Value) -> Tensor:
         """XLA chooses the layouts inside a computation, and gives its results in row-major order."""
@@ -79,7 +79,7 @@ class XlaDevice:
             if unsettled := (tracing.unchecked_ops.get() or {}).get(self.name):
                 unsettled[:] = [node for node in unsettled if not node.has_run]
 
-    def finish(self, tensors: Sequence[Tensor]) -> None:
+    def materialize(self, tensors: Sequence[Tensor]) -> None:
         """A step that can fail is checked even if nothing reads its results, as on a device that runs every step."""
         unsettled = [node for node in (tracing.unchecked_ops.get() or {}).pop(self.name, ()) if not node.has_run]
         if unsettled or any(not isinstance(x.data.node, ir.Leaf) for x in tensors):
@@ -90,7 +90,7 @@ class XlaDevice:
             recording.is_spoilt = True
         self.force([tensor.data])
         array, allocation = np.asarray(tensor.data.node.data), tensor.data.allocation
-        if isinstance(allocation, Recycled):  # every view of the array holds the array
+        if isinstance(allocation, PooledAllocation):  # every view of the array holds the array
             weakref.finalize(array, lambda held: None, allocation)
         return array
 
@@ -106,7 +106,7 @@ class XlaDevice:
         platform, figures = self._platform()
         if platform == "cpu":
             host = psutil.virtual_memory()
-            figures = {"total": host.total, "available": host.available, "pooled": self.spares.idle_bytes}
+            figures = {"total": host.total, "available": host.available, "pooled": self.output_pool.idle_bytes}
         memory = {**figures, "live": self.usage.live, "peak": self.usage.peak}
         return {"name": self.name, "platform": platform, "memory": memory, "executables": self.cache.describe()}
 
@@ -114,12 +114,12 @@ class XlaDevice:
         return self._platform()[1].get("total")
 
     def trim(self, limit: int) -> int:
-        self.spares.trim(limit)
-        return self.spares.idle_bytes
+        self.output_pool.trim(limit)
+        return self.output_pool.idle_bytes
 
     def _platform(self) -> tuple[str, dict[str, int]]:
         """Without a plug-in JAX has only the CPU, and need not be imported to say so."""
-        if self._engine or importlib.util.find_spec(_PLUG_INS) or importlib.metadata.entry_points(group=_PLUG_INS):
+        if self._runtime or importlib.util.find_spec(_PLUG_INS) or importlib.metadata.entry_points(group=_PLUG_INS):
             return self.start().platform, self.start().memory()
         return "cpu", {}
 

@@ -7,13 +7,13 @@ from tensord.spec.ops import OPS, indexing
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord_service.backends import Device, sent_on
+from tensord_service.backends import Device, move_to_target
 from tensord_service.backends.xla import ir
 from tensord_service.backends.xla.device import XlaDevice
 from tensord_service.dispatch import state, tracing
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.kernels.promotion import casts_of
+from tensord_service.kernels.promotion import elementwise_casts
 from tensord_service.kernels.scan_lines import cast_entries
 
 # Of complex numbers, XLA's take the wrong side of a branch cut, lose digits, or miss the standard's special cases.
@@ -24,19 +24,19 @@ _REAL_ONLY = frozenset(OPS[name] for name in (
 
 
 def run(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    engine, types = device.start(), op.infer(arguments)
+    runtime, types = device.start(), op.infer(arguments)
     if Tag.CONVERSION in op.tags and types[0].dtype == arguments["x"].dtype:
         results = [arguments["x"]]
     elif _needs_the_host(op, arguments, types):
         results = _on_the_host(device, host, op, arguments)
     else:
         values = ir.apply(op, arguments, types)
-        if (unsettled := tracing.unchecked_ops.get()) is not None and engine.can_fail(op, arguments):
+        if (unsettled := tracing.unchecked_ops.get()) is not None and runtime.can_fail(op, arguments):
             unsettled.setdefault(device.name, []).append(values[0].node)
         if tracing.is_active():
             tracing.annotate(op, casts=_casts(op, arguments, types[0]))
         results = [device.tensor(value) for value in values]
-    return sent_on(results, device, host, arguments.get("device"))
+    return move_to_target(results, device, host, arguments.get("device"))
 
 
 def _needs_the_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> bool:
@@ -63,5 +63,5 @@ def _on_the_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) 
 
 def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
     if isinstance(op.rule, Elementwise):
-        return casts_of(op, arguments)
+        return elementwise_casts(op, arguments)
     return cast_entries([("x", arguments["x"].dtype, result.dtype)]) if Tag.SCAN in op.tags else []

@@ -32,7 +32,7 @@ class Replay(NamedTuple):
     calls: Sequence[_Call]
     outputs: Mapping[str, int]
 
-    def fits(self, inputs: Mapping[str, ir.Value]) -> bool:
+    def matches(self, inputs: Mapping[str, ir.Value]) -> bool:
         first: dict[int, ir.Node] = {}
         return all(first.setdefault(slot, inputs[name].node) is inputs[name].node for name, slot in self.inputs.items())
 

@@ -18,7 +18,7 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import TensorType
 from tensord_service import descriptors
 from tensord_service.backends.xla import ir, partition, replays
-from tensord_service.backends.xla.buffer_pool import LIMIT, SPARE_FROM, Recycled, Spares
+from tensord_service.backends.xla.buffer_pool import MAX_IDLE_BYTES, MIN_POOLED_BYTES, OutputPool, PooledAllocation
 from tensord_service.backends.xla.cache import Cache, Entry
 from tensord_service.backends.xla.computation import Check, Computation, Graph
 from tensord_service.backends.xla.lowerings import LOWERINGS
@@ -50,9 +50,9 @@ class _Compiled(NamedTuple):
     scratch: int  # the bytes of its temporaries
 
 
-class Engine:
-    def __init__(self, usage: MemoryCounter, cache: Cache, spares: Spares) -> None:
-        self._usage, self._cache, self._spares, self._device = usage, cache, spares, _first_device()
+class Runtime:
+    def __init__(self, usage: MemoryCounter, cache: Cache, output_pool: OutputPool) -> None:
+        self._usage, self._cache, self._output_pool, self._device = usage, cache, output_pool, _first_device()
         self.platform: str = self._device.platform
         self._capacity = self.memory().get("total") or psutil.virtual_memory().total
 
@@ -138,7 +138,7 @@ class Engine:
         leaves = []
         for kind, array in zip(launch.results, results, strict=True):
             if self._is_recycled(kind):
-                allocation: Allocation = Recycled(self._usage, self._spares, kind, array)
+                allocation: Allocation = PooledAllocation(self._usage, self._output_pool, kind, array)
             else:
                 allocation = Allocation(self._usage, kind.nbytes)
             if meter:
@@ -148,10 +148,10 @@ class Engine:
 
     def _is_recycled(self, kind: TensorType) -> bool:
         """On a GPU, XLA's own allocator reuses memory."""
-        return self.platform == "cpu" and SPARE_FROM <= kind.nbytes <= LIMIT
+        return self.platform == "cpu" and MIN_POOLED_BYTES <= kind.nbytes <= MAX_IDLE_BYTES
 
     def _spare(self, kind: TensorType) -> Native:
-        found = self._spares.take(kind)
+        found = self._output_pool.take(kind)
         return jax.numpy.zeros(kind.shape, kind.dtype) if found is None else found
 
     def _require_room(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:

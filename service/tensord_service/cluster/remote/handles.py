@@ -54,7 +54,7 @@ class StandIn:
     def upload(self, array: Array) -> NoReturn:
         self.refuse()
 
-    def finish(self, tensors: Sequence[Tensor]) -> NoReturn:
+    def materialize(self, tensors: Sequence[Tensor]) -> NoReturn:
         self.refuse()
 
     def download(self, tensor: Tensor) -> NoReturn:

@@ -49,7 +49,7 @@ NOTHING = Cost(0, _CALL)
 
 def has_cpu_kernel(op: Op, arguments: Arguments) -> bool:
     """Whether the CPU computes this call in one kernel, and not through the op's definition."""
-    return not op.is_composite or (op.name in moments.NAMES and moments.can_take(arguments))
+    return not op.is_composite or (op.name in moments.NAMES and moments.supports(arguments))
 
 
 def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:

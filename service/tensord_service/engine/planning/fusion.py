@@ -13,7 +13,7 @@ from typing import Any
 from tensord.spec.ops.definition import Tag
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.cpu.pointwise import PointwiseKernel
-from tensord_service.backends.cpu.reductions import Cut, Reduction
+from tensord_service.backends.cpu.reductions import Reduction, Split
 from tensord_service.engine.planning.plan import Instruction, Plan
 
 _LARGEST_GROUP = 128  # ops; the deadline is checked between blocks
@@ -54,17 +54,17 @@ def _is_fusible(instruction: Instruction) -> bool:
     return bool(instruction.inferred and instruction.inferred.pointwise and instruction.inferred.pointwise.is_fusible)
 
 
-def _cut(instruction: Instruction, types: Sequence[Any]) -> Cut | None:
+def _cut(instruction: Instruction, types: Sequence[Any]) -> Split | None:
     """Return the slabs of a reduction that could take its operand one slab at a time."""
     kernel = instruction.inferred and instruction.inferred.kernel
     if not isinstance(kernel, Reduction) or Tag.SELECTS_INDEX in instruction.op.tags:
         return None
     x = types[instruction.reads[0]]
-    cut = kernel.cut(x.shape, x.meta.strides)
+    cut = kernel.choose_split(x.shape, x.meta.strides)
     return cut if cut and cut.is_outermost else None
 
 
-def _group(members: Sequence[Any], cut: Cut | None, types: Sequence[Any], arrays: NumpyArrays) -> Instruction:
+def _group(members: Sequence[Any], cut: Split | None, types: Sequence[Any], arrays: NumpyArrays) -> Instruction:
     root, pointwise = members[-1], members[:-1] if cut else members
     made, tensors, scalars = [member.writes[0] for member in pointwise], dict[int, None](), {}
     for member in pointwise:
@@ -82,6 +82,6 @@ def _group(members: Sequence[Any], cut: Cut | None, types: Sequence[Any], arrays
     group.size, group.is_fused = kernel.scratch_bytes, len(members) > 1
     group.seconds = sum([member.inferred.cost.seconds for member in members[:-1]])
     if cut:
-        group.kernel, slabs = partial(kernel.reduced, root.inferred.kernel, cut), len(cut.edges) - 1
+        group.kernel, slabs = partial(kernel.reduce, root.inferred.kernel, cut), len(cut.edges) - 1
         group.size += types[made[-1]].nbytes * min(arrays.threads.count, slabs) // slabs
     return group

@@ -104,9 +104,9 @@ def infer_on_cpu(arrays: NumpyArrays, op: Op, arguments: Arguments) -> Inferred:
     if is_identity(op, operands, types[0]):
         return Inferred(types, costs.NOTHING, is_identity=True)
 
-    view = layouts.view(op, arguments, types[0].shape)
+    view = layouts.view_layout(op, arguments, types[0].shape)
     results = [
-        Tensor(None, kind.dtype, ShapeMeta(*(view or layouts.fresh(op, arguments, kind.shape))[:2]), "cpu", KEYS)
+        Tensor(None, kind.dtype, ShapeMeta(*(view or layouts.new_layout(op, arguments, kind.shape))[:2]), "cpu", KEYS)
         for kind in types
     ]
     rule = specialization.RULES.get(op) if view or Tag.VIEW not in op.tags else None

@@ -7,7 +7,7 @@ from tensord.spec.buffers import SMALLEST_POOLED
 from tensord.spec.ops import indexing
 from tensord.spec.program import Program
 from tensord.spec.wire.json_encoder import counted_items
-from tensord_service.backends.cpu.pointwise import getter
+from tensord_service.backends.cpu.pointwise import items_getter
 from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.engine.planning import costs
 from tensord_service.engine.planning.plan import Instruction, Plan
@@ -67,7 +67,10 @@ def estimate_costs(plan: Plan, program: Program) -> None:
     for instruction in plan.instructions:
         inferred = instruction.inferred
         if inferred and inferred.cost:
-            instruction.kernel, instruction.operands = instruction.kernel or inferred.kernel, getter(instruction.reads)
+            instruction.kernel, instruction.operands = (
+                instruction.kernel or inferred.kernel,
+                items_getter(instruction.reads),
+            )
             instruction.size += inferred.cost.size
             instruction.seconds += inferred.cost.seconds
             plan.seconds += instruction.seconds

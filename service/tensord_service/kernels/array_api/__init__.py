@@ -9,11 +9,24 @@ from collections.abc import Sequence
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import TensorType
-from tensord_service.kernels.array_api import elementwise, indexing, linalg, scans, sorting, standard
+from tensord_service.kernels.array_api import (
+    creation,
+    elementwise,
+    fft,
+    indexing,
+    linalg,
+    manipulation,
+    reductions,
+    scans,
+    sorting,
+)
 from tensord_service.kernels.namespace import Function, Namespace, Native
 
 FUNCTIONS: dict[str, Function] = {
-    **standard.FUNCTIONS,
+    **creation.FUNCTIONS,
+    **manipulation.FUNCTIONS,
+    **reductions.FUNCTIONS,
+    **fft.FUNCTIONS,
     **indexing.FUNCTIONS,
     **linalg.FUNCTIONS,
     **scans.FUNCTIONS,

@@ -14,8 +14,8 @@ from tensord.spec.ops.data_dependent import masked_shape
 from tensord.spec.ops.indexing import check_position, selected_shape, spans
 from tensord.spec.sizes import Shape, broadcast, require_broadcasts_to, resized, within_limits
 from tensord.spec.tensor import TensorType
+from tensord_service.kernels.array_api.reductions import summable
 from tensord_service.kernels.array_api.scan_rules import sums
-from tensord_service.kernels.array_api.standard import summable
 from tensord_service.kernels.namespace import Function, Namespace, Native, is_array
 
 

@@ -7,6 +7,8 @@ from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import TensorType
+from tensord_service.kernels.accumulation import accurate_matmul
+from tensord_service.kernels.array_api.reductions import summable
 from tensord_service.kernels.namespace import Function, Namespace, Native
 
 _DIVERGED = "it did not converge"
@@ -30,7 +32,7 @@ def _factorization(name: str) -> Function:
         if iterates and not _are_finite(ns, *operands):
             raise LinAlgError("x holds NaN or infinity")  # on which LAPACK may never return
         try:
-            with ns.checking_matrices() if name in _FAILURES else nullcontext():
+            with ns.raising_linalg_errors() if name in _FAILURES else nullcontext():
                 found = getattr(ns.xp.linalg, name)(*operands, **arguments)
         except Exception as error:
             if name in _FAILURES and "LinAlgError" in type(error).__name__:
@@ -43,6 +45,11 @@ def _factorization(name: str) -> Function:
         return results
 
     return function
+
+
+def _matmul(ns: Namespace, result: TensorType, x1: Native, x2: Native) -> Native:
+    a, b = summable(ns, x1, result.dtype), summable(ns, x2, result.dtype)
+    return accurate_matmul(ns.xp, a, b, result.shape) if dtypes.is_inexact(result.dtype) else ns.xp.matmul(a, b)
 
 
 def _diagonal(ns: Namespace, result: TensorType, x: Native, offset: int) -> Native:
@@ -63,6 +70,7 @@ def _cholesky(ns: Namespace, result: TensorType, x: Native, upper: bool) -> Nati
 
 FUNCTIONS: dict[str, Function] = {
     **{f"linalg.{name}": _factorization(name) for name in (*_FAILURES, "det", "slogdet", "qr")},
+    "matmul": _matmul,
     "linalg.cholesky": _cholesky,
     "linalg.diagonal": _diagonal,
 }

@@ -50,7 +50,7 @@ def cast(array: Native, dtype: DType) -> Native:
     return array if array.dtype == dtype else array.astype(dtype)
 
 
-def summand(array: Native, dtype: DType) -> Native:
+def cast_summand(array: Native, dtype: DType) -> Native:
     """The operand of a floating-point sum or product with this result dtype, cast only if that rounds it."""
     return array if array.dtype == dtype or np.can_cast(array.dtype, dtype) else array.astype(dtype)
 

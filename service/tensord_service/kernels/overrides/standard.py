@@ -22,7 +22,7 @@ from tensord_service.kernels import array_api
 from tensord_service.kernels.accumulation import accurate_matmul, accurate_sum
 from tensord_service.kernels.namespace import Function, Native, is_array
 from tensord_service.kernels.overrides import creation, elementwise, indexing
-from tensord_service.kernels.overrides.arrays import Arrays, cast, into, summand
+from tensord_service.kernels.overrides.arrays import Arrays, cast, cast_summand, into
 
 
 def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
@@ -64,11 +64,13 @@ def _sum(arrays: Arrays, result: TensorType, x: Native, dtype: Any, axis: Axes, 
     accumulator = dtypes.double(result.dtype)
     if not dtypes.is_inexact(result.dtype):
         return arrays.xp.sum(x, dtype=accumulator, axis=axis, keepdims=keepdims)
-    return accurate_sum(arrays.xp, summand(x, result.dtype), wrap_axes(axis, x.ndim), accumulator).reshape(result.shape)
+    return accurate_sum(arrays.xp, cast_summand(x, result.dtype), wrap_axes(axis, x.ndim), accumulator).reshape(
+        result.shape
+    )
 
 
 def _prod(arrays: Arrays, result: TensorType, x: Native, dtype: Any, **over: Any) -> Native:
-    x = summand(x, result.dtype) if dtypes.is_inexact(result.dtype) else x
+    x = cast_summand(x, result.dtype) if dtypes.is_inexact(result.dtype) else x
     return arrays.xp.prod(x, dtype=dtypes.double(result.dtype), **over)
 
 

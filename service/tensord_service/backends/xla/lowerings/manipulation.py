@@ -9,7 +9,7 @@ from tensord.spec.ops.definition import Arguments
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.xla.lowerings.casts import cast
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, from_array_api, scalars
-from tensord_service.kernels.array_api.standard import progression
+from tensord_service.kernels.array_api.creation import progression
 
 
 def _stage_arange(result: TensorType, given: dict[str, Any]) -> Arguments:

@@ -17,13 +17,13 @@ from tensord_service.backends.xla.lowerings.elementwise import staged
 from tensord_service.backends.xla.lowerings.indexing import in_range
 from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
 from tensord_service.kernels.accumulation import FAN_IN, split
-from tensord_service.kernels.overrides.arrays import summand
+from tensord_service.kernels.overrides.arrays import cast_summand
 
 
 def _sum(at: Site, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) -> Native:
     if not dtypes.is_inexact(at.dtype):
         return jnp.sum(cast(x, at.dtype), axis, at.dtype, keepdims=keepdims)
-    return double_sum(summand(x, at.dtype), wrap_axes(axis, x.ndim), dtypes.double(at.dtype)).reshape(at.shape)
+    return double_sum(cast_summand(x, at.dtype), wrap_axes(axis, x.ndim), dtypes.double(at.dtype)).reshape(at.shape)
 
 
 def double_sum(x: Native, axes: Sequence[int], accumulator: DType) -> Native:

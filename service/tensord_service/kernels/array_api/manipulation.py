@@ -1,0 +1,52 @@
+"""Kernels that cast, reshape, select or join elements without computing new values."""
+
+import math
+from typing import Any
+
+from tensord.spec import dtypes
+from tensord.spec.sizes import wrap_axes
+from tensord.spec.tensor import TensorType
+from tensord_service.kernels.namespace import Function, Namespace, Native
+
+
+def _where(ns: Namespace, result: TensorType, condition: Native, x1: Any, x2: Any) -> Native:
+    return ns.xp.where(ns.cast(condition, dtypes.bool_), ns.cast(x1, result.dtype), ns.cast(x2, result.dtype))
+
+
+def _real(ns: Namespace, result: TensorType, x: Native) -> Native:
+    return ns.xp.real(x) if ns.dtype_of(x) in dtypes.COMPLEXES else x
+
+
+def _imag(ns: Namespace, result: TensorType, x: Native) -> Native:
+    return ns.xp.imag(x) if ns.dtype_of(x) in dtypes.COMPLEXES else ns.zeros(result.shape, result.dtype)
+
+
+def _make_complex(ns: Namespace, result: TensorType, real: Native, imag: Native) -> Native:
+    """The sum of (real, -0.0) and (-0.0, imag), since adding -0.0 changes no number."""
+    xp, dtype = ns.xp, result.dtype
+    real, imag = (ns.cast(part, dtypes.real_of(dtype)) for part in (real, imag))
+    size = xp.abs(imag)
+    below = ns.cast(-size, dtype) * 1j  # (-0.0, -size), but for these three
+    for is_special, special in ((size == 0, -0.0), (xp.isinf(size), -math.inf), (xp.isnan(size), math.nan)):
+        below = xp.where(is_special, ns.cast(complex(-0.0, special), dtype), below)
+    return xp.add(xp.conj(ns.cast(real, dtype)), xp.where(xp.signbit(imag), below, xp.conj(below)))
+
+
+def _concat(ns: Namespace, result: TensorType, arrays: tuple[Native, ...], axis: int | None) -> Native:
+    """An empty operand's strides are arbitrary, and must not decide the result's layout."""
+    parts = [x for x in arrays if 0 not in x.shape] or arrays
+    return ns.xp.concat([ns.cast(x, result.dtype) for x in parts], axis=axis)
+
+
+FUNCTIONS: dict[str, Function] = {
+    # The standard has no layouts.
+    **dict.fromkeys(("astype", "contiguous"), lambda ns, result, x, **settings: x),
+    "reshape": lambda ns, result, x, **settings: ns.xp.reshape(x, result.shape),
+    "broadcast_to": lambda ns, result, x, shape: ns.xp.broadcast_to(x, result.shape),
+    "permute_dims": lambda ns, result, x, axes: ns.xp.permute_dims(x, wrap_axes(axes, x.ndim)),
+    "where": _where,
+    "real": _real,
+    "imag": _imag,
+    "make_complex": _make_complex,
+    "concat": _concat,
+}
