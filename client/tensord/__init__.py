@@ -15,11 +15,11 @@ from math import e, inf, nan, pi
 
 from tensord import fft, linalg, random
 from tensord._http.calls import Reply
-from tensord._http.saved_programs import SavedProgram, SavedPrograms
-from tensord._http.service import AsyncService, Service, connect, connect_async
-from tensord._http.named_tensors import StoredTensors, TensorInfo
+from tensord._client.saved_programs import SavedProgram, SavedPrograms
+from tensord._client.service import AsyncService, Service, connect, connect_async, resolve_device as _resolve_device
+from tensord._client.named_tensors import StoredTensors, TensorInfo
 from tensord._launcher import embedded
-from tensord._lazy import recorder as _recorder
+from tensord._lazy.recorder import Recorder as _Recorder
 from tensord._lazy.scopes import Mode
 from tensord._namespace.explanation import Explanation, explain, placeholder
 from tensord._namespace.gradients import grad, value_and_grad
@@ -61,7 +61,7 @@ __array_api_version__ = "2025.12"
 bool = _dtypes.bool_
 newaxis = None
 
-_binding.set_outermost(_recorder.record)
+_binding.set_outermost(_Recorder(_resolve_device).record)
 
 __all__ = [
     # Connections and tensors

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
-from tensord._http.service import Service
+from tensord._client.service import Service
 from tensord.spec.errors import StartupError
 
 # Whatever the environment says, an embedded service is for its own process, which has no key.

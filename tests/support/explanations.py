@@ -7,7 +7,7 @@ import pytest
 
 import tensord as td
 from tensord._http import calls
-from tensord._lazy.tracing import Traced
+from tensord._lazy.tracing import TracedProgram
 from tensord.spec.wire import safetensors
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tests.client.spec.symbolic.test_expressions import python
@@ -44,14 +44,14 @@ class Inputs:
 
 def traced_run(usage, tensors, arrays):
     """The trace of a real run, and its peak."""
-    traced = Traced([x._current() for x in tensors])
+    traced = TracedProgram([x._current_value() for x in tensors])
     uploads, program = traced.program()
     program["inputs"].update({name: {"shape": x.entry["shape"]} for name, x in traced.placeholders.items()})
     given = uploads | {name: arrays[name] for name in traced.placeholders}
     request = calls.Request("/v1/run", safetensors.encode(given, calls.to_json({**program, "modes": ["trace"]})))
     trace = calls.decode_tensors(traced.session.connection.send(request))[1].get("reports", {}).get("trace", [])
     # Nothing else may be freed during the run: not dropped tensors, nor the results of the request that has just ended.
-    traced.session._keeper.release_now()
+    traced.session._leases.release_now()
     traced.session.connection.send(calls.json_request("/v1/run", {}))
     usage.peak = before = usage.live
     traced.run({name: arrays[name] for name in traced.placeholders})

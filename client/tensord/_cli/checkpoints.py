@@ -16,9 +16,9 @@ from rich.filesize import decimal
 from tensord._cli import display
 from tensord._cli.options import Url
 from tensord._cli.outputs import replacing
-from tensord._http.named_tensors import StoredTensors, TensorInfo
-from tensord._http.progress import transfer_progress
-from tensord._http.service import Service, connect
+from tensord._client.named_tensors import StoredTensors, TensorInfo
+from tensord._client.service import Service, connect
+from tensord._display.progress import transfer_progress
 from tensord.spec import dtypes, missing
 from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array

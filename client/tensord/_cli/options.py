@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tensord import _launcher
-from tensord._http.service import DEFAULT_URL, Service, connect
+from tensord._client.service import DEFAULT_URL, Service, connect
 
 Url = Annotated[str | None, typer.Option(help=f"The service; TENSORD_URL or {DEFAULT_URL} by default.")]
 UrlOrEmbedded = Annotated[str | None, typer.Option(envvar="TENSORD_URL", help="A service; else one is embedded.")]

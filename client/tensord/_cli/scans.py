@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensord._http.progress import transfer_progress
-from tensord._http.service import Service
+from tensord._client.service import Service
+from tensord._display.progress import transfer_progress
 from tensord.spec.dtypes import Array
 from tensord.spec.tables import overflow
 from tensord.spec.tables.overflow import TableResults

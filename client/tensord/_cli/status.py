@@ -10,9 +10,9 @@ import typer
 
 from tensord._cli import terminal
 from tensord._cli.options import AsJson, Url
+from tensord._client.service import Service, connect
 from tensord._display.blocks import Block, Facts, Sheet, byte_size, counted
 from tensord._http import calls
-from tensord._http.service import Service, connect
 from tensord.spec.errors import NotFoundError, ServiceError, TensordError
 
 _PAGE = 10_000

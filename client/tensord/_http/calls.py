@@ -8,15 +8,14 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 from urllib.parse import quote, urlencode
 
 import numpy as np
 
+from tensord._arrays.conversion import is_array, to_array
 from tensord._display.markup import to_html
 from tensord._display.replies import reply_blocks
-from tensord._http.arrays import is_array, to_array
-from tensord._lazy.scopes import Scope
 from tensord.spec import dtypes, wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
@@ -37,6 +36,15 @@ from tensord.spec.wire.raw import Body
 T = TypeVar("T")
 Modes: TypeAlias = Sequence[str | Mapping[str, Any]]
 Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
+
+
+class Scope(Protocol):
+    """The open `td.mode` and `td.disable` blocks, as a request sees them. `_lazy/scopes.py` implements it."""
+
+    wire: list[dict[str, Any]]
+    disable: str | None
+
+    def take(self, reports: dict[str, Any], /) -> None: ...
 
 
 class Request(NamedTuple):

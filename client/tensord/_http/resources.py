@@ -1,16 +1,18 @@
 """What stored tensors and saved programs share: a name in a path, conditions on its version, and pages of names."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 from tensord._http import calls
-from tensord._lazy.session import Session
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, show
 from tensord.spec.names import checked_name, name_to_path
 from tensord.spec.wire.raw import Body
+
+if TYPE_CHECKING:
+    from tensord._http.connections import Connection
 
 PAGE = 1000
 
@@ -26,8 +28,8 @@ class Named:
     _noun: str
     __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's own would load every value
 
-    def __init__(self, session: Callable[[], Session]) -> None:
-        self._session = session
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
 
     def __delitem__(self, name: str) -> None:
         self.delete(name)
@@ -54,7 +56,7 @@ class Named:
             calls.check(self._send(calls.Request(self._path(name), Body.of([]), wire.JSON, "DELETE", headers)))
 
     def _send(self, request: calls.Request) -> calls.Response:
-        return self._session().connection.send(request)
+        return self._connection.send(request)
 
     def _put(self, name: str, body: Body, media: str, headers: calls.Headers) -> dict[str, Any]:
         request = calls.Request(self._path(name), body, media, "PUT", (*headers, calls.new_key()))

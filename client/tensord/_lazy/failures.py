@@ -8,7 +8,7 @@ from tensord.spec.errors import TensordError
 _raised: weakref.WeakSet[TensordError] = weakref.WeakSet()
 
 
-def restated(error: TensordError, detail: str | None = None) -> TensordError:
+def copy_error(error: TensordError, detail: str | None = None) -> TensordError:
     """A fresh error to keep or to raise. One that has been raised holds its frames, and so their tensors."""
     fresh = type(error)(detail or error.detail)
     fresh.code, fresh.status = error.code, error.status
@@ -17,7 +17,7 @@ def restated(error: TensordError, detail: str | None = None) -> TensordError:
 
 def raise_again(error: TensordError) -> NoReturn:
     _raised.add(error)
-    raise restated(error)
+    raise copy_error(error)
 
 
 def was_raised(error: TensordError) -> bool:

@@ -7,20 +7,17 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tensord._lazy.failures import restated
+from tensord._lazy.failures import copy_error
+from tensord._lazy.leases import Lease
 from tensord._lazy.scopes import Scope
+from tensord._lazy.signatures import Literals, Signature
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import TensordError
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor
-
-if TYPE_CHECKING:
-    from tensord._lazy.leases import Lease
-    from tensord._lazy.session import Device
-    from tensord._lazy.signatures import Literals, Signature
 
 SMALL_BYTES = 64 << 10  # a value up to this size stays on the client too, once it has been here
 
@@ -40,9 +37,9 @@ class Value(Tensor):
         "device", "dtype", "error", "is_abstract", "lease", "local", "name", "node", "origin", "page", "shape",
         "stored_as",
     )  # fmt: skip
-    device: "Device"
+    device: Any  # A `session.Device`. That module builds on this one, so the class cannot be named here.
 
-    def __init__(self, shape: Shape, dtype: DType, device: "Device", node: "Node | None" = None) -> None:
+    def __init__(self, shape: Shape, dtype: DType, device: str, node: "Node | None" = None) -> None:
         self.shape, self.dtype = shape, dtype
         self.device, self.node = device, node
         self.name = f"{next_number()}"
@@ -55,7 +52,7 @@ class Value(Tensor):
         self.page: Any = None  # for a large value: the views that lead to the part last read, and that part
 
     @classmethod
-    def of(cls, array: Array, device: "Device") -> "Value":
+    def of(cls, array: Array, device: str) -> "Value":
         """The array becomes the value's own."""
         value = cls(array.shape, dtypes.native(array.dtype), device)
         array.flags.writeable = False
@@ -100,9 +97,9 @@ class Node:
 
     def __init__(
         self,
-        signature: "Signature",
+        signature: Signature,
         operands: Sequence[Value],
-        literals: "Literals",
+        literals: Literals,
         scope: Scope | None,
         replay: Sequence["Node"],
     ) -> None:
@@ -137,7 +134,7 @@ class Node:
         file = self.code.co_filename
         source = linecache.getline(file, self.line).strip()
         detail = f'{error.detail}\n  recorded in File "{file}", line {self.line}' + f"\n    {source}" * bool(source)
-        return restated(error, detail)
+        return copy_error(error, detail)
 
 
 def ancestry(last: Iterable[Node | None], *, replaying: bool = False) -> list[Node]:

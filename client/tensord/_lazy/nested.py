@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensord._http.arrays import snapshot_of
-from tensord._http.lists import first_tensor
+from tensord._arrays.conversion import snapshot_of
+from tensord._arrays.lists import first_tensor
 from tensord.spec import dtypes, exact
 from tensord.spec.binding import OPS
 from tensord.spec.dtypes import Array, DType

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensord._lazy.graph import Node, Value
+from tensord._lazy.signatures import has_symbolic_size
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.data_dependent import counted
-from tensord.spec.symbolic.values import SymInt, has_made_a_symbol, symbol
+from tensord.spec.symbolic.values import symbol
 from tensord.spec.tensor import DependsOnData
 
 _counts = itertools.count()
@@ -20,18 +21,9 @@ class Placeholder(Value):
     entry: dict[str, Any]
 
 
-def is_symbolic(setting: Any) -> bool:
-    """Whether a setting, or a tuple of them, holds a symbolic size."""
-    if not has_made_a_symbol():
-        return False
-    if type(setting) is slice:
-        setting = setting.start, setting.stop
-    return any(map(is_symbolic, setting)) if isinstance(setting, tuple) else type(setting) is SymInt
-
-
 def is_view(base: Value, chain: tuple[Any, ...]) -> bool:
     """Whether this view of the base is abstract."""
-    return base.is_abstract or is_symbolic(chain)
+    return base.is_abstract or has_symbolic_size(chain)
 
 
 def mark(node: Node, results: Sequence[Value]) -> None:

@@ -5,16 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from tensord._http.service import current
-from tensord._lazy import placeholders, reading, scopes, signatures, views
+from tensord._lazy import placeholders, reader, scopes, signatures, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device, raise_failure
 from tensord._lazy.signatures import Signature
-from tensord._lazy.tensor import RemoteTensor, beside, check_same_service
+from tensord._lazy.tensor import RemoteTensor, beside
 from tensord._lazy.views import ViewStep
 from tensord.spec import dtypes, missing
 from tensord.spec.binding import OPS
-from tensord.spec.errors import InvalidArgumentError, naming, show
+from tensord.spec.errors import InvalidArgumentError, naming
 from tensord.spec.ops.casts import imag
 from tensord.spec.ops.definition import Arguments, Op, Tag, op_of
 from tensord.spec.ops.elementwise import where
@@ -26,49 +25,44 @@ from tensord.spec.tensor import Tensor
 _MAKE_ARRAYS = frozenset({Tag.FACTORY, Tag.RANDOM, Tag.VIEW})
 
 
-def device_named(name: str | None, like: Device | None = None) -> Device:
-    """On the service of `like`, or else the current one. None is `like` itself, or else the default."""
-    if isinstance(name, Device):
-        if like is not None:
-            check_same_service(like, name)
-        name.session.check_process()
-        return name
-    if name is not None and not isinstance(name, str):
-        raise InvalidArgumentError(f"device is {show(name)}, but should be a name such as 'cpu' or 'cuda'")
-    if like is not None:
-        return like if name is None else like.session.device(name)
-    service = current()
-    return service._session().device(service.device if name is None else name)
+class Recorder:
+    """The evaluator behind `bind` on the client.
 
+    `resolve_device` turns a `device` argument into a `Device`. It is passed in because that takes the current service,
+    which belongs to the layer above this package.
+    """
 
-def record(op: Op, arguments: Arguments) -> Sequence[Tensor]:
-    """Check a call, unless one like it has been checked before, and add its step to those that are pending."""
-    device = target = _device_of_operands(op, arguments) or device_named(arguments.get("device"))
-    session, scope = device.session, scopes.current()
-    session.check_process()
-    if session.tapes:
-        _check_settings(op, arguments)
-    if op.is_composite and Tag.VIEW in op.tags:
-        with naming(op.name):
-            return op.decompose(op.convert(arguments, partial(beside, device), symbol))
-    if "device" in arguments:
-        target = device_named(arguments["device"], device)
-        arguments = {**arguments, "device": target}
+    def __init__(self, resolve_device: Callable[..., Device]) -> None:
+        self._resolve_device = resolve_device
 
-    signature, operands, literals = signatures.resolve(op, arguments, device, scope, beside)
-    if op in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op](signature, *operands)) is not None:
-        session.catch_up()
-        return (same,)
+    def record(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
+        """Check a call, unless one like it has been checked before, and add its step to those that are pending."""
+        device = target = _device_of_operands(op, arguments) or self._resolve_device(arguments.get("device"))
+        session, scope = device.session, scopes.current()
+        session.check_process()
+        if session.tapes:
+            _check_settings(op, arguments)
+        if op.is_composite and Tag.VIEW in op.tags:
+            with naming(op.name):
+                return op.decompose(op.convert(arguments, partial(beside, device), symbol))
+        if "device" in arguments:
+            target = self._resolve_device(arguments["device"], device)
+            arguments = {**arguments, "device": target}
 
-    values = session.record(signature, [x._current() for x in operands], literals, target, scope)
-    if values and values[0].shape is None:
-        session.run(values)
-        raise_failure(values)
-    results = []
-    for value in values:
-        results.append(RemoteTensor(value, not value.shape and _gives_an_array(op, operands)))
-    session.catch_up(values[0].node if values else None)
-    return results
+        signature, operands, literals = signatures.resolve(op, arguments, device, scope, beside)
+        if op in _WITHOUT_A_STEP and (same := _WITHOUT_A_STEP[op](signature, *operands)) is not None:
+            session.catch_up()
+            return (same,)
+
+        values = session.record(signature, [x._current_value() for x in operands], literals, target, scope)
+        if values and values[0].shape is None:
+            session.run(values)
+            raise_failure(values)
+        results = []
+        for value in values:
+            results.append(RemoteTensor(value, not value.shape and _gives_an_array(op, operands)))
+        session.catch_up(values[0].node if values else None)
+        return results
 
 
 def _gives_an_array(op: Op, operands: list[RemoteTensor]) -> bool:
@@ -120,7 +114,7 @@ def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> R
     base, chain = x._root._value, (*x._chain, ViewStep(getitem, key, (), None, signature))
     if scopes.current() is not None or x.device.session.is_taped(base) or placeholders.is_view(base, chain):
         return None
-    if (found := reading.at_hand(base, chain)) is not None:
+    if (found := reader.at_hand(base, chain)) is not None:
         return RemoteTensor(Value.of(missing.on_both(np.copy, found), x.device))
     element = views.derived(base, chain)
     element.origin = (base, chain) if base.origin is None else None
@@ -152,9 +146,9 @@ def _unchanged(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
         return x
     scope = scopes.current()
     if x._chain and ((x.size > 1) & (x.size < x._root.size)) is True:  # a part would keep the whole alive
-        return RemoteTensor(x.device.session.emit("concat", x.device, scope, arrays=(x._current(),)))
+        return RemoteTensor(x.device.session.emit("concat", x.device, scope, arrays=(x._current_value(),)))
     # Values never change, so a copy shares one.
-    return RemoteTensor(x._current(), is_array=not x._acts_as_scalar) if scope is None else None
+    return RemoteTensor(x._current_value(), is_array=not x._acts_as_scalar) if scope is None else None
 
 
 # The ops whose result may be a view, or the operand itself. Each rule gives None where a step is needed after all.

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 from tensord._display.blocks import Heading, failure
 from tensord._display.markup import to_html
@@ -20,11 +20,14 @@ from tensord.spec.errors import TensordError, TooLargeError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import MAX_MODES
 
-if TYPE_CHECKING:
-    from tensord._lazy.session import Session
-
 _ONLY_WATCHING = ("trace", "profile", "check_finite", "crosscheck")
 _ids = itertools.count(1)
+
+
+class _Session(Protocol):
+    """The part of a `Session` that a mode uses to run its pending ops."""
+
+    def run_watched(self) -> None: ...
 
 
 class Mode:
@@ -35,7 +38,7 @@ class Mode:
         self._silent = {"name": name, **settings}
         self._wire = {**self._silent, "id": f"#{next(_ids)}"}
         self._report: Any = None
-        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._sessions: weakref.WeakSet[_Session] = weakref.WeakSet()
         self._failures: dict[int, TensordError] = {}  # by identity, since one failure fails all that depends on it
         self._depth = 0
 
@@ -130,7 +133,7 @@ class Scope:
         """Whether it has the mode that an error is about."""
         return any(mode.get("id", mode["name"]) == refused for mode in self.wire)
 
-    def expect(self, session: "Session") -> None:
+    def expect(self, session: _Session) -> None:
         for mode in self.modes:
             mode._sessions.add(session)
 
@@ -173,7 +176,7 @@ def leave(entry: Mode | str) -> None:
 
 
 @contextlib.contextmanager
-def outside() -> Iterator[None]:
+def suspended() -> Iterator[None]:
     """For the SDK's own ops, which no mode is to see."""
     token = _current.set(None)
     try:

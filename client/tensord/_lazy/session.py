@@ -10,13 +10,13 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensord._http import calls
-from tensord._lazy import pieces, placeholders, signatures
+from tensord._lazy import chunks, placeholders, signatures
+from tensord._lazy.batches import Plan, Storing
 from tensord._lazy.failures import raise_again
 from tensord._lazy.graph import Node, Value
 from tensord._lazy.leases import Connect, Keeper
-from tensord._lazy.plans import Plan, Storing
 from tensord._lazy.scopes import Scope
-from tensord._lazy.sending import Sender
+from tensord._lazy.sender import Sender
 from tensord._lazy.signatures import Literals, Signature
 from tensord._lazy.tapes import Tape
 from tensord.spec import dtypes
@@ -56,9 +56,9 @@ class Session:
         self.connection, self.is_eager = connection, eager
         self.is_forked = self.is_closed = self.has_abstract_values = False
         self.writing = threading.RLock()  # a write reads a tensor's value, and then replaces it
-        self._keeper = Keeper(connect_aside)
-        connection.make_room = self._keeper.make_room
-        self.sender = Sender(connection, self._keeper)
+        self._leases = Keeper(connect_aside)
+        connection.make_room = self._leases.make_room
+        self.sender = Sender(connection, self._leases)
         self._devices: dict[str, Device] = {}
         self._holders: deque[weakref.ref[Any]] = deque()  # tensors whose `_value` may be pending
         self._shelved: list[weakref.ref[Any]] = []  # those of a request that failed as a whole, or was interrupted
@@ -145,7 +145,7 @@ class Session:
         """In place of a snapshot, which would be as large as the array."""
         self.run()
         with self._running:
-            value = pieces.upload(self.sender.run, array, dtype, device, min(self.sender.room, pieces.CLUSTER_BYTES))
+            value = chunks.upload(self.sender.run, array, dtype, device, min(self.sender.room, chunks.CLUSTER_BYTES))
         raise_failure([value])
         return value
 
@@ -159,7 +159,7 @@ class Session:
             return
         if self.is_eager:
             ran = self.run()[1]
-            self._keeper.release_now()
+            self._leases.release_now()
             raise_failure(ran)
         elif (
             (self._recorded >= MAX_PENDING and self._cuts_after(last))
@@ -185,7 +185,7 @@ class Session:
                 self._holders.extend(self._shelved)
                 self._shelved = []
             ran = self.run(values or ())[1]
-            self._keeper.release_now()
+            self._leases.release_now()
         raise_failure(ran if values is None else values)
 
     def run_watched(self) -> None:
@@ -199,7 +199,7 @@ class Session:
         placeholders.require_data(value)
         array = value.local
         if array is None and value.error is None:
-            is_large = value.shape is not None and pieces.is_large(value.device, value.nbytes)
+            is_large = value.shape is not None and chunks.is_large(value.device, value.nbytes)
             array = self._read_in_pieces(value) if is_large else self.run(read=value)[0]
         raise_failure([value])
         assert array is not None
@@ -213,10 +213,10 @@ class Session:
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
         except QuotaError:  # pending steps may be all that holds earlier ones
             self.run()
-            self._keeper.release_now()
+            self._leases.release_now()
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
         value = Value(tuple(entry["shape"]), dtypes.named(entry["dtype"]), device)
-        value.lease, value.stored_as = self._keeper.lease(entry["ref"], entry["expires_in"]), name
+        value.lease, value.stored_as = self._leases.lease(entry["ref"], entry["expires_in"]), name
         return value
 
     def store(self, values: Mapping[str, Value]) -> list[dict[str, Any]]:
@@ -254,7 +254,7 @@ class Session:
         with self._running:
             self.run([value])
             raise_failure([value])
-            found = pieces.download(self.sender.run, value)
+            found = chunks.download(self.sender.run, value)
         if isinstance(found, Value):
             raise_failure([found])
         assert not isinstance(found, Value)
@@ -279,7 +279,7 @@ class Session:
                 with contextlib.suppress(TensordError):
                     self.run()
             self.is_closed = True
-            self._keeper.close()
+            self._leases.close()
 
 
 def _values(holders: Iterable[weakref.ref[Any]]) -> list[Value]:

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensord._http.calls import to_json
-from tensord._lazy.placeholders import is_symbolic
 from tensord._lazy.scopes import Scope
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.symbolic.values import symbol
+from tensord.spec.symbolic.values import SymInt, has_made_a_symbol, symbol
 from tensord.spec.tensor import Tensor, TensorType
 
 NAME, LITERAL = "\0", "\1"  # the blanks in a step's text; JSON itself never holds a raw control character
@@ -35,7 +34,7 @@ class Signature:
         self.arguments = op.replace(arguments, lambda x: TensorType(x.shape, x.dtype))
         if "device" in arguments:  # a `Device` would keep its session alive
             self.arguments["device"] = str(arguments["device"])
-        self.is_symbolic = is_symbolic(tuple(self.arguments.values()))
+        self.is_symbolic = has_symbolic_size(tuple(self.arguments.values()))
         self._text = ""
 
     def text(self) -> str:
@@ -51,6 +50,15 @@ class Signature:
                 fields.append(f'"{name}":{_text_of(value)}')
         self._text = f'{{"op":"{op.name}","args":{{{",".join(fields)}}},"out":{_text_of(tuple(self.results))}}}'
         return self._text
+
+
+def has_symbolic_size(setting: Any) -> bool:
+    """Whether a setting, or a tuple of them, holds a symbolic size."""
+    if not has_made_a_symbol():
+        return False
+    if type(setting) is slice:
+        setting = setting.start, setting.stop
+    return any(map(has_symbolic_size, setting)) if isinstance(setting, tuple) else type(setting) is SymInt
 
 
 def _text_of(value: Any) -> str:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tensord._http.arrays import snapshot_of
-from tensord._http.lists import SEQUENCES, first_tensor
-from tensord._lazy import nested, pieces, placeholders, printing, reading, scopes, signatures, views
+from tensord._arrays.conversion import snapshot_of
+from tensord._arrays.lists import SEQUENCES, first_tensor
+from tensord._lazy import chunks, nested, placeholders, printer, reader, scopes, signatures, views
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Device
 from tensord._lazy.signatures import Signature
@@ -79,7 +79,7 @@ class RemoteTensor(Tensor):
     def _view(self, step: ViewStep, dtype: DType) -> "RemoteTensor":
         if (scope := scopes.current()) is not None:
             if scope.is_watched:  # its modes see it now, and not at each use
-                views.derived(self._current(), (step._replace(scope=scope),))
+                views.derived(self._current_value(), (step._replace(scope=scope),))
             step = step._replace(scope=scope.for_views)
         # As in NumPy, a view of a scalar is a view of a copy.
         root = RemoteTensor(self._root._value) if self._acts_as_scalar else self._root
@@ -89,7 +89,7 @@ class RemoteTensor(Tensor):
         view._base, view._chain, view._rebound_from = root, views.extended(root.shape, self._chain, step), None
         return view
 
-    def _current(self) -> Value:
+    def _current_value(self) -> Value:
         return self._value if self._base is None else views.derived(self._base._value, self._chain)
 
     @property
@@ -103,11 +103,11 @@ class RemoteTensor(Tensor):
             return False
         return not any(scope and scope.is_no_grad for scope in (scopes.current(), *[s.scope for s in self._chain]))
 
-    def _keep_gradient(self, reader: str) -> None:
+    def _keep_gradient(self, caller: str) -> None:
         """Refuse a read that the caller did not ask for, since the gradient would be wrong without a word."""
         if self._has_gradient:
             raise InvalidArgumentError(
-                f"{reader} reads this tensor, so td.grad would lose its gradient; use td's ops on it, "
+                f"{caller} reads this tensor, so td.grad would lose its gradient; use td's ops on it, "
                 "or pass it through td.stop_gradient"
             )
 
@@ -122,7 +122,7 @@ class RemoteTensor(Tensor):
         return self.reshape(-1) if is_contiguous else self.flatten()
 
     def numpy(self) -> Array:
-        array = reading.read(self._root._value, self._chain)
+        array = reader.read(self._root._value, self._chain)
         return array if array.flags.writeable and array.flags.c_contiguous else missing.on_both(np.ndarray.copy, array)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
@@ -136,7 +136,7 @@ class RemoteTensor(Tensor):
         given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
         signature, operands, _ = signatures.resolve(OPS["setitem"], given, device, None, beside)
         with session.writing:
-            written = self._write(signature, [x._current() for x in operands[1:]])
+            written = self._write(signature, [x._current_value() for x in operands[1:]])
         session.catch_up(written.node)
 
     def _update(self, name: str, other: Any) -> Tensor:
@@ -199,20 +199,20 @@ class RemoteTensor(Tensor):
         return self.__array_namespace__().asarray, (self.numpy(),)
 
     def __str__(self) -> str:
-        return repr(self) if self._is_abstract else printing.as_text(self, " ", "")
+        return repr(self) if self._is_abstract else printer.as_text(self, " ", "")
 
     def __repr__(self) -> str:
         if self._is_abstract:
             return f"Tensor(shape={self.shape}, dtype={NAMES[self.dtype]}, device={str(self.device)!r})"
         try:
-            text = printing.as_text(self, ", ", "Tensor(")
+            text = printer.as_text(self, ", ", "Tensor(")
         except TensordError as error:  # a debugger or a traceback must be able to show it
             text = f"<{error.detail.partition(chr(10))[0]}>"
         shape = "" if 0 < self.size <= np.get_printoptions()["threshold"] else f", shape={self.shape}"
         return f"Tensor({text}{shape}, dtype={NAMES[self.dtype]}, device={str(self.device)!r})"
 
     def _repr_html_(self) -> str:
-        return printing.as_html(self, is_abstract=self._is_abstract)
+        return printer.as_html(self, is_abstract=self._is_abstract)
 
 
 def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
@@ -224,7 +224,7 @@ def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTen
         return stacked
     if is_frame_or_series(data):
         data = read_frame(data, dtype)
-    if isinstance(data, np.ndarray) and pieces.is_large(device, data.nbytes):
+    if isinstance(data, np.ndarray) and chunks.is_large(device, data.nbytes):
         target = dtypes.native(data.dtype) if dtype is None else dtype
         return RemoteTensor(device.session.upload_now(data, target, device))
     return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device), is_array=True)

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensord._http import calls
+from tensord._lazy.batches import Plan
 from tensord._lazy.graph import Value
 from tensord._lazy.placeholders import Placeholder
-from tensord._lazy.plans import Plan
 from tensord._lazy.scopes import Scope
 from tensord._lazy.session import raise_failure
 from tensord.spec import missing
@@ -18,7 +18,7 @@ from tensord.spec.errors import InvalidArgumentError, TensordError
 from tensord.spec.wire import safetensors
 
 
-class Traced(Plan):
+class TracedProgram(Plan):
     _renumbers = False  # its callers know the values by their own names
 
     def __init__(self, results: Sequence[Value]) -> None:

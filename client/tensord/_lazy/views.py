@@ -12,6 +12,7 @@ import numpy as np
 from tensord._lazy import scopes
 from tensord._lazy.graph import Value
 from tensord._lazy.scopes import Scope
+from tensord._lazy.session import Session
 from tensord._lazy.signatures import Signature
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
@@ -149,7 +150,8 @@ def written(base: Value, chain: Chain, setitem: Signature | None, given: list[Va
 
 
 def _emit(op: Any, x: Value, scope: Scope | None = None, **settings: Any) -> Value:
-    return x.device.session.emit(op_of(op).name, x.device, scope, x=x, **settings)
+    session: Session = x.device.session
+    return session.emit(op_of(op).name, x.device, scope, x=x, **settings)
 
 
 def _flat(value: Value) -> Value:
@@ -157,7 +159,8 @@ def _flat(value: Value) -> Value:
 
 
 def _positions(where: Layout, like: Value) -> Value:
-    session, device = like.device.session, like.device
+    device = like.device
+    session: Session = device.session
     positions = session.emit("full", device, shape=(), fill_value=where.offset, dtype=dtypes.int64, device=device)
     for size, stride in zip(where.shape, where.strides, strict=True):
         steps = session.emit(

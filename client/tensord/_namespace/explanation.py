@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tensord._arrays.conversion import as_dtype
+from tensord._client.service import resolve_device
 from tensord._display.blocks import Heading, counted
 from tensord._display.explanations import explanation_blocks
 from tensord._display.markup import to_html
-from tensord._http.arrays import as_dtype
 from tensord._lazy.graph import Value
 from tensord._lazy.placeholders import Placeholder
-from tensord._lazy.recorder import device_named
 from tensord._lazy.tensor import RemoteTensor, check_same_service
-from tensord._lazy.tracing import Traced
+from tensord._lazy.tracing import TracedProgram
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, naming, show
@@ -43,7 +43,7 @@ def placeholder(
     """A tensor without data, float64 by default, for `explain`. A size may be a symbol's name, or an expression."""
     with naming("placeholder"):
         sizes = new_shape(_SIZES.convert("shape", shape, str, symbol))
-        value = Placeholder(sizes, dtypes.float64 if dtype is None else dtypes.like(dtype), device_named(device))
+        value = Placeholder(sizes, dtypes.float64 if dtype is None else dtypes.like(dtype), resolve_device(device))
         value.name, value.is_abstract = check_name(name), True
         value.entry = {
             "dtype": NAMES[value.dtype],
@@ -132,7 +132,7 @@ class Explanation:
     def run(self, /, **arrays: Any) -> dict[str, Array]:
         """Run the program with an array for each placeholder, in one request. Their shapes bind the symbols."""
         results = list(self._results.values())
-        traced = Traced(results)
+        traced = TracedProgram(results)
         with naming("run"):
             if arrays.keys() != traced.placeholders.keys():
                 takes = ", ".join(traced.placeholders) or "none"
@@ -142,7 +142,7 @@ class Explanation:
         constants = [x for x in operands if not (x.is_abstract or x.lease or x.is_client_only)]
         if constants:  # so that they are made, and sent, only once
             traced.session.run(constants)
-            traced = Traced(results)
+            traced = TracedProgram(results)
         with traced.locating():
             outputs = traced.run(given)
         return {name: outputs[value.name] for name, value in self._results.items()}
@@ -177,9 +177,9 @@ def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
         for name, x in (wanted | named).items():
             if not isinstance(x, RemoteTensor):
                 raise DTypeError(f"it takes tensors, not a {type(x).__name__}; call a function on placeholders first")
-            results[name] = x._current()
+            results[name] = x._current_value()
             check_same_service(next(iter(results.values())).device, x.device)
-        traced = Traced(list(results.values()))
+        traced = TracedProgram(list(results.values()))
         for name in results.keys() & traced.placeholders.keys():
             if results[name] is not traced.placeholders[name]:
                 raise InvalidArgumentError(f"{name} is the name of a placeholder, and of another tensor")

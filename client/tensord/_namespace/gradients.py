@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensord._http.arrays import to_array
+from tensord._arrays.conversion import to_array
+from tensord._client.service import resolve_device
 from tensord._lazy import scopes
 from tensord._lazy.graph import Value
-from tensord._lazy.recorder import device_named
 from tensord._lazy.session import Session
 from tensord._lazy.tapes import Tape
 from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
@@ -118,7 +118,7 @@ def _on_one_service(leaves: list[Any]) -> list[RemoteTensor]:
     """An array goes beside the first tensor."""
     if not leaves:
         raise InvalidArgumentError("the argument holds no tensor")
-    device = next((x.device for x in leaves if isinstance(x, RemoteTensor)), None) or device_named(None)
+    device = next((x.device for x in leaves if isinstance(x, RemoteTensor)), None) or resolve_device(None)
     tensors = [x if isinstance(x, RemoteTensor) else uploaded(x, device) for x in leaves]
     for x in tensors:
         check_same_service(device, x.device)
@@ -126,7 +126,7 @@ def _on_one_service(leaves: list[Any]) -> list[RemoteTensor]:
 
 
 def _tracked(session: Session, tape: Tape, x: RemoteTensor) -> Value:
-    leaf = session.emit("track", x.device, scopes.current(), x=x._current())
+    leaf = session.emit("track", x.device, scopes.current(), x=x._current_value())
     tape.watch(leaf)
     return leaf
 
@@ -142,7 +142,7 @@ def _number(result: Any, has_aux: bool, like: RemoteTensor) -> Value:
             )
             raise DTypeError(f"the function gave a {type(y).__name__}, but must give a tensor; {advice}")
         check_same_service(like.device, y.device)
-    return y._current()
+    return y._current_value()
 
 
 def _recorded(session: Session, tape: Tape, y: Value, wrt: list[Value]) -> list[Value]:
@@ -157,4 +157,4 @@ def _released(session: Session, tape: Tape, x: Any) -> Any:
     """Cut from the service's tape, which would hold its tensors until the request ends. An outer `grad` needs it."""
     if not isinstance(x, RemoteTensor) or x._root._value not in tape or session.is_taped(x._root._value):
         return x
-    return RemoteTensor(session.emit("stop_gradient", x.device, x=x._current()))
+    return RemoteTensor(session.emit("stop_gradient", x.device, x=x._current_value()))

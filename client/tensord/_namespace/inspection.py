@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensord._client.service import resolve_device
 from tensord._http import calls
-from tensord._lazy.recorder import device_named
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, naming, show
@@ -120,7 +120,7 @@ class Info:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
 
     def default_device(self) -> str:
-        return device_named(None)
+        return resolve_device(None)
 
     def default_dtypes(self, *, device: str | None = None) -> dict[str, DType]:
         floating = {"real floating": dtypes.float64, "complex floating": dtypes.complex128}
@@ -132,7 +132,7 @@ class Info:
         return {NAMES[dtype]: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
     def devices(self) -> tuple[str, ...]:
-        session = device_named(None).session
+        session = resolve_device(None).session
         reply = calls.decode_json(session.connection.send(calls.json_request("/v1/devices")))
         return tuple([session.device(device["name"]) for device in reply["devices"]])
 

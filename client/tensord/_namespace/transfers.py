@@ -3,9 +3,8 @@
 from collections import deque
 from typing import Any
 
-from tensord._http.lists import first_tensor
-from tensord._http.service import current
-from tensord._lazy.recorder import device_named
+from tensord._arrays.lists import first_tensor
+from tensord._client.service import current_service, resolve_device
 from tensord._lazy.tensor import RemoteTensor, uploaded
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
@@ -32,9 +31,9 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
         if copy is False:
             raise InvalidArgumentError("copy is False, but a service cannot share this machine's memory")
         obj = list(obj) if isinstance(obj, deque) else obj
-        target = device_named(device)
+        target = resolve_device(device)
         if isinstance(first := first_tensor(obj), RemoteTensor) and first.device.session is not target.session:
-            target = device_named(device, like=first.device)
+            target = resolve_device(device, like=first.device)
         result = uploaded(obj, target, dtype)
     target.session.catch_up()
     return result
@@ -56,7 +55,7 @@ def sync(*tensors: Tensor) -> None:
     failure among the tensors that it ran.
     """
     if not tensors:
-        current()._session().sync()
+        current_service()._session().sync()
     by_session: dict[Any, list[Any]] = {}
     for tensor in tensors:
         if not isinstance(tensor, RemoteTensor):

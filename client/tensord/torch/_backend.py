@@ -9,7 +9,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
 
-from tensord._http.service import Service, connect, current
+from tensord._client.service import Service, connect, current_service
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.torch._aten import check_graph, composite_overrides, decompositions
 from tensord.torch._autograd import GradientGuard, detach_results, refuse_tracked_writes, refuse_unfinished_transforms
@@ -62,7 +62,7 @@ def _destination(options: Mapping[str, str | None]) -> Callable[[], WeightCache]
     url, key, device = map(options.get, _OPTIONS)
 
     def find() -> WeightCache:
-        service = current() if url is None and key is None else _connected(url, key)
+        service = current_service() if url is None and key is None else _connected(url, key)
         return cache_of(service._session().device(device or service.device))
 
     return find

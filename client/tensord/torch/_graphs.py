@@ -9,10 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from tensord._lazy import scopes
-from tensord._lazy.failures import restated
+from tensord._lazy.failures import copy_error
 from tensord._lazy.graph import next_number
 from tensord._lazy.tensor import RemoteTensor
-from tensord._lazy.tracing import Traced
+from tensord._lazy.tracing import TracedProgram
 from tensord._namespace.explanation import placeholder
 from tensord._namespace.transfers import sync
 from tensord.spec.errors import MissingKernelError, RefExpiredError, RefLostError, TensordError
@@ -76,7 +76,7 @@ class RemoteGraph:
     def _run(self, cache: WeightCache, arguments: Sequence[Any]) -> list[Any]:
         inputs = {node: arguments[place] for place, node in self.inputs.items()}
         sizes = tuple([x.shape if isinstance(x, torch.Tensor) else x for x in inputs.values()])
-        with cache.lock, scopes.outside():
+        with cache.lock, scopes.suspended():
             weights = cache.current([*[arguments[place] for place in self._weights], *self._constants])
             model = self.models.get((cache, weights)) or _Model(self, cache, weights)
             program = model.programs.pop(sizes, None) or _Program(self, cache, model.folded, inputs)
@@ -134,7 +134,7 @@ class _Program:
             for node in self._nodes:
                 self._starts.append(next_number())
                 values[node] = evaluate(node, values, device, checks)
-            self._checks = [(check.value._current(), check.verify) for check in checks]  # type: ignore[attr-defined]
+            self._checks = [(check.value._current_value(), check.verify) for check in checks]  # type: ignore[attr-defined]
 
             self._views = graph.shared_bases.overlapping(values)
             self._results = [values[node] if isinstance(node, Node) else node for node in graph.results]
@@ -147,7 +147,7 @@ class _Program:
                         self._fetched[source] = _Result(values[source], source.meta["val"])
 
         wanted = [*[result.value for result in self._fetched.values()], *[value for value, _ in self._checks]]
-        self._traced = Traced(wanted) if wanted else None
+        self._traced = TracedProgram(wanted) if wanted else None
         self._device = device
 
     def run(self, inputs: dict[Node, Any]) -> list[Any]:
@@ -164,14 +164,14 @@ class _Program:
             found |= {node: view(found[base]) for node, (base, view) in self._views.items()}
         return [found[result] if isinstance(result, Node) else result for result in self._results]
 
-    def _send(self, traced: Traced, given: dict[str, Any]) -> dict[str, Any]:
+    def _send(self, traced: TracedProgram, given: dict[str, Any]) -> dict[str, Any]:
         try:
             return traced.run(given, self._device, scopes.current())
         except TensordError as error:
             if error.step is None or error.step >= len(traced.steps):
                 raise
             node = self._nodes[max(bisect.bisect(self._starts, traced.steps[error.step].number) - 1, 0)]
-            raise restated(error, f"{error.detail}\n  in {origin(node)}") from None
+            raise copy_error(error, f"{error.detail}\n  in {origin(node)}") from None
 
 
 class _Result:
@@ -181,7 +181,7 @@ class _Result:
         order = dim_order(example)
         is_plain = [dim for dim in order if x.shape[dim] > 1] == [dim for dim in range(x.ndim) if x.shape[dim] > 1]
         self._back = None if is_plain else sorted(range(x.ndim), key=order.__getitem__)
-        self.value = (x if is_plain else permute_dims(x, order))._current()  # type: ignore[attr-defined]
+        self.value = (x if is_plain else permute_dims(x, order))._current_value()  # type: ignore[attr-defined]
         self._device, self._dtype = example.device, THEIRS[x.dtype]
 
     def restored(self, array: Any) -> torch.Tensor:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensord as td
-from tensord._lazy import graph, plans, reading, views
+from tensord._lazy import batches, graph, reader, views
 
 
 def random_key(rng, shape):
@@ -84,7 +84,7 @@ def test_any_sequence_of_views_writes_and_reads_agrees_with_numpy(service, seed,
     pairs = [(first, td.asarray(first))]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(views, "MAX_CHAIN", longest_chain)
-        for module in (plans, reading):
+        for module in (batches, reader):
             patch.setattr(module, "SMALL_BYTES", small)
         for _ in range(40):
             a, x = pairs[-1] if rng.random() < 0.5 else pairs[rng.integers(len(pairs))]

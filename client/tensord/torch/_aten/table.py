@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.fx import Graph, Node
 
-from tensord._lazy.failures import restated
+from tensord._lazy.failures import copy_error
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import MissingKernelError, TensordError
@@ -70,7 +70,7 @@ class Out(NamedTuple):
 
         def verify(array: Array) -> None:
             if (error := find_error(array.item())) is not None:
-                raise restated(error, f"{error.detail}\n  in {origin(node)}")
+                raise copy_error(error, f"{error.detail}\n  in {origin(node)}")
 
         self.checks.append(Check(value, verify))
 
@@ -137,4 +137,4 @@ def evaluate(node: Node, values: Mapping[Node, Any], device: str, checks: list[C
             return out.cast(result) if isinstance(result, Tensor) else result
         return [x.astype(dtype_of(own.dtype), copy=False) for x, own in zip(result, node.meta["val"], strict=False)]
     except TensordError as error:
-        raise restated(error, f"{error.detail}\n  in {origin(node)}") from None
+        raise copy_error(error, f"{error.detail}\n  in {origin(node)}") from None

@@ -110,8 +110,8 @@ def test_an_upload_is_on_the_api_servers_disk_for_as_long_as_it_is_kept(cluster,
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_a_large_tensor_goes_up_and_comes_down_in_pieces_with_a_bar(service, programs, monkeypatch, capsys, masked):
-    monkeypatch.setattr("tensord._lazy.pieces.CLUSTER_BYTES", 200)
-    monkeypatch.setattr("tensord._http.progress._LONG_BYTES", 200)
+    monkeypatch.setattr("tensord._lazy.chunks.CLUSTER_BYTES", 200)
+    monkeypatch.setattr("tensord._display.progress._LONG_BYTES", 200)
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     data = numbered((9, 8)).T.astype(">f8")
     data = np.ma.masked_greater(data, 60) if masked else data

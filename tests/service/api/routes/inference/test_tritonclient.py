@@ -122,7 +122,7 @@ def test_every_op_answers_as_under_v1_and_as_its_metadata_says(client, service):
         parameters = {f"arg.{own}": value for own, value in op.example.items() if own not in listed}
         parameters["complex_pairs"] = ",".join(paired) or True
         found = outputs(client.infer(name, tensors(**arrays), parameters=parameters))
-        request = service._connection.send(td._client.calls.json_request(f"/v1/ops/{name}", op.example))
+        request = service._connection.send(td._http.calls.json_request(f"/v1/ops/{name}", op.example))
         for own, expected in json.loads(bytes(request.body))["outputs"].items():
             np.testing.assert_array_equal(found[own], np.array(expected["data"], found[own].dtype), name)
         assert {own["name"]: own["datatype"] for own in described["outputs"]}.items() <= {

@@ -7,12 +7,14 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 
+from tensord._client.named_tensors import StoredTensors
+from tensord._client.saved_programs import SavedPrograms
 from tensord._http import calls
 from tensord._http.calls import Modes, Reply
-from tensord._http.named_tensors import StoredTensors
-from tensord._http.saved_programs import SavedPrograms
 from tensord._lazy import scopes
-from tensord._lazy.session import Session
+from tensord._lazy.session import Device, Session
+from tensord._lazy.tensor import check_same_service
+from tensord.spec.errors import InvalidArgumentError, show
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 DEFAULT_TIMEOUT = 300.0
@@ -70,12 +72,12 @@ class Service(_Base):
     @property
     def tensors(self) -> StoredTensors:
         """The tensors that the service stores under names."""
-        return StoredTensors(self._session, self.device)
+        return StoredTensors(self._connection, self._session, self.device)
 
     @property
     def programs(self) -> SavedPrograms:
         """The programs that the service keeps under names."""
-        return SavedPrograms(self._session)
+        return SavedPrograms(self._connection, self._session)
 
     def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
         """Run one op in one request.
@@ -119,12 +121,27 @@ class Service(_Base):
         self.close()
 
 
-def current() -> Service:
+def current_service() -> Service:
     """The innermost `with` block's. A thread starts outside any, so it takes the latest that is open in the process."""
     for service in reversed(_entered.get() or _entered_anywhere[-1:]):
         return service
     settings = tuple(map(os.environ.get, _VARIABLES))
     return _from_environment.get(settings) or _from_environment.setdefault(settings, connect())
+
+
+def resolve_device(name: str | None, like: Device | None = None) -> Device:
+    """On the service of `like`, or else the current one. None is `like` itself, or else the default."""
+    if isinstance(name, Device):
+        if like is not None:
+            check_same_service(like, name)
+        name.session.check_process()
+        return name
+    if name is not None and not isinstance(name, str):
+        raise InvalidArgumentError(f"device is {show(name)}, but should be a name such as 'cpu' or 'cuda'")
+    if like is not None:
+        return like if name is None else like.session.device(name)
+    service = current_service()
+    return service._session().device(service.device if name is None else name)
 
 
 class AsyncService(_Base):

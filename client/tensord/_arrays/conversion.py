@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensord._http.lists import read_list
+from tensord._arrays.lists import read_list
 from tensord._tables.frames import is_frame_or_series, read_frame
 from tensord.spec import dtypes, exact, missing
 from tensord.spec.dtypes import Array, DType

@@ -6,14 +6,14 @@ import operator
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urlencode
 
 import numpy as np
 
+from tensord._arrays.conversion import to_array
+from tensord._arrays.lists import SEQUENCES, first_tensor
 from tensord._http import calls
-from tensord._http.arrays import to_array
-from tensord._http.lists import SEQUENCES, first_tensor
 from tensord._http.resources import Named, NoSuchNameError, conditions
 from tensord._lazy import placeholders
 from tensord._lazy.graph import Value
@@ -26,6 +26,9 @@ from tensord.spec.names import checked_name
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import safetensors
 from tensord.spec.wire.raw import Body
+
+if TYPE_CHECKING:
+    from tensord._http.connections import Connection
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,9 @@ class StoredTensors(Named, MutableMapping[str, Any]):
 
     _kind, _noun = "tensors", "stored tensor"
 
-    def __init__(self, session: Callable[[], Session], device: str) -> None:
-        super().__init__(session)
-        self._device = device
+    def __init__(self, connection: "Connection", session: Callable[[], Session], device: str) -> None:
+        super().__init__(connection)
+        self._session, self._device = session, device
 
     def __getitem__(self, name: str) -> Tensor:
         """The present version, which stays on the service. A write to either does not change the other."""
@@ -149,7 +152,7 @@ def _as_value(x: Any, session: Session) -> Value:
         return Value.of(missing.on_both(np.ndarray.view, to_array(x)), host)
     check_same_service(host, x.device)
     placeholders.require_data(x._root._value, x._chain)
-    return x._current()
+    return x._current_value()
 
 
 def _index_text(index: Any) -> str:

@@ -20,7 +20,7 @@ from tensord.spec.tensor import Tensor
 _MOST_PRINTED = 1 << 16
 
 
-@scopes.outside()
+@scopes.suspended()
 def as_text(x: Tensor, separator: str, prefix: str) -> str:
     """As NumPy prints it, but with many dims, where even the corners would be large, less of them or nothing."""
     options, shown, threshold = np.get_printoptions(), x, sys.maxsize
@@ -61,7 +61,7 @@ def as_html(x: Tensor, *, is_abstract: bool) -> str:
     return to_html([head, corners.grid(taken)] if x.size else [head])
 
 
-@scopes.outside()
+@scopes.suspended()
 def _read(x: Tensor, corners: Corners) -> Array:
     if x.nbytes <= SMALL_BYTES:  # it stays here once it has been read
         return corners.taken(x.numpy()) if x.size else x.numpy()

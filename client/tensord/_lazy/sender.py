@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tensord._http import calls
-from tensord._lazy import pieces
-from tensord._lazy.failures import restated
+from tensord._lazy import chunks
+from tensord._lazy.batches import Plan, StepsField, Storing
+from tensord._lazy.failures import copy_error
 from tensord._lazy.graph import Node, Value
 from tensord._lazy.leases import BATCH, Keeper
-from tensord._lazy.plans import Plan, StepsField, Storing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
     PASSING,
@@ -37,7 +37,7 @@ class Sender:
     """It learns the service's limits from its refusals. For one thread at a time."""
 
     def __init__(self, connection: "Connection", keeper: Keeper) -> None:
-        self._connection, self._keeper = connection, keeper
+        self._connection, self._leases = connection, keeper
         self._cap, self._most_steps = _MAX_BYTES, MAX_STEPS
         self._most_together = sys.maxsize  # bytes of several uploads, once the service has had no memory for more
         self._templates: dict[str, StepsField] = {}  # by the id of steps that have run, how to send them next
@@ -76,8 +76,8 @@ class Sender:
     def _send(self, plan: Plan) -> dict[str, Array] | None:
         """Gives what was fetched, or None if the plan must be split first."""
         riders = min(BATCH, self._cap // 1000)  # they fit in what `room` leaves
-        self._keeper.release_now(leaving=riders)
-        release = self._keeper.due(riders)
+        self._leases.release_now(leaving=riders)
+        release = self._leases.due(riders)
         field = self._templates.get(plan.text.template_id, "steps") if plan.steps else "steps"
         if field == "template_id" and not plan.may_refer:
             field = "template"
@@ -90,14 +90,14 @@ class Sender:
             outputs, rest = calls.decode_tensors(self._connection.send(request))
         except (KeyboardInterrupt, ConnectionFailedError, DeadlineError):
             for _, key in request.headers if plan.keep else ():  # it may have kept tensors whose refs never came
-                self._keeper.lease(KEPT_BY + key.decode(), math.inf)  # nothing holds this lease, so it is due at once
+                self._leases.lease(KEPT_BY + key.decode(), math.inf)  # nothing holds this lease, so it is due at once
             raise
-        self._keeper.released(release)
+        self._leases.released(release)
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()
         # The service is asked to remember only steps that have come twice, since most others never come again.
         self._templates[plan.text.template_id] = "template" if field == "steps" else "template_id"
-        return plan.settle(outputs, rest, self._keeper)
+        return plan.settle(outputs, rest, self._leases)
 
     def _recover(self, plan: Plan, error: TensordError, held: list[Value]) -> bool:
         if isinstance(error, UnknownTemplateError):
@@ -120,16 +120,16 @@ class Sender:
         if (named := plan.input_of(error)) is None:
             return plan.blame(error)
         if not isinstance(error, NotFoundError) or named.lease is None:
-            named.settle(restated(error))
+            named.settle(copy_error(error))
             return True
         gone: dict[str, TensordError] = {named.lease.ref: error}
         with contextlib.suppress(TensordError):
-            gone = self._keeper.renew() | gone  # all at once, since a restart loses them all
+            gone = self._leases.renew() | gone  # all at once, since a restart loses them all
         for value in plan.inputs.values():
             if value.lease is not None and (reason := gone.get(value.lease.ref)):
                 value.lease = None
                 if value.local is None:
-                    value.settle(restated(reason))
+                    value.settle(copy_error(reason))
                 else:
                     held.append(value)
         return True
@@ -176,7 +176,7 @@ class Sender:
 
     def _upload_in_pieces(self, value: Value) -> None:
         assert value.local is not None
-        whole = pieces.upload(self.run, value.local, value.dtype, value.device, self.room)
+        whole = chunks.upload(self.run, value.local, value.dtype, value.device, self.room)
         value.lease, value.local = whole.lease, None
         value.settle(whole.error)
 

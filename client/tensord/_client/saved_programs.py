@@ -3,20 +3,24 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tensord._arrays.conversion import as_dtype
+from tensord._arrays.lists import SEQUENCES, first_tensor
 from tensord._http import calls
-from tensord._http.arrays import as_dtype
 from tensord._http.calls import Modes, Reply
-from tensord._http.lists import SEQUENCES, first_tensor
 from tensord._http.resources import Named, conditions
-from tensord._lazy import saving, scopes
+from tensord._lazy import export, scopes
+from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
 from tensord.spec import dtypes, wire
 from tensord.spec.errors import InvalidArgumentError, naming, show
 from tensord.spec.names import checked_name
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import safetensors
+
+if TYPE_CHECKING:
+    from tensord._http.connections import Connection
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class SavedProgram:
                     x = uploaded(x, session.device(device or self.device))
                 if isinstance(x, RemoteTensor):
                     check_same_service(session.device("cpu"), x.device)
-                    held.append(value := x._current())
+                    held.append(value := x._current_value())
                     session.sync([value])
                     if value.lease is not None:
                         refs[name] = {"ref": value.lease.ref, "device": device or self.device}
@@ -69,6 +73,10 @@ class SavedPrograms(Named, Mapping[str, SavedProgram]):
     """`service.programs`: the tenant's saved programs, which outlive the connection and a restart."""
 
     _kind, _noun = "programs", "saved program"
+
+    def __init__(self, connection: "Connection", session: Callable[[], Session]) -> None:
+        super().__init__(connection)
+        self._session = session
 
     def __getitem__(self, name: str) -> SavedProgram:
         with self._looking_up(name):
@@ -91,7 +99,7 @@ class SavedPrograms(Named, Mapping[str, SavedProgram]):
         checked_name(name, self._noun)
         headers = conditions(if_match, overwrite)
         with naming(show(name)):
-            traced, body = saving.trace(self._session(), function, placeholders)
+            traced, body = export.trace(self._session(), function, placeholders)
         with traced.locating():
             return self._program(self._put(name, body, wire.SAFETENSORS, headers))
 

@@ -2,19 +2,16 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
-from tensord._http.arrays import snapshot_of
+from tensord._arrays.conversion import snapshot_of
 from tensord._lazy.graph import Value
 from tensord.spec import missing as gaps
 from tensord.spec.boxes import Box, boxes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import Shape
-
-if TYPE_CHECKING:
-    from tensord._lazy.session import Device
 
 CLUSTER_BYTES = 32 << 20  # of a piece on the device cluster, whose tensors the API server need not have room for
 
@@ -25,7 +22,7 @@ def is_large(device: str, nbytes: int) -> bool:
     return device == "cluster" and nbytes > CLUSTER_BYTES
 
 
-def upload(run: Run, array: Array, dtype: DType, device: "Device", room: int) -> Value:
+def upload(run: Run, array: Array, dtype: DType, device: Any, room: int) -> Value:
     """The result is resident, or has failed."""
     session, pieces = device.session, []
     for box in _shown("upload", array.shape, dtype.itemsize + gaps.is_masked(array), room):
@@ -35,7 +32,8 @@ def upload(run: Run, array: Array, dtype: DType, device: "Device", room: int) ->
         if pieces[-1].error:
             return pieces[-1]
     flat = session.emit("concat", device, arrays=tuple(pieces), axis=None)
-    run([whole := session.emit("reshape", device, x=flat, shape=array.shape)], None)
+    whole: Value = session.emit("reshape", device, x=flat, shape=array.shape)
+    run([whole], None)
     return whole
 
 
@@ -43,7 +41,7 @@ def download(run: Run, value: Value) -> Array | Value:
     """Of a resident value. Gives the array, or the piece that failed."""
     data, mask = np.empty(value.shape, value.dtype), None
     for box in _shown("download", value.shape, value.dtype.itemsize, CLUSTER_BYTES):
-        piece = value.device.session.emit("getitem", value.device, x=value, key=box.slices)
+        piece: Value = value.device.session.emit("getitem", value.device, x=value, key=box.slices)
         if (found := run([], piece)) is None:
             return piece
         data[box.slices], missing = gaps.parted(found)
@@ -54,7 +52,7 @@ def download(run: Run, value: Value) -> Array | Value:
 
 
 def _shown(direction: str, shape: Shape, width: int, room: int) -> Iterator[Box]:
-    from tensord._http.progress import transfer_progress
+    from tensord._display.progress import transfer_progress
 
     parts = list(boxes(shape, room // width))
     with transfer_progress() as progress:

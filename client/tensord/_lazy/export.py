@@ -9,7 +9,7 @@ from tensord._lazy.graph import Value
 from tensord._lazy.placeholders import Placeholder
 from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service
-from tensord._lazy.tracing import Traced
+from tensord._lazy.tracing import TracedProgram
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError, TooLargeError, show
 from tensord.spec.program import MAX_SAVED_BYTES
@@ -18,12 +18,12 @@ from tensord.spec.wire import safetensors
 from tensord.spec.wire.raw import Body
 
 
-def trace(session: Session, function: Callable[..., Any], placeholders: Sequence[Tensor]) -> tuple[Traced, Body]:
+def trace(session: Session, function: Callable[..., Any], placeholders: Sequence[Tensor]) -> tuple[TracedProgram, Body]:
     parameters = _parameters(session, placeholders)
     session.run()  # so that what was computed earlier is a constant, whether or not it has been read
-    with session.tracing(), scopes.outside():
+    with session.tracing(), scopes.suspended():
         results = _named(session, function(*placeholders))
-    traced = Traced(list(results.values()))
+    traced = TracedProgram(list(results.values()))
     for name, value in traced.placeholders.items():
         if parameters.get(name) is not value:
             raise InvalidArgumentError(f"the function uses the placeholder {name}, which is not among its arguments")
@@ -52,7 +52,7 @@ def trace(session: Session, function: Callable[..., Any], placeholders: Sequence
 def _parameters(session: Session, placeholders: Sequence[Tensor]) -> dict[str, Placeholder]:
     found = {}
     for x in placeholders:
-        if not (isinstance(x, RemoteTensor) and isinstance(value := x._current(), Placeholder)):
+        if not (isinstance(x, RemoteTensor) and isinstance(value := x._current_value(), Placeholder)):
             raise DTypeError("after the function come its arguments, each from td.placeholder")
         check_same_service(session.device("cpu"), x.device)
         if value.name in found:
@@ -75,7 +75,7 @@ def _named(session: Session, given: Any) -> dict[str, Value]:
         if not isinstance(name, str) or name.rstrip("_").isdecimal():  # as the values in between are called
             raise InvalidArgumentError(f"{show(name)} cannot name an output; use text that is not a number")
         check_same_service(session.device("cpu"), x.device)
-    return {name: x._current() for name, x in given.items()}
+    return {name: x._current_value() for name, x in given.items()}
 
 
 def _leave_open(device: str, inputs: Sequence[dict[str, Any]], steps: Sequence[dict[str, Any]]) -> None:
