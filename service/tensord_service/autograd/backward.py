@@ -10,7 +10,7 @@ from tensord.spec.ops import casts, creation, indexing
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules import RULES
-from tensord_service.autograd.rules.table import Like, Part, summed_to, zeros
+from tensord_service.autograd.rules.common import Like, Part, summed_to, zeros
 from tensord_service.autograd.tape import Edge, Node, Tracked, attached
 from tensord_service.dispatch import state
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet

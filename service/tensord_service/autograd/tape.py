@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.autograd.rules import RULES
-from tensord_service.autograd.rules.table import Like
+from tensord_service.autograd.rules.common import Like
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet, autograd_key
 from tensord_service.dispatch.tensor import Tensor

@@ -178,7 +178,7 @@ class _Life:
                 _log.error("a spilled chunk cannot be read, so this worker drops all that it holds and joins again")
                 await worker.close()
             if tick % 50 == 0:
-                await asyncio.to_thread(self._engine.clean_up)
+                await asyncio.to_thread(self._engine.sweep)
         leaving.cancel()
         self._engine.loaded.clear()  # nobody would say that they are gone
         return True

@@ -40,7 +40,7 @@ class Router(Protocol):
     """Sends programs to Dask workers. Only the engine of a service that has `--scheduler` has one."""
 
     def run(self, context: Any, plan: Any, program: Program, inputs: Any, /) -> Outcome | None: ...
-    def unload(self, entries: Collection[Entry]) -> None: ...
+    def forget(self, entries: Collection[Entry]) -> None: ...
     def describe(self, tenant: str) -> list[dict[str, Any]]: ...
 
 
@@ -139,7 +139,7 @@ class Engine:
         self._pooled[memory] = 0
         self.runner.device(memory.name).trim(0)
 
-    def clean_up(self) -> None:
+    def sweep(self) -> None:
         """Free what has expired. Call this every few seconds, on a thread."""
         for tenant in list(self.tenants.values()):
             tenant.leases.sweep()

@@ -17,11 +17,11 @@ from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.interpreter import run_plan
 from tensord_service.engine.mode_stacks import Stacks
-from tensord_service.engine.placement import parts
 from tensord_service.engine.planning.liveness import find_last_uses
 from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.engine.planning.planner import InputType, Planner
 from tensord_service.engine.runner import Runner, leaving
+from tensord_service.engine.transfers import parts
 from tensord_service.modes.masked.tensor import Masked
 
 

@@ -15,9 +15,9 @@ from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.keys import DispatchKey, autograd_key
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.dry_run import DryRun
-from tensord_service.engine.placement import parts
 from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.engine.runner import Runner
+from tensord_service.engine.transfers import parts
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.shapes.meta import FLAGS, ShapeMeta
 

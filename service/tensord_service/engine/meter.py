@@ -24,9 +24,9 @@ from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.context import RequestContext
-from tensord_service.engine.placement import parts
 from tensord_service.engine.planning import costs
 from tensord_service.engine.planning.costs import Cost
+from tensord_service.engine.transfers import parts
 from tensord_service.scheduler.resources import Memory
 
 _RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536

@@ -24,7 +24,7 @@ from tensord_service.dispatch import hooks, state, tracing
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import placement
+from tensord_service.engine import transfers
 from tensord_service.engine.interpreter import blamed, run_plan
 from tensord_service.engine.mode_stacks import Stacks
 from tensord_service.engine.planning.cache import PlanCache
@@ -98,7 +98,7 @@ class Runner:
                 else:
                     results = run_plan(plan, program, inputs, stacks.states if stacks else (), reply_pool)
                     if not plan.is_static:
-                        placement.finish(self.device, results.values())
+                        transfers.finish(self.device, results.values())
                 if meter:
                     meter.end(*leaving(plan, program, results))
         except TensordError as error:
@@ -108,7 +108,7 @@ class Runner:
         outputs = {name: self._download(results[name]) for name in plan.fetch}
         stored = {name: self._download(results[name]) for name in program.store}
         copying = uploaded - started + perf_counter() - computed
-        kept = {name: placement.retain(self.device(results[name].device), results[name]) for name in program.keep}
+        kept = {name: transfers.retain(self.device(results[name].device), results[name]) for name in program.keep}
         return Outcome(outputs, stacks.reports() if stacks else {}, kept, stored, copying)
 
     @contextlib.contextmanager
@@ -141,7 +141,7 @@ class Runner:
         with replays.recording(leaves) as recording:
             del leaves
             results = run_plan(plan, program, inputs, ())
-            placement.finish(self.device, results.values())
+            transfers.finish(self.device, results.values())
         stays = all(step.args.get("device") in (None, device.name) for step in program.steps)
         if stays and _are_plain(results, device) and (new := recording.replay({n: x.data for n, x in results.items()})):
             plan.replay = scalars, new
@@ -154,7 +154,7 @@ class Runner:
         raise DeviceError(f"there is no device {show(name)} here; use {', '.join(d.name for d in self.devices())}")
 
     def _download(self, x: Tensor) -> Array:
-        return placement.download(self.device(x.device), x)
+        return transfers.download(self.device(x.device), x)
 
     def _keys_of(self, name: str) -> DispatchKeySet:
         return memory.KEYS if memory.current.get() else self.device(name).keys
@@ -164,10 +164,10 @@ class Runner:
         try:
             source = program.inputs[name]
             if isinstance(source, np.ndarray):
-                return placement.upload(self.device(program.device_of(name)), source)
+                return transfers.upload(self.device(program.device_of(name)), source)
             assert isinstance(resident, Tensor)
             home, target = self.device(resident.device), self.device(program.placed.get(name, resident.device))
-            return resident if target is home else placement.upload(target, placement.download(home, resident))
+            return resident if target is home else transfers.upload(target, transfers.download(home, resident))
         except TensordError as error:
             raise error.having(input=name) from None
 

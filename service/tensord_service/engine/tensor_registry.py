@@ -12,7 +12,7 @@ from tensord.spec.tensor import Tensor as AnyTensor
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cluster import spool
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import placement
+from tensord_service.engine import transfers
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.scheduler.resources import Memory
@@ -109,8 +109,8 @@ def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
 def make_resident(context: RequestContext, device_name: str, array: Array) -> Tensor:
     """An array that is no part of a request, as a tensor of the tenant's."""
     device = context.engine.runner.device(device_name)
-    tensor = placement.retain(device, placement.upload(device, array))
-    for part in placement.parts(tensor):
+    tensor = transfers.retain(device, transfers.upload(device, array))
+    for part in transfers.parts(tensor):
         if part.allocation is not None:
             part.allocation.is_borrowed = False
     charge(context, tensor)
@@ -120,7 +120,7 @@ def make_resident(context: RequestContext, device_name: str, array: Array) -> Te
 def charge(context: RequestContext, tensor: Tensor) -> tuple[Memory, int]:
     """Count a tensor's memory as the tenant's until it is freed. Returns that memory, and the bytes that this adds."""
     home, added = context.engine.memory_of(tensor.device), 0
-    for part in placement.parts(tensor):
+    for part in transfers.parts(tensor):
         if part.allocation is None:
             part.wait()
         if part.allocation is not None and part.allocation.account is not home.account(context.tenant):

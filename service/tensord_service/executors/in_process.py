@@ -46,7 +46,7 @@ class InProcessExecutor:
     def tick(self) -> None:
         if time.monotonic() > self._next_tidy and (self._tidying is None or self._tidying.done()):
             self._next_tidy = time.monotonic() + self.engine.settings.sweep_seconds
-            self._tidying = self._threads.submit(self.engine.clean_up)
+            self._tidying = self._threads.submit(self.engine.sweep)
 
     def gauges(self) -> Sequence[tuple[str, str, float]]:
         return ()

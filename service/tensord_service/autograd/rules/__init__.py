@@ -1,7 +1,7 @@
 """The derivative rules, by op and argument. `table.py` says how one is written."""
 
 from tensord_service.autograd.rules import elementwise, fft, linalg, manipulation, reductions, scans
-from tensord_service.autograd.rules.table import Derivative
+from tensord_service.autograd.rules.common import Derivative
 
 RULES: dict[str, dict[str, Derivative]] = {
     name: {argument: Derivative(function) for argument, function in rule.items()}

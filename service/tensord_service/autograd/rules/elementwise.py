@@ -9,7 +9,7 @@ from tensord.spec.ops import casts
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.neural import rsqrt, sigmoid
 from tensord.spec.tensor import Tensor
-from tensord_service.autograd.rules.table import Rules, as_tensor, widening
+from tensord_service.autograd.rules.common import Rules, as_tensor, widening
 
 _WIDENED = (
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "erf", "log10", "log2", "reciprocal"),

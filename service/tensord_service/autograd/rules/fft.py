@@ -5,7 +5,7 @@ from tensord.spec.ops import creation, elementwise, fft, views
 from tensord.spec.ops.fft import Norm
 from tensord.spec.sizes import size_min
 from tensord.spec.tensor import Tensor
-from tensord_service.autograd.rules.table import Like, Part, Rules
+from tensord_service.autograd.rules.common import Like, Part, Rules
 
 
 def _uncut(whole: Tensor, like: Like, axis: int) -> Part:

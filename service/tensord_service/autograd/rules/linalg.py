@@ -12,8 +12,8 @@ from tensord.spec.ops.linalg import inv, solve
 from tensord.spec.sizes import alike, size_min
 from tensord.spec.symbolic.guards import decide
 from tensord.spec.tensor import Tensor
+from tensord_service.autograd.rules.common import Like, Rules, widening, zeros
 from tensord_service.autograd.rules.reductions import product_of_others
-from tensord_service.autograd.rules.table import Like, Rules, widening, zeros
 
 
 def _as_matrices(g: Tensor, left: int, right: int) -> Tensor:

@@ -8,7 +8,7 @@ from tensord.spec import dtypes
 from tensord.spec.ops import creation, elementwise, indexing, joining, sorting, views
 from tensord.spec.ops.parameters import Key
 from tensord.spec.tensor import Tensor
-from tensord_service.autograd.rules.table import Like, Part, Rules, zeros
+from tensord_service.autograd.rules.common import Like, Part, Rules, zeros
 
 
 def _lined_up(positions: Tensor, axis: int, rank: int) -> Tensor:

@@ -8,7 +8,7 @@ from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.scans import cumprod
 from tensord.spec.sizes import Shape, resized, wrap_axes
 from tensord.spec.tensor import Axes, Tensor
-from tensord_service.autograd.rules.table import Like, Rules, as_tensor, widening
+from tensord_service.autograd.rules.common import Like, Rules, as_tensor, widening
 
 
 def _kept(result: Tensor, shape: Shape, axis: Axes) -> Tensor:

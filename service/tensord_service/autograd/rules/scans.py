@@ -15,8 +15,8 @@ from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumprod, cumsum, log
 from tensord.spec.symbolic.guards import decide
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
+from tensord_service.autograd.rules.common import Like, Rules, zeros
 from tensord_service.autograd.rules.manipulation import gathered_back
-from tensord_service.autograd.rules.table import Like, Rules, zeros
 
 # Takes the cotangent, the operand, and where a segment starts (None if only at the front). It scans again, in double
 # precision, since the op's own result may have been rounded to nothing, or past the differences that count here.

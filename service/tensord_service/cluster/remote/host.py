@@ -22,7 +22,7 @@ from tensord_service.dispatch import tracing
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.dispatch.tracebacks import clear_tracebacks
-from tensord_service.engine import pipeline, placement, tensor_registry
+from tensord_service.engine import pipeline, tensor_registry, transfers
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.core import Engine, TenantState
 from tensord_service.engine.runner import Outcome
@@ -47,7 +47,7 @@ class Resident:
 
     def __reduce__(self) -> tuple[type, tuple[str, str, Packed]]:
         if isinstance(held := self._held, Tensor):
-            held = Packed(placement.download(Host.here.engine.runner.device(self._device), held))
+            held = Packed(transfers.download(Host.here.engine.runner.device(self._device), held))
         return Resident, (self._tenant, self._device, held)
 
     def __sizeof__(self) -> int:

@@ -16,7 +16,7 @@ from tensord_service.cluster.remote.handles import StandIn, remote_of
 from tensord_service.cluster.remote.submission import Sender
 from tensord_service.cluster.retries import lost_ref, outlasting
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import placement
+from tensord_service.engine import transfers
 from tensord_service.engine.admission import admit
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.core import Engine
@@ -99,7 +99,7 @@ class Router:
         self.link.await_workers()
         self._engine.update_capacity(CLUSTER)
         for name, x in held.items():
-            if isinstance(x, Tensor) and x.device == CLUSTER and any(own.data.is_lost for own in placement.parts(x)):
+            if isinstance(x, Tensor) and x.device == CLUSTER and any(own.data.is_lost for own in transfers.parts(x)):
                 raise lost_ref(name)
         context.reserve({}, 2 * SMALL_SECONDS)  # it waits for others, so it is never small work
         return run()
@@ -131,7 +131,7 @@ class Router:
         for name, x in held.items():
             if isinstance(x, Tensor) and remote_of(x):
                 context.add_overhead(self._engine.memory_of(x.device), x.nbytes)
-                held[name] = placement.upload(self._engine.runner.device(x.device), self.sender.fetch(context, name, x))
+                held[name] = transfers.upload(self._engine.runner.device(x.device), self.sender.fetch(context, name, x))
         context.set_remote(False)
 
     def _stand_in(self, name: str, refusal: DeviceError) -> Device:

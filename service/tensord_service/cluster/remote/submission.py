@@ -23,7 +23,7 @@ from tensord_service.cluster.remote.payloads import Arrays, Order, Packed, Store
 from tensord_service.cluster.remote.placement import Chooser
 from tensord_service.cluster.retries import Lost, lost_ref, outlasting
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import placement, tensor_registry
+from tensord_service.engine import tensor_registry, transfers
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.meter import Meter
 from tensord_service.engine.planning.plan import ResolvedRefs
@@ -214,7 +214,7 @@ def _require_run(problem: dict[str, Any] | None, waited: float = 0) -> None:
 def _on_the_host(context: RequestContext, x: Tensor) -> Array:
     if x.device != "cpu" or x.meta.is_contiguous is not True:
         context.reserve_overhead(x.allocation.size if x.allocation else x.nbytes)
-    return placement.download(context.engine.runner.device(x.device), x)
+    return transfers.download(context.engine.runner.device(x.device), x)
 
 
 def _read(context: RequestContext, source: Entry | list[Spooled]) -> Array:

@@ -188,7 +188,7 @@ class _Worker:
     def tidy(self) -> None:
         """Free what has expired, and measure the memory that no account counts: libraries, caches and compilers."""
         engine = self.engine
-        engine.clean_up()
+        engine.sweep()
         counted = engine.host.resident() + engine.idle_bytes(engine.host)
         if not self._tickets:
             self._overhead = FORKED_BYTES + max(_private_bytes() - self._baseline - counted, 0)
