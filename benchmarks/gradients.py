@@ -27,7 +27,7 @@ def _program(x: Array, dim: int) -> Program:
         step("sum", "total", x="values"),
         step("grad", "slope", y="total", wrt=("x",)),
     ]
-    return Program({"x": x}, steps, ["slope"], tracked=["x"])
+    return Program({"x": x}, steps, ["slope"], requires_grad=["x"])
 
 
 def _pytorch(x: Array, dim: int) -> Any:

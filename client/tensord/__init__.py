@@ -28,7 +28,7 @@ from tensord._namespace.inspection import (
 )
 from tensord._namespace.modes import disable, mode
 from tensord._namespace.transfers import asarray, from_dlpack, sync
-from tensord.spec import binding as _binding, dtypes as _dtypes, ops as _ops
+from tensord.spec import evaluation as _evaluation, dtypes as _dtypes, ops as _ops
 from tensord.spec.dtypes import (
     bfloat16, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
     uint64,
@@ -61,7 +61,7 @@ __array_api_version__ = "2025.12"
 bool = _dtypes.bool_
 newaxis = None
 
-_binding.set_outermost(_Recorder(_resolve_device).record)
+_evaluation.set_default_evaluator(_Recorder(_resolve_device).record)
 
 __all__ = [
     # Connections and tensors

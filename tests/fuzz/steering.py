@@ -83,7 +83,7 @@ def _odd_tensor(example):
     shape = np.shape(example.get("data") if isinstance(example, dict) else example)
     shape = shape if _chance.random() < 0.6 else _chance.choice(_SHAPES)
     if dtypes.is_inexact(dtype):
-        values = [0, -0.0, 1, -2.5, float(dtypes.limits(dtype).max), "NaN", "Infinity", "-Infinity"]
+        values = [0, -0.0, 1, -2.5, float(dtypes.finfo(dtype).max), "NaN", "Infinity", "-Infinity"]
     else:
         values = [0, 1] if name == "bool" else [0, 1, 2, np.iinfo(dtype).min, np.iinfo(dtype).max]
     values += [None] * (_chance.random() < 0.1)
@@ -112,7 +112,11 @@ def _one_step(schema):
     op = _chance.choice(list(OPS.values()))
     content = schema.raw_schema["paths"][f"/v1/ops/{op.name}"]["post"]["requestBody"]["content"][wire.JSON]
     out = list(op.outputs) or ["out"]
-    step = {"op": op.name, "args": _steered(content, {name: _chance.choice(_EDGES) for name in op.kinds}), "out": out}
+    step = {
+        "op": op.name,
+        "args": _steered(content, {name: _chance.choice(_EDGES) for name in op.parameter_types}),
+        "out": out,
+    }
     effect = _chance.choice([{"fetch": out}, {"keep": out}, {"store": {name: name for name in out}}])
     return {"steps": [step], **effect}
 

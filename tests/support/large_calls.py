@@ -54,7 +54,7 @@ def calls(name, dtypes=DTYPES):
             given |= {"seed": 1, "high": 100, "dtype": dtype}
             yield {key: value for key, value in given.items() if key in op.parameters}
             continue
-        required = {key: x for key in op.tensors if key not in op.defaults}
+        required = {key: x for key in op.tensor_parameters if key not in op.defaults}
         for settings in _settings(name, x, rng):
             yield required | settings
 

@@ -10,7 +10,7 @@ from hypothesis import settings
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS
-from tensord.spec.program import ModeUse, Program, Step
+from tensord.spec.program import ModeSpec, Program, Step
 from tensord_service.backends import installed
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda.backend import CudaBackend
@@ -71,7 +71,7 @@ def run(runner, op, x, modes=(), device="cpu", **arguments):
     found = OPS[op]
     arrays = {"x": x, **{name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}}
     step = Step(found, found.complete({**arguments, **{name: f"given {name}" for name in arrays}}), None)
-    uses = [ModeUse(name) for name in modes]
+    uses = [ModeSpec(name) for name in modes]
     return runner.run(Program({f"given {name}": array for name, array in arrays.items()}, [step], None, device, uses))
 
 

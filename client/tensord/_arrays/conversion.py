@@ -22,9 +22,9 @@ def is_array(value: object) -> bool:
 
 def to_array(value: Any) -> Array:
     if isinstance(value, np.ndarray):
-        data, mask = missing.parted(value)
+        data, mask = missing.split(value)
         dtypes.native(data.dtype)
-        return missing.joined(np.asarray(data), mask)
+        return missing.join(np.asarray(data), mask)
     if isinstance(value, Tensor):
         array = value.numpy()
     elif is_frame_or_series(value):
@@ -43,12 +43,12 @@ def snapshot_of(value: Any, dtype: DType | None) -> Array:
     """A row-major copy in native byte order, which nothing else holds."""
     if dtype is not None and isinstance(value, int | float | list | tuple | range):
         return read_list(value, dtype)
-    array, mask = missing.parted(read_frame(value, dtype) if is_frame_or_series(value) else to_array(value))
+    array, mask = missing.split(read_frame(value, dtype) if is_frame_or_series(value) else to_array(value))
     given = dtypes.native(array.dtype)
     check_cast("the data", given, given if dtype is None else dtype)
     with np.errstate(all="ignore"):
         array = np.array(array, given if dtype is None else dtype, order="C")
-    return missing.joined(array, None if mask is None else mask.copy())
+    return missing.join(array, None if mask is None else mask.copy())
 
 
 def as_dtype(given: Any, dtype: DType | None, whose: str) -> Array:

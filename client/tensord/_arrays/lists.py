@@ -43,7 +43,7 @@ def read_list(value: Any, dtype: DType | None = None) -> Array:
     masked_leaves: list[object] = []
     data, mask = _split(value, dtype, masked_leaves.append)
     array = read_list(data, dtype)
-    return missing.joined(array, np.array(mask, bool) if masked_leaves else None)
+    return missing.join(array, np.array(mask, bool) if masked_leaves else None)
 
 
 def _require_shallow(depth: int) -> None:
@@ -103,7 +103,7 @@ def _split(value: Any, dtype: DType | None, found_masked: Callable[[object], Non
         value = value.numpy()
     elif frames.is_frame_or_series(value):
         value = frames.read_frame(value, dtype)
-    data, mask = missing.parted(value)
+    data, mask = missing.split(value)
     if mask is None:
         return data, np.zeros(np.shape(data), bool)
     found_masked(value)

@@ -27,10 +27,10 @@ from tensord.spec.errors import (
     MalformedDataError,
     NotFoundError,
     PreconditionError,
-    naming,
+    error_prefix,
     show,
 )
-from tensord.spec.names import checked_name
+from tensord.spec.names import validate_name
 from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.raw import array_chunks
 
@@ -44,13 +44,13 @@ def push(
     url: Url = None,
 ) -> None:
     """Store the tensors of a checkpoint on a service."""
-    with naming(str(file)):
+    with error_prefix(str(file)):
         mapped = _mapped(file)
         tensors, metadata = safetensors.open_file(memoryview(mapped))
         if not tensors:
             raise MalformedDataError("it holds no tensor")
         for name in [*tensors, *[METADATA] * bool(metadata)]:
-            checked_name(prefix + name)
+            validate_name(prefix + name)
     done, total = 0, sum(array.nbytes for array in tensors.values())
 
     def show_sent(count: int) -> None:
@@ -61,7 +61,7 @@ def push(
 
     with connect(url) as service, transfer_progress() as progress:
         for name, array in tensors.items():
-            with naming(show(prefix + name)):
+            with error_prefix(show(prefix + name)):
                 _put(service, prefix + name, array, show_sent)
             done += array.nbytes
         if metadata:
@@ -142,7 +142,7 @@ def _pieces(stored: StoredTensors, info: TensorInfo) -> Iterator[tuple[int, Arra
 def _metadata(stored: StoredTensors, info: TensorInfo) -> Mapping[str, str]:
     with contextlib.suppress(MalformedDataError):
         if info.dtype == dtypes.uint8 and info.nbytes <= safetensors.MAX_FILE_HEADER_BYTES:
-            text = b"".join(missing.parted(piece)[0].tobytes() for _, piece in _pieces(stored, info))
+            text = b"".join(missing.split(piece)[0].tobytes() for _, piece in _pieces(stored, info))
             metadata = json_text.parse_object(text)
             if all(isinstance(value, str) for value in metadata.values()):
                 return metadata

@@ -11,7 +11,7 @@ from tensord import _launcher
 from tensord._cli import checkpoints, completion, display, explain, inputs, keys, outputs, plots, scans, status
 from tensord._cli.completion import SCANS
 from tensord._cli.options import UrlOrEmbedded, connected_or_embedded
-from tensord.spec.errors import InvalidArgumentError, TensordError, naming
+from tensord.spec.errors import InvalidArgumentError, TensordError, error_prefix
 from tensord.spec.ops import find_op
 
 app = typer.Typer(
@@ -97,7 +97,7 @@ def run(
         outputs.check_destination(out, file)
     if plot is not None:
         plots.check(plot, file)
-    with naming(str(file)):
+    with error_prefix(str(file)):
         wanted, grouping = (",".join(names) if names else None for names in (columns, by))
         choices = inputs.Choices(wanted, decimal, delimiter, header, skip, tensor, grouping, dtype)
         x, table = inputs.read_input(file, choices)

@@ -90,7 +90,7 @@ def summarize(result: Result) -> None:
     table = result.table
     if table is None or "indices" not in result.outputs or result.dim % 2:
         return
-    groups, (_, mask) = table.groups, missing.parted(table.data)
+    groups, (_, mask) = table.groups, missing.split(table.data)
     spans = {"": np.arange(len(table.data))}
     if groups:
         named = range(min(len(groups), max(_MOST_NAMED // len(table.scanned), 1)))
@@ -103,7 +103,7 @@ def summarize(result: Result) -> None:
             continue
         last = present[0 if result.reverse else -1]
         row = int(result.outputs["indices"][last, j])
-        day = table.others[table.date][row] if table.date else ""
+        day = table.other_columns[table.date][row] if table.date else ""
         date = "" if is_missing(day) else f" on {day},"
         say(f"{name}{group}: {word} {result.outputs['values'][last, j]}{date} at row {row}")
     if groups and len(groups) > len(spans):

@@ -18,8 +18,8 @@ from tensord.spec.errors import (
     MalformedDataError,
     ServiceError,
     TensordError,
-    name_subject,
-    naming,
+    error_prefix,
+    prefix_error,
     show,
 )
 from tensord.spec.wire import json_text
@@ -40,7 +40,7 @@ def explain(
 ) -> None:
     """Say what a program will do, without running it."""
     sizes, source = _sizes(at or ()), "standard input" if str(file) == "-" else str(file)
-    with naming(source):
+    with error_prefix(source):
         program = _read(file)
     with connected_or_embedded(url, device) as service:
         if device or program.get("device") in (None, ""):
@@ -49,9 +49,9 @@ def explain(
             reply = calls.decode_json(service._connection.send(calls.json_request("/v1/explain", program)))
         except TensordError as error:
             if error.step is not None:
-                name_subject(error, f"step {error.step}")
+                prefix_error(error, f"step {error.step}")
             is_the_programs = error.status in _ABOUT_THE_PROGRAM and not isinstance(error, ServiceError)
-            raise name_subject(error, source) if is_the_programs else error from None
+            raise prefix_error(error, source) if is_the_programs else error from None
     try:
         plan = Explanation._of(reply, {})
         reply = (_at(plan, sizes) if sizes else plan)._reply

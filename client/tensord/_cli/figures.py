@@ -88,7 +88,7 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, room: int) ->
         x = dates.date2num(axis.times[series.places])[order]  # type: ignore[no-untyped-call]
     else:
         x = (np.arange(len(series.places)) if axis.labels else series.places).astype(np.float64)[order]
-    (given, mask), exact = missing.parted(series.given[order]), missing.parted(series.scanned[order])[0]
+    (given, mask), exact = missing.split(series.given[order]), missing.split(series.scanned[order])[0]
     is_present = np.ones(len(x), bool) if mask is None else ~mask
     given, scanned = np.where(is_present, given.astype(np.float64), np.nan), exact[is_present].astype(np.float64)
     panel.update_datalim([(x[0], 0), (x[-1], 0)], updatey=False)  # so that gaps at the ends keep their room

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import InvalidArgumentError, MalformedDataError, naming, show
-from tensord.spec.tables.cells import Cells, Layout, read_cells
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, error_prefix, show
+from tensord.spec.tables.cells import Cells, CsvOptions, read_cells
 from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.json_decoder import read_tensor
@@ -62,7 +62,7 @@ def _read(path: Path, suffix: str, choices: Choices) -> Array | Cells:
         return _read_npz(path, choices.tensor)
     if suffix == ".json":
         return _read_json(json_text.parse(path.read_bytes()), choices.tensor)
-    return read_cells(path.read_bytes(), Layout(choices.delimiter, choices.header, choices.skip))
+    return read_cells(path.read_bytes(), CsvOptions(choices.delimiter, choices.header, choices.skip))
 
 
 def _mapped(path: Path) -> memoryview:
@@ -97,7 +97,7 @@ def _read_npz(path: Path, wanted: str | None) -> Array:
     data, mask = arrays[name], arrays.get(f"{name}.mask")
     if mask is not None and (mask.dtype, mask.shape) != (dtypes.bool_, data.shape):
         raise MalformedDataError(f"{show(name + '.mask')} is the mask of {show(name)}, and must be bool of its shape")
-    return missing.joined(data, mask)
+    return missing.join(data, mask)
 
 
 def _read_json(document: Any, wanted: str | None) -> Array | Cells:
@@ -110,7 +110,7 @@ def _read_json(document: Any, wanted: str | None) -> Array | Cells:
     if tensors and all(isinstance(value, dict) and "data" not in value for value in tensors.values()):
         raise MalformedDataError('a table in JSON is a list of records; from pandas, use to_json(orient="records")')
     name = _choose(tensors, wanted)
-    with naming(show(name)):
+    with error_prefix(show(name)):
         return read_tensor(tensors[name])
 
 
@@ -125,4 +125,4 @@ def _records(records: list[dict[str, Any]]) -> Cells:
         raise MalformedDataError("its records have few fields in common, and do not make a table")
     columns = [[cell(record.get(name)) for record in records] for name in names]
     typed = frozenset(j for j, name in enumerate(names) if not any(isinstance(r.get(name), str) for r in records))
-    return Cells(names, columns, list(range(1, len(records) + 1)), place="record", typed=typed)
+    return Cells(names, columns, list(range(1, len(records) + 1)), row_unit="record", typed_columns=typed)

@@ -81,7 +81,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_file(path: Path, result: Result) -> None:
     with replacing(path) as file:
         if (suffix := path.suffix.lower()) == ".npz":
-            arrays, _ = missing.apart(result.outputs)
+            arrays, _ = missing.split_all(result.outputs)
             for array in arrays.values():
                 npy.check_writable(array)
             np.savez(file, allow_pickle=False, **arrays)

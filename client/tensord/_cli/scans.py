@@ -22,8 +22,8 @@ def scan_table(service: Service, op: str, table: Table, arguments: Mapping[str, 
     def scan(data: Array) -> dict[str, Array]:
         if table.groups is None:
             return scan_array(service, op, data, arguments)
-        gathered, reset = table.groups.gathered(data, arguments["reverse"])
-        return table.groups.restored(scan_array(service, op, gathered, {**arguments, "reset": reset}))
+        gathered, reset = table.groups.gather(data, arguments["reverse"])
+        return table.groups.restore_order(scan_array(service, op, gathered, {**arguments, "reset": reset}))
 
     outputs = scan(table.data)
     if (second := overflow.second_operand(table, op, arguments)) is None:

@@ -69,7 +69,7 @@ def _columns(table: Table, values: Array, indices: Array | None) -> Selection:
     ]
     axis = Axis("row", unit="row")
     if table.date:
-        dates = table.others[table.date]
+        dates = table.other_columns[table.date]
         axis = Axis(table.date, dates, read_times(dates, [rows for _, rows in spans]), "row")
     return Selection(axis, series, len(table.scanned) * (len(groups) if groups else 1))
 
@@ -85,7 +85,7 @@ def _lines(x: Array, values: Array, result: Result) -> Selection:
         key: tuple[Any, ...] = (*at[:dim], slice(None), *at[dim:]) if x.shape else (None,)
         name = f"x[{', '.join([*map(str, at[:dim]), ':', *map(str, at[dim:])])}]" if at else "x"
         if table is not None:
-            name = f"row {number}" + (f", {table.others[table.date][number]}" if table.date else "")
+            name = f"row {number}" + (f", {table.other_columns[table.date][number]}" if table.date else "")
         series.append(Series(name, "", places, x[key], values[key], None if indices is None else indices[key]))
     if table is not None:
         return Selection(Axis("column", table.scanned, unit="column"), series, count)
@@ -94,5 +94,5 @@ def _lines(x: Array, values: Array, result: Result) -> Selection:
 
 def _parts(series: Series) -> Iterator[Series]:
     for word, part in (("real", np.real), ("imaginary", np.imag)):
-        given, scanned = (missing.on_both(part, array) for array in (series.given, series.scanned))
+        given, scanned = (missing.rearrange(part, array) for array in (series.given, series.scanned))
         yield series._replace(name=f"{series.name}, {word} part", given=given, scanned=scanned)

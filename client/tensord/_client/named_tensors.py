@@ -21,8 +21,8 @@ from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
 from tensord.spec import dtypes, missing, wire
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import InvalidArgumentError, TooLargeError, naming, show
-from tensord.spec.names import checked_name
+from tensord.spec.errors import InvalidArgumentError, TooLargeError, error_prefix, show
+from tensord.spec.names import validate_name
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import safetensors
 from tensord.spec.wire.raw import Body
@@ -45,7 +45,7 @@ class TensorInfo:
 
     @classmethod
     def _of(cls, entry: Mapping[str, Any]) -> Self:
-        dtype, shape, modified = dtypes.named(entry["dtype"]), tuple(entry["shape"]), entry["modified"]
+        dtype, shape, modified = dtypes.from_name(entry["dtype"]), tuple(entry["shape"]), entry["modified"]
         masked = entry.get("masked", False)
         return cls(entry["name"], dtype, shape, entry["bytes"], entry["etag"], datetime.fromisoformat(modified), masked)
 
@@ -86,7 +86,7 @@ class StoredTensors(Named, MutableMapping[str, Any]):
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
         """Those whose names start with `prefix`, in the order of the names."""
         if prefix != "":
-            checked_name(prefix)
+            validate_name(prefix)
         return [TensorInfo._of(entry) for entry in self._entries(prefix)]
 
     def read(self, name: str, index: Any = None, *, if_match: str | None = None) -> Array:
@@ -94,7 +94,7 @@ class StoredTensors(Named, MutableMapping[str, Any]):
         with self._looking_up(name):
             query = "" if index is None else "?" + urlencode({"index": _index_text(index)})
             request = calls.Request(
-                self._path(name) + query, Body.of([]), wire.SAFETENSORS, "GET", conditions(if_match)
+                self._path(name) + query, Body.from_chunks([]), wire.SAFETENSORS, "GET", conditions(if_match)
             )
             [array] = calls.decode_tensors(self._send(request))[0].values()
         return array
@@ -104,14 +104,14 @@ class StoredTensors(Named, MutableMapping[str, Any]):
 
         With `if_match`, the stored version must have that `etag`. Without `overwrite`, there must be none.
         """
-        checked_name(name)
+        validate_name(name)
         headers, session = conditions(if_match, overwrite), self._session()
 
         def put(body: Body, media: str = wire.SAFETENSORS) -> TensorInfo:
             return TensorInfo._of(self._put(name, body, media, headers))
 
         if first_tensor(x) is None:
-            with naming(show(name)):
+            with error_prefix(show(name)):
                 x = to_array(x)
             try:
                 return put(safetensors.encode({"x": x}, {}))
@@ -128,13 +128,13 @@ class StoredTensors(Named, MutableMapping[str, Any]):
         session.sync([value])
         if value.lease is None:  # one element, which lives here
             return put(safetensors.encode({"x": session.read(value)}, {}))
-        return put(Body.of([calls.to_json({"ref": value.lease.ref}).encode()]), wire.JSON)
+        return put(Body.from_chunks([calls.to_json({"ref": value.lease.ref}).encode()]), wire.JSON)
 
     def _store(self, tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
         session, values, seen = self._session(), {}, set()
         for name, x in tensors.items():
-            checked_name(name)
-            with naming(show(name)):
+            validate_name(name)
+            with error_prefix(show(name)):
                 value = _as_value(x, session)
             if value.name in seen:  # a program stores each of its results under one name
                 value = session.emit("reshape", value.device, x=value, shape=value.shape)
@@ -149,7 +149,7 @@ def _as_value(x: Any, session: Session) -> Value:
     if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
         x = uploaded(x, host)
     if not isinstance(x, RemoteTensor):
-        return Value.of(missing.on_both(np.ndarray.view, to_array(x)), host)
+        return Value.of(missing.rearrange(np.ndarray.view, to_array(x)), host)
     check_same_service(host, x.device)
     placeholders.require_data(x._root._value, x._chain)
     return x._current_value()

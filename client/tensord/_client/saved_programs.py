@@ -14,8 +14,8 @@ from tensord._lazy import export, scopes
 from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
 from tensord.spec import dtypes, wire
-from tensord.spec.errors import InvalidArgumentError, naming, show
-from tensord.spec.names import checked_name
+from tensord.spec.errors import InvalidArgumentError, error_prefix, show
+from tensord.spec.names import validate_name
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import safetensors
 
@@ -52,8 +52,8 @@ class SavedProgram:
         session, scope = self._owner._session(), scopes.current()
         arrays, refs, held = {}, {}, []
         for name, x in inputs.items():
-            with naming(self.name), naming(name):
-                dtype = dtypes.named(self.inputs[name]["dtype"]) if name in self.inputs else None
+            with error_prefix(self.name), error_prefix(name):
+                dtype = dtypes.from_name(self.inputs[name]["dtype"]) if name in self.inputs else None
                 if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
                     x = uploaded(x, session.device(device or self.device))
                 if isinstance(x, RemoteTensor):
@@ -96,9 +96,9 @@ class SavedPrograms(Named, Mapping[str, SavedProgram]):
         The function gives a tensor, or a tuple or dict of them. A tensor from `service.tensors` is used by its name;
         any other goes into the program with its present values. `if_match` and `overwrite` are as for `tensors.put`.
         """
-        checked_name(name, self._noun)
+        validate_name(name, self._noun)
         headers = conditions(if_match, overwrite)
-        with naming(show(name)):
+        with error_prefix(show(name)):
             traced, body = export.trace(self._session(), function, placeholders)
         with traced.locating():
             return self._program(self._put(name, body, wire.SAFETENSORS, headers))

@@ -38,7 +38,7 @@ class Corners(NamedTuple):
     def taken(self, array: Array) -> Array:
         """With one dim for the matrices, and then the others."""
         places = np.ix_(*[[place for run in runs for place in run] for runs in self.runs])
-        return missing.on_both(lambda part: np.stack([part[(*matrix, *places)] for matrix in self.matrices]), array)
+        return missing.rearrange(lambda part: np.stack([part[(*matrix, *places)] for matrix in self.matrices]), array)
 
     def grid(self, taken: Array) -> Grid:
         *_, row_runs, column_runs = [[range(1)], [range(1)], *self.runs]
@@ -62,7 +62,7 @@ def _with_break(items: list[T], runs: Sequence[range], mark: T) -> list[T]:
 
 def _texts(array: Array) -> Array:
     """All in one format, so that they line up. What lies in a gap has no say in it."""
-    data, mask = missing.parted(array)
+    data, mask = missing.split(array)
     is_present = np.ones(data.shape, bool) if mask is None else ~mask
     texts = np.full(data.shape, "--", object)
     if is_present.any():

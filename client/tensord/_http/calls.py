@@ -24,7 +24,7 @@ from tensord.spec.errors import (
     ServiceError,
     TensordError,
     from_problem,
-    name_subject,
+    prefix_error,
     show,
 )
 from tensord.spec.ops import OPS
@@ -99,8 +99,8 @@ def new_key() -> tuple[bytes, bytes]:
 def json_request(target: str, document: Mapping[str, Any] | None = None) -> Request:
     """A POST, or without a document a GET."""
     if document is None:
-        return Request(target, Body.of([]), wire.JSON, "GET")
-    return Request(target, Body.of([to_json(document).encode()]), wire.JSON)
+        return Request(target, Body.from_chunks([]), wire.JSON, "GET")
+    return Request(target, Body.from_chunks([to_json(document).encode()]), wire.JSON)
 
 
 def encode_call(
@@ -116,9 +116,9 @@ def encode_call(
 
     try:
         for name, value in arguments.items():
-            kind = known.kinds.get(name) if known else None
+            kind = known.parameter_types.get(name) if known else None
             if kind is not None and kind.is_tensor:
-                if type(value) is not np.ndarray and type(scalar := as_scalar(value)) in kind.plain:
+                if type(value) is not np.ndarray and type(scalar := as_scalar(value)) in kind.python_types:
                     rest[name] = as_setting(name, scalar)
                 else:
                     tensors[name] = to_array(value)
@@ -130,14 +130,14 @@ def encode_call(
                 rest[name] = None  # the service names the unknown argument, without an upload
             else:
                 rest[name] = as_setting(name, value)
-        for name in known.tensors if known else ():
+        for name in known.tensor_parameters if known else ():
             if known and name in rest and isinstance(value := arguments[name], np.generic):
                 typed = known.typed_scalar(name, value, {**rest, **tensors}, to_array)
                 if isinstance(typed, np.ndarray):
                     tensors[name] = typed
                     del rest[name]
     except TensordError as error:
-        raise name_subject(name_subject(error, name), op) from None
+        raise prefix_error(prefix_error(error, name), op) from None
     texts = (
         tuple([mode if type(mode) is str else to_json(mode) for mode in stack(modes, scope)]) if modes or scope else ()
     )

@@ -58,7 +58,7 @@ def ref_in(response: Response) -> str:
 
 
 def joining_request(request: Request, refs: list[str]) -> Request:
-    listing = Body.of([calls.to_json({"refs": refs}).encode()])
+    listing = Body.from_chunks([calls.to_json({"refs": refs}).encode()])
     return request._replace(body=listing, headers=(*request.headers, (wire.BODY_PARTS_HEADER, b"join")))
 
 

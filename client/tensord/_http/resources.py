@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 from tensord._http import calls
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, show
-from tensord.spec.names import checked_name, name_to_path
+from tensord.spec.names import name_to_path, validate_name
 from tensord.spec.wire.raw import Body
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Named:
         """Remove it. With `if_match`, the stored version must have that `etag`."""
         with self._looking_up(name):
             headers = (*conditions(if_match), calls.new_key())
-            calls.check(self._send(calls.Request(self._path(name), Body.of([]), wire.JSON, "DELETE", headers)))
+            calls.check(self._send(calls.Request(self._path(name), Body.from_chunks([]), wire.JSON, "DELETE", headers)))
 
     def _send(self, request: calls.Request) -> calls.Response:
         return self._connection.send(request)
@@ -63,7 +63,7 @@ class Named:
         return calls.decode_json(self._send(request))
 
     def _entry(self, name: str) -> dict[str, Any] | None:
-        first = next(self._entries(checked_name(name, self._noun), 1), None)  # a name sorts before all that it begins
+        first = next(self._entries(validate_name(name, self._noun), 1), None)  # a name sorts before all that it begins
         return first if first and first["name"] == name else None
 
     def _entries(self, prefix: str = "", page: int | None = None) -> Iterator[dict[str, Any]]:
@@ -83,7 +83,7 @@ class Named:
 
     @contextlib.contextmanager
     def _looking_up(self, name: str) -> Iterator[None]:
-        checked_name(name, self._noun)
+        validate_name(name, self._noun)
         try:
             yield
         except NotFoundError:

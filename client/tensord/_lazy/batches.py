@@ -123,7 +123,7 @@ class Plan:
             value.settle()
         for name, array in fetched.items():
             if array.nbytes <= SMALL_BYTES:
-                value, local = self.fetch[name], missing.on_both(np.copy, array)  # the array holds the whole reply
+                value, local = self.fetch[name], missing.rearrange(np.copy, array)  # the array holds the whole reply
                 local.flags.writeable = False
                 value.local = local
                 value.settle()

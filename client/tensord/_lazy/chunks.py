@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord._arrays.conversion import snapshot_of
 from tensord._lazy.graph import Value
-from tensord.spec import missing as gaps
+from tensord.spec import missing
 from tensord.spec.boxes import Box, boxes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.sizes import Shape
@@ -25,8 +25,10 @@ def is_large(device: str, nbytes: int) -> bool:
 def upload(run: Run, array: Array, dtype: DType, device: Any, room: int) -> Value:
     """The result is resident, or has failed."""
     session, pieces = device.session, []
-    for box in _shown("upload", array.shape, dtype.itemsize + gaps.is_masked(array), room):
-        part = gaps.on_both(operator.itemgetter(box.slices), array)  # sent from where it lies, while the caller waits
+    for box in _shown("upload", array.shape, dtype.itemsize + missing.is_masked(array), room):
+        part = missing.rearrange(
+            operator.itemgetter(box.slices), array
+        )  # sent from where it lies, while the caller waits
         pieces.append(Value.of(part if part.dtype == dtype else snapshot_of(part, dtype), device))
         run(pieces[-1:], None)
         if pieces[-1].error:
@@ -44,11 +46,11 @@ def download(run: Run, value: Value) -> Array | Value:
         piece: Value = value.device.session.emit("getitem", value.device, x=value, key=box.slices)
         if (found := run([], piece)) is None:
             return piece
-        data[box.slices], missing = gaps.parted(found)
-        if missing is not None:
+        data[box.slices], part_mask = missing.split(found)
+        if part_mask is not None:
             mask = np.empty(value.shape, bool) if mask is None else mask
-            mask[box.slices] = missing
-    return gaps.joined(data, mask)
+            mask[box.slices] = part_mask
+    return missing.join(data, mask)
 
 
 def _shown(direction: str, shape: Shape, width: int, room: int) -> Iterator[Box]:

@@ -12,7 +12,7 @@ def copy_error(error: TensordError, detail: str | None = None) -> TensordError:
     """A fresh error to keep or to raise. One that has been raised holds its frames, and so their tensors."""
     fresh = type(error)(detail or error.detail)
     fresh.code, fresh.status = error.code, error.status
-    return fresh.having(limit=error.limit, needed=error.needed, allowed=error.allowed)
+    return fresh.with_fields(limit=error.limit, needed=error.needed, allowed=error.allowed)
 
 
 def raise_again(error: TensordError) -> NoReturn:

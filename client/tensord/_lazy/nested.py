@@ -10,9 +10,9 @@ import numpy as np
 from tensord._arrays.conversion import snapshot_of
 from tensord._arrays.lists import first_tensor
 from tensord.spec import dtypes, exact
-from tensord.spec.binding import OPS
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.ops import OPS
 from tensord.spec.promotion import promote
 from tensord.spec.sizes import are_equal
 from tensord.spec.tensor import Tensor
@@ -72,7 +72,7 @@ def _promote_like_numpy(a: DType, b: DType) -> DType:
     if {a.kind, b.kind} == {"i", "u"}:
         return promote(a, b)  # NumPy would round int64 and uint64 to float64
     if a != b and dtypes.bfloat16 in (a, b):  # NumPy has few rules for bfloat16
-        a, b = dtypes.working(a), dtypes.working(b)
+        a, b = dtypes.compute_dtype(a), dtypes.compute_dtype(b)
     return np.promote_types(a, b)
 
 

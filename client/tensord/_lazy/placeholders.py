@@ -7,7 +7,7 @@ from typing import Any
 from tensord._lazy.graph import Node, Value
 from tensord._lazy.signatures import has_symbolic_size
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.ops.data_dependent import counted
+from tensord.spec.ops.data_dependent import resolve_shapes
 from tensord.spec.symbolic.values import symbol
 from tensord.spec.tensor import DependsOnData
 
@@ -35,7 +35,7 @@ def mark(node: Node, results: Sequence[Value]) -> None:
 
     types = node.signature.results
     if types and type(types[0]) is DependsOnData:
-        types = counted(node.signature.op, node.signature.arguments, types, count)
+        types = resolve_shapes(node.signature.op, node.signature.arguments, types, count)
     for value, kind in zip(results, types, strict=True):
         value.is_abstract, value.shape = True, kind.shape
 

@@ -12,9 +12,9 @@ from tensord._display.tensors import Corners, heading
 from tensord._lazy import scopes
 from tensord._lazy.graph import SMALL_BYTES
 from tensord.spec import missing
-from tensord.spec.binding import OPS
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
+from tensord.spec.ops import OPS
 from tensord.spec.tensor import Tensor
 
 _MOST_PRINTED = 1 << 16
@@ -34,7 +34,7 @@ def as_text(x: Tensor, separator: str, prefix: str) -> str:
         for dim, size in enumerate(x.shape):
             if size > 2 * edge + 1:
                 shown = _joined(shown, dim, [range(edge + 1), range(size - edge, size)])
-    (data, mask), formatter = missing.parted(shown.numpy()), None
+    (data, mask), formatter = missing.split(shown.numpy()), None
     if mask is not None:
         words = ["--" if is_missing else str(x) for x, is_missing in zip(data.flat, mask.flat, strict=True)]
         data, formatter = np.array(words, object).reshape(data.shape), {"all": str}

@@ -28,7 +28,7 @@ def read(value: Value, chain: Chain) -> Array:
     path, rest = _split(value, chain)
     array = session.read(views.derived(value, path))
     if array.nbytes <= SMALL_BYTES:
-        array = missing.on_both(np.copy, array)  # so that it does not hold the whole reply
+        array = missing.rearrange(np.copy, array)  # so that it does not hold the whole reply
         array.flags.writeable = False
         value.page = path, array
     return views.applied(array, rest)

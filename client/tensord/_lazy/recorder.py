@@ -12,8 +12,8 @@ from tensord._lazy.signatures import Signature
 from tensord._lazy.tensor import RemoteTensor, beside
 from tensord._lazy.views import ViewStep
 from tensord.spec import dtypes, missing
-from tensord.spec.binding import OPS
-from tensord.spec.errors import InvalidArgumentError, naming
+from tensord.spec.errors import InvalidArgumentError, error_prefix
+from tensord.spec.ops import OPS
 from tensord.spec.ops.casts import imag
 from tensord.spec.ops.definition import Arguments, Op, Tag, op_of
 from tensord.spec.ops.elementwise import where
@@ -43,7 +43,7 @@ class Recorder:
         if session.tapes:
             _check_settings(op, arguments)
         if op.is_composite and Tag.VIEW in op.tags:
-            with naming(op.name):
+            with error_prefix(op.name):
                 return op.decompose(op.convert(arguments, partial(beside, device), symbol))
         if "device" in arguments:
             target = self._resolve_device(arguments["device"], device)
@@ -75,16 +75,16 @@ def _gives_an_array(op: Op, operands: list[RemoteTensor]) -> bool:
 def _check_settings(op: Op, given: Arguments) -> None:
     """A tensor that stands for a plain number, such as an end of `linspace`, is read."""
     for name, value in given.items():
-        if type(value) is RemoteTensor and name not in op.tensors:
+        if type(value) is RemoteTensor and name not in op.tensor_parameters:
             value._keep_gradient(f"{op.name}: its setting {name}")
 
 
 def _device_of_operands(op: Op, arguments: Arguments) -> Device | None:
-    for name in op.tensors:
+    for name in op.tensor_parameters:
         value = arguments[name]
         if type(value) is RemoteTensor:
             return value.device
-        if isinstance(value, (list, tuple)) and not op.kinds[name].is_tensor:
+        if isinstance(value, (list, tuple)) and not op.parameter_types[name].is_tensor:
             for item in value:
                 if type(item) is RemoteTensor:
                     return item.device
@@ -115,7 +115,7 @@ def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> R
     if scopes.current() is not None or x.device.session.is_taped(base) or placeholders.is_view(base, chain):
         return None
     if (found := reader.at_hand(base, chain)) is not None:
-        return RemoteTensor(Value.of(missing.on_both(np.copy, found), x.device))
+        return RemoteTensor(Value.of(missing.rearrange(np.copy, found), x.device))
     element = views.derived(base, chain)
     element.origin = (base, chain) if base.origin is None else None
     return RemoteTensor(element)

@@ -81,10 +81,10 @@ class Mode:
             session.run_watched()
 
     def _add(self, report: Any) -> None:
-        self._report = reports.joined(self._report, report)
+        self._report = reports.merge(self._report, report)
         if self.name == "crosscheck":
-            top = self._wire.get("top", reports.TOP)
-            self._report["differences"] = reports.largest(self._report["differences"], top)
+            top = self._wire.get("top", reports.DEFAULT_TOP)
+            self._report["differences"] = reports.largest_differences(self._report["differences"], top)
 
 
 class Scope:
@@ -100,7 +100,7 @@ class Scope:
         self.is_watched = bool(self.modes) and not is_silent
         self.is_no_grad = any(mode.name == "no_grad" for mode in self.modes)
         casting = [mode for mode in reversed(self.modes) if mode.name == "autocast"]
-        self.precisions = tuple([str(mode._wire.get("dtype", autocast.DEFAULT)) for mode in casting])
+        self.precisions = tuple([str(mode._wire.get("dtype", autocast.DEFAULT_PRECISION)) for mode in casting])
         self.wire = [mode._silent if is_silent else mode._wire for mode in self.modes]
         fields: dict[str, Any] = {"modes": self.wire, "disable": self.disable}
         self.fields = {name: value for name, value in fields.items() if value}
@@ -126,7 +126,7 @@ class Scope:
     def retyped(self, op: Op, arguments: Arguments) -> Arguments:
         """The arguments as they will reach the op."""
         for precision in self.precisions:
-            arguments = autocast.retyped(op, arguments, dtypes.named(precision))
+            arguments = autocast.cast_types(op, arguments, dtypes.from_name(precision))
         return arguments
 
     def names(self, refused: str) -> bool:

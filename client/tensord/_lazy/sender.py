@@ -14,7 +14,7 @@ from tensord._lazy.graph import Node, Value
 from tensord._lazy.leases import BATCH, Keeper
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
-    PASSING,
+    TRANSIENT_ERRORS,
     ConnectionFailedError,
     DeadlineError,
     NotFoundError,
@@ -22,7 +22,7 @@ from tensord.spec.errors import (
     TooLargeError,
     UnknownTemplateError,
 )
-from tensord.spec.program import KEPT_BY, MAX_STEPS
+from tensord.spec.program import KEPT_BY_PREFIX, MAX_STEPS
 from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
 
 if TYPE_CHECKING:
@@ -90,7 +90,9 @@ class Sender:
             outputs, rest = calls.decode_tensors(self._connection.send(request))
         except (KeyboardInterrupt, ConnectionFailedError, DeadlineError):
             for _, key in request.headers if plan.keep else ():  # it may have kept tensors whose refs never came
-                self._leases.lease(KEPT_BY + key.decode(), math.inf)  # nothing holds this lease, so it is due at once
+                self._leases.lease(
+                    KEPT_BY_PREFIX + key.decode(), math.inf
+                )  # nothing holds this lease, so it is due at once
             raise
         self._leases.released(release)
         if len(self._templates) >= _MAX_TEMPLATES:
@@ -109,7 +111,7 @@ class Sender:
         if error.needed and _several_uploads(plan) and plan.upload_bytes > max(error.needed // 4, _FEW_BYTES):
             self._most_together = plan.upload_bytes // 2
             return True
-        if isinstance(error, PASSING):
+        if isinstance(error, TRANSIENT_ERRORS):
             return False
         if isinstance(error, TooLargeError) and (error.step, error.input, error.mode, error.needed) == (None,) * 4:
             if len(plan.fresh) > 1 and error.limit is None:  # the service takes fewer steps

@@ -215,7 +215,7 @@ class Session:
             self.run()
             self._leases.release_now()
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
-        value = Value(tuple(entry["shape"]), dtypes.named(entry["dtype"]), device)
+        value = Value(tuple(entry["shape"]), dtypes.from_name(entry["dtype"]), device)
         value.lease, value.stored_as = self._leases.lease(entry["ref"], entry["expires_in"]), name
         return value
 

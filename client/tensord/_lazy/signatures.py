@@ -9,7 +9,7 @@ import numpy as np
 from tensord._http.calls import to_json
 from tensord._lazy.scopes import Scope
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.symbolic.values import SymInt, has_made_a_symbol, symbol
+from tensord.spec.symbolic.values import SymInt, symbol, symbols_in_use
 from tensord.spec.tensor import Tensor, TensorType
 
 NAME, LITERAL = "\0", "\1"  # the blanks in a step's text; JSON itself never holds a raw control character
@@ -42,7 +42,7 @@ class Signature:
         if self._text:
             return self._text
         op, fields = self.op, []
-        for name in op.kinds:
+        for name in op.parameter_types:
             value = self.arguments[name]
             if type(value) in (int, float) and name in op.pointwise_operands:
                 fields.append(f'"{name}":{LITERAL}')
@@ -54,7 +54,7 @@ class Signature:
 
 def has_symbolic_size(setting: Any) -> bool:
     """Whether a setting, or a tuple of them, holds a symbolic size."""
-    if not has_made_a_symbol():
+    if not symbols_in_use():
         return False
     if type(setting) is slice:
         setting = setting.start, setting.stop
@@ -80,7 +80,7 @@ def resolve(
     key: list[Hashable] = [op, scope.precisions if scope else ()]
     operands: list[Any] = []
     literals: Literals = ()
-    for name in op.kinds:
+    for name in op.parameter_types:
         value = arguments[name]
         kind = type(value)
         if isinstance(value, Tensor) and value.device is device:  # the commonest case of `_key_of`, without a call

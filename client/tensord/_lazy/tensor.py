@@ -14,13 +14,14 @@ from tensord._lazy.signatures import Signature
 from tensord._lazy.views import Chain, ViewStep
 from tensord._tables.frames import is_frame_or_series, read_frame
 from tensord.spec import dtypes, missing
-from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import NAMES, Array, DType
-from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, naming
+from tensord.spec.errors import DeviceError, DTypeError, InvalidArgumentError, TensordError, error_prefix
+from tensord.spec.evaluation import bind
+from tensord.spec.ops import OPS
 from tensord.spec.ops.indexing import getitem
 from tensord.spec.ops.views import broadcast_to
 from tensord.spec.promotion import is_same_kind_or_lower
-from tensord.spec.sizes import Shape, alike, are_equal
+from tensord.spec.sizes import Shape, are_equal, statically_equal
 from tensord.spec.symbolic.values import SymInt
 from tensord.spec.tensor import Tensor
 
@@ -118,12 +119,16 @@ class RemoteTensor(Tensor):
     def ravel(self) -> Tensor:
         flat = views.layout(self._root.shape, self._chain).reshaped((self.size,))
         is_part = self.dtype != self._root.dtype  # real or imaginary parts lie between the others
-        is_contiguous = (self.size < 2) is True or (flat is not None and alike(flat.strides, (1,)) and not is_part)
+        is_contiguous = (self.size < 2) is True or (
+            flat is not None and statically_equal(flat.strides, (1,)) and not is_part
+        )
         return self.reshape(-1) if is_contiguous else self.flatten()
 
     def numpy(self) -> Array:
         array = reader.read(self._root._value, self._chain)
-        return array if array.flags.writeable and array.flags.c_contiguous else missing.on_both(np.ndarray.copy, array)
+        return (
+            array if array.flags.writeable and array.flags.c_contiguous else missing.rearrange(np.ndarray.copy, array)
+        )
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         device, session = self._device, self._device.session
@@ -131,7 +136,9 @@ class RemoteTensor(Tensor):
         if isinstance(value, (list, tuple)):  # as NumPy does, read the numbers straight into this dtype
             value = uploaded(value, device, self.dtype)
         elif type(value) is RemoteTensor and value._rebound_from is not None and value._rebound_from == self.dtype:
-            with naming("setitem"):  # this is the end of `x[i] += y`, which must not truncate any more than `x += y`
+            with error_prefix(
+                "setitem"
+            ):  # this is the end of `x[i] += y`, which must not truncate any more than `x += y`
                 self._require_holds(value.dtype)
         given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
         signature, operands, _ = signatures.resolve(OPS["setitem"], given, device, None, beside)
@@ -144,7 +151,7 @@ class RemoteTensor(Tensor):
             rebound: RemoteTensor = bind(OPS[name], {"x1": self, "x2": other})[0]
             rebound._rebound_from = self.dtype
             return rebound
-        with self._device.session.writing, naming(name):
+        with self._device.session.writing, error_prefix(name):
             views.check_writable(self._chain)
             [result] = bind(OPS[name], {"x1": self, "x2": other})
             if result.shape is not self._shape and are_equal(result.shape, self.shape) is False:
@@ -178,7 +185,9 @@ class RemoteTensor(Tensor):
         keeps_masks = method == "__call__" and ufunc.signature is None and "out" not in options
 
         def download(x: Any, may_be_masked: bool) -> Any:
-            return x if not isinstance(x, Tensor) else x.numpy() if may_be_masked else missing.whole(x.numpy())
+            return (
+                x if not isinstance(x, Tensor) else x.numpy() if may_be_masked else missing.require_complete(x.numpy())
+            )
 
         options = {name: download(x, False) for name, x in options.items()}
         result = getattr(ufunc, method)(*[download(x, keeps_masks) for x in inputs], **options)

@@ -17,7 +17,7 @@ from tensord._lazy.signatures import Signature
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.layouts import VIEW_SETTINGS, Layout
+from tensord.spec.layouts import VIEW_PARAMETERS, Layout
 from tensord.spec.ops import indexing
 from tensord.spec.ops.casts import imag, real
 from tensord.spec.ops.definition import op_of
@@ -31,7 +31,7 @@ from tensord.spec.symbolic.values import is_symbolic
 MAX_CHAIN = 12  # a longer one is restated by its layout, so that a loop of views holds bounded memory
 
 # The one setting of each op that is a view.
-SETTINGS = {**VIEW_SETTINGS, real: "", imag: ""}
+SETTINGS = {**VIEW_PARAMETERS, real: "", imag: ""}
 _GATHER = None  # no op: its setting is a `Layout` of the base, and it reads and writes by position
 _READ_ONLY = {broadcast_to: "a broadcast", diagonal: "a diagonal"}
 
@@ -71,10 +71,10 @@ def extended(base: Shape, chain: Chain, step: ViewStep) -> Chain:
 
 
 def layout(base: Shape, chain: Chain) -> Layout:
-    found: Any = Layout.packed(base)
+    found: Any = Layout.contiguous(base)
     for op, setting, shape, *_ in chain:
-        if op in VIEW_SETTINGS:
-            found = found.viewed(op, setting, shape)
+        if op in VIEW_PARAMETERS:
+            found = found.after_view(op, setting, shape)
         elif op is _GATHER:
             found = setting
     result: Layout = found
@@ -89,11 +89,11 @@ def check_writable(chain: Chain) -> None:
 
 def applied(array: Array, chain: Chain) -> Array:
     """The view of an array that is here."""
-    data, mask = missing.parted(array)
+    data, mask = missing.split(array)
     if mask is None or any(step.scope and step.scope.disable for step in chain):
         return _applied(data, chain)
     moves = tuple([step for step in chain if step.op not in (real, imag)])
-    return missing.joined(_applied(data, chain), _applied(mask, moves))
+    return missing.join(_applied(data, chain), _applied(mask, moves))
 
 
 def _applied(array: Array, chain: Chain) -> Array:

@@ -19,14 +19,14 @@ from tensord._lazy.tensor import RemoteTensor, check_same_service
 from tensord._lazy.tracing import TracedProgram
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, Array, DType
-from tensord.spec.errors import DTypeError, InvalidArgumentError, naming, show
-from tensord.spec.ops.parameters import Kind
+from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix, show
+from tensord.spec.ops.parameters import ParameterType
 from tensord.spec.sizes import Size, as_tuple, new_shape
 from tensord.spec.symbolic.parser import evaluate
-from tensord.spec.symbolic.values import check_name, symbol
+from tensord.spec.symbolic.values import symbol, validate_symbol_name
 from tensord.spec.tensor import Tensor
 
-_SIZES = Kind(Size | Sequence[Size])
+_SIZES = ParameterType(Size | Sequence[Size])
 _FIELDS = ("values", "guards", "symbols", "steps", "peak_bytes", "resident_bytes")
 _WORDS = ("dtype", "device")  # the fields of a value whose text is no expression
 
@@ -41,10 +41,10 @@ def placeholder(
     masked: bool = False,
 ) -> Tensor:
     """A tensor without data, float64 by default, for `explain`. A size may be a symbol's name, or an expression."""
-    with naming("placeholder"):
+    with error_prefix("placeholder"):
         sizes = new_shape(_SIZES.convert("shape", shape, str, symbol))
-        value = Placeholder(sizes, dtypes.float64 if dtype is None else dtypes.like(dtype), resolve_device(device))
-        value.name, value.is_abstract = check_name(name), True
+        value = Placeholder(sizes, dtypes.float64 if dtype is None else dtypes.as_dtype(dtype), resolve_device(device))
+        value.name, value.is_abstract = validate_symbol_name(name), True
         value.entry = {
             "dtype": NAMES[value.dtype],
             "shape": _plain(sizes),
@@ -98,7 +98,7 @@ class Explanation:
             found = evaluate(given, lambda name: known[name] if name in known else symbol(name), max_length=math.inf)
             return found if isinstance(found, int) else str(found)
 
-        with naming("at"):
+        with error_prefix("at"):
             for name, size in known.items():
                 if name not in self._names:
                     raise InvalidArgumentError(
@@ -133,7 +133,7 @@ class Explanation:
         """Run the program with an array for each placeholder, in one request. Their shapes bind the symbols."""
         results = list(self._results.values())
         traced = TracedProgram(results)
-        with naming("run"):
+        with error_prefix("run"):
             if arrays.keys() != traced.placeholders.keys():
                 takes = ", ".join(traced.placeholders) or "none"
                 raise InvalidArgumentError(f"it takes an array for each placeholder, by name: {takes}")
@@ -160,7 +160,7 @@ class Explanation:
 
 
 def _cast(name: str, given: Any, dtype: DType) -> Array:
-    with naming(name):
+    with error_prefix(name):
         return as_dtype(given, dtype, "its placeholder")
 
 
@@ -169,7 +169,7 @@ def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
 
     A tensor has its keyword for a name, or else `out`; of several, `out0`, `out1` and so on.
     """
-    with naming("explain"):
+    with error_prefix("explain"):
         wanted = {f"out{n}" if tensors[1:] else "out": x for n, x in enumerate(tensors)}
         if not (wanted or named) or wanted.keys() & named.keys():
             raise InvalidArgumentError("it takes one tensor or more, each with a name of its own")

@@ -13,7 +13,7 @@ from tensord._lazy.session import Session
 from tensord._lazy.tapes import Tape
 from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
 from tensord.spec import dtypes
-from tensord.spec.errors import DTypeError, InvalidArgumentError, TooLargeError, naming, show
+from tensord.spec.errors import DTypeError, InvalidArgumentError, TooLargeError, error_prefix, show
 from tensord.spec.ops.gradients import require_real
 from tensord.spec.tensor import TensorType
 
@@ -60,7 +60,7 @@ def _differentiated(function: Callable[..., Any], argnums: Any, has_aux: bool) -
         raise InvalidArgumentError(f"grad: argnums is {show(argnums)}; use positions from 0 up, each once")
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any], wants_value: bool) -> tuple[Any, Any]:
-        with naming("grad"):
+        with error_prefix("grad"):
             if max(chosen) >= len(args):
                 raise InvalidArgumentError(f"argnums has {max(chosen)}, but {len(args)} arguments came by position")
             trees = {n: _mapped(_checked, args[n], f"argument {n}") for n in chosen}
@@ -108,7 +108,7 @@ def _rebuilt(tree: Any, leaves: list[RemoteTensor]) -> Any:
 
 def _checked(leaf: Any, path: str) -> Any:
     if not isinstance(leaf, RemoteTensor):
-        with naming(path):
+        with error_prefix(path):
             leaf = to_array(leaf)
     require_real(path, TensorType(leaf.shape, dtypes.native(leaf.dtype)))
     return leaf
@@ -132,7 +132,7 @@ def _tracked(session: Session, tape: Tape, x: RemoteTensor) -> Value:
 
 
 def _number(result: Any, has_aux: bool, like: RemoteTensor) -> Value:
-    with naming("grad"):
+    with error_prefix("grad"):
         if has_aux and not (isinstance(result, list | tuple) and len(result) == 2):
             raise DTypeError(f"with has_aux the function must give a pair, not a {type(result).__name__}")
         y = result[0] if has_aux else result

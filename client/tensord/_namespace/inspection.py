@@ -10,9 +10,9 @@ from tensord._client.service import resolve_device
 from tensord._http import calls
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
-from tensord.spec.errors import DTypeError, InvalidArgumentError, naming, show
+from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix, show
 from tensord.spec.ops.parameters import as_scalar
-from tensord.spec.promotion import DEFAULTS, Scalar, beside_numpy_scalar, common_dtype, promote
+from tensord.spec.promotion import SCALAR_DTYPES, Scalar, common_dtype, promote, promote_with_numpy_scalar
 from tensord.spec.sizes import MAX_RANK, Shape, broadcast, new_shape
 from tensord.spec.tensor import Tensor
 
@@ -53,7 +53,7 @@ class IntegerInfo:
 
 
 def _dtype_of(given: Any) -> DType:
-    return dtypes.like(given.dtype if isinstance(given, Tensor | np.ndarray | np.generic) else given)
+    return dtypes.as_dtype(given.dtype if isinstance(given, Tensor | np.ndarray | np.generic) else given)
 
 
 def finfo(type: DType | Tensor, /) -> FloatInfo:
@@ -61,7 +61,7 @@ def finfo(type: DType | Tensor, /) -> FloatInfo:
     dtype = dtypes.real_of(_dtype_of(type))
     if dtype not in dtypes.FLOATS:
         raise DTypeError(f"finfo: {NAMES[dtype]} is not a floating dtype")
-    found = dtypes.limits(dtype)
+    found = dtypes.finfo(dtype)
     return FloatInfo(
         found.bits, float(found.eps), float(found.max), float(found.min), float(found.smallest_normal), dtype
     )
@@ -82,25 +82,25 @@ def isdtype(dtype: DType, kind: Kind) -> bool:
         return any(isdtype(dtype, one) for one in kind)
     if isinstance(kind, str) and kind not in _KINDS:
         raise InvalidArgumentError(f"isdtype: {show(kind)} is not a kind; use one of {', '.join(map(repr, _KINDS))}")
-    return dtypes.like(dtype) in (_KINDS[kind] if isinstance(kind, str) else (dtypes.like(kind),))
+    return dtypes.as_dtype(dtype) in (_KINDS[kind] if isinstance(kind, str) else (dtypes.as_dtype(kind),))
 
 
 def result_type(*arrays_and_dtypes: Tensor | Scalar | DType) -> DType:
     """The dtype in which these would meet."""
-    with naming("result_type"):
+    with error_prefix("result_type"):
         if not arrays_and_dtypes:
             raise InvalidArgumentError("give at least one tensor or dtype")
         scalars: list[Any] = [given for given in arrays_and_dtypes if isinstance(given, np.generic)]
         others = [given for given in arrays_and_dtypes if not isinstance(given, np.generic)]
-        kinds = [kind if (kind := type(as_scalar(given))) in DEFAULTS else _dtype_of(given) for given in others]
+        kinds = [kind if (kind := type(as_scalar(given))) in SCALAR_DTYPES else _dtype_of(given) for given in others]
         if all(isinstance(kind, type) for kind in kinds):
             return common_dtype(*kinds, *map(_dtype_of, scalars))
-        return functools.reduce(beside_numpy_scalar, scalars, common_dtype(*kinds))
+        return functools.reduce(promote_with_numpy_scalar, scalars, common_dtype(*kinds))
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> bool:
     """Whether `to` is what the two promote to, and so `from_` would be cast to it without being asked."""
-    own, asked = _dtype_of(from_), dtypes.like(to)
+    own, asked = _dtype_of(from_), dtypes.as_dtype(to)
     try:
         return promote(own, asked) == asked
     except DTypeError:
@@ -109,7 +109,7 @@ def can_cast(from_: DType | Tensor, to: DType, /) -> bool:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape to which these broadcast."""
-    with naming("broadcast_shapes"):
+    with error_prefix("broadcast_shapes"):
         return broadcast(*map(new_shape, shapes))
 
 

@@ -9,8 +9,8 @@ from tensord._http.calls import as_setting
 from tensord._lazy import scopes
 from tensord._lazy.scopes import Mode
 from tensord.spec import autocast
-from tensord.spec.errors import InvalidArgumentError, naming, show
-from tensord.spec.program import DISABLES
+from tensord.spec.errors import InvalidArgumentError, error_prefix, show
+from tensord.spec.program import DISABLE_OPTIONS
 
 
 def mode(name: str, /, **settings: Any) -> Mode:
@@ -22,14 +22,14 @@ def mode(name: str, /, **settings: Any) -> Mode:
 
     Every service has `trace`, `profile`, `check_finite`, `autocast`, `crosscheck` and `no_grad`.
     """
-    with naming("mode"):
+    with error_prefix("mode"):
         if not isinstance(name, str):
             raise InvalidArgumentError(f"{show(name)} is not a mode's name; the service runs only modes of its own")
         if taken := settings.keys() & {"name", "id"}:
             raise InvalidArgumentError(f"no mode has the setting {min(taken)}")
         settings = {setting: as_setting(setting, value) for setting, value in settings.items()}
         precisions = typing.get_args(autocast.Precision)  # shapes and dtypes are known at once, so this is too
-        if name == "autocast" and settings.get("dtype", autocast.DEFAULT) not in precisions:
+        if name == "autocast" and settings.get("dtype", autocast.DEFAULT_PRECISION) not in precisions:
             raise InvalidArgumentError(f"autocast's dtype is {show(settings['dtype'])}; use {', '.join(precisions)}")
     return Mode(name, settings)
 
@@ -37,8 +37,8 @@ def mode(name: str, /, **settings: Any) -> Mode:
 @contextlib.contextmanager
 def disable(what: Literal["subclasses", "all"], /) -> Iterator[None]:
     """In a `with` block, ops see a masked tensor's plain data. With `"all"`, no mode sees them either."""
-    if what not in DISABLES:
-        raise InvalidArgumentError(f"disable: it takes {' or '.join(map(repr, DISABLES))}, not {show(what)}")
+    if what not in DISABLE_OPTIONS:
+        raise InvalidArgumentError(f"disable: it takes {' or '.join(map(repr, DISABLE_OPTIONS))}, not {show(what)}")
     scopes.enter(what)
     try:
         yield

@@ -8,7 +8,7 @@ from tensord._client.service import current_service, resolve_device
 from tensord._lazy.tensor import RemoteTensor, uploaded
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
-from tensord.spec.errors import DTypeError, InvalidArgumentError, naming
+from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix
 from tensord.spec.ops.casts import astype
 from tensord.spec.tensor import Tensor
 
@@ -21,8 +21,8 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
     It takes a snapshot, so changing `obj` afterwards changes nothing. The upload rides on the next request. A tensor
     comes back as it is, unless `copy` is true or its dtype or device changes.
     """
-    with naming("asarray"):
-        dtype = None if dtype is None else dtypes.like(dtype)
+    with error_prefix("asarray"):
+        dtype = None if dtype is None else dtypes.as_dtype(dtype)
         if isinstance(obj, RemoteTensor):
             result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
             if copy is False and result is not obj:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from tensord._tables.series import read_series
-from tensord.spec import dtypes, exact
-from tensord.spec import missing as gaps
+from tensord.spec import dtypes, exact, missing
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import DTypeError, naming, show
+from tensord.spec.errors import DTypeError, error_prefix, show
 from tensord.spec.promotion import check_cast
 
 _CLASSES = {
@@ -61,7 +60,7 @@ def read_frame(value: Any, dtype: DType | None = None) -> Array:
         return _stack_columns(columns, len(value), dtype)
 
     name = getattr(value, "name", None)
-    with naming("the series" if name is None or str(name) == "" else _label(name)):
+    with error_prefix("the series" if name is None or str(name) == "" else _label(name)):
         array = read_series(value)
         return array if dtype is None else _cast(array, dtype)
 
@@ -81,31 +80,31 @@ def _columns_of(value: Any, library: str | None) -> list[tuple[Any, Any]] | None
 def _stack_columns(columns: Sequence[tuple[Any, Any]], rows: int, dtype: DType | None) -> Array:
     arrays = []
     for name, column in columns:
-        with naming(_label(name)):
+        with error_prefix(_label(name)):
             arrays.append(read_series(column, allow_nested=False))
 
     # A column without any value has no say in the dtype, or an empty one would turn its neighbours into floats.
-    deciding = [array for array in arrays if not (gaps.is_masked(array) and np.ma.getmask(array).all())] or arrays
+    deciding = [array for array in arrays if not (missing.is_masked(array) and np.ma.getmask(array).all())] or arrays
     common = exact.common_dtype(deciding) if dtype is None else dtype
 
     data = np.empty((rows, len(arrays)), common)
-    mask = np.zeros(data.shape, bool) if any(map(gaps.is_masked, arrays)) else None
+    mask = np.zeros(data.shape, bool) if any(map(missing.is_masked, arrays)) else None
     for position, ((name, _), array) in enumerate(zip(columns, arrays, strict=True)):
-        with naming(_label(name)):
+        with error_prefix(_label(name)):
             if dtype is None:
                 exact.require_exact(array, common)
-            data[:, position], missing = gaps.parted(_cast(array, common))
-        if mask is not None and missing is not None:
-            mask[:, position] = missing
-    return gaps.joined(data, mask)
+            data[:, position], column_mask = missing.split(_cast(array, common))
+        if mask is not None and column_mask is not None:
+            mask[:, position] = column_mask
+    return missing.join(data, mask)
 
 
 def _cast(array: Array, dtype: DType) -> Array:
-    data, mask = gaps.parted(array)
+    data, mask = missing.split(array)
     check_cast("its values", dtypes.native(data.dtype), dtype)
     exact.require_in_range(array, dtype)
     with np.errstate(all="ignore"):
-        return gaps.joined(data.astype(dtype, copy=False), mask)
+        return missing.join(data.astype(dtype, copy=False), mask)
 
 
 def _label(name: object) -> str:

@@ -6,8 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensord.spec import dtypes, exact
-from tensord.spec import missing as gaps
+from tensord.spec import dtypes, exact, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DTypeError
 
@@ -18,10 +17,10 @@ def read_series(column: Any, *, allow_nested: bool = True) -> Array:
     is_numpy_backed = isinstance(values, np.dtype) and values.kind in "biufc"
     array = np.asarray(column) if is_numpy_backed else _read_with_nulls(_as_series(column), allow_nested)
 
-    data, mask = gaps.parted(array)
+    data, mask = missing.split(array)
     if dtypes.is_inexact(dtypes.native(data.dtype)) and (nans := np.isnan(data)).any():
         mask = nans if mask is None else mask | nans
-    return gaps.joined(data, mask)
+    return missing.join(data, mask)
 
 
 def _as_series(column: Any) -> Any:
@@ -97,16 +96,16 @@ def _read_fixed_size_lists(column: Any, shape: tuple[int, ...]) -> Array:
     else:
         flat = column.reshape((-1,))
     values = read_series(flat)
-    return gaps.on_both(lambda part: part.reshape(len(column), *shape, *values.shape[1:]), values)
+    return missing.rearrange(lambda part: part.reshape(len(column), *shape, *values.shape[1:]), values)
 
 
-def _insert_missing_rows(values: Array, missing: Array) -> Array:
-    present, inner_mask = gaps.parted(values)
-    shape = (len(missing), *present.shape[1:])
+def _insert_missing_rows(values: Array, is_null: Array) -> Array:
+    present, inner_mask = missing.split(values)
+    shape = (len(is_null), *present.shape[1:])
     data = np.full(shape, np.nan if dtypes.is_inexact(present.dtype) else 0, present.dtype)
     mask = np.ones(shape, bool)
-    data[~missing], mask[~missing] = present, False if inner_mask is None else inner_mask
-    return gaps.joined(data, mask)
+    data[~is_null], mask[~is_null] = present, False if inner_mask is None else inner_mask
+    return missing.join(data, mask)
 
 
 def _refuse(kind: str) -> NoReturn:

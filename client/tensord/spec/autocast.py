@@ -9,12 +9,12 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.tensor import Tensor, TensorType
 
 Precision: TypeAlias = Literal["float16", "bfloat16", "float32"]
-DEFAULT: Precision = "bfloat16"
+DEFAULT_PRECISION: Precision = "bfloat16"
 
 _WIDENED = frozenset({Tag.REDUCTION, Tag.SCAN, Tag.AUTOCAST_FLOAT32})
 
 
-def recast(op: Op, arguments: Arguments, low: DType, cast: Callable[[Tensor, DType], Tensor]) -> Arguments:
+def cast_arguments(op: Op, arguments: Arguments, low: DType, cast: Callable[[Tensor, DType], Tensor]) -> Arguments:
     if Tag.AUTOCAST_LOW in op.tags:
         return op.replace(
             arguments, lambda x: cast(x, low) if x.dtype in dtypes.FLOATS and x.dtype.itemsize > low.itemsize else x
@@ -24,6 +24,6 @@ def recast(op: Op, arguments: Arguments, low: DType, cast: Callable[[Tensor, DTy
     return arguments
 
 
-def retyped(op: Op, arguments: Arguments, low: DType) -> Arguments:
+def cast_types(op: Op, arguments: Arguments, low: DType) -> Arguments:
     """The arguments as the op's rule must see them."""
-    return recast(op, arguments, low, lambda x, dtype: TensorType(x.shape, dtype))
+    return cast_arguments(op, arguments, low, lambda x, dtype: TensorType(x.shape, dtype))

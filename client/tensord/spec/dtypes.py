@@ -39,7 +39,7 @@ BY_NAME = {dtype.name: dtype for dtype in (bool_, *INTEGERS, *FLOATS, *COMPLEXES
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 
 
-def named(name: object) -> DType:
+def from_name(name: object) -> DType:
     """The dtype with this name on the wire."""
     if isinstance(name, str) and name in BY_NAME:
         return BY_NAME[name]
@@ -59,17 +59,17 @@ def is_inexact(dtype: DType) -> bool:
     return dtype in FLOATS or dtype in COMPLEXES
 
 
-def inexact(dtype: DType) -> DType:
+def to_inexact(dtype: DType) -> DType:
     """The dtype in which a function of real numbers takes this one."""
     return dtype if is_inexact(dtype) else float64
 
 
-def working(dtype: DType) -> DType:
+def compute_dtype(dtype: DType) -> DType:
     """Half precision is computed in float32, and rounded once."""
     return float32 if dtype in HALVES else dtype
 
 
-def double(dtype: DType) -> DType:
+def to_double(dtype: DType) -> DType:
     """The double-precision dtype of a floating or complex one. Any other stays as it is."""
     return complex128 if dtype in COMPLEXES else float64 if dtype in FLOATS else dtype
 
@@ -82,13 +82,13 @@ def complex_of(dtype: DType) -> DType:
     return complex64 if dtype in (*HALVES, float32, complex64) else complex128
 
 
-def limits(dtype: DType) -> Any:
+def finfo(dtype: DType) -> Any:
     """NumPy's `finfo`, for bfloat16 too."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
-def like(given: object) -> DType:
+def as_dtype(given: object) -> DType:
     """The dtype that a caller means: by its name, or by NumPy's or Python's type."""
     if isinstance(given, np.dtype | type):
         return native(np.dtype(given))
-    return named(given)
+    return from_name(given)

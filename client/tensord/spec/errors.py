@@ -38,7 +38,7 @@ class TensordError(Exception):
     def __str__(self) -> str:
         return self.detail
 
-    def having(self, **extensions: int | str | None) -> Self:
+    def with_fields(self, **extensions: int | str | None) -> Self:
         vars(self).update(extensions)
         return self
 
@@ -246,10 +246,10 @@ class ForkError(TensordError, RuntimeError):
 
 
 # No step's fault, even if they came up in one.
-PASSING = (BusyError, DeadlineError, NoWorkerError, OutOfDescriptorsError, QuotaError, ShuttingDownError)
+TRANSIENT_ERRORS = (BusyError, DeadlineError, NoWorkerError, OutOfDescriptorsError, QuotaError, ShuttingDownError)
 
 
-class naming:
+class error_prefix:
     """Open the message of any error raised in the block with its subject: an op, an argument or a file."""
 
     def __init__(self, subject: str) -> None:
@@ -260,10 +260,10 @@ class naming:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, TensordError):
-            name_subject(error, self._subject)
+            prefix_error(error, self._subject)
 
 
-def name_subject(error: TensordError, subject: str) -> TensordError:
+def prefix_error(error: TensordError, subject: str) -> TensordError:
     """As `naming`, for a path too hot for a `with` block."""
     if not error.detail.startswith(f"{subject}: "):
         error.detail = f"{subject}: {error.detail}"
@@ -293,4 +293,4 @@ def from_problem(problem: Mapping[str, Any], status: int) -> TensordError:
     code = str(problem["code"])
     error = TensordError._by_code.get(code, TensordError)(str(problem["detail"]))
     error.code, error.status = code, status
-    return error.having(**{name: problem[name] for name in _EXTENSIONS if name in problem})
+    return error.with_fields(**{name: problem[name] for name in _EXTENSIONS if name in problem})

@@ -87,7 +87,7 @@ def _first_out_of_range(array: Array, dtype: DType) -> int | float | None:
 
 
 def _present(array: Array) -> Array:
-    data, mask = missing.parted(array)
+    data, mask = missing.split(array)
     return data if mask is None else data[~mask]
 
 

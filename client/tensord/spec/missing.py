@@ -13,7 +13,7 @@ def is_masked(value: object) -> bool:
     return type(value) is not np.ndarray and "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray)
 
 
-def joined(data: Array, mask: Array | None) -> Array:
+def join(data: Array, mask: Array | None) -> Array:
     """It shares both arrays' memory. The fill value is given, since NumPy's own fits neither bfloat16 nor int8."""
     if mask is None:
         return data
@@ -21,16 +21,16 @@ def joined(data: Array, mask: Array | None) -> Array:
     return array
 
 
-def parted(array: Array) -> tuple[Array, Array | None]:
+def split(array: Array) -> tuple[Array, Array | None]:
     """The data, and the mask if there is one."""
     return (np.asarray(array), np.ma.getmaskarray(array)) if is_masked(array) else (array, None)
 
 
-def apart(arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]]:
+def split_all(arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]]:
     """Plain arrays, as a file holds them, and for each that was masked the name of its mask."""
     plain, masks = dict(arrays), {}
     for name, array in arrays.items():
-        plain[name], mask = parted(array)
+        plain[name], mask = split(array)
         if mask is not None:
             masks[name] = f"{name}.mask"
             while masks[name] in plain:
@@ -39,9 +39,9 @@ def apart(arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]
     return plain, masks
 
 
-def whole(array: Array) -> Array:
+def require_complete(array: Array) -> Array:
     """A plain array, for a place that cannot hold a gap."""
-    data, mask = parted(array)
+    data, mask = split(array)
     if mask is not None and mask.any():
         raise InvalidArgumentError(
             f"{mask.sum()} of its {mask.size} elements are missing; read it with numpy(), or close the gaps with filled"
@@ -49,7 +49,7 @@ def whole(array: Array) -> Array:
     return data
 
 
-def on_both(function: Callable[[Array], Array], array: Array) -> Array:
+def rearrange(function: Callable[[Array], Array], array: Array) -> Array:
     """Copy or rearrange an array, and its mask in the same way."""
-    data, mask = parted(array)
-    return function(data) if mask is None else joined(function(data), function(mask))
+    data, mask = split(array)
+    return function(data) if mask is None else join(function(data), function(mask))

@@ -12,7 +12,7 @@ ENCODED_PREFIX = "~b64-"  # no name starts with ~
 _PLAIN_SEGMENT = re.compile(r"[A-Za-z0-9_.-]*[A-Za-z0-9_-]")
 
 
-def checked_name(name: object, what: str = "stored tensor") -> str:
+def validate_name(name: object, what: str = "stored tensor") -> str:
     with contextlib.suppress(UnicodeEncodeError):
         if isinstance(name, str) and 0 < len(name.encode()) <= MAX_NAME_BYTES and not name.startswith("~"):
             return name

@@ -14,9 +14,11 @@ from tensord.spec.sizes import Shape
 
 MAX_STEPS, MAX_MODES = CEILINGS.steps, CEILINGS.modes
 MAX_SAVED_BYTES = 16 << 20
-UNNAMED = "\0"  # begins the name of a tensor that is written inside a step; no caller's name is unprintable
-KEPT_BY = "key:"  # in `release`, before an Idempotency-Key: all that the request with that key has kept, or would
-DISABLES = ("subclasses", "all")
+UNNAMED_PREFIX = "\0"  # begins the name of a tensor that is written inside a step; no caller's name is unprintable
+KEPT_BY_PREFIX = (
+    "key:"  # in `release`, before an Idempotency-Key: all that the request with that key has kept, or would
+)
+DISABLE_OPTIONS = ("subclasses", "all")
 
 
 def template_id(text: str) -> str:
@@ -31,7 +33,7 @@ class Ref(NamedTuple):
     shape: Shape | None = None
 
 
-class Described(NamedTuple):
+class AbstractInput(NamedTuple):
     """An input without data, for an explanation."""
 
     layout: Layout
@@ -43,7 +45,7 @@ class Described(NamedTuple):
         return self.layout.shape
 
 
-class ModeUse(NamedTuple):
+class ModeSpec(NamedTuple):
     """A mode, as a request names it. Its report goes under `id`, if it has one."""
 
     name: str
@@ -58,22 +60,22 @@ class Step:
     op: Op
     args: Mapping[str, Any]
     out: Sequence[str] | None  # None for the op's own names
-    modes: Sequence[ModeUse] = ()  # on top of the program's
+    modes: Sequence[ModeSpec] = ()  # on top of the program's
     disable: str | None = None
     symbols: Sequence[str] = ()  # for an explanation: the names of its sizes that depend on data
 
 
 @dataclass(slots=True)
 class Program:
-    inputs: Mapping[str, Array | Ref | Described]
+    inputs: Mapping[str, Array | Ref | AbstractInput]
     steps: Sequence[Step]
     fetch: Sequence[str] | None  # None for the last step's results
     device: str = "cpu"
-    modes: Sequence[ModeUse] = ()  # from the bottom of the stack
+    modes: Sequence[ModeSpec] = ()  # from the bottom of the stack
     keep: Sequence[str] = ()
     release: Sequence[str] = ()
-    placed: Mapping[str, str] = field(default_factory=dict)  # the inputs that have a device of their own
-    tracked: Collection[str] = ()  # the inputs that require a gradient
+    input_devices: Mapping[str, str] = field(default_factory=dict)  # the inputs that have a device of their own
+    requires_grad: Collection[str] = ()  # the inputs that require a gradient
     disable: str | None = None
     symbols: Collection[str] = ()  # all that it names
     store: Mapping[str, str] = field(default_factory=dict)  # by result, the name to store it under
@@ -83,17 +85,17 @@ class Program:
 
     def device_of(self, name: str) -> str:
         """Where an input goes, unless it is a leased tensor that has no device of its own."""
-        return self.placed.get(name, self.device)
+        return self.input_devices.get(name, self.device)
 
     @property
-    def has_stacks(self) -> bool:
+    def changes_modes(self) -> bool:
         """Whether it names a mode, or disables anything."""
         return bool(self.modes or self.disable) or bool([step for step in self.steps if step.modes or step.disable])
 
 
 def blame_step(error: TensordError, program: Program) -> TensordError:
     """Blame the step that a tensor was written in, if the error is about an input that has no name."""
-    if (error.input or "").startswith(UNNAMED):
+    if (error.input or "").startswith(UNNAMED_PREFIX):
         reads = [error.input in step.op.operands(step.args, str) for step in program.steps]
-        error.having(input=None, step=reads.index(True))
+        error.with_fields(input=None, step=reads.index(True))
     return error

@@ -13,8 +13,13 @@ from tensord.spec.symbolic.values import SymInt
 
 Scalar: TypeAlias = bool | int | float | complex
 
-DEFAULTS: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float64, complex: dtypes.complex128}
-DEFAULTS[SymInt] = dtypes.int64
+SCALAR_DTYPES: dict[type, DType] = {
+    bool: dtypes.bool_,
+    int: dtypes.int64,
+    float: dtypes.float64,
+    complex: dtypes.complex128,
+}
+SCALAR_DTYPES[SymInt] = dtypes.int64
 _LEVELS = {
     dtype: level
     for level, kind in enumerate([(dtypes.bool_,), dtypes.INTEGERS, dtypes.FLOATS, dtypes.COMPLEXES])
@@ -30,22 +35,22 @@ def promote(a: DType, b: DType) -> DType:
     low, high = sorted((a, b), key=_LEVELS.__getitem__)
     if a == b or (_LEVELS[low] < _LEVELS[high] and not dtypes.is_inexact(low)):
         return high
-    common = np.promote_types(dtypes.working(a), dtypes.working(b))
+    common = np.promote_types(dtypes.compute_dtype(a), dtypes.compute_dtype(b))
     if _LEVELS[common] > _LEVELS[high]:
         raise DTypeError(f"no integer dtype holds both {NAMES[a]} and {NAMES[b]}; cast one of them with astype")
     return common
 
 
-def adapt(dtype: DType, scalar: type) -> DType:
+def promote_with_scalar(dtype: DType, scalar: type) -> DType:
     """The dtype of a tensor beside a Python scalar, which counts only if it is of a higher kind."""
-    if _LEVELS[DEFAULTS[scalar]] <= _LEVELS[dtype]:
+    if _LEVELS[SCALAR_DTYPES[scalar]] <= _LEVELS[dtype]:
         return dtype
-    return dtypes.complex_of(dtype) if scalar is complex else DEFAULTS[scalar]
+    return dtypes.complex_of(dtype) if scalar is complex else SCALAR_DTYPES[scalar]
 
 
 def kind_of(operand: Any) -> DType | type:
     """All that promotion looks at: a tensor's dtype, or a scalar's type."""
-    return type(operand) if type(operand) in DEFAULTS else operand.dtype
+    return type(operand) if type(operand) in SCALAR_DTYPES else operand.dtype
 
 
 def common_dtype(*kinds: DType | type) -> DType:
@@ -53,10 +58,10 @@ def common_dtype(*kinds: DType | type) -> DType:
     # Highest kind first, so that the order of the operands cannot matter.
     strong.sort(key=_LEVELS.__getitem__, reverse=True)
     dtype = functools.reduce(promote, strong) if strong else dtypes.bool_
-    return functools.reduce(adapt, [kind for kind in kinds if isinstance(kind, type)], dtype)
+    return functools.reduce(promote_with_scalar, [kind for kind in kinds if isinstance(kind, type)], dtype)
 
 
-def beside_numpy_scalar(dtype: DType, scalar: np.generic) -> DType:
+def promote_with_numpy_scalar(dtype: DType, scalar: np.generic) -> DType:
     """The dtype in which a tensor meets a NumPy scalar, which keeps its own dtype as in NumPy 2.
 
     Unlike in NumPy, an integer never widens a floating tensor.

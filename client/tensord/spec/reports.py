@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-TOP = 10  # differences in a report of `crosscheck`, by default
+DEFAULT_TOP = 10  # differences in a report of `crosscheck`, by default
 
 
 def as_json(value: Any) -> Any:
@@ -26,10 +26,10 @@ def as_json(value: Any) -> Any:
     return str(value)
 
 
-def joined(earlier: Any, later: Any) -> Any:
+def merge(earlier: Any, later: Any) -> Any:
     """Lists join, objects merge and numbers add; of anything else, the later stays. `earlier` is used up."""
     if type(earlier) is type(later) is dict:
-        earlier.update({name: joined(earlier.get(name), item) for name, item in later.items()})
+        earlier.update({name: merge(earlier.get(name), item) for name, item in later.items()})
         return earlier
     if type(earlier) is type(later) is list or {type(earlier), type(later)} <= {int, float}:
         earlier += later
@@ -37,5 +37,5 @@ def joined(earlier: Any, later: Any) -> Any:
     return later
 
 
-def largest(differences: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
+def largest_differences(differences: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
     return sorted(differences, key=lambda entry: -float(entry["relative"]))[:top]

@@ -15,15 +15,15 @@ from tensord.spec.symbolic.guards import guard
 from tensord.spec.symbolic.values import SymBool, SymInt, UndecidedError
 
 Size: TypeAlias = Annotated[int, "size"]  # as an op's parameter, it takes an expression too
-Truth: TypeAlias = bool
+Condition: TypeAlias = bool
 Shape: TypeAlias = tuple[Size, ...]
 
 MAX_RANK = limits.CEILINGS.rank
-MAX_LOW_RANK = 32  # for some kernels: beyond it NumPy's sorts and factorizations fail, and its `add.at` crashes
+MAX_KERNEL_RANK = 32  # for some kernels: beyond it NumPy's sorts and factorizations fail, and its `add.at` crashes
 
 
 def require(
-    condition: Truth, message: Callable[[], str], error: type[InvalidArgumentError] = InvalidArgumentError
+    condition: Condition, message: Callable[[], str], error: type[InvalidArgumentError] = InvalidArgumentError
 ) -> None:
     """What a rule demands of sizes. Where that depends on a symbol, it becomes a guard."""
     if isinstance(condition, SymBool):
@@ -40,7 +40,7 @@ def size_max(a: Size, b: Size) -> Size:
     return values.extreme("Most", a, b) if isinstance(a, SymInt) or isinstance(b, SymInt) else max(a, b)
 
 
-def size_where(condition: Truth, a: Size, b: Size) -> Size:
+def size_where(condition: Condition, a: Size, b: Size) -> Size:
     return values.chosen(condition, a, b) if isinstance(condition, SymBool) else a if condition else b
 
 
@@ -49,7 +49,7 @@ def as_float(size: Size) -> float:
     return math.nan if isinstance(size, SymInt) else float(size)
 
 
-def alike(a: object, b: object) -> bool:
+def statically_equal(a: object, b: object) -> bool:
     """Whether two sizes or shapes are equal whatever their symbols are."""
     try:
         return bool(a == b)
@@ -57,7 +57,7 @@ def alike(a: object, b: object) -> bool:
         return False
 
 
-def are_equal(a: Sequence[Size], b: Sequence[Size]) -> Truth:
+def are_equal(a: Sequence[Size], b: Sequence[Size]) -> Condition:
     equal = len(a) == len(b)
     for one, other in zip(a, b, strict=False):
         equal &= one == other
@@ -67,7 +67,7 @@ def are_equal(a: Sequence[Size], b: Sequence[Size]) -> Truth:
 def broadcast(*shapes: Shape, error: type[InvalidArgumentError] = InvalidArgumentError) -> Shape:
     result = shapes[0] if shapes else ()
     for shape in shapes[1:]:
-        if shape and not alike(shape, result):
+        if shape and not statically_equal(shape, result):
             rank = max(len(shape), len(result))
             pairs = list(zip(*[(1,) * (rank - len(s)) + s for s in (result, shape)], strict=True))
             met = [_met(a, b) for a, b in pairs]
@@ -80,22 +80,22 @@ def broadcast(*shapes: Shape, error: type[InvalidArgumentError] = InvalidArgumen
 def _met(a: Size, b: Size) -> Size | None:
     if type(a) is int and type(b) is int:
         return b if a == 1 else a if b in (a, 1) else None
-    a, b = sorted((a, b), key=lambda size: (is_spread(size), isinstance(size, SymInt), len(str(size))))
+    a, b = sorted((a, b), key=lambda size: (is_broadcast_size(size), isinstance(size, SymInt), len(str(size))))
     if (fits := _fits(b, a)) is False:
         return None
     require(fits, str)
     return a
 
 
-def is_spread(size: Size) -> bool:
+def is_broadcast_size(size: Size) -> bool:
     """Whether a broadcast repeats this size: it is 1, or like `min(N, 1)` at most that."""
     return (size <= 1) is True if isinstance(size, SymInt) else size == 1
 
 
-def _fits(size: Size, wanted: Size) -> Truth:
+def _fits(size: Size, wanted: Size) -> Condition:
     """Two symbolic sizes are taken to be equal, as in PyTorch. Beside a number, one may also be 1."""
     are_symbolic = isinstance(size, SymInt) and isinstance(wanted, SymInt)
-    return size == wanted if are_symbolic and not is_spread(size) else (size == 1) | (size == wanted)
+    return size == wanted if are_symbolic and not is_broadcast_size(size) else (size == 1) | (size == wanted)
 
 
 def require_broadcasts_to(name: str, shape: Shape, target: Shape) -> None:
@@ -119,7 +119,7 @@ def slice_span(part: slice, size: Size) -> tuple[Size, Size]:
     return start if step > 0 else size - 1 - start, (span + abs(step) - 1) // abs(step)
 
 
-def resized(shape: Shape, axis: int, size: Size) -> Shape:
+def with_size(shape: Shape, axis: int, size: Size) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -127,7 +127,7 @@ def as_tuple(given: int | Sequence[int]) -> tuple[int, ...]:
     return (given,) if isinstance(given, int | SymInt) else tuple(given)
 
 
-def extent(shape: Shape) -> Size:
+def static_numel(shape: Shape) -> Size:
     """The number of elements of a shape, with each size that is 0 or symbolic counted as 1."""
     return math.prod([size for size in shape if type(size) is int and size])
 
@@ -163,27 +163,29 @@ def new_shape(sizes: int | Sequence[int]) -> Shape:
     shape = as_tuple(sizes)
     for size in shape:
         require(size >= 0, lambda: f"shape {show(shape)} has a negative size")
-    return within_limits(shape)
+    return check_limits(shape)
 
 
-def checked_shape(sizes: object) -> Shape:
+def validate_shape(sizes: object) -> Shape:
     """A shape that came from outside."""
     if not isinstance(sizes, list | tuple) or not all(type(size) is int and size >= 0 for size in sizes):
         raise MalformedDataError(f"shape {show(sizes)} is not a list of sizes, each 0 or more")
-    return within_limits(tuple(sizes))
+    return check_limits(tuple(sizes))
 
 
-def low_rank(shape: Shape) -> Shape:
-    if len(shape) > MAX_LOW_RANK:
-        raise TooLargeError(f"it takes at most {MAX_LOW_RANK} dims, and this tensor has {len(shape)}; reshape it first")
+def check_kernel_rank(shape: Shape) -> Shape:
+    if len(shape) > MAX_KERNEL_RANK:
+        raise TooLargeError(
+            f"it takes at most {MAX_KERNEL_RANK} dims, and this tensor has {len(shape)}; reshape it first"
+        )
     return shape
 
 
-def within_limits(shape: Shape) -> Shape:
+def check_limits(shape: Shape) -> Shape:
     own = limits.current.get()
     if len(shape) > own.rank:
         raise TooLargeError(f"a tensor has at most {own.rank} dims, and this one has {len(shape)}")
-    if extent(shape) > own.elements:
+    if static_numel(shape) > own.elements:
         most = f"2^{own.elements.bit_length() - 1}" if own.elements.bit_count() == 1 else own.elements
         raise TooLargeError(f"shape {show(shape)} is too large: its sizes may multiply to at most {most}")
     return shape

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensord.spec import missing
-from tensord.spec.binding import OPS, bind
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
+from tensord.spec.evaluation import OPS, bind
 from tensord.spec.promotion import Scalar
 from tensord.spec.sizes import Shape
 from tensord.spec.symbolic.values import SymInt
@@ -218,14 +218,14 @@ class Tensor:
 
     def tolist(self) -> Any:
         """Nested lists of Python numbers, with None for what is missing."""
-        data, mask = missing.parted(self.numpy())
+        data, mask = missing.split(self.numpy())
         return (data if mask is None else np.where(mask, None, data.astype(object))).tolist()  # type: ignore[call-overload]
 
     def item(self) -> Any:
         """The one element, as a Python number."""
         if self.size != 1:
             raise InvalidArgumentError(f"a tensor of shape {self.shape} is not one value; index or reduce it")
-        return missing.whole(self.numpy()).item()
+        return missing.require_complete(self.numpy()).item()
 
     def __bool__(self, /) -> bool:
         return bool(self.item())
@@ -254,7 +254,7 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a tensor lives on a service, so NumPy can only have a copy of it")
-        return np.asarray(missing.whole(self.numpy()), dtype)
+        return np.asarray(missing.require_complete(self.numpy()), dtype)
 
     def __dlpack__(
         self, /, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
@@ -262,7 +262,9 @@ class Tensor:
         """Export a copy in this machine's memory."""
         if copy is False:
             raise BufferError("a tensor lives on a service, so DLPack can only have a copy of it")
-        return missing.whole(self.numpy()).__dlpack__(stream=stream, max_version=max_version, dl_device=dl_device)
+        return missing.require_complete(self.numpy()).__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device
+        )
 
     def __dlpack_device__(self, /) -> tuple[int, int]:
         return _DLPACK_CPU

@@ -4,7 +4,7 @@ from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Op
-from tensord.spec.ops.parameters import NOT_FINITE, Kind
+from tensord.spec.ops.parameters import NOT_FINITE, ParameterType
 from tensord_service.modes.registry import ModeDefinition
 
 Schema = dict[str, Any]
@@ -23,23 +23,23 @@ def ref(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-def _schema(kind: Kind) -> Schema:
+def _schema(kind: ParameterType) -> Schema:
     if kind.is_key:
         return ref("Index")
     options = [ref("TensorInput")] if kind.is_tensor else []
     options += [{"enum": list(dtypes.BY_NAME)}] if kind.is_dtype else []
-    options += [{"enum": list(kind.words)}] if kind.words else []
+    options += [{"enum": list(kind.literals)}] if kind.literals else []
     options += [{"type": "array", "items": _schema(kind.item)}] if kind.item else []
     options += [{"type": "string", "description": "An expression over the symbols."}] if kind.is_size else []
-    options += [ref("Size")] if kind.is_size or (kind.is_tensor and int in kind.plain) else []
-    options += [option for plain, schemas in _PLAIN.items() if plain in kind.plain for option in schemas]
+    options += [ref("Size")] if kind.is_size or (kind.is_tensor and int in kind.python_types) else []
+    options += [option for plain, schemas in _PLAIN.items() if plain in kind.python_types for option in schemas]
     return options[0] if len(options) == 1 else {"anyOf": options}
 
 
 def request_schema(owner: Op | ModeDefinition) -> Schema:
     properties = {
         name: {**_schema(kind), **({"default": owner.defaults[name]} if name in owner.defaults else {})}
-        for name, kind in owner.kinds.items()
+        for name, kind in owner.parameter_types.items()
     }
-    required = [name for name in owner.kinds if name not in owner.defaults]
+    required = [name for name in owner.parameter_types if name not in owner.defaults]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

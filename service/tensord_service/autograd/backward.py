@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from tensord.spec import dtypes
-from tensord.spec.errors import InvalidArgumentError, MissingKernelError, naming
+from tensord.spec.errors import InvalidArgumentError, MissingKernelError, error_prefix
 from tensord.spec.ops import casts, creation, indexing
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import Tensor
@@ -81,7 +81,7 @@ def _gradients(y: Tracked, seed: Tensor, wanted: set[Place]) -> dict[Place, Tens
             {place: g for place, g in zip(places, cotangents, strict=True) if g is not None and place in wanted}
         )
         if node.op is not None and edges and any(g is not None for g in cotangents):
-            with naming(f"the gradient of {node.op.name}"):
+            with error_prefix(f"the gradient of {node.op.name}"):
                 for edge, term in _terms(node.op, node, edges, cotangents):
                     totals.setdefault((edge.node, edge.result), _Total(edge.like)).add(term)
     return found

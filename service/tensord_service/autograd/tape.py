@@ -84,7 +84,7 @@ def _lent(operand: Tensor) -> Tensor:
 
 
 def _edges(op: Op, arguments: Arguments) -> Iterator[Edge]:
-    for name in op.tensors:
+    for name in op.tensor_parameters:
         value = arguments[name]
         for item, operand in enumerate(value) if type(value) is tuple else [(None, value)]:
             if isinstance(operand, Tracked):

@@ -31,4 +31,4 @@ def outlasting(work: Callable[[], T]) -> T:
 
 def lost_ref(name: str) -> TensordError:
     detail = "this tensor was lost with the worker or the scheduler that held it; compute it again"
-    return RefLostError(f"{detail}, or store what must outlast them").having(input=name)
+    return RefLostError(f"{detail}, or store what must outlast them").with_fields(input=name)

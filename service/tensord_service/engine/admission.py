@@ -29,8 +29,8 @@ def admit(context: RequestContext, plan: Plan, program: Program, held: ResolvedR
     try:
         require_within_work_limit(plan.longest[0], engine.settings.max_step_work)
     except TooLargeError as error:
-        raise blamed(error.having(step=plan.longest[1]), program.steps) from None
-    if plan.has_stacks:
+        raise blamed(error.with_fields(step=plan.longest[1]), program.steps) from None
+    if plan.changes_modes:
         count_reports(context, program)
     if not plan.is_static:
         if _needs_dry_run(context, plan, program):
@@ -48,12 +48,12 @@ def admit(context: RequestContext, plan: Plan, program: Program, held: ResolvedR
     try:
         context.require_possible(with_loads)
     except TooLargeError as error:
-        raise blamed(error.having(step=estimate.first_step_past(error.allowed or 0)), program.steps) from None
+        raise blamed(error.with_fields(step=estimate.first_step_past(error.allowed or 0)), program.steps) from None
     for name, (entry, device) in unloaded.items():
         try:
             held[name] = tensor_registry.load(context, entry, device)
         except TensordError as error:
-            raise error.having(input=name) from None
+            raise error.with_fields(input=name) from None
     context.reserve(peaks, plan.seconds)
 
 
@@ -70,7 +70,7 @@ def count_reports(context: RequestContext, program: Program) -> None:
 def _expect_transfers(context: RequestContext, program: Program, held: ResolvedRefs) -> None:
     for name, source in program.inputs.items():
         device, given = tensor_registry.device_of(context, program, name), held.get(name, source)
-        is_moved = isinstance(given, Tensor) and name in program.placed and device != given.device
+        is_moved = isinstance(given, Tensor) and name in program.input_devices and device != given.device
         if is_moved or (isinstance(given, np.ndarray) and device != "cpu"):
             context.add_overhead(context.engine.memory_of(device), given.nbytes)  # type: ignore[union-attr]
             context.add_overhead(context.engine.host, given.nbytes * is_moved)  # type: ignore[union-attr]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tensord.spec import limits
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import PASSING, TensordError
+from tensord.spec.errors import TRANSIENT_ERRORS, TensordError
 from tensord_service.dispatch import hooks, tracing
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tracebacks import clear_tracebacks
@@ -53,7 +53,7 @@ class RequestContext(hooks.RequestHooks):
             return contextvars.Context().run(self._perform, task, arguments)
         except TensordError as error:
             clear_tracebacks(error)
-            raise (error.having(step=None, input=None) if isinstance(error, PASSING) else error) from None
+            raise (error.with_fields(step=None, input=None) if isinstance(error, TRANSIENT_ERRORS) else error) from None
 
     def check(self) -> None:
         """Raise an error if the request should stop. On its own thread, a small one that turns out slow may wait."""

@@ -37,5 +37,5 @@ class DeferredChecks:
             types = infer_types(op, op.replace(instruction.arguments, self._types.__getitem__, Slot)).types
             require_names_for(op, len(instruction.writes), len(types))
         except TensordError as error:
-            raise error.having(step=instruction.step) from None
+            raise error.with_fields(step=instruction.step) from None
         return types

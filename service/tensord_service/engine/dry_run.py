@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensord.spec import missing
-from tensord.spec.binding import bind
 from tensord.spec.dtypes import bool_
 from tensord.spec.errors import TensordError
+from tensord.spec.evaluation import bind
 from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.program import Described, Program, Ref
+from tensord.spec.program import AbstractInput, Program, Ref
 from tensord_service.backends.meta import memory
 from tensord_service.backends.meta.layouts import layout_of
 from tensord_service.dispatch import hooks, tracing
@@ -44,7 +44,7 @@ class DryRun:
             with self._runner.evaluating():
                 inputs = {name: self._input(name) for name in program.inputs}
                 see_inputs(inputs)
-                stacks = Stacks(program, self._runner.modes) if program.has_stacks else None
+                stacks = Stacks(program, self._runner.modes) if program.changes_modes else None
                 self._runner.device(program.device)
                 plan = Planner(program, None).plan({name: InputType(x.dtype, x.shape) for name, x in inputs.items()})
                 find_last_uses(plan, len(inputs))
@@ -64,15 +64,15 @@ class DryRun:
             if isinstance(source, Ref):
                 made = self._from_ref(name, source)
             else:
-                if not isinstance(source, Described):
-                    source = Described(Layout.packed(source.shape), source.dtype, missing.is_masked(source))
+                if not isinstance(source, AbstractInput):
+                    source = AbstractInput(Layout.contiguous(source.shape), source.dtype, missing.is_masked(source))
                 made = self._new(source, self._program.device_of(name))
         except TensordError as error:
-            raise error.having(input=name) from None
+            raise error.with_fields(input=name) from None
         return Masked(*made) if made[1:] else made[0]
 
-    def _new(self, source: Described, device: str, *, is_borrowed: bool = True) -> list[Tensor]:
-        kinds = [(source.layout, source.dtype), *[(Layout.packed(source.layout.shape), bool_)] * source.is_masked]
+    def _new(self, source: AbstractInput, device: str, *, is_borrowed: bool = True) -> list[Tensor]:
+        kinds = [(source.layout, source.dtype), *[(Layout.contiguous(source.layout.shape), bool_)] * source.is_masked]
         made = []
         for layout, dtype in kinds:
             allocation = Allocation(self._memory_log, math.prod(layout.shape) * dtype.itemsize, is_borrowed)
@@ -81,19 +81,19 @@ class DryRun:
 
     def _from_ref(self, name: str, ref: Ref) -> list[Tensor]:
         x = self._held[name]
-        if isinstance(x, Described):
+        if isinstance(x, AbstractInput):
             source, device = x, self._program.device_of(name)
         else:
-            source, device = Described(Layout.packed(x.shape), x.dtype, isinstance(x, Masked)), x.device
+            source, device = AbstractInput(Layout.contiguous(x.shape), x.dtype, isinstance(x, Masked)), x.device
         if ref.shape is None and isinstance(x, Tensor):
             made = [
                 self.meta_context.input_tensor(layout_of(own), own.dtype, device, self._of(own)) for own in parts(x)
             ]
         else:
-            source = source if ref.shape is None else source._replace(layout=Layout.packed(ref.shape))
+            source = source if ref.shape is None else source._replace(layout=Layout.contiguous(ref.shape))
             made = self._new(source, device, is_borrowed=False)
             self.resident.update({object(): part.allocation for part in made if part.allocation})
-        target = self._runner.device(self._program.placed.get(name, device)).name
+        target = self._runner.device(self._program.input_devices.get(name, device)).name
         return made if target == made[0].device else self._new(source, target)
 
     def _of(self, x: Tensor) -> Allocation:

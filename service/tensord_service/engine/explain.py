@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tensord.spec.binding import bind
 from tensord.spec.dtypes import NAMES, DType
+from tensord.spec.evaluation import bind
 from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import Program
@@ -74,7 +74,7 @@ class Explainer:
     def _document(self) -> dict[str, Any]:
         program, simplified = self._program, self._guards.simplified
         document = {
-            "guards": self._guards.listed(),
+            "guards": self._guards.to_strings(),
             "values": {name: self._described(seen) for name, seen in self._seen.items() if name.isprintable()},
             "symbols": {
                 name: {**new, "max": simplified(new["max"])} for name, new in self._meta_context.symbols.items()

@@ -7,13 +7,13 @@ from sys import getrefcount
 from typing import Any, TypeAlias
 
 from tensord.spec import buffers
-from tensord.spec.binding import bind
 from tensord.spec.buffers import BufferPool
-from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, name_subject
+from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, prefix_error
+from tensord.spec.evaluation import bind
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Program, Step
-from tensord.spec.sizes import alike
+from tensord.spec.sizes import statically_equal
 from tensord_service.dispatch import hooks, state, tracing
 from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.dispatch.tensor import Tensor
@@ -39,7 +39,7 @@ def run_plan(
     `states` has each step's dispatch state, or is empty if all are clean.
     """
     steps, values = program.steps, plan.constants.copy()
-    for name in program.tracked:
+    for name in program.requires_grad:
         inputs[name] = _tracked(name, inputs[name])
     values[: len(inputs)] = inputs.values()
     inputs.clear()
@@ -74,7 +74,7 @@ def run_plan(
 
 def blamed(error: TensordError, steps: Sequence[Step]) -> TensordError:
     """Name the op of the error's step. On a lazy device that may be an earlier step than the one that runs."""
-    return error if error.step is None else name_subject(error, steps[error.step].op.name)
+    return error if error.step is None else prefix_error(error, steps[error.step].op.name)
 
 
 def _run_guarded(
@@ -122,7 +122,7 @@ def _is_reusable(values: list[Any], slot: int) -> bool:
     x: Tensor = values[slot]
     if type(x) is not Tensor or x.allocation is None or x.allocation.is_borrowed:
         return False
-    if (math.prod(x.shape) >= MIN_DONATED_SIZE) is False or not alike(x.nbytes, x.allocation.size):
+    if (math.prod(x.shape) >= MIN_DONATED_SIZE) is False or not statically_equal(x.nbytes, x.allocation.size):
         return False
     # NumPy marks a broadcast or a diagonal as read-only, even one that repeats nothing.
     return x.meta.is_non_overlapping_and_dense is True and (
@@ -134,17 +134,17 @@ def _tracked(name: str, x: Tensor) -> Any:
     try:
         require_real("an input that has requires_grad", x)
     except TensordError as error:
-        raise error.having(input=name) from None
+        raise error.with_fields(input=name) from None
     return track(x)
 
 
 def _failure(error: Exception, position: int, steps: Sequence[Step]) -> TensordError:
     """With its step, a client can leave the failed op out and go on."""
     if isinstance(error, TensordError):
-        return blamed(error if error.step is not None else error.having(step=position), steps)
+        return blamed(error if error.step is not None else error.with_fields(step=position), steps)
     name = steps[position].op.name
     if isinstance(error, MemoryError):
         detail = f"{name}: the service has no memory for this now; try again, or ask for less"
-        return OutOfMemoryError(detail).having(step=position)
+        return OutOfMemoryError(detail).with_fields(step=position)
     _log.exception("The op %s failed", name)
-    return ServiceError(f"{name}: the service failed; its log has the cause").having(step=position)
+    return ServiceError(f"{name}: the service failed; its log has the cause").with_fields(step=position)

@@ -10,10 +10,10 @@ import numpy as np
 
 from tensord.spec.errors import InvalidArgumentError, TooLargeError
 from tensord.spec.ops import casts
-from tensord.spec.ops.data_dependent import counted
+from tensord.spec.ops.data_dependent import resolve_shapes
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.tensor import DependsOnData, TensorType
-from tensord.spec.wire.json_encoder import counted_items
+from tensord.spec.wire.json_encoder import count_reply_items
 from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.cpu.backend import is_worth_copying_out
 from tensord_service.backends.cuda import scratch
@@ -116,7 +116,7 @@ class Meter(OpRecordMeter):
     def end(self, fetched: Sequence[Tensor], kept: Sequence[Tensor], stored: Sequence[Tensor]) -> None:
         """An input that is kept may be copied out of its request's body."""
         if self._is_text:
-            counted_items([x.shape for x in fetched])
+            count_reply_items([x.shape for x in fetched])
         more, seconds = 0, 0.0
         for memory in {part.allocation for whole in kept for part in parts(whole) if part.device == "cpu"}:
             is_input = memory is not None and memory.is_borrowed and memory.account is self._paid
@@ -230,5 +230,5 @@ def _counted(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Seque
         return int(np.count_nonzero(x.data)) if what == "nonzero" and x.device == "cpu" else most
 
     with contextlib.suppress(InvalidArgumentError):  # the kernel says what is wrong
-        return counted(op, arguments, types, count)
+        return resolve_shapes(op, arguments, types, count)
     return [TensorType((0,), kind.dtype) for kind in types]

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensord.spec.binding import evaluator
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError, TensordError, show
+from tensord.spec.evaluation import evaluator
 from tensord.spec.ops import OPS
-from tensord.spec.program import Described, Program
+from tensord.spec.program import AbstractInput, Program
 from tensord_service import autograd
 from tensord_service.backends import Backend, Device
 from tensord_service.backends.meta import kernels as meta_kernels
@@ -84,7 +84,7 @@ class Runner:
     def execute(
         self, plan: Plan, program: Program, held: ResolvedRefs, reply_pool: BufferPool | None = None
     ) -> Outcome:
-        meter, stacks = hooks.meter.get(), Stacks(program, self.modes) if plan.has_stacks else None
+        meter, stacks = hooks.meter.get(), Stacks(program, self.modes) if plan.changes_modes else None
         started = perf_counter()
         inputs = {name: self._placed(program, name, held.get(name)) for name in program.inputs}
         uploaded = perf_counter()
@@ -159,17 +159,17 @@ class Runner:
     def _keys_of(self, name: str) -> DispatchKeySet:
         return memory.KEYS if memory.current.get() else self.device(name).keys
 
-    def _placed(self, program: Program, name: str, resident: Tensor | Described | None) -> Tensor:
+    def _placed(self, program: Program, name: str, resident: Tensor | AbstractInput | None) -> Tensor:
         """Data goes to the program's device, and a ref stays where it is, unless the input names its own."""
         try:
             source = program.inputs[name]
             if isinstance(source, np.ndarray):
                 return transfers.upload(self.device(program.device_of(name)), source)
             assert isinstance(resident, Tensor)
-            home, target = self.device(resident.device), self.device(program.placed.get(name, resident.device))
+            home, target = self.device(resident.device), self.device(program.input_devices.get(name, resident.device))
             return resident if target is home else transfers.upload(target, transfers.download(home, resident))
         except TensordError as error:
-            raise error.having(input=name) from None
+            raise error.with_fields(input=name) from None
 
 
 def leaving(plan: Plan, program: Program, results: Mapping[str, Tensor]) -> list[list[Tensor]]:

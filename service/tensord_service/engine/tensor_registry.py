@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
 from tensord.spec.layouts import Layout
-from tensord.spec.names import checked_name
-from tensord.spec.program import Described, Program, Ref
+from tensord.spec.names import validate_name
+from tensord.spec.program import AbstractInput, Program, Ref
 from tensord.spec.tensor import Tensor as AnyTensor
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cluster import spool
@@ -28,7 +28,7 @@ def _is_leased(ref: str) -> bool:
 
 def look_up(context: RequestContext, names: Iterable[str]) -> None:
     """The context sees these versions from now on."""
-    if new := [checked_name(name) for name in names if name not in context.entries]:
+    if new := [validate_name(name) for name in names if name not in context.entries]:
         found = context.engine.store.find(context.tenant, new)
         context.engine.loaded.pin(found.values())
         context.entries.update(found)
@@ -52,7 +52,7 @@ def device_of(context: RequestContext, program: Program, name: str) -> str:
     try:
         return context.engine.runner.device(program.device_of(name)).name
     except TensordError as error:
-        raise error.having(input=name) from None
+        raise error.with_fields(input=name) from None
 
 
 def resolve_refs(context: RequestContext, program: Program) -> ResolvedRefs:
@@ -69,10 +69,12 @@ def resolve_refs(context: RequestContext, program: Program) -> ResolvedRefs:
                 entry, device = entry_of(context, ref), device_of(context, program, name)
                 found = context.engine.loaded.find(entry, device)
                 held[name] = (
-                    Described(Layout.packed(entry.shape), entry.dtype, entry.is_masked) if found is None else found
+                    AbstractInput(Layout.contiguous(entry.shape), entry.dtype, entry.is_masked)
+                    if found is None
+                    else found
                 )
         except TensordError as error:
-            raise error.having(input=name) from None
+            raise error.with_fields(input=name) from None
     return held
 
 
@@ -81,7 +83,7 @@ def unloaded(context: RequestContext, program: Program, held: ResolvedRefs) -> d
     return {
         name: (context.entries[source.name], device_of(context, program, name))
         for name, source in program.inputs.items()
-        if type(source) is Ref and type(held[name]) is Described
+        if type(source) is Ref and type(held[name]) is AbstractInput
     }
 
 

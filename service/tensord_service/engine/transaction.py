@@ -8,7 +8,7 @@ from typing import Any
 
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import InvalidArgumentError, NotFoundError
-from tensord.spec.program import KEPT_BY, Program, Ref
+from tensord.spec.program import KEPT_BY_PREFIX, Program, Ref
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
@@ -64,7 +64,7 @@ class Transaction:
         """Repeat the first try's answer. If the program cannot run again, its outputs are what it kept or stored."""
         assert self._record is not None
         program, self.answer = self._program, self._record["answer"]
-        if (program.fetch or program.has_stacks) and not _changes_its_inputs(program):
+        if (program.fetch or program.changes_modes) and not _changes_its_inputs(program):
             with contextlib.suppress(NotFoundError):
                 return execute(dataclasses.replace(program, keep=(), release=(), store={}))
 
@@ -105,7 +105,7 @@ class Transaction:
         receipts = context.tenant_state.idempotency_cache
         if receipt and receipt.key in receipts.revoked:
             raise InvalidArgumentError("what this Idempotency-Key keeps has been released; give each request its own")
-        keys = [ref.removeprefix(KEPT_BY) for ref in released if ref.startswith(KEPT_BY)]
+        keys = [ref.removeprefix(KEPT_BY_PREFIX) for ref in released if ref.startswith(KEPT_BY_PREFIX)]
         released = [*released, *[ref for key in keys for ref in receipts.revoke(key)]]
         if self._stored:
             store = context.engine.store

@@ -15,7 +15,7 @@ def parts(x: Tensor) -> tuple[Tensor, ...]:
 
 
 def upload(device: Device, array: Array) -> Tensor:
-    data, mask = missing.parted(array)
+    data, mask = missing.split(array)
     return device.upload(data) if mask is None else Masked(device.upload(data), device.upload(mask))
 
 
@@ -29,7 +29,7 @@ def finish(find: Callable[[str], Device], results: Iterable[Tensor]) -> None:
 
 def download(device: Device, x: Tensor) -> Array:
     if isinstance(x, Masked):
-        return missing.joined(device.download(x.plain), device.download(x.mask))
+        return missing.join(device.download(x.plain), device.download(x.mask))
     return device.download(x)
 
 

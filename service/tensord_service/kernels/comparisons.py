@@ -63,7 +63,7 @@ def _meet_exactly(a: DType, b: DType) -> bool:
     common = promote(a, b)
     if not dtypes.is_inexact(common):
         return True
-    digits = dtypes.limits(common).nmant + 1
+    digits = dtypes.finfo(common).nmant + 1
     return all(8 * dtype.itemsize <= digits for dtype in (a, b) if dtype in dtypes.INTEGERS)
 
 
@@ -90,7 +90,7 @@ def _integer_range(dtype: DType) -> tuple[int, int]:
 @functools.cache
 def _float_range(dtype: DType) -> tuple[float, float]:
     """The magnitudes that round neither to zero nor to infinity in the dtype in which `dtype` is computed."""
-    limits = dtypes.limits(dtypes.working(dtype))
+    limits = dtypes.finfo(dtypes.compute_dtype(dtype))
     largest = float(limits.max) * (1 + float(limits.eps) / 8)  # so that 3.4028235e38 is the largest float32
     return float(limits.smallest_subnormal) * 0.75, largest
 
@@ -106,7 +106,7 @@ def _neighbours(number: float, dtype: DType) -> tuple[float | None, float | None
         above = math.ceil(max(number, low)) if number <= high else None
         return below, above
 
-    kind = dtypes.real_of(dtypes.working(dtype)).type
+    kind = dtypes.real_of(dtypes.compute_dtype(dtype)).type
     largest = float(np.finfo(kind).max)
     nearest = kind(float(max(min(number, largest), -largest)))
     with np.errstate(all="ignore"):
@@ -153,7 +153,7 @@ def _constant(x: Tensor, value: bool) -> Tensor:
 
 def _compare_integer_with_float(compare: Comparison, integers: Tensor, floats: Tensor) -> Tensor:
     """Rounding keeps the order, so only a tie after rounding needs a second look, which is taken among integers."""
-    dtype = dtypes.working(floats.dtype)
+    dtype = dtypes.compute_dtype(floats.dtype)
     if _meet_exactly(integers.dtype, dtype):
         return compare(integers, floats.astype(dtype))
 
@@ -169,7 +169,7 @@ def _adjacent(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype in dtypes.COMPLEXES:
         x = casts.real(x)
     if dtypes.is_inexact(dtype):
-        return x.astype(dtypes.working(dtype))
+        return x.astype(dtypes.compute_dtype(dtype))
     low, high = _integer_range(dtype)
     is_low, is_inside = x < low, (x >= low) & (x <= high)
     inside = where(is_inside, x, 0).astype(dtype)

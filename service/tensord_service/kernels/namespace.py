@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, Array, DType, int64
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import TensorType
 
@@ -52,12 +52,12 @@ class Namespace:
 
     def type_of(self, operand: Any) -> Any:
         """An array as a rule sees it. A Python scalar stays."""
-        return operand if type(operand) in DEFAULTS else TensorType(tuple(operand.shape), self.dtype_of(operand))
+        return operand if type(operand) in SCALAR_DTYPES else TensorType(tuple(operand.shape), self.dtype_of(operand))
 
     def cast(self, operand: Any, dtype: DType) -> Native:
         """A Python scalar or an array, as an array of this dtype."""
         native = self.dtype(dtype)
-        if type(operand) in DEFAULTS:
+        if type(operand) in SCALAR_DTYPES:
             return self.from_host(np.array(rounded(operand, dtype)))
         if operand.dtype == native:
             return operand
@@ -68,7 +68,7 @@ class Namespace:
     def widened(self, x: Native) -> Native:
         """In a dtype that has the standard's arithmetic and order."""
         dtype = self.dtype_of(x)
-        return self.cast(x, dtypes.int8 if dtype == dtypes.bool_ else dtypes.working(dtype))
+        return self.cast(x, dtypes.int8 if dtype == dtypes.bool_ else dtypes.compute_dtype(dtype))
 
     def arange(self, stop: int, start: int = 0, dtype: DType = int64) -> Native:
         return self.xp.arange(start, stop, dtype=self.dtype(dtype), device=self._device)

@@ -7,7 +7,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import nextafter
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.promotion import SCALAR_DTYPES
 from tensord_service.dispatch import tracing
 from tensord_service.kernels.scan_lines import cast_entries
 
@@ -27,9 +27,9 @@ def is_identity(op: Op, dtype: DType) -> bool:
 
 def signature(op: Op, arguments: Arguments) -> tuple[tuple[DType | None, ...], DType, DType]:
     """The operands' dtypes, with None for a scalar; the dtype in which they meet; and the result's."""
-    operands = [arguments[name] for name in op.tensors]
+    operands = [arguments[name] for name in op.tensor_parameters]
     computed, dtype = op.rule.dtypes(*operands)  # type: ignore[attr-defined]
-    return tuple([None if type(operand) in DEFAULTS else operand.dtype for operand in operands]), computed, dtype
+    return tuple([None if type(operand) in SCALAR_DTYPES else operand.dtype for operand in operands]), computed, dtype
 
 
 def elementwise_casts(op: Op, arguments: Arguments) -> list[dict[str, str]]:
@@ -40,7 +40,7 @@ def elementwise_casts(op: Op, arguments: Arguments) -> list[dict[str, str]]:
 
 def working_dtype(op: Op, computed: DType) -> DType:
     """The dtype in which an op's function runs, and to which its Python scalars are rounded."""
-    return computed if op.function is nextafter else dtypes.working(computed)
+    return computed if op.function is nextafter else dtypes.compute_dtype(computed)
 
 
 def is_rounded_first(operand: Any) -> bool:
@@ -52,7 +52,7 @@ def is_rounded_first(operand: Any) -> bool:
 
 
 def cast_notes(op: Op, given: tuple[DType | None, ...], working: DType, dtype: DType) -> list[dict[str, str]]:
-    steps = [(name, own, working) for name, own in zip(op.tensors, given, strict=True) if own is not None]
+    steps = [(name, own, working) for name, own in zip(op.tensor_parameters, given, strict=True) if own is not None]
     return cast_entries([*steps, ("out", working, dtype)] if dtype in dtypes.HALVES else steps)
 
 
@@ -61,6 +61,6 @@ def promoted(op: Op, operands: Sequence[Any], types: Sequence[Any], cast: Callab
     computed, dtype = op.rule.dtypes(*types)  # type: ignore[attr-defined]
     working = working_dtype(op, computed)
     if tracing.is_active():
-        given = tuple([None if type(x) in DEFAULTS else x.dtype for x in types])
+        given = tuple([None if type(x) in SCALAR_DTYPES else x.dtype for x in types])
         tracing.annotate(op, casts=cast_notes(op, given, working, dtype))
     return [cast(cast(x, computed) if is_rounded_first(x) else x, working) for x in operands]

@@ -12,12 +12,12 @@ from tensord_service.dispatch.tensor import Tensor
 class Autocast:
     """Runs products in lower precision, and keeps reductions and scans wide."""
 
-    def __init__(self, dtype: autocast.Precision = autocast.DEFAULT) -> None:
-        self._low = dtypes.named(dtype)
+    def __init__(self, dtype: autocast.Precision = autocast.DEFAULT_PRECISION) -> None:
+        self._low = dtypes.from_name(dtype)
         self._counts = {"lowered": 0, "widened": 0}
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        return op.bind(autocast.recast(op, arguments, self._low, self._cast))
+        return op.bind(autocast.cast_arguments(op, arguments, self._low, self._cast))
 
     def _cast(self, x: tensor.Tensor, dtype: DType) -> tensor.Tensor:
         self._counts["lowered" if dtype.itemsize < x.dtype.itemsize else "widened"] += 1

@@ -25,7 +25,7 @@ class CheckFinite:
         with state.isolated():
             for name, result in zip(op.output_names(len(results)), results, strict=True):
                 if found := self._first(name, result):
-                    causes = (self._first(own, x) for own in op.tensors for x in _tensors(arguments[own]))
+                    causes = (self._first(own, x) for own in op.tensor_parameters for x in _tensors(arguments[own]))
                     cause = next(filter(None, causes), None)
                     raise NotFiniteError(found + (f", and its operand {cause}" if cause else ""))
         self._checked += 1

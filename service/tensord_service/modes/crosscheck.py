@@ -17,7 +17,7 @@ from tensord_service.dispatch.tensor import Tensor
 class Crosscheck:
     """Runs each op again, on another device or else in float64, and reports the largest differences."""
 
-    def __init__(self, device: str | None = None, top: int = reports.TOP) -> None:
+    def __init__(self, device: str | None = None, top: int = reports.DEFAULT_TOP) -> None:
         if top < 1:
             raise InvalidArgumentError(f"top is {top}; use 1 or more")
         self._device, self._top = device, top
@@ -45,9 +45,9 @@ class Crosscheck:
         if (device := self._device) is not None:
             other = op.replace(arguments, lambda x: x.to_device(device))
             other.update({"device": device} if "device" in other else {})
-        elif any(dtypes.double(x.dtype) != x.dtype for x in operands):
-            other = op.replace(arguments, lambda x: x.astype(dtypes.double(x.dtype)))
-            other.update({"dtype": dtypes.double(other["dtype"])} if other.get("dtype") is not None else {})
+        elif any(dtypes.to_double(x.dtype) != x.dtype for x in operands):
+            other = op.replace(arguments, lambda x: x.astype(dtypes.to_double(x.dtype)))
+            other.update({"dtype": dtypes.to_double(other["dtype"])} if other.get("dtype") is not None else {})
         else:
             return None
         try:
@@ -58,7 +58,7 @@ class Crosscheck:
             return None
 
     def report(self) -> dict[str, Any]:
-        largest = reports.largest(self._differences, self._top)
+        largest = reports.largest_differences(self._differences, self._top)
         return {"checked": self._checked, "skipped": self._skipped, "differences": largest}
 
 
@@ -66,7 +66,7 @@ def _largest_difference(own: tensor.Tensor, other: tensor.Tensor) -> dict[str, A
     """`relative` is to the largest finite expected element, since a sum that cancels has no precision of its own."""
     if own.shape != other.shape:
         return {"shape": own.shape, "expected_shape": other.shape, "absolute": math.inf, "relative": math.inf}
-    (got, mask), expected = missing.parted(own.numpy()), missing.parted(other.numpy())[0]
+    (got, mask), expected = missing.split(own.numpy()), missing.split(other.numpy())[0]
     wide = dtypes.complex128 if own.dtype in dtypes.COMPLEXES else dtypes.float64
     a, b = got.astype(wide), expected.astype(wide)
     is_present = True if mask is None else ~mask

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from typing import Any, Protocol
 
-from tensord.spec.errors import InvalidArgumentError, StartupError, naming, show
-from tensord.spec.ops.parameters import Kind
+from tensord.spec.errors import InvalidArgumentError, StartupError, error_prefix, show
+from tensord.spec.ops.parameters import ParameterType
 from tensord_service.dispatch.state import Mode
 from tensord_service.modes.autocast import Autocast
 from tensord_service.modes.check_finite import CheckFinite
@@ -37,12 +37,12 @@ class ModeDefinition:
         self.name, self._cls = name, cls
         self.doc = inspect.getdoc(cls) or ""
         parameters = inspect.signature(cls, eval_str=True).parameters
-        self.kinds = {name: Kind(parameter.annotation) for name, parameter in parameters.items()}
+        self.parameter_types = {name: ParameterType(parameter.annotation) for name, parameter in parameters.items()}
         self.defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
         for method in ("handle", "report"):
             if not callable(getattr(cls, method, None)):
                 raise TypeError(f"it has no method {method}")
-        for setting, kind in self.kinds.items():
+        for setting, kind in self.parameter_types.items():
             if setting in ("name", "id") or kind.holds_tensors or not (str(kind) or kind.is_dtype):
                 raise TypeError(
                     f"{setting} cannot be a setting; use a name other than name and id, and annotate it with bool, "
@@ -50,13 +50,13 @@ class ModeDefinition:
                 )
 
     def new(self, settings: Mapping[str, Any]) -> ReportingMode:
-        with naming(f"the mode {self.name}"):
-            if unknown := settings.keys() - self.kinds.keys():
-                takes = ", ".join(self.kinds) or "none"
+        with error_prefix(f"the mode {self.name}"):
+            if unknown := settings.keys() - self.parameter_types.keys():
+                takes = ", ".join(self.parameter_types) or "none"
                 raise InvalidArgumentError(f"there is no setting {show(min(unknown))}; it takes {takes}")
-            if missing := self.kinds.keys() - settings.keys() - self.defaults.keys():
+            if missing := self.parameter_types.keys() - settings.keys() - self.defaults.keys():
                 raise InvalidArgumentError(f"the setting {min(missing)} is missing")
-            checked = {name: self.kinds[name].convert(name, value, str) for name, value in settings.items()}
+            checked = {name: self.parameter_types[name].convert(name, value, str) for name, value in settings.items()}
             mode: ReportingMode = self._cls(**checked)
         return mode
 

@@ -23,7 +23,7 @@ class Trace:
         noted.setdefault("casts", [])
         if worker := tracing.dask_worker.get():
             noted["worker"] = worker
-        inputs = {name: found for name in op.tensors if (found := _describe_all(arguments[name]))}
+        inputs = {name: found for name in op.tensor_parameters if (found := _describe_all(arguments[name]))}
         outputs = dict(zip(op.output_names(len(results)), map(_describe, results), strict=True))
         self._entries.append(
             ({"op": op.name, "step": tracing.step.get()}, noted, {"inputs": inputs, "outputs": outputs})

@@ -83,7 +83,7 @@ class Memory(Resource):
         if needed > self.quota:
             whose = "the limit is" if self.quota == self.limit else "a tenant's quota is"
             detail = f"this request needs {needed} bytes of memory on {self.name}, and {whose} {self.quota}"
-            raise TooLargeError(f"{detail}; do it in parts").having(needed=needed, allowed=self.quota)
+            raise TooLargeError(f"{detail}; do it in parts").with_fields(needed=needed, allowed=self.quota)
 
     def shortage_error(self, tenant: str, more: int) -> TensordError | None:
         """Why `more` would not fit even if nothing else ran."""
@@ -91,7 +91,7 @@ class Memory(Resource):
             return QuotaError(
                 f"with what the tenant keeps on {self.name}, this request needs {needed} bytes, and its quota is "
                 f"{self.quota}; release some tensors"
-            ).having(needed=needed, allowed=self.quota)
+            ).with_fields(needed=needed, allowed=self.quota)
         if self.resident() - self.reclaimer.evictable(self, None) + more > self.limit:
             return BusyError(f"resident tensors leave no room on {self.name} for {more} more bytes; try again later")
         return None

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from tensord.spec.sizes import Shape, Size, Truth, size_max, size_where
+from tensord.spec.sizes import Condition, Shape, Size, size_max, size_where
 
 # Dims from the fastest in memory to the slowest.
 CHANNELS_LAST = (1, 3, 2, 0)
 CHANNELS_LAST_3D = (1, 4, 3, 2, 0)
 
 
-def is_packed(sizes: Shape, strides: Shape, order: Iterable[int]) -> Truth:
+def is_packed(sizes: Shape, strides: Shape, order: Iterable[int]) -> Condition:
     """Whether the dims fill memory in this order. The stride of a dim of size 1 does not matter."""
-    packed: Truth = True
+    packed: Condition = True
     expected: Size = 1
     for dim in order:
         packed &= (sizes[dim] == 1) | (strides[dim] == expected)
@@ -19,7 +19,7 @@ def is_packed(sizes: Shape, strides: Shape, order: Iterable[int]) -> Truth:
     return packed
 
 
-def is_ordered(sizes: Shape, strides: Shape, order: tuple[int, ...]) -> Truth:
+def is_ordered(sizes: Shape, strides: Shape, order: tuple[int, ...]) -> Condition:
     """Whether the strides rise in this channels-last order, with or without gaps."""
     channel_stride = strides[order[0]]
     ordered = channel_stride != 0
@@ -32,9 +32,9 @@ def is_ordered(sizes: Shape, strides: Shape, order: tuple[int, ...]) -> Truth:
     return ordered
 
 
-def is_packed_in_some_order(sizes: Shape, strides: Shape) -> Truth:
+def is_packed_in_some_order(sizes: Shape, strides: Shape) -> Condition:
     """Whether each dim longer than 1 steps over exactly the dims with smaller strides. This needs no sorting."""
-    packed: Truth = True
+    packed: Condition = True
     for dim, stride in enumerate(strides):
         below: Size = 1
         for other, other_stride in enumerate(strides):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
-from tensord.spec.sizes import Shape, Size, Truth
-from tensord.spec.symbolic.values import is_symbolic, typical
+from tensord.spec.sizes import Condition, Shape, Size
+from tensord.spec.symbolic.values import is_symbolic, size_hint
 from tensord_service.shapes import layouts
 from tensord_service.shapes.layouts import CHANNELS_LAST, CHANNELS_LAST_3D
 
@@ -68,29 +68,29 @@ class ShapeMeta:
         return math.prod(self.sizes)
 
     @_derived
-    def is_contiguous(self) -> Truth:
+    def is_contiguous(self) -> Condition:
         if not self.strides_valid:
             return False
         return (self.numel == 0) | layouts.is_packed(self.sizes, self.strides, reversed(range(len(self.sizes))))
 
     @_derived
-    def is_channels_last_contiguous(self) -> Truth:
+    def is_channels_last_contiguous(self) -> Condition:
         return self._is_strided(rank=4) and layouts.is_packed(self.sizes, self.strides, CHANNELS_LAST)
 
     @_derived
-    def is_channels_last_3d_contiguous(self) -> Truth:
+    def is_channels_last_3d_contiguous(self) -> Condition:
         return self._is_strided(rank=5) and layouts.is_packed(self.sizes, self.strides, CHANNELS_LAST_3D)
 
     @_derived
-    def is_channels_last(self) -> Truth:
+    def is_channels_last(self) -> Condition:
         return self._is_strided(rank=4) and layouts.is_ordered(self.sizes, self.strides, CHANNELS_LAST)
 
     @_derived
-    def is_channels_last_3d(self) -> Truth:
+    def is_channels_last_3d(self) -> Condition:
         return self._is_strided(rank=5) and layouts.is_ordered(self.sizes, self.strides, CHANNELS_LAST_3D)
 
     @_derived
-    def is_non_overlapping_and_dense(self) -> Truth:
+    def is_non_overlapping_and_dense(self) -> Condition:
         if not self.strides_valid:
             return False
         packed = self.is_contiguous
@@ -100,7 +100,7 @@ class ShapeMeta:
             packed |= self.is_channels_last_3d_contiguous
         if is_symbolic(*self.sizes, *self.strides):  # the likely order gives a far simpler answer, where it holds
             order = sorted(
-                range(len(self.sizes)), key=lambda dim: (typical(self.strides[dim]), typical(self.sizes[dim]))
+                range(len(self.sizes)), key=lambda dim: (size_hint(self.strides[dim]), size_hint(self.sizes[dim]))
             )
             packed |= layouts.is_packed(self.sizes, self.strides, order) is True
         return packed is True or packed | layouts.is_packed_in_some_order(self.sizes, self.strides)
@@ -112,22 +112,22 @@ class ShapeMeta:
         for flag in FLAGS:
             self._known.pop(flag, None)
 
-    def assume_contiguous(self, value: Truth = True) -> None:
+    def assume_contiguous(self, value: Condition = True) -> None:
         self._known["is_contiguous"] = value
 
-    def assume_channels_last_contiguous(self, value: Truth = True) -> None:
+    def assume_channels_last_contiguous(self, value: Condition = True) -> None:
         self._known["is_channels_last_contiguous"] = value
 
-    def assume_channels_last_3d_contiguous(self, value: Truth = True) -> None:
+    def assume_channels_last_3d_contiguous(self, value: Condition = True) -> None:
         self._known["is_channels_last_3d_contiguous"] = value
 
-    def assume_channels_last(self, value: Truth = True) -> None:
+    def assume_channels_last(self, value: Condition = True) -> None:
         self._known["is_channels_last"] = value
 
-    def assume_channels_last_3d(self, value: Truth = True) -> None:
+    def assume_channels_last_3d(self, value: Condition = True) -> None:
         self._known["is_channels_last_3d"] = value
 
-    def assume_non_overlapping_and_dense(self, value: Truth = True) -> None:
+    def assume_non_overlapping_and_dense(self, value: Condition = True) -> None:
         self._known["is_non_overlapping_and_dense"] = value
 
     def _is_strided(self, rank: int) -> bool:

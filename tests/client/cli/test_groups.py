@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tensord.spec.tables.cells import Layout, read_cells
+from tensord.spec.tables.cells import CsvOptions, read_cells
 from tensord.spec.tables.table import make_table
 from tests.support.services import SEATTLE
 
@@ -27,7 +27,7 @@ def lows(name, reverse=False):
 
 
 def warnings(text, op="cummin", by="who", **arguments):
-    return make_table(read_cells(text.encode(), Layout()), by=[by]).report(op, arguments)["warnings"]
+    return make_table(read_cells(text.encode(), CsvOptions()), by=[by]).report(op, arguments)["warnings"]
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -85,7 +85,7 @@ def test_gaps_do_not_change_what_a_column_is_and_text_stays_as_written():
     table = read(text)
     reasons = [reason.split(",")[0] for reason in table.reasons.values()]
     assert reasons == ["dates", "codes with leading zeros", "text", "empty", "numbers with a unit"]
-    assert table.others["country"] == ["NA", "ZA", "-"]
+    assert table.other_columns["country"] == ["NA", "ZA", "-"]
     assert read(text, ["none", "n"]).data.tolist() == [[_, 1], [_, 2], [_, 3]]
 
 

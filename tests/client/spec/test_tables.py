@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensord as td
-from tensord.spec.tables.cells import Layout, read_cells
+from tensord.spec.tables.cells import CsvOptions, read_cells
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.tables.table import make_table
 
 
 def read(text, columns=None, decimal=None, delimiter=None, header=None, skip=None, max_cells=None):
     data = text if isinstance(text, bytes) else text.encode()
-    return make_table(read_cells(data, Layout(delimiter, header, skip), max_cells), columns, decimal)
+    return make_table(read_cells(data, CsvOptions(delimiter, header, skip), max_cells), columns, decimal)
 
 
 CLEAN = "day,price,units\n2024-01-01,1234.5,1200\n2024-01-02,-0.25,7\n2024-01-03,9.125,24000\n"
@@ -56,7 +56,10 @@ SAME_AS_CLEAN = {
 def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
     table = read(SAME_AS_CLEAN[name])
     assert table.data.tolist() == [[1234.5, 1200], [-0.25, 7], [9.125, 24000]]
-    assert (table.scanned, table.others) == (["price", "units"], {"day": ["2024-01-01", "2024-01-02", "2024-01-03"]})
+    assert (table.scanned, table.other_columns) == (
+        ["price", "units"],
+        {"day": ["2024-01-01", "2024-01-02", "2024-01-03"]},
+    )
     assert table.date == "day"
 
 

@@ -54,5 +54,5 @@ def check(data):
         assert number == _python(text, values)
         if answer is not None:
             assert _python(str(answer), values) == number
-            assert all(_python(condition, values) for condition in guards.listed())
+            assert all(_python(condition, values) for condition in guards.to_strings())
             assert _python(str(guards.simplified(answer)), values) == number

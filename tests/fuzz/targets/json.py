@@ -73,7 +73,7 @@ def _check_the_depth_limit(data, depth):
 
 
 def _parts(array):
-    return [part for part in missing.parted(array) if part is not None]
+    return [part for part in missing.split(array) if part is not None]
 
 
 def _leaves(data):
@@ -83,7 +83,7 @@ def _leaves(data):
 def _compare(array, given):
     assert given.get("dtype") in (None, array.dtype.name)
     assert given.get("shape") in (None, list(array.shape))
-    leaves, (values, mask) = _leaves(given["data"]), missing.parted(array)
+    leaves, (values, mask) = _leaves(given["data"]), missing.split(array)
     assert (mask is not None) == (None in leaves or given.get("mask") is not None)
     if None in leaves and values.dtype in dtypes.COMPLEXES:
         return

@@ -11,7 +11,7 @@ import numpy as np
 from tensord.spec import dtypes, wire
 from tensord.spec.errors import NotFoundError
 from tensord.spec.ops import OPS, find_op
-from tensord.spec.program import Described, Ref
+from tensord.spec.program import AbstractInput, Ref
 from tensord.spec.symbolic.guards import Guards
 from tensord.spec.symbolic.values import algebra
 from tensord.spec.tensor import TensorType
@@ -54,7 +54,7 @@ SEEDS = [f"{target}\n{letter}{json.dumps(body)}".encode() for target, letter, bo
 SEEDS += [b"cummin?dim=0\nn" + npy.SEEDS[3], b"cummin\ns" + safetensors.SEEDS[3]]
 SEEDS += [b"stack\nn" + npy.SEEDS[-1], b"negative\nn" + npy.SEEDS[-2]]  # empty, and 0-d
 SEEDS += [b"cummax?columns=a,b&header=true&skip=0&decimal=.&delimiter=,\nca,b\n1,2\n"]
-_ARGUMENTS = sorted({name for op in OPS.values() for name in op.kinds})
+_ARGUMENTS = sorted({name for op in OPS.values() for name in op.parameter_types})
 _OPTIONS = [*_ARGUMENTS, "mode", "disable", "columns", "header", "skip", "decimal", "delimiter", "arg.dim", "arg.mode"]
 WORDS = [*_OPTIONS, *dtypes.BY_NAME, "N", "N > 1", "2**64", "N // 0", "...", "ref", "size", "slice", "complex", "-0"]
 
@@ -69,7 +69,7 @@ def mutate(data, chance):
         target = b"?".join([chance.choice([*OPS, *_SYMBOLS]).encode(), *target.split(b"?")[1:]])
     elif action == 1:
         op = OPS.get(target.partition(b"?")[0].decode(errors="replace"))
-        name = chance.choice(chance.choice([_OPTIONS, list(op.kinds) if op else _OPTIONS]))
+        name = chance.choice(chance.choice([_OPTIONS, list(op.parameter_types) if op else _OPTIONS]))
         value = quote((_mutate_json(b"0", chance) or b"").strip(chance.choice([b"", b'"[]'])))
         target += f"{'&' if b'?' in target else '?'}{name}={value}".encode()
     else:
@@ -106,7 +106,7 @@ def check(data):
     assert type(program.device) is str
     for source in program.inputs.values():
         assert isinstance(source, Ref) or source.dtype in dtypes.NAMES
-        assert isinstance(source, np.ndarray | Ref) or (route == "explain" and isinstance(source, Described))
+        assert isinstance(source, np.ndarray | Ref) or (route == "explain" and isinstance(source, AbstractInput))
     for step in program.steps:
-        assert step.args.keys() == step.op.kinds.keys()
+        assert step.args.keys() == step.op.parameter_types.keys()
         assert all(type(name) is str for name in step.op.operands(step.args, str))

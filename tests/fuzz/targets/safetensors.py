@@ -70,7 +70,7 @@ def check(data):
         assert theirs is None or is_our_rule, "the library reads it"
         raise
     for name, array in tensors.items() if theirs else ():
-        values, given = missing.parted(array)[0], bytes(theirs[name]["data"])
+        values, given = missing.split(array)[0], bytes(theirs[name]["data"])
         assert [*values.shape, *[2] * (values.dtype == dtypes.complex128)] == theirs[name]["shape"]
         assert values.tobytes() == (bytes(map(bool, given)) if values.dtype == dtypes.bool_ else given)
         assert values.flags.aligned
@@ -88,6 +88,6 @@ def check(data):
 
 def _contents(tensors):
     return {
-        name: [(part.dtype, part.shape, part.tobytes()) for part in missing.parted(array) if part is not None]
+        name: [(part.dtype, part.shape, part.tobytes()) for part in missing.split(array) if part is not None]
         for name, array in tensors.items()
     }

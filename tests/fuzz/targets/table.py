@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord.spec import missing
 from tensord.spec.errors import NotAcceptableError
-from tensord.spec.tables.cells import Layout, read_cells
+from tensord.spec.tables.cells import CsvOptions, read_cells
 from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.tables.table import make_table, split_names
 
@@ -64,16 +64,16 @@ def check(data):
     for name, options in _OPTIONS.items():
         choice, at = divmod(choice, len(options))
         given[name] = options[at]
-    cells = read_cells(memoryview(data[2:]), Layout(given["delimiter"], given["header"], given["skip"]), 1 << 25)
+    cells = read_cells(memoryview(data[2:]), CsvOptions(given["delimiter"], given["header"], given["skip"]), 1 << 25)
     wanted, by = (given[name] and split_names(given[name]) for name in ("columns", "by"))
     table = make_table(cells, wanted, given["decimal"], by)
 
     rows = len(table.data)
     assert table.data.shape == (rows, len(table.scanned))
-    assert all(len(column) == rows for column in table.others.values())
+    assert all(len(column) == rows for column in table.other_columns.values())
     table.report("cumsum", {})
     table.report("cumprod", {"dim": 1, "reverse": True})
-    if len(table.scanned) == len(cells.columns) and rows == len(cells.places) and not wanted:
+    if len(table.scanned) == len(cells.columns) and rows == len(cells.row_numbers) and not wanted:
         _compare(table, cells)
     with contextlib.suppress(NotAcceptableError):
         outputs = {"values": table.data, "indices": np.zeros(table.data.shape, np.int64)}
@@ -84,7 +84,7 @@ def check(data):
 
 def _compare(table, cells):
     """A cell that Python reads as a number has that value, unless its point sets off thousands."""
-    values, mask = missing.parted(table.data)
+    values, mask = missing.split(table.data)
     for j, column in enumerate(cells.columns):
         for i, cell in enumerate(column):
             try:

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tensord.spec import dtypes
-from tensord.spec.binding import evaluator
 from tensord.spec.buffers import BufferPool
+from tensord.spec.evaluation import evaluator
 from tensord.spec.ops import casts, gradients
 from tensord_service.backends import installed
 from tensord_service.dispatch import state

@@ -25,9 +25,9 @@ def takes_and_gives_floats(op):
         return TensorType(np.shape(given), np.asarray(given).dtype if name in _WHOLE else dtypes.float64)
 
     arguments = op.complete(op.example)
-    if not op.tensors:
+    if not op.tensor_parameters:
         return False
-    for name in set(op.tensors) & set(op.example) - {"repeats"}:
+    for name in set(op.tensor_parameters) & set(op.example) - {"repeats"}:
         value = arguments[name]
         is_list = name in ("arrays", "operands", "wrt")
         arguments[name] = (

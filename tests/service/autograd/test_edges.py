@@ -67,7 +67,7 @@ def test_a_narrow_dtype_does_not_overflow_or_cancel_on_the_way(device, op, dtype
     wide = torch.tensor(x.astype(float), requires_grad=True)
     function = getattr(torch.linalg if "." in op else torch, op.rpartition(".")[2])
     function(wide, *[torch.tensor(arg).double() if isinstance(arg, float) else arg for arg in args]).sum().backward()
-    limits = dtypes.limits(x.dtype)
+    limits = dtypes.finfo(x.dtype)
     found = gradient_of_sum(device, op, x, *args)
     np.testing.assert_allclose(found, wide.grad, rtol=float(limits.eps), atol=float(limits.smallest_subnormal))
 
@@ -99,7 +99,7 @@ def test_no_step_reuses_the_memory_of_what_the_tape_holds(device):
     x, k = np.random.default_rng(0).uniform(-1, 1, (2, 5000))
     steps = [Step(OPS[op], OPS[op].complete(arguments), [out]) for op, arguments, out in steps]
     with on(device):
-        found = runner().run(Program({"x": x, "k": k}, steps, ["slope"], device, tracked=["x"])).outputs["slope"]
+        found = runner().run(Program({"x": x, "k": k}, steps, ["slope"], device, requires_grad=["x"])).outputs["slope"]
     np.testing.assert_allclose(found, np.sin(k) * (2 * np.exp(k) * np.exp(2 * x * np.exp(k)) + 1), rtol=1e-12)
 
 

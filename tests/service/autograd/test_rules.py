@@ -24,7 +24,7 @@ def assert_close(what, found, expected, tolerance):
 
 
 def eps_of(point):
-    return max(float(dtypes.limits(x.dtype).eps) for x in point)
+    return max(float(dtypes.finfo(x.dtype).eps) for x in point)
 
 
 def check_each(cases, check):

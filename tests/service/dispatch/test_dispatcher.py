@@ -3,9 +3,9 @@ import itertools
 import pytest
 
 from tensord.spec import tensor as definition
-from tensord.spec.binding import bind, evaluator
 from tensord.spec.dtypes import float32
 from tensord.spec.errors import DeviceError, MissingKernelError
+from tensord.spec.evaluation import bind, evaluator
 from tensord.spec.ops.definition import composite, op_of, primitive
 from tensord_service.dispatch import dispatcher as dispatcher_module
 from tensord_service.dispatch import state

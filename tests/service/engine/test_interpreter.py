@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tensord.spec.buffers import BufferPool
-from tensord.spec.program import ModeUse, Ref
+from tensord.spec.program import ModeSpec, Ref
 from tensord_service.dispatch import state
 from tensord_service.engine import pipeline
 from tensord_service.engine.context import RequestContext
@@ -32,7 +32,7 @@ class RecordingPool(BufferPool):
         return any(np.shares_memory(array, buffer) for buffer in self.lent)
 
 
-@pytest.mark.parametrize("modes", [[], [ModeUse("no_grad")]])
+@pytest.mark.parametrize("modes", [[], [ModeSpec("no_grad")]])
 def test_a_large_fetched_result_is_computed_in_the_reply_pool(runner, modes):
     steps = step("cumsum", "s", x="x", dim=0), step("multiply", "t", x1="s", x2=2.0), step("add", "y", x1="t", x2=1.0)
     fetching, pool = program({"x": X}, *steps, modes=modes), RecordingPool()
@@ -109,7 +109,7 @@ def test_a_static_program_reserves_once(tmp_path):
     assert _events(tmp_path, program({"x": X}, *steps)) == ["reserve"]
 
 
-@pytest.mark.parametrize("modes", [[], [ModeUse("no_grad")]])
+@pytest.mark.parametrize("modes", [[], [ModeSpec("no_grad")]])
 def test_the_context_hears_of_each_long_kernel_and_of_no_short_one(tmp_path, modes):
     steps = step("sort", "a", x="x"), step("getitem", "b", x="a", key=(slice(9),)), step("sum", "y", x="b")
     events = _events(tmp_path, program({"x": np.zeros(1 << 20, np.int8)}, *steps, modes=modes))

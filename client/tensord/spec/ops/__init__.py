@@ -2,7 +2,7 @@
 
 import difflib
 
-from tensord.spec.binding import OPS
+from tensord.spec import evaluation
 from tensord.spec.errors import NotFoundError, show
 from tensord.spec.ops import (
     casts,
@@ -32,6 +32,7 @@ _FAMILIES = (
     neural, windows, masks, gradients,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
+OPS: dict[str, Op] = evaluation.OPS
 OPS.update({op.name: op for family in _FAMILIES for op in _defined if family.__name__.endswith(f".{op.family}")})
 
 # The primitives for which each backend needs a kernel.

@@ -10,7 +10,7 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import elementwise, views
 from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import check_cast, check_scalar, common_dtype, kind_of
-from tensord.spec.sizes import Size, alike, new_shape, require, require_broadcasts_to, size_max
+from tensord.spec.sizes import Size, new_shape, require, require_broadcasts_to, size_max, statically_equal
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
 __all__ = [
@@ -88,7 +88,7 @@ def _arange(start: float, stop: float | None, step: float, dtype: DType | None, 
     dtype = own if dtype is None else dtype
     if dtype == dtypes.bool_:
         raise DTypeError("dtype bool has no arithmetic; use an integer dtype")
-    if not alike(count, 0):
+    if not statically_equal(count, 0):
         check_scalar("start", start, dtype)
         check_scalar("the last element", start + (count - 1) * step, dtype)
     return (TensorType(new_shape(count), dtype),)

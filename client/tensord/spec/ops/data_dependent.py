@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.indexing import getitem, selected_shape, spans
+from tensord.spec.ops.indexing import getitem, indexed_dims, selected_shape
 from tensord.spec.ops.joining import repeat
 from tensord.spec.ops.sorting import nonzero
-from tensord.spec.sizes import Shape, Size, resized
+from tensord.spec.sizes import Shape, Size, with_size
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
 
 # Takes a tensor, what is counted in it, and the most that the count can be. The same two give the same count.
@@ -17,7 +17,7 @@ Counter: TypeAlias = Callable[[Any, Hashable, Size], Size]
 MAX_REPEATED = 2**53 - 1
 
 
-def counted(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Counter) -> list[TensorType]:
+def resolve_shapes(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Counter) -> list[TensorType]:
     """What the op's rule gave, with a shape for each result that had none."""
     x = arguments["x"]
     if op.function is getitem:
@@ -25,7 +25,7 @@ def counted(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Co
     elif op.function is repeat:
         axis = arguments["axis"]
         whole, dim = ((x.size,), 0) if axis is None else (x.shape, axis % x.ndim)
-        shape = resized(whole, dim, count(arguments["repeats"], ("repeats", str(whole[dim])), MAX_REPEATED))
+        shape = with_size(whole, dim, count(arguments["repeats"], ("repeats", str(whole[dim])), MAX_REPEATED))
     else:
         shape = (count(x, "nonzero" if op.function is nonzero else "distinct", x.size),)
     return [TensorType(shape, kind.dtype) if type(kind) is DependsOnData else kind for kind in types]
@@ -38,7 +38,7 @@ def masked_shape(shape: Shape, key: Sequence[Any], positions: Callable[[Tensor],
     """
     entries: list[Any] = []
     sizes: list[Size] = []
-    *indexed, rest = spans(shape, tuple(key))
+    *indexed, rest = indexed_dims(shape, tuple(key))
     for entry, dims in zip(key, indexed, strict=True):
         if isinstance(entry, Tensor) and entry.dtype == dtypes.bool_:
             entries += [TensorType(positions(entry), dtypes.int64)] * (entry.ndim or 1)

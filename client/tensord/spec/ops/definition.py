@@ -8,13 +8,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensord.spec.binding import Arguments, bind, evaluator
 from tensord.spec.dtypes import native
-from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
-from tensord.spec.ops.parameters import AsTensor, Kind, Meaning, as_scalar, unbound
+from tensord.spec.errors import InvalidArgumentError, TensordError, prefix_error, show
+from tensord.spec.evaluation import OPS, Arguments, bind, evaluator
+from tensord.spec.ops.parameters import AsTensor, ParameterType, SymbolLookup, as_scalar, no_symbols
 from tensord.spec.ops.tags import Tag
-from tensord.spec.promotion import DEFAULTS, adapt, beside_numpy_scalar
-from tensord.spec.sizes import within_limits
+from tensord.spec.promotion import SCALAR_DTYPES, promote_with_numpy_scalar, promote_with_scalar
+from tensord.spec.sizes import check_limits
 from tensord.spec.tensor import Tensor, TensorType
 
 __all__ = [
@@ -65,21 +65,21 @@ class Op:
         self._positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._variadic = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), None)
         self._keywords = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
-        self.kinds = {
+        self.parameter_types = {
             name: _kind(Sequence[Tensor] if name == self._variadic else p.annotation) for name, p in parameters.items()
         }
         # The parameters that may hold a tensor, or several.
-        self.tensors = tuple(name for name, kind in self.kinds.items() if kind.holds_tensors)
-        self.pointwise_operands = self.tensors if Tag.POINTWISE in self.tags else ()
+        self.tensor_parameters = tuple(name for name, kind in self.parameter_types.items() if kind.holds_tensors)
+        self.pointwise_operands = self.tensor_parameters if Tag.POINTWISE in self.tags else ()
         # The parameters whose dtype takes part in promotion even if they are scalars, each with the one that it meets.
-        self._promoted = {name: other for name, other in (("x1", "x2"), ("x2", "x1")) if name in self.tensors}
-        if self.tensors == ("fill_value",):
+        self._promoted = {name: other for name, other in (("x1", "x2"), ("x2", "x1")) if name in self.tensor_parameters}
+        if self.tensor_parameters == ("fill_value",):
             self._promoted["fill_value"] = ""
-        self._needs_a_tensor = bool(self.tensors) and "device" not in parameters
+        self._needs_a_tensor = bool(self.tensor_parameters) and "device" not in parameters
 
         returns = self.signature.return_annotation
-        self.gives_a_list = typing.get_origin(returns) is tuple
-        options = () if self.gives_a_list else typing.get_args(returns) or (returns,)
+        self.returns_list = typing.get_origin(returns) is tuple
+        options = () if self.returns_list else typing.get_args(returns) or (returns,)
         self._tuples = {len(option._fields): option for option in options if option is not Tensor}
         self.outputs = self.output_names(1 if Tensor in options else min(self._tuples, default=0))
         self.function = self._wrap()
@@ -97,38 +97,38 @@ class Op:
         return f"{self.name}{self.signature.replace(parameters=bare, return_annotation=self.signature.empty)}"
 
     def output_names(self, count: int) -> tuple[str, ...]:
-        if self.gives_a_list:
+        if self.returns_list:
             return tuple(f"out{position}" for position in range(count))
         return self._tuples[count]._fields if count > 1 else ("out",)
 
     def complete(self, given: Arguments) -> dict[str, Any]:
         """Every argument under its defined name, with the defaults filled in."""
-        if given.keys() <= self.kinds.keys():
+        if given.keys() <= self.parameter_types.keys():
             arguments = {**self.defaults, **given}
         else:
             arguments = {**self.defaults, **{self._own_name(name, given): value for name, value in given.items()}}
-        if len(arguments) < len(self.kinds):
+        if len(arguments) < len(self.parameter_types):
             missing = next(name for name in self.parameters if name not in arguments)
             raise InvalidArgumentError(f"{self.name}: the argument {missing} is missing")
         return arguments
 
-    def convert(self, arguments: Arguments, as_tensor: AsTensor, meaning: Meaning = unbound) -> dict[str, Any]:
+    def convert(self, arguments: Arguments, as_tensor: AsTensor, meaning: SymbolLookup = no_symbols) -> dict[str, Any]:
         """Check a caller's complete arguments against the annotations, and give them as rules and kernels take them."""
         converted, defaults = {}, self.defaults
         try:
-            for name, kind in self.kinds.items():
+            for name, kind in self.parameter_types.items():
                 value = arguments[name]
                 is_ready = type(value) in kind.ready or (name in defaults and value is defaults[name])
                 converted[name] = value if is_ready else kind.convert(name, value, as_tensor, meaning)
             for name in self._promoted:
-                if isinstance(arguments[name], np.generic) and self.kinds[name].plain:
+                if isinstance(arguments[name], np.generic) and self.parameter_types[name].python_types:
                     converted[name] = self.typed_scalar(name, arguments[name], converted, as_tensor)
-            first = self.tensors[0] if self._needs_a_tensor else ""
-            starts_with_a_scalar = first and type(converted[first]) in DEFAULTS
-            if starts_with_a_scalar and all(type(converted[name]) in DEFAULTS for name in self.tensors):
+            first = self.tensor_parameters[0] if self._needs_a_tensor else ""
+            starts_with_a_scalar = first and type(converted[first]) in SCALAR_DTYPES
+            if starts_with_a_scalar and all(type(converted[name]) in SCALAR_DTYPES for name in self.tensor_parameters):
                 converted[first] = as_tensor(converted[first])  # so that the op has a device
         except TensordError as error:
-            raise name_subject(error, self.name) from None
+            raise prefix_error(error, self.name) from None
         return converted
 
     def typed_scalar(self, name: str, scalar: np.generic, arguments: Arguments, as_tensor: AsTensor) -> Any:
@@ -142,13 +142,17 @@ class Op:
         if type(number) is int and Tag.EXACT_COMPARISON in self.tags:
             return number
         dtype = native(partner.dtype)
-        common = beside_numpy_scalar(dtype, scalar)
-        return number if common == adapt(dtype, type(number)) else as_tensor(np.asarray(scalar).astype(common))
+        common = promote_with_numpy_scalar(dtype, scalar)
+        return (
+            number
+            if common == promote_with_scalar(dtype, type(number))
+            else as_tensor(np.asarray(scalar).astype(common))
+        )
 
     def operands(self, arguments: Arguments, kind: type = Tensor) -> list[Any]:
         """The tensors among the arguments, or whatever `kind` stands for them."""
         found: list[Any] = []
-        for name in self.tensors:
+        for name in self.tensor_parameters:
             value = arguments[name]
             if isinstance(value, kind):
                 found.append(value)
@@ -159,7 +163,7 @@ class Op:
     def replace(self, arguments: Arguments, replacement: Callable[[Any], Any], kind: type = Tensor) -> dict[str, Any]:
         """The arguments, with each of their `operands` replaced."""
         replaced = dict(arguments)
-        for name in self.tensors:
+        for name in self.tensor_parameters:
             value = replaced[name]
             if isinstance(value, kind):
                 replaced[name] = replacement(value)
@@ -176,7 +180,7 @@ class Op:
         try:
             return self.rule(**arguments)
         except TensordError as error:
-            raise name_subject(error, self.name) from None
+            raise prefix_error(error, self.name) from None
 
     def decompose(self, arguments: Arguments) -> Sequence[Any]:
         """Run a composite's body."""
@@ -217,7 +221,7 @@ class Op:
             if kwargs and not given.keys().isdisjoint(kwargs):
                 raise TypeError(f"{self.name}: the argument {min(given.keys() & kwargs)} is given twice")
             results = bind(self, self.complete(given | kwargs if kwargs else given))
-            if self.gives_a_list:
+            if self.returns_list:
                 return tuple(results)
             return results[0] if len(results) == 1 else self._tuples[len(results)](*results)
 
@@ -225,20 +229,19 @@ class Op:
         return function
 
 
-_kind = functools.cache(Kind)
+_kind = functools.cache(ParameterType)
 
 
 def _by_rule(op: Op, arguments: Arguments) -> Sequence[TensorType]:
     results = op.rule(**arguments)
     for result in results:  # no caller sees these, so none has checked them
-        within_limits(result.shape)
+        check_limits(result.shape)
     return results
 
 
 def _named(name: str) -> Op:
-    from tensord.spec.ops import OPS
-
-    return OPS[name]
+    op: Op = OPS[name]
+    return op
 
 
 def op_of(function: Callable[..., Any]) -> Op:

@@ -10,8 +10,8 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError
 from tensord.spec.ops.definition import VECTOR, Tag, composite, primitive
-from tensord.spec.promotion import DEFAULTS, check_scalar, common_dtype, fits, kind_of
-from tensord.spec.sizes import alike, broadcast
+from tensord.spec.promotion import SCALAR_DTYPES, check_scalar, common_dtype, fits, kind_of
+from tensord.spec.sizes import broadcast, statically_equal
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
 __all__ = [
@@ -48,7 +48,7 @@ def _real_numeric(dtype: DType) -> DType:
 
 
 def real_floating(dtype: DType) -> DType:
-    return dtypes.inexact(ordered(dtype))
+    return dtypes.to_inexact(ordered(dtype))
 
 
 def _bits(dtype: DType) -> DType:
@@ -80,7 +80,9 @@ class Elementwise:
         """The dtype to compute in, and the result's. False stands for no operand, since it promotes nothing."""
         one: Any = type(x1)
         two: Any = type(x2)
-        computed, result = self._by_kinds(one if one in DEFAULTS else x1.dtype, two if two in DEFAULTS else x2.dtype)
+        computed, result = self._by_kinds(
+            one if one in SCALAR_DTYPES else x1.dtype, two if two in SCALAR_DTYPES else x2.dtype
+        )
         if one is int and not fits(x1, computed):
             check_scalar("x1", x1, computed)
         if two is int and not fits(x2, computed):
@@ -90,12 +92,16 @@ class Elementwise:
     def __call__(self, x: Any = None, x1: Any = None, x2: Any = None) -> tuple[TensorType]:
         if x is not None:
             return (TensorType(x.shape, self._by_kinds(x.dtype, bool)[1]),)
-        if type(x2) in DEFAULTS:
+        if type(x2) in SCALAR_DTYPES:
             shape = x1.shape
-        elif type(x1) in DEFAULTS:
+        elif type(x1) in SCALAR_DTYPES:
             shape = x2.shape
         else:
-            shape = x1.shape if x1.shape is x2.shape or alike(x1.shape, x2.shape) else broadcast(x1.shape, x2.shape)
+            shape = (
+                x1.shape
+                if x1.shape is x2.shape or statically_equal(x1.shape, x2.shape)
+                else broadcast(x1.shape, x2.shape)
+            )
         return (TensorType(shape, self.dtypes(x1, x2)[1]),)
 
 
@@ -132,12 +138,12 @@ def abs(x: Tensor, /) -> Tensor:
     """The absolute value, or a complex number's magnitude."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def acos(x: Tensor, /) -> Tensor:
     """The inverse cosine."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def acosh(x: Tensor, /) -> Tensor:
     """The inverse hyperbolic cosine."""
 
@@ -147,17 +153,17 @@ def add(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 + x2`. Integers wrap on overflow."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def asin(x: Tensor, /) -> Tensor:
     """The inverse sine."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def asinh(x: Tensor, /) -> Tensor:
     """The inverse hyperbolic sine."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def atan(x: Tensor, /) -> Tensor:
     """The inverse tangent."""
 
@@ -167,7 +173,7 @@ def atan2(x1: Operand, x2: Operand, /) -> Tensor:
     """The angle of the point (`x2`, `x1`), from -pi to pi."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def atanh(x: Tensor, /) -> Tensor:
     """The inverse hyperbolic tangent."""
 
@@ -217,17 +223,17 @@ def copysign(x1: Operand, x2: Operand, /) -> Tensor:
     """The magnitude of `x1` with the sign of `x2`."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def cos(x: Tensor, /) -> Tensor:
     """The cosine."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def cosh(x: Tensor, /) -> Tensor:
     """The hyperbolic cosine."""
 
 
-@_binary(dtypes.inexact)
+@_binary(dtypes.to_inexact)
 def divide(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 / x2`. Integers give float64."""
 
@@ -242,12 +248,12 @@ def erf(x: Tensor, /) -> Tensor:
     """The error function."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def exp(x: Tensor, /) -> Tensor:
     """e to the power `x`."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def expm1(x: Tensor, /) -> Tensor:
     """`exp(x) - 1`, accurate near 0."""
 
@@ -302,22 +308,22 @@ def less_equal(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 <= x2`."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def log(x: Tensor, /) -> Tensor:
     """The natural logarithm."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def log1p(x: Tensor, /) -> Tensor:
     """`log(1 + x)`, accurate near 0."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def log2(x: Tensor, /) -> Tensor:
     """The logarithm to base 2."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def log10(x: Tensor, /) -> Tensor:
     """The logarithm to base 10."""
 
@@ -387,7 +393,7 @@ def pow(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 ** x2`. An integer to a negative integer power is an error."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def reciprocal(x: Tensor, /) -> Tensor:
     """`1 / x`."""
 
@@ -412,17 +418,17 @@ def signbit(x: Tensor, /) -> Tensor:
     """Whether the sign bit is set, as it is in -0.0."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def sin(x: Tensor, /) -> Tensor:
     """The sine."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def sinh(x: Tensor, /) -> Tensor:
     """The hyperbolic sine."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def sqrt(x: Tensor, /) -> Tensor:
     """The principal square root."""
 
@@ -437,12 +443,12 @@ def subtract(x1: Operand, x2: Operand, /) -> Tensor:
     """`x1 - x2`. Integers wrap on overflow."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def tan(x: Tensor, /) -> Tensor:
     """The tangent."""
 
 
-@_unary(dtypes.inexact)
+@_unary(dtypes.to_inexact)
 def tanh(x: Tensor, /) -> Tensor:
     """The hyperbolic tangent."""
 

@@ -8,7 +8,7 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, show
 from tensord.spec.ops import creation, elementwise, joining
 from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
-from tensord.spec.sizes import Size, alike, as_float, new_shape, require, resized, wrap_axes, wrap_axis
+from tensord.spec.sizes import Size, as_float, new_shape, require, statically_equal, with_size, wrap_axes, wrap_axis
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 __all__ = [
@@ -30,7 +30,7 @@ def _points(n: Size) -> Size:
 
 def _fft(x: Tensor, n: int | None, axis: int, norm: Norm) -> tuple[TensorType]:
     axis = wrap_axis(axis, x.ndim)
-    shape = new_shape(resized(x.shape, axis, _points(x.shape[axis] if n is None else n)))
+    shape = new_shape(with_size(x.shape, axis, _points(x.shape[axis] if n is None else n)))
     return (TensorType(shape, dtypes.complex_of(x.dtype)),)
 
 
@@ -38,7 +38,7 @@ def _rfft(x: Tensor, n: int | None, axis: int, norm: Norm) -> tuple[TensorType]:
     if x.dtype in dtypes.COMPLEXES:
         raise DTypeError(f"x is {NAMES[x.dtype]}, and this transform takes real numbers; use fft")
     [whole] = _fft(x, n, axis, norm)
-    return (TensorType(resized(whole.shape, axis % x.ndim, whole.shape[axis] // 2 + 1), whole.dtype),)
+    return (TensorType(with_size(whole.shape, axis % x.ndim, whole.shape[axis] // 2 + 1), whole.dtype),)
 
 
 def _irfft(x: Tensor, n: int | None, axis: int, norm: Norm) -> tuple[TensorType]:
@@ -83,7 +83,9 @@ def _passes(x: Tensor, s: Sizes, axes: Dims) -> list[tuple[int | None, int]]:
     dims = wrap_axes(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
     if not dims or (s is not None and len(s) != len(dims)):
         raise InvalidArgumentError(f"s is {show(s)} and the axes are {dims}; they need one length, of 1 or more")
-    return [(None if s is None else x.shape[dim] if alike(s[i], -1) else s[i], dim) for i, dim in enumerate(dims)]
+    return [
+        (None if s is None else x.shape[dim] if statically_equal(s[i], -1) else s[i], dim) for i, dim in enumerate(dims)
+    ]
 
 
 def _along(transform: Callable[..., Tensor], x: Tensor, passes: list[tuple[int | None, int]], norm: Norm) -> Tensor:

@@ -11,13 +11,13 @@ from tensord.spec.sizes import (
     MAX_RANK,
     Shape,
     Size,
-    alike,
     broadcast,
-    low_rank,
+    check_kernel_rank,
+    check_limits,
     require,
     require_broadcasts_to,
     slice_span,
-    within_limits,
+    statically_equal,
     wrap_axis,
 )
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
@@ -34,7 +34,7 @@ def _width(entry: object) -> int:
     return 0 if entry is None or entry is Ellipsis else 1
 
 
-def spans(shape: Shape, key: Key) -> list[range]:
+def indexed_dims(shape: Shape, key: Key) -> list[range]:
     """The dims that each entry of a key indexes, and then those that are left over."""
     widths = [_width(entry) for entry in key]
     ellipses = [position for position, entry in enumerate(key) if entry is Ellipsis]
@@ -55,7 +55,7 @@ def spans(shape: Shape, key: Key) -> list[range]:
     return [*found, range(start, len(shape))]
 
 
-def check_position(position: int, dim: int, size: Size) -> None:
+def check_index(position: int, dim: int, size: Size) -> None:
     require(
         (-size <= position) & (position < size),
         lambda: f"index {show(position)} is out of range for dim {dim}, which has size {size}",
@@ -69,7 +69,7 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
     gathered: list[Shape] = []  # the shapes of the integer tensors
     places: list[tuple[int, int]] = []  # of each entry that gathers: in the key, and in `sizes`
     has_mask = False
-    for position, (entry, dims) in enumerate(zip((*key, ...), spans(shape, key), strict=True)):
+    for position, (entry, dims) in enumerate(zip((*key, ...), indexed_dims(shape, key), strict=True)):
         if isinstance(entry, slice):
             sizes.append(slice_span(entry, shape[dims.start])[1])
         elif entry is None or entry is Ellipsis:
@@ -77,7 +77,7 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
         else:
             places.append((position, len(sizes)))
             if not isinstance(entry, Tensor):
-                check_position(entry, dims.start, shape[dims.start])
+                check_index(entry, dims.start, shape[dims.start])
             elif entry.dtype == dtypes.bool_:
                 has_mask = True
                 _check_mask(entry.shape, shape[dims.start : dims.stop])
@@ -87,14 +87,14 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
         # As in NumPy, the gathered dims stand where their indices do if those are neighbours, and else come first.
         at = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0
         sizes[at:at] = broadcast(*gathered, error=OutOfRangeError)
-        within_limits(tuple(sizes))
+        check_limits(tuple(sizes))
     return None if has_mask else tuple(sizes)
 
 
 def _check_mask(mask: Shape, masked: Shape) -> None:
     fits = True
     for own, size in zip(mask, masked, strict=True):
-        fits &= (own == size) | alike(own, 0)
+        fits &= (own == size) | statically_equal(own, 0)
     require(fits, lambda: f"a mask of shape {mask} does not fit dims of shape {masked}", OutOfRangeError)
 
 
@@ -133,7 +133,7 @@ def _require_integers(name: str, indices: Tensor) -> None:
 def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     """The positions `indices` along `axis`. Without an axis, `x` is flattened."""
     _require_integers("indices", indices)
-    return x.ravel()[indices] if axis is None else x[views.along(wrap_axis(axis, x.ndim), indices)]
+    return x.ravel()[indices] if axis is None else x[views.axis_key(wrap_axis(axis, x.ndim), indices)]
 
 
 @composite(x=MATRIX, indices=[[2], [0]])
@@ -152,7 +152,7 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> tuple[TensorType]:
     _require_integers("index", index)
-    axis = wrap_axis(dim, len(low_rank(x.shape)))
+    axis = wrap_axis(dim, len(check_kernel_rank(x.shape)))
     fits = index.ndim == x.ndim
     for d, (own, size) in enumerate(zip(index.shape, x.shape, strict=False)):
         fits &= (d == axis) | (own <= size)

@@ -12,14 +12,14 @@ from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitiv
 from tensord.spec.promotion import Scalar, common_dtype
 from tensord.spec.sizes import (
     Size,
-    alike,
     are_equal,
     as_tuple,
     new_shape,
     require,
     require_broadcasts_to,
-    resized,
     size_max,
+    statically_equal,
+    with_size,
     wrap_axis,
 )
 from tensord.spec.tensor import Axes, DependsOnData, Tensor, TensorType
@@ -39,9 +39,9 @@ def _concat(arrays: Sequence[Tensor], axis: int | None) -> tuple[TensorType]:
         return (TensorType((sum(x.size for x in arrays),), dtype),)
     dim = wrap_axis(axis, first.ndim)
     for x in arrays:
-        fits = x.ndim == first.ndim and are_equal(resized(x.shape, dim, 0), resized(first.shape, dim, 0))
+        fits = x.ndim == first.ndim and are_equal(with_size(x.shape, dim, 0), with_size(first.shape, dim, 0))
         require(fits, functools.partial("shapes {} and {} differ outside axis {}".format, first.shape, x.shape, dim))
-    return (TensorType(resized(first.shape, dim, sum(x.shape[dim] for x in arrays)), dtype),)
+    return (TensorType(with_size(first.shape, dim, sum(x.shape[dim] for x in arrays)), dtype),)
 
 
 @primitive(_concat, arrays=[[1, 2], [3]])
@@ -62,7 +62,7 @@ def _repeat(x: Tensor, repeats: Tensor | int, axis: int | None) -> tuple[TensorT
     shape, dim = ((x.size,), 0) if axis is None else (x.shape, wrap_axis(axis, x.ndim))
     if not isinstance(repeats, Tensor):
         require(repeats >= 0, lambda: f"repeats is {show(repeats)}; use 0 or more")
-        return (TensorType(new_shape(resized(shape, dim, shape[dim] * repeats)), x.dtype),)
+        return (TensorType(new_shape(with_size(shape, dim, shape[dim] * repeats)), x.dtype),)
     if repeats.dtype not in dtypes.INTEGERS:
         raise DTypeError(f"repeats must be integers, not {NAMES[repeats.dtype]}")
     require_broadcasts_to("repeats", repeats.shape, (shape[dim],))
@@ -81,7 +81,7 @@ def tile(x: Tensor, repetitions: Size | Sequence[Size], /) -> Tensor:
     x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         spread = views.broadcast_to(views.expand_dims(x, axis), (*x.shape[:axis], count, *x.shape[axis:]))
-        x = spread.reshape(resized(x.shape, axis, count * x.shape[axis]))
+        x = spread.reshape(with_size(x.shape, axis, count * x.shape[axis]))
     return x
 
 
@@ -100,7 +100,7 @@ def roll(x: Tensor, /, shift: Size | Sequence[Size], *, axis: Axes = None) -> Te
         totals[dim] = totals.get(dim, 0) + steps
     for dim, steps in totals.items():
         cut = -steps % size_max(x.shape[dim], 1)
-        x = concat((x[views.along(dim, slice(cut, None))], x[views.along(dim, slice(cut))]), axis=dim)
+        x = concat((x[views.axis_key(dim, slice(cut, None))], x[views.axis_key(dim, slice(cut))]), axis=dim)
     return x
 
 
@@ -132,7 +132,7 @@ def pad(
         inside = tuple([slice(before, before + size) for (before, _), size in zip(widths, x.shape, strict=True)])
         return indexing.setitem(creation.full(shape, constant_values, dtype=x.dtype, device=x.device), inside, x)
     for axis, ((before, after), size) in enumerate(zip(widths, x.shape, strict=True)):
-        if not alike(before + after, 0):
+        if not statically_equal(before + after, 0):
             require(size > 0, lambda: f"mode {mode!r} has nothing to pad an empty dim with")
             at = creation.arange(-before, size + after, device=x.device)
             if mode == "reflect":
@@ -151,9 +151,9 @@ def diff(
         raise InvalidArgumentError(f"n is {n}; use 0 to 1000")
     if prepend is not None or append is not None:
         parts = [part for part in (prepend, x, append) if part is not None]
-        edge = resized(x.shape, axis, 1)
+        edge = with_size(x.shape, axis, 1)
         x = concat(tuple([part if part.ndim else views.broadcast_to(part, edge) for part in parts]), axis=axis)
     for _ in range(n):
-        later, earlier = x[views.along(axis, slice(1, None))], x[views.along(axis, slice(-1))]
+        later, earlier = x[views.axis_key(axis, slice(1, None))], x[views.axis_key(axis, slice(-1))]
         x = later != earlier if x.dtype == dtypes.bool_ else later - earlier
     return x

@@ -4,12 +4,21 @@ import math
 from typing import Literal, NamedTuple
 
 from tensord.spec import dtypes
-from tensord.spec.dtypes import DType, complex_of, inexact, real_of
+from tensord.spec.dtypes import DType, complex_of, real_of, to_inexact
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, gradients, joining, masks, reductions, views
 from tensord.spec.ops.definition import MATRIX, SQUARE, VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import promote
-from tensord.spec.sizes import Size, alike, as_float, broadcast, low_rank, require, size_max, size_min
+from tensord.spec.sizes import (
+    Size,
+    as_float,
+    broadcast,
+    check_kernel_rank,
+    require,
+    size_max,
+    size_min,
+    statically_equal,
+)
 from tensord.spec.tensor import Axes, Tensor, TensorType
 
 __all__ = [
@@ -47,11 +56,11 @@ def _order(x: Tensor, name: str = "x") -> Size:
 
 def _each(x: Tensor, *shape: Size, dtype: DType | None = None) -> TensorType:
     """A result of this shape for each matrix."""
-    return TensorType((*low_rank(x.shape)[:-2], *shape), inexact(x.dtype) if dtype is None else dtype)
+    return TensorType((*check_kernel_rank(x.shape)[:-2], *shape), to_inexact(x.dtype) if dtype is None else dtype)
 
 
 def _reals(x: Tensor, *shape: Size) -> TensorType:
-    return _each(x, *shape, dtype=real_of(inexact(x.dtype)))
+    return _each(x, *shape, dtype=real_of(to_inexact(x.dtype)))
 
 
 def _square(x: Tensor, **settings: object) -> tuple[TensorType]:
@@ -86,7 +95,7 @@ def slogdet(x: Tensor, /) -> Slogdet:
 def _solve(x1: Tensor, x2: Tensor) -> tuple[TensorType]:
     order, right = _order(x1, "x1"), x2.shape[-2:]
     require(bool(right) and right[0] == order, lambda: f"x2 has shape {x2.shape}, but needs {order} rows")
-    return (TensorType((*broadcast(x1.shape[:-2], x2.shape[:-2]), *right), inexact(promote(x1.dtype, x2.dtype))),)
+    return (TensorType((*broadcast(x1.shape[:-2], x2.shape[:-2]), *right), to_inexact(promote(x1.dtype, x2.dtype))),)
 
 
 @primitive(_solve, Tag.FACTORIZATION, x1=SQUARE, x2=[1.0, 2.0])
@@ -180,7 +189,7 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The cross product of vectors of 3 elements along `axis`. The other dims broadcast."""
     dtype = promote(x1.dtype, x2.dtype)
-    a, b = (views.moveaxis(x, axis, -1).astype(dtype).astype(dtypes.working(dtype)) for x in (x1, x2))
+    a, b = (views.moveaxis(x, axis, -1).astype(dtype).astype(dtypes.compute_dtype(dtype)) for x in (x1, x2))
     require((a.shape[-1] == 3) & (b.shape[-1] == 3), lambda: f"axis {axis} must have size 3 in both operands")
     parts = [a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
     return joining.stack(tuple(parts), axis=axis).astype(dtype)
@@ -192,7 +201,7 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
     order = _order(x)
     if n == 0:
         return views.broadcast_to(creation.eye(order, dtype=x.dtype, device=x.device), x.shape)
-    dtype, x = inexact(x.dtype) if n < 0 else x.dtype, x.astype(dtypes.working(x.dtype))
+    dtype, x = to_inexact(x.dtype) if n < 0 else x.dtype, x.astype(dtypes.compute_dtype(x.dtype))
     result = x = inv(x) if n < 0 else x
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ x if bit == "1" else result @ result
@@ -201,20 +210,20 @@ def matrix_power(x: Tensor, n: int, /) -> Tensor:
 
 def _is_significant(x: Tensor, values: Tensor, rtol: Tensor | float | None) -> Tensor:
     if rtol is None:
-        rtol = as_float(size_max(*views.matrix_shape(x))) * float(dtypes.limits(values.dtype).eps)
+        rtol = as_float(size_max(*views.matrix_shape(x))) * float(dtypes.finfo(values.dtype).eps)
     return values > values[..., :1] * (rtol[..., None] if isinstance(rtol, Tensor) else rtol)
 
 
 @composite(x=MATRIX)
 def matrix_rank(x: Tensor, /, *, rtol: Tensor | float | None = None) -> Tensor:
     """How many singular values exceed `rtol` times the largest. The default is eps times the longer side."""
-    return reductions.count_nonzero(_is_significant(x, svdvals(reductions.widened(x)[0]), rtol), axis=-1)
+    return reductions.count_nonzero(_is_significant(x, svdvals(reductions.upcast(x)[0]), rtol), axis=-1)
 
 
 @composite(x=MATRIX)
 def pinv(x: Tensor, /, *, rtol: Tensor | float | None = None) -> Tensor:
     """The pseudo-inverse. Singular values count as zero as in `matrix_rank`."""
-    x, dtype = reductions.widened(x)
+    x, dtype = reductions.upcast(x)
     u, values, vh = svd(x, full_matrices=False)
     inverted = elementwise.where(_is_significant(x, values, rtol), 1 / values, 0)
     return elementwise.conj((u * inverted[..., None, :]) @ vh).mT.astype(dtype)
@@ -223,7 +232,7 @@ def pinv(x: Tensor, /, *, rtol: Tensor | float | None = None) -> Tensor:
 @composite(Tag.REDUCTION, x=VECTOR)
 def vector_norm(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The `ord`-norm over `axis`. 0 counts the nonzero elements; infinity takes the largest magnitude."""
-    x, dtype = reductions.widened(x)
+    x, dtype = reductions.upcast(x)
     if ord == 2:
         scale = reductions.normalizing_scale(x, axis)
         norm = elementwise.sqrt(reductions.squared_magnitude(x * scale).sum(axis, keepdims=keepdims))
@@ -239,7 +248,7 @@ def vector_norm(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord:
 
 def _power_norm(magnitudes: Tensor, axis: Axes, keepdims: bool, ord: float) -> Tensor:
     """Each line is divided by the magnitude that dominates it, so that no power overflows and not all underflow."""
-    if ord == 1 or alike(reductions.reduced_count(magnitudes.shape, axis), 0):
+    if ord == 1 or statically_equal(reductions.reduced_count(magnitudes.shape, axis), 0):
         return (magnitudes**ord).sum(axis, keepdims=keepdims) ** (1 / ord)
     dominant = (reductions.max if ord > 0 else reductions.min)(
         gradients.stop_gradient(magnitudes), axis=axis, keepdims=True
@@ -253,7 +262,7 @@ def _power_norm(magnitudes: Tensor, axis: Axes, keepdims: bool, ord: float) -> T
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro") -> Tensor:
     """A matrix norm: `fro`, `nuc`, or 1, 2 or infinity with either sign."""
     views.matrix_shape(x)
-    x, dtype = reductions.widened(x)
+    x, dtype = reductions.upcast(x)
     if ord in ("fro", None):
         norm = vector_norm(x, axis=(-2, -1))
     elif isinstance(ord, str):

@@ -7,7 +7,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, gradients, reductions
 from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite
-from tensord.spec.sizes import alike, require_broadcasts_to
+from tensord.spec.sizes import require_broadcasts_to, statically_equal
 from tensord.spec.tensor import Axes, Tensor
 
 __all__ = ["gelu", "layer_norm", "log_softmax", "logsumexp", "relu", "rsqrt", "sigmoid", "softmax"]
@@ -15,13 +15,13 @@ __all__ = ["gelu", "layer_norm", "log_softmax", "logsumexp", "relu", "rsqrt", "s
 
 def _widened(x: Tensor) -> tuple[Tensor, DType]:
     elementwise.ordered(x.dtype)
-    return reductions.widened(x)
+    return reductions.upcast(x)
 
 
 @composite(Tag.POINTWISE, x=VECTOR)
 def rsqrt(x: Tensor, /) -> Tensor:
     """`1 / sqrt(x)`."""
-    x, dtype = reductions.widened(x)
+    x, dtype = reductions.upcast(x)
     return elementwise.reciprocal(elementwise.sqrt(x)).astype(dtype)
 
 
@@ -51,7 +51,7 @@ def gelu(x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none") -> Tens
 
 def _peak(x: Tensor, axis: Axes) -> Tensor:
     """A shift that cancels out, so it needs no gradient."""
-    if alike(reductions.reduced_count(x.shape, axis), 0):
+    if statically_equal(reductions.reduced_count(x.shape, axis), 0):
         return creation.zeros(reductions.reduced_shape(x.shape, axis, True), dtype=x.dtype, device=x.device)
     return gradients.stop_gradient(x).max(axis, keepdims=True)
 
@@ -90,7 +90,7 @@ def layer_norm(
     if not eps >= 0:
         raise InvalidArgumentError(f"eps is {eps}; use 0 or more")
     x, dtype = _widened(x)
-    result = reductions.centred(x, axis) / elementwise.hypot(x.std(axis, keepdims=True), math.sqrt(eps))
+    result = reductions.subtract_mean(x, axis) / elementwise.hypot(x.std(axis, keepdims=True), math.sqrt(eps))
     for name, given, apply in (("weight", weight, elementwise.multiply), ("bias", bias, elementwise.add)):
         if given is not None:
             require_broadcasts_to(name, given.shape, x.shape)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TensordError, name_subject, show
+from tensord.spec.errors import DTypeError, InvalidArgumentError, OutOfRangeError, TensordError, prefix_error, show
 from tensord.spec.sizes import Size
 from tensord.spec.symbolic.parser import evaluate
 from tensord.spec.symbolic.values import SymBool, SymInt
@@ -20,7 +20,7 @@ from tensord.spec.tensor import Tensor
 Key: TypeAlias = tuple[int | slice | types.EllipsisType | Tensor | None, ...]
 # Gives what stands for a tensor argument: the SDK's record of it, or its name in a program.
 AsTensor: TypeAlias = Callable[[Any], Any]
-Meaning: TypeAlias = Callable[[str], Size]  # of a symbol
+SymbolLookup: TypeAlias = Callable[[str], Size]  # of a symbol
 
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 MAX_ITEMS = 1 << 16  # of a list of tensors or of settings
@@ -36,11 +36,11 @@ class _Mismatch(Exception):
     pass
 
 
-def unbound(name: str) -> Size:
+def no_symbols(name: str) -> Size:
     raise InvalidArgumentError(f"the symbol {name} has no value, since no input has it as a size in its shape")
 
 
-def as_size(value: Any, meaning: Meaning) -> Size | None:
+def as_size(value: Any, meaning: SymbolLookup) -> Size | None:
     """What an expression stands for: as text, in `{"size": ...}`, or as the SDK has it. None for anything else."""
     if type(value) is dict and value.keys() == {"size"} and type(value["size"]) is str:
         value = value["size"]
@@ -71,7 +71,7 @@ def as_scalar(value: Any) -> Any:
     return next((kind(value) for kind in _NUMBERS if isinstance(value, kind)), value)
 
 
-class Kind:
+class ParameterType:
     """The alternatives of one annotation."""
 
     def __init__(self, annotation: Any) -> None:
@@ -81,19 +81,23 @@ class Kind:
         options = tuple([int if option == Size else option for option in options])
         origins = {typing.get_origin(option): typing.get_args(option) for option in options}
         self.is_key, self.is_dtype, self.is_tensor = annotation == Key, DType in options, Tensor in options
-        self.plain = {kind for option in options for kind in _IMPLIED.get(option, (option,)) if kind in _WORDS}
-        self.plain.discard(Tensor)
-        self.ready = self.plain if self.is_tensor else self.plain - {int}  # the types that need no look at the value
-        self.words: tuple[str, ...] = origins.get(Literal, ())
-        self.item = Kind(origins[Sequence][0]) if Sequence in origins else None
+        self.python_types = {kind for option in options for kind in _IMPLIED.get(option, (option,)) if kind in _WORDS}
+        self.python_types.discard(Tensor)
+        self.ready = (
+            self.python_types if self.is_tensor else self.python_types - {int}
+        )  # the types that need no look at the value
+        self.literals: tuple[str, ...] = origins.get(Literal, ())
+        self.item = ParameterType(origins[Sequence][0]) if Sequence in origins else None
         self.holds_tensors: bool = self.is_tensor or self.is_key or bool(self.item and self.item.holds_tensors)
 
     def __str__(self) -> str:
-        plain = [words for kind, words in _WORDS.items() if kind in self.plain or (kind is Tensor and self.is_tensor)]
+        plain = [
+            words for kind, words in _WORDS.items() if kind in self.python_types or (kind is Tensor and self.is_tensor)
+        ]
         listed = [f"a list, each item {self.item}"] if self.item else []
-        return " or ".join([*reversed(plain), *map(repr, self.words), *listed])
+        return " or ".join([*reversed(plain), *map(repr, self.literals), *listed])
 
-    def convert(self, name: str, value: Any, as_tensor: AsTensor, meaning: Meaning = unbound) -> Any:
+    def convert(self, name: str, value: Any, as_tensor: AsTensor, meaning: SymbolLookup = no_symbols) -> Any:
         """The argument as rules and kernels take it: plain numbers, tuples, and our dtypes."""
         try:
             return self._convert(value, as_tensor, meaning)
@@ -103,19 +107,19 @@ class Kind:
             if self.is_dtype:
                 names = ", ".join(dtypes.BY_NAME)
                 raise DTypeError(f"{name} is {_shown(value)}, which is not a dtype; use one of {names}") from None
-            raise name_subject(error, name) from None
+            raise prefix_error(error, name) from None
 
-    def _convert(self, value: Any, as_tensor: AsTensor, meaning: Meaning) -> Any:
-        if type(value) in self.plain:
+    def _convert(self, value: Any, as_tensor: AsTensor, meaning: SymbolLookup) -> Any:
+        if type(value) in self.python_types:
             if type(value) not in self.ready and not -(2**63) <= value <= 2**64:
                 raise OutOfRangeError(f"{show(value)} is out of range; an integer has at most 64 bits")
             return value
         if self.is_tensor:
             if (type(value) is str and value not in NOT_FINITE) or isinstance(value, Tensor):
                 return as_tensor(value)
-            if self.plain and type(number := as_scalar(value)) in self.plain:
+            if self.python_types and type(number := as_scalar(value)) in self.python_types:
                 return number
-            if int in self.plain and type(value) is not str and (size := as_size(value, meaning)) is not None:
+            if int in self.python_types and type(value) is not str and (size := as_size(value, meaning)) is not None:
                 return size
             if value is None:
                 raise _Mismatch
@@ -123,8 +127,8 @@ class Kind:
         if self.is_key:
             return tuple([_entry(entry, as_tensor, meaning) for entry in _items(value) or _as_key(value)])
         if self.is_dtype:
-            return dtypes.like(value)
-        if isinstance(value, str) and (value in self.words or str in self.plain):
+            return dtypes.as_dtype(value)
+        if isinstance(value, str) and (value in self.literals or str in self.python_types):
             return value  # a device of the SDK is a subclass of str
         if self.item and self.item.is_tensor and isinstance(value, Tensor | np.ndarray):
             value = list(value) if isinstance(value, Tensor) else _rows(value)
@@ -134,7 +138,7 @@ class Kind:
             value = value.tolist()
         if self.item and isinstance(value, list | tuple | range):
             return tuple([self.item._convert(item, as_tensor, meaning) for item in _items(value)])
-        if type(number := as_scalar(value)) in self.plain:
+        if type(number := as_scalar(value)) in self.python_types:
             return self._convert(number, as_tensor, meaning)
         if self.is_size and (size := as_size(number, meaning)) is not None:
             return self._convert(size, as_tensor, meaning) if type(size) is int else size
@@ -157,7 +161,7 @@ def _rows(array: Array) -> list[Array]:
     if not array.ndim:
         raise _Mismatch
     _require_few(len(array))
-    return [missing.on_both(operator.itemgetter((row, ...)), array) for row in range(len(array))]
+    return [missing.rearrange(operator.itemgetter((row, ...)), array) for row in range(len(array))]
 
 
 def _require_few(count: int) -> None:
@@ -169,7 +173,7 @@ def _as_key(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else (value,)
 
 
-def _entry(entry: Any, as_tensor: AsTensor, meaning: Meaning) -> Any:
+def _entry(entry: Any, as_tensor: AsTensor, meaning: SymbolLookup) -> Any:
     if type(entry) is int or entry is None or entry is Ellipsis:
         return entry
     if isinstance(entry, slice):
@@ -188,14 +192,14 @@ def _entry(entry: Any, as_tensor: AsTensor, meaning: Meaning) -> Any:
     return as_tensor(np.empty(0, np.int64) if is_empty else entry)
 
 
-def _bound(given: Any, meaning: Meaning) -> Any:
+def _bound(given: Any, meaning: SymbolLookup) -> Any:
     if type(given) is not int and (size := as_size(given, meaning)) is not None:
         given = size
     # No tensor is this long, so a bound beyond it means the same.
     return given if isinstance(given, SymInt) else max(min(operator.index(given), 2**60), -(2**60))
 
 
-def _slice(meaning: Meaning, *bounds: Any) -> slice:
+def _slice(meaning: SymbolLookup, *bounds: Any) -> slice:
     try:
         start, stop, step = [None if given is None else _bound(given, meaning) for given in bounds]
     except TypeError:

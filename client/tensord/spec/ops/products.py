@@ -127,6 +127,6 @@ def einsum(subscripts: str, /, *operands: Tensor) -> Tensor:
     total, labels = operands[0], Labels()
     for position, operand in enumerate(operands):
         later = {*result, *[label for term in terms[position + 1 :] for label in term]}
-        x, own = _simplified(operand.astype(dtypes.working(dtype)), terms[position], later | set(labels))
+        x, own = _simplified(operand.astype(dtypes.compute_dtype(dtype)), terms[position], later | set(labels))
         total, labels = _contracted(total, labels, x, own, later) if position else (x, own)
     return views.permute_dims(total, [labels.index(label) for label in result]).astype(dtype)

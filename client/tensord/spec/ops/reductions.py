@@ -19,7 +19,7 @@ def reduced_count(shape: Shape, axis: Axes) -> Size:
     return math.prod([shape[dim] for dim in wrap_axes(axis, len(shape))])
 
 
-def freedom(shape: Shape, axis: Axes, correction: float) -> float:
+def degrees_of_freedom(shape: Shape, axis: Axes, correction: float) -> float:
     """What a variance divides by."""
     left = as_float(reduced_count(shape, axis)) - correction
     return left if left > 0 else math.nan
@@ -105,23 +105,23 @@ def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) ->
     return sum(x.astype(dtypes.bool_), axis=axis, keepdims=keepdims)
 
 
-def widened(x: Tensor) -> tuple[Tensor, DType]:
+def upcast(x: Tensor) -> tuple[Tensor, DType]:
     """`x` in a dtype for several floating steps in a row, and the dtype to round their result to."""
-    dtype = dtypes.inexact(x.dtype)
-    return x.astype(dtypes.working(dtype)), dtype
+    dtype = dtypes.to_inexact(x.dtype)
+    return x.astype(dtypes.compute_dtype(dtype)), dtype
 
 
-def accumulator(x: Tensor) -> DType:
+def accumulator_dtype(x: Tensor) -> DType:
     """The dtype in which a floating-point sum of `x` neither overflows nor loses digits, if its device has one."""
-    dtype = dtypes.inexact(x.dtype)
-    return dtypes.double(dtype) if x._has_double_precision else dtypes.working(dtype)
+    dtype = dtypes.to_inexact(x.dtype)
+    return dtypes.to_double(dtype) if x._has_double_precision else dtypes.compute_dtype(dtype)
 
 
 @composite(Tag.REDUCTION, x=MATRIX, axis=0)
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The arithmetic mean. Integers give float64, and no elements give NaN."""
-    total = sum(x, axis=axis, dtype=accumulator(x), keepdims=keepdims)
-    return (total / reduced_count(x.shape, axis)).astype(dtypes.inexact(x.dtype))
+    total = sum(x, axis=axis, dtype=accumulator_dtype(x), keepdims=keepdims)
+    return (total / reduced_count(x.shape, axis)).astype(dtypes.to_inexact(x.dtype))
 
 
 def squared_magnitude(x: Tensor) -> Tensor:
@@ -133,13 +133,13 @@ def squared_magnitude(x: Tensor) -> Tensor:
 def normalizing_scale(x: Tensor, axis: Axes) -> Tensor:
     """A power of two for each line along `axis`, which scales it so that its squares neither overflow nor underflow."""
     magnitude = sum(abs(gradients.stop_gradient(x)), axis=axis, keepdims=True)
-    limit = -dtypes.limits(magnitude.dtype).minexp - 1
+    limit = -dtypes.finfo(magnitude.dtype).minexp - 1
     exponent = elementwise.clip(elementwise.floor(elementwise.log2(magnitude)), -limit, limit)
     # A line of zeros needs no scale, and a huge one would overflow in its gradient.
     return 2.0 ** -elementwise.where(magnitude == 0, 0, exponent)
 
 
-def centred(x: Tensor, axis: Axes) -> Tensor:
+def subtract_mean(x: Tensor, axis: Axes) -> Tensor:
     """`x` less its mean along `axis`. The second step removes the rounding error of the first mean."""
     x = x - mean(x, axis=axis, keepdims=True)
     return x - mean(x, axis=axis, keepdims=True)
@@ -148,21 +148,23 @@ def centred(x: Tensor, axis: Axes) -> Tensor:
 def scaled_squares(x: Tensor, axis: Axes, keepdims: bool) -> tuple[Tensor, Tensor]:
     """The sum of the squared deviations of `x * scale` from its mean, and that scale."""
     scale = normalizing_scale(x, axis)
-    total = sum(squared_magnitude(centred(x * scale, axis)), axis=axis, keepdims=keepdims)
+    total = sum(squared_magnitude(subtract_mean(x * scale, axis)), axis=axis, keepdims=keepdims)
     return total, scale.reshape(total.shape)
 
 
 @composite(Tag.REDUCTION, x=MATRIX, axis=1)
 def var(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The variance, divided by the count less `correction`. It is NaN where that is not positive."""
-    x, dtype = widened(x)
+    x, dtype = upcast(x)
     total, scale = scaled_squares(x, axis, keepdims)
-    return (total / freedom(x.shape, axis, correction) / scale / scale).astype(dtypes.real_of(dtype))
+    return (total / degrees_of_freedom(x.shape, axis, correction) / scale / scale).astype(dtypes.real_of(dtype))
 
 
 @composite(Tag.REDUCTION, x=MATRIX, axis=1)
 def std(x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False) -> Tensor:
     """The standard deviation: the square root of `var`."""
-    x, dtype = widened(x)
+    x, dtype = upcast(x)
     total, scale = scaled_squares(x, axis, keepdims)
-    return (elementwise.sqrt(total / freedom(x.shape, axis, correction)) / scale).astype(dtypes.real_of(dtype))
+    return (elementwise.sqrt(total / degrees_of_freedom(x.shape, axis, correction)) / scale).astype(
+        dtypes.real_of(dtype)
+    )

@@ -8,7 +8,7 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, joining, reductions
 from tensord.spec.ops.definition import Rule, Tag, composite, primitive
-from tensord.spec.sizes import are_equal, require, require_broadcasts_to, resized, wrap_axis, wrap_dim
+from tensord.spec.sizes import are_equal, require, require_broadcasts_to, with_size, wrap_axis, wrap_dim
 from tensord.spec.tensor import Tensor, TensorType
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "logcumsumexp"]
@@ -37,7 +37,7 @@ class Carried(NamedTuple):
 def carry_dtype(result: DType) -> DType:
     """The widest dtype of the result's kind."""
     if dtypes.is_inexact(result):
-        return dtypes.double(result)
+        return dtypes.to_double(result)
     return dtypes.uint64 if result == dtypes.uint64 else dtypes.int64
 
 
@@ -60,7 +60,7 @@ def _scan(result_dtype: Callable[[DType, DType | None], DType], *, indexed: bool
 
 
 def _carry(values: TensorType, dim: int, given: Tensor | bool) -> TensorType:
-    carry = TensorType(resized(values.shape, dim, CARRY_SIZE), carry_dtype(values.dtype))
+    carry = TensorType(with_size(values.shape, dim, CARRY_SIZE), carry_dtype(values.dtype))
     if isinstance(given, Tensor):
         require(
             given.dtype == carry.dtype and are_equal(given.shape, carry.shape),
@@ -197,7 +197,7 @@ def _cumulative(
     result = scan(x, axis, dtype=reductions.summed_dtype(x.dtype, dtype))
     if not include_initial:
         return result
-    initial = creation.full(resized(x.shape, axis, 1), identity, dtype=result.dtype, device=x.device)
+    initial = creation.full(with_size(x.shape, axis, 1), identity, dtype=result.dtype, device=x.device)
     return joining.concat((initial, result), axis=axis)
 
 

@@ -8,7 +8,7 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import indexing, views
 from tensord.spec.ops.definition import VECTOR, Tag, composite, primitive
 from tensord.spec.ops.elementwise import Comparison, ordered
-from tensord.spec.sizes import Size, are_equal, low_rank, require, wrap_axis
+from tensord.spec.sizes import Size, are_equal, check_kernel_rank, require, wrap_axis
 from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 
 __all__ = [
@@ -44,7 +44,7 @@ class UniqueInverse(NamedTuple):
 
 def _sort(x: Tensor, axis: int, descending: bool, stable: bool) -> tuple[TensorType]:
     wrap_axis(axis, x.ndim)
-    return (TensorType(low_rank(x.shape), ordered(x.dtype)),)
+    return (TensorType(check_kernel_rank(x.shape), ordered(x.dtype)),)
 
 
 @primitive(_sort, x=VECTOR)
@@ -62,7 +62,7 @@ def topk(x: Tensor, /, k: Size, *, axis: int = -1, largest: bool = True) -> TopK
     """The `k` largest, or smallest, elements along `axis`, in order, and their positions. On a tie the first wins."""
     axis = wrap_axis(axis, x.ndim)
     require((k >= 0) & (k <= x.shape[axis]), lambda: f"k is {k}; use 0 to {x.shape[axis]}")
-    indices = argsort(x, axis=axis, descending=largest)[views.along(axis, slice(k))]
+    indices = argsort(x, axis=axis, descending=largest)[views.axis_key(axis, slice(k))]
     return TopK(indexing.take_along_axis(x, indices, axis=axis), indices)
 
 

@@ -8,12 +8,12 @@ from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitiv
 from tensord.spec.ops.parameters import MAX_ITEMS
 from tensord.spec.sizes import (
     Size,
-    alike,
     as_tuple,
     broadcast,
     new_shape,
     require,
     require_broadcasts_to,
+    statically_equal,
     wrap_axes,
     wrap_axis,
 )
@@ -32,7 +32,7 @@ def matrix_shape(x: Tensor, name: str = "x") -> tuple[Size, Size]:
     return x.shape[-2], x.shape[-1]
 
 
-def along(axis: int, entry: object) -> tuple[object, ...]:
+def axis_key(axis: int, entry: object) -> tuple[object, ...]:
     """The key that indexes one axis, counted from the front."""
     return (*[slice(None)] * axis, entry, ...)
 
@@ -43,7 +43,7 @@ def _reshape(x: Tensor, shape: Size | Sequence[Size], copy: bool | None) -> tupl
     if len(others) == len(sizes) - 1:
         known = math.prod(new_shape(others))
         require(known > 0, lambda: f"shape {show(asked)} has no elements, so -1 could be any size")
-        sizes = tuple([x.size // known if alike(size, -1) else size for size in sizes])
+        sizes = tuple([x.size // known if statically_equal(size, -1) else size for size in sizes])
     sizes = new_shape(sizes)
     require(math.prod(sizes) == x.size, lambda: f"the {x.size} elements of shape {x.shape} do not fill {show(asked)}")
     return (TensorType(sizes, x.dtype),)
@@ -84,7 +84,7 @@ def broadcast_to(x: Tensor, /, shape: Size | Sequence[Size]) -> Tensor:
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     """Views of the tensors, broadcast to one shape."""
     shape = broadcast(*[x.shape for x in arrays])
-    return tuple([x[...] if alike(x.shape, shape) else broadcast_to(x, shape) for x in arrays])
+    return tuple([x[...] if statically_equal(x.shape, shape) else broadcast_to(x, shape) for x in arrays])
 
 
 @composite(Tag.VIEW, x=VECTOR, axis=0)
@@ -134,4 +134,4 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     axis = wrap_axis(axis, x.ndim)
     count = x.shape[axis]
     require(count <= MAX_ITEMS, lambda: f"axis {axis} has size {count}, and an op gives at most {MAX_ITEMS} results")
-    return tuple([x[along(axis, position) if x.ndim > 1 else position] for position in range(count)])
+    return tuple([x[axis_key(axis, position) if x.ndim > 1 else position] for position in range(count)])

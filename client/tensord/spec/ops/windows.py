@@ -10,7 +10,7 @@ from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.ops import casts, creation, elementwise, joining, reductions, views
 from tensord.spec.ops.definition import Tag, composite
 from tensord.spec.promotion import Scalar, common_dtype
-from tensord.spec.sizes import Size, alike, are_equal, as_tuple, require, size_max, size_min
+from tensord.spec.sizes import Size, are_equal, as_tuple, require, size_max, size_min, statically_equal
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 
@@ -48,12 +48,12 @@ class _Slide(NamedTuple):
         """What each tap sees."""
         length = (self.places - 1) * self.stride + 1
         starts = range(0, self.taps * self.dilation, self.dilation)
-        return tuple([x[views.along(axis, slice(start, start + length, self.stride))] for start in starts])
+        return tuple([x[views.axis_key(axis, slice(start, start + length, self.stride))] for start in starts])
 
     def gathered(self, x: Tensor, axis: int) -> Tensor:
         """With the dims (taps, places) in place of `axis`."""
         taps, places = (creation.arange(count, device=x.device) for count in (self.taps, self.places))
-        return x[views.along(axis, taps[:, None] * self.dilation + places * self.stride)]
+        return x[views.axis_key(axis, taps[:, None] * self.dilation + places * self.stride)]
 
 
 def _each(name: str, given: Setting, x: Tensor, least: int) -> tuple[int, ...]:
@@ -89,7 +89,7 @@ def _slides(
 
 def _padded(x: Tensor, slides: Sequence[_Slide], value: Scalar) -> Tensor:
     margins = [slide.margins for slide in slides]
-    if all(alike(pair, (0, 0)) for pair in margins):
+    if all(statically_equal(pair, (0, 0)) for pair in margins):
         return x
     return joining.pad(x, ((0, 0), (0, 0), *margins), constant_values=value)
 
@@ -100,7 +100,7 @@ def _patches(x: Tensor, slides: Sequence[_Slide]) -> Tensor:
     x = _padded(x, slides, 0)[:, :, *[None] * dims]
     for d, slide in reversed(list(enumerate(slides, 2))):
         if not slide.is_sliced:
-            x = views.moveaxis(slide.gathered(x, d + dims)[views.along(d, 0)], d + dims - 1, d)
+            x = views.moveaxis(slide.gathered(x, d + dims)[views.axis_key(d, 0)], d + dims - 1, d)
         elif slide.taps > 1:
             x = joining.concat(slide.slices(x, d + dims), axis=d)
         elif slide.stride > 1:
@@ -137,9 +137,10 @@ def convolution(
     if bias is not None:
         require(are_equal(bias.shape, (filters,)), lambda: f"bias has shape {bias.shape}, but needs ({filters},)")
     slides = _slides(x, window, stride, padding, dilation)
-    dtype = dtypes.inexact(common_dtype(*[own.dtype for own in (x, weight, bias) if own is not None]))
+    dtype = dtypes.to_inexact(common_dtype(*[own.dtype for own in (x, weight, bias) if own is not None]))
     x, weight = (
-        own if own.dtype == dtypes.working(dtype) else own.astype(dtypes.working(dtype)) for own in (x, weight)
+        own if own.dtype == dtypes.compute_dtype(dtype) else own.astype(dtypes.compute_dtype(dtype))
+        for own in (x, weight)
     )
 
     places, terms = [slide.places for slide in slides], depth * math.prod(window)
@@ -204,7 +205,7 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window, which moves as in `max_pool`. The padding counts as zeros, or else not at all."""
     slides = _pooling(x, window, stride, padding, 1, ceil_mode)
-    x, dtype = reductions.widened(x)
+    x, dtype = reductions.upcast(x)
     total = _pooled(_padded(x, slides, 0), slides, elementwise.add, reductions.sum)
     if not ceil_mode and (count_include_pad or not any(slide.padding for slide in slides)):
         return (total / float(math.prod([slide.taps for slide in slides]))).astype(dtype)

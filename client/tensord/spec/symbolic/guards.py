@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.symbolic.values import SymBool, algebra, is_symbolic, typical, wrapped
+from tensord.spec.symbolic.values import SymBool, algebra, is_symbolic, size_hint, wrapped
 
 _current: ContextVar["Guards | None"] = ContextVar("guards", default=None)
 
@@ -41,7 +41,7 @@ class Guards:
         """For after the last guard."""
         return _narrowed(value, self._ranges) if is_symbolic(value) and self._ranges else value
 
-    def listed(self) -> list[str]:
+    def to_strings(self) -> list[str]:
         found = [self.simplified(SymBool(condition)) for condition in self._conditions]
         if any(condition is False for condition in found):
             needs = " and ".join(
@@ -80,11 +80,11 @@ def decide(condition: Any) -> bool:
     """For a branch that cannot be avoided: take the side of large sizes, and guard it."""
     if type(condition) is not SymBool:
         return bool(condition)
-    guard(condition if (holds := bool(typical(condition))) else ~condition)
+    guard(condition if (holds := bool(size_hint(condition))) else ~condition)
     return holds
 
 
-def is_wider(stride: Any, other: Any) -> bool:
+def is_larger_stride(stride: Any, other: Any) -> bool:
     """`decide`, with no guard against small sizes: at 0 and 1, which are those that matter, strides mean nothing."""
     if is_symbolic(difference := stride - other):
         a = algebra()

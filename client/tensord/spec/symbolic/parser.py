@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from tensord.spec import limits
 from tensord.spec.errors import InvalidArgumentError, TooLargeError, show
 from tensord.spec.symbolic.guards import guard
-from tensord.spec.symbolic.values import SymBool, check_name, extreme, is_symbolic
+from tensord.spec.symbolic.values import SymBool, extreme, is_symbolic, validate_symbol_name
 
 MAX_DEPTH = 64
 _LARGEST = 2**256
@@ -82,7 +82,7 @@ class _Reader:
             return self._limited(int(token) if len(token) < 100 else _LARGEST + 1)
         if not token.isidentifier() or self._left[-1] == "(":
             self._refuse(f"it has {show(token) if token else 'nothing'} where a number, a symbol, min or max belongs")
-        return self._meaning(check_name(token))
+        return self._meaning(validate_symbol_name(token))
 
     def _apply(self, sign: str, a: Any, b: Any) -> Any:
         if sign in ("and", "or"):

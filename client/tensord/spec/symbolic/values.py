@@ -33,12 +33,12 @@ def algebra() -> Any:
     return SimpleNamespace(**vars(expressions) | vars(printer) | vars(logic) | vars(arithmetic))
 
 
-def has_made_a_symbol() -> bool:
+def symbols_in_use() -> bool:
     """Until then, nothing can be symbolic."""
     return _ALGEBRA in sys.modules
 
 
-def check_name(name: object) -> str:
+def validate_symbol_name(name: object) -> str:
     if not (isinstance(name, str) and _NAME.fullmatch(name)) or name in _NOT_NAMES:
         raise InvalidArgumentError(
             f"{show(name)} cannot name a symbol; use up to 64 ASCII letters, digits and _, other than min, max, NaN, "
@@ -49,7 +49,7 @@ def check_name(name: object) -> str:
 
 def symbol(name: str) -> Any:
     """Any size from 0 up."""
-    return SymInt(algebra().variable(check_name(name)))
+    return SymInt(algebra().variable(validate_symbol_name(name)))
 
 
 def wrapped(e: Any) -> Any:
@@ -177,7 +177,7 @@ def extreme(kind: str, *sizes: Any) -> Any:
     return wrapped(algebra().extreme(getattr(algebra(), kind), map(integer_of, sizes)))
 
 
-def ceiling(size: Any, most_cases: int) -> Any:
+def upper_bound(size: Any, most_cases: int) -> Any:
     return wrapped(algebra().ceiling(size.expression, most_cases)) if type(size) is SymInt else size
 
 
@@ -185,6 +185,6 @@ def chosen(condition: SymBool, first: Any, second: Any) -> Any:
     return wrapped(algebra().chosen(condition.expression, integer_of(first), integer_of(second)))
 
 
-def typical(value: Any) -> Any:
+def size_hint(value: Any) -> Any:
     """What a size or a truth is where the symbols are large."""
     return algebra().sampled(value.expression, (1 << 20) + 7) if isinstance(value, _Symbolic) else value

@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"#(?: +[^\d\s]|#|$)")  # not #1001, and not #DIV/0!
 _MOST_NOTES_OF_A_KIND = 5
 
 
-class Layout(NamedTuple):
+class CsvOptions(NamedTuple):
     """What the caller says of a file. What is None is found out."""
 
     delimiter: str | None = None
@@ -28,20 +28,20 @@ class Layout(NamedTuple):
 class Cells:
     names: list[str]  # an empty one where the file gives none
     columns: list[list[str]]
-    places: list[int]  # each row's number in the file, for messages
+    row_numbers: list[int]  # each row's number in the file, for messages
     delimiter: str | None = None  # None where the file has one column, and so shows none
-    place: str = "line"
+    row_unit: str = "line"
     notes: list[str] = field(default_factory=list)
     note_counts: Counter[str | None] = field(default_factory=Counter)
-    typed: frozenset[int] = frozenset()  # the columns whose numbers are known to have decimal points
+    typed_columns: frozenset[int] = frozenset()  # the columns whose numbers are known to have decimal points
     empty_rows: dict[int, int] = field(default_factory=dict)  # how many were left out above a row, by its position
 
     def with_empty_rows(self) -> "Cells":
         """The empty rows between the others, put back."""
-        places = [at - k for row, at in enumerate(self.places) for k in range(self.empty_rows.get(row, 0), -1, -1)]
-        by_place = (dict(zip(self.places, column, strict=True)) for column in self.columns)
+        places = [at - k for row, at in enumerate(self.row_numbers) for k in range(self.empty_rows.get(row, 0), -1, -1)]
+        by_place = (dict(zip(self.row_numbers, column, strict=True)) for column in self.columns)
         columns = [[cells.get(place, "") for place in places] for cells in by_place]
-        return replace(self, columns=columns, places=places, empty_rows={})
+        return replace(self, columns=columns, row_numbers=places, empty_rows={})
 
     def note(self, text: str, kind: str | None = None) -> None:
         """Add a note. Those of one `kind` are limited, so that a note for each line does not bury the others."""
@@ -52,7 +52,7 @@ class Cells:
             self.notes.append(f"there are more {kind}, which are not listed")
 
 
-def read_cells(data: bytes | memoryview, layout: Layout, max_cells: int | None = None) -> Cells:
+def read_cells(data: bytes | memoryview, layout: CsvOptions, max_cells: int | None = None) -> Cells:
     try:
         text = str(data, "utf-8-sig")
     except UnicodeDecodeError as error:
@@ -107,7 +107,7 @@ def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
         if is_spaced_comment or (_COMMENT.match(cells[0]) and (len(cells) != width or not any(cells[1:]))):
             table.note(f"skipped the comment on line {row.line}", "comments")
             continue
-        is_set_apart = row.follows_gap and not (is_spaced and len(table.places) > 1)
+        is_set_apart = row.follows_gap and not (is_spaced and len(table.row_numbers) > 1)
         if (is_set_apart or footer or len(cells) == 1) and width > 1 and not any(cells[1:]) and row.is_words:
             footer = footer or row
             continue
@@ -116,7 +116,7 @@ def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
         if not row.follows_gap:
             is_spaced = is_spaced and not flat
         elif row.empty_above and len(cells) >= width:
-            table.empty_rows[len(table.places)] = row.empty_above
+            table.empty_rows[len(table.row_numbers)] = row.empty_above
         if len(cells) != width:
             # Short rows are padded, but a wide header over many of them must not multiply the memory.
             if any(cells[width:]) or len(flat) > most:
@@ -130,7 +130,7 @@ def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
                 )
             cells = (cells + [""] * width)[:width]
         flat += cells
-        table.places.append(row.line)
+        table.row_numbers.append(row.line)
     if not any(table.names):  # without a header, the table starts at its first value
         table.empty_rows.pop(0, None)
     if width == 1 and is_spaced and len(table.empty_rows) > 1:

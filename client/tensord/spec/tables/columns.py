@@ -121,6 +121,6 @@ class TextColumn:
         return "."
 
     def refuse(self, cell: str, reason: str, row: int | None = None) -> NoReturn:
-        place = self._table.places[self.cells.index(cell) if row is None else row]
+        place = self._table.row_numbers[self.cells.index(cell) if row is None else row]
         subject = show(cell) if cell else "an empty cell"
-        raise MalformedDataError(f"{self._table.place} {place}, column {show(self.name)}: {subject} {reason}")
+        raise MalformedDataError(f"{self._table.row_unit} {place}, column {show(self.name)}: {subject} {reason}")

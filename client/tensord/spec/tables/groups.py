@@ -34,19 +34,19 @@ class Groups:
     def rows(self, group: int) -> Array:
         return self._order[self._edges[group] : self._edges[group + 1]]
 
-    def gathered(self, data: Array, reverse: bool) -> tuple[Array, Array]:
+    def gather(self, data: Array, reverse: bool) -> tuple[Array, Array]:
         """The `x` and the `reset` of that scan."""
         reset = np.zeros((len(data), 1), bool)
         reset[self._edges[1:] - 1 if reverse else self._edges[:-1]] = True
         return data[self._order], reset
 
-    def restored(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
+    def restore_order(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         """Its results in the table's own order, with indices that point at the table's rows."""
         places = np.argsort(self._order)
         restored = {name: array[places] for name, array in outputs.items()}
         if "indices" in restored:
-            indices, mask = missing.parted(restored["indices"])
-            restored["indices"] = missing.joined(self._order[indices], mask)
+            indices, mask = missing.split(restored["indices"])
+            restored["indices"] = missing.join(self._order[indices], mask)
         return restored
 
     def lookalikes(self) -> str | None:

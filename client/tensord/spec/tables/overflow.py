@@ -61,7 +61,7 @@ def second_operand(table: Table, op: str, arguments: Mapping[str, Any]) -> Array
     """Return the table's numbers in the other of int64 and float64, or None if one run of the op is enough."""
     if op not in _GROWTH or arguments.get("dtype") is not None:
         return None
-    data, mask = missing.parted(table.data)
+    data, mask = missing.split(table.data)
     is_along_rows = _is_along_rows(arguments)
     is_column_scan = is_along_rows and Tag.SCAN in OPS[op].tags
     if data.dtype == dtypes.float64 and not (is_column_scan and table.is_integer.any()):
@@ -71,7 +71,7 @@ def second_operand(table: Table, op: str, arguments: Mapping[str, Any]) -> Array
     if not _may_be_large(integers, op, axis=0 if is_along_rows else None):
         return None
     other = dtypes.float64 if data.dtype == dtypes.int64 else dtypes.int64
-    return missing.joined(integers.astype(other), None if mask is None else mask.copy())
+    return missing.join(integers.astype(other), None if mask is None else mask.copy())
 
 
 def reconcile(
@@ -83,7 +83,7 @@ def reconcile(
     if as_integers["out"].dtype != dtypes.int64:  # Another operand has made the result floating.
         return TableResults(first)
 
-    (wrapped, mask), (approximate, _) = missing.parted(as_integers["out"]), missing.parted(as_floats["out"])
+    (wrapped, mask), (approximate, _) = missing.split(as_integers["out"]), missing.split(as_floats["out"])
     overflows = _find_overflows(op, wrapped, approximate, mask)
     if is_all_integers and not overflows.any():
         return TableResults(first)
@@ -93,13 +93,13 @@ def reconcile(
     is_by_column = wrapped.shape == table.data.shape or (_is_along_rows(arguments) and wrapped.ndim > 0)
     is_exact = ~overflows & table.is_integer if is_by_column else ~overflows
     merged = np.where(is_exact, wrapped, approximate)
-    results = TableResults({**as_floats, "out": missing.joined(merged, mask)})
+    results = TableResults({**as_floats, "out": missing.join(merged, mask)})
 
     subject = "the result"
     if is_by_column:
         has_overflow = overflows.reshape(-1, len(table.scanned)).any(axis=0)
         for position in np.flatnonzero(table.is_integer & ~has_overflow).tolist():
-            column = missing.joined(wrapped[..., position], None if mask is None else mask[..., position])
+            column = missing.join(wrapped[..., position], None if mask is None else mask[..., position])
             if is_all_integers or exact.first_rounded(column, dtypes.float64) is not None:
                 results.integers[position] = column
         subject = _name_columns([table.scanned[position] for position in np.flatnonzero(has_overflow)])

@@ -37,7 +37,7 @@ class Column:
         values = self.values[rows]
         if not isinstance(values, np.ndarray):
             return values
-        data, mask = missing.parted(values)
+        data, mask = missing.split(values)
         if mask is None:
             return self._texts(data)
         present = iter(self._texts(data[~mask]))
@@ -66,7 +66,7 @@ def result_columns(
             return [Column(name, array.reshape(-1)) for name, array in outputs.items()]
         return [Column(f"{name}_{j}", array[:, j]) for j in range(shape[1]) for name, array in outputs.items()]
 
-    columns = [Column(name, cells) for name, cells in table.others.items()]
+    columns = [Column(name, cells) for name, cells in table.other_columns.items()]
     for j, scanned in enumerate(table.scanned):
         for name, array in outputs.items():
             values = (integers or {}).get(j, array[:, j])
@@ -74,7 +74,7 @@ def result_columns(
             if name == "indices" and dim % 2:
                 columns.append(Column(f"{scanned}_column", array[:, j], table.scanned, scanned))
             elif name == "indices" and table.date:
-                columns.append(Column(f"{scanned}_date", array[:, j], table.others[table.date], scanned))
+                columns.append(Column(f"{scanned}_date", array[:, j], table.other_columns[table.date], scanned))
     taken: set[str] = set()
     for column in columns:
         while column.name in taken:

@@ -31,7 +31,7 @@ class Table:
     data: Array  # (rows, scanned columns): int64 if every number is written as one, else float64; masked if it has gaps
     scanned: list[str]
     is_integer: Array  # for each scanned column, whether it holds only integers that fit int64
-    others: dict[str, list[str]]
+    other_columns: dict[str, list[str]]
     date: str | None  # the one of the others that dates each row
     reasons: dict[str, str]  # why each of the others was left out
     notes: list[str]
@@ -51,13 +51,13 @@ class Table:
     def describe_dates(self) -> dict[str, Any] | None:
         if not self.date:
             return None
-        cells = self.others[self.date]
+        cells = self.other_columns[self.date]
         return {"column": self.date, "newest_first": dates.run_newest_first(cells), "cells": cells}
 
     def _order_of_dates(self, reverse: bool) -> str | None:
         if not self.date:
             return None
-        cells, subject = self.others[self.date], f"the dates in {show(self.date)} run newest first"
+        cells, subject = self.other_columns[self.date], f"the dates in {show(self.date)} run newest first"
         if self.groups:
             back, forward = self.groups.running_back(cells)
             if forward:
@@ -85,11 +85,11 @@ def make_table(
     asked: Mark | None = None if decimal is None else "." if decimal == "." else ","
     if not cells.names:
         raise MalformedDataError("the table is empty")
-    if not cells.places:
+    if not cells.row_numbers:
         raise MalformedDataError(f"the table has a header, {show(cells.names)}, but no rows")
     names = _distinct_names(cells.names)
     columns = {
-        name: TextColumn(name, column, cells, is_typed=j in cells.typed)
+        name: TextColumn(name, column, cells, is_typed=j in cells.typed_columns)
         for j, (name, column) in enumerate(zip(names, cells.columns, strict=True))
     }
     reasons = {name: reason for name, column in columns.items() if (reason := column.not_numeric_because())}
@@ -114,7 +114,7 @@ def make_table(
     dated = [name for name in dated if name in beside]
     date = min(dated, key=lambda name: (name in grouping, dates.is_time_of_day(columns[name].present[0])), default=None)
     _refuse_totals(columns.values(), columns[date] if date else None, cells)
-    may_round = dtype in dtypes.BY_NAME and dtypes.is_inexact(dtypes.named(dtype))
+    may_round = dtype in dtypes.BY_NAME and dtypes.is_inexact(dtypes.from_name(dtype))
     data, is_integer = _tensor({columns[name]: columns[name].texts(asked, shown) for name in scanned}, may_round)
     if any(columns[name].has_gaps for name in scanned):
         data = _with_gaps(data, [columns[name] for name in scanned], cells)
@@ -157,7 +157,10 @@ def _find(wanted: Sequence[str], names: list[str]) -> list[str]:
 
 
 def _refuse_totals(columns: Iterable[TextColumn], date: TextColumn | None, cells: Cells) -> None:
-    reason, last = "looks like a row of totals, which would be scanned as data; remove that row", len(cells.places) - 1
+    reason, last = (
+        "looks like a row of totals, which would be scanned as data; remove that row",
+        len(cells.row_numbers) - 1,
+    )
     for column in columns:
         if _SUMMARY.fullmatch(cell := column.cells[last]) and column.cells.count(cell) == 1:
             column.refuse(cell, reason)
@@ -168,7 +171,7 @@ def _refuse_totals(columns: Iterable[TextColumn], date: TextColumn | None, cells
         if undated and undated[-1] == last and len(undated) <= 3 and not is_marked:
             date.refuse(date.cells[last], f"is no date, so this {reason}", last)
         if undated:
-            place = f"{cells.place} {cells.places[undated[0]]}"
+            place = f"{cells.row_unit} {cells.row_numbers[undated[0]]}"
             cells.note(f"{len(undated)} rows have no date, the first on {place}; they are scanned like the others")
 
 
@@ -184,9 +187,9 @@ def _with_gaps(data: Array, columns: Sequence[TextColumn], cells: Cells) -> Arra
         data[mask] = np.nan
     row, j = divmod(int(mask.argmax()), len(columns))
     written = ", ".join(show(mark) if mark else "empty" for mark in list(marks)[:5])
-    first = f"{cells.place} {cells.places[row]}, column {show(columns[j].name)}"
+    first = f"{cells.row_unit} {cells.row_numbers[row]}, column {show(columns[j].name)}"
     cells.notes.append(f"read {mask.sum()} of {mask.size} cells as missing ({written}), the first on {first}")
-    return missing.joined(data, mask)
+    return missing.join(data, mask)
 
 
 def _tensor(texts: dict[TextColumn, list[str]], may_round: bool) -> tuple[Array, Array]:

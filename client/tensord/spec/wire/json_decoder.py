@@ -10,9 +10,9 @@ import numpy as np
 
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import NAMES, Array, DType
-from tensord.spec.errors import InvalidArgumentError, naming, show
+from tensord.spec.errors import InvalidArgumentError, error_prefix, show
 from tensord.spec.exact import FLOAT64_INTEGERS
-from tensord.spec.sizes import Shape, checked_shape
+from tensord.spec.sizes import Shape, validate_shape
 from tensord.spec.wire.json_text import NegativeZero
 
 _SPECIALS = ("NaN", "Infinity", "-Infinity")
@@ -28,7 +28,7 @@ def read_tensor(value: Any) -> Array:
     elif "data" not in value:
         raise InvalidArgumentError("a tensor needs the field data")
 
-    named = None if value.get("dtype") is None else dtypes.named(value["dtype"])
+    named = None if value.get("dtype") is None else dtypes.from_name(value["dtype"])
     is_complex = named is not None and named in dtypes.COMPLEXES
     nesting, leaves, kinds = _flatten(value["data"], is_complex)
     dtype = _inferred(kinds - {NoneType}) if named is None else named
@@ -36,7 +36,7 @@ def read_tensor(value: Any) -> Array:
         if nesting[-1:] != (2,):
             raise InvalidArgumentError(f"each element of {NAMES[dtype]} data is a pair, [re, im]")
         nesting = nesting[:-1]
-    shape = checked_shape(nesting if value.get("shape") is None else value["shape"])
+    shape = validate_shape(nesting if value.get("shape") is None else value["shape"])
     is_flat = nesting == (math.prod(shape),)
     is_cut_short = not leaves and shape[: len(nesting)] == nesting  # nothing can be nested inside an empty list
     if not (shape == nesting or is_flat or is_cut_short):
@@ -50,11 +50,11 @@ def read_tensor(value: Any) -> Array:
     elements = _elements(leaves, kinds, dtype)
     if named is None and dtype == dtypes.float64 and int in kinds:
         _refuse_rounded_integers(leaves, elements)
-    return missing.joined(elements.reshape(shape), mask)
+    return missing.join(elements.reshape(shape), mask)
 
 
 def _read_mask(given: Any, shape: Shape) -> Array:
-    with naming("mask"):
+    with error_prefix("mask"):
         mask = read_tensor({"dtype": "bool", "shape": list(shape), "data": given})
         if missing.is_masked(mask):
             raise InvalidArgumentError("it holds a null; write true for a missing element")
@@ -80,7 +80,7 @@ def _flatten(data: Any, is_complex: bool) -> tuple[Shape, list[Any], set[type]]:
     if list in kinds:
         raise InvalidArgumentError(f"the data is ragged: lists and numbers stand side by side at depth {len(nesting)}")
     if len(nesting) > 1:
-        checked_shape(nesting[:-1])  # keeps the shapes in later messages short
+        validate_shape(nesting[:-1])  # keeps the shapes in later messages short
     return tuple(nesting), level, kinds
 
 

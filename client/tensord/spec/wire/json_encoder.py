@@ -24,7 +24,7 @@ def item_count(shape: Shape) -> int:
     return sum(itertools.accumulate(shape, operator.mul, initial=1))
 
 
-def counted_items(shapes: Iterable[Shape]) -> int:
+def count_reply_items(shapes: Iterable[Shape]) -> int:
     """Those of a whole reply in text, within the limit."""
     if (items := sum(map(item_count, shapes))) > MAX_TEXT_ITEMS:
         raise NotAcceptableError(f"as text, a reply holds {MAX_TEXT_ITEMS} items, not {items}; accept {SAFETENSORS}")
@@ -41,7 +41,7 @@ def reply_chunks(outputs: Mapping[str, Array], rest: Mapping[str, Any]) -> Itera
 
 def tensor_chunks(array: Array) -> Iterator[bytes]:
     yield f'{{"dtype":"{dtypes.NAMES[array.dtype]}","shape":{_compact(array.shape)},"data":'.encode()
-    data, mask = missing.parted(array)
+    data, mask = missing.split(array)
     yield from _data_chunks(data)
     if mask is not None:
         yield b',"mask":'

@@ -9,8 +9,8 @@ from numpy.lib import format as npy_format
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import DTypeError, MalformedDataError, NotAcceptableError, show
-from tensord.spec.sizes import checked_shape
-from tensord.spec.wire.raw import ArrayChunks, Body, array_over, check_size
+from tensord.spec.sizes import validate_shape
+from tensord.spec.wire.raw import ArrayChunks, Body, check_size, view_as_array
 
 _MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 _LENGTH_BYTES = {b"\1\0": 2, b"\2\0": 4, b"\3\0": 4}  # by version
@@ -35,10 +35,10 @@ def decode(body: memoryview) -> Array:
     if length > (most := min(_MAX_HEADER_BYTES, max(len(body) - 8 - width, 0))):
         raise MalformedDataError(f"not a valid npy file: it claims a header of {length} bytes, but may have {most}")
     fields = _read_header(str(body[8 + width : 8 + width + length], "latin-1"))
-    dtype, shape = _dtype(fields["descr"]), checked_shape(list(map(int, re.findall("[0-9]+", fields["shape"]))))
+    dtype, shape = _dtype(fields["descr"]), validate_shape(list(map(int, re.findall("[0-9]+", fields["shape"]))))
     data = body[8 + width + length :]
     check_size(len(data), dtype, shape)
-    return array_over(data, dtype, shape, "F" if fields["fortran_order"] == "True" else "C")
+    return view_as_array(data, dtype, shape, "F" if fields["fortran_order"] == "True" else "C")
 
 
 def _read_header(header: str) -> dict[str, str]:

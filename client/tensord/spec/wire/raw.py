@@ -23,7 +23,7 @@ class Body(NamedTuple):
     chunks: Iterable[bytes | memoryview]
 
     @classmethod
-    def of(cls, chunks: list[bytes]) -> "Body":
+    def from_chunks(cls, chunks: list[bytes]) -> "Body":
         return cls(sum(map(len, chunks)), chunks)
 
 
@@ -57,7 +57,7 @@ def check_size(size: int, dtype: DType, shape: Shape) -> None:
         raise MalformedDataError(f"{dtype.name} of shape {shape} needs {needed} bytes, but there are {size}")
 
 
-def array_over(data: memoryview, dtype: DType, shape: Shape, order: Literal["C", "F"] = "C") -> Array:
+def view_as_array(data: memoryview, dtype: DType, shape: Shape, order: Literal["C", "F"] = "C") -> Array:
     """An array that shares `data`, unless those bytes are misaligned, big-endian, or bools other than 0 and 1."""
     array = np.frombuffer(data, dtype)
     if not (array.flags.aligned and dtype.isnative):

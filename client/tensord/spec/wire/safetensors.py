@@ -11,10 +11,10 @@ import numpy as np
 from tensord.spec import dtypes, missing
 from tensord.spec.buffers import ALIGNMENT
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import DTypeError, MalformedDataError, TooLargeError, naming, show
-from tensord.spec.sizes import Shape, checked_shape
+from tensord.spec.errors import DTypeError, MalformedDataError, TooLargeError, error_prefix, show
+from tensord.spec.sizes import Shape, validate_shape
 from tensord.spec.wire import json_text
-from tensord.spec.wire.raw import ArrayChunks, Body, array_over, check_size
+from tensord.spec.wire.raw import ArrayChunks, Body, check_size, view_as_array
 
 MAX_HEADER_BYTES = 16 << 20
 MAX_FILE_HEADER_BYTES = 100_000_000  # the library's own limit
@@ -47,7 +47,7 @@ class Contents(NamedTuple):
 
     def tensors(self, body: memoryview) -> dict[str, Array]:
         data = body[self.start :]
-        tensors = {name: array_over(data[span], dtype, shape) for name, dtype, shape, span in self.entries}
+        tensors = {name: view_as_array(data[span], dtype, shape) for name, dtype, shape, span in self.entries}
         return tensors if self.masks == {} else _with_masks_joined(tensors, self.masks)
 
 
@@ -55,7 +55,7 @@ def encode(tensors: Mapping[str, Array], rest: Mapping[str, Any] | str) -> Body:
     """`rest`, an object or its JSON text, goes under the metadata key `tensord`."""
     text = rest if isinstance(rest, str) else _compact(rest) if rest else "{}"
     if any(map(missing.is_masked, tensors.values())):
-        tensors, masks = missing.apart(tensors)
+        tensors, masks = missing.split_all(tensors)
         text = _extended(text, "masks", masks)
     types = tuple([(name, array.dtype, array.shape) for name, array in tensors.items()])
     is_short = len(text) + 100 * len(types) <= _SHORT_HEADER_BYTES
@@ -67,8 +67,8 @@ def lay_out_file(
     tensors: Mapping[str, tuple[DType, Shape, bool]], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, list[int]]]:
     """For tensors of these dtypes and shapes, masked or not: a header, and the byte where each and its mask start."""
-    stand_ins = {name: missing.joined(np.zeros(0), np.zeros(0, bool)) for name, kind in tensors.items() if kind[2]}
-    masks = missing.apart({**dict.fromkeys(tensors, np.zeros(0)), **stand_ins})[1]
+    stand_ins = {name: missing.join(np.zeros(0), np.zeros(0, bool)) for name, kind in tensors.items() if kind[2]}
+    masks = missing.split_all({**dict.fromkeys(tensors, np.zeros(0)), **stand_ins})[1]
     types = {name: (dtype, shape) for name, (dtype, shape, _) in tensors.items()}
     types |= {own: (dtypes.bool_, types[name][1]) for name, own in masks.items()}
     rest = "{}"
@@ -166,11 +166,11 @@ def _with_masks_joined(tensors: dict[str, Array], masks: Any) -> dict[str, Array
                 f"the mask of {show(name)} must be a BOOL tensor of its shape, with no mask itself"
             )
     used = set(masks.values())
-    return {n: missing.joined(x, tensors[masks[n]]) if n in masks else x for n, x in tensors.items() if n not in used}
+    return {n: missing.join(x, tensors[masks[n]]) if n in masks else x for n, x in tensors.items() if n not in used}
 
 
 def _read_header(text: bytes, data_size: int) -> tuple[list[_Entry], bytes]:
-    with naming("safetensors header"):
+    with error_prefix("safetensors header"):
         header = json_text.parse_object(text, is_envelope=True)
         metadata = header.pop("__metadata__", None) or {}
         if not isinstance(metadata, dict) or not isinstance(metadata.get("tensord", ""), str):
@@ -185,7 +185,7 @@ def _read_header(text: bytes, data_size: int) -> tuple[list[_Entry], bytes]:
     _check_tiling(spans, data_size)
     entries = []
     for name, (begin, end) in spans.items():
-        with naming(f"tensor {show(name)}"):
+        with error_prefix(f"tensor {show(name)}"):
             dtype, shape = _type(header[name], is_pair=name in pairs)
             check_size(end - begin, dtype, shape)
         entries.append(_Entry(name, dtype, shape, slice(begin, end)))
@@ -222,7 +222,7 @@ def _type(entry: Mapping[str, Any], *, is_pair: bool) -> tuple[DType, Shape]:
     if not isinstance(code, str) or code not in _DTYPES:
         raise DTypeError(f"dtype {show(code)} is not supported; use one of {', '.join(_DTYPES)}")
     if not is_pair:
-        return _DTYPES[code], checked_shape(sizes)
+        return _DTYPES[code], validate_shape(sizes)
     if code != "F64" or not isinstance(sizes, list) or sizes[-1:] != [2]:
         raise MalformedDataError("complex128 travels as F64 with a last dim of 2")
-    return dtypes.complex128, checked_shape(sizes[:-1])
+    return dtypes.complex128, validate_shape(sizes[:-1])

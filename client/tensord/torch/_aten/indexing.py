@@ -6,14 +6,14 @@ from typing import Any
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.errors import OutOfRangeError
-from tensord.spec.ops.views import along
+from tensord.spec.ops.views import axis_key
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.table import Out, lowers
 
 
 def _along(x: Tensor, dim: int, entry: object) -> Any:
-    return along(wrap_dim(dim, x.shape), entry)
+    return axis_key(wrap_dim(dim, x.shape), entry)
 
 
 def _at_least_1d(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
-from tensord.spec.ops.views import along
+from tensord.spec.ops.views import axis_key
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dim_order
@@ -106,14 +106,14 @@ def _diagonal(out: Out, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 @lowers("split_with_sizes")
 def _split(out: Out, x: Tensor, split_sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     edges = itertools.pairwise(itertools.accumulate(split_sizes, initial=0))
-    return [x[along(wrap_dim(dim, x.shape), slice(start, stop))] for start, stop in edges]
+    return [x[axis_key(wrap_dim(dim, x.shape), slice(start, stop))] for start, stop in edges]
 
 
 @lowers("unfold")
 def _unfold(out: Out, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     dim = wrap_dim(dimension, x.shape)
     starts = td.arange(0, x.shape[dim] - size + 1, step, device=out.device)
-    return td.moveaxis(x[along(dim, starts[:, None] + td.arange(size, device=out.device))], dim + 1, -1)
+    return td.moveaxis(x[axis_key(dim, starts[:, None] + td.arange(size, device=out.device))], dim + 1, -1)
 
 
 @lowers("as_strided")

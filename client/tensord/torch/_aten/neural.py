@@ -6,7 +6,7 @@ from typing import Any
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
-from tensord.spec.ops.views import along
+from tensord.spec.ops.views import axis_key
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.manipulation import padded
 from tensord.torch._aten.table import Out, lowers
@@ -42,7 +42,7 @@ def _log_softmax(out: Out, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @lowers("native_layer_norm")
 def _layer_norm(out: Out, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Tensor]:
     """A result that nothing uses is never sent."""
-    axes, wide = tuple(range(-len(shape), 0)), x.astype(dtypes.working(x.dtype), copy=False)
+    axes, wide = tuple(range(-len(shape), 0)), x.astype(dtypes.compute_dtype(x.dtype), copy=False)
     moments = td.mean(wide, axis=axes, keepdims=True), td.rsqrt(td.var(wide, axis=axes, keepdims=True) + eps)
     return [td.layer_norm(x, weight, bias, axis=axes, eps=eps), *moments]
 
@@ -103,7 +103,7 @@ def _adaptive_max_pool(out: Out, x: Tensor, output_size: Sequence[int]) -> list[
     for axis, count in enumerate(output_size, x.ndim - len(output_size)):
         size = x.shape[axis]
         windows = [slice(at * size // count, -(-(at + 1) * size // count)) for at in range(count)]
-        x = td.stack([td.max(x[along(axis, window)], axis=axis) for window in windows], axis=axis)
+        x = td.stack([td.max(x[axis_key(axis, window)], axis=axis) for window in windows], axis=axis)
     return [x] * 2
 
 

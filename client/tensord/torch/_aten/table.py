@@ -46,14 +46,14 @@ class Out(NamedTuple):
     @property
     def widened(self) -> "Out":
         """The same, in the dtype that PyTorch computes in: float32 in place of half precision."""
-        return self._replace(dtype=dtypes.working(self.dtype))
+        return self._replace(dtype=dtypes.compute_dtype(self.dtype))
 
     def cast(self, x: Any) -> Any:
         """Convert an operand to the dtype. As in PyTorch, a Python number is rounded or wraps around."""
         if isinstance(x, Tensor):
             return x.astype(self.dtype, copy=False)
         with np.errstate(all="ignore"):
-            return np.asarray(x).astype(dtypes.working(self.dtype)).astype(self.dtype).item()
+            return np.asarray(x).astype(dtypes.compute_dtype(self.dtype)).astype(self.dtype).item()
 
     def number(self, value: Any) -> Any:
         """Convert a fill value or a bound. PyTorch refuses an integer that overflows, but takes -1 as unsigned."""

@@ -19,7 +19,7 @@ def inflate(body: memoryview, encoding: str, limit: int, make_room: Callable[[in
                     stream = zlib.decompressobj(ENCODINGS[encoding])
                 piece = stream.decompress(left, _GIVEN)
                 if len(whole) + len(piece) > limit:
-                    raise TooLargeError(f"the body inflates to more than the limit of {limit} bytes").having(
+                    raise TooLargeError(f"the body inflates to more than the limit of {limit} bytes").with_fields(
                         limit=limit
                     )
                 make_room(len(piece))

@@ -8,24 +8,24 @@ import numpy as np
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.ops.parameters import as_scalar
-from tensord.spec.program import UNNAMED, Described, Ref
+from tensord.spec.program import UNNAMED_PREFIX, AbstractInput, Ref
 from tensord.spec.wire.json_decoder import read_tensor
 
 
 class Inputs:
     def __init__(self) -> None:
-        self.sources: dict[str, Array | Ref | Described] = {}
-        self.placed: dict[str, str] = {}
-        self.tracked: list[str] = []
+        self.sources: dict[str, Array | Ref | AbstractInput] = {}
+        self.input_devices: dict[str, str] = {}
+        self.requires_grad: list[str] = []
 
     def take_options(self, name: str, entry: dict[str, Any]) -> dict[str, Any]:
         """Note an input's device and whether it requires a gradient, and give the rest of its entry."""
         rest = dict(entry)
         if "device" in rest:
-            self.placed[name] = text("device", rest.pop("device"))
+            self.input_devices[name] = text("device", rest.pop("device"))
         if type(is_tracked := rest.pop("requires_grad", False)) is not bool:
             raise InvalidArgumentError(f"requires_grad is {show(is_tracked)}, but should be true or false")
-        self.tracked += [name] * is_tracked
+        self.requires_grad += [name] * is_tracked
         return rest
 
     def add(self, name: str, value: Any) -> None:
@@ -43,13 +43,13 @@ class Inputs:
             self.sources[name] = read_tensor(value)
 
     def add_unnamed(self, value: Any) -> str:
-        name = f"{UNNAMED}{len(self.sources)}"
+        name = f"{UNNAMED_PREFIX}{len(self.sources)}"
         self.add(name, value)
         return name
 
 
 def is_unnamed(name: str) -> bool:
-    return name.startswith(UNNAMED)
+    return name.startswith(UNNAMED_PREFIX)
 
 
 def text(field: str, value: Any) -> str:

@@ -11,8 +11,8 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops.casts import to_device
 from tensord.spec.ops.definition import Op
-from tensord.spec.program import ModeUse, Program, Step
-from tensord.spec.tables.cells import Layout, read_cells
+from tensord.spec.program import ModeSpec, Program, Step
+from tensord.spec.tables.cells import CsvOptions, read_cells
 from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord_service.api.codecs.inputs import Inputs
@@ -38,7 +38,7 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> OpCall:
     given: dict[str, Any] = {}
     table = echo = None
     if media == wire.JSON:
-        given = json_text.parse_object(body) if body or op.tensors else {}
+        given = json_text.parse_object(body) if body or op.tensor_parameters else {}
     elif media == wire.SAFETENSORS:
         arrays, given = safetensors.decode(body)
     elif media == wire.NPY:
@@ -55,7 +55,7 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> OpCall:
 
 
 def program_of(
-    op: Op, arrays: dict[str, Array], given: dict[str, Any], options: dict[str, str], modes: list[ModeUse]
+    op: Op, arrays: dict[str, Array], given: dict[str, Any], options: dict[str, str], modes: list[ModeSpec]
 ) -> Program:
     """The arguments are in three places: tensors, JSON values, and text as in a query."""
     device, disable = options.pop("device", "cpu"), read_disable(options.pop("disable", None))
@@ -67,7 +67,7 @@ def program_of(
             raise InvalidArgumentError(f"the argument {show(name)} is given twice")
         given[name] = value
     arguments = op.complete({"device": device, **given} if op.function is to_device else given)
-    if queried or arrays.keys() - op.tensors:
+    if queried or arrays.keys() - op.tensor_parameters:
         arguments = {name: _checked_source(op, name, value) for name, value in arguments.items()}
     inputs = Inputs()
 
@@ -75,35 +75,37 @@ def program_of(
         return inputs.add_unnamed(listed.get(value, value) if isinstance(value, str) else value)
 
     step = Step(op, op.convert(arguments, as_tensor), None)
-    return Program(inputs.sources, [step], None, device, modes, (), (), inputs.placed, inputs.tracked, disable)
+    return Program(
+        inputs.sources, [step], None, device, modes, (), (), inputs.input_devices, inputs.requires_grad, disable
+    )
 
 
 def _first_tensor(op: Op) -> str:
-    if not op.tensors:
+    if not op.tensor_parameters:
         raise InvalidArgumentError("it takes no tensor, so its body is JSON")
-    return op.tensors[0]
+    return op.tensor_parameters[0]
 
 
 def _checked_source(op: Op, name: str, value: Any) -> Any:
     """The query holds JSON, or a bare word; a list may drop its brackets."""
-    kind = op.kinds[name]
-    if isinstance(value, np.ndarray) and name not in op.tensors:
+    kind = op.parameter_types[name]
+    if isinstance(value, np.ndarray) and name not in op.tensor_parameters:
         raise InvalidArgumentError(f"{name} is not a tensor; give it in the query")
     if not isinstance(value, _QueryText):
         return value
-    if kind.plain == {bool}:
+    if kind.python_types == {bool}:
         return _TRUTHS.get(value.lower(), str(value))
-    if kind.is_tensor and not kind.plain - {type(None)}:
+    if kind.is_tensor and not kind.python_types - {type(None)}:
         raise InvalidArgumentError(f"{name} is a tensor, and belongs in the body")
-    for text in () if str in kind.plain else (value, f"[{value}]"):
+    for text in () if str in kind.python_types else (value, f"[{value}]"):
         with contextlib.suppress(MalformedDataError):
             parsed = json_text.parse(text.encode(errors="replace"))
-            is_one_of_a_list = kind.item and not kind.plain - {type(None)} and type(parsed) is int
+            is_one_of_a_list = kind.item and not kind.python_types - {type(None)} and type(parsed) is int
             return [parsed] if is_one_of_a_list else parsed
     return str(value)
 
 
-def _read_query(query: bytes) -> tuple[list[ModeUse], dict[str, str]]:
+def _read_query(query: bytes) -> tuple[list[ModeSpec], dict[str, str]]:
     modes, options = [], dict[str, str]()
     for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True) if query else ():
         if name == "mode":
@@ -133,7 +135,7 @@ def read_table(body: memoryview, options: dict[str, str]) -> Table:
         raise InvalidArgumentError(f"header is {show(header)}; use true or false")
     if skip is not None and not (skip.isdecimal() and len(skip) < 10):
         raise InvalidArgumentError(f"skip is {show(skip)}; use a number of lines")
-    layout = Layout(
+    layout = CsvOptions(
         options.pop("delimiter", None),
         None if header is None else header == "true",
         None if skip is None else int(skip),

@@ -16,7 +16,7 @@ MAX_LISTING_BYTES = 1 << 20
 
 def require_within(length: int, limit: int) -> None:
     if length > limit:
-        raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}").having(limit=limit)
+        raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}").with_fields(limit=limit)
 
 
 def join(context: RequestContext, listing: memoryview, limit: int, make_room: Callable[[int], None]) -> memoryview:

@@ -12,12 +12,12 @@ from tensord.spec.errors import (
     UnsupportedMediaTypeError,
     show,
 )
-from tensord.spec.names import checked_name
+from tensord.spec.names import validate_name
 from tensord.spec.ops import find_op
 from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
 from tensord.spec.program import Program, Step
-from tensord.spec.promotion import DEFAULTS
-from tensord.spec.symbolic.values import check_name
+from tensord.spec.promotion import SCALAR_DTYPES
+from tensord.spec.symbolic.values import validate_symbol_name
 from tensord.spec.wire import json_text, safetensors
 from tensord_service.api.codecs.inputs import is_unnamed, text
 from tensord_service.api.codecs.mode_stacks import read_disable, read_mode
@@ -66,8 +66,8 @@ def read_program(arrays: Mapping[str, Array], document: dict[str, Any], symbols:
         release=[text("a ref in release", ref) for ref in field(document, "release", list)],
         device=field(document, "device", str) or "cpu",
         modes=[read_mode(mode) for mode in field(document, "modes", list)],
-        placed=reader.inputs.placed,
-        tracked=reader.inputs.tracked,
+        input_devices=reader.inputs.input_devices,
+        requires_grad=reader.inputs.requires_grad,
         disable=read_disable(document.get("disable")),
         symbols={*reader.symbols.names, *reader.counts},
         store=_read_store(field(document, "store", dict)),
@@ -75,7 +75,7 @@ def read_program(arrays: Mapping[str, Array], document: dict[str, Any], symbols:
 
 
 def _read_store(given: dict[str, Any]) -> dict[str, str]:
-    store = {_name(result): checked_name(name) for result, name in given.items()}
+    store = {_name(result): validate_name(name) for result, name in given.items()}
     if len(set(store.values())) < len(store):
         raise InvalidArgumentError("store gives two results the same name")
     return store
@@ -99,7 +99,7 @@ class _Reader:
                 raise InvalidArgumentError(_IN_THE_BODY)
             else:
                 self.inputs.add(name, given)
-                if type(number := as_scalar(given)) in DEFAULTS:
+                if type(number := as_scalar(given)) in SCALAR_DTYPES:
                     self._scalars[name] = number
         except TensordError as error:
             raise about_input(error, name) from None
@@ -129,17 +129,17 @@ class _Reader:
             op, args, out = find_op(text("op", step["op"])), step.get("args"), step["out"]
             arguments = op.complete(args if type(args) is dict else field(step, "args", dict))
             if self._scalars:  # an input that is a bare number adapts to the tensor beside it
-                arguments.update({name: self._with_scalars(arguments[name]) for name in op.tensors})
+                arguments.update({name: self._with_scalars(arguments[name]) for name in op.tensor_parameters})
             names = out if type(out) is list else [out] if type(out) is str else field(step, "out", list)
             read = Step(op, op.convert(arguments, self._as_tensor, self.symbols.meaning), list(map(_name, names)))
             if not is_plain:
                 read.modes = [read_mode(mode) for mode in field(step, "modes", list)]
                 read.disable = read_disable(step.get("disable"))
-                read.symbols = list(map(check_name, field(step, "symbols", list)))
+                read.symbols = list(map(validate_symbol_name, field(step, "symbols", list)))
                 self.counts.update(read.symbols)
             return read
         except TensordError as error:
-            raise error.having(step=position) from None
+            raise error.with_fields(step=position) from None
 
     def _with_scalars(self, value: Any) -> Any:
         if isinstance(value, list):

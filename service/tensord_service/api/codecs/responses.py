@@ -42,8 +42,8 @@ def encode_tensor(name: str, array: Array, media: str) -> Body:
         return npy.encode(array)
     require_fit_for_text([array])
     if media == wire.CSV:
-        return Body.of(list(csv_chunks(result_columns("value", {"out": array}, 0, None))))
-    return Body.of(list(json_encoder.tensor_chunks(array)))
+        return Body.from_chunks(list(csv_chunks(result_columns("value", {"out": array}, 0, None))))
+    return Body.from_chunks(list(json_encoder.tensor_chunks(array)))
 
 
 def encode_reply(
@@ -70,11 +70,11 @@ def encode_reply(
     require_fit_for_text(outputs.values())
     if media == wire.CSV:
         return Reply(_csv(call, outputs, results.integers if results else {}), headers)
-    return Reply(Body.of(list(json_encoder.reply_chunks(outputs, rest))), headers)
+    return Reply(Body.from_chunks(list(json_encoder.reply_chunks(outputs, rest))), headers)
 
 
 def require_fit_for_text(arrays: Iterable[Array]) -> None:
-    json_encoder.counted_items([array.shape for array in arrays])
+    json_encoder.count_reply_items([array.shape for array in arrays])
 
 
 def _listed(outputs: Mapping[str, Array]) -> str:
@@ -94,4 +94,4 @@ def _csv(call: OpCall, outputs: Mapping[str, Array], integers: Mapping[int, Arra
         raise NotAcceptableError(f"{_listed(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}")
     table = call.table if _keeps_rows(call, outputs) else None
     columns = result_columns(step.op.name, outputs, step.args.get("dim", 0), table, integers)
-    return Body.of(list(csv_chunks(columns)))
+    return Body.from_chunks(list(csv_chunks(columns)))

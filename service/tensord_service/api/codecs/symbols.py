@@ -8,12 +8,12 @@ import numpy as np
 
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import NAMES, DType
-from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, name_subject, show
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, prefix_error, show
 from tensord.spec.layouts import Layout
-from tensord.spec.ops.parameters import as_size, unbound
-from tensord.spec.program import Described, Ref
+from tensord.spec.ops.parameters import as_size, no_symbols
+from tensord.spec.program import AbstractInput, Ref
 from tensord.spec.sizes import MAX_RANK, Shape, Size, new_shape, require
-from tensord.spec.symbolic.values import check_name, symbol
+from tensord.spec.symbolic.values import symbol, validate_symbol_name
 from tensord.spec.tensor import Tensor
 from tensord_service.api.codecs.inputs import Inputs
 
@@ -21,7 +21,7 @@ _DESCRIPTION = ("dtype", "shape", "strides", "storage_offset", "masked")
 
 
 def about_input(error: TensordError, name: str) -> TensordError:
-    return name_subject(error, f"input {show(name)}").having(input=name)
+    return prefix_error(error, f"input {show(name)}").with_fields(input=name)
 
 
 class BoundSymbols:
@@ -35,7 +35,7 @@ class BoundSymbols:
         self._flat: set[str] = set()
 
     def meaning(self, name: str) -> Size:
-        return self.names[name] if name in self.names else unbound(name)
+        return self.names[name] if name in self.names else no_symbols(name)
 
     def describe(self, name: str, entry: dict[str, Any]) -> None:
         """For an input without data."""
@@ -45,7 +45,7 @@ class BoundSymbols:
 
     def declare(self, name: str, dtype: Any, shape: Any, *, may_be_flat: bool = False) -> None:
         """What an entry says of an input that has been added."""
-        if dtype is not None and dtypes.named(dtype) != (own := self._source(name).dtype):
+        if dtype is not None and dtypes.from_name(dtype) != (own := self._source(name).dtype):
             raise InvalidArgumentError(f"its dtype is {NAMES[own]}, not {dtype}")
         if shape is not None:
             self._declared[name] = _sizes("shape", shape)
@@ -77,13 +77,13 @@ class BoundSymbols:
         unknown = [(dim, size) for dim, size in enumerate(declared) if _is_name(size) and size not in self.names]
         if name not in self._flat:
             for dim, size in unknown if len(declared) == len(actual) else ():
-                self.names.setdefault(check_name(size), actual[dim])
+                self.names.setdefault(validate_symbol_name(size), actual[dim])
         elif unknown:
             [(dim, size), *others] = unknown
             known = 0 if others else math.prod(_evaluated(declared[:dim] + declared[dim + 1 :], self.meaning))
             if not known:
                 raise InvalidArgumentError(f"flat data does not tell the sizes of shape {show(declared)}; nest it")
-            self.names[check_name(size)] = actual[0] // known
+            self.names[validate_symbol_name(size)] = actual[0] // known
 
     def _check(self, name: str, declared: list[Any], actual: Shape) -> None:
         is_flat = name in self._flat
@@ -94,7 +94,7 @@ class BoundSymbols:
             whose = f"the tensor {show(source.name)}" if type(source) is Ref else "its data"
             raise InvalidArgumentError(f"shape {show(declared)}{here} disagrees with {whose}, which has shape {actual}")
         if is_flat:
-            self.inputs.sources[name] = missing.on_both(lambda x: np.reshape(x, new_shape(shape)), self._source(name))
+            self.inputs.sources[name] = missing.rearrange(lambda x: np.reshape(x, new_shape(shape)), self._source(name))
 
 
 class CallSymbols(BoundSymbols):
@@ -106,7 +106,7 @@ class CallSymbols(BoundSymbols):
 
     def describe(self, name: str, entry: dict[str, Any]) -> None:
         dtype, shape = self._types[name]
-        self.inputs.sources[name] = Described(Layout.packed(shape), dtype, False)
+        self.inputs.sources[name] = AbstractInput(Layout.contiguous(shape), dtype, False)
         self.declare(name, "float64" if entry.get("dtype") is None else entry["dtype"], entry["shape"])
 
 
@@ -126,15 +126,15 @@ class FreeSymbols(BoundSymbols):
             raise InvalidArgumentError("a tensor needs the field data, or else shape")
         if type(is_masked := entry.get("masked", False)) is not bool:
             raise InvalidArgumentError(f"masked is {show(is_masked)}, but should be true or false")
-        layout = Layout.packed(new_shape(_evaluated(_sizes("shape", entry["shape"]), self.meaning)))
+        layout = Layout.contiguous(new_shape(_evaluated(_sizes("shape", entry["shape"]), self.meaning)))
         if entry.get("strides") is not None:
             layout = layout._replace(strides=_evaluated(_sizes("strides", entry["strides"]), self.meaning))
             if len(layout.strides) != len(layout.shape):
                 raise InvalidArgumentError(f"it has {len(layout.shape)} sizes, and {len(layout.strides)} strides")
         [offset] = _evaluated(_sizes("storage_offset", [entry.get("storage_offset") or 0]), self.meaning)
         require(offset >= 0, lambda: f"storage_offset is {offset}; use 0 or more")
-        dtype: DType = dtypes.named("float64" if entry.get("dtype") is None else entry["dtype"])
-        self.inputs.sources[name] = Described(layout._replace(offset=offset), dtype, is_masked)
+        dtype: DType = dtypes.from_name("float64" if entry.get("dtype") is None else entry["dtype"])
+        self.inputs.sources[name] = AbstractInput(layout._replace(offset=offset), dtype, is_masked)
 
     def finish(self) -> None:
         self._visit(self._open)
@@ -143,7 +143,7 @@ class FreeSymbols(BoundSymbols):
         if str not in map(type, declared) or (name not in self._flat and len(declared) != len(actual)):
             return self._check(name, declared, actual)
         source, shape = self.inputs.sources[name], new_shape(_evaluated(declared, self.meaning))
-        described = Described(Layout.packed(shape), self._source(name).dtype, missing.is_masked(source))
+        described = AbstractInput(Layout.contiguous(shape), self._source(name).dtype, missing.is_masked(source))
         self.inputs.sources[name] = source._replace(shape=shape) if isinstance(source, Ref) else described
         return None
 

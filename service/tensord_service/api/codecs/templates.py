@@ -14,10 +14,10 @@ import numpy as np
 
 from tensord.spec import missing, wire
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import InvalidArgumentError, NotFoundError, UnknownTemplateError, naming, show
+from tensord.spec.errors import InvalidArgumentError, NotFoundError, UnknownTemplateError, error_prefix, show
 from tensord.spec.ops.parameters import as_scalar
 from tensord.spec.program import Program, Ref, Step, template_id
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.sizes import Shape
 from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.json_decoder import read_tensor
@@ -64,8 +64,8 @@ class Template:
             "inputs": {**program.inputs, **call.inputs},
             "steps": program.steps,
             "modes": [*program.modes, *call.modes],
-            "placed": {**program.placed, **call.placed},
-            "tracked": list(dict.fromkeys([*program.tracked, *call.tracked])),
+            "input_devices": {**program.input_devices, **call.input_devices},
+            "requires_grad": list(dict.fromkeys([*program.requires_grad, *call.requires_grad])),
             "disable": call.disable or program.disable,
             "symbols": program.symbols,
             "identity": program.identity,
@@ -74,7 +74,7 @@ class Template:
 
     def with_scalars(self, given: list[Any] | None) -> Sequence[Step]:
         """The steps with these numbers in place of the floats that pointwise ops take as operands."""
-        with naming("scalars"):
+        with error_prefix("scalars"):
             scalars = self._written if given is None else read_tensor({"dtype": "float64", "data": given})
             if scalars.shape != self._written.shape or missing.is_masked(scalars):
                 raise InvalidArgumentError(f"the steps take a list of {len(self._floats)} numbers, not {show(given)}")
@@ -138,9 +138,9 @@ def decode_program(context: RequestContext, query: bytes, media: str, body: memo
 
     template = _requested(context, field(document, given[0], str), is_id=given == ["template_id"])
     for name, entry in field(document, "inputs", dict).items():
-        if type(as_scalar(entry)) in DEFAULTS:  # in `steps` it would adapt to its neighbour, and here it could not
+        if type(as_scalar(entry)) in SCALAR_DTYPES:  # in `steps` it would adapt to its neighbour, and here it could not
             detail = f"the input {show(name)} is a bare number; beside a template, use scalars or give it a dtype"
-            raise InvalidArgumentError(detail).having(input=name)
+            raise InvalidArgumentError(detail).with_fields(input=name)
     return template.called(read_program(arrays, rest, symbols), steps=template.with_scalars(scalars))
 
 
@@ -151,7 +151,7 @@ def _requested(context: RequestContext, text: str, *, is_id: bool) -> Template:
         return template
     if is_id:
         raise UnknownTemplateError(f"there is no template {show(text)} now; send its steps again, under template")
-    with naming("template"):
+    with error_prefix("template"):
         steps = json_text.parse(text.encode(errors="surrogatepass"))
     symbols = BoundSymbols(partial(tensor_registry.type_of, context))
     program = dataclasses.replace(read_program({}, {"steps": steps}, symbols), identity=identity)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensord.spec import dtypes, wire
-from tensord.spec.program import DISABLES
+from tensord.spec.program import DISABLE_OPTIONS
 from tensord.spec.sizes import MAX_RANK
 from tensord_service.api.schemas import Schema, ref
 from tensord_service.shapes.meta import FLAGS
@@ -13,7 +13,10 @@ TEXT = {"schema": {"type": "string"}}
 STRING, NUMBER = {"type": "string"}, {"type": "number"}
 NAMES = {"type": "array", "items": STRING}
 _OPTIONS_OF_AN_INPUT = {"device": STRING, "requires_grad": {"type": "boolean"}}
-STACK: dict[str, Schema] = {"modes": {"type": "array", "items": ref("Mode")}, "disable": {"enum": list(DISABLES)}}
+STACK: dict[str, Schema] = {
+    "modes": {"type": "array", "items": ref("Mode")},
+    "disable": {"enum": list(DISABLE_OPTIONS)},
+}
 _BOUND = {"anyOf": [{"type": ["integer", "string", "null"]}, ref("Size")]}
 _SIZE, _TRUTH = {"type": ["integer", "string"]}, {"type": ["boolean", "string"]}
 SIZES = {"type": "array", "items": _SIZE, "maxItems": MAX_RANK}

@@ -23,7 +23,7 @@ def _operation(op: Op) -> Schema:
     in_query = [
         ("arg.mode" if name == "mode" else name, schema, "For a body that is not JSON.")
         for name, schema in request_schema(op)["properties"].items()
-        if name not in op.tensors and name != "device"
+        if name not in op.tensor_parameters and name != "device"
     ]
     outputs = {**TENSORS, "properties": {name: ref("Tensor") for name in op.outputs}, "required": op.outputs}
     reply = {

@@ -84,4 +84,4 @@ def only(options: dict[str, str], *known: str) -> dict[str, str]:
 
 
 def json_body(document: Any) -> Body:
-    return Body.of([json.dumps(document, separators=(",", ":"), default=str).encode()])
+    return Body.from_chunks([json.dumps(document, separators=(",", ":"), default=str).encode()])

@@ -7,7 +7,7 @@ from functools import partial
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
-from tensord.spec.errors import NotFoundError, TensordError, name_subject
+from tensord.spec.errors import NotFoundError, TensordError, prefix_error
 from tensord.spec.ops import OPS, find_op
 from tensord.spec.program import Program
 from tensord.spec.tables import overflow
@@ -50,7 +50,7 @@ class RunningRoute:
             decode = cached_partial(_decode_op, name, scope["query_string"], format, wanted)
             reply = await exchange.perform(cached_partial(pipeline.run, decode), format)
         except TensordError as error:
-            raise name_subject(error, name).having(step=None) from None
+            raise prefix_error(error, name).with_fields(step=None) from None
         return await exchange.reply(reply)
 
 
@@ -96,7 +96,7 @@ def _on_table(context: RequestContext, request: OpCall, call: DecodedRequest, wa
     def encode(outcome: Outcome, effects: object) -> Reply:
         results = overflow.TableResults(outcome.outputs)
         if operand is not None:
-            inputs = {**program.inputs, step.args[step.op.tensors[0]]: operand}
+            inputs = {**program.inputs, step.args[step.op.tensor_parameters[0]]: operand}
             second = pipeline.execute(context, dataclasses.replace(program, inputs=inputs, modes=()), call.is_text)
             results = overflow.reconcile(table, step.op.name, step.args, outcome.outputs, second.outputs)
         return encode_reply(request, wanted, outcome, {}, results)

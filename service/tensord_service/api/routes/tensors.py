@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, show
-from tensord.spec.names import checked_name
+from tensord.spec.names import validate_name
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Ref, Step
 from tensord.spec.wire import json_text, npy, safetensors
@@ -42,7 +42,7 @@ def routes() -> list[Route]:
 class _Named:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        name, condition = checked_name(resources.name_after("/v1/tensors/", scope)), read_condition(exchange.headers)
+        name, condition = validate_name(resources.name_after("/v1/tensors/", scope)), read_condition(exchange.headers)
         options = read_options(scope["query_string"])
         try:
             if scope["method"] == "PUT":
@@ -56,7 +56,7 @@ class _Named:
                 decode = partial(_decode_get, name, condition, wanted, resources.only(options, "index").get("index"))
                 reply = await exchange.perform(partial(pipeline.run, decode))
         except TensordError as error:
-            raise error.having(step=None, input=None) from None
+            raise error.with_fields(step=None, input=None) from None
         await exchange.reply(reply)
 
 
@@ -69,7 +69,7 @@ def _decode_get(
     Condition(condition.match).require(name, entry)
     # No body is ever sent under the version's own ETag, so a caller who gives it asks only whether that has changed.
     if condition.is_cached(etag, entry.etag):
-        return DecodedRequest(Program({}, [], []), lambda *_: Reply(Body.of([]), headers, 304), False)
+        return DecodedRequest(Program({}, [], []), lambda *_: Reply(Body.from_chunks([]), headers, 304), False)
 
     def encode(outcome: Outcome, effects: object) -> Reply:
         [array] = outcome.outputs.values()
@@ -115,4 +115,4 @@ def _decode_put(
 def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
     if not earlier_record(context):
         context.engine.unload(context.engine.store.delete(context.tenant, name, condition, new_record(context, {})))
-    return Reply(Body.of([]), [], 204)
+    return Reply(Body.from_chunks([]), [], 204)

@@ -117,7 +117,7 @@ class Exchange:
             settings, encoding = scheduler.settings, media.encoding(headers.get(b"content-encoding", ""))
             if head > settings.max_json_size:
                 detail = f"the body's JSON has {head} bytes, and the limit is {settings.max_json_size}"
-                raise TooLargeError(detail).having(limit=settings.max_json_size)
+                raise TooLargeError(detail).with_fields(limit=settings.max_json_size)
             most = min(most, settings.max_json_size) if format == wire.JSON else most
             limit = int(min(settings.max_body_size, scheduler.accounts.host.quota, most))
             if (role := headers.get(wire.BODY_PARTS_HEADER)) not in (None, "upload", "join"):
@@ -158,7 +158,7 @@ class Exchange:
             self._short_cuts.watch_body(self._check_upload)
         while (chunk := await self._next_chunk()) is not None:
             if (size := filled + len(chunk)) > limit:
-                raise TooLargeError(f"the body is longer than the limit of {limit} bytes").having(limit=limit)
+                raise TooLargeError(f"the body is longer than the limit of {limit} bytes").with_fields(limit=limit)
             if size > reserved:
                 await self.ticket.reserve_body(reserved := min(size + size // 4, limit))
             if size > len(buffer):

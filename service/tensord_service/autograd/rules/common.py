@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeAlias
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.ops import creation, reductions, views
-from tensord.spec.sizes import Shape, alike, is_spread
+from tensord.spec.sizes import Shape, is_broadcast_size, statically_equal
 from tensord.spec.tensor import Tensor
 
 Rules: TypeAlias = dict[str, dict[str, Callable[..., Any]]]
@@ -80,8 +80,12 @@ def as_tensor(operand: Any, like: Like | Tensor) -> Tensor:
 
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
     """The transpose of a broadcast from `shape`."""
-    if alike(x.shape, shape):
+    if statically_equal(x.shape, shape):
         return x
     padded = (1,) * (x.ndim - len(shape)) + shape
-    axes = [dim for dim in range(-x.ndim, 0) if is_spread(padded[dim]) and not alike(x.shape[dim], padded[dim])]
+    axes = [
+        dim
+        for dim in range(-x.ndim, 0)
+        if is_broadcast_size(padded[dim]) and not statically_equal(x.shape[dim], padded[dim])
+    ]
     return (reductions.sum(x, axis=axes) if axes else x).reshape(shape)

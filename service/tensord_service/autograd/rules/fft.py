@@ -10,7 +10,7 @@ from tensord_service.autograd.rules.common import Like, Part, Rules
 
 def _uncut(whole: Tensor, like: Like, axis: int) -> Part:
     """The transpose of cutting or padding the operand to the transform's length."""
-    common = views.along(axis % whole.ndim, slice(size_min(whole.shape[axis], like.shape[axis])))
+    common = views.axis_key(axis % whole.ndim, slice(size_min(whole.shape[axis], like.shape[axis])))
     return Part(common, (whole if like.dtype in dtypes.COMPLEXES else whole.real)[common])
 
 

@@ -9,7 +9,7 @@ from tensord.spec.ops import creation, joining, linalg
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.creation import tril, triu
 from tensord.spec.ops.linalg import inv, solve
-from tensord.spec.sizes import alike, size_min
+from tensord.spec.sizes import size_min, statically_equal
 from tensord.spec.symbolic.guards import decide
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules.common import Like, Rules, widening, zeros
@@ -72,7 +72,7 @@ def _det(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     """
     stand_in = _diagonal_matrix(creation.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device))
     sizes = linalg.svdvals(e.where(e.isfinite(_real(out))[..., None, None], x, stand_in))
-    is_negligible = sizes <= sizes[..., :1] * (8 * float(dtypes.limits(x.dtype).eps))
+    is_negligible = sizes <= sizes[..., :1] * (8 * float(dtypes.finfo(x.dtype).eps))
     is_singular = ((out == 0) | is_negligible.any(-1))[..., None, None]
     u, values, vh = linalg.svd(e.where(is_singular, x, stand_in))
     cofactors = linalg.det(u @ vh)[..., None, None] * (u * product_of_others(values)[..., None, :]) @ vh
@@ -125,12 +125,14 @@ def _svd(gs: Any, out: Any) -> Tensor:
     if gs[0] is not None:
         turn = u.mT @ gs[0][..., :count]
         inner = inner + (turn - turn.mT) / _gaps(values * values) * by_column
-        outside = (_outside(out[0], gs[0], count) / by_column) @ vh if not alike(u.shape[-2], count) else 0
+        outside = (_outside(out[0], gs[0], count) / by_column) @ vh if not statically_equal(u.shape[-2], count) else 0
     if gs[2] is not None:
         turn = vh @ gs[2][..., :count, :].mT
         inner = inner + by_column.mT * (turn - turn.mT) / _gaps(values * values)
         outside = (
-            u @ (_outside(out[2].mT, gs[2].mT, count) / by_column).mT if not alike(vh.shape[-1], count) else outside
+            u @ (_outside(out[2].mT, gs[2].mT, count) / by_column).mT
+            if not statically_equal(vh.shape[-1], count)
+            else outside
         )
     found: Tensor = u @ inner @ vh + outside
     return found

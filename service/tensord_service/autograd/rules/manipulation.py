@@ -54,7 +54,7 @@ def _scattered(g: Tensor, dim: int, index: Tensor) -> Tensor:
 def _concat(g: Tensor, likes: dict[str, Any]) -> list[Tensor]:
     axis, shapes = likes["axis"], [like.shape for like in likes["arrays"]]
     edges = itertools.accumulate([math.prod(shape) if axis is None else shape[axis] for shape in shapes], initial=0)
-    parts = [g[views.along((axis or 0) % g.ndim, slice(*pair))] for pair in itertools.pairwise(edges)]
+    parts = [g[views.axis_key((axis or 0) % g.ndim, slice(*pair))] for pair in itertools.pairwise(edges)]
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)] if axis is None else parts
 
 

@@ -6,7 +6,7 @@ from tensord.spec import dtypes
 from tensord.spec.ops import creation, joining, reductions, views
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.scans import cumprod
-from tensord.spec.sizes import Shape, resized, wrap_axes
+from tensord.spec.sizes import Shape, with_size, wrap_axes
 from tensord.spec.tensor import Axes, Tensor
 from tensord_service.autograd.rules.common import Like, Rules, as_tensor, widening
 
@@ -23,7 +23,7 @@ def _sum(g: Tensor, like: Like, axis: Axes) -> Tensor:
 
 def product_of_others(x: Tensor) -> Tensor:
     """For each element, that of the others along the last dim. It divides by nothing, so it is exact at a zero."""
-    ones = creation.ones(resized(x.shape, x.ndim - 1, 1), dtype=x.dtype, device=x.device)
+    ones = creation.ones(with_size(x.shape, x.ndim - 1, 1), dtype=x.dtype, device=x.device)
     before = cumprod(joining.concat((ones, x), axis=-1), -1)[..., :-1]
     return before * cumprod(joining.concat((x, ones), axis=-1), -1, reverse=True)[..., 1:]
 
@@ -40,7 +40,7 @@ def _prod(g: Tensor, x: Tensor, axis: Axes) -> Tensor:
 def _extreme(g: Tensor, x: Tensor, out: Tensor, axis: Axes) -> Tensor:
     """Ties share the gradient evenly."""
     chosen = (x == _kept(out, x.shape, axis)) | e.isnan(x)
-    count = reductions.sum(chosen, axis=axis, dtype=dtypes.working(g.dtype), keepdims=True)
+    count = reductions.sum(chosen, axis=axis, dtype=dtypes.compute_dtype(g.dtype), keepdims=True)
     return e.where(chosen, _kept(g, x.shape, axis) / count, 0)
 
 
@@ -55,14 +55,14 @@ def _over_result(x: Tensor, out: Tensor, axis: Axes) -> Tensor:
 
 @widening
 def _var(g: Tensor, x: Tensor, axis: Axes, correction: float) -> Tensor:
-    weight = _kept(g, x.shape, axis) * (2 / reductions.freedom(x.shape, axis, correction))
-    return weight * e.conj(reductions.centred(x, axis))
+    weight = _kept(g, x.shape, axis) * (2 / reductions.degrees_of_freedom(x.shape, axis, correction))
+    return weight * e.conj(reductions.subtract_mean(x, axis))
 
 
 @widening
 def _std(g: Tensor, x: Tensor, out: Tensor, axis: Axes, correction: float) -> Tensor:
-    weight = _kept(g, x.shape, axis) / reductions.freedom(x.shape, axis, correction)
-    return weight * _over_result(e.conj(reductions.centred(x, axis)), out, axis)
+    weight = _kept(g, x.shape, axis) / reductions.degrees_of_freedom(x.shape, axis, correction)
+    return weight * _over_result(e.conj(reductions.subtract_mean(x, axis)), out, axis)
 
 
 @widening

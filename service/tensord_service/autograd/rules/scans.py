@@ -147,7 +147,7 @@ def _choosing(which: str) -> Callable[..., Tensor]:
 
 
 def _row(carry: Tensor, dim: int, row: int) -> Tensor:
-    return carry[views.along(dim, slice(row, row + 1))]
+    return carry[views.axis_key(dim, slice(row, row + 1))]
 
 
 RULES: Rules = {

@@ -53,7 +53,7 @@ def _fitting(device: ClusterDevice, needed: int) -> list[str] | None:
         raise TooLargeError(
             f"it cannot work chunk by chunk, so one worker would have to hold {needed} bytes, and the largest has room "
             f"for {most}; do it in parts, and concat them"
-        ).having(needed=needed, allowed=most)
+        ).with_fields(needed=needed, allowed=most)
     return None if needed <= min(rooms.values()) else [address for address, room in rooms.items() if needed <= room]
 
 

@@ -10,7 +10,7 @@ import dask.array as da
 from tensord.spec.dtypes import DType
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.indexing import spans
+from tensord.spec.ops.indexing import indexed_dims
 from tensord.spec.ops.joining import concat
 from tensord.spec.ops.views import reshape
 from tensord.spec.sizes import Shape, wrap_axis
@@ -93,7 +93,7 @@ def _setitem(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequenc
 def _selection(shape: Shape, key: tuple[Any, ...]) -> tuple[list[range], list[int | None]]:
     """What a key without tensors takes of each dim; and for each dim of the result, its source or None."""
     ranges, dims = [range(size) for size in shape], list[int | None]()
-    for entry, span in zip((*key, ...), spans(shape, key), strict=True):
+    for entry, span in zip((*key, ...), indexed_dims(shape, key), strict=True):
         if isinstance(entry, int):
             ranges[span.start] = range(entry % shape[span.start], entry % shape[span.start] + 1)
         else:

@@ -52,7 +52,7 @@ class _Reduction(NamedTuple):
         return Bench.here.call("astype", x=np.asarray(last), dtype=self.dtype)[0].reshape(shape)
 
     def _reduced(self, x: Array, axis: Any) -> list[Array]:
-        dtype = {"dtype": dtypes.double(self.dtype)} if "dtype" in self.op.parameters else {}
+        dtype = {"dtype": dtypes.to_double(self.dtype)} if "dtype" in self.op.parameters else {}
         return Bench.here.call(self.op.name, x=x, axis=axis, **dtype)
 
 

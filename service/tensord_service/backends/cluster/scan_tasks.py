@@ -9,7 +9,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.ops.definition import Tag
 from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumprod
-from tensord.spec.sizes import resized
+from tensord.spec.sizes import with_size
 from tensord_service.backends.cluster.tasks import Bench, Call, blaming
 from tensord_service.backends.cpu.scan_kernels import kernel_for
 from tensord_service.backends.cpu.scan_plan import Scan
@@ -32,7 +32,7 @@ def total(call: Call, dtype: DType, chunk: Array, reset: Array | None) -> Total:
     cpu, dim, reverse = Bench.here.cpu, call.arguments["dim"], call.arguments["reverse"]
     x = cpu.upload(np.asarray(chunk))
     resets = None if reset is None else np.broadcast_to(reset, x.shape)
-    none = np.broadcast_to(np.zeros((), carry_dtype(dtype)), resized(x.shape, dim, CARRY_SIZE))
+    none = np.broadcast_to(np.zeros((), carry_dtype(dtype)), with_size(x.shape, dim, CARRY_SIZE))
     planned = Scan(
         kernel_for(call.op.name, dtype), x.data, lines_of(x.meta, dim), dtype, reverse, cpu.arrays.pool, resets, none
     )

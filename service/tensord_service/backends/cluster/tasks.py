@@ -10,7 +10,7 @@ import numpy as np
 
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import OutOfMemoryError, TensordError, name_subject, to_problem
+from tensord.spec.errors import OutOfMemoryError, TensordError, prefix_error, to_problem
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import Shape
@@ -86,7 +86,7 @@ def blaming(call: Call) -> Iterator[None]:
     try:
         yield
     except TensordError as error:
-        raise Refusal(to_problem(name_subject(error, call.op.name).having(step=call.step, input=None))) from None
+        raise Refusal(to_problem(prefix_error(error, call.op.name).with_fields(step=call.step, input=None))) from None
 
 
 def apply(call: Call, *operands: Array) -> list[Array]:

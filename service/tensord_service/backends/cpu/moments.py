@@ -12,7 +12,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.reductions import freedom, reduced_count, reduced_shape, var
+from tensord.spec.ops.reductions import degrees_of_freedom, reduced_count, reduced_shape, var
 from tensord.spec.sizes import wrap_axes
 from tensord_service.backends.cpu import sums
 from tensord_service.backends.cpu.arrays import NumpyArrays
@@ -36,11 +36,11 @@ def run(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments)
         return op.decompose(arguments)
 
     x, axis, is_root = arguments["x"], arguments["axis"], op.function is not var
-    axes, dtype = wrap_axes(axis, x.ndim), dtypes.real_of(dtypes.inexact(x.dtype))
+    axes, dtype = wrap_axes(axis, x.ndim), dtypes.real_of(dtypes.to_inexact(x.dtype))
     statistic = partial(
         _statistic,
         length=reduced_count(x.shape, axis) if "correction" in arguments else None,
-        divisor=freedom(x.shape, axis, arguments["correction"]) if "correction" in arguments else 1.0,
+        divisor=degrees_of_freedom(x.shape, axis, arguments["correction"]) if "correction" in arguments else 1.0,
         is_root=is_root,
         is_double=dtypes.real_of(x.dtype).itemsize == 8,
     )

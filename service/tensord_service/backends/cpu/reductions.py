@@ -55,7 +55,7 @@ class Reduction:
         self._axes = (0,) if self._is_flat else wrap_axes(arguments["axis"], arguments["x"].ndim)
         self._rounds_terms = "dtype" in arguments and dtypes.is_inexact(result.dtype)
         self._is_accurate_sum = self._rounds_terms and op.function is reductions.sum
-        self._accumulator = (dtypes.double if self._rounds_terms else dtypes.working)(result.dtype)
+        self._accumulator = (dtypes.to_double if self._rounds_terms else dtypes.compute_dtype)(result.dtype)
 
     def __call__(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         x: Array = operands[0].data.reshape(-1) if self._is_flat else operands[0].data
@@ -111,7 +111,7 @@ class Reduction:
             add = sums.reduce_parts if x.dtype.kind == "c" else sums.reduce
             return add(self._arrays, x, self._axes, sum_dtype, _SUM)
         if self._gives_index:
-            return getattr(cast(x, dtypes.working(x.dtype)), self._name)(self._axes[0], keepdims=True)
+            return getattr(cast(x, dtypes.compute_dtype(x.dtype)), self._name)(self._axes[0], keepdims=True)
         return UFUNCS[self._name].reduce(x, self._axes, self._accumulator, keepdims=True)
 
     def _wrapped(self, total: Array) -> Sequence[Tensor]:

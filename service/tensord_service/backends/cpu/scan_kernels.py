@@ -35,7 +35,7 @@ class ScanKernel:
         self.indexed = Tag.SELECTS_INDEX in OPS[op].tags
         self.arguments = (dtype,)
         self.results = (dtype, dtypes.int64) if self.indexed else (dtype,)
-        self.wide = dtype if self.indexed else dtypes.double(dtype)
+        self.wide = dtype if self.indexed else dtypes.to_double(dtype)
         if self.indexed:
             self._stored = {dtypes.bool_: dtypes.uint8, **dict.fromkeys(dtypes.HALVES, dtypes.int16)}.get(dtype, dtype)
         else:  # unsigned arithmetic wraps, where signed overflow is undefined

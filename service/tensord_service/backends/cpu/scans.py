@@ -26,7 +26,7 @@ def specialize(
 ) -> Callable[[Sequence[Tensor]], Sequence[Tensor]]:
     """Return the kernel for operands of these dtypes and shapes."""
     dim, reverse, dtype = arguments["dim"], arguments["reverse"], types[0].dtype
-    names = [name for name in op.tensors if isinstance(arguments[name], Tensor)]
+    names = [name for name in op.tensor_parameters if isinstance(arguments[name], Tensor)]
     starts_a_carry, kernel = arguments["carry"] is True, scan_kernels.kernel_for(op.name, dtype)
 
     def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:

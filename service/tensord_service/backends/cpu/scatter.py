@@ -27,7 +27,7 @@ def scatter_add(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Ar
     if index.size < COMPILED_FROM:
         return (arrays.wrap(cast(indexing.FUNCTIONS[op.name](arrays, result, **given), x.dtype)),)
 
-    working = dtypes.working(x.dtype)
+    working = dtypes.compute_dtype(x.dtype)
     src = _once(given["src"]) if isinstance(given["src"], np.ndarray) else given["src"]
     src = np.broadcast_to(arrays.cast(src, working), index.shape)
     if index.dtype != dtypes.int64:

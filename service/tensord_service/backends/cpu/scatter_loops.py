@@ -24,7 +24,7 @@ def signature(dtype: DType, src_dtype: DType) -> tuple[Any, ...]:
 
 def along(dtype: DType) -> Callable[..., None]:
     """For tiles of one column."""
-    accumulator = dtypes.double(dtype).type
+    accumulator = dtypes.to_double(dtype).type
 
     def loop(out: Array, index: Array, src: Array, must_ascend: bool, status: Array) -> None:
         size = out.shape[1]
@@ -49,7 +49,7 @@ def along(dtype: DType) -> Callable[..., None]:
 
 def across(dtype: DType) -> Callable[..., None]:
     """Row by row, with a position and a sum for each column."""
-    accumulator = dtypes.double(dtype).type
+    accumulator = dtypes.to_double(dtype).type
 
     def loop(out: Array, index: Array, src: Array, must_ascend: bool, status: Array) -> None:
         size, width = out.shape[1], out.shape[2]

@@ -106,7 +106,7 @@ def _setitem(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[
 
 def _matmul(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Specialized | None:
     a, b = arguments["x1"], arguments["x2"]
-    needs_cast = not a.dtype == b.dtype == dtypes.working(a.dtype)
+    needs_cast = not a.dtype == b.dtype == dtypes.compute_dtype(a.dtype)
     if needs_cast or max(a.ndim, b.ndim) > 2 or block_count(a.shape, b.shape, types[0].shape) > 1:
         return None
     return lambda operands: (arrays.wrap(np.matmul(operands[0].data, operands[1].data)),)

@@ -51,7 +51,7 @@ def reduce(
     arrays: NumpyArrays, x: Array, axes: Sequence[int], dtype: DType, statistic: Callable[[Lines], Array]
 ) -> Array:
     """Compute a statistic of a real tensor over `axes`, which are kept with size 1, and round it once to `dtype`."""
-    x = cast(x, dtypes.working(x.dtype))
+    x = cast(x, dtypes.compute_dtype(x.dtype))
     order, kept_rank, count, length, shape, inverse = _arrangement(x.shape, x.strides, tuple(axes))
     x = x.transpose(order)
 

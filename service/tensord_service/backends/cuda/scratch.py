@@ -23,13 +23,13 @@ def beyond_numpy(op: Op, arguments: Arguments, operands: Sequence[Tensor], resul
         return _positions(op, [entry for entry in arguments["key"] if isinstance(entry, Tensor)])
     if op.function is linalg.solve and operands[0].ndim > 2:  # it copies a matrix to wherever it broadcasts
         stack = broadcast(operands[0].shape[:-2], operands[1].shape[:-2])
-        return 2 * math.prod((*stack, *operands[0].shape[-2:])) * dtypes.working(result.dtype).itemsize
+        return 2 * math.prod((*stack, *operands[0].shape[-2:])) * dtypes.compute_dtype(result.dtype).itemsize
     if op.function is products.matmul and max([x.ndim for x in operands]) > 2:  # then operands must be contiguous
         return sum([x.nbytes for x in operands if x.meta.is_contiguous is not True])
     if op.function is reductions.sum and dtypes.is_inexact(result.dtype):  # a tree's first level, and its result
         x = operands[0]
         longest = max([x.shape[dim] for dim in wrap_axes(arguments["axis"], x.ndim)], default=1)
-        return 2 * dtypes.double(result.dtype).itemsize * (x.size // min(max(longest, 1), FAN_IN) + result.size)
+        return 2 * dtypes.to_double(result.dtype).itemsize * (x.size // min(max(longest, 1), FAN_IN) + result.size)
     return result.size * {"sort": 24, "argsort": 24, "arange": 8}.get(op.name, 0)
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from tensord.spec.layouts import Layout
 from tensord.spec.ops import BACKEND_OPS, casts, indexing, linalg, views
-from tensord.spec.ops.data_dependent import counted
+from tensord.spec.ops.data_dependent import resolve_shapes
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
-from tensord.spec.sizes import alike, size_where, within_limits
+from tensord.spec.sizes import check_limits, size_where, statically_equal
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu.scan_kernels import kernel_for
@@ -34,9 +34,9 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
     own, types, operands = memory.current.get(), op.infer(arguments), op.operands(arguments)
     assert own is not None
     if types and type(types[0]) is DependsOnData:
-        types = counted(op, arguments, types, own.count)
+        types = resolve_shapes(op, arguments, types, own.count)
     for kind in types:
-        within_limits(kind.shape)
+        check_limits(kind.shape)
     device = own.find(operands[0].device if operands else arguments["device"]).name
     key = own.key_of(device)
     if is_identity(op, operands, types[0]):
@@ -48,12 +48,12 @@ def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]
     else:
         nodes: Sequence[Any] = ir.apply(op, arguments, types) if key is DispatchKey.XLA else [WRITABLE] * len(types)
         results = [
-            own.tensor(Layout.packed(kind.shape), kind.dtype, device, None, node)
+            own.tensor(Layout.contiguous(kind.shape), kind.dtype, device, None, node)
             for kind, node in zip(types, nodes, strict=True)
         ]
     if (target := own.find(arguments.get("device") or device).name) == device:
         return results
-    return [own.input_tensor(Layout.packed(x.shape), x.dtype, target, None) for x in results]
+    return [own.input_tensor(Layout.contiguous(x.shape), x.dtype, target, None) for x in results]
 
 
 def is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
@@ -70,7 +70,7 @@ def _strided(own: MetaContext, op: Op, arguments: Arguments, kind: TensorType, d
     if op.function is views.reshape and is_symbolic(*arguments["x"].shape, *arguments["x"].meta.strides):
         allocation = CopyOrView(own.memory_log, kind.nbytes)
         allocation.base = arguments["x"].allocation
-        return own.tensor(Layout.packed(kind.shape), kind.dtype, device, allocation, WRITABLE)
+        return own.tensor(Layout.contiguous(kind.shape), kind.dtype, device, allocation, WRITABLE)
     if (spare := donated_operand(op, arguments, kind)) is not None:
         if (kind.size >= MIN_DONATED_SIZE) is not True and type(kind.size) is not int:  # a small one is not reused
             Allocation(own.memory_log, size_where(kind.size < MIN_DONATED_SIZE, kind.nbytes, 0))
@@ -84,9 +84,15 @@ def donated_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor 
         operands = operands[:1] * (sum(x is operands[0] for x in operands) == 1)
     elif not isinstance(op.rule, Elementwise):
         return None
-    fitting = [x for x in operands if x.is_donated and x.dtype == result.dtype and alike(x.shape, result.shape)]
+    fitting = [
+        x for x in operands if x.is_donated and x.dtype == result.dtype and statically_equal(x.shape, result.shape)
+    ]
     if fitting and result.ndim > 1 and op.function is not indexing.setitem:  # its layout must not depend on this choice
-        fitting = [x for x in fitting if alike(x.meta.strides, layouts.new_layout(op, arguments, result.shape).strides)]
+        fitting = [
+            x
+            for x in fitting
+            if statically_equal(x.meta.strides, layouts.new_layout(op, arguments, result.shape).strides)
+        ]
     return fitting[-1] if fitting else None
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from tensord.spec import dtypes
-from tensord.spec.layouts import VIEW_SETTINGS, Layout
+from tensord.spec.layouts import VIEW_PARAMETERS, Layout
 from tensord.spec.ops import casts, elementwise, indexing, joining, products, sorting
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.parameters import Key
-from tensord.spec.sizes import Shape, alike, is_spread, wrap_axes
+from tensord.spec.sizes import Shape, is_broadcast_size, statically_equal, wrap_axes
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.layouts import is_packed
 from tensord_service.shapes.ordering import concat_order, stride_order
@@ -23,8 +23,8 @@ def view_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
     if not isinstance(x, Tensor):
         return None
     source = layout_of(x)
-    if op.function in VIEW_SETTINGS and len(op.operands(arguments)) == 1:
-        return source.viewed(op.function, arguments[VIEW_SETTINGS[op.function]], shape)
+    if op.function in VIEW_PARAMETERS and len(op.operands(arguments)) == 1:
+        return source.after_view(op.function, arguments[VIEW_PARAMETERS[op.function]], shape)
     match op.function:
         case casts.real | casts.imag if x.dtype in dtypes.COMPLEXES:
             offset = 2 * source.offset + (op.function is casts.imag)
@@ -40,8 +40,8 @@ def view_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
 def new_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout:
     order = _fresh_order(op, arguments, shape) if len(shape) > 1 else None
     if order is None:
-        return Layout.packed(shape)
-    packed = Layout.packed(tuple([shape[dim] for dim in order]))
+        return Layout.contiguous(shape)
+    packed = Layout.contiguous(tuple([shape[dim] for dim in order]))
     return packed.permuted(tuple([order.index(dim) for dim in range(len(shape))]), shape)
 
 
@@ -51,7 +51,9 @@ def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | 
     if isinstance(op.rule, elementwise.Elementwise) or op.function in (casts.astype, elementwise.where):
         return stride_order([0] * len(shape), *[_steps(x, len(shape)) for x in operands])
     if op.function is joining.concat:
-        return concat_order(*[_steps(x, x.ndim) for x in [x for x in operands if not alike(x.size, 0)] or operands])
+        return concat_order(
+            *[_steps(x, x.ndim) for x in [x for x in operands if not statically_equal(x.size, 0)] or operands]
+        )
     if op.function is products.matmul or Tag.FACTORIZATION in op.tags:
         return _stacked_order(operands, len(shape))
     if x is None:
@@ -81,7 +83,7 @@ def _gathered_order(x: Tensor, key: Key, shape: Shape) -> list[int]:
     """NumPy puts the gathered dims slowest in memory, wherever they stand in the shape."""
     strides: list[int] = []
     places = []
-    for position, (entry, dims) in enumerate(zip((*key, ...), indexing.spans(x.shape, key), strict=True)):
+    for position, (entry, dims) in enumerate(zip((*key, ...), indexing.indexed_dims(x.shape, key), strict=True)):
         if entry is None or entry is Ellipsis or isinstance(entry, slice):
             strides += (1,) if entry is None else x.meta.strides[dims.start : dims.stop]
         else:
@@ -92,4 +94,6 @@ def _gathered_order(x: Tensor, key: Key, shape: Shape) -> list[int]:
 
 def _steps(x: Tensor, rank: int) -> list[int]:
     """Its strides in a broadcast to this rank."""
-    return [0] * (rank - x.ndim) + [0 if is_spread(n) else s for n, s in zip(x.shape, x.meta.strides, strict=True)]
+    return [0] * (rank - x.ndim) + [
+        0 if is_broadcast_size(n) else s for n, s in zip(x.shape, x.meta.strides, strict=True)
+    ]

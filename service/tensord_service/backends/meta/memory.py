@@ -10,7 +10,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.errors import MissingKernelError, TooLargeError
 from tensord.spec.layouts import Layout
 from tensord.spec.sizes import Size, require, size_max
-from tensord.spec.symbolic.values import ceiling, is_symbolic, symbol
+from tensord.spec.symbolic.values import is_symbolic, symbol, upper_bound
 from tensord_service.backends import Device
 from tensord_service.backends.xla import ir
 from tensord_service.dispatch import hooks, tracing
@@ -54,7 +54,7 @@ class MemoryLog(MemoryCounter):
         for change in map(simplified, [*self._changes, -1]):
             if has_risen and (change >= 0) is not True:
                 hooks.request.get().check()
-                peak = peak if live in tops else ceiling(size_max(peak, live), _PEAK_CASES)
+                peak = peak if live in tops else upper_bound(size_max(peak, live), _PEAK_CASES)
                 tops.add(live)
                 has_risen = False
             live, has_risen = live + change, has_risen or (change <= 0) is not True
@@ -92,7 +92,9 @@ class MetaContext:
         """Create the meta tensor of a program's input, or of a tensor that has been moved to `device`."""
         key = self.key_of(device)
         data = ir.placeholder(layout.shape, dtype) if key is DispatchKey.XLA else WRITABLE
-        return self.tensor(layout if key in STRIDED else Layout.packed(layout.shape), dtype, device, allocation, data)
+        return self.tensor(
+            layout if key in STRIDED else Layout.contiguous(layout.shape), dtype, device, allocation, data
+        )
 
     def count(self, source: Tensor, what: Hashable, most: Size) -> Size:
         """A tensor and its copy on the tape share their `meta`."""

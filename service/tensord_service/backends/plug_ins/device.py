@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensord.spec.dtypes import NAMES, Array, DType, double
+from tensord.spec.dtypes import NAMES, Array, DType, to_double
 from tensord.spec.errors import DeviceError
 from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Op
@@ -73,13 +73,13 @@ class PlugInDevice(backends.Device):
     def _start(self) -> Library:
         declared, library = self.declared, Library(self.name, self.declared)
         can_cast = declared.namespace or declared.cpu_fallback or "astype" in declared.kernels
-        if not (can_cast and all(double(dtype) in library.dtypes for dtype in library.dtypes)):
+        if not (can_cast and all(to_double(dtype) in library.dtypes for dtype in library.dtypes)):
             SINGLE_PRECISION_DEVICES.add(self.name)
         return library
 
     def wrap(self, array: Native, dtype: DType, shared: Allocation | None = None) -> Tensor:
         """The standard has no strides, so every tensor counts as contiguous."""
         shape = tuple(map(int, array.shape))
-        tensor = Tensor(array, dtype, ShapeMeta(*Layout.packed(shape)), self.name, self.keys)
+        tensor = Tensor(array, dtype, ShapeMeta(*Layout.contiguous(shape)), self.name, self.keys)
         tensor.allocation = shared or Allocation(self._usage, tensor.nbytes)
         return tensor

@@ -14,7 +14,7 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.ops.linalg import diagonal
 from tensord.spec.ops.views import reshape
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.plug_ins.device import PlugInDevice
@@ -131,8 +131,8 @@ class Kernels:
             require_held(self._device.name, kind.dtype, library.dtypes)
         given = types
         if isinstance(op.rule, Elementwise):
-            operands = [arguments[name] for name in op.tensors]
-            arguments = dict(zip(op.tensors, promoted(op, operands, operands, self._cast), strict=True))
+            operands = [arguments[name] for name in op.tensor_parameters]
+            arguments = dict(zip(op.tensor_parameters, promoted(op, operands, operands, self._cast), strict=True))
             given = op.infer(arguments)
         named = _natives(op, arguments)
         named.update({"dtype": types[0].dtype} if "dtype" in named else {})
@@ -148,7 +148,7 @@ class Kernels:
         return [self._cast(result, kind.dtype) for result, kind in zip(results, types, strict=True)]
 
     def _cast(self, operand: Any, dtype: DType) -> Tensor:
-        if type(operand) in DEFAULTS:
+        if type(operand) in SCALAR_DTYPES:
             return self._device.upload(np.array(rounded(operand, dtype)))
         if operand.dtype == dtype:
             return operand  # type: ignore[no-any-return]

@@ -74,4 +74,4 @@ def _check_declaration(declared: object) -> None:
         if not callable(function):
             raise TypeError(f"its {name} is {show(function)}, not a function")
     for name in declared.dtypes or ():
-        dtypes.named(name)
+        dtypes.from_name(name)

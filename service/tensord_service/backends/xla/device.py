@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import psutil
 
-from tensord.spec.binding import evaluator
 from tensord.spec.buffers import aligned_empty
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError
+from tensord.spec.evaluation import evaluator
 from tensord_service import descriptors
 from tensord_service.backends.xla import ir, replays
 from tensord_service.backends.xla.buffer_pool import OutputPool, PooledAllocation

@@ -14,7 +14,7 @@ from tensord.spec import dtypes, tensor
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.sorting import nonzero
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.dispatch import tracing
@@ -159,7 +159,7 @@ def placeholder(shape: Shape, dtype: DType, data: Any = None, allocation: Alloca
 
 
 def scalar(number: Any) -> Value:
-    known = TensorType((), DEFAULTS.get(type(number), dtypes.int64))  # or a symbolic size
+    known = TensorType((), SCALAR_DTYPES.get(type(number), dtypes.int64))  # or a symbolic size
     return Value(Leaf(known, number, None, is_scalar=True), 0, known)
 
 
@@ -186,7 +186,9 @@ def apply(op: Op, arguments: Arguments, types: Sequence[TensorType] | None = Non
     attributes = {}
     for name in op.parameters:
         given = arguments[name]
-        is_operand = isinstance(given, tensor.Tensor) if name in _SHAPING else name in op.tensors or name in _NUMBERS
+        is_operand = (
+            isinstance(given, tensor.Tensor) if name in _SHAPING else name in op.tensor_parameters or name in _NUMBERS
+        )
         attributes[name] = mapped(slotted, given) if is_operand else given
     return Node(op, operands, attributes, _count(op, arguments)).values(types)
 
@@ -284,7 +286,7 @@ def _call(node: Node, operands: Sequence[_Text]) -> str:
     for name, given in filled(node.attributes, operands).items():
         default = op.defaults.get(name, ...)
         if name != "device" and not (type(given) is type(default) and given == default):
-            is_bare = name in op.tensors and name not in op.defaults
+            is_bare = name in op.tensor_parameters and name not in op.defaults
             shown.append(_shown(given) if is_bare else f"{name}={_shown(given)}")
     return f"{node.kind}({', '.join(shown)})"
 

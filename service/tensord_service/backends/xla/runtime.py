@@ -134,7 +134,7 @@ class Runtime:
             try:
                 judge(*map(np.asarray, found))
             except TensordError as error:
-                raise error.having(step=step) from None
+                raise error.with_fields(step=step) from None
         leaves = []
         for kind, array in zip(launch.results, results, strict=True):
             if self._is_recycled(kind):
@@ -159,7 +159,7 @@ class Runtime:
         sized = [(node, kind) for node in nodes if node.kind != "broadcast_to" for kind in node.types]
         for node, kind in (*sized, *[(value.node, value.type) for value in outputs]):
             if kind.nbytes > self._capacity:
-                raise OutOfMemoryError(_NO_MEMORY).having(step=node.step)
+                raise OutOfMemoryError(_NO_MEMORY).with_fields(step=node.step)
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
@@ -214,9 +214,9 @@ def _failing_at(step: int | None) -> Iterator[None]:
     except Exception as error:
         descriptors.raise_if_ran_out(error)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-            raise OutOfMemoryError(_NO_MEMORY).having(step=step) from None
+            raise OutOfMemoryError(_NO_MEMORY).with_fields(step=step) from None
         _log.exception("A computation on xla failed")
-        raise ServiceError("the service failed; its log has the cause").having(step=step) from None
+        raise ServiceError("the service failed; its log has the cause").with_fields(step=step) from None
 
 
 def _report(nodes: Sequence[ir.Node], seconds: float | None) -> None:

@@ -14,7 +14,7 @@ from distributed.worker import thread_state
 
 from tensord.spec import missing
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import PASSING, OutOfMemoryError, ServiceError, TensordError, to_problem
+from tensord.spec.errors import TRANSIENT_ERRORS, OutOfMemoryError, ServiceError, TensordError, to_problem
 from tensord.spec.program import Program, Step
 from tensord_service.backends.cluster.tasks import Bench, Call, Slot, Sponsor
 from tensord_service.cluster.remote.payloads import SMALL_REPLY, Arrays, Kind, Order, Packed, Stored, Summary
@@ -176,7 +176,7 @@ class Host:
         except _Lacking:
             return Done(Summary(lacks=[name for name, sent in order.stored.items() if sent.data is None]))
         except TensordError as raised:
-            error = raised.having(step=None, input=None) if isinstance(raised, PASSING) else raised
+            error = raised.with_fields(step=None, input=None) if isinstance(raised, TRANSIENT_ERRORS) else raised
             clear_tracebacks(raised)
         except MemoryError:
             error = OutOfMemoryError("the worker has no memory for this request now; try again, or ask for less")

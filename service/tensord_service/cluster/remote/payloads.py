@@ -20,7 +20,7 @@ class Packed:
     """An array as plain bytes, which are sent from where they lie. A broadcast stays one."""
 
     def __init__(self, array: Array) -> None:
-        data, mask = missing.parted(array)
+        data, mask = missing.split(array)
         distinct = data[(*[slice(None if stride else 1) for stride in data.strides], ...)]
         self._bytes = np.ascontiguousarray(distinct).reshape(-1).view(np.uint8)
         self._distinct, self._shape, self._dtype = distinct.shape, data.shape, data.dtype
@@ -30,7 +30,7 @@ class Packed:
     def unpacked(self) -> Array:
         data = self._bytes.view(self._dtype).reshape(self._distinct)
         data = data if self._distinct == self._shape else np.broadcast_to(data, self._shape)
-        return missing.joined(data, self._mask.unpacked() if self._mask else None)
+        return missing.join(data, self._mask.unpacked() if self._mask else None)
 
 
 @dataclass(repr=False)

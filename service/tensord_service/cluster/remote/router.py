@@ -112,11 +112,17 @@ class Router:
         """It is tiny, or only moves data that is here: as when a named tensor is written or read."""
         if plan.elements < self._engine.settings.local_elements:
             return True
-        return not (program.keep or program.has_stacks) and all(step.op.function is getitem for step in program.steps)
+        return not (program.keep or program.changes_modes) and all(
+            step.op.function is getitem for step in program.steps
+        )
 
     def _devices(self, program: Program, held: ResolvedRefs) -> set[str]:
         """A name that is no device's is left for the run to meet, which knows whose fault that is."""
-        named = {program.device, *program.placed.values(), *[x.device for x in held.values() if isinstance(x, Tensor)]}
+        named = {
+            program.device,
+            *program.input_devices.values(),
+            *[x.device for x in held.values() if isinstance(x, Tensor)],
+        }
         named.update([step.args.get("device") for step in program.steps])  # type: ignore[misc]
         for use in (*program.modes, *[use for step in program.steps for use in step.modes]):
             if use.name == "crosscheck" and isinstance(other := use.settings.get("device"), str):

@@ -201,7 +201,7 @@ class Sender:
                 return remote.source
             given = _on_the_host(context, held)
         assert isinstance(given, np.ndarray)
-        return [self._spool.put(part, context.tenant) for part in missing.parted(given) if part is not None]
+        return [self._spool.put(part, context.tenant) for part in missing.split(given) if part is not None]
 
 
 def _require_run(problem: dict[str, Any] | None, waited: float = 0) -> None:
@@ -220,4 +220,4 @@ def _on_the_host(context: RequestContext, x: Tensor) -> Array:
 def _read(context: RequestContext, source: Entry | list[Spooled]) -> Array:
     if isinstance(source, Entry):
         return context.read(source)
-    return missing.joined(source[0].read(), source[1].read() if source[1:] else None)
+    return missing.join(source[0].read(), source[1].read() if source[1:] else None)

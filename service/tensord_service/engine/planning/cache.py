@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord.spec import limits
 from tensord.spec.layouts import Layout
-from tensord.spec.program import Described, Program
+from tensord.spec.program import AbstractInput, Program
 from tensord_service.backends.cpu.arrays import KEYS
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.dispatcher import Dispatcher
@@ -94,14 +94,14 @@ def _structure(program: Program, oversized: list[Any]) -> Hashable:
 def _input_key(program: Program, name: str, x: Any) -> tuple[Any, ...]:
     """Return an input's name, the fields of its `InputType`, and all else about it that a plan may depend on."""
     origin = x.device if isinstance(x, Tensor) else program.device
-    device, is_tracked = program.placed.get(name, origin), name in program.tracked
+    device, is_tracked = program.input_devices.get(name, origin), name in program.requires_grad
     strides = None
     if device == "cpu" and not is_tracked:
         if type(x) is np.ndarray:
             strides = tuple([stride // x.itemsize for stride in x.strides])
         elif type(x) is Tensor and x.keys is KEYS:
             strides = x.meta.strides
-        elif type(x) is Described and not x.is_masked:
-            strides = Layout.packed(x.shape).strides
-    kind = None if strides is not None else x.is_masked if type(x) is Described else type(x)
+        elif type(x) is AbstractInput and not x.is_masked:
+            strides = Layout.contiguous(x.shape).strides
+    kind = None if strides is not None else x.is_masked if type(x) is AbstractInput else type(x)
     return name, (x.dtype, x.shape, strides), kind, origin, device, is_tracked

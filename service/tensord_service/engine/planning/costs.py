@@ -10,7 +10,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.ops import OPS, indexing, scans
 from tensord.spec.ops.definition import Arguments, Op, Tag
-from tensord.spec.sizes import extent
+from tensord.spec.sizes import static_numel
 from tensord.spec.tensor import TensorType
 from tensord.spec.wire.json_encoder import item_count
 from tensord_service.backends.cpu import moments
@@ -55,7 +55,7 @@ def has_cpu_kernel(op: Op, arguments: Arguments) -> bool:
 def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:
     """Return the cost of a call that gives no view and overwrites no operand."""
     # A loop over the other dims of an empty tensor takes time too.
-    seconds = (sum([extent(x.shape) for x in operands]) + extent(types[0].shape)) * _ELEMENT
+    seconds = (sum([static_numel(x.shape) for x in operands]) + static_numel(types[0].shape)) * _ELEMENT
     width = max([8, *[x.dtype.itemsize for x in (*operands, *types)]])
     rule = _RULES.get(op, _general)
     extra, seconds = rule(_Call(op, arguments, operands, types, sum([x.size for x in operands]), width, seconds))
@@ -97,34 +97,34 @@ def _reduction(call: _Call) -> tuple[int, float]:
 
 
 def _sort(call: _Call, copies: int) -> tuple[int, float]:
-    given = sum([extent(x.shape) for x in call.operands])
+    given = sum([static_numel(x.shape) for x in call.operands])
     return copies * call.elements * call.width, given * given.bit_length() * _COMPARISON
 
 
 def _matmul(call: _Call) -> tuple[int, float]:
     (x1, x2), result = call.operands, call.types[0]
-    working = dtypes.working(result.dtype)
+    working = dtypes.compute_dtype(result.dtype)
     copied = [x for x in (x1, x2) if x.dtype != working or x.meta.is_non_overlapping_and_dense is not True]
     extra = working.itemsize * (sum([x.size for x in copied]) + result.size * (working != result.dtype))
     if (blocks := block_count(x1.shape, x2.shape, result.shape)) > 1:
         extra += 2 * blocks * result.size * working.itemsize
     multiply_add = _BLAS * working.itemsize / 8 if dtypes.is_inexact(working) else _LOOP
-    return extra, call.seconds + extent(result.shape) * x1.shape[-1] * multiply_add
+    return extra, call.seconds + static_numel(result.shape) * x1.shape[-1] * multiply_add
 
 
 def _factorization(call: _Call, effort: int, copies: int) -> tuple[int, float]:
     """NumPy computes in double precision. A second operand may broadcast the first."""
     x, tensors = call.operands[0], (*call.operands, *call.types)
     width = 16 if any(y.dtype in dtypes.COMPLEXES for y in tensors) else 8
-    matrices = max(extent(x.shape[:-2]), extent(call.types[0].shape[:-2]) if len(call.operands) > 1 else 1)
-    work = max(matrices * math.prod(x.shape[-2:]), *[extent(y.shape) for y in tensors]) * min(x.shape[-2:])
+    matrices = max(static_numel(x.shape[:-2]), static_numel(call.types[0].shape[:-2]) if len(call.operands) > 1 else 1)
+    work = max(matrices * math.prod(x.shape[-2:]), *[static_numel(y.shape) for y in tensors]) * min(x.shape[-2:])
     return copies * max([y.size for y in tensors]) * width, effort * work * _BLAS * (width // 8) ** 2 + matrices * 1e-6
 
 
 def _fourier(call: _Call) -> tuple[int, float]:
     """A length with a large prime factor is padded to more than twice itself."""
     x, result, axis = call.operands[0], call.types[0], call.arguments["axis"]
-    longest = max(extent(x.shape), extent(result.shape))
+    longest = max(static_numel(x.shape), static_numel(result.shape))
     line = max(x.shape[axis], result.shape[axis], call.arguments["n"] or 0)
     return 32 * max(call.elements, result.size) + 160 * line, longest * longest.bit_length() * _COMPARISON
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from tensord.spec import limits
 from tensord.spec.ops.definition import Arguments, Op, Tag
-from tensord.spec.sizes import within_limits
+from tensord.spec.sizes import check_limits
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cpu import specialization
 from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
@@ -63,8 +63,8 @@ class Memo:
 def call_key(op: Op, arguments: Arguments, floats_vary: bool, oversized: list[object]) -> Hashable:
     """Return a key that tells 1 from 1.0 and True, and 0.0 from -0.0. Long arguments are added to `oversized`."""
     key: list[Any] = [op]
-    varying = op.tensors if floats_vary and Tag.POINTWISE in op.tags else ()
-    for name in op.kinds:
+    varying = op.tensor_parameters if floats_vary and Tag.POINTWISE in op.tags else ()
+    for name in op.parameter_types:
         value = arguments[name]
         key.append(float if type(value) is float and name in varying else _frozen(value, oversized))
     return tuple(key)
@@ -91,7 +91,7 @@ def infer_types(op: Op, arguments: Arguments) -> Inferred:
     types = op.rule(**arguments)
     for kind in types:
         if type(kind) is not DependsOnData:
-            within_limits(kind.shape)
+            check_limits(kind.shape)
     return Inferred(types)
 
 

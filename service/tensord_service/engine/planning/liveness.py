@@ -6,7 +6,7 @@ from typing import Any
 from tensord.spec.buffers import SMALLEST_POOLED
 from tensord.spec.ops import indexing
 from tensord.spec.program import Program
-from tensord.spec.wire.json_encoder import counted_items
+from tensord.spec.wire.json_encoder import count_reply_items
 from tensord_service.backends.cpu.pointwise import items_getter
 from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.engine.planning import costs
@@ -88,7 +88,7 @@ def estimate_costs(plan: Plan, program: Program) -> None:
     fetched = [plan.results[name] for name in plan.fetch]
     if plan.is_static and all(types[slot].meta for slot in fetched):
         if plan.is_text:
-            counted_items([types[slot].shape for slot in fetched])
+            count_reply_items([types[slot].shape for slot in fetched])
         replies = [costs.reply(types[slot], buffers[slot].size, plan.is_text) for slot in fetched]
         plan.estimate.note("cpu", live + sum([cost.size for cost in replies]), None)
         plan.seconds += sum([cost.seconds for cost in replies])

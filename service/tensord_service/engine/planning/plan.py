@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.program import Described, Step
+from tensord.spec.program import AbstractInput, Step
 from tensord_service.backends.cpu.specialization import Specialized
 from tensord_service.backends.xla.replays import Replay
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.planning.inference import Inferred
 
 # By input, the tensor that its ref stands for. A stored tensor is only described until it is loaded.
-ResolvedRefs: TypeAlias = dict[str, Tensor | Described]
+ResolvedRefs: TypeAlias = dict[str, Tensor | AbstractInput]
 
 
 class Slot(int):
@@ -65,7 +65,7 @@ class Plan:
     """The inputs have the first slots, in their order. Many requests may run one plan at once."""
 
     is_text: bool
-    has_stacks: bool
+    changes_modes: bool
     instructions: list[Instruction] = field(default_factory=list)
     types: list[Any] = field(default_factory=list)  # each slot's meta tensor, or None for a scalar
     waiting: dict[int, list[Instruction]] = field(default_factory=dict)  # by each slot whose shape depends on data

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tensord.spec.binding import evaluator
 from tensord.spec.dtypes import DType
-from tensord.spec.errors import InvalidArgumentError, TensordError, name_subject, show
+from tensord.spec.errors import InvalidArgumentError, TensordError, prefix_error, show
+from tensord.spec.evaluation import evaluator
 from tensord.spec.ops import gradients
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.program import Program, Step
-from tensord.spec.promotion import DEFAULTS
-from tensord.spec.sizes import Shape, extent, within_limits
+from tensord.spec.promotion import SCALAR_DTYPES
+from tensord.spec.sizes import Shape, check_limits, static_numel
 from tensord.spec.tensor import DependsOnData
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.dispatcher import Dispatcher
@@ -62,7 +62,7 @@ class Planner:
     """Gives a plan with one instruction for each step or primitive, which the passes then complete."""
 
     def __init__(self, program: Program, resolver: Resolver | None, *, is_text: bool = False) -> None:
-        self._program, self._resolver, self._plan = program, resolver, Plan(is_text, program.has_stacks)
+        self._program, self._resolver, self._plan = program, resolver, Plan(is_text, program.changes_modes)
         self._variables: dict[str, _Variable] = {}
         self._position = self._last_grad = -1
         self._most = 0  # instructions, while a composite is expanded
@@ -71,9 +71,9 @@ class Planner:
         program, plan, out = self._program, self._plan, list[str]()
         for name, (dtype, shape, strides) in inputs.items():
             try:
-                elements = extent(within_limits(shape))
+                elements = static_numel(check_limits(shape))
             except TensordError as error:
-                raise error.having(input=name) from None
+                raise error.with_fields(input=name) from None
             plan.elements += elements
             plan.input_bytes += elements * dtype.itemsize
             self._variables[name] = self._new(dtype, shape, None if strides is None else ShapeMeta(shape, strides))
@@ -87,7 +87,7 @@ class Planner:
             try:
                 out = self._add_step(step)
             except TensordError as error:
-                raise name_subject(error, step.op.name).having(step=self._position) from None
+                raise prefix_error(error, step.op.name).with_fields(step=self._position) from None
 
         plan.fetch = out if program.fetch is None else program.fetch
         for field, names in (("fetch", plan.fetch), ("keep", program.keep), ("store", program.store)):
@@ -122,7 +122,7 @@ class Planner:
         require_names_for(op, len(out), len(results))
         for name, result in zip(out, results, strict=True):
             variables[name] = result
-            self._plan.elements += 0 if result.shape is None else _STEP_ELEMENTS + extent(result.shape)
+            self._plan.elements += 0 if result.shape is None else _STEP_ELEMENTS + static_numel(result.shape)
         return out
 
     def _add_dispatched(self, op: Op, arguments: Arguments, count: int) -> list[_Variable]:
@@ -133,7 +133,9 @@ class Planner:
             inferred = memo.get(infer_types, op, arguments) if memo else infer_types(op, arguments)
             shapes = [None if type(kind) is DependsOnData else kind.shape for kind in inferred.types]
             results = [self._new(kind.dtype, shape, None) for kind, shape in zip(inferred.types, shapes, strict=True)]
-            self._plan.other_bytes += sum([extent(x.shape) * x.dtype.itemsize for x in results if x.shape is not None])
+            self._plan.other_bytes += sum(
+                [static_numel(x.shape) * x.dtype.itemsize for x in results if x.shape is not None]
+            )
         self._plan.is_static = False
         self._emit(op, arguments, inferred, results, is_step=True)
         for slot in unknown:
@@ -191,7 +193,7 @@ class Planner:
         plan, slotted = self._plan, op.replace(arguments, _slot_of)
         for name in op.pointwise_operands:
             varies = is_step and type(scalar := arguments[name]) is float
-            if varies or (inferred and inferred.pointwise and type(scalar := arguments[name]) in DEFAULTS):
+            if varies or (inferred and inferred.pointwise and type(scalar := arguments[name]) in SCALAR_DTYPES):
                 slotted[name] = slot = self._new(None, (), None).slot
                 plan.constants[slot], plan.types[slot] = scalar, None
                 if varies:

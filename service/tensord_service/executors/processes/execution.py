@@ -70,7 +70,7 @@ class WorkerExecution:
                 self._ticket.raise_if_cancelled()
                 if self._op and self._op[0] is not None and self._has_overrun(now):
                     detail = f"an op took far more than the limit of {self._executor.settings.max_step_work:g} seconds"
-                    raise TooLargeError(f"{detail}, as it can on subnormal numbers").having(step=self._op[0])
+                    raise TooLargeError(f"{detail}, as it can on subnormal numbers").with_fields(step=self._op[0])
                 return
             except TensordError as error:
                 self._stop = now, error.with_traceback(None)

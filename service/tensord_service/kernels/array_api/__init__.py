@@ -41,7 +41,7 @@ def serves(op: Op) -> bool:
 def compute(ns: Namespace, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[Native]:
     """`arguments` has the library's arrays for tensors, and no `device`. `types` is what the op's rule gave."""
     if isinstance(op.rule, Elementwise):
-        results = elementwise.compute(ns, op, [arguments[name] for name in op.tensors])
+        results = elementwise.compute(ns, op, [arguments[name] for name in op.tensor_parameters])
     else:
         results = FUNCTIONS[op.name](ns, types[0], **arguments)
     results = results if isinstance(results, tuple) else (results,)

@@ -11,8 +11,8 @@ from typing import Any
 from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError, OutOfRangeError
 from tensord.spec.ops.data_dependent import masked_shape
-from tensord.spec.ops.indexing import check_position, selected_shape, spans
-from tensord.spec.sizes import Shape, broadcast, require_broadcasts_to, resized, within_limits
+from tensord.spec.ops.indexing import check_index, indexed_dims, selected_shape
+from tensord.spec.sizes import Shape, broadcast, check_limits, require_broadcasts_to, with_size
 from tensord.spec.tensor import TensorType
 from tensord_service.kernels.array_api.reductions import summable
 from tensord_service.kernels.array_api.scan_rules import sums
@@ -25,8 +25,8 @@ def in_range(ns: Namespace, positions: Native, dim: int, size: int) -> Native:
     if 0 in positions.shape:
         return signed
     least, greatest = int(xp.min(signed)), int(xp.max(signed))
-    check_position(least % 2**64 if ns.dtype_of(positions) == dtypes.uint64 else least, dim, size)
-    check_position(greatest, dim, size)
+    check_index(least % 2**64 if ns.dtype_of(positions) == dtypes.uint64 else least, dim, size)
+    check_index(greatest, dim, size)
     return xp.where(signed < 0, signed + size, signed) if least < 0 else signed
 
 
@@ -52,7 +52,7 @@ class _Selection:
         shapes: list[Shape] = []  # of all that broadcasts together
         places: list[tuple[int, int]] = []  # of each entry that gathers: in the key, and among the dims
         fixed: list[int] = []
-        for position, (entry, dims) in enumerate(zip(key, spans(shape, tuple(types)), strict=False)):
+        for position, (entry, dims) in enumerate(zip(key, indexed_dims(shape, tuple(types)), strict=False)):
             if isinstance(entry, slice):
                 self.ranges[dims.start] = range(shape[dims.start])[entry]
             if isinstance(entry, slice) or entry is None or entry is Ellipsis:
@@ -78,7 +78,7 @@ class _Selection:
         others = [dim for dim in range(len(shape)) if dim not in self.gathered]
         before = [dim for dim in others if are_neighbours and dim < places[0][1]]
         self._groups = before, self.gathered, others[len(before) :]
-        self.shape = within_limits(masked_shape(shape, types, lambda mask: together))
+        self.shape = check_limits(masked_shape(shape, types, lambda mask: together))
         flat = ns.zeros(together, dtypes.int64)
         for dim in sorted(arrays):
             flat = flat * shape[dim] + arrays[dim]
@@ -185,11 +185,11 @@ def _scatter_add(ns: Namespace, result: TensorType, x: Native, dim: int, index: 
     for d, size in enumerate(shape):
         if d != dim:
             targets = targets + xp.reshape(
-                ns.arange(size) * math.prod(x.shape[d + 1 :]), resized((1,) * x.ndim, d, size)
+                ns.arange(size) * math.prod(x.shape[d + 1 :]), with_size((1,) * x.ndim, d, size)
             )
     order = xp.argsort(ns.flat(targets), stable=True)
     targets = xp.take(ns.flat(targets), order)
-    terms = xp.take(ns.flat(xp.broadcast_to(summable(ns, src, dtypes.working(result.dtype)), shape)), order)
+    terms = xp.take(ns.flat(xp.broadcast_to(summable(ns, src, dtypes.compute_dtype(result.dtype)), shape)), order)
     line, old = (1, order.shape[0], 1), ns.flat(summable(ns, x, result.dtype))
     totals = ns.flat(sums(ns, xp.reshape(terms, line), xp.reshape(targets != xp.roll(targets, 1), line)))
     is_hit, last = _last_of_each(ns, targets, result.size)
@@ -207,7 +207,7 @@ def _repeat(ns: Namespace, result: TensorType, x: Native, repeats: Any, axis: in
         raise InvalidArgumentError(f"repeats holds {least}; use 0 or more")
     if (rough := float(xp.sum(counts, dtype=ns.dtype(dtypes.float32)))) >= 2**53:
         raise OutOfRangeError(f"repeats adds up to {rough:.3g}, and no tensor is that long")
-    shape = within_limits(resized(tuple(x.shape), axis, int(xp.sum(counts, dtype=ns.dtype(dtypes.int64)))))
+    shape = check_limits(with_size(tuple(x.shape), axis, int(xp.sum(counts, dtype=ns.dtype(dtypes.int64)))))
     if 0 in shape:
         return ns.zeros(shape, result.dtype)
     ends = xp.cumulative_sum(ns.cast(counts, dtypes.int64))

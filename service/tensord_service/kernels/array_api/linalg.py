@@ -24,10 +24,10 @@ def _are_finite(ns: Namespace, *arrays: Native) -> bool:
 
 
 def _factorization(name: str) -> Function:
-    tensors, iterates = OPS[f"linalg.{name}"].tensors, _FAILURES.get(name) is _DIVERGED
+    tensors, iterates = OPS[f"linalg.{name}"].tensor_parameters, _FAILURES.get(name) is _DIVERGED
 
     def function(ns: Namespace, result: TensorType, **arguments: Any) -> Any:
-        dtype = dtypes.inexact(ns.dtype_of(arguments["x"])) if "x" in arguments else result.dtype
+        dtype = dtypes.to_inexact(ns.dtype_of(arguments["x"])) if "x" in arguments else result.dtype
         operands = [ns.widened(ns.cast(arguments.pop(own), dtype)) for own in tensors]
         if iterates and not _are_finite(ns, *operands):
             raise LinAlgError("x holds NaN or infinity")  # on which LAPACK may never return

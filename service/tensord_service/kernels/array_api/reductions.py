@@ -12,7 +12,7 @@ from tensord_service.kernels.namespace import Function, Namespace, Native
 
 def summable(ns: Namespace, x: Any, dtype: DType) -> Native:
     """`x` cast to `dtype`, and then to that in which such are added and multiplied. Integers wrap alike in any."""
-    return ns.cast(ns.cast(x, dtype), dtypes.working(dtype) if dtypes.is_inexact(dtype) else dtypes.int64)
+    return ns.cast(ns.cast(x, dtype), dtypes.compute_dtype(dtype) if dtypes.is_inexact(dtype) else dtypes.int64)
 
 
 def _reduced(ns: Namespace, name: str, x: Native, axis: Axes, result: TensorType) -> Native:
@@ -22,7 +22,7 @@ def _reduced(ns: Namespace, name: str, x: Native, axis: Axes, result: TensorType
 
 def _with_accumulator(ns: Namespace, x: Native, dtype: DType) -> tuple[Native, DType]:
     """The operand of a sum or product, and the dtype to accumulate it in."""
-    x, double = summable(ns, x, dtype), dtypes.double(dtype)
+    x, double = summable(ns, x, dtype), dtypes.to_double(dtype)
     return x, double if dtypes.is_inexact(dtype) and double in ns.dtypes else ns.dtype_of(x)
 
 

@@ -9,7 +9,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.ops import BACKEND_OPS
 from tensord.spec.ops.definition import Op, Tag
 from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cummin
-from tensord.spec.sizes import resized, wrap_dim
+from tensord.spec.sizes import with_size, wrap_dim
 from tensord.spec.tensor import TensorType
 from tensord_service.dispatch import tracing
 from tensord_service.kernels.array_api import scan_rules
@@ -34,7 +34,9 @@ def _scan(
     if is_resumed:
         accumulator, index, offset = _unpacked(ns, op.name, xp.reshape(carry, (outer, CARRY_SIZE, inner)))
     if not result.size:
-        left = carry if is_resumed else ns.zeros(resized(shape, dim, CARRY_SIZE), carry_dtype(dtype)) if carry else None
+        left = (
+            carry if is_resumed else ns.zeros(with_size(shape, dim, CARRY_SIZE), carry_dtype(dtype)) if carry else None
+        )
         empty = [ns.zeros(result.shape, own) for own in (dtype, dtypes.int64)[: 1 + is_indexed]]
         return (*empty, left) if carry is not False else tuple(empty)
 
@@ -69,7 +71,7 @@ def _scan(
     zeros = ns.zeros((outer, 1, inner), dtypes.int64)
     ends = results[0][:, -1:, :], results[1][:, -1:, :] if is_indexed else zeros, (offset if is_resumed else zeros) + n
     packed = xp.concat([_recast(ns, end, carry_dtype(dtype)) for end in ends], axis=1)
-    return (*unfolded, xp.reshape(packed, resized(shape, dim, CARRY_SIZE)))
+    return (*unfolded, xp.reshape(packed, with_size(shape, dim, CARRY_SIZE)))
 
 
 def _elements(ns: Namespace, x: Native, rows: Native) -> Native:
@@ -81,7 +83,7 @@ def _elements(ns: Namespace, x: Native, rows: Native) -> Native:
 
 def _rounded(ns: Namespace, x: Native, dtype: DType) -> Native:
     """A scan rounds to half precision through float32."""
-    return x if ns.dtype_of(x) == dtype else ns.cast(ns.cast(x, dtypes.working(dtype)), dtype)
+    return x if ns.dtype_of(x) == dtype else ns.cast(ns.cast(x, dtypes.compute_dtype(dtype)), dtype)
 
 
 def _recast(ns: Namespace, x: Native, dtype: DType) -> Native:

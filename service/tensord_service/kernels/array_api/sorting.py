@@ -35,7 +35,7 @@ def _sort(ns: Namespace, result: TensorType, x: Native, axis: int, **settings: b
 
 def _compared(ns: Namespace, *operands: Any) -> list[Native]:
     """Flat, and in one dtype."""
-    dtype = dtypes.working(COMPARISON.dtypes(*map(ns.type_of, operands))[0])
+    dtype = dtypes.compute_dtype(COMPARISON.dtypes(*map(ns.type_of, operands))[0])
     return [ns.flat(ns.widened(ns.cast(operand, dtype))) for operand in operands]
 
 

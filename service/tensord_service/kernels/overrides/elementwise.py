@@ -9,7 +9,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import erf, nextafter
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.sizes import broadcast
 from tensord_service.dispatch import tracing
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
@@ -41,7 +41,7 @@ class _Declared(NamedTuple):
 
 
 def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    operands, tensors = [arguments[name] for name in op.tensors], op.operands(arguments)
+    operands, tensors = [arguments[name] for name in op.tensor_parameters], op.operands(arguments)
     first, last = tensors[0], tensors[-1]
     shape = first.shape if first.shape == last.shape else broadcast(first.shape, last.shape)
     given, computed, dtype = signature(op, arguments)
@@ -56,7 +56,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
         donated: tuple[Tensor, ...] = ()
         natives, out = [], None
         for operand in operands:
-            if type(operand) in DEFAULTS:
+            if type(operand) in SCALAR_DTYPES:
                 natives.append(rounded(operand, working))
             else:
                 natives.append(arrays.unwrap(operand))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensord.spec import dtypes
-from tensord.spec.ops.indexing import check_position, selected_shape, spans
+from tensord.spec.ops.indexing import check_index, indexed_dims, selected_shape
 from tensord.spec.sizes import Size, require_broadcasts_to
 from tensord.spec.tensor import TensorType
 from tensord_service.kernels.accumulation import scatter_accumulator
@@ -14,8 +14,8 @@ from tensord_service.kernels.overrides.arrays import Arrays, cast
 
 def in_range(positions: Native, dim: int, size: Size) -> Native:
     if positions.size:
-        check_position(int(positions.min()), dim, size)
-        check_position(int(positions.max()), dim, size)
+        check_index(int(positions.min()), dim, size)
+        check_index(int(positions.max()), dim, size)
     return cast(positions, dtypes.int64)
 
 
@@ -26,7 +26,7 @@ def _types(key: tuple[Any, ...]) -> tuple[Any, ...]:
 def _checked(arrays: Arrays, x: Native, key: tuple[Any, ...]) -> tuple[Any, ...]:
     """The key with its integers checked, and its masks as integers."""
     entries: list[Any] = []
-    for entry, dims in zip(key, spans(x.shape, _types(key)), strict=False):
+    for entry, dims in zip(key, indexed_dims(x.shape, _types(key)), strict=False):
         if not is_array(entry):
             entries.append(entry)
         elif entry.dtype != dtypes.bool_:
@@ -38,7 +38,7 @@ def _checked(arrays: Arrays, x: Native, key: tuple[Any, ...]) -> tuple[Any, ...]
 
 def _with_dims_for_scalar_masks(x: Native, key: tuple[Any, ...]) -> tuple[Native, tuple[Any, ...]]:
     """A 0-d mask indexes a new dim of size 1."""
-    found = list(zip(key, spans(x.shape, _types(key)), strict=False))
+    found = list(zip(key, indexed_dims(x.shape, _types(key)), strict=False))
     for position, (entry, dims) in reversed(list(enumerate(found))):
         if is_array(entry) and entry.dtype == dtypes.bool_ and not entry.ndim:
             x = x[(*[slice(None)] * dims.start, None, ...)]
@@ -95,7 +95,7 @@ def _scatter_add(arrays: Arrays, result: TensorType, x: Native, dim: int, index:
     key = [xp.arange(size).reshape(size, *[1] * (x.ndim - 1 - d)) for d, size in enumerate(index.shape)]
     key[dim] = in_range(index, dim, x.shape[dim])
     if index.size:
-        terms = cast(arrays.cast(src, dtypes.working(x.dtype)), out.dtype)
+        terms = cast(arrays.cast(src, dtypes.compute_dtype(x.dtype)), out.dtype)
         arrays.add_at(out, tuple(key), xp.broadcast_to(terms, index.shape))
     return out
 

@@ -47,7 +47,7 @@ def run(find: Callable[[str], Any], op: Op, keys: DispatchKeySet, arguments: Arg
 
 
 def _widened(x: Native) -> Native:
-    return cast(x, dtypes.working(x.dtype))
+    return cast(x, dtypes.compute_dtype(x.dtype))
 
 
 def _by_name(name: str, prepare: Callable[[Native], Native]) -> Function:
@@ -57,11 +57,11 @@ def _by_name(name: str, prepare: Callable[[Native], Native]) -> Function:
 
 
 def _floating(x: Native) -> Native:
-    return cast(x, dtypes.working(dtypes.inexact(x.dtype)))
+    return cast(x, dtypes.compute_dtype(dtypes.to_inexact(x.dtype)))
 
 
 def _sum(arrays: Arrays, result: TensorType, x: Native, dtype: Any, axis: Axes, keepdims: bool) -> Native:
-    accumulator = dtypes.double(result.dtype)
+    accumulator = dtypes.to_double(result.dtype)
     if not dtypes.is_inexact(result.dtype):
         return arrays.xp.sum(x, dtype=accumulator, axis=axis, keepdims=keepdims)
     return accurate_sum(arrays.xp, cast_summand(x, result.dtype), wrap_axes(axis, x.ndim), accumulator).reshape(
@@ -71,7 +71,7 @@ def _sum(arrays: Arrays, result: TensorType, x: Native, dtype: Any, axis: Axes, 
 
 def _prod(arrays: Arrays, result: TensorType, x: Native, dtype: Any, **over: Any) -> Native:
     x = cast_summand(x, result.dtype) if dtypes.is_inexact(result.dtype) else x
-    return arrays.xp.prod(x, dtype=dtypes.double(result.dtype), **over)
+    return arrays.xp.prod(x, dtype=dtypes.to_double(result.dtype), **over)
 
 
 def _astype(arrays: Arrays, result: TensorType, x: Native, dtype: Any, copy: bool) -> Native:
@@ -116,7 +116,7 @@ def _matmul(arrays: Arrays, result: TensorType, x1: Native, x2: Native) -> Nativ
 
 
 def _compared(arrays: Arrays, *operands: Any) -> list[Native]:
-    dtype = dtypes.working(COMPARISON.dtypes(*operands)[0])
+    dtype = dtypes.compute_dtype(COMPARISON.dtypes(*operands)[0])
     return [arrays.cast(operand, dtype) for operand in operands]
 
 

@@ -17,9 +17,9 @@ from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops import BACKEND_OPS, OPS, creation, reductions, views
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import isnan, pow, sqrt, where
-from tensord.spec.ops.indexing import spans
+from tensord.spec.ops.indexing import indexed_dims
 from tensord.spec.ops.masks import filled, mask_of
-from tensord.spec.sizes import resized
+from tensord.spec.sizes import with_size
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.tape import Tracked
 from tensord_service.modes.masked.tensor import Masked, Rule, masked, parts
@@ -69,7 +69,7 @@ def _logic(is_or: bool, op: Op, arguments: Arguments) -> Sequence[Any]:
 
 
 def _where(op: Op, arguments: Arguments) -> Sequence[Any]:
-    (condition, unknown), first, second = (parts(arguments[name]) for name in op.tensors)
+    (condition, unknown), first, second = (parts(arguments[name]) for name in op.tensor_parameters)
     gaps = [False if mask is None else mask for _, mask in (first, second)]
     chosen = None if first[1] is None and second[1] is None else where(condition, *gaps)
     return (masked(where(condition, first[0], second[0]), _either(unknown, chosen)),)
@@ -90,11 +90,11 @@ def _getitem(op: Op, arguments: Arguments) -> Sequence[Any]:
     (x, mask), given = parts(arguments["x"]), arguments["key"]
     key = tuple([_filled(entry, False) for entry in given])
     found = [None if mask is None else mask[key]]
-    for position, (entry, dims) in enumerate(zip(given, spans(x.shape, given), strict=False)):
+    for position, (entry, dims) in enumerate(zip(given, indexed_dims(x.shape, given), strict=False)):
         if isinstance(entry, Masked) and entry.dtype != dtypes.bool_:
             # Indexing false and true by the entry's mask spreads that mask as the key spreads the entry.
             truths = (creation.arange(2, device=x.device) == 1).reshape(2, *[1] * (x.ndim - dims.stop))
-            marks = views.broadcast_to(truths, resized(x.shape, dims.start, 2))
+            marks = views.broadcast_to(truths, with_size(x.shape, dims.start, 2))
             found.append(marks[(*key[:position], entry.mask.astype(dtypes.int64), *key[position + 1 :])])
     return (masked(x[key], _either(*found)),)
 
@@ -158,12 +158,12 @@ def _divided_by_count(total: Tensor, x: Any, axis: Any, keepdims: bool, correcti
 
 def _mean(op: Op, arguments: Arguments) -> Sequence[Any]:
     x, axis, keepdims = arguments["x"], arguments["axis"], arguments["keepdims"]
-    total = x.sum(axis, dtype=reductions.accumulator(x), keepdims=keepdims)
-    return (_divided_by_count(total, x, axis, keepdims).astype(dtypes.inexact(x.dtype)),)
+    total = x.sum(axis, dtype=reductions.accumulator_dtype(x), keepdims=keepdims)
+    return (_divided_by_count(total, x, axis, keepdims).astype(dtypes.to_inexact(x.dtype)),)
 
 
 def _spread(op: Op, arguments: Arguments) -> Sequence[Any]:
-    (x, dtype), axis, keepdims = reductions.widened(arguments["x"]), arguments["axis"], arguments["keepdims"]
+    (x, dtype), axis, keepdims = reductions.upcast(arguments["x"]), arguments["axis"], arguments["keepdims"]
     total, scale = reductions.scaled_squares(x, axis, keepdims)
     result = _divided_by_count(total, x, axis, keepdims, arguments["correction"])
     if op.function is reductions.std:  # at the cusp the gradient is 0, as for a plain tensor

@@ -8,7 +8,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops import views
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.sizes import alike
+from tensord.spec.sizes import statically_equal
 from tensord_service.dispatch.tensor import Tensor, TensorSubclass
 
 Rule: TypeAlias = Callable[[Op, Arguments], Sequence[Any]]
@@ -42,14 +42,14 @@ class Masked(TensorSubclass):
         return self if plain is self.plain else Masked(plain, self.mask)
 
     def numpy(self) -> Array:
-        return missing.joined(self.plain.numpy(), self.mask.numpy())
+        return missing.join(self.plain.numpy(), self.mask.numpy())
 
 
 def masked(plain: Any, mask: Any) -> Any:
     """The mask may be None, or broadcast to the tensor."""
     if mask is None:
         return plain
-    if not alike(mask.shape, plain.shape):
+    if not statically_equal(mask.shape, plain.shape):
         mask = views.broadcast_to(mask, plain.shape)
     return Masked(plain, mask)
 

@@ -194,7 +194,7 @@ class Index:
 
 
 def _entry(tenant: str, name: bytes, file: str, dtype: str, shape: str, masked: int, *rest: Any) -> Entry:
-    return Entry(tenant, name.decode(), file, dtypes.named(dtype), tuple(json.loads(shape)), bool(masked), *rest)
+    return Entry(tenant, name.decode(), file, dtypes.from_name(dtype), tuple(json.loads(shape)), bool(masked), *rest)
 
 
 def _saved(name: bytes, *rest: Any) -> SavedProgram:

@@ -162,9 +162,9 @@ class Store:
             self._coming[whose] -= size
         if (growth or receipt) and (needed := self._index.used(tenant) + self._coming[tenant] + growth) > self.quota:
             detail = f"this would bring the tenant's data on disk to {needed} bytes, and its quota is {self.quota}"
-            raise QuotaError(f"{detail}; delete some tensors, or let the last hour's idempotency keys expire").having(
-                needed=needed, allowed=self.quota
-            )
+            raise QuotaError(
+                f"{detail}; delete some tensors, or let the last hour's idempotency keys expire"
+            ).with_fields(needed=needed, allowed=self.quota)
 
     def _find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry]:
         entries = self._index.find(tenant, list(names))

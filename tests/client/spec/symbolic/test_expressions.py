@@ -71,7 +71,7 @@ def test_simplifying_and_printing_keep_the_value_wherever_the_guards_hold(text, 
             found = evaluate(text, symbol)
             if type(condition := evaluate(assumed, symbol)) is not bool:
                 guard(condition)
-        holds = python(" and ".join(f"({each})" for each in guards.listed()) or "1")
+        holds = python(" and ".join(f"({each})" for each in guards.to_strings()) or "1")
     except td.InvalidArgumentError:
         assert all(expected(point) is None or not python(assumed)(point) for point in POINTS)
         return
@@ -80,7 +80,7 @@ def test_simplifying_and_printing_keep_the_value_wherever_the_guards_hold(text, 
         if expected(point) is not None:
             assert printed(point) == expected(point), (found, point)
             if wanted(point) is not None and condition is not False:
-                assert bool(holds(point)) == wanted(point), (guards.listed(), point)
+                assert bool(holds(point)) == wanted(point), (guards.to_strings(), point)
                 assert not wanted(point) or simplified(point) == expected(point), point
     for point in [point for point in POINTS[::17] if expected(point) is not None]:
         assert evaluate(text, point.get) == expected(point)
@@ -160,7 +160,7 @@ def test_a_branch_takes_the_side_of_large_sizes_and_guards_it():
         assert (decide(n == 1), decide(n > 0)) == (False, True)
         with pytest.raises(td.InvalidArgumentError, match="needs N == 1, and the program so far N >= 2"):
             guard(n == 1)
-    assert (guards.listed(), guards.simplified(n > 1)) == (["N >= 2"], True)
+    assert (guards.to_strings(), guards.simplified(n > 1)) == (["N >= 2"], True)
 
 
 def test_sizes_may_be_keys():

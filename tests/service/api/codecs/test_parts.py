@@ -41,6 +41,6 @@ def test_a_malformed_listing_is_refused(served, listing):
 
 def test_chunks_of_any_size_are_split_without_loss():
     chunks = [bytes([number]) * size for number, size in enumerate([1, 0, 1535, 1536, 5000, 3])]
-    found = list(parts.split(Body.of(chunks), 2048))
+    found = list(parts.split(Body.from_chunks(chunks), 2048))
     assert b"".join(found) == b"".join(chunks)
     assert max(parts.upload_request(part).body.size for part in found) <= 2048

@@ -38,7 +38,7 @@ def _in_pieces(name, cuts, x, dim, reverse=False, reset=None):
     """Each piece goes on from the carry of the one before."""
     carry, pieces, order = True, [], -1 if reverse else 1
     for pair in list(itertools.pairwise((0, *cuts, None)))[::order]:
-        key = views.along(dim % x.ndim, slice(*pair))
+        key = views.axis_key(dim % x.ndim, slice(*pair))
         flags = None if reset is None else views.broadcast_to(reset, x.shape)[key]
         values, *_, carry = OPS[name].function(x[key], dim, reverse=reverse, reset=flags, carry=carry)
         pieces.append(values)

@@ -31,8 +31,8 @@ def assert_as_numpy(x, dim, index, src):
     assert index.size >= scatter.COMPILED_FROM
     key = list(np.indices(index.shape, sparse=True))
     key[dim] = index
-    expected, before = x.astype(dtypes.double(x.dtype)), x.tobytes()
-    np.add.at(expected, tuple(key), np.broadcast_to(np.asarray(src).astype(dtypes.working(x.dtype)), index.shape))
+    expected, before = x.astype(dtypes.to_double(x.dtype)), x.tobytes()
+    np.add.at(expected, tuple(key), np.broadcast_to(np.asarray(src).astype(dtypes.compute_dtype(x.dtype)), index.shape))
     found = scattered(x, dim, index, src)
     assert (found.dtype, found.shape, x.tobytes()) == (x.dtype, x.shape, before)
     assert found.tobytes() == expected.astype(x.dtype).tobytes()

@@ -10,7 +10,7 @@ import pytest
 import tensord as td
 from tensord.spec.buffers import BufferPool
 from tensord.spec.ops import OPS
-from tensord.spec.program import ModeUse, Program, Step
+from tensord.spec.program import ModeSpec, Program, Step
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.plug_ins.backend import PlugInBackend
 from tensord_service.backends.plug_ins.device import PlugInDevice
@@ -29,7 +29,7 @@ def device(**fields):
     def call(op, **arguments):
         arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
         step = Step(OPS[op], OPS[op].complete({**arguments, **{name: name for name in arrays}}), None)
-        outcome = runner.run(Program(arrays, [step], None, "mine", [ModeUse("trace")]))
+        outcome = runner.run(Program(arrays, [step], None, "mine", [ModeSpec("trace")]))
         return next(iter(outcome.outputs.values())), outcome.reports["trace"][0]
 
     call.describe = own.describe

@@ -1,7 +1,7 @@
 """Short programs for a runner."""
 
 from tensord.spec.ops import OPS
-from tensord.spec.program import ModeUse, Program, Step
+from tensord.spec.program import ModeSpec, Program, Step
 
 
 def step(op, out, **arguments):
@@ -10,7 +10,7 @@ def step(op, out, **arguments):
 
 def run(runner, inputs, *steps, device="xla", fetch=None, modes=(), **fields):
     """By default it fetches the last step's results."""
-    return runner.run(Program(inputs, steps, fetch, device, [ModeUse(name) for name in modes], **fields))
+    return runner.run(Program(inputs, steps, fetch, device, [ModeSpec(name) for name in modes], **fields))
 
 
 def counts(runner):

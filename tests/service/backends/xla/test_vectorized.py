@@ -16,8 +16,8 @@ def test_every_elementwise_op_is_right_in_full_vectors(dtype):
     operands = np.random.default_rng(0).uniform(-4, 4, (2, 1000)).astype(dtype)
     tensors, failures = [td.asarray(x) for x in operands], Failures("long")
     ops = [op for op in OPS.values() if isinstance(op.rule, Elementwise) and dtype in RECORDS[op.name].dtypes]
-    results = [op.function(*tensors[: len(op.tensors)]) for op in ops]
+    results = [op.function(*tensors[: len(op.tensor_parameters)]) for op in ops]
     for op, result in zip(ops, results, strict=True):
         with failures.of(op.name):
-            assert_as_the_reference(op.name, call(*operands[: len(op.tensors)]), [result.numpy()])
+            assert_as_the_reference(op.name, call(*operands[: len(op.tensor_parameters)]), [result.numpy()])
     failures.report()

@@ -11,7 +11,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import DeadlineError, InvalidArgumentError, TensordError
 from tensord.spec.ops import OPS
 from tensord.spec.ops.elementwise import Elementwise
-from tensord.spec.program import ModeUse
+from tensord.spec.program import ModeSpec
 from tensord.spec.tensor import TensorType
 from tensord_service.dispatch import hooks
 from tests.service.engine.programs import plan_of, program, step
@@ -67,11 +67,11 @@ def _random_program(seed):
         op = choose.choice(POINTWISE)
         names = [
             list(types)[-1],
-            *[choose.choice([*types, *types, *choose.sample(SCALARS, 3)]) for _ in op.tensors[1:]],
+            *[choose.choice([*types, *types, *choose.sample(SCALARS, 3)]) for _ in op.tensor_parameters[1:]],
         ]
         names = names[::-1] if len(names) == 2 and choose.random() < 0.5 else names
         settings = {"dtype": choose.choice(DTYPES)} if "dtype" in op.parameters else {}
-        add(op, dict(zip(op.tensors, names, strict=True)) | settings)
+        add(op, dict(zip(op.tensor_parameters, names, strict=True)) | settings)
         if choose.random() < 0.1 and steps:
             add(OPS["getitem"], {"x": choose.choice(list(types)), "key": (...,)})
     add(OPS["equal" if not steps else "positive"], {"x": list(types)[-1]} if steps else {"x1": "a", "x2": "b"})
@@ -99,7 +99,7 @@ def test_random_groups_give_the_bits_and_strides_of_their_ops_under_a_mode(runne
     for seed in range(first_seed, first_seed + 300):
         plain = _random_program(seed)
         try:
-            expected = runner.run(dataclasses.replace(plain, modes=[ModeUse("profile")])).outputs
+            expected = runner.run(dataclasses.replace(plain, modes=[ModeSpec("profile")])).outputs
         except InvalidArgumentError as error:
             with pytest.raises(InvalidArgumentError) as raised:
                 runner.run(plain)
@@ -156,7 +156,7 @@ def test_a_group_that_ends_in_a_reduction_never_holds_its_whole_result(runner, n
 def test_a_mode_sees_each_of_its_steps_and_the_others_stay_fused(runner):
     steps = _polynomial()
     for watched in steps[-2:]:
-        watched.modes = [ModeUse("trace")]
+        watched.modes = [ModeSpec("trace")]
     mixed = program({"a": np.ones(3), "b": np.ones(3)}, *steps)
     outcome = runner.run(mixed)
     assert [entry["op"] for entry in outcome.reports["trace"]] == ["exp", "add"]

@@ -16,7 +16,9 @@ WITHOUT_A_RULE = {
     "unique_counts", "unique_inverse", "unique_all", "matmul", "tensordot", "vecdot", "einsum", "convolution",
 }  # fmt: skip
 LINALG_WITH_A_RULE = {"diagonal", "trace", "outer", "cross", "vector_norm"}
-NAMES = [name for name, op in OPS.items() if op.tensors and op.family not in ("masks", "random") and name != "grad"]
+NAMES = [
+    name for name, op in OPS.items() if op.tensor_parameters and op.family not in ("masks", "random") and name != "grad"
+]
 
 
 def may_refuse(name, error):

@@ -10,11 +10,11 @@ import numpy as np
 
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import NAMES, Array
-from tensord.spec.errors import InvalidArgumentError, NotFoundError, TensordError, name_subject, show
-from tensord.spec.names import checked_name
+from tensord.spec.errors import InvalidArgumentError, NotFoundError, TensordError, prefix_error, show
+from tensord.spec.names import validate_name
 from tensord.spec.ops import OPS, find_op
 from tensord.spec.ops.definition import Op
-from tensord.spec.program import ModeUse, Program
+from tensord.spec.program import ModeSpec, Program
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.api.codecs.mode_stacks import read_mode, read_queried_mode
 from tensord_service.api.codecs.op_requests import program_of
@@ -35,7 +35,7 @@ def _found(context: RequestContext, name: str) -> Op | str:
     if name in OPS and name not in store.shadowed_ops(context.tenant):
         return OPS[name]
     try:
-        return store.program(context.tenant, checked_name(name, "model"))[1]
+        return store.program(context.tenant, validate_name(name, "model"))[1]
     except NotFoundError:
         try:
             return find_op(name)
@@ -71,7 +71,7 @@ def program_for(context: RequestContext, name: str, request: Inference) -> Progr
         arrays = _with_masks(request.arrays, ())
         return program_of(model, arrays, _lists(model, arrays, parameters) | given, options, stack)
     except TensordError as error:
-        raise name_subject(error, model.name) from None
+        raise prefix_error(error, model.name) from None
 
 
 def _with_masks(given: Mapping[str, Array], declared: Container[str]) -> dict[str, Array]:
@@ -81,11 +81,11 @@ def _with_masks(given: Mapping[str, Array], declared: Container[str]) -> dict[st
         if name in arrays and (own := f"{name}.mask") in given and own not in declared:
             if ((mask := arrays.pop(own)).dtype, mask.shape) != (dtypes.bool_, x.shape):
                 raise InvalidArgumentError(f"the input {show(own)} must be BOOL, with the shape {list(x.shape)}")
-            arrays[name] = missing.joined(x, mask)
+            arrays[name] = missing.join(x, mask)
     return arrays
 
 
-def _modes(given: Any) -> list[ModeUse]:
+def _modes(given: Any) -> list[ModeSpec]:
     return [
         read_queried_mode(one) if type(one) is str else read_mode(one)
         for one in (given if type(given) is list else [given])
@@ -97,7 +97,7 @@ def _lists(op: Op, inputs: Iterable[str], parameters: Mapping[str, Any]) -> dict
     items = sorted([(int(match[2]), match[1], name) for name in inputs if (match := _ITEM.fullmatch(name))])
     return {
         own: [name for _, whose, name in items if whose == own]
-        for own in op.tensors
+        for own in op.tensor_parameters
         if own not in parameters and any(own == whose for _, whose, _ in items)
     }
 
@@ -124,7 +124,7 @@ def configuration(context: RequestContext, name: str) -> dict[str, Any]:
 
 
 def _described(name: str, entry: Mapping[str, Any]) -> list[dict[str, Any]]:
-    dtype, shape = dtypes.named(entry["dtype"]), [size if type(size) is int else -1 for size in entry["shape"]]
+    dtype, shape = dtypes.from_name(entry["dtype"]), [size if type(size) is int else -1 for size in entry["shape"]]
     own = {"name": name, "datatype": datatypes.name_of(dtype), "shape": shape + [2] * (dtype in dtypes.COMPLEXES)}
     return [own, {"name": f"{name}.mask", "datatype": "BOOL", "shape": shape}] if entry.get("masked") else [own]
 
@@ -135,7 +135,7 @@ def _of_example(op: Op) -> dict[str, Any]:
     program = program_of(op, {}, dict(op.example), {}, [])
     arrays: Mapping[str, Array] = program.inputs  # type: ignore[assignment]
     arguments, inputs = program.steps[0].args, {}
-    for own in op.tensors:
+    for own in op.tensor_parameters:
         items = arguments[own] if type(arguments[own]) is tuple else None
         for position, item in enumerate([arguments[own]] if items is None else items):
             if type(item) is str:

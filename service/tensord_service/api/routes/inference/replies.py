@@ -46,7 +46,7 @@ def encode_reply(
         chunks.append(b"," * bool(position) + _compact(entry)[:-1].encode())
         chunks += [b"}"] if is_binary else [b',"data":[', *_flat(array, request.is_strict_json), b"]}"]
         following += [array] * is_binary
-    text = Body.of([*chunks, b"]}"])
+    text = Body.from_chunks([*chunks, b"]}"])
     if not following:
         return text, [(b"content-type", wire.JSON.encode())]
     head = b"".join(text.chunks)
@@ -61,12 +61,12 @@ def compressed(context: RequestContext, body: Body, encoding: str) -> Body:
     if body.size > UNCOUNTED_BYTES:
         context.reserve_overhead(body.size, body.size * _DEFLATING_SECONDS)
     stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=ENCODINGS[encoding])
-    return Body.of([piece for chunk in body.chunks if (piece := stream.compress(chunk))] + [stream.flush()])
+    return Body.from_chunks([piece for chunk in body.chunks if (piece := stream.compress(chunk))] + [stream.flush()])
 
 
 def _asked_for(request: Inference, results: Mapping[str, Array]) -> dict[str, tuple[Array, bool]]:
     """A mask is an output of its own, which comes with its tensor, so that no gap passes for a value."""
-    plain, masks = missing.apart(results)
+    plain, masks = missing.split_all(results)
     for name, array in results.items():  # a model's description may have a mask that this call's inputs did not give
         if (own := f"{name}.mask") in request.outputs and own not in plain:
             plain[own] = np.broadcast_to(False, array.shape)

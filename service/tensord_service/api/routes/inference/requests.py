@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from tensord.spec import missing
 from tensord.spec.dtypes import NAMES, Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, show
-from tensord.spec.sizes import checked_shape
+from tensord.spec.sizes import validate_shape
 from tensord.spec.wire import json_text
 from tensord.spec.wire.json_decoder import read_tensor
-from tensord.spec.wire.raw import array_over, check_size
+from tensord.spec.wire.raw import check_size, view_as_array
 from tensord_service.api.codecs.inputs import text
 from tensord_service.api.codecs.programs import field, only_fields
 from tensord_service.api.codecs.symbols import about_input
@@ -66,7 +66,7 @@ def read_request(body: memoryview, head: int | None) -> Inference:
                 raise InvalidArgumentError(
                     "its data has null, which KServe's client writes for NaN and for infinity alike; send it in binary"
                 )
-            arrays[name] = datatypes.from_pairs(missing.whole(array)) if name in paired else array
+            arrays[name] = datatypes.from_pairs(missing.require_complete(array)) if name in paired else array
         except TensordError as error:
             raise about_input(error, name) from None
     if len(rest):
@@ -107,7 +107,7 @@ def _truth(name: str, value: Any) -> bool:
 def _read_input(entry: dict[str, Any], rest: memoryview) -> tuple[Array, memoryview]:
     """Gives what is left of the bytes too."""
     only_fields("an input", entry, ("name", "shape", "datatype", "parameters", "data"))
-    dtype, shape = datatypes.dtype_named(entry.get("datatype")), checked_shape(entry.get("shape"))
+    dtype, shape = datatypes.dtype_named(entry.get("datatype")), validate_shape(entry.get("shape"))
     size = _parameter(entry, "binary_data_size", None)
     if (size is None) == (entry.get("data") is None):
         raise InvalidArgumentError("it needs either data or the parameter binary_data_size")
@@ -118,4 +118,4 @@ def _read_input(entry: dict[str, Any], rest: memoryview) -> tuple[Array, memoryv
             f"binary_data_size is {show(size)}, and {len(rest)} bytes are left after Inference-Header-Content-Length"
         )
     check_size(size, dtype, shape)
-    return array_over(rest[:size], dtype, shape), rest[size:]
+    return view_as_array(rest[:size], dtype, shape), rest[size:]

@@ -48,7 +48,7 @@ def _read_call(
     if odd := {*given, *arrays} ^ declared.keys():
         problem = "is missing" if min(odd) in declared else "is not one of the program's"
         detail = f"the input {show(min(odd))} {problem}; it takes {', '.join(list(declared)[:32]) or 'none'}"
-        raise InvalidArgumentError(detail).having(input=min(odd))
+        raise InvalidArgumentError(detail).with_fields(input=min(odd))
     typed = {name: entry if name in arrays else _typed(entry, declared[name]["dtype"]) for name, entry in given.items()}
     return read_program(arrays, {**document, "inputs": typed}, BoundSymbols(partial(tensor_registry.type_of, context)))
 

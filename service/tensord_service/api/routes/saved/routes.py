@@ -7,7 +7,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec.errors import InvalidArgumentError, show
-from tensord.spec.names import checked_name
+from tensord.spec.names import validate_name
 from tensord.spec.program import MAX_SAVED_BYTES, Program
 from tensord.spec.wire.raw import Body
 from tensord_service.api.codecs.op_requests import read_options
@@ -36,7 +36,7 @@ def routes() -> list[Route]:
 class _Named:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        name = checked_name(resources.name_after("/v1/programs/", scope), "saved program")
+        name = validate_name(resources.name_after("/v1/programs/", scope), "saved program")
         method, condition = scope["method"], read_condition(exchange.headers)
         if method == "POST":
             return await serve_program(scope, exchange, partial(_read_call, name, condition))
@@ -68,12 +68,12 @@ def _get(name: str, condition: Condition, source: str, context: RequestContext, 
         etag = representation_etag(saved, "source") if source == "true" else saved.etag
         headers = resources.version_headers(etag)
         if condition.is_cached(etag):
-            return Reply(Body.of([]), headers, 304)
+            return Reply(Body.from_chunks([]), headers, 304)
         if source == "false":
             return resources.json_reply(context, saved.describe() | json.loads(signature), *headers)
         context.reserve({context.engine.host: saved.size})
         if found := context.engine.store.source(context.tenant, saved):
-            return Reply(Body.of([found.body]), [*headers, content_type(found.media)])
+            return Reply(Body.from_chunks([found.body]), [*headers, content_type(found.media)])
 
 
 def _put(media: str, name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
@@ -94,4 +94,4 @@ def _put(media: str, name: str, condition: Condition, context: RequestContext, b
 def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
     if not earlier_record(context):
         context.engine.store.delete_program(context.tenant, name, condition, new_record(context, {}))
-    return Reply(Body.of([]), [], 204)
+    return Reply(Body.from_chunks([]), [], 204)

@@ -31,7 +31,7 @@ def signature_of(context: RequestContext, arrays: Mapping[str, Array], document:
         if ref.startswith("~"):
             subject = "" if is_unnamed(name) else f"input {show(name)}: "
             detail = f"{subject}a leased ref would not last as long as the program; store the tensor under a name"
-            raise blame_step(InvalidArgumentError(detail).having(input=name), program)
+            raise blame_step(InvalidArgumentError(detail).with_fields(input=name), program)
     entries = {name: entry for name, entry in field(document, "inputs", dict).items() if type(entry) is dict}
     bound = {size.strip() for entry in entries.values() for size in entry.get("shape") or () if type(size) is str}
     if unbound := symbols.names.keys() - bound:

@@ -18,7 +18,7 @@ def cast(x: Any, dtype: DType) -> Any:
 
 def working(x: Any) -> Any:
     """Half precision is computed in float32, and rounded once."""
-    return cast(x, dtypes.working(x.dtype))
+    return cast(x, dtypes.compute_dtype(x.dtype))
 
 
 def bits(x: Any, kind: str = "u") -> Any:
@@ -29,7 +29,7 @@ def to_double(x: Any) -> Any:
     """A float as float64, with subnormal numbers and the payload of a NaN."""
     if x.dtype == float64:
         return x
-    limits, top, raw = dtypes.limits(x.dtype), 8 * x.dtype.itemsize - 1, bits(x).astype(uint64)
+    limits, top, raw = dtypes.finfo(x.dtype), 8 * x.dtype.itemsize - 1, bits(x).astype(uint64)
     size, fraction = raw & ((1 << top) - 1), raw & ((1 << limits.nmant) - 1)
     exponent, highest = size >> limits.nmant, (1 << limits.nexp) - 1
     moved = (
@@ -43,7 +43,7 @@ def from_double(x: Any, dtype: DType) -> Any:
     """The inverse of `to_double`. Half precision is rounded to float32 first, as in PyTorch."""
     if dtype == float64:
         return x
-    limits, top, raw = dtypes.limits(dtype), 8 * dtype.itemsize - 1, bits(x)
+    limits, top, raw = dtypes.finfo(dtype), 8 * dtype.itemsize - 1, bits(x)
     lead, size = 1 << limits.nmant, bits(cast(x.astype(float32), dtype)).astype(uint64) & ((1 << top) - 1)
     if dtype != dtypes.float16:  # whose subnormal numbers are normal in float32
         steps = jnp.rint(jnp.abs(x) / float(limits.smallest_subnormal))

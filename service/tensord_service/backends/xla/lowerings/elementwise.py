@@ -30,7 +30,7 @@ def staged(op: Op, rule: Elementwise, result: TensorType, given: dict[str, Any])
 
 
 def _trace(op: Op, at: Site, computed: DType, **given: Native) -> Native:
-    dtype, operands = working_dtype(op, computed), [given[operand] for operand in op.tensors]
+    dtype, operands = working_dtype(op, computed), [given[operand] for operand in op.tensor_parameters]
     operands = [cast(cast(x, computed) if is_rounded_first(x) else x, dtype) for x in operands]
     if op.function is pow and computed in dtypes.SIGNED:
         at.check(require_whole_power, (operands[1] < 0).any())

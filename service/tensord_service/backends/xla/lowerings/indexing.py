@@ -13,7 +13,7 @@ from jax import numpy as jnp
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array
 from tensord.spec.ops.definition import Arguments
-from tensord.spec.ops.indexing import check_position, selected_shape, spans
+from tensord.spec.ops.indexing import check_index, indexed_dims, selected_shape
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor, TensorType
 from tensord_service.backends.xla.lowerings.casts import cast
@@ -31,14 +31,14 @@ def in_range(at: Site, positions: Native, dim: int, size: int) -> Native:
 
 def _require_in_range(dim: int, size: int, extremes: Array) -> None:
     for position in extremes.tolist():
-        check_position(position, dim, size)
+        check_index(position, dim, size)
 
 
 def _stage(result: TensorType, given: dict[str, Any]) -> Arguments:
     shape, key = given["x"].shape, given["key"]
     corner: list[Any] = [0] * len(shape)
     window, inner, dims = list(shape), [], []
-    for entry, span in zip(key, spans(shape, key), strict=False):
+    for entry, span in zip(key, indexed_dims(shape, key), strict=False):
         if isinstance(entry, slice | int):
             size = shape[span.start]
             taken = range(size)[entry] if isinstance(entry, slice) else range(entry % size, entry % size + 1)
@@ -95,7 +95,7 @@ def _setitem(
 
 
 def _stage_scatter(result: TensorType, given: dict[str, Any]) -> Arguments:
-    return {**given, "src": rounded(given["src"], dtypes.working(result.dtype))}
+    return {**given, "src": rounded(given["src"], dtypes.compute_dtype(result.dtype))}
 
 
 def _scatter_add(at: Site, x: Native, dim: int, index: Native, src: Native) -> Native:
@@ -105,7 +105,7 @@ def _scatter_add(at: Site, x: Native, dim: int, index: Native, src: Native) -> N
     if not (index.size and x.size):
         return x
     accumulator = scatter_accumulator(x.dtype, index.shape[dim])
-    terms = cast(cast(src, dtypes.working(x.dtype)), accumulator)
+    terms = cast(cast(src, dtypes.compute_dtype(x.dtype)), accumulator)
     return cast(x, accumulator).at[tuple(key)].add(jnp.broadcast_to(terms, index.shape))
 
 

@@ -28,7 +28,7 @@ def _matmul(at: Site, x1: Native, x2: Native) -> Native:
     if is_dot_product(a.shape, b.shape) and math.prod(at.shape) * a.shape[-1] <= a.size + b.size:
         # XLA's own dot product adds the terms one after another.
         terms = jnp.atleast_2d(a) * jnp.atleast_2d(b.mT if b.ndim > 1 else b)
-        return double_sum(terms, [terms.ndim - 1], dtypes.double(at.dtype)).reshape(at.shape)
+        return double_sum(terms, [terms.ndim - 1], dtypes.to_double(at.dtype)).reshape(at.shape)
     return accurate_matmul(jnp, a, b, at.shape)
 
 

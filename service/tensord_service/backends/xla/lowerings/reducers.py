@@ -51,7 +51,7 @@ def _extreme(is_least: bool, dtype: DType, earlier: State, later: State) -> Stat
 
 def _rank(raw: Native, dtype: DType, is_least: bool) -> Native:
     """An integer in the floats' order. The zeros tie, and so do all NaNs, which beat any number."""
-    largest, fraction = (1 << 8 * dtype.itemsize - 1) - 1, dtypes.limits(dtype).nmant
+    largest, fraction = (1 << 8 * dtype.itemsize - 1) - 1, dtypes.finfo(dtype).nmant
     size, infinity = raw & largest, largest >> fraction << fraction
     return jnp.where(size > infinity, -largest if is_least else largest, jnp.where(raw < 0, -size, size))
 

@@ -23,7 +23,7 @@ from tensord_service.kernels.overrides.arrays import cast_summand
 def _sum(at: Site, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) -> Native:
     if not dtypes.is_inexact(at.dtype):
         return jnp.sum(cast(x, at.dtype), axis, at.dtype, keepdims=keepdims)
-    return double_sum(cast_summand(x, at.dtype), wrap_axes(axis, x.ndim), dtypes.double(at.dtype)).reshape(at.shape)
+    return double_sum(cast_summand(x, at.dtype), wrap_axes(axis, x.ndim), dtypes.to_double(at.dtype)).reshape(at.shape)
 
 
 def double_sum(x: Native, axes: Sequence[int], accumulator: DType) -> Native:
@@ -44,7 +44,7 @@ def double_sum(x: Native, axes: Sequence[int], accumulator: DType) -> Native:
 
 
 def _prod(at: Site, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) -> Native:
-    return jnp.prod(cast(x, at.dtype), axis, dtypes.double(at.dtype), keepdims=keepdims)
+    return jnp.prod(cast(x, at.dtype), axis, dtypes.to_double(at.dtype), keepdims=keepdims)
 
 
 def _by_name(name: str, at: Site, x: Native, **settings: Any) -> Native:
@@ -54,13 +54,13 @@ def _by_name(name: str, at: Site, x: Native, **settings: Any) -> Native:
 def _searchsorted(at: Site, x1: Native, x2: Native, side: str, sorter: Native, computed: DType) -> Native:
     if sorter is not None and x1.size:
         x1 = x1[in_range(at, sorter, 0, x1.size)]
-    dtype = dtypes.working(computed)
+    dtype = dtypes.compute_dtype(computed)
     return jnp.searchsorted(cast(x1, dtype), cast(x2, dtype), side=side)
 
 
 def _isin(at: Site, x1: Native, x2: Native, invert: bool, computed: DType) -> Native:
     """JAX's default compares every pair."""
-    dtype = dtypes.working(computed)
+    dtype = dtypes.compute_dtype(computed)
     return jnp.isin(cast(x1, dtype), cast(x2, dtype), invert=invert, method="binary_search")
 
 

@@ -9,7 +9,7 @@ from jax import numpy as jnp
 
 from tensord.spec.dtypes import DType
 from tensord.spec.ops.definition import Arguments
-from tensord.spec.promotion import DEFAULTS
+from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.xla import ir
@@ -43,7 +43,7 @@ class Operand(TensorType):
 
 def rounded(given: Any, dtype: DType) -> Any:
     """A Python scalar as a parameter of this dtype. A tensor stays as it is."""
-    return namespace.rounded(given, dtype) if type(given) in DEFAULTS else given
+    return namespace.rounded(given, dtype) if type(given) in SCALAR_DTYPES else given
 
 
 def scalars(*names: str) -> Stage:

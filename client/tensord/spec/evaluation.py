@@ -2,25 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeAlias
-
-if TYPE_CHECKING:
-    from tensord.spec.ops.definition import Op
+from typing import Any, TypeAlias
 
 Arguments: TypeAlias = Mapping[str, Any]
-Evaluator: TypeAlias = Callable[["Op", Arguments], Sequence[Any]]
+Evaluator: TypeAlias = Callable[[Any, Arguments], Sequence[Any]]
 
-OPS: dict[str, "Op"] = {}  # `tensord.spec.ops` fills it; a tensor's methods find their ops here
+OPS: dict[str, Any] = {}  # `tensord.spec.ops` fills it; a tensor's methods find their ops here
 evaluator: ContextVar[Evaluator] = ContextVar("evaluator")
 _outermost: Evaluator
 
 
-def set_outermost(default: Evaluator) -> None:
+def set_default_evaluator(default: Evaluator) -> None:
     """The evaluator of every thread and task that has set none."""
     global _outermost
     _outermost = default
 
 
-def bind(op: "Op", arguments: Arguments) -> Sequence[Any]:
+def bind(op: Any, arguments: Arguments) -> Sequence[Any]:
     """Hand an op, with all its arguments, to the current evaluator."""
     return evaluator.get(_outermost)(op, arguments)
