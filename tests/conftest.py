@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.sampling import mark_unsampled_cases
 from tests.support.services import running_service
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it as it is imported
@@ -22,7 +23,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test that a module's `SAMPLED` names, all but that many cases are `full`."""
+    mark_unsampled_cases(items)
     cases = defaultdict(list)
     for item in items:
         if item.originalname in getattr(item.module, "SAMPLED", {}) and not item.get_closest_marker("full"):

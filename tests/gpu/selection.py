@@ -38,9 +38,9 @@ def priority(item):
 
 def pytest_sessionstart(session):
     """Otherwise every test would skip, and the run would pass."""
-    from tests.support.scans import why_no_card
+    from tests.support.devices import why_no_gpu
 
-    if not session.config.option.collectonly and (reason := why_no_card()):
+    if not session.config.option.collectonly and (reason := why_no_gpu()):
         raise pytest.UsageError(f"these tests need a GPU: {reason}")
 
 

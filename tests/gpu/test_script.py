@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 from tests.support.services import ROOT, wait_for
 
 SUITE = """
@@ -87,7 +87,7 @@ def test_a_run_that_is_killed_has_written_its_failures(tmp_path, parallel):
 
 @pytest.mark.full
 def test_it_selects_every_test_that_skips_without_a_gpu_and_runs_the_ops_first():
-    if not why_no_card():
+    if not why_no_gpu():
         pytest.skip("with a GPU, no test skips for the lack of one")
     listing = pytest_command("-p", "tests.gpu.selection", "-m", "", "--collect-only", "-q")
     printed = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout
@@ -101,6 +101,6 @@ def test_it_selects_every_test_that_skips_without_a_gpu_and_runs_the_ops_first()
 
     # Every file that skips for the lack of a GPU has a selected test, or for a helper, its folder has.
     for path in (ROOT / "tests").rglob("*.py"):
-        if "skip(why_no_card())" in path.read_text() and path != Path(__file__):
+        if "skip(why_no_gpu())" in path.read_text() and path != Path(__file__):
             start = path if path.name.startswith("test_") else path.parent
             assert any(file.startswith(start.relative_to(ROOT).as_posix()) for file in files), path

@@ -4,7 +4,7 @@ import pytest
 
 import tensord as td
 from tests.service.backends.plug_ins.conftest import site  # noqa: F401
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 from tests.support.services import Cluster, running_service
 from tests.support.sites import on_path
 
@@ -30,8 +30,8 @@ def cluster_url(tmp_path_factory):
 def device(request):
     """Connect to a service that has the device, and make it the default for new tensors."""
     name = request.param
-    if name == "cuda" and why_no_card():
-        pytest.skip(why_no_card())
+    if name == "cuda" and why_no_gpu():
+        pytest.skip(why_no_gpu())
     url = {"torch": "plug_in_url", "strict": "plug_in_url", "cluster": "cluster_url"}.get(name, "url")
     with td.connect(request.getfixturevalue(url), device=name):
         yield name

@@ -7,10 +7,10 @@ import operator
 
 import numpy as np
 import pytest
-from hypothesis import settings
 
 import tensord as td
 from tests.support.arrays import BFLOAT16
+from tests.support.sampling import is_full_pass
 
 OPERATORS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64]
@@ -29,7 +29,7 @@ def edge_values(dtype):
 
 
 def dtype_pairs(device):
-    is_thorough = device == "cpu" or settings().max_examples > 100
+    is_thorough = device == "cpu" or is_full_pass()
     pairs = [*itertools.product(INTEGERS, FLOATS), (np.uint64, np.int8), (np.uint64, np.int64)]
     pairs = pairs if is_thorough else COMMON_PAIRS
     return [pair for pair in pairs if device != "strict" or pair[1] not in FLOATS[:2]]

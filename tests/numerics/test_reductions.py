@@ -6,7 +6,6 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from hypothesis import settings
 
 import tensord as td
 from tensord.spec.buffers import BufferPool
@@ -15,10 +14,10 @@ from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.kernels.overrides import standard
 from tests.numerics.conftest import DEVICES
 from tests.support.arrays import BFLOAT16
+from tests.support.sampling import is_full_pass
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-SAMPLED = {"test_norms_and_their_gradients_neither_overflow_nor_underflow": 10}
 WIDER = {np.float32: np.float64, np.float64: np.longdouble}
 SHAPES = [(200_003, 2), (3, 70_001), (37, 301, 41), (45, 7)]
 
@@ -57,7 +56,7 @@ def references(wide, axes):
 def test_reductions_agree_with_a_wider_precision_along_every_axis(device, dtype):
     if np.finfo(WIDER[dtype]).eps == np.finfo(dtype).eps:
         pytest.skip("long double is no wider than float64 on this platform")
-    rng, limits, is_full = np.random.default_rng(0), np.finfo(dtype), settings().max_examples > 100
+    rng, limits, is_full = np.random.default_rng(0), np.finfo(dtype), is_full_pass()
     functions = {"sum": td.sum, "mean": td.mean, "var": td.var, "std": td.std, "norm": td.linalg.vector_norm}
     for shape in SHAPES if is_full or device == "cpu" else SHAPES[:1]:
         choices = [*[(dim,) for dim in range(len(shape))], tuple(range(len(shape))), *[(0, 2)] * (len(shape) == 3)]
@@ -139,6 +138,7 @@ def test_infinities_and_nan_reach_the_result(device, size):
             np.testing.assert_array_equal(ours(td.asarray(x), axis=axis), numpys(x, axis=axis))
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize(
     ("dtype", "scale"),
     [(np.float32, 1e19), (np.float32, 1e-30), (np.float32, 4e37), (np.float64, 1e200), (np.float64, 1e-200)],

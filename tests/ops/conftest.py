@@ -1,10 +1,10 @@
 import pytest
 
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request, service):
-    if request.param == "cuda" and why_no_card():
-        pytest.skip(why_no_card())
+    if request.param == "cuda" and why_no_gpu():
+        pytest.skip(why_no_gpu())
     return request.param

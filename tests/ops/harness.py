@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from hypothesis import settings
 
 import tensord as td
 from tensord.spec.ops import OPS
 from tests.ops.dtype_rules import FLOAT32, INT32
 from tests.ops.records import RECORDS
 from tests.ops.samples import Draw
+from tests.support.sampling import is_full_pass
 
 _TURNS = 2  # samples for each dtype, besides the first
 _FULL_ROUNDS = 2
@@ -34,7 +34,7 @@ def first_sample(name):
 
 def chosen_samples(name):
     """One dtype takes every sample, and the others take turns. The full profile takes all, more than once."""
-    record, is_full = RECORDS[name], settings().max_examples > 100
+    record, is_full = RECORDS[name], is_full_pass()
     for seed in range(_FULL_ROUNDS if is_full else 1):
         for position, dtype in enumerate(record.dtypes):
             first, *others = record.samples(draw_for(name, seed, position), dtype)

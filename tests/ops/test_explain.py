@@ -5,7 +5,6 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import settings
 
 import tensord as td
 from tensord.spec import dtypes
@@ -14,12 +13,8 @@ from tests.ops.records import RECORDS
 from tests.service.autograd.cases import cases_by_op
 from tests.service.modes.masked.test_every_op import NAMES as MAY_TAKE_GAPS
 from tests.support.explanations import Inputs, assert_as_the_run, measured_service
+from tests.support.sampling import is_full_pass
 
-SAMPLED = {
-    "test_shapes_dtypes_layouts_keys_casts_and_memory_are_the_real_ones": 60,
-    "test_with_gaps": 40,
-    "test_first_and_second_gradients": 20,
-}
 both_ways = pytest.mark.parametrize("is_symbolic", [False, True], ids=["concrete", "symbolic"])
 
 
@@ -31,7 +26,7 @@ def usage():
 
 def some(cases, count):
     cases = list(cases)
-    return cases if settings().max_examples > 100 else cases[:: -(-len(cases) // count)]
+    return cases if is_full_pass() else cases[:: -(-len(cases) // count)]
 
 
 def function_of(name):
@@ -51,6 +46,7 @@ def check(usage, name, sample, inputs, prepare):
         assert explained is None or explained >= real, f"the peak is {real}, and not {explained}"
 
 
+@pytest.mark.sampled(60)
 @both_ways
 @pytest.mark.parametrize("name", RECORDS)
 def test_shapes_dtypes_layouts_keys_casts_and_memory_are_the_real_ones(usage, name, is_symbolic):
@@ -62,6 +58,7 @@ def test_shapes_dtypes_layouts_keys_casts_and_memory_are_the_real_ones(usage, na
     failures.report()
 
 
+@pytest.mark.sampled(40)
 @pytest.mark.parametrize("name", MAY_TAKE_GAPS)
 def test_with_gaps(usage, name):
     failures = Failures(name)
@@ -79,6 +76,7 @@ def test_with_gaps(usage, name):
     failures.report()
 
 
+@pytest.mark.sampled(20)
 @both_ways
 @pytest.mark.parametrize("op", cases_by_op())
 def test_first_and_second_gradients(usage, op, is_symbolic):

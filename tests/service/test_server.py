@@ -8,8 +8,6 @@ import pytest
 import tensord as td
 from tests.support.services import TENSORD, running_service, wait_for
 
-SAMPLED = {"test_a_service_that_cannot_start_says_why": 2}
-
 
 @pytest.mark.full
 def test_a_cold_service_is_alive_before_it_is_ready_and_caches_kernels_for_the_user(tmp_path):
@@ -57,6 +55,7 @@ def test_a_flag_wins_over_its_variable_and_ctrl_c_ends_quietly(tmp_path):
     assert "Traceback" not in served.log.read_text()
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("flag", "message"),
     [

@@ -1,8 +1,13 @@
 """For a folder whose tests are other suites', run on another device."""
 
+import functools
+
 import httpx
 import pytest
 from hypothesis import settings
+
+from tensord.spec.errors import DeviceError
+from tensord_service.backends.cuda.driver import find_drivers
 
 
 @pytest.fixture(autouse=True)
@@ -23,3 +28,12 @@ class OnDevice(httpx.Client):
         if path == "/v1/run":
             return super().post(path, json={"device": self._device, **json})
         return super().post(path, json=json, params={"device": self._device, **dict(params)})
+
+
+@functools.cache
+def why_no_gpu():
+    """Return the reason why the device cuda cannot be used here, or None if it can."""
+    try:
+        return None if find_drivers() else "there is no NVIDIA GPU"
+    except DeviceError as error:
+        return str(error)

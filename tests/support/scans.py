@@ -5,29 +5,20 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
-from hypothesis import settings
 
 from tensord.spec.buffers import BufferPool
-from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS
 from tensord.spec.program import ModeSpec, Program, Step
 from tensord_service.backends import installed
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda.backend import CudaBackend
-from tensord_service.backends.cuda.driver import find_drivers
 from tensord_service.engine.runner import Runner
 from tests.service.backends.cuda.emulator import EmulatedDriver
 from tests.support.arrays import RECORDS, assert_right, assert_right_in_any_order
+from tests.support.devices import why_no_gpu
+from tests.support.sampling import is_full_pass
 
 LAYOUTS = ["contiguous", "permuted", "sliced", "flipped", "broadcast"]
-
-
-@functools.cache
-def why_no_card():
-    try:
-        return None if find_drivers() else "there is no NVIDIA card"
-    except DeviceError as error:
-        return str(error)
 
 
 @functools.cache
@@ -56,8 +47,8 @@ class GuardedPool(BufferPool):
 def scanning(device, cores=3, driver=None):
     """Gives a function that runs one scan on a device, or on `emulated`. `cores` are threads, or multiprocessors."""
     if device not in ("cpu", "emulated"):
-        if device == "cuda" and why_no_card():
-            pytest.skip(why_no_card())
+        if device == "cuda" and why_no_gpu():
+            pytest.skip(why_no_gpu())
         yield functools.partial(run, _as_installed(), device=device)
         return
     pool, driver = GuardedPool(), driver or EmulatedDriver(cores)
@@ -109,7 +100,7 @@ def sample(op, shape, dim, dtype="float32", layout="contiguous", seed=0):
 def dtypes_of(op, is_full=None):
     """Each costs compilations. So all but the full pass take the common ones, and one more that differs by op."""
     own = RECORDS[op].dtypes
-    if settings().max_examples > 100 if is_full is None else is_full:
+    if is_full_pass() if is_full is None else is_full:
         return own
     other = {"cummin": "bfloat16", "cummax": "uint8", "cumsum": "complex64", "cumprod": "float16"}.get(op, "complex128")
     return [dtype for dtype in own if dtype.name in ("float32", "int64", other)]

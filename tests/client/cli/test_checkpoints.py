@@ -17,7 +17,6 @@ import tensord as td
 from tensord._cli import checkpoints
 from tests.support.services import TENSORD, running_service
 
-SAMPLED = {"test_a_checkpoint_survives_the_round_trip": 1}
 WEIGHTS = {
     "h.0/weight": torch.arange(600_000.0).reshape(3, 200_000),  # past the service's body limit
     "half": torch.linspace(-3, 3, 7).to(torch.bfloat16),
@@ -62,6 +61,7 @@ def file_of(header, data=b""):
     return len(text).to_bytes(8, "little") + text + data
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("change", "prefix"), [(bytes, ""), (misaligned, "models/gpt 2/")])
 def test_a_checkpoint_survives_the_round_trip(cli, stored, tmp_path, change, prefix):
     metadata = {"format": "pt", "note": "é\n"}

@@ -14,7 +14,6 @@ import safetensors.numpy
 from tests.support.arrays import assert_right
 from tests.support.services import SEATTLE, TENSORD
 
-SAMPLED = {"test_a_mistake_gets_a_message_and_changes_no_file": 6}
 X = np.array([[3, 1.5], [1, 2], [2, -1]], np.float32)
 
 
@@ -116,6 +115,7 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
     assert from_json(run("cumsum", "x.npz", "--tensor", "b").stdout)[0].tolist() == [3, 7]
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [

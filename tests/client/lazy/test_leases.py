@@ -14,8 +14,6 @@ import pytest
 import tensord as td
 from tests.support.services import memory, running_service, wait_for, wait_until_ready
 
-SAMPLED = {"test_a_silent_clients_tensors_are_freed_when_its_lease_runs_out": 1}
-
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
@@ -97,6 +95,7 @@ with td.connect(sys.argv[1]):
 """
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "asleep"])
 def test_a_silent_clients_tensors_are_freed_when_its_lease_runs_out(served, fate):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -16,8 +16,6 @@ from tensord._lazy import graph, session
 from tensord.spec.ops import OPS
 from tests.support.services import ROOT, running_service
 
-SAMPLED = {"test_reading_each_element_does_not_take_a_request_each": 1}
-
 
 @pytest.fixture(autouse=True)
 def connection(url):
@@ -200,6 +198,7 @@ def test_an_interrupt_between_the_results_of_one_op_loses_neither(monkeypatch):
     assert (values * indices).tolist() == [0, 2, 2]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("shape", "most"), [((40, 5), 1), ((30_000,), 5), ((3, 12_000), 7), ((6000, 4), 4)])
 def test_reading_each_element_does_not_take_a_request_each(programs, shape, most):
     def flattened(x):

@@ -9,7 +9,6 @@ from examples import digits, distilgpt2, drawdown
 from tensord._lazy.session import MAX_PENDING
 from tests.support.explanations import Inputs, assert_as_the_run, measured_service
 
-SAMPLED = {"test_the_peak_of_the_language_model": 2}
 RNG = np.random.default_rng(0)
 
 
@@ -47,6 +46,7 @@ def test_the_peak_of_a_training_step(usage, is_symbolic, batch):
     assert_peak_is_near(usage, [value, *[weights[name] - 0.5 * slopes[name] for name in weights]], inputs)
 
 
+@pytest.mark.sampled(2)
 @both_ways
 @pytest.mark.parametrize("length", [2, 30, 400])
 def test_the_peak_of_the_language_model(usage, is_symbolic, length):

@@ -13,7 +13,6 @@ from torch import nn
 import tensord as td
 from tests.support.services import memory, running_service, wait_for, wait_until_ready
 
-SAMPLED = {"test_pytorchs_own_transformer_layer": 1}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 close = torch.testing.assert_close
 
@@ -155,6 +154,7 @@ def test_upsampling_at_a_second_size(remote):
         close(compiled(x := torch.randn(1, 2, size, size)), model(x))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("activation", "norm_first"), [("relu", False), ("gelu", True)])
 @torch.no_grad()
 def test_pytorchs_own_transformer_layer(remote, activation, norm_first):

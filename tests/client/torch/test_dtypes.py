@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
-SAMPLED = {"test_on_xla": 1}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
 HALVES = torch.tensor([-60000, 0.1, 1, 2048, -0.0]).half()
@@ -69,6 +68,7 @@ def test_on_cpu(remote, name):
     check(remote, "cpu", name)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", CASES)
 def test_on_xla(remote, name):
     check(remote, "xla", name)

@@ -7,7 +7,6 @@ from torch.nn import functional
 
 import tensord as td
 
-SAMPLED = {"test_bounds_on_xla": 2}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
 OPS = {
@@ -51,6 +50,7 @@ def test_bounds_on_cpu(remote, name):
     check_bounds(remote, name, "cpu")
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OPS)
 def test_bounds_on_xla(remote, name):
     check_bounds(remote, name, "xla")

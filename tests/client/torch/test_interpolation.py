@@ -4,11 +4,6 @@ import pytest
 import torch
 from torch.nn.functional import affine_grid, grid_sample, interpolate
 
-SAMPLED = {
-    "test_the_pixel_follows_the_kernel_that_pytorch_picks_for_a_size_and_layout": 1,
-    "test_every_mode_and_scale": 3,
-    "test_sampling_at_ties_and_outside_an_image_with_a_nan": 2,
-}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 close = torch.testing.assert_close
 
@@ -39,6 +34,7 @@ def test_a_factor_that_keeps_the_size_keeps_the_pixels(remote, device):
     close(remote(function, device=device)(x), function(x))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("mode", "dims", "align_corners"), MODES)
 def test_every_mode_and_scale(remote, mode, dims, align_corners):
     def function(x):
@@ -48,6 +44,7 @@ def test_every_mode_and_scale(remote, mode, dims, align_corners):
     close(remote(function, fullgraph=True)(x), function(x))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_the_pixel_follows_the_kernel_that_pytorch_picks_for_a_size_and_layout(remote, mode):
     def function(x):
@@ -84,6 +81,7 @@ def test_bytes_are_resampled_only_where_the_result_is_exact(remote):
         remote(lambda x: interpolate(x, 7, mode="bilinear"))(x)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])

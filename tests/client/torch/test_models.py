@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch.utils import _pytree
 
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 DEVICES = ["cpu", "xla", "cuda"]
@@ -20,8 +20,8 @@ def tensors(output):
 @torch.no_grad()
 def check(url, sent, device, model, *calls):
     """Each output is within 1e-4 of its scale. Only the first call uploads more than its inputs."""
-    if device == "cuda" and why_no_card():
-        pytest.skip(why_no_card())
+    if device == "cuda" and why_no_gpu():
+        pytest.skip(why_no_gpu())
     compiled = torch.compile(model.eval(), backend="tensord", fullgraph=True, options={"url": url, "device": device})
     for number, inputs in enumerate([*calls, calls[-1]]):
         sent.clear()

@@ -8,7 +8,6 @@ from torch.nn import functional as f
 
 from tensord.torch._aten import table
 
-SAMPLED = {"test_on_xla": 3, "test_on_cpu": 12}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
 torch.manual_seed(0)
@@ -148,11 +147,13 @@ def check(url, device, name):
         torch.testing.assert_close(got, expected, equal_nan=True, msg=lambda text, at=place: f"result {at}: {text}")
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("name", CASES)
 def test_on_cpu(url, name):
     check(url, "cpu", name)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", CASES)
 def test_on_xla(url, name):
     check(url, "xla", name)

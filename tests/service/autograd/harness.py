@@ -14,7 +14,7 @@ from tensord.spec.ops import casts, gradients
 from tensord_service.backends import installed
 from tensord_service.dispatch import state
 from tensord_service.engine.runner import Runner
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 
 DEVICES = ["cpu", "cuda"]
 
@@ -27,8 +27,8 @@ def runner():
 @contextmanager
 def on(device):
     """In this block, ops run on the service's tensors. It gives the function that makes one."""
-    if device == "cuda" and why_no_card():
-        pytest.skip(why_no_card())
+    if device == "cuda" and why_no_gpu():
+        pytest.skip(why_no_gpu())
     token = evaluator.set(runner().dispatcher.call)
     try:
         with state.using(state.CLEAN), np.errstate(all="ignore"):

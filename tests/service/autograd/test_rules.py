@@ -7,10 +7,6 @@ from tensord.spec import dtypes
 from tests.service.autograd.cases import cases_by_op
 from tests.service.autograd.harness import DEVICES, Ours, PyTorch, derivatives, direction_at, on, point_of
 
-SAMPLED = {
-    "test_a_narrow_gradient_keeps_its_dtype_and_is_near_the_wide_one": 120,
-    "test_first_and_second_derivatives_agree_with_pytorch_and_finite_differences": 90,
-}
 STEP = 1e-6
 SEEDS = [0, *[pytest.param(seed, marks=pytest.mark.full) for seed in (1, 2, 3)]]
 
@@ -37,6 +33,7 @@ def check_each(cases, check):
     assert not failures, "\n".join(failures)
 
 
+@pytest.mark.sampled(90)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_first_and_second_derivatives_agree_with_pytorch_and_finite_differences(op, device, seed):
     def check(case):
@@ -63,6 +60,7 @@ def test_first_and_second_derivatives_agree_with_pytorch_and_finite_differences(
         check_each(cases_by_op(seed)[op], check)
 
 
+@pytest.mark.sampled(120)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_narrow_gradient_keeps_its_dtype_and_is_near_the_wide_one(op, device, dtype):
     def check(case):

@@ -22,10 +22,9 @@ from tests.support.arrays import (
     assert_right,
     assert_right_in_any_order,
 )
+from tests.support.sampling import is_full_pass
 from tests.support.scans import LAYOUTS, check, dtypes_of, each_dtype, sample, scanning
 from tests.support.services import ROOT
-
-SAMPLED = {"test_every_dtype_in_one_pass_and_in_two": 20, "test_dtype_casts_before_the_scan": 6}
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda", "emulated"])
@@ -37,7 +36,7 @@ def device(request):
 def some(cases, count):
     """A seeded sample where each case costs a compilation, unless this is the full pass."""
     cases = list(cases)
-    if settings().max_examples > 100:
+    if is_full_pass():
         return cases
     return [cases[i] for i in np.random.default_rng(len(cases)).permutation(len(cases))[:count]]
 
@@ -57,6 +56,7 @@ def test_any_layout_agrees_with_pytorch(device, op):
     agrees()
 
 
+@pytest.mark.sampled(20)
 @each_dtype
 def test_every_dtype_in_one_pass_and_in_two(device, op, dtype):
     layouts = [((), 0), ((0, 3), 0), ((3, 0), 0), ((40, 37), 1), ((9001,), 0)]
@@ -70,6 +70,7 @@ def test_every_layout_along_every_dim(device, layout):
         check(device, "cummin", sample("cummin", (3, 700, 17), dim, layout=layout, seed=seed), dim=dim, reverse=reverse)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("op", RECORDS)
 def test_dtype_casts_before_the_scan(device, op, monkeypatch):
     monkeypatch.setattr(scan_plan, "BLOCK_SIZE", 32)

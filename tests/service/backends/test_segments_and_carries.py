@@ -14,14 +14,8 @@ import tensord as td
 from tensord_service.backends.cpu import scan_plan
 from tests.service.backends.cuda.emulator import EmulatedDriver
 from tests.support.arrays import BFLOAT16, RECORDS, assert_right, assert_right_in_any_order
+from tests.support.sampling import is_full_pass
 from tests.support.scans import LAYOUTS, laid_out, sample, scanning
-
-SAMPLED = {
-    "test_any_segments_and_chunks_on_the_cpu_whatever_the_thresholds": 1,
-    "test_segments_alone_and_chunks_alone_in_every_layout": 6,
-    "test_every_kind_of_plan_in_segments_and_chunks": 2,
-    "test_every_dtype_in_segments_and_chunks": 6,
-}
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda", "emulated"])
@@ -94,14 +88,15 @@ def some_dtypes(op, device):
     """Each costs a compilation, so all but the full pass take one, and another for each op."""
     dtypes = RECORDS[op].dtypes
     chosen = {"cummin": BFLOAT16, "cummax": "uint64", "cumsum": "complex64", "cumprod": "float64"}
-    return dtypes if settings().max_examples > 100 or device == "cuda" else [chosen.get(op, "float64")]
+    return dtypes if is_full_pass() or device == "cuda" else [chosen.get(op, "float64")]
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("op", RECORDS)
 def test_every_dtype_in_segments_and_chunks(device, op):
     for seed, dtype in enumerate(some_dtypes(op, device)):
         rng = np.random.default_rng(seed)
-        layouts = [((40, 37), 1), ((15_001,), 0), *[((900, 19), 0)] * (settings().max_examples > 100)]
+        layouts = [((40, 37), 1), ((15_001,), 0), *[((900, 19), 0)] * (is_full_pass())]
         for (shape, dim), reverse in itertools.product(layouts, [False, True]):
             check_both(device, op, sample(op, shape, dim, dtype, seed=seed), dim, rng, reverse)
 
@@ -112,6 +107,7 @@ _PLANS = [((40_001,), 0), ((2, 30_000), 1), ((5000, 1), 1), ((3000, 7), 1), ((90
           ((2001, 33), 0), ((9, 65, 40), 1), ((19, 6200), 0), ((200, 11, 32), 1)]  # fmt: skip
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("op", ["cummin", "cumsum"])
 def test_every_kind_of_plan_in_segments_and_chunks(device, op):
     for seed, ((shape, dim), reverse) in enumerate(itertools.product(_PLANS, [False, True])):
@@ -120,6 +116,7 @@ def test_every_kind_of_plan_in_segments_and_chunks(device, op):
         check_both(device, op, x, dim, rng, reverse, layout=layout, broadcast=seed % 3 == 0)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_segments_alone_and_chunks_alone_in_every_layout(device, layout):
     with scans_on(device) as scan:
@@ -154,6 +151,7 @@ _THRESHOLDS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("op", "dtype"), [("cummin", "float32"), ("cumsum", "float32"), ("cumsum", "int8")])
 @settings(max_examples=settings().max_examples // 2)
 @given(

@@ -12,10 +12,6 @@ import tensord as td
 from tests.support.callers import NPY, Caller, MiB, answer, endless, npy, refusal, shared, step
 from tests.support.services import tree_memory, wait_for, wait_until_ready
 
-SAMPLED = {
-    "test_64_clients_that_ask_for_ten_times_the_limit_each_get_a_result_or_429": 1,
-    "test_a_tape_and_a_graph_count_however_small_their_tensors": 1,
-}
 LIMIT, QUOTA = 128 * MiB, 96 * MiB
 
 
@@ -106,6 +102,7 @@ def test_a_small_selection_of_a_large_tensor_is_not_charged_for_its_bound(team):
     assert team.ann.run(*steps, fetch=["i"]).json()["outputs"]["i"]["data"] == []
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("route", "device"), [("run", "cpu"), ("run", "xla"), ("explain", "cpu")])
 def test_a_tape_and_a_graph_count_however_small_their_tensors(tmp_path, route, device):
     steps = [step("diff", f"y{n}", x="x", n=100) for n in range(30)]
@@ -283,6 +280,7 @@ def test_the_sdk_raises_at_the_op_that_cannot_fit_and_goes_on(team):
             td.sync(huge)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("is_chunked", [False, True])
 def test_64_clients_that_ask_for_ten_times_the_limit_each_get_a_result_or_429(tmp_path, is_chunked):
     limit, count = 256 * MiB, 64

@@ -10,8 +10,6 @@ from tests.ops.records import RECORDS
 from tests.support.callers import MiB, shared, step
 from tests.support.large_calls import PRIMITIVES, answers
 
-SAMPLED = {"test_no_op_shows_what_was_in_its_buffers": 50}
-
 
 @pytest.fixture(scope="module")
 def embedded():
@@ -39,6 +37,7 @@ def same_with_either(left, run):
     return results[0] == results[1]
 
 
+@pytest.mark.sampled(50)
 @pytest.mark.parametrize("name", RECORDS)
 def test_no_op_shows_what_was_in_its_buffers(embedded, name, left):
     def small():

@@ -10,10 +10,8 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 from tests.support.services import ROOT, TENSORD, running_service
-
-SAMPLED = {"test_a_broken_plug_in_stops_the_start_and_is_named": 1}
 
 
 def step(op, out, modes=(), disable=None, **args):
@@ -36,8 +34,8 @@ def ops(trace):
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    if request.param == "cuda" and why_no_card():
-        pytest.skip(why_no_card())
+    if request.param == "cuda" and why_no_gpu():
+        pytest.skip(why_no_gpu())
     return request.param
 
 
@@ -228,6 +226,7 @@ def test_an_installed_package_adds_a_mode(tmp_path):
         assert (problem["detail"], problem["step"]) == ("matmul: it brings the count to 60 flops, past 59", 0)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("entry", "reason"),
     [

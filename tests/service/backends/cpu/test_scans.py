@@ -21,11 +21,6 @@ from tensord_service.engine.runner import Runner
 from tests.support.arrays import RECORDS, assert_right
 from tests.support.scans import LAYOUTS, around, check, dtypes_of, each_dtype, run, sample
 
-SAMPLED = {
-    "test_every_dtype_in_both_loops_and_directions": 3,
-    "test_any_scan_agrees_with_pytorch_whatever_the_thresholds": 2,
-    "test_both_sides_of_the_real_thresholds": 4,
-}
 SIZES = st.sampled_from([0, 1, 2, 3, 5, 7, 40, *around(LANES, 2 * LANES, NARROW_ROWS, ALIGN_FROM), 700])
 SHAPES = st.lists(SIZES, max_size=5).filter(lambda shape: math.prod(filter(None, shape)) <= 30_000).map(tuple)
 TINY_THRESHOLDS = st.fixed_dictionaries(
@@ -40,6 +35,7 @@ TINY_THRESHOLDS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("op", RECORDS)
 @given(data=st.data(), shape=SHAPES, thresholds=TINY_THRESHOLDS, seed=st.integers(0, 2**32))
 def test_any_scan_agrees_with_pytorch_whatever_the_thresholds(op, data, shape, thresholds, seed):
@@ -52,6 +48,7 @@ def test_any_scan_agrees_with_pytorch_whatever_the_thresholds(op, data, shape, t
         check("cpu", op, x, data.draw(st.integers(1, 7)), dim=dim, reverse=data.draw(st.booleans()))
 
 
+@pytest.mark.sampled(3)
 @each_dtype
 def test_every_dtype_in_both_loops_and_directions(op, dtype, monkeypatch):
     monkeypatch.setattr(scan_plan, "PARALLEL_FROM", 1)
@@ -79,6 +76,7 @@ _REAL_THRESHOLDS = [
 ]
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("shape", "dim"), _REAL_THRESHOLDS, ids=str)
 def test_both_sides_of_the_real_thresholds(shape, dim):
     cases = [("cummin", "float32", "contiguous"), ("cummax", "int16", "sliced"), ("cumsum", "int8", "permuted")]

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import tensord as td
@@ -23,9 +23,10 @@ from tensord_service.backends.cuda.scan_plan import Work, gathering_source, plan
 from tensord_service.engine.runner import Runner
 from tests.service.backends.cuda.emulator import EmulatedDriver
 from tests.support.arrays import RECORDS, assert_right
-from tests.support.scans import LAYOUTS, around, check, run, sample, scanning, why_no_card
+from tests.support.devices import why_no_gpu
+from tests.support.sampling import is_full_pass
+from tests.support.scans import LAYOUTS, around, check, run, sample, scanning
 
-SAMPLED = {"test_nvrtc_compiles_the_kernels": 1, "test_both_sides_of_every_choice_in_the_plan": 2}
 # With three multiprocessors: each width of tile, both sides of a tile's height and of the cut into pieces, and of the
 # counts of lines and columns that change the plan.
 _PLANS = [
@@ -39,6 +40,7 @@ _PLANS = [
 ]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("device", ["cuda", "emulated"])
 @pytest.mark.parametrize("op", ["cummin", "cumsum"])
 def test_both_sides_of_every_choice_in_the_plan(device, op):
@@ -143,7 +145,7 @@ def test_without_cupy_the_error_names_the_extra(monkeypatch):
 
 def test_without_a_driver_or_a_card_the_error_says_so():
     pytest.importorskip("cupy")
-    if not why_no_card():
+    if not why_no_gpu():
         pytest.skip("there is a card")
     with pytest.raises(td.DeviceError, match=r"'cuda' is not available: there is no NVIDIA (driver|card)"):
         CudaBackend(BufferPool(0)).find("cuda")
@@ -177,11 +179,12 @@ def _variants():
             yield plan_scan(Work(op, dtype, result, *chosen), shape, 132).variant
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_nvrtc_compiles_the_kernels(architecture):
     pytest.importorskip("cupy")
     variants, number = list(_variants()), int(architecture[3:]) // 10
-    if settings().max_examples <= 100:  # the most shared memory for each size of element, and a seeded sample
+    if not is_full_pass():  # the most shared memory for each size of element, and a seeded sample
         sizes = {(v.work.dtype.itemsize, v.items): v for v in variants if v.width == 16 and v.work.op == "cummin"}
         variants = [*list(sizes.values())[number % 2 :: 2], *variants[number::331]]
     else:

@@ -9,15 +9,15 @@ from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.engine.meter import Meter
 from tests.support import large_calls
 from tests.support.callers import MiB
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
 def embedded():
-    if why_no_card():
-        pytest.skip(why_no_card())
+    if why_no_gpu():
+        pytest.skip(why_no_gpu())
     with td.embedded(device="cuda") as service:
         yield service
 

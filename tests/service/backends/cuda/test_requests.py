@@ -13,23 +13,23 @@ from tensord_service.engine import core
 from tensord_service.settings import Settings
 from tests.service.backends.cuda.emulator import EmulatedDriver
 from tests.support.arrays import assert_right
-from tests.support.scans import why_no_card
+from tests.support.devices import why_no_gpu
 from tests.support.services import wait_for
 
 
 def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, service):
-    if not why_no_card():
+    if not why_no_gpu():
         pytest.skip("there is a card")
     assert [device["name"] for device in http.get("/v1/devices").json()["devices"]] == ["cpu", "xla"]
     with pytest.raises(td.DeviceError) as raised:
         service.call("cummin", x=[1], dim=0, device="cuda")
-    assert raised.value.detail == f"cummin: the device 'cuda' is not available: {why_no_card()}"
+    assert raised.value.detail == f"cummin: the device 'cuda' is not available: {why_no_gpu()}"
 
 
 @pytest.mark.gpu
 def test_a_request_goes_through_the_real_service_to_a_card(service):
-    if why_no_card():
-        pytest.skip(why_no_card())
+    if why_no_gpu():
+        pytest.skip(why_no_gpu())
     x = np.random.default_rng(0).standard_normal((3000, 1000), np.float32)
     reply = service.request("cummin", {"x": x, "dim": 0}, device="cuda", modes=["trace"])
     assert_right("cummin", reply.outputs.values(), x, dim=0)

@@ -3,7 +3,6 @@
 import tracemalloc
 
 import pytest
-from hypothesis import settings
 
 import tensord as td
 from tensord_service.backends.meta import memory
@@ -12,8 +11,7 @@ from tensord_service.engine import interpreter
 from tensord_service.engine.meter import Meter
 from tests.support.callers import MiB
 from tests.support.large_calls import DTYPES, PRIMITIVES, answers
-
-SAMPLED = {"test_no_kernel_takes_more_than_was_claimed_for_it": 20}
+from tests.support.sampling import is_full_pass
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +24,7 @@ def embedded():
             yield service
 
 
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatch):
     figures, run, expect = {}, interpreter._run_guarded, Meter.reserve
@@ -48,7 +47,7 @@ def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatc
 
     monkeypatch.setattr(interpreter, "_run_guarded", measuring)
     monkeypatch.setattr(Meter, "reserve", noting)
-    over, dtypes = [], DTYPES if settings().max_examples > 100 else DTYPES[:3]
+    over, dtypes = [], DTYPES if is_full_pass() else DTYPES[:3]
     for arguments, _ in answers(embedded, name, dtypes):
         taken, claimed = figures.pop("pair", (0, 0))  # an op that gives its operand back has no instruction
         if taken > claimed * 9 // 8 + MiB // 2:  # the pool rounds up by an eighth

@@ -5,7 +5,6 @@ import functools
 import httpx
 import numpy as np
 import pytest
-from hypothesis import settings
 
 import tensord as td
 from tests.ops import harness, test_records
@@ -16,7 +15,6 @@ from tests.service.backends.plug_ins.supported import holds, sampled
 from tests.service.modes.masked import test_every_op, test_propagation, test_reductions
 from tests.service.modes.masked import test_gradients as masked_gradients
 
-SAMPLED = {"test_results_equal_the_reference_and_only_wide_unsigned_integers_need_the_cpu": 10}
 pytestmark = pytest.mark.usefixtures("service")
 
 # These have the most code of their own.
@@ -48,6 +46,7 @@ def cpu_fallbacks(http):
     ]
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("name", sampled(RECORDS, 4, INTRICATE))
 def test_results_equal_the_reference_and_only_wide_unsigned_integers_need_the_cpu(name, device, http, monkeypatch):
     def check(samples):
@@ -55,7 +54,7 @@ def test_results_equal_the_reference_and_only_wide_unsigned_integers_need_the_cp
         test_records.test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(name, device)
 
     if name not in INTRICATE:  # in the full pass too, the dtypes take turns at the others' samples
-        monkeypatch.setattr(harness, "settings", lambda: settings.get_profile("sample"))
+        monkeypatch.setattr(harness, "is_full_pass", lambda: False)
     samples = [sample for sample in harness.chosen_samples(name) if holds(device, *dtypes_in(sample))]
     if device == "strict":  # which has no fallback
         check(samples)

@@ -11,7 +11,6 @@ import tensord as td
 from tensord.spec.ops import OPS
 from tests.service.autograd.harness import on
 
-SAMPLED = {"test_any_key_reads_and_writes_as_on_the_cpu": 1}
 pytestmark = pytest.mark.usefixtures("in_process")
 
 
@@ -38,6 +37,7 @@ def some_key(rng, shape):
     return tuple(key)
 
 
+@pytest.mark.sampled(1)
 def test_any_key_reads_and_writes_as_on_the_cpu(device):
     @given(st.integers(0, 2**32))
     def agrees(seed):

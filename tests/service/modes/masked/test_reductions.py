@@ -9,10 +9,6 @@ import scipy.stats
 import tensord as td
 from tests.support.masked_arrays import as_nan, assert_same, gappy
 
-SAMPLED = {
-    "test_a_scan_agrees_with_pandas_along_either_dim_and_in_segments": 3,
-    "test_a_carry_crosses_gaps_and_a_piece_without_a_value": 4,
-}
 SCANS = ["cummin", "cummax", "cumsum", "cumprod", "logcumsumexp"]
 
 
@@ -31,6 +27,7 @@ def listed(results):
     return list(results) if isinstance(results, tuple) else [results]
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("op", SCANS)
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
 @pytest.mark.parametrize("reverse", [False, True])
@@ -45,6 +42,7 @@ def test_a_scan_agrees_with_pandas_along_either_dim_and_in_segments(service, op,
             assert_same(other.T, wanted)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("op", SCANS)
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
 def test_a_carry_crosses_gaps_and_a_piece_without_a_value(service, op, dtype):
