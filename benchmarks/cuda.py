@@ -18,7 +18,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError
 from tensord.spec.ops import OPS
 from tensord_service.backends.cuda.backend import CudaBackend
-from tensord_service.backends.cuda.card import Card
+from tensord_service.backends.cuda.device import CudaDevice
 from tensord_service.backends.cuda.scans import Scan
 
 Timer: TypeAlias = Callable[[], float]
@@ -30,7 +30,7 @@ OPTION_LAYOUTS = [((SIZE,), 0), ((8192, 8192), 1), ((SIZE // 64, 64), 0)]
 LIMITS = {"cummin": (1.2, 1.5), "cumsum": (1.5, 1.9)}  # times the copy, in one pass and in two
 
 
-def first_card() -> Card | None:
+def first_gpu() -> CudaDevice | None:
     try:
         return CudaBackend(BufferPool(0)).find("cuda")
     except DeviceError as error:
@@ -97,7 +97,7 @@ def _jax(op: str, x: Array, dim: int) -> Timer | None:
 PEERS = {"cummin": {"PyTorch": _pytorch, "JAX": _jax}, "cumsum": {"PyTorch": _pytorch, "CuPy": _cupy}}
 
 
-def _ours(card: Card, op: str, x: Array, dim: int, **options: Array) -> tuple[Timer, int]:
+def _ours(card: CudaDevice, op: str, x: Array, dim: int, **options: Array) -> tuple[Timer, int]:
     """With its number of passes. A carry is checked as the scan is made, and that is not timed."""
     tensors = {name: card.upload(array) for name, array in {"x": x, **options}.items()}
     scan = Scan(OPS[op], OPS[op].complete({**tensors, "dim": dim}))
@@ -106,7 +106,7 @@ def _ours(card: Card, op: str, x: Array, dim: int, **options: Array) -> tuple[Ti
     return partial(card.run, timer), 1 + (scan.plan.pieces > 1)
 
 
-def _segmented_and_resumed(report: Report, card: Card, walk: Array) -> None:
+def _segmented_and_resumed(report: Report, card: CudaDevice, walk: Array) -> None:
     title = f"Segmented and resumed scans of 2^26 float32 on {card.driver.model}."
     report.table(title, "op", "shape", "dim", "scan", "tensord ms", "to a copy")
     for op, (shape, dim) in itertools.product(LIMITS, OPTION_LAYOUTS):
@@ -117,7 +117,7 @@ def _segmented_and_resumed(report: Report, card: Card, walk: Array) -> None:
 
 
 def run(report: Report) -> None:
-    if (card := first_card()) is None:
+    if (card := first_gpu()) is None:
         return
     walk = np.random.default_rng(0).standard_normal(SIZE).cumsum().astype(np.float32)
     for op, limits in LIMITS.items():

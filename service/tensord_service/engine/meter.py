@@ -16,7 +16,7 @@ from tensord.spec.tensor import DependsOnData, TensorType
 from tensord.spec.wire.json_encoder import count_reply_items
 from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.cpu.backend import is_worth_copying_out
-from tensord_service.backends.cuda import scratch
+from tensord_service.backends.cuda import costs as cuda_costs
 from tensord_service.backends.meta import layouts
 from tensord_service.backends.meta.kernels import donated_operand
 from tensord_service.dispatch import hooks
@@ -218,7 +218,7 @@ def _cost(device: str, op: Op, arguments: Arguments, operands: Sequence[Tensor],
     cost = costs.of(op, arguments, operands, types)
     if not device.startswith("cuda"):
         return cost
-    return Cost(cost.size + scratch.beyond_numpy(op, arguments, operands, types[0]), cost.seconds)
+    return Cost(cost.size + cuda_costs.extra_bytes(op, arguments, operands, types[0]), cost.seconds)
 
 
 def _counted(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Sequence[TensorType]:

@@ -16,13 +16,13 @@ from tensord_service.kernels.overrides.arrays import Arrays, Pointwise
 from tensord_service.shapes.meta import ShapeMeta
 
 if TYPE_CHECKING:
-    from tensord_service.backends.cuda.card import Card
+    from tensord_service.backends.cuda.device import CudaDevice
 
 T = TypeVar("T")
 
 
 class CupyArrays(Arrays):
-    def __init__(self, card: "Card") -> None:
+    def __init__(self, card: "CudaDevice") -> None:
         import array_api_compat.cupy
         import cupy
         import cupyx

@@ -9,7 +9,7 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import DeviceError, show
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.backends.cuda import scan_plan
-from tensord_service.backends.cuda.card import Card
+from tensord_service.backends.cuda.device import CudaDevice
 from tensord_service.backends.cuda.driver import Driver, find_drivers
 from tensord_service.backends.cuda.scans import Scan
 from tensord_service.dispatch import tracing
@@ -24,7 +24,7 @@ _NAME = re.compile(r"cuda(?::([0-9]{1,4}))?")
 class CudaBackend:
     def __init__(self, pool: BufferPool, find: Callable[[], Sequence[Driver]] = find_drivers) -> None:
         self._pool, self._find = pool, find
-        self._cards: list[Card] | None = None
+        self._cards: list[CudaDevice] | None = None
         self._missing = "there is no NVIDIA card"
         self._lock = threading.Lock()
 
@@ -32,7 +32,7 @@ class CudaBackend:
         for name in scan_plan.RULES:
             dispatcher.register(ops.OPS[name], DispatchKey.CUDA, Kernel("cuda.scan", _scan))
 
-    def devices(self) -> Sequence[Card]:
+    def devices(self) -> Sequence[CudaDevice]:
         """The first call imports CuPy and looks for cards. The first card is `cuda`, and answers to `cuda:0` too."""
         if self._cards is None:
             with self._lock:
@@ -41,10 +41,12 @@ class CudaBackend:
                         drivers = self._find()
                     except DeviceError as error:
                         drivers, self._missing = [], error.detail
-                    self._cards = [Card(f"cuda:{i}" if i else "cuda", d, self._pool) for i, d in enumerate(drivers)]
+                    self._cards = [
+                        CudaDevice(f"cuda:{i}" if i else "cuda", d, self._pool) for i, d in enumerate(drivers)
+                    ]
         return self._cards
 
-    def find(self, name: str) -> Card | None:
+    def find(self, name: str) -> CudaDevice | None:
         if not (match := _NAME.fullmatch(name)):
             return None
         cards, index = self.devices(), int(match[1] or 0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError, OutOfMemoryError
-from tensord_service.backends.cuda.compiling import cached_cubin
+from tensord_service.backends.cuda.compiler import cached_cubin
 from tensord_service.backends.cuda.libraries import load_matching_libraries
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Driver(Protocol):
     def free_pooled(self) -> None: ...
     def allocate(self, size: int) -> Memory: ...
     def allocate_pinned(self, size: int) -> Array: ...
-    def to_card(self, pinned: Array, memory: Memory, offset: int) -> None: ...
+    def to_device(self, pinned: Array, memory: Memory, offset: int) -> None: ...
     def to_host(self, pinned: Array, memory: Memory, offset: int) -> None: ...
     def compile(self, source: str) -> bytes: ...
 
@@ -85,7 +85,7 @@ class CupyDriver:
     def allocate_pinned(self, size: int) -> Array:
         return np.frombuffer(self._with_room(lambda: self._cupy.cuda.alloc_pinned_memory(size)), np.uint8, size)
 
-    def to_card(self, pinned: Array, memory: Any, offset: int) -> None:
+    def to_device(self, pinned: Array, memory: Any, offset: int) -> None:
         (memory + offset).copy_from_host_async(pinned.ctypes.data, pinned.size, self._stream)
 
     def to_host(self, pinned: Array, memory: Any, offset: int) -> None:

@@ -9,7 +9,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import Shape
-from tensord_service.backends.cuda.card import Card
+from tensord_service.backends.cuda.device import CudaDevice
 from tensord_service.backends.cuda.driver import Memory
 from tensord_service.backends.cuda.scan_plan import PARTIAL_BYTES, THREADS, Work, gathering_source, parts, plan_scan
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
@@ -34,7 +34,7 @@ class Scan:
         self._reset: Tensor | None = arguments["reset"]
         self._direction = -1 if arguments["reverse"] else 1
         self._types = op.infer(arguments)
-        self.card: Card = x.data.card
+        self.card: CudaDevice = x.data.card
         self._lines = lines = lines_of(x.meta, arguments["dim"])
         carry = arguments["carry"]
         self._work = Work(
@@ -81,7 +81,7 @@ class Scan:
 
 def _gather(op: Op, carry: Tensor, lines: Lines) -> Memory:
     """A carry in the order of x's memory, once the card has found its counts sound."""
-    card: Card = carry.data.card
+    card: CudaDevice = carry.data.card
     outer, _, inner = lines.folded
     compiled, blocks = card.driver.compile(gathering_source(carry.dtype)), parts(outer * inner, THREADS)
     warps = blocks * THREADS // 32

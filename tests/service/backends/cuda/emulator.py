@@ -93,7 +93,7 @@ class EmulatedDriver:
         self._stream.append(work)
         self._queued += 1
 
-    def to_card(self, pinned, memory, offset):
+    def to_device(self, pinned, memory, offset):
         self._queue(functools.partial(np.copyto, memory.bytes[offset : offset + pinned.size], pinned))
 
     def to_host(self, pinned, memory, offset):

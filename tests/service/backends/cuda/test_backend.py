@@ -16,7 +16,8 @@ from tensord.spec import dtypes
 from tensord.spec.buffers import BufferPool
 from tensord.spec.ops import OPS
 from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.backends.cuda import card, compiling, scan_plan
+from tensord_service.backends.cuda import compiler, scan_plan
+from tensord_service.backends.cuda import device as cuda_device
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.backends.cuda.driver import CupyDriver
 from tensord_service.backends.cuda.scan_plan import Work, gathering_source, plan_scan
@@ -98,8 +99,8 @@ def test_a_cast_happens_inside_the_kernel_with_no_temporary(layout):
 
 @pytest.mark.parametrize("device", ["cuda", "emulated"])
 def test_copies_of_any_length_pass_through_two_pinned_buffers(device, monkeypatch):
-    driver, stage = EmulatedDriver(), card.STAGE_BYTES if device == "cuda" else 64
-    monkeypatch.setattr(card, "STAGE_BYTES", stage)
+    driver, stage = EmulatedDriver(), cuda_device.STAGE_BYTES if device == "cuda" else 64
+    monkeypatch.setattr(cuda_device, "STAGE_BYTES", stage)
     with scanning(device, driver=driver) as scan:
         for size in around(stage, 2 * stage, 5 * stage):
             x = np.random.default_rng(size).integers(0, 256, size, np.uint8)
@@ -190,12 +191,12 @@ def test_nvrtc_compiles_the_kernels(architecture):
     else:
         variants = variants[number % 2 :: 4]
     for variant in variants:
-        cubin = compiling.compile_cubin(variant.source(), architecture)
+        cubin = compiler.compile_cubin(variant.source(), architecture)
         magic, table, entry_size, entries = struct.unpack_from("<4s28xQ14xHH", cubin)
         assert (magic, table + entry_size * entries <= len(cubin)) == (b"\x7fELF", True)
         assert (b".text.scan" in cubin, b".text.total" in cubin) == (True, bool(variant.width))
     for carried in (dtypes.int64, dtypes.uint64, dtypes.float64, dtypes.complex128):
-        assert b".text.gather" in compiling.compile_cubin(gathering_source(carried), architecture)
+        assert b".text.gather" in compiler.compile_cubin(gathering_source(carried), architecture)
 
 
 def test_no_float_is_flushed_to_zero():
@@ -207,20 +208,20 @@ def test_no_float_is_flushed_to_zero():
         nvrtc.compileProgram(program, options)
         return b".ftz" in nvrtc.getPTX(program)
 
-    assert (flushes(compiling.OPTIONS), flushes(("--std=c++17", "--ftz=true"))) == (False, True)
+    assert (flushes(compiler.OPTIONS), flushes(("--std=c++17", "--ftz=true"))) == (False, True)
 
 
 def test_a_compiled_kernel_is_cached_and_a_damaged_one_compiled_again(tmp_path, monkeypatch):
     pytest.importorskip("cupy")
     source = gathering_source(dtypes.int64)
-    compiled, real = [], compiling.compile_cubin
-    monkeypatch.setattr(compiling, "cache_directory", lambda name: tmp_path)
-    monkeypatch.setattr(compiling, "compile_cubin", lambda *given: compiled.append(given[1]) or real(*given))
-    first = compiling.cached_cubin(source, "sm_80")
-    assert compiling.cached_cubin(source, "sm_80") == first
+    compiled, real = [], compiler.compile_cubin
+    monkeypatch.setattr(compiler, "cache_directory", lambda name: tmp_path)
+    monkeypatch.setattr(compiler, "compile_cubin", lambda *given: compiled.append(given[1]) or real(*given))
+    first = compiler.cached_cubin(source, "sm_80")
+    assert compiler.cached_cubin(source, "sm_80") == first
     [path] = tmp_path.iterdir()
     path.write_bytes(path.read_bytes()[:-1])
-    assert compiling.cached_cubin(source, "sm_80") == first != compiling.cached_cubin(source, "sm_90")
+    assert compiler.cached_cubin(source, "sm_80") == first != compiler.cached_cubin(source, "sm_90")
     assert compiled == ["sm_80", "sm_80", "sm_90"]
     with pytest.raises(td.ServiceError, match="cannot compile for sm_1"):
-        compiling.cached_cubin(source, "sm_1")
+        compiler.cached_cubin(source, "sm_1")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensord as td
-from tensord_service.backends.cuda.card import Card
+from tensord_service.backends.cuda.device import CudaDevice
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.engine.meter import Meter
 from tests.support import large_calls
@@ -37,7 +37,7 @@ def figures(embedded, monkeypatch):
         def free_postprocess(self, mem_size, **rest):
             self.live -= mem_size
 
-    found, counter, run, expect, attached = [], Counter(), Dispatcher._run, Meter.reserve, Card._attached
+    found, counter, run, expect, attached = [], Counter(), Dispatcher._run, Meter.reserve, CudaDevice._attached
 
     def measuring(self, op, keys, arguments):
         counter.live = counter.peak = counter.claimed = 0
@@ -55,7 +55,7 @@ def figures(embedded, monkeypatch):
 
     monkeypatch.setattr(Dispatcher, "_run", measuring)
     monkeypatch.setattr(Meter, "reserve", noting)
-    monkeypatch.setattr(Card, "_attached", counting)
+    monkeypatch.setattr(CudaDevice, "_attached", counting)
     return found
 
 

@@ -28,14 +28,14 @@ _KEYS = DispatchKeySet(DispatchKey.CUDA)
 class Storage(NamedTuple):
     """The `data` of a tensor on a card. The tensor's metadata says where its elements lie in `memory`."""
 
-    card: "Card"
+    card: "CudaDevice"
     memory: Memory
 
     def block_until_ready(self) -> None:
         self.card.run(lambda: self.card.driver.mark()())
 
 
-class Card(Device):
+class CudaDevice(Device):
     keys = _KEYS
 
     def __init__(self, name: str, driver: Driver, pool: BufferPool) -> None:
@@ -127,7 +127,7 @@ class Card(Device):
             if len(sent) == 2:
                 sent.pop(0)()
             stage[:] = part
-            self.driver.to_card(stage, memory, begin)
+            self.driver.to_device(stage, memory, begin)
             sent.append(self.driver.mark())
         for wait in sent:
             wait()

@@ -14,7 +14,7 @@ from tensord_service.kernels.accumulation import FAN_IN
 from tensord_service.kernels.overrides.elementwise import scratch_per_element
 
 
-def beyond_numpy(op: Op, arguments: Arguments, operands: Sequence[Tensor], result: TensorType) -> int:
+def extra_bytes(op: Op, arguments: Arguments, operands: Sequence[Tensor], result: TensorType) -> int:
     if isinstance(op.rule, elementwise.Elementwise):  # the CPU works in blocks, and a GPU on all at once
         return result.size * scratch_per_element(op, arguments)
     if op.function is elementwise.where:
