@@ -1,4 +1,7 @@
-"""`torch.compile(model, backend="tensord")`. PyTorch finds it by its entry point; nothing else here imports PyTorch."""
+"""The backend of `torch.compile(model, backend="tensord")`.
+
+PyTorch finds it by its entry point. No other part of tensord imports PyTorch.
+"""
 
 from tensord.torch import _fallbacks
 from tensord.torch._backend import backend

@@ -1,4 +1,4 @@
-"""From the graph that Dynamo captured to a function that runs it on a service."""
+"""Turn the graph that Dynamo captured into a function that runs it on a service."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -54,6 +54,7 @@ def backend(
 
 
 def _destination(options: Mapping[str, str | None]) -> Callable[[], WeightCache]:
+    """Check the options, and return a function that finds the weight cache of the service and device they name."""
     for name, value in options.items():
         if name not in _OPTIONS:
             raise InvalidArgumentError(f"there is no option {show(name)}; tensord takes {', '.join(_OPTIONS)}")
@@ -70,5 +71,5 @@ def _destination(options: Mapping[str, str | None]) -> Callable[[], WeightCache]
 
 @functools.cache
 def _connected(url: str | None, key: str | None) -> Service:
-    """One for all graphs, so that they share their weights."""
+    """Return one connection for all graphs with these options, so that they share their weights."""
     return connect(url, api_key=key)

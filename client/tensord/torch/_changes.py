@@ -31,7 +31,7 @@ class Fingerprint:
         self._checksum = _checksum(x)
 
     def matches(self, x: torch.Tensor) -> bool:
-        """Whether `x` still has those values."""
+        """Return whether `x` still has those values."""
         if _metadata(x) != self._metadata:
             return False
         if self._stamp is not None and self._stamp == _stamp(x):
@@ -68,14 +68,17 @@ def _checksum(x: torch.Tensor) -> int:
 
 
 def _stamp(x: torch.Tensor) -> tuple[Any, ...] | None:
-    """A value that stays the same for as long as the storage keeps its present mark."""
+    """Return a value that stays the same for as long as the storage keeps its present mark."""
     if not torch._C._is_cow_tensor(x):
         return None
     return _tokens.get(x.untyped_storage()), 0 if x.is_inference() else x._version
 
 
 def _reference_counts(x: torch.Tensor) -> tuple[int, int]:
-    """A NumPy array or a DLPack capsule writes without PyTorch's knowledge, but it raises one of these counts."""
+    """Return the use counts of a tensor and its storage.
+
+    A NumPy array or a DLPack capsule can write without PyTorch's knowledge, but it raises one of these counts.
+    """
     return x._use_count(), torch._C._storage_Use_Count(x.untyped_storage()._cdata)
 
 

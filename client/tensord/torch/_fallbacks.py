@@ -43,6 +43,8 @@ class _Callbacks(list[Callable[..., None]]):
 
 
 class _Reporter:
+    """The hooks that notice code which PyTorch leaves on the caller's machine."""
+
     def __init__(self, backend: Callable[..., Any]) -> None:
         self._backend = backend
         self._earlier_breaks: Counter[str] = Counter()
@@ -65,7 +67,7 @@ class _Reporter:
             )
 
     def on_log_record(self, record: logging.LogRecord) -> bool:
-        """Dynamo runs no callback at the recompile limit. It only logs it, without saying what follows."""
+        """Report the recompile limit. Dynamo runs no callback there, and its log does not say what follows."""
         if str(record.msg).startswith("torch._dynamo hit config.") and (function := self._function_falling_back()):
             _log.warning(
                 "tensord: %s has reached PyTorch's recompile limit, so its further variants run on this machine. "
@@ -75,7 +77,7 @@ class _Reporter:
         return True
 
     def on_submodule(self, parent: torch.nn.Module, name: str, module: torch.nn.Module | None) -> None:
-        """The wrapper that `torch.compile(model)` returns passes `generate` on to the model that is not compiled."""
+        """Intercept `generate`, which the wrapper from `torch.compile(model)` forwards to the uncompiled model."""
         if not isinstance(parent, eval_frame.OptimizedModule) or not hasattr(type(module), "generate"):
             return
         contexts = [frame.f_locals.get("dynamo_ctx") for frame in _frames_of(eval_frame.OptimizedModule.__init__)]
@@ -83,7 +85,7 @@ class _Reporter:
             vars(parent)["generate"] = functools.partial(_generate, module)
 
     def _function_falling_back(self) -> str | None:
-        """The function that Dynamo is compiling, if it is for our backend and a failure would not raise an error."""
+        """Describe the function that Dynamo is compiling, if it is for our backend and a failure would be silent."""
         for frame in _frames_of(torch._dynamo.convert_frame.ConvertFrame.__call__):
             if self._is_ours(frame.f_locals["self"]):
                 return _describe(frame.f_locals["frame"])
@@ -103,7 +105,7 @@ def _describe(frame: Any) -> str:
 
 
 def _frames_of(function: Callable[..., Any]) -> Iterator[FrameType]:
-    """The calls of this function that are in progress. PyTorch's hooks do not pass the backend, but these hold it."""
+    """Yield the active calls of this function. PyTorch's hooks do not pass the backend, but these frames hold it."""
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code is function.__code__:

@@ -1,4 +1,4 @@
-"""A graph of Core ATen ops as programs: one for each version of its weights and each size of its inputs."""
+"""Run a graph of Core ATen ops on a service, with one program for each version of its weights and each input size."""
 
 import bisect
 import operator
@@ -17,8 +17,8 @@ from tensord._namespace.explanation import placeholder
 from tensord._namespace.transfers import sync
 from tensord.spec.errors import MissingKernelError, RefExpiredError, RefLostError, TensordError
 from tensord.spec.ops.views import permute_dims
-from tensord.torch._arrays import THEIRS, dim_order, dtype_of, to_numpy, to_torch
-from tensord.torch._aten import Check, evaluate, fold_scales, of_weights_alone, origin
+from tensord.torch._arrays import TORCH_DTYPES, dim_order, dtype_of, to_numpy, to_torch
+from tensord.torch._aten import Check, constant_nodes, evaluate, fold_scales, origin
 from tensord.torch._overlap import refuse_overlapping_writes
 from tensord.torch._views import SharedBases, base_of
 from tensord.torch._weights import Weight, WeightCache
@@ -28,6 +28,8 @@ _SMALL_BYTES = 64 << 10
 
 
 class RemoteGraph:
+    """The callable that replaces a compiled graph. It uploads changed weights, and then runs a cached program."""
+
     def __init__(
         self,
         module: GraphModule,
@@ -40,10 +42,12 @@ class RemoteGraph:
         attributes = module.graph.find_nodes(op="get_attr")
         self._find_cache = find_cache
         self._written = written
-        self._weights = [place for place, node in enumerate(arguments) if place in weights and node.users]
+        self._weights = [position for position, node in enumerate(arguments) if position in weights and node.users]
         self._constants = [operator.attrgetter(node.target)(module) for node in attributes]
-        self.weights: list[Node] = [*[arguments[place] for place in self._weights], *attributes]
-        self.inputs = {place: node for place, node in enumerate(arguments) if place not in weights and node.users}
+        self.weights: list[Node] = [*[arguments[position] for position in self._weights], *attributes]
+        self.inputs = {
+            position: node for position, node in enumerate(arguments) if position not in weights and node.users
+        }
         fold_scales(module.graph, self.weights)
         self.results: Sequence[Any] = module.graph.output_node().args[0]
         self.shared_bases = SharedBases(self.results)
@@ -52,11 +56,11 @@ class RemoteGraph:
         bases = {base_of(node) for node in strided if node.args[3:] and node.args[3] is not None}
         self._addressed = [position for position, node in enumerate(arguments) if node in bases]
 
-        # What comes of the weights alone is computed once. What needs no tensor at all is cheaper to make than to keep.
-        constant, self.fixed = of_weights_alone(module.graph, self.weights)
+        # Nodes that depend only on weights are computed once. Those that read no tensor are cheaper to recompute.
+        constant, self.foldable = constant_nodes(module.graph, self.weights)
         steps = [node for node in module.graph.nodes if node.op == "call_function"]
-        self.once = [node for node in steps if node in constant]
-        self.each_time = [node for node in steps if node not in self.fixed]
+        self.constant_steps = [node for node in steps if node in constant]
+        self.dynamic_steps = [node for node in steps if node not in self.foldable]
         self.models: dict[Hashable, _Model] = {}
 
     def __call__(self, *arguments: Any) -> list[Any]:
@@ -74,10 +78,10 @@ class RemoteGraph:
         return self._run(cache, arguments)
 
     def _run(self, cache: WeightCache, arguments: Sequence[Any]) -> list[Any]:
-        inputs = {node: arguments[place] for place, node in self.inputs.items()}
+        inputs = {node: arguments[position] for position, node in self.inputs.items()}
         sizes = tuple([x.shape if isinstance(x, torch.Tensor) else x for x in inputs.values()])
         with cache.lock, scopes.suspended():
-            weights = cache.current([*[arguments[place] for place in self._weights], *self._constants])
+            weights = cache.current([*[arguments[position] for position in self._weights], *self._constants])
             model = self.models.get((cache, weights)) or _Model(self, cache, weights)
             program = model.programs.pop(sizes, None) or _Program(self, cache, model.folded, inputs)
             model.programs[sizes] = program
@@ -87,16 +91,18 @@ class RemoteGraph:
 
 
 class _Model:
-    """A graph with one version of its weights. Two modules of one class share the graph, but not this."""
+    """A graph with one version of its weights. Two modules of one class share the graph, but each has its own model."""
 
     def __init__(self, graph: RemoteGraph, cache: WeightCache, weights: tuple[Weight, ...]) -> None:
         values: dict[Node, Any] = {node: weight.remote for node, weight in zip(graph.weights, weights, strict=True)}
         checks: list[Check] = []
         with cache.device.session.tracing():
-            for node in graph.once:
+            for node in graph.constant_steps:
                 values[node] = evaluate(node, values, cache.device, checks)
-        used = [node for node in graph.fixed if node in graph.shared_bases.needed or node.users.keys() - graph.fixed]
-        self.folded = {node: _settled(values[node]) for node in used}
+        used = [
+            node for node in graph.foldable if node in graph.shared_bases.needed or node.users.keys() - graph.foldable
+        ]
+        self.folded = {node: _materialized(values[node]) for node in used}
         del values
 
         if tensors := [x for x in self.folded.values() if isinstance(x, RemoteTensor)]:
@@ -114,17 +120,19 @@ class _Model:
         self._models.pop(self._key, None)
 
 
-def _settled(x: Any) -> Any:
-    """A view would be a step of every call. A large one is worth that, since a copy takes memory."""
+def _materialized(x: Any) -> Any:
+    """Copy a small view, which would otherwise be a step of every call. A large view is kept, to save memory."""
     return x.copy() if isinstance(x, RemoteTensor) and x.nbytes <= _SMALL_BYTES else x
 
 
 class _Program:
+    """A model traced for one set of input sizes."""
+
     def __init__(
         self, graph: RemoteGraph, cache: WeightCache, folded: dict[Node, Any], inputs: dict[Node, Any]
     ) -> None:
         device, values = cache.device, {**folded, **inputs}
-        self._nodes, self._starts = graph.each_time, []
+        self._nodes, self._starts = graph.dynamic_steps, []
         for node, x in inputs.items():
             if isinstance(x, torch.Tensor):
                 values[node] = placeholder(node.name, tuple(x.shape), dtype_of(x.dtype), device=device)
@@ -139,34 +147,35 @@ class _Program:
             self._views = graph.shared_bases.overlapping(values)
             self._results = [values[node] if isinstance(node, Node) else node for node in graph.results]
             self._fetched: dict[Node, _Result] = {}
-            for place, (node, x) in enumerate(zip(graph.results, self._results, strict=True)):
+            for position, (node, x) in enumerate(zip(graph.results, self._results, strict=True)):
                 if isinstance(x, RemoteTensor):
-                    self._results[place] = node
+                    self._results[position] = node
                     source = self._views[node][0] if node in self._views else node
                     if source not in inputs and source not in self._fetched:
                         self._fetched[source] = _Result(values[source], source.meta["val"])
 
-        wanted = [*[result.value for result in self._fetched.values()], *[value for value, _ in self._checks]]
-        self._traced = TracedProgram(wanted) if wanted else None
+        outputs = [*[result.value for result in self._fetched.values()], *[value for value, _ in self._checks]]
+        self._traced = TracedProgram(outputs) if outputs else None
         self._device = device
 
     def run(self, inputs: dict[Node, Any]) -> list[Any]:
-        found = dict(inputs)
+        values = dict(inputs)
         if self._traced:
-            given = {node.name: to_numpy(x) for node, x in inputs.items() if node.name in self._traced.placeholders}
-            outputs, seen = self._send(self._traced, given), set()
+            arrays = {node.name: to_numpy(x) for node, x in inputs.items() if node.name in self._traced.placeholders}
+            outputs, seen = self._send(self._traced, arrays), set()
             for value, verify in self._checks:
                 verify(outputs[value.name])
             for node, result in self._fetched.items():
                 array = outputs[name := result.value.name]
-                found[node] = result.restored(array.copy() if name in seen else array)  # as after `clone`
+                values[node] = result.restored(array.copy() if name in seen else array)  # as after `clone`
                 seen.add(name)
-            found |= {node: view(found[base]) for node, (base, view) in self._views.items()}
-        return [found[result] if isinstance(result, Node) else result for result in self._results]
+            values |= {node: view(values[base]) for node, (base, view) in self._views.items()}
+        return [values[result] if isinstance(result, Node) else result for result in self._results]
 
-    def _send(self, traced: TracedProgram, given: dict[str, Any]) -> dict[str, Any]:
+    def _send(self, traced: TracedProgram, arrays: dict[str, Any]) -> dict[str, Any]:
+        """Run the program. An error names the PyTorch op and the source line of the step that failed."""
         try:
-            return traced.run(given, self._device, scopes.current())
+            return traced.run(arrays, self._device, scopes.current())
         except TensordError as error:
             if error.step is None or error.step >= len(traced.steps):
                 raise
@@ -175,14 +184,19 @@ class _Program:
 
 
 class _Result:
-    """It travels with its dims in the order that they have in PyTorch's memory, so a later `view` works as it would."""
+    """A fetched result.
+
+    It is sent with its dims in PyTorch's memory order, so that a later `view` works as in eager.
+    """
 
     def __init__(self, x: RemoteTensor, example: torch.Tensor) -> None:
         order = dim_order(example)
         is_plain = [dim for dim in order if x.shape[dim] > 1] == [dim for dim in range(x.ndim) if x.shape[dim] > 1]
-        self._back = None if is_plain else sorted(range(x.ndim), key=order.__getitem__)
+        self._inverse_order = None if is_plain else sorted(range(x.ndim), key=order.__getitem__)
         self.value = (x if is_plain else permute_dims(x, order))._current_value()  # type: ignore[attr-defined]
-        self._device, self._dtype = example.device, THEIRS[x.dtype]
+        self._device, self._dtype = example.device, TORCH_DTYPES[x.dtype]
 
     def restored(self, array: Any) -> torch.Tensor:
-        return to_torch(array.transpose(self._back) if self._back else array).to(self._device, self._dtype)
+        return to_torch(array.transpose(self._inverse_order) if self._inverse_order else array).to(
+            self._device, self._dtype
+        )

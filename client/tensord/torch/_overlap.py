@@ -1,4 +1,4 @@
-"""Whether tensors share memory. The service gets a copy of each input, so a write to one would miss the other."""
+"""Detect tensors that share memory. The service gets a copy of each input, so a write to one would miss the other."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class Region(NamedTuple):
         return cls(start, start + (last + 1) * x.itemsize if x.numel() else start, x)
 
     def overlaps(self, other: "Region") -> bool:
-        """Two columns of one matrix interleave, but do not overlap."""
+        """Return whether the regions share an element. Two columns of one matrix interleave, but do not overlap."""
         if max(self.start, other.start) >= min(self.stop, other.stop):
             return False
         # The arrays are never read. Their addresses are shifted, since NumPy refuses the address 0.

@@ -22,7 +22,7 @@ def _is_view(node: Node) -> bool:
 
 
 def base_of(node: Node) -> Node:
-    """The node whose memory this one's result lies in."""
+    """Return the node whose memory holds this node's result."""
     while _is_view(node):
         node = node.args[0]
     return node
@@ -46,20 +46,21 @@ class SharedBases:
         self.needed = {operand for step in steps for operand in step.all_input_nodes}
 
     def overlapping(self, values: Mapping[Node, Any]) -> dict[Node, tuple[Node, View]]:
-        """For each result that must be taken from its base on this machine: the base, and the function that does so."""
-        found: dict[Node, tuple[Node, View]] = {}
+        """Map each result that overlaps another to its base, and to a function that takes the view on this machine."""
+        results: dict[Node, tuple[Node, View]] = {}
         for base, nodes in self._groups.items():
             views = {node: _replay(_view_steps(node), values) for node in nodes}
             example = base.meta["val"]
             layout = torch.empty_permuted(values[base].shape, dim_order(example), dtype=example.dtype, device="meta")
-            taken = [view(layout) for view in views.values()]
-            regions = [Region.of(x, x.storage_offset() * x.itemsize) for x in taken]
+            examples = [view(layout) for view in views.values()]
+            regions = [Region.of(x, x.storage_offset() * x.itemsize) for x in examples]
             if any(one.overlaps(other) for one, other in itertools.combinations(regions, 2)):
-                found |= {node: (base, view) for node, view in views.items()}
-        return found
+                results |= {node: (base, view) for node, view in views.items()}
+        return results
 
 
 def _replay(steps: Sequence[Node], values: Mapping[Node, Any]) -> View:
+    """Return a function that applies these view ops to a local tensor."""
     calls = [(step.target, *torch.fx.node.map_arg((step.args[1:], step.kwargs), values.__getitem__)) for step in steps]
 
     def view(x: torch.Tensor) -> torch.Tensor:

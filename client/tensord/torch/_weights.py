@@ -1,4 +1,4 @@
-"""The weights that are on a service. A graph gets them anew with every call, and graphs share them."""
+"""Cache a model's weights on the service. PyTorch passes them with every call, and several graphs may share them."""
 
 import os
 import threading
@@ -14,13 +14,13 @@ from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import to_numpy
 from tensord.torch._changes import Fingerprint
 
-_BATCH_BYTES = 64 << 20  # of copies that wait for their upload
+_BATCH_BYTES = 64 << 20  # the most bytes of weights that one request uploads
 
 _caches: dict[tuple[int, str], "WeightCache"] = {}
 
 
 class Weight:
-    """One version of a tensor. `users` hold what was made of it, and each is told to `drop` that when it is gone."""
+    """One version of a tensor on the service. `users` are the models built from it, which are dropped with it."""
 
     def __init__(self, x: torch.Tensor, device: Device, retire: Callable[[Any], None]) -> None:
         self.fingerprint = Fingerprint(x)
@@ -39,9 +39,9 @@ class WeightCache:
         self._by_id: dict[int, Weight] = {}
 
     def current(self, tensors: Sequence[torch.Tensor]) -> tuple[Weight, ...]:
-        """The service's copies of these tensors. Those that are new or have changed are uploaded first."""
+        """Return the service's copies of these tensors, first uploading those that are new or have changed."""
         stale = {id(x): x for x in tensors if not self._is_current(x)}
-        for key in stale:  # the old versions go first, so that a model never needs room for two
+        for key in stale:  # the old versions go first, so that a model never needs memory for two
             self.retire(key)
         self._upload(stale)
         return tuple([self._by_id[id(x)] for x in tensors])
@@ -53,16 +53,16 @@ class WeightCache:
     def _upload(self, tensors: dict[int, torch.Tensor]) -> None:
         batch: dict[int, Weight] = {}
         size = 0
-        for left, (key, x) in zip(reversed(range(len(tensors))), tensors.items(), strict=True):
+        for remaining, (key, x) in zip(reversed(range(len(tensors))), tensors.items(), strict=True):
             batch[key] = Weight(x, self.device, lambda _, key=key: self.retire(key))  # type: ignore[misc]
             size += x.nbytes
-            if size >= _BATCH_BYTES or not left:
+            if size >= _BATCH_BYTES or not remaining:
                 sync(*[weight.remote for weight in batch.values()])
                 self._by_id |= batch
                 batch, size = {}, 0
 
     def retire(self, key: int) -> None:
-        """The garbage collector calls it too, so it takes no lock."""
+        """Drop a weight and the models that use it. The garbage collector also calls this, so it takes no lock."""
         if weight := self._by_id.pop(key, None):
             for user in list(weight.users):
                 user.drop()
@@ -73,6 +73,7 @@ class WeightCache:
 
 
 def cache_of(device: Device) -> WeightCache:
+    """Return a device's cache. Creating one clears the caches of connections that have been closed."""
     key = id(device.session), str(device)
     if key not in _caches:
         for other, cache in list(_caches.items()):

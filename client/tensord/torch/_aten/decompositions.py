@@ -1,4 +1,4 @@
-"""What PyTorch breaks into simpler ops before we see them."""
+"""The decompositions that PyTorch applies to a graph before we lower it."""
 
 import functools
 import math
@@ -14,8 +14,8 @@ from tensord.torch._aten.overrides import OVERRIDES, checked_index
 
 aten = torch.ops.aten
 
-# Ours take fewer steps, or round better.
-_WHOLE = (
+# Our lowerings of these take fewer steps, or round better, than PyTorch's decompositions.
+_NOT_DECOMPOSED = (
     aten.select_scatter,
     aten.unfold,
     aten.tril,
@@ -26,8 +26,8 @@ _WHOLE = (
     aten.std,
     aten.std_mean,
 )
-# In the core set, or beside it, but made of the rest.
-_ALSO = (
+# Core ATen keeps these whole, but we decompose them.
+_ALSO_DECOMPOSED = (
     aten._adaptive_avg_pool2d, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional,
     aten.native_group_norm,
 )  # fmt: skip
@@ -35,20 +35,20 @@ _ALSO = (
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    found = {**core_aten_decompositions(), **get_decompositions(_ALSO)}
-    found[aten._native_batch_norm_legit_no_training.default] = _batch_norm
-    found[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
+    table = {**core_aten_decompositions(), **get_decompositions(_ALSO_DECOMPOSED)}
+    table[aten._native_batch_norm_legit_no_training.default] = _batch_norm
+    table[aten._transformer_encoder_layer_fwd.default] = _encoder_layer
     for op in (aten.index_add, aten.index_add_, aten.index_copy, aten.index_copy_):
-        found[op.default] = functools.partial(_without_negative_index, found[op.default])
+        table[op.default] = functools.partial(_without_negative_index, table[op.default])
     for op in (aten.index_fill, aten.index_fill_):
         for overload in (op.int_Scalar, op.int_Tensor):
-            found[overload] = functools.partial(_with_wrapped_index, found[overload])
+            table[overload] = functools.partial(_with_wrapped_index, table[overload])
     for op in (aten.max_unpool2d, aten.max_unpool3d):
-        found[op.default] = functools.partial(_unpool, found[op.default])
-    found[aten.grid_sampler_2d.default] = grid_sample
-    found[aten.linspace.default] = functools.partial(_linspace, found[aten.linspace.default])
-    found |= OVERRIDES
-    return {op: function for op, function in found.items() if op.overloadpacket not in _WHOLE}
+        table[op.default] = functools.partial(_unpool, table[op.default])
+    table[aten.grid_sampler_2d.default] = grid_sample
+    table[aten.linspace.default] = functools.partial(_linspace, table[aten.linspace.default])
+    table |= OVERRIDES
+    return {op: function for op, function in table.items() if op.overloadpacket not in _NOT_DECOMPOSED}
 
 
 def _without_negative_index(
@@ -86,7 +86,7 @@ def _linspace(decompose: Callable[..., Any], start: Any, end: Any, steps: int, *
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: float, eps: float) -> Any:
-    """As one scale and one shift. They come of the weights alone, so they are computed only once."""
+    """Compute a batch norm as one scale and one shift, which depend only on weights and so are computed once."""
     wide, shape = torch.promote_types(x.dtype, torch.float32), (-1, *[1] * (x.ndim - 2))
     scale = torch.rsqrt(variance.to(wide) + eps)
     scale = scale if weight is None else scale * weight
@@ -95,22 +95,26 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, moment
 
 
 def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
-    """The fused path that `nn.TransformerEncoderLayer` takes under `no_grad`. Its mask is not 0 at what is hidden."""
-    inward, outward, (uses_gelu, norms_first, eps), norms = rest[:2], rest[2:4], rest[4:7], (rest[7:9], rest[9:11])
-    wider, narrower, (mask, mask_type, *_) = rest[11:13], rest[13:15], (*rest[15:], None, None)
+    """Decompose the fused path that `nn.TransformerEncoderLayer` takes under `no_grad`.
+
+    Its mask is nonzero at the hidden positions.
+    """
+    in_projection, out_projection, (uses_gelu, norms_first, eps) = rest[:2], rest[2:4], rest[4:7]
+    norms = rest[7:9], rest[9:11]
+    linear1, linear2, (mask, mask_type, *_) = rest[11:13], rest[13:15], (*rest[15:], None, None)
 
     def attend(x: Any) -> Any:
-        query, key, value = functional.linear(x, *inward).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = functional.linear(x, *in_projection).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         scores = (query * (width // heads) ** -0.5) @ key.mT  # scaled first, or half precision might overflow
         if mask is not None:  # type 1 has the padding of each sequence
             scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -torch.inf)
-        return functional.linear((scores.softmax(-1) @ value).transpose(1, 2).flatten(2), *outward)
+        return functional.linear((scores.softmax(-1) @ value).transpose(1, 2).flatten(2), *out_projection)
 
-    def feed(x: Any) -> Any:
-        hidden = functional.linear(x, *wider)
-        return functional.linear(functional.gelu(hidden) if uses_gelu else hidden.relu(), *narrower)
+    def feed_forward(x: Any) -> Any:
+        hidden = functional.linear(x, *linear1)
+        return functional.linear(functional.gelu(hidden) if uses_gelu else hidden.relu(), *linear2)
 
-    for block, (weight, bias) in zip((attend, feed), norms, strict=True):
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
         norm = functools.partial(functional.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
         x = x + block(norm(x)) if norms_first else norm(x + block(x))
     return x

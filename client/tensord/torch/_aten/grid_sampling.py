@@ -35,7 +35,7 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners:
 
 
 def _taps(grid: Tensor, size: int, mode: int, padding: int, align_corners: bool) -> list[tuple[Tensor, Tensor | int]]:
-    """The pixels along one dim that make up each sample, as pairs of a position and a weight."""
+    """Return the pixels along one dim that make up each sample, as pairs of a position and a weight."""
     # Without `align_corners`, the kernel rounds a product and a sum once. In float64 the product is exact.
     source = (grid + 1) * (size - 1) / 2 if align_corners else ((grid + 1).double() * size / 2 - 0.5).to(grid.dtype)
 
@@ -52,7 +52,7 @@ def _taps(grid: Tensor, size: int, mode: int, padding: int, align_corners: bool)
 
 
 def _padded(source: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
-    """Where a position outside the image is read from."""
+    """Map a position outside the image to the position that the padding mode reads."""
     if padding == _ZEROS:
         return source
     if padding == _REFLECTION:

@@ -9,7 +9,7 @@ from tensord.spec.errors import OutOfRangeError
 from tensord.spec.ops.views import axis_key
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
-from tensord.torch._aten.table import Out, lowers
+from tensord.torch._aten.table import Output, lowers
 
 
 def _along(x: Tensor, dim: int, entry: object) -> Any:
@@ -20,7 +20,7 @@ def _at_least_1d(x: Tensor) -> Tensor:
     return x if x.ndim else x[None]
 
 
-def _not_negative(out: Out, index: Tensor, size: int) -> Tensor:
+def _not_negative(out: Output, index: Tensor, size: int) -> Tensor:
     """Return `index`, and fail the call if it holds a number below 0, which our ops would count from the end."""
 
     def find_error(lowest: int) -> OutOfRangeError | None:
@@ -34,29 +34,29 @@ def _not_negative(out: Out, index: Tensor, size: int) -> Tensor:
 
 
 @lowers("slice.Tensor")
-def _slice(out: Out, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+def _slice(out: Output, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
     return x[_along(x, dim, slice(start, end, step))]
 
 
 @lowers("select.int")
-def _select(out: Out, x: Tensor, dim: int, index: int) -> Tensor:
+def _select(out: Output, x: Tensor, dim: int, index: int) -> Tensor:
     return x[_along(x, dim, index)]
 
 
 @lowers("slice_scatter")
 def _slice_scatter(
-    out: Out, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    out: Output, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
     return td.setitem(x, _along(x, dim, slice(start, end, step)), source)
 
 
 @lowers("select_scatter")
-def _select_scatter(out: Out, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
+def _select_scatter(out: Output, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     return td.setitem(x, _along(x, dim, index), source)
 
 
 @lowers("diagonal_scatter")
-def _diagonal_scatter(out: Out, x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+def _diagonal_scatter(out: Output, x: Tensor, source: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     positions = td.arange(source.shape[-1], device=out.device)
     key = ..., positions + max(-offset, 0), positions + max(offset, 0)
     matrices = td.setitem(td.moveaxis(x, (dim1, dim2), (-2, -1)), key, out.cast(source))
@@ -64,12 +64,12 @@ def _diagonal_scatter(out: Out, x: Tensor, source: Tensor, offset: int = 0, dim1
 
 
 @lowers("embedding")
-def _embedding(out: Out, weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
+def _embedding(out: Output, weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
     return td.take(weight, _not_negative(out, indices, weight.shape[0]), axis=0)
 
 
 @lowers("index_select")
-def _index_select(out: Out, x: Tensor, dim: int, index: Tensor) -> Tensor:
+def _index_select(out: Output, x: Tensor, dim: int, index: Tensor) -> Tensor:
     line = _at_least_1d(x)
     taken = td.take(line, _not_negative(out, index.reshape(-1), line.shape[dim]), axis=dim)
     return taken if x.ndim else taken.reshape(())
@@ -87,55 +87,55 @@ def _key(indices: Sequence[Tensor | None]) -> Any:
 
 
 @lowers("index.Tensor")
-def _index(out: Out, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+def _index(out: Output, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return x[_key(indices)]
 
 
 @lowers("index_put")
-def _index_put(out: Out, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Tensor:
+def _index_put(out: Output, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Tensor:
     [first, *rest] = indices
     if _is_mask(first) and not rest and not values.ndim:
         [mask] = _key(indices)
         return td.where(mask[..., *[None] * (x.ndim - first.ndim)], x + values if accumulate else values, x)
     if not accumulate:
         return td.setitem(x, _key(indices), values)
-    places = td.arange(x.size, device=out.device).reshape(x.shape)[_key(indices)]
-    added = td.broadcast_to(values, places.shape)
-    return td.scatter_add(x.reshape(-1), 0, places.reshape(-1), added.reshape(-1)).reshape(x.shape)
+    offsets = td.arange(x.size, device=out.device).reshape(x.shape)[_key(indices)]
+    added = td.broadcast_to(values, offsets.shape)
+    return td.scatter_add(x.reshape(-1), 0, offsets.reshape(-1), added.reshape(-1)).reshape(x.shape)
 
 
-def _lines(out: Out, x: Tensor, dim: int, index: Tensor) -> Any:
-    """The key of `gather` and `scatter`. Unlike in `take_along_axis`, `index` may be shorter than `x` in any dim."""
+def _gather_key(out: Output, x: Tensor, dim: int, index: Tensor) -> Any:
+    """Return the index of `gather` and `scatter`. Unlike in `take_along_axis`, `index` may be shorter in any dim."""
     others = [td.arange(size, device=out.device)[:, *[None] * (x.ndim - 1 - d)] for d, size in enumerate(index.shape)]
     others[dim] = _not_negative(out, index, x.shape[dim])
     return tuple(others)
 
 
-def _part(source: Tensor, index: Tensor) -> Tensor:
+def _cropped(source: Tensor, index: Tensor) -> Tensor:
     return source[tuple(map(slice, index.shape))]
 
 
 @lowers("gather")
-def _gather(out: Out, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+def _gather(out: Output, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if not index.size:
         return td.zeros(index.shape, dtype=out.dtype, device=out.device)
     line = _at_least_1d(x)
-    return line[_lines(out, line, dim, _at_least_1d(index))].reshape(index.shape)
+    return line[_gather_key(out, line, dim, _at_least_1d(index))].reshape(index.shape)
 
 
 @lowers("scatter.src scatter.value")
-def _scatter(out: Out, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+def _scatter(out: Output, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     if not index.size:
         return x
     line, index = _at_least_1d(x), _at_least_1d(index)
-    value = _part(_at_least_1d(source), index) if isinstance(source, Tensor) else out.number(source)
-    return td.setitem(line, _lines(out, line, dim, index), value).reshape(x.shape)
+    value = _cropped(_at_least_1d(source), index) if isinstance(source, Tensor) else out.number(source)
+    return td.setitem(line, _gather_key(out, line, dim, index), value).reshape(x.shape)
 
 
 @lowers("scatter_add")
-def _scatter_add(out: Out, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+def _scatter_add(out: Output, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if not index.size:
         return x
     line, index = _at_least_1d(x), _at_least_1d(index)
     index = _not_negative(out, index, line.shape[dim])
-    return td.scatter_add(line, dim, index, _part(_at_least_1d(source), index)).reshape(x.shape)
+    return td.scatter_add(line, dim, index, _cropped(_at_least_1d(source), index)).reshape(x.shape)

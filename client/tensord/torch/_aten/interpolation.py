@@ -39,7 +39,7 @@ class _Axis(NamedTuple):
         return self.number(self.new_size) == self.number(self.size * factor)
 
     def step(self, dtype: torch.dtype, align_corners: bool = False) -> Tensor:
-        """The distance in the input between two neighbours of the output."""
+        """Return the distance in the input between two neighbouring output pixels."""
         if align_corners:
             step = self.number(self.size - 1) / self.number(self.new_size - 1).clamp(min=1)
         elif self.factor is not None and self.factor > 0:
@@ -49,13 +49,13 @@ class _Axis(NamedTuple):
         return _rounded(step, dtype)
 
     def sources(self, dtype: torch.dtype, align_corners: bool) -> Tensor:
-        """Where in the input the centre of each output pixel lies."""
+        """Return the position in the input of the centre of each output pixel."""
         dtype = torch.promote_types(dtype, torch.float32)
         step = self.step(dtype, align_corners)
         return _rounded(self.positions() * step if align_corners else (self.positions() + 0.5) * step - 0.5, dtype)
 
     def pixel(self, source: Tensor) -> Tensor:
-        """The index of the input pixel at or before each position."""
+        """Return the index of the input pixel at or before each position."""
         return torch.minimum(source.floor(), self.number(self.size - 1)).clamp(min=0).long()
 
 
@@ -96,7 +96,7 @@ def _nearest(is_exact: bool, x: Tensor, sizes: Sequence[int], *factors: float | 
 
 
 def _linear_taps(axis: _Axis, dtype: torch.dtype, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
-    """The input pixels that make up each output pixel, as pairs of an index and a weight."""
+    """Return the input pixels that make up each output pixel, as pairs of an index and a weight."""
     source = torch.where(axis.grows_by(1), axis.positions(), axis.sources(dtype, align_corners).clamp(min=0))
     left = axis.pixel(_rounded(source, torch.float32))
     right = torch.where(axis.grows_by(1), left, axis.pixel(left.double() + 1))
@@ -105,7 +105,7 @@ def _linear_taps(axis: _Axis, dtype: torch.dtype, align_corners: bool) -> list[t
 
 
 def _cubic_taps(axis: _Axis, dtype: torch.dtype, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
-    """As `_linear_taps`, for cubic convolution."""
+    """Return the taps of cubic convolution, in the form of `_linear_taps`."""
     source = axis.sources(dtype, align_corners)
     left = torch.minimum(_rounded(source, torch.float32).floor(), axis.number(axis.size - 1))
     weights = cubic_weights((source - left).clamp(0, 1))

@@ -15,37 +15,37 @@ from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dim_order
 from tensord.torch._aten.pointwise import converted
-from tensord.torch._aten.table import Out, lowers
+from tensord.torch._aten.table import Output, lowers
 
 
 @lowers("full")
-def _full(out: Out, size: Sequence[int], fill_value: Any, **_: Any) -> Tensor:
+def _full(out: Output, size: Sequence[int], fill_value: Any, **_: Any) -> Tensor:
     return td.full(tuple(size), out.number(fill_value), dtype=out.dtype, device=out.device)
 
 
 @lowers("full_like")
-def _full_like(out: Out, x: Tensor, fill_value: Any, **_: Any) -> Tensor:
+def _full_like(out: Output, x: Tensor, fill_value: Any, **_: Any) -> Tensor:
     return _full(out, x.shape, fill_value)
 
 
 @lowers("scalar_tensor")
-def _scalar_tensor(out: Out, value: Any, **_: Any) -> Tensor:
+def _scalar_tensor(out: Output, value: Any, **_: Any) -> Tensor:
     return _full(out, (), value)
 
 
 @lowers("empty.memory_format empty_strided empty_permuted")
-def _empty(out: Out, size: Sequence[int], *_: Any, **__: Any) -> Tensor:
+def _empty(out: Output, size: Sequence[int], *_: Any, **__: Any) -> Tensor:
     return _full(out, size, 0)
 
 
 @lowers("new_empty_strided")
-def _new_empty(out: Out, x: Tensor, size: Sequence[int], *_: Any, **__: Any) -> Tensor:
+def _new_empty(out: Output, x: Tensor, size: Sequence[int], *_: Any, **__: Any) -> Tensor:
     return _full(out, size, 0)
 
 
 @lowers("arange.start_step")
-def _arange(out: Out, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
-    """For an integer dtype, PyTorch cuts the start and the step. Below int64, it counts the elements before that."""
+def _arange(out: Output, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+    """For an integer dtype, PyTorch truncates the start and the step. Below int64, it counts the elements first."""
     start, end, step = (int(x) if isinstance(x, bool) or out.dtype == dtypes.int64 else x for x in (start, end, step))
     if out.dtype in dtypes.INTEGERS and any(isinstance(x, float) for x in (start, end, step)):
         return td.arange(math.ceil((end - start) / step), device=out.device) * int(step) + int(start)
@@ -53,112 +53,114 @@ def _arange(out: Out, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
 
 
 @lowers("sym_size.int")
-def _size(out: Out, x: Tensor, dim: int) -> int:
+def _size(out: Output, x: Tensor, dim: int) -> int:
     return x.shape[dim]
 
 
 @lowers("sym_numel")
-def _numel(out: Out, x: Tensor) -> int:
+def _numel(out: Output, x: Tensor) -> int:
     return x.size
 
 
 @lowers("view")
-def _view(out: Out, x: Tensor, size: Sequence[int]) -> Tensor:
+def _view(out: Output, x: Tensor, size: Sequence[int]) -> Tensor:
     return td.reshape(x, tuple(size))
 
 
 @lowers("permute")
-def _permute(out: Out, x: Tensor, dims: Sequence[int]) -> Tensor:
+def _permute(out: Output, x: Tensor, dims: Sequence[int]) -> Tensor:
     return td.permute_dims(x, tuple(dims))
 
 
 @lowers("expand")
-def _expand(out: Out, x: Tensor, size: Sequence[int], *, implicit: bool = False) -> Tensor:
-    shape = tuple([x.shape[dim] if own == -1 else own for dim, own in enumerate(size, -len(size))])
+def _expand(out: Output, x: Tensor, size: Sequence[int], *, implicit: bool = False) -> Tensor:
+    shape = tuple([x.shape[dim] if length == -1 else length for dim, length in enumerate(size, -len(size))])
     return x if shape == x.shape else td.broadcast_to(x, shape)
 
 
 @lowers("copy")
-def _copy(out: Out, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def _copy(out: Output, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return _expand(out, converted(out, source), x.shape)
 
 
 @lowers("unsqueeze")
-def _unsqueeze(out: Out, x: Tensor, dim: int) -> Tensor:
+def _unsqueeze(out: Output, x: Tensor, dim: int) -> Tensor:
     return td.expand_dims(x, dim)
 
 
 @lowers("squeeze.dims")
-def _squeeze(out: Out, x: Tensor, dims: Sequence[int]) -> Tensor:
+def _squeeze(out: Output, x: Tensor, dims: Sequence[int]) -> Tensor:
     return td.squeeze(x, tuple([dim for dim in dims if x.ndim and x.shape[dim] == 1]))
 
 
 @lowers("flip")
-def _flip(out: Out, x: Tensor, dims: Sequence[int]) -> Tensor:
+def _flip(out: Output, x: Tensor, dims: Sequence[int]) -> Tensor:
     return td.flip(x, axis=tuple(dims)) if x.ndim else x
 
 
 @lowers("diagonal")
-def _diagonal(out: Out, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+def _diagonal(out: Output, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     return td.linalg.diagonal(td.moveaxis(x, (dim1, dim2), (-2, -1)), offset=offset)
 
 
 @lowers("split_with_sizes")
-def _split(out: Out, x: Tensor, split_sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+def _split(out: Output, x: Tensor, split_sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     edges = itertools.pairwise(itertools.accumulate(split_sizes, initial=0))
     return [x[axis_key(wrap_dim(dim, x.shape), slice(start, stop))] for start, stop in edges]
 
 
 @lowers("unfold")
-def _unfold(out: Out, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+def _unfold(out: Output, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     dim = wrap_dim(dimension, x.shape)
     starts = td.arange(0, x.shape[dim] - size + 1, step, device=out.device)
     return td.moveaxis(x[axis_key(dim, starts[:, None] + td.arange(size, device=out.device))], dim + 1, -1)
 
 
 @lowers("as_strided")
-def _as_strided(out: Out, x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None) -> Tensor:
-    """It addresses the storage, which we know only where `x` is all of it."""
+def _as_strided(
+    out: Output, x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
+) -> Tensor:
+    """This op addresses the storage, whose contents we know only if `x` covers all of it."""
     example = out.node.args[0].meta["val"]
     is_whole = example.untyped_storage().nbytes() == example.numel() * example.element_size()
     if not (is_whole and is_non_overlapping_and_dense_or_false(example)):
         raise MissingKernelError("tensord lacks as_strided of a part of a tensor; clone the part first")
-    places = td.full((), storage_offset or 0, device=out.device)
+    offsets = td.full((), storage_offset or 0, device=out.device)
     for count, step in zip(size, stride, strict=True):
-        places = places[..., None] + td.arange(count, device=out.device) * step
-    return td.permute_dims(x, dim_order(example)).reshape(math.prod(x.shape))[places]
+        offsets = offsets[..., None] + td.arange(count, device=out.device) * step
+    return td.permute_dims(x, dim_order(example)).reshape(math.prod(x.shape))[offsets]
 
 
 @lowers("cat")
-def _cat(out: Out, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """A tensor of shape (0,) goes with any other."""
+def _cat(out: Output, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """As in PyTorch, a tensor of shape (0,) can be concatenated with any other."""
     parts = [out.cast(x) for x in tensors if x.shape != (0,)] or tensors[:1]
     return td.concat(parts, axis=dim) if parts[1:] else parts[0]
 
 
 @lowers("repeat")
-def _repeat(out: Out, x: Tensor, repeats: Sequence[int]) -> Tensor:
+def _repeat(out: Output, x: Tensor, repeats: Sequence[int]) -> Tensor:
     return td.tile(x, tuple(repeats))
 
 
 @lowers("roll")
-def _roll(out: Out, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+def _roll(out: Output, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     return td.roll(x, tuple(shifts), axis=tuple(dims) or None)
 
 
 @lowers("tril")
-def _tril(out: Out, x: Tensor, diagonal: int = 0) -> Tensor:
+def _tril(out: Output, x: Tensor, diagonal: int = 0) -> Tensor:
     return td.tril(x, k=diagonal)
 
 
 @lowers("triu")
-def _triu(out: Out, x: Tensor, diagonal: int = 0) -> Tensor:
+def _triu(out: Output, x: Tensor, diagonal: int = 0) -> Tensor:
     return td.triu(x, k=diagonal)
 
 
 @lowers("constant_pad_nd")
-def padded(out: Out, x: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor:
-    """The widths go from the last dim back, and one below 0 crops."""
+def padded(out: Output, x: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor:
+    """Pad with a constant. The widths start at the last dim, and a negative width crops."""
     pairs = [*[(0, 0)] * (x.ndim - len(pad) // 2), *reversed(list(zip(pad[::2], pad[1::2], strict=True)))]
     if any(width > 0 for width in pad):
         x = td.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=out.number(value))

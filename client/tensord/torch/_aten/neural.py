@@ -9,16 +9,16 @@ from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops.views import axis_key
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.manipulation import padded
-from tensord.torch._aten.table import Out, lowers
+from tensord.torch._aten.table import Output, lowers
 
 
 @lowers("mm bmm")
-def _matmul(out: Out, a: Tensor, b: Tensor) -> Tensor:
+def _matmul(out: Output, a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
 @lowers("addmm")
-def _addmm(out: Out, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(out: Output, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     """In half precision only the sum is rounded, since the product alone may overflow."""
     wide = out.widened
     product = wide.cast(a) @ wide.cast(b)
@@ -30,18 +30,18 @@ def _addmm(out: Out, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha
 
 
 @lowers("_softmax")
-def _softmax(out: Out, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _softmax(out: Output, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return td.softmax(out.cast(x), dim if x.ndim else None)
 
 
 @lowers("_log_softmax")
-def _log_softmax(out: Out, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+def _log_softmax(out: Output, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return td.log_softmax(out.cast(x), dim if x.ndim else None)
 
 
 @lowers("native_layer_norm")
-def _layer_norm(out: Out, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Tensor]:
-    """A result that nothing uses is never sent."""
+def _layer_norm(out: Output, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Tensor]:
+    """Also record the mean and the reciprocal deviation, which are not sent unless the graph uses them."""
     axes, wide = tuple(range(-len(shape), 0)), x.astype(dtypes.compute_dtype(x.dtype), copy=False)
     moments = td.mean(wide, axis=axes, keepdims=True), td.rsqrt(td.var(wide, axis=axes, keepdims=True) + eps)
     return [td.layer_norm(x, weight, bias, axis=axes, eps=eps), *moments]
@@ -49,7 +49,7 @@ def _layer_norm(out: Out, x: Tensor, shape: Sequence[int], weight: Any, bias: An
 
 @lowers("convolution")
 def _convolution(
-    out: Out,
+    out: Output,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -62,29 +62,32 @@ def _convolution(
 ) -> Tensor:
     if not transposed:
         return td.convolution(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
-    # It is a plain one, over `x` with zeros between its elements, by the flipped weight with its channels swapped.
+    # A transposed convolution is an ordinary one over `x` with zeros between its elements, with the weight flipped
+    # and its channels swapped.
     channels, filters, *window = weight.shape
     stride, padding, dilation, output_padding = (
-        list(own) * (len(window) // len(own)) for own in (stride, padding, dilation, output_padding)
+        list(sizes) * (len(window) // len(sizes)) for sizes in (stride, padding, dilation, output_padding)
     )
     sizes = [(size - 1) * step + 1 for size, step in zip(x.shape[2:], stride, strict=True)]
-    spread = td.zeros((*x.shape[:2], *sizes), dtype=x.dtype, device=out.device)
-    spread = td.setitem(spread, (..., *[slice(None, None, step) for step in stride]), x)
-    margins = [(taps - 1) * gap - cut for taps, gap, cut in zip(window, dilation, padding, strict=True)]
-    widths = [own for margin, more in zip(margins, output_padding, strict=True) for own in (margin + more, margin)]
+    dilated = td.zeros((*x.shape[:2], *sizes), dtype=x.dtype, device=out.device)
+    dilated = td.setitem(dilated, (..., *[slice(None, None, step) for step in stride]), x)
+    margins = [(taps - 1) * spacing - pad for taps, spacing, pad in zip(window, dilation, padding, strict=True)]
+    widths = [
+        width for margin, extra in zip(margins, output_padding, strict=True) for width in (margin + extra, margin)
+    ]
     swapped = td.moveaxis(weight.reshape(groups, channels // groups, filters, *window), 1, 2)
     weight = td.flip(swapped.reshape(groups * filters, channels // groups, *window), axis=tuple(range(2, x.ndim)))
-    return td.convolution(padded(out, spread, widths[::-1]), weight, bias, dilation=dilation, groups=groups)
+    return td.convolution(padded(out, dilated, widths[::-1]), weight, bias, dilation=dilation, groups=groups)
 
 
-def _batched(out: Out, x: Tensor) -> Tensor:
-    """The op's name says how many dims the window has, and the batch may be left out."""
+def _batched(out: Output, x: Tensor) -> Tensor:
+    """Add a batch dim if `x` has none. The op's name says how many dims the window has."""
     return x if x.ndim == (5 if "3d" in str(out.node.target) else 4) else x[None]
 
 
 @lowers("max_pool2d_with_indices max_pool3d_with_indices")
 def _max_pool(
-    out: Out,
+    out: Output,
     x: Tensor,
     kernel_size: Any,
     stride: Any = (),
@@ -99,7 +102,7 @@ def _max_pool(
 
 
 @lowers("adaptive_max_pool2d adaptive_max_pool3d")
-def _adaptive_max_pool(out: Out, x: Tensor, output_size: Sequence[int]) -> list[Tensor]:
+def _adaptive_max_pool(out: Output, x: Tensor, output_size: Sequence[int]) -> list[Tensor]:
     for axis, count in enumerate(output_size, x.ndim - len(output_size)):
         size = x.shape[axis]
         windows = [slice(at * size // count, -(-(at + 1) * size // count)) for at in range(count)]
@@ -109,7 +112,7 @@ def _adaptive_max_pool(out: Out, x: Tensor, output_size: Sequence[int]) -> list[
 
 @lowers("avg_pool2d avg_pool3d")
 def _avg_pool(
-    out: Out,
+    out: Output,
     x: Tensor,
     kernel_size: Sequence[int],
     stride: Any = (),

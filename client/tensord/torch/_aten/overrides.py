@@ -12,7 +12,7 @@ _KEYS = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAut
 
 
 def checked_index(index: torch.Tensor, size: int, dim: int = 0) -> torch.Tensor:
-    """The same index, by way of an op that raises an error unless it lies in `range(size)`. The error names `dim`."""
+    """Return `index` through an op that raises an error unless it lies in `range(size)`. The error names `dim`."""
     positions = torch.arange(size, device=index.device).reshape(*[1] * dim, size)
     return positions.index_select(dim, index.reshape(-1)).reshape(index.shape)
 

@@ -1,4 +1,4 @@
-"""Ops on each element."""
+"""Lowerings of the pointwise ops."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import Tensor
-from tensord.torch._arrays import THEIRS, dtype_of
-from tensord.torch._aten.table import Out, lowers
+from tensord.torch._arrays import TORCH_DTYPES, dtype_of
+from tensord.torch._aten.table import Output, lowers
 
 _BOTH = "{0}.Tensor {0}.Scalar"
 # Our name, and PyTorch's overloads. The operands of these are cast to the result's dtype first.
@@ -35,17 +35,19 @@ _COMPARISONS = {
 }  # fmt: skip
 
 
-def _arithmetic(name: str, out: Out, *operands: Any) -> Any:
+def _arithmetic(name: str, out: Output, *operands: Any) -> Any:
     return OPS[name].function(*map(out.cast, operands))
 
 
-def _uncast(name: str, out: Out, *operands: Any) -> Any:
+def _uncast(name: str, out: Output, *operands: Any) -> Any:
     return OPS[name].function(*operands)
 
 
-def _comparison(name: str, out: Out, *operands: Any) -> Any:
-    alike = [torch.empty([0][: x.ndim], dtype=THEIRS[x.dtype]) if isinstance(x, Tensor) else x for x in operands]
-    return _arithmetic(name, out._replace(dtype=dtype_of(torch.result_type(*alike))), *operands)
+def _comparison(name: str, out: Output, *operands: Any) -> Any:
+    examples = [
+        torch.empty([0][: x.ndim], dtype=TORCH_DTYPES[x.dtype]) if isinstance(x, Tensor) else x for x in operands
+    ]
+    return _arithmetic(name, out._replace(dtype=dtype_of(torch.result_type(*examples))), *operands)
 
 
 for _name, _overloads in _ARITHMETIC.items():
@@ -56,14 +58,14 @@ for _name, _overloads in _COMPARISONS.items():
     lowers(_BOTH.format(_overloads))(functools.partial(_comparison, _name))
 
 
-def _factors(out: Out, a: Any, b: Any) -> tuple[Any, Any]:
-    """The operands of a product or a quotient. Beside half precision, a single number `b` is kept in float32."""
+def _factors(out: Output, a: Any, b: Any) -> tuple[Any, Any]:
+    """Cast the operands of a product or a quotient. Beside half precision, a single number `b` stays in float32."""
     is_single = not isinstance(b, Tensor) or (b.size == 1 and b.dtype != out.dtype)
     return (out.widened.cast(out.cast(a)), out.widened.cast(b)) if is_single else (out.cast(a), out.cast(b))
 
 
-def _terms(out: Out, a: Any, b: Any, alpha: Any) -> tuple[Any, Any]:
-    """`a` and `alpha * b`. All three are rounded to the result's dtype, but the product is not."""
+def _terms(out: Output, a: Any, b: Any, alpha: Any) -> tuple[Any, Any]:
+    """Return `a` and `alpha * b`. All three are rounded to the result's dtype, but the product is not."""
     if alpha == 1:
         return out.cast(a), out.cast(b)
     wide = out.widened
@@ -71,19 +73,19 @@ def _terms(out: Out, a: Any, b: Any, alpha: Any) -> tuple[Any, Any]:
 
 
 @lowers(_BOTH.format("add"))
-def _add(out: Out, a: Any, b: Any, alpha: Any = 1) -> Any:
+def _add(out: Output, a: Any, b: Any, alpha: Any = 1) -> Any:
     if out.dtype == dtypes.bool_:
         return a | (b & bool(alpha))
     return td.add(*_terms(out, a, b, alpha))
 
 
 @lowers(_BOTH.format("sub"))
-def _sub(out: Out, a: Any, b: Any, alpha: Any = 1) -> Any:
+def _sub(out: Output, a: Any, b: Any, alpha: Any = 1) -> Any:
     return td.subtract(*_terms(out, a, b, alpha))
 
 
 @lowers(_BOTH.format("mul"))
-def _mul(out: Out, a: Any, b: Any) -> Any:
+def _mul(out: Output, a: Any, b: Any) -> Any:
     if type(b) in (int, float) and b == 1:
         return a
     if out.dtype == dtypes.bool_:
@@ -91,7 +93,7 @@ def _mul(out: Out, a: Any, b: Any) -> Any:
     return td.multiply(*_factors(out, a, b))
 
 
-def _refuse_zero_divisor(out: Out, divisor: Any) -> None:
+def _refuse_zero_divisor(out: Output, divisor: Any) -> None:
     """PyTorch raises an error for an integer division by zero, where our ops give 0."""
     if dtypes.is_inexact(out.dtype):
         return
@@ -103,7 +105,7 @@ def _refuse_zero_divisor(out: Out, divisor: Any) -> None:
 
 
 @lowers("div.Tensor_mode div.Scalar_mode div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar")
-def _div(out: Out, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+def _div(out: Output, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     a, b = _factors(out, a, b)
     if rounding_mode is None:
         return td.divide(a, b)
@@ -112,7 +114,7 @@ def _div(out: Out, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     return td.trunc(a / b) if dtypes.is_inexact(out.dtype) else (a - _fmod(out, a, b)) // b
 
 
-def _floor_divide(out: Out, a: Any, b: Any) -> Any:
+def _floor_divide(out: Output, a: Any, b: Any) -> Any:
     """At an infinity, PyTorch follows Python and our op the Array API."""
     _refuse_zero_divisor(out, b)
     quotient = td.floor_divide(a, b)
@@ -123,14 +125,14 @@ def _floor_divide(out: Out, a: Any, b: Any) -> Any:
 
 
 @lowers(_BOTH.format("remainder"))
-def _remainder(out: Out, a: Any, b: Any) -> Tensor:
+def _remainder(out: Output, a: Any, b: Any) -> Tensor:
     a, b = out.cast(a), out.cast(b)
     _refuse_zero_divisor(out, b)
     return td.remainder(a, b)
 
 
 @lowers(_BOTH.format("fmod"))
-def _fmod(out: Out, a: Any, b: Any) -> Tensor:
+def _fmod(out: Output, a: Any, b: Any) -> Tensor:
     a, b = out.cast(a), out.cast(b)
     if dtypes.is_inexact(out.dtype):
         return td.copysign(abs(a) % abs(b), a)
@@ -139,7 +141,7 @@ def _fmod(out: Out, a: Any, b: Any) -> Tensor:
 
 
 @lowers("pow.Tensor_Scalar")
-def _pow_by_number(out: Out, x: Tensor, exponent: Any) -> Any:
+def _pow_by_number(out: Output, x: Tensor, exponent: Any) -> Any:
     """PyTorch has these special cases too, except for float16. NumPy's cube is 40 times as slow as two products."""
     x = out.cast(x)
     if exponent == 2:
@@ -154,29 +156,29 @@ def _pow_by_number(out: Out, x: Tensor, exponent: Any) -> Any:
 
 
 @lowers("pow.Tensor_Tensor pow.Scalar")
-def _pow(out: Out, x: Any, exponent: Tensor) -> Any:
+def _pow(out: Output, x: Any, exponent: Tensor) -> Any:
     x, exponent = out.cast(x), out.cast(exponent)
     if out.dtype not in dtypes.SIGNED:
         return td.pow(x, exponent)
-    # A negative power of an integer is cut to 0, unless the integer is 1 or -1.
+    # A negative power of an integer is truncated to 0, unless the integer is 1 or -1.
     is_negative = exponent < 0
     power = td.pow(x, td.where(is_negative, exponent & 1, exponent))
     return td.where(is_negative & (x != 1) & (x != -1), 0, power)
 
 
 @lowers("sign")
-def _sign(out: Out, x: Tensor) -> Any:
-    """Of NaN it is 0."""
+def _sign(out: Output, x: Tensor) -> Any:
+    """PyTorch's sign of NaN is 0."""
     return x if out.dtype == dtypes.bool_ else out.cast(x > 0) - out.cast(x < 0)
 
 
 @lowers("where.self")
-def _where(out: Out, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _where(out: Output, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return td.where(condition, out.cast(a), out.cast(b))
 
 
 @lowers("clamp clamp.Tensor")
-def _clamp(out: Out, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(out: Output, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     x = out.cast(x)
     for bound, limit in ((min, td.maximum), (max, td.minimum)):
         if bound is not None:
@@ -185,35 +187,35 @@ def _clamp(out: Out, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 
 @lowers("hardtanh")
-def _hardtanh(out: Out, x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
+def _hardtanh(out: Output, x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
     return _clamp(out, x, min_val, max_val)
 
 
 @lowers("leaky_relu")
-def _leaky_relu(out: Out, x: Tensor, negative_slope: float = 0.01) -> Tensor:
+def _leaky_relu(out: Output, x: Tensor, negative_slope: float = 0.01) -> Tensor:
     x = out.widened.cast(x)
     return td.where(x > 0, x, x * negative_slope)
 
 
 @lowers("elu")
-def _elu(out: Out, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
+def _elu(out: Output, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     x = out.widened.cast(x)
     return td.where(x > 0, x * scale, td.expm1(x * input_scale) * (alpha * scale))
 
 
 @lowers("gelu")
-def _gelu(out: Out, x: Tensor, *, approximate: Any = "none") -> Tensor:
+def _gelu(out: Output, x: Tensor, *, approximate: Any = "none") -> Tensor:
     return td.gelu(x, approximate=approximate)
 
 
 @lowers("relu")
-def _relu(out: Out, x: Tensor) -> Tensor:
-    """Unlike our composite, a primitive may write over its operand."""
+def _relu(out: Output, x: Tensor) -> Tensor:
+    """Use a primitive, which unlike our `relu` composite may overwrite its operand."""
     return td.maximum(x, False)
 
 
 @lowers("_to_copy prims::convert_element_type alias clone lift_fresh_copy")
-def converted(out: Out, x: Tensor, *_: Any, **__: Any) -> Tensor:
+def converted(out: Output, x: Tensor, *_: Any, **__: Any) -> Tensor:
     """Prepare `x` for the cast that every result gets. Values never change, so a copy needs no step."""
     if x.dtype in dtypes.FLOATS and out.dtype in dtypes.INTEGERS and out.dtype.itemsize < 4:
         return x.astype(dtypes.int64)  # so that 300.0 wraps around in uint8 as in PyTorch, where XLA would clamp it
@@ -221,10 +223,10 @@ def converted(out: Out, x: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 @lowers("_assert_async.msg")
-def _assert(out: Out, condition: Tensor, message: str) -> None:
+def _assert(out: Output, condition: Tensor, message: str) -> None:
     out.check(condition, lambda holds: None if holds else InvalidArgumentError(message))
 
 
 @lowers("_assert_scalar")
-def _checked_already(out: Out, *_: Any, **__: Any) -> None:
-    """It is about sizes, which Dynamo's guards have seen."""
+def _checked_already(out: Output, *_: Any, **__: Any) -> None:
+    """Do nothing. The assertion is about sizes, which Dynamo's guards have checked."""

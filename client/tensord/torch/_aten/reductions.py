@@ -8,15 +8,15 @@ import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import Axes, Tensor
-from tensord.torch._aten.table import Out, lowers
+from tensord.torch._aten.table import Output, lowers
 
 
 def _axes(x: Tensor, dim: int | Sequence[int] | None) -> Axes:
-    """No dims means all of them, and a 0-d tensor takes the dim 0."""
+    """Convert PyTorch's `dim`, in which an empty list means every dim, and a 0-d tensor accepts dim 0."""
     return None if not x.ndim or dim is None else dim if isinstance(dim, int) else tuple(dim) or None
 
 
-def _reduction(name: str, out: Out, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+def _reduction(name: str, out: Output, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     return OPS[name].function(x if dtype is None else out.cast(x), axis=_axes(x, dim), keepdims=keepdim)
 
 
@@ -29,16 +29,16 @@ for _name, _overloads in {
 
 
 @lowers("any.dims")
-def _any(out: Out, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Any:
-    """Here alone, no dims means none."""
+def _any(out: Output, x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False) -> Any:
+    """Unlike in the other reductions, an empty list of dims reduces nothing."""
     return x != 0 if dim is not None and not dim else _reduction("any", out, x, dim, keepdim)
 
 
-def _extreme(name: str, out: Out, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
-    return [_reduction(own, out, x, dim, keepdim) for own in (name, f"arg{name}")]
+def _extreme(name: str, out: Output, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    return [_reduction(op, out, x, dim, keepdim) for op in (name, f"arg{name}")]
 
 
-def _scan(name: str, out: Out, x: Tensor, dim: int, *, dtype: Any = None) -> Any:
+def _scan(name: str, out: Output, x: Tensor, dim: int, *, dtype: Any = None) -> Any:
     return OPS[name].function(out.cast(x), dim)
 
 
@@ -49,35 +49,43 @@ for _name in ("cummin", "cummax", "cumsum", "cumprod", "logcumsumexp"):
 
 
 @lowers("var.correction")
-def _var(out: Out, x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
+def _var(out: Output, x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
     return td.var(x, axis=_axes(x, dim), correction=1 if correction is None else correction, keepdims=keepdim)
 
 
 @lowers("var_mean.correction")
-def _var_mean(out: Out, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> list[Tensor]:
+def _var_mean(
+    out: Output, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> list[Tensor]:
     return [_var(out, x, dim, correction=correction, keepdim=keepdim), _reduction("mean", out, x, dim, keepdim)]
 
 
 @lowers("std.correction")
-def _std(out: Out, x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
-    """In float64, as in PyTorch, since the variance may overflow or underflow where its root does not."""
+def _std(out: Output, x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    """Compute in float64, as PyTorch does, because the variance may overflow or underflow where its root does not."""
     wide = x.astype(dtypes.complex128 if x.dtype in dtypes.COMPLEXES else dtypes.float64, copy=False)
     return td.sqrt(_var(out, wide, dim, correction=correction, keepdim=keepdim))
 
 
 @lowers("std_mean.correction")
-def _std_mean(out: Out, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> list[Tensor]:
+def _std_mean(
+    out: Output, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> list[Tensor]:
     return [_std(out, x, dim, correction=correction, keepdim=keepdim), _reduction("mean", out, x, dim, keepdim)]
 
 
 @lowers("linalg_vector_norm")
-def _norm(out: Out, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+def _norm(
+    out: Output, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
     x = x if dtype is None else out.cast(x)
     return td.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
 
 
 @lowers("sort sort.stable")
-def _sort(out: Out, x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> list[Tensor]:
+def _sort(
+    out: Output, x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> list[Tensor]:
     if not x.ndim:
         return [x, td.zeros_like(x)]
     order = td.argsort(x, axis=dim, descending=descending)
@@ -85,5 +93,5 @@ def _sort(out: Out, x: Tensor, dim: int = -1, descending: bool = False, *, stabl
 
 
 @lowers("topk")
-def _topk(out: Out, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _topk(out: Output, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     return td.topk(x, k, axis=dim, largest=largest) if x.ndim else [x, td.zeros_like(x)]

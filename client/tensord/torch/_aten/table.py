@@ -1,4 +1,4 @@
-"""Which function stands for which op, and how a node of a graph is passed to it."""
+"""The table from ATen ops to their lowerings, and the evaluation of a graph's nodes through it."""
 
 import math
 import operator
@@ -35,7 +35,7 @@ class Check(NamedTuple):
     verify: Callable[[Array], None]
 
 
-class Out(NamedTuple):
+class Output(NamedTuple):
     """What a node's first result must be, and the list that collects the program's checks."""
 
     dtype: DType
@@ -44,8 +44,8 @@ class Out(NamedTuple):
     checks: list[Check]
 
     @property
-    def widened(self) -> "Out":
-        """The same, in the dtype that PyTorch computes in: float32 in place of half precision."""
+    def widened(self) -> "Output":
+        """The same output with the dtype that PyTorch computes in, which is float32 for half precision."""
         return self._replace(dtype=dtypes.compute_dtype(self.dtype))
 
     def cast(self, x: Any) -> Any:
@@ -76,7 +76,10 @@ class Out(NamedTuple):
 
 
 def lowers(names: str) -> Callable[[F], F]:
-    """The function takes an `Out`, and then the arguments of these overloads. `OP` alone is `aten.OP.default`."""
+    """Register a lowering for these space-separated overloads. A bare `OP` means `aten.OP.default`.
+
+    The function takes an `Output`, and then the arguments of the ATen op.
+    """
 
     def register(function: F) -> F:
         for name in names.split():
@@ -89,52 +92,57 @@ def lowers(names: str) -> Callable[[F], F]:
 
 
 def _example(node: Node) -> Any:
-    found = node.meta.get("val")
-    return found[0] if isinstance(found, tuple | list) and found else found
+    value = node.meta.get("val")
+    return value[0] if isinstance(value, tuple | list) and value else value
 
 
 def _is_plain_python(node: Node) -> bool:
-    """Arithmetic on sizes, or one result of several."""
+    """Return whether a node is arithmetic on sizes, or selects one of several results."""
     is_number = isinstance(_example(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
     return node.target is operator.getitem or (is_number and not isinstance(node.target, torch._ops.OperatorBase))
 
 
 def origin(node: Node) -> str:
-    """The op, and the innermost line of the model that led to it."""
+    """Describe a node by its op and the innermost line of the model that led to it."""
     frames = re.findall(r'File ".*', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame.startswith(f'File "{torch.__path__[0]}')] or frames
-    return f"{node.target}, from {own[-1]}" if own else str(node.target)
+    user_frames = [frame for frame in frames if not frame.startswith(f'File "{torch.__path__[0]}')] or frames
+    return f"{node.target}, from {user_frames[-1]}" if user_frames else str(node.target)
 
 
 def check_graph(graph: Graph) -> None:
-    """Refuse it now, with every op that is lacking, and not one at each try."""
-    lacking: dict[Any, str] = {}
+    """Refuse a graph with unsupported ops or dtypes. The error lists all such ops at once."""
+    unsupported: dict[Any, str] = {}
     for node in graph.nodes:
         if isinstance(example := _example(node), torch.Tensor) and (node.users or node.op != "placeholder"):
             dtype_of(example.dtype)
         if node.op == "call_function" and not (node.target in _TABLE or _is_plain_python(node)):
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            lacking.setdefault(node.target, origin(node) + " (it is random; is the model in eval mode?)" * is_random)
+            unsupported.setdefault(
+                node.target, origin(node) + " (it is random; is the model in eval mode?)" * is_random
+            )
         elif node.target in _WITHOUT_INDICES and any(user.args[1] and user.users for user in node.users):
-            lacking.setdefault(node.target, f"the indices of {origin(node)}")
-    if lacking:
-        listed = "".join([f"\n  {line}" for line in lacking.values()])
+            unsupported.setdefault(node.target, f"the indices of {origin(node)}")
+    if unsupported:
+        listed = "".join([f"\n  {line}" for line in unsupported.values()])
         raise MissingKernelError(
             f"tensord lacks these ops; torch.compiler.disable runs a function here instead:{listed}"
         )
 
 
 def evaluate(node: Node, values: Mapping[Node, Any], device: str, checks: list[Check]) -> Any:
-    """Record a node's ops. PyTorch promotes otherwise than we do, so each result is cast to the dtype that it noted."""
+    """Record a node's ops. PyTorch's promotion differs from ours, so each result is cast to the node's dtype."""
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.target not in _TABLE:
         return node.target(*args, **kwargs)
     example = _example(node)
-    out = Out(dtype_of(getattr(example, "dtype", torch.int64)), device, node, checks)
+    out = Output(dtype_of(getattr(example, "dtype", torch.int64)), device, node, checks)
     try:
         result = _TABLE[node.target](out, *args, **kwargs)
         if not isinstance(result, tuple | list):
             return out.cast(result) if isinstance(result, Tensor) else result
-        return [x.astype(dtype_of(own.dtype), copy=False) for x, own in zip(result, node.meta["val"], strict=False)]
+        return [
+            x.astype(dtype_of(expected.dtype), copy=False)
+            for x, expected in zip(result, node.meta["val"], strict=False)
+        ]
     except TensordError as error:
         raise copy_error(error, f"{error.detail}\n  in {origin(node)}") from None
