@@ -1,1 +1,1 @@
-"""The processes behind the API server: the scheduler and the workers."""
+"""The Dask scheduler and workers, and the API server's link to them. In this package, a worker is a Dask worker."""

@@ -1,4 +1,4 @@
-"""The API server's connection to the scheduler and the workers. It has a thread and an event loop of its own."""
+"""The API server's connection to the Dask scheduler and workers. It runs on its own thread and event loop."""
 
 import asyncio
 import concurrent.futures
@@ -17,14 +17,14 @@ from distributed.protocol import to_serialize
 
 from tensord.spec.errors import NoWorkerError, TensordError
 from tensord_service.backends.cluster.connection import WorkerInfo
-from tensord_service.cluster import network
-from tensord_service.cluster.retries import Lost
+from tensord_service.cluster import nodes
+from tensord_service.cluster.retries import NodeLost
 from tensord_service.dispatch import hooks
 
 T = TypeVar("T")
 
-PATIENCE = 5.0  # seconds that a request waits for a worker
-_POLL_SECONDS, _ROSTER_SECONDS, _SILENT_SECONDS = 0.05, 0.2, 20.0
+WORKER_WAIT_SECONDS = 5.0
+_POLL_SECONDS, _ROSTER_SECONDS, _TIMEOUT_SECONDS = 0.05, 0.2, 20.0
 _log = logging.getLogger("tensord")
 
 
@@ -35,23 +35,25 @@ class Sized(Protocol):
 
 class _Client(Client):  # type: ignore[misc]
     async def _reconnect(self) -> None:
-        """Dask's own would go on with the old counts of futures. This one cancels them all and closes."""
+        """Cancel every future and close. Dask's own method would reconnect with stale reference counts."""
         self._timeout = 0
         await super()._reconnect()
 
 
 class Link:
+    """A Dask client that reconnects by itself. Its methods raise `NodeLost` when a peer or its data is lost."""
+
     def __init__(self, scheduler: str, certificates: Path | None) -> None:
-        network.configure()
+        nodes.configure()
         logging.getLogger("distributed.client").addFilter(
             lambda record: "Failed to reconnect" not in record.getMessage()
         )
-        self._network = network.Network(certificates)
+        self._network = nodes.Network(certificates)
         self._address = self._network.address("--scheduler", scheduler)
         self.workers: dict[str, WorkerInfo] = {}  # by address
-        self.tasks = 0  # that the scheduler knows of
+        self.tasks = 0  # the number of tasks and values on the scheduler
         self._client: Client | None = None
-        self._trouble = "the scheduler has not answered yet"
+        self._failure = "the scheduler has not answered yet"
         self._loop, self._is_closing = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(
             target=lambda: self._loop.run_until_complete(self._maintain()), name="tensord-link", daemon=True
@@ -65,57 +67,69 @@ class Link:
     @property
     def client(self) -> Client:
         if (client := self._client) is None or client.status != "running":
-            raise Lost
+            raise NodeLost
         return client
 
     def available(self, devices: Collection[str] = ()) -> list[WorkerInfo]:
-        return [own for own in self.workers.values() if not own.is_leaving and all(d in own.devices for d in devices)]
+        """Return the workers that accept programs and have all these devices."""
+        return [
+            worker
+            for worker in self.workers.values()
+            if not worker.is_leaving and all(d in worker.devices for d in devices)
+        ]
 
     def await_workers(self, devices: Collection[str] = ()) -> list[WorkerInfo]:
-        """Those that have all these devices. One may be about to join."""
+        """Return the available workers with these devices, waiting a few seconds for one to join if there is none."""
         started = time.monotonic()
-        while not (found := self.available(devices)):
+        while not (workers := self.available(devices)):
             hooks.request.get().check()
-            if time.monotonic() - started > PATIENCE:
-                which = (
+            if time.monotonic() - started > WORKER_WAIT_SECONDS:
+                reason = (
                     f"no worker has {' and '.join(sorted(devices))} now" if self.available() else "no worker is there"
                 )
-                raise NoWorkerError(f"{which if self._client else self._trouble}; try again")
+                raise NoWorkerError(f"{reason if self._client else self._failure}; try again")
             time.sleep(_POLL_SECONDS)
-        return found
+        return workers
 
     def run(self, coroutine: Coroutine[Any, Any, T], check: Callable[[], object] = lambda: None) -> T:
-        """For a request's thread. It gives up if the request is no longer wanted, or if `check` raises."""
+        """Run a coroutine on the link's event loop, and wait for it.
+
+        Give up if the request is cancelled or `check` raises an error.
+        """
         client, running = self._client, asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             while not concurrent.futures.wait([running], _POLL_SECONDS).done:
                 hooks.request.get().check()
                 check()
                 if self._client is not client:
-                    raise Lost
-            with _losing():
+                    raise NodeLost
+            with _detecting_node_loss():
                 return running.result()
         finally:
             running.cancel()
 
     def require_present(self, *addresses: str) -> None:
+        """Raise `NodeLost` unless all these workers are still connected."""
         if not self.workers.keys() >= set(addresses):
-            raise Lost
+            raise NodeLost
 
     def submit(self, graph: Mapping[Any, Any], keys: list[Any], **options: Any) -> list[Future]:
-        """The graph gets a token, or Dask would hash all of it for one."""
-        with _losing():
+        """Submit a graph, and return the futures of its keys. The token keeps Dask from hashing the whole graph."""
+        with _detecting_node_loss():
             return list(self.client.get(LLGExpr(graph, _determ_token=uuid.uuid4().hex), keys, sync=False, **options))
 
     async def scatter(self, values: Mapping[str, Mapping[Any, Sized]]) -> dict[Any, Future]:
-        """By address and key. Once begun it goes on, or a worker might hold what nobody will free."""
+        """Send values, grouped by worker address and then by key, and return their futures.
 
-        async def placing(client: Client, address: str, own: Mapping[Any, Sized]) -> dict[Any, Future]:
-            await client.rpc(address).update_data(data={key: to_serialize(value) for key, value in own.items()})
-            futures, sizes = {key: Future(key, client) for key in own}, {key: own[key].nbytes for key in own}
+        The transfer is shielded from cancellation, or a worker might hold a value that nobody frees.
+        """
+
+        async def send(client: Client, address: str, batch: Mapping[Any, Sized]) -> dict[Any, Future]:
+            await client.rpc(address).update_data(data={key: to_serialize(value) for key, value in batch.items()})
+            futures, sizes = {key: Future(key, client) for key in batch}, {key: batch[key].nbytes for key in batch}
             try:
                 await client.scheduler.update_data(
-                    who_has=dict.fromkeys(own, (address,)), nbytes=sizes, client=client.id
+                    who_has=dict.fromkeys(batch, (address,)), nbytes=sizes, client=client.id
                 )
             except KeyError:  # the worker has left meanwhile
                 raise ConnectionError from None
@@ -123,65 +137,67 @@ class Link:
                 future._state.finish()
             return futures
 
-        placed = await asyncio.shield(asyncio.gather(*[placing(self.client, *pair) for pair in values.items()]))
-        return {key: future for own in placed for key, future in own.items()}
+        sent = await asyncio.shield(asyncio.gather(*[send(self.client, *pair) for pair in values.items()]))
+        return {key: future for futures in sent for key, future in futures.items()}
 
     async def wait(self, futures: Iterable[Future]) -> None:
-        """Until all are in some worker's memory. Raises what a task raised."""
+        """Wait until every result is in a worker's memory, and raise the error of a task that failed."""
         for future in futures:
             while future.status in ("pending", "lost"):
                 await future._state.wait()
             if future.status == "error":
                 raise future._state.exception.with_traceback(future._state.traceback)
             if future.status != "finished":
-                raise Lost
+                raise NodeLost
 
     async def gather(self, futures: Sequence[Future]) -> list[Any]:
         await self.wait(futures)
         try:
             return list(await self.client.gather(list(futures), direct=True))
-        except KeyError:  # of a key that the scheduler has forgotten meanwhile
-            raise Lost from None
+        except KeyError:  # the scheduler has forgotten a key in the meantime
+            raise NodeLost from None
 
     async def cut_lineage(self, futures: Collection[Future]) -> None:
-        """Have the scheduler forget how these were made, so that a long loop does not grow it."""
+        """Make the scheduler forget the tasks behind these results, so that a long loop does not grow its graph."""
         if futures and not await self.client.scheduler.cut_lineage(keys=[future.key for future in futures]):
-            raise Lost
+            raise NodeLost
 
     async def locate(self, future: Future) -> str:
+        """Return the address of a worker that holds this value."""
         for address in (await self.client.scheduler.who_has(keys=[future.key]))[future.key]:
             return str(address)
-        raise Lost
+        raise NodeLost
 
-    async def keep_only_on(self, homes: Sequence[tuple[Any, str]]) -> None:
-        """Each key with the worker that is to hold it. Dask copies where it is asked to move."""
-        await self.client.scheduler.keep_only_on(homes=homes)
+    async def keep_only_on(self, targets: Sequence[tuple[Any, str]]) -> None:
+        """Drop the copies of each key from all workers except its target. Dask copies a value instead of moving it."""
+        await self.client.scheduler.keep_only_on(targets=targets)
 
-    async def call(self, address: str, question: str, **arguments: Any) -> Any:
-        return await getattr(self.client.rpc(address), question)(**arguments)
+    async def call(self, address: str, handler: str, **arguments: Any) -> Any:
+        """Call one of a worker's handlers."""
+        return await getattr(self.client.rpc(address), handler)(**arguments)
 
-    def broadcast(self, message: str, **arguments: Any) -> concurrent.futures.Future[dict[str, Any]]:
-        """Gives, by address, the answers of the workers that answer within two seconds."""
+    def broadcast(self, handler: str, **arguments: Any) -> concurrent.futures.Future[dict[str, Any]]:
+        """Call a handler on every worker. The result maps addresses to the answers that came within two seconds."""
 
-        async def telling() -> dict[str, Any]:
-            asked = {own: asyncio.wait_for(self.call(own, message, **arguments), 2) for own in self.workers}
-            answers = zip(asked, await asyncio.gather(*asked.values(), return_exceptions=True), strict=True)
+        async def call_all() -> dict[str, Any]:
+            calls = {address: asyncio.wait_for(self.call(address, handler, **arguments), 2) for address in self.workers}
+            answers = zip(calls, await asyncio.gather(*calls.values(), return_exceptions=True), strict=True)
             return {address: answer for address, answer in answers if not isinstance(answer, BaseException)}
 
-        return asyncio.run_coroutine_threadsafe(telling(), self._loop)
+        return asyncio.run_coroutine_threadsafe(call_all(), self._loop)
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._is_closing.set)
-        self._thread.join(_SILENT_SECONDS)
+        self._thread.join(_TIMEOUT_SECONDS)
 
     async def _maintain(self) -> None:
-        connecting = asyncio.create_task(self._connect_again_and_again())
+        connecting = asyncio.create_task(self._reconnect_forever())
         await self._is_closing.wait()
         connecting.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await connecting
 
-    async def _connect_again_and_again(self) -> None:
+    async def _reconnect_forever(self) -> None:
         reported = ""
         while True:
             client = _Client(
@@ -190,39 +206,42 @@ class Link:
             )  # fmt: skip
             try:
                 await client
-                client.scheduler_comm.interval = network.BATCH_SECONDS
-                cause = await self._follow(client)
+                client.scheduler_comm.interval = nodes.BATCH_SECONDS
+                cause = await self._poll_roster(client)
             except Exception as error:
-                self._trouble, cause = "the scheduler does not answer", str(error.__cause__ or error)
+                self._failure, cause = "the scheduler does not answer", str(error.__cause__ or error)
             finally:
                 was_connected, self._client, self.workers = self._client is not None, None, {}
                 with contextlib.suppress(Exception):
                     await asyncio.wait_for(client.close(), 2)
-            if was_connected or reported != self._trouble:
-                _log.warning(reported := self._trouble, extra={"fields": {"scheduler": self._address, "cause": cause}})
+            if was_connected or reported != self._failure:
+                _log.warning(reported := self._failure, extra={"fields": {"scheduler": self._address, "cause": cause}})
             await asyncio.sleep(_ROSTER_SECONDS)
 
-    async def _follow(self, client: Client) -> str:
-        """Until the scheduler is of no more use. Gives why."""
+    async def _poll_roster(self, client: Client) -> str:
+        """Refresh the list of workers until the scheduler becomes unusable, and return the reason."""
         while client.status == "running":
-            roster = await asyncio.wait_for(client.scheduler.roster(), _SILENT_SECONDS)
-            if roster["version"] != network.version():
-                self._trouble = "the scheduler is of another version than the API server"
-                return f"the scheduler has {roster['version']}, and the API server {network.version()}"
+            roster = await asyncio.wait_for(client.scheduler.roster(), _TIMEOUT_SECONDS)
+            if roster["version"] != nodes.version():
+                self._failure = "the scheduler is of another version than the API server"
+                return f"the scheduler has {roster['version']}, and the API server {nodes.version()}"
             if self._client is None:
                 _log.info("connected to the scheduler", extra={"fields": {"scheduler": self._address}})
-            self._client, self.workers = client, {own["address"]: WorkerInfo(**own) for own in roster["workers"]}
+            self._client, self.workers = (
+                client,
+                {fields["address"]: WorkerInfo(**fields) for fields in roster["workers"]},
+            )
             self.tasks = roster["tasks"]
             await asyncio.sleep(_ROSTER_SECONDS)
         raise ConnectionError("the connection closed")
 
 
 @contextlib.contextmanager
-def _losing() -> Iterator[None]:
-    """These are Dask's ways to say that a peer, or the data on it, has gone."""
+def _detecting_node_loss() -> Iterator[None]:
+    """Raise `NodeLost` in place of the errors by which Dask reports a lost peer or lost data."""
     try:
         yield
     except (OSError, concurrent.futures.CancelledError, asyncio.CancelledError) as error:
         if isinstance(error, TensordError):
             raise
-        raise Lost from error
+        raise NodeLost from error

@@ -1,4 +1,4 @@
-"""`tensord scheduler`: Dask's, with no HTTP port, a check of versions, and a way to forget a result's past."""
+"""`tensord scheduler`: Dask's scheduler without its HTTP port, and with a version check and handlers of our own."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from distributed.scheduler import DEFAULT_EXTENSIONS
 
 from tensord.spec.errors import StartupError
 from tensord_service import logs
-from tensord_service.cluster import network as nodes
+from tensord_service.cluster import nodes
 from tensord_service.cluster.options import SchedulerOptions
 from tensord_service.cluster.signals import set_on_termination
 
@@ -21,8 +21,8 @@ _log = logging.getLogger("tensord")
 
 class Scheduler(distributed.Scheduler):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
-        # Of the others, `spans` keeps a record of every task that ever ran, and `stealing` moves chunks that take
-        # longer to send than to compute on.
+        # Only the active memory manager is enabled. The `spans` extension records every task that ever ran, and
+        # `stealing` moves chunks that take longer to send than to compute.
         super().__init__(extensions={"amm": DEFAULT_EXTENSIONS["amm"]}, **options)
         self.handlers.update(roster=self.roster, cut_lineage=self.cut_lineage, note_leaving=self.note_leaving)
         self.handlers["keep_only_on"] = self.keep_only_on
@@ -31,35 +31,37 @@ class Scheduler(distributed.Scheduler):  # type: ignore[misc]
         pass
 
     async def add_worker(self, comm: Comm, *, name: str, extra: dict[str, Any], **rest: Any) -> None:
-        if (theirs := extra.get("version")) == nodes.version():
+        """Admit a worker only if it runs the same version of tensord and its libraries."""
+        if (version := extra.get("version")) == nodes.version():
             _log.info("a worker joins", extra={"fields": {"worker": name}})
             await super().add_worker(comm, name=name, extra=extra, **rest)
             return
-        reason = f"the worker has {theirs or 'no tensord'}, and the scheduler has {nodes.version()}"
+        reason = f"the worker has {version or 'no tensord'}, and the scheduler has {nodes.version()}"
         _log.warning("refused a worker of another version", extra={"fields": {"worker": name, "cause": reason}})
         await comm.write({"status": "error", "message": reason, "time": time.time()})
 
     def roster(self) -> dict[str, Any]:
+        """Describe the cluster to the API server, which polls this."""
         for stream in (*self.stream_comms.values(), *self.client_comms.values()):
             stream.interval = nodes.BATCH_SECONDS
         workers = [
-            {"name": own.name, "address": own.address, "threads": own.nthreads, **own.extra["member"]}
-            for own in self.workers.values()
+            {"name": worker.name, "address": worker.address, "threads": worker.nthreads, **worker.extra["member"]}
+            for worker in self.workers.values()
         ]
         return {"version": nodes.version(), "workers": workers, "tasks": len(self.tasks)}
 
     def note_leaving(self, name: str) -> None:
         self.workers[self.aliases[name]].extra["member"]["is_leaving"] = True
 
-    def keep_only_on(self, homes: Sequence[tuple[Any, str]]) -> None:
-        """A copy that some task is about to read stays, until the memory manager comes by."""
-        for key, address in homes:
-            if (task := self.tasks.get(key)) and (home := self.workers.get(address)) in (task.who_has or ()):
-                for other in task.who_has - {home, *[reader.processing_on for reader in task.waiters or ()]}:
+    def keep_only_on(self, targets: Sequence[tuple[Any, str]]) -> None:
+        """Drop each key's other copies. One that a task is about to read stays until the memory manager drops it."""
+        for key, address in targets:
+            if (task := self.tasks.get(key)) and (target := self.workers.get(address)) in (task.who_has or ()):
+                for other in task.who_has - {target, *[reader.processing_on for reader in task.waiters or ()]}:
                     self.request_remove_replicas(other.address, [key], stimulus_id=f"keep-only-on-{time.time()}")
 
     def cut_lineage(self, keys: Sequence[Any]) -> bool:
-        """Turn results into what scattered data is: values with no recipe. Gives False if one is not in memory."""
+        """Make results like scattered data, which has no tasks behind it. Return False if one is not in memory."""
         tasks = [self.tasks.get(key) for key in keys]
         if not all(task is not None and task.state == "memory" for task in tasks):
             return False
@@ -84,7 +86,7 @@ def main(flags: Sequence[str]) -> None:
 
 async def _serve(options: SchedulerOptions) -> None:
     network = nodes.Network(options.cluster_tls)
-    address = network.joined("--host", options.host, options.port)
+    address = network.url("--host", options.host, options.port)
     scheduler = Scheduler(host=address, port=options.port, protocol=network.scheme, security=network.security)
     try:
         await scheduler

@@ -1,4 +1,4 @@
-"""All that Dask holds on a worker. Chunks go to disk when memory is short; kept tensors stay on their devices."""
+"""The store of a Dask worker's values. Chunks spill to disk when memory is short, and kept tensors never do."""
 
 import contextlib
 import itertools
@@ -12,29 +12,31 @@ from typing import Any
 import numpy as np
 from distributed.spill import SpillBuffer
 
-from tensord_service.backends.cluster.tasks import Bench
-from tensord_service.cluster.remote.host import Done, Resident
-from tensord_service.cluster.remote.payloads import Order
+from tensord_service.backends.cluster.tasks import ChunkRunner
+from tensord_service.cluster.remote.host import ProgramResult, ResidentTensor
+from tensord_service.cluster.remote.payloads import ProgramRequest
 from tensord_service.scheduler.resources import Memory
 
 _RETRY_SECONDS = 5
 
 
-class Shelf(MutableMapping[Any, object]):
+class SpillStore(MutableMapping[Any, object]):
+    """Maps Dask's keys to values. Chunks may spill, and whatever belongs to a whole program is pinned in memory."""
+
     def __init__(self, folder: Path, memory: Memory, disk: int) -> None:
         self._memory, self._pinned = memory, dict[Any, object]()
-        self._folder, self._chunks = folder, SpillBuffer(str(folder), self._room(), disk)
-        self.is_damaged = False  # once a chunk could not be read back
+        self._folder, self._chunks = folder, SpillBuffer(str(folder), self._memory_budget(), disk)
+        self.is_damaged = False  # true once a spilled chunk could not be read
         self._failed_at = -math.inf
 
-    def give_way(self) -> None:
-        """To the programs that run here, and to what they keep. After the disk has refused, it waits a while."""
+    def spill(self) -> None:
+        """Move chunks to disk to leave memory for programs and their tensors. After a disk error, pause for a while."""
         fast = self._chunks.fast
-        fast.n = self._room()
+        fast.n = self._memory_budget()
         while fast.total_weight > fast.n and time.monotonic() > self._failed_at + _RETRY_SECONDS:
             if self._chunks.evict() < 0:
                 self._failed_at = time.monotonic()
-        self._note_whether_full()
+        self._update_is_full()
 
     def close(self) -> None:
         self._pinned.clear()
@@ -44,15 +46,15 @@ class Shelf(MutableMapping[Any, object]):
     def describe(self) -> dict[str, int]:
         return {"memory": int(self._chunks.fast.total_weight), "disk": self._chunks.spilled_total.disk}
 
-    def _note_whether_full(self) -> None:
-        Bench.here.is_full = self._chunks.fast.total_weight > self._chunks.fast.n + self._memory.limit // 8
+    def _update_is_full(self) -> None:
+        ChunkRunner.current.is_full = self._chunks.fast.total_weight > self._chunks.fast.n + self._memory.limit // 8
 
-    def _room(self) -> int:
-        """The other half is for chunks on their way, and for the tasks that work on them."""
+    def _memory_budget(self) -> int:
+        """Return the bytes that chunks may take. Half of the memory is left for transfers and running tasks."""
         return max(min(self._memory.limit // 2, self._memory.limit - self._memory.used()), 0)
 
     def __getitem__(self, key: Any) -> object:
-        """A chunk that is read from the disk stays there, so no other need be written to make room for it."""
+        """Return a value. A spilled chunk stays on disk, so that reading it never forces another to spill."""
         if key in self._pinned:
             return self._pinned[key]
         if key in self._chunks.fast:
@@ -65,14 +67,16 @@ class Shelf(MutableMapping[Any, object]):
 
     def __setitem__(self, key: Any, value: object) -> None:
         if isinstance(value, np.ndarray) and not value.flags.aligned:
-            value = value.copy()  # as it came, after a message's header; or else each task would copy it
-        (self._pinned if isinstance(value, Resident | Done | Order) else self._chunks)[key] = value
-        self._note_whether_full()
+            value = value.copy()  # it follows a message's header, and each task would otherwise have to copy it
+        (self._pinned if isinstance(value, ResidentTensor | ProgramResult | ProgramRequest) else self._chunks)[key] = (
+            value
+        )
+        self._update_is_full()
 
     def __delitem__(self, key: Any) -> None:
         with contextlib.suppress(FileNotFoundError):
             del (self._pinned if key in self._pinned else self._chunks)[key]
-        self._note_whether_full()
+        self._update_is_full()
 
     def __contains__(self, key: object) -> bool:
         return key in self._pinned or key in self._chunks

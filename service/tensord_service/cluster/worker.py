@@ -1,4 +1,4 @@
-"""`tensord worker`: Dask's, around a dispatcher and an admission of its own. It joins again after a break."""
+"""`tensord worker`: a Dask worker with its own engine and admission. It rejoins the scheduler after a disconnection."""
 
 import asyncio
 import contextlib
@@ -25,12 +25,12 @@ from distributed.utils import get_ip
 
 from tensord.spec.errors import DeviceError, StartupError
 from tensord_service import logs, process
-from tensord_service.backends.cluster.tasks import Bench
-from tensord_service.cluster import network as nodes
+from tensord_service.backends.cluster.tasks import ChunkRunner
+from tensord_service.cluster import nodes
 from tensord_service.cluster.options import WorkerOptions
-from tensord_service.cluster.remote.host import Done, Host
+from tensord_service.cluster.remote.host import ProgramHost, ProgramResult
 from tensord_service.cluster.signals import set_on_termination
-from tensord_service.cluster.spill_store import Shelf
+from tensord_service.cluster.spill_store import SpillStore
 from tensord_service.container import default_memory_limit, usable_cores
 from tensord_service.engine.core import Engine
 from tensord_service.engine.warm_up import common_programs
@@ -38,35 +38,38 @@ from tensord_service.settings import Settings
 
 _log = logging.getLogger("tensord")
 _TICK_SECONDS = 0.1
-_THREAD_BYTES = 1 << 30  # half of it holds the chunks of a task, at their default size
+_THREAD_BYTES = 1 << 30  # the memory for each thread; half of it holds a task's chunks at their default size
 
 
 class Worker(distributed.Worker):  # type: ignore[misc]
-    """One membership. Dask's workers cannot join a second time."""
+    """A Dask worker with our handlers. It can join only once, so each reconnection creates a new one."""
 
-    def __init__(self, own: Host, shelf: Shelf, **options: Any) -> None:
+    def __init__(self, program_host: ProgramHost, spill_store: SpillStore, **options: Any) -> None:
         # With a limit, the scheduler would refuse a task by its operands' sizes, in which views count in full.
-        super().__init__(data=shelf, extensions={}, memory_limit=0, **options)
-        self._own, self._shelf, self.batched_stream.interval = own, shelf, nodes.BATCH_SECONDS
+        super().__init__(data=spill_store, extensions={}, memory_limit=0, **options)
+        self._program_host, self._shelf, self.batched_stream.interval = program_host, spill_store, nodes.BATCH_SECONDS
         self.handlers.update(summary=self._summary, arrays=self._arrays, describe=self._describe)
-        self.handlers.update(forget=own.forget, refusal=own.refusal)
+        self.handlers.update(forget=program_host.forget, check_memory=program_host.check_memory)
 
     def start_http_server(self, *arguments: Any, **options: Any) -> None:
         pass
 
     def update_data(self, data: dict[Any, object], stimulus_id: str | None = None) -> Any:
-        Bench.here.made([chunk for chunk in data.values() if isinstance(chunk, np.ndarray)])
+        ChunkRunner.current.require_space([chunk for chunk in data.values() if isinstance(chunk, np.ndarray)])
         return super().update_data(data, stimulus_id)
 
     def _summary(self, key: str) -> Any:
-        return to_serialize(done.summary) if isinstance(done := self.data.get(key), Done) else None
+        return to_serialize(result.summary) if isinstance(result := self.data.get(key), ProgramResult) else None
 
     def _arrays(self, key: str) -> Any:
-        return to_serialize(done.arrays) if isinstance(done := self.data.get(key), Done) else None
+        return to_serialize(result.arrays) if isinstance(result := self.data.get(key), ProgramResult) else None
 
     async def _describe(self, tenant: str) -> dict[str, Any]:
-        devices = await asyncio.to_thread(self._own.engine.describe_devices)
-        return {"devices": self._own.engine.accounts.add_usage(devices, tenant), "chunks": self._shelf.describe()}
+        devices = await asyncio.to_thread(self._program_host.engine.describe_devices)
+        return {
+            "devices": self._program_host.engine.accounts.add_usage(devices, tenant),
+            "chunks": self._shelf.describe(),
+        }
 
 
 def main(flags: Sequence[str]) -> None:
@@ -77,12 +80,12 @@ def main(flags: Sequence[str]) -> None:
     logs.install(options.log_level)
     nodes.configure()
     with _spill_folder(options.spill_dir) as folder:
-        asyncio.run(_Life(options, options.scheduler, folder).run())
+        asyncio.run(_WorkerLoop(options, options.scheduler, folder).run())
 
 
 @contextlib.contextmanager
 def _spill_folder(parent: Path | None) -> Iterator[Path]:
-    """Dask's work space has a locked folder for each process, and clears those of processes that were killed."""
+    """Yield a locked folder for spilled chunks. Dask's work space also clears the folders of killed processes."""
     # Windows gives each user a temporary folder, and reports 0 as the owner of every file.
     user = 0
     if sys.platform != "win32":
@@ -92,29 +95,31 @@ def _spill_folder(parent: Path | None) -> Iterator[Path]:
         base.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not parent and base.lstat().st_uid != user:
             raise PermissionError(0, "it is another user's")
-        own = WorkSpace(str(base)).new_work_dir(prefix="worker-")
+        work_dir = WorkSpace(str(base)).new_work_dir(prefix="worker-")
     except OSError as error:
         raise StartupError(f"cannot use {base} for spilled chunks: {error.strerror}; give --spill-dir") from None
     try:
-        yield Path(own.dir_path)
+        yield Path(work_dir.dir_path)
     finally:
-        own.release()
+        work_dir.release()
 
 
-class _Life:
+class _WorkerLoop:
+    """The main loop of a worker's process: find the scheduler, serve it, and start over until told to stop."""
+
     def __init__(self, options: WorkerOptions, scheduler: str, folder: Path) -> None:
         self._options, self._folder, self._network = options, folder, nodes.Network(options.cluster_tls)
         self._scheduler = self._network.address("--scheduler", scheduler)
         self._contact = options.contact and self._network.address("--contact", options.contact, options.port)
         if options.host:
-            self._network.joined("--host", options.host, options.port)
+            self._network.url("--host", options.host, options.port)
         self._name = options.name or f"{socket.gethostname()}-{secrets.token_hex(3)}"
         self._disk = int(options.spill_limit or shutil.disk_usage(folder).free // 2)
-        own = options.model_dump(include={"device_memory_limit", "threads"})
+        settings = options.model_dump(include={"device_memory_limit", "threads"})
         limit = options.memory_limit or default_memory_limit()
-        own |= {"memory_limit": limit, "pool_size": min(limit // 4, 1 << 30)}
-        self._engine = Engine(Settings.from_options({**own, "scheduler": None}))
-        self._host, self._is_stopping = Host(self._engine, self._name), asyncio.Event()
+        settings |= {"memory_limit": limit, "pool_size": min(limit // 4, 1 << 30)}
+        self._engine = Engine(Settings.from_options({**settings, "scheduler": None}))
+        self._host, self._is_stopping = ProgramHost(self._engine, self._name), asyncio.Event()
 
     async def run(self) -> None:
         set_on_termination(self._is_stopping)
@@ -123,32 +128,33 @@ class _Life:
             has_joined = False
             while await self._find_scheduler():
                 (folder := self._folder / secrets.token_hex(4)).mkdir(mode=0o700, parents=True)
-                with contextlib.closing(Shelf(folder, self._engine.host, self._disk)) as shelf:
-                    has_joined |= await self._serve(shelf, devices, has_joined)
+                with contextlib.closing(SpillStore(folder, self._engine.host, self._disk)) as spill_store:
+                    has_joined |= await self._serve(spill_store, devices, has_joined)
         finally:
             self._host.scheduler.is_stopping = True
             self._engine.close()
 
     def _warm_up(self) -> dict[str, str]:
-        """Gives the devices that work, each with its key."""
+        """Compile the common kernels, and return the dispatch key of each device that works."""
         runner, devices = self._engine.runner, {}
         for program in common_programs():
             runner.run(program)
         for device in runner.devices():
-            with contextlib.suppress(DeviceError):  # such as a card that another program holds
+            with contextlib.suppress(DeviceError):  # such as a GPU that another program holds
                 self._engine.memory_of(device.name)
                 devices[device.name] = device.keys.highest().name
         gc.freeze()  # or each full collection would walk all that Numba has imported
         return devices
 
     async def _find_scheduler(self) -> bool:
-        for tries in itertools.count():
+        """Wait until the scheduler accepts a connection. Return False if the worker is told to stop first."""
+        for attempt in itertools.count():
             if self._is_stopping.is_set():
                 break
             try:
                 comm = await connect(self._scheduler, timeout=1, **self._network.security.get_connection_args("worker"))
             except OSError as error:
-                if tries == 0:
+                if attempt == 0:
                     facts = {"scheduler": self._scheduler, "cause": str(error.__cause__ or "") or str(error)}
                     _log.warning("waiting for the scheduler", extra={"fields": facts})
                 await asyncio.sleep(_TICK_SECONDS)
@@ -157,13 +163,13 @@ class _Life:
                 return True
         return False
 
-    async def _serve(self, shelf: Shelf, devices: dict[str, str], has_joined: bool) -> bool:
-        """Until the scheduler has gone, or this worker has left. Gives whether it joined."""
-        worker = self._worker(shelf, devices)
+    async def _serve(self, spill_store: SpillStore, devices: dict[str, str], has_joined: bool) -> bool:
+        """Serve until the scheduler is lost or this worker has left, and return whether it joined."""
+        worker = self._create_worker(spill_store, devices)
         try:
             await worker
         except (RuntimeError, TimeoutError) as error:
-            self._require_passing(error.__cause__ or error, has_joined)
+            self._raise_unless_transient(error.__cause__ or error, has_joined)
             await asyncio.sleep(1)
             return False
         logs.announce(f"worker {self._name} joined {self._scheduler}")
@@ -173,32 +179,32 @@ class _Life:
                 break
             await asyncio.sleep(_TICK_SECONDS)
             self._host.scheduler.queue.advance()
-            shelf.give_way()
-            if shelf.is_damaged:  # the others know what to do when a worker is lost
+            spill_store.spill()
+            if spill_store.is_damaged:  # the API server already recovers from the loss of a worker
                 _log.error("a spilled chunk cannot be read, so this worker drops all that it holds and joins again")
                 await worker.close()
             if tick % 50 == 0:
                 await asyncio.to_thread(self._engine.sweep)
         leaving.cancel()
-        self._engine.loaded.clear()  # nobody would say that they are gone
+        self._engine.loaded.clear()  # while it is disconnected, the worker would not hear of deletions
         return True
 
-    def _worker(self, shelf: Shelf, devices: dict[str, str]) -> Worker:
+    def _create_worker(self, spill_store: SpillStore, devices: dict[str, str]) -> Worker:
         options, network = self._options, self._network
         host = options.host
         if host is None or (host in ("0.0.0.0", "::") and not self._contact):
             host = "0.0.0.0" if self._contact else get_ip(get_address_host(self._scheduler))
-        listening = network.joined("--host", host, options.port)
+        listening = network.url("--host", host, options.port)
         try:  # Dask's own failure would come with a traceback from its clean-up
             socket.create_server(
                 (host, options.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
             ).close()
         except OSError as error:
             raise StartupError(f"cannot listen on {host}, port {options.port}: {error.strerror}") from None
-        member = {"devices": devices, "memory": self._engine.host.limit, "disk": self._disk, "is_leaving": False}
+        worker_info = {"devices": devices, "memory": self._engine.host.limit, "disk": self._disk, "is_leaving": False}
         return Worker(
             self._host,
-            shelf,
+            spill_store,
             scheduler_ip=self._scheduler,
             security=network.security,
             protocol=network.scheme,
@@ -209,23 +215,26 @@ class _Life:
             nthreads=options.threads or min(usable_cores(), max(self._engine.host.limit // _THREAD_BYTES, 1)),
             local_directory=str(self._folder),
             death_timeout=10,
-            startup_information={"version": lambda _: nodes.version(), "member": lambda _: member},
+            startup_information={"version": lambda _: nodes.version(), "member": lambda _: worker_info},
         )
 
-    def _require_passing(self, cause: BaseException, has_joined: bool) -> None:
-        """After a broken connection, the scheduler may think for a while that this name is still taken."""
+    def _raise_unless_transient(self, cause: BaseException, has_joined: bool) -> None:
+        """Raise an error if the scheduler refused this worker for good.
+
+        After a broken connection, it may report for a while that the name is still taken.
+        """
         if isinstance(cause, ValueError) and not (has_joined and "name taken" in str(cause)):
             reason = str(cause).partition("'message': ")[2].rpartition(", 'time'")[0].strip("'\"")
             raise StartupError(f"the scheduler refused this worker: {reason or cause}") from None
 
     async def _leave(self, worker: Worker) -> None:
-        """It takes no new programs, ends those that it has, and hands what it holds to the other workers."""
+        """On a signal, stop taking programs, finish those that are running, and hand all data to the other workers."""
         await self._is_stopping.wait()
         with contextlib.suppress(OSError):
             await worker.scheduler.note_leaving(name=self._name)
-            await asyncio.sleep(0.5)  # for an order that is on its way
+            await asyncio.sleep(0.5)  # a program may already be on its way
             deadline = time.monotonic() + self._options.shutdown_seconds
-            while self._host.jobs and time.monotonic() < deadline:
+            while self._host.requests and time.monotonic() < deadline:
                 await asyncio.sleep(_TICK_SECONDS)
             await worker.close_gracefully(restart=False)
         await worker.close()

@@ -8,7 +8,7 @@ import pytest
 
 from tensord.spec.errors import StartupError
 from tensord_service.auth import certificates
-from tensord_service.cluster.network import Network
+from tensord_service.cluster.nodes import Network
 from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 from tests.support.services import ROOT, TENSORD
 from tests.support.sites import on_path

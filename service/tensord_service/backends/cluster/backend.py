@@ -1,4 +1,4 @@
-"""The `cluster` backend. Its kernel is registered whether or not there is a scheduler."""
+"""The `cluster` backend. It registers its kernel even when the service has no Dask scheduler."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 
 
 class ClusterBackend(Backend):
+    """Offers the `cluster` device if there is one, and otherwise explains why there is not."""
+
     def __init__(self, host: Device, device: "ClusterDevice | None") -> None:
         self._host, self._device = host, device
 
     def register(self, dispatcher: Dispatcher) -> None:
-        building = Kernel("cluster.tasks", self._run)
+        kernel = Kernel("cluster.tasks", self._run)
         for op in BACKEND_OPS:
-            dispatcher.register(op, DispatchKey.Cluster, building)
+            dispatcher.register(op, DispatchKey.Cluster, kernel)
 
     def devices(self) -> Sequence[Device]:
         return [self._device] if self._device else []
@@ -35,7 +37,7 @@ class ClusterBackend(Backend):
         return self._device if name == NAME else None
 
     def _run(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-        from tensord_service.backends.cluster import kernel
+        from tensord_service.backends.cluster import kernel  # Dask is optional, and slow to import
 
         assert self._device is not None
         return kernel.run(self._device, self._host, op, arguments)

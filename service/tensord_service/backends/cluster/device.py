@@ -1,4 +1,4 @@
-"""The `cluster` device. A tensor's `data` is its `Shards`. Ops add tasks, which run when a value is needed."""
+"""The `cluster` device. A tensor's `data` is a `Shards` object, and its tasks run when its value is needed."""
 
 import itertools
 import math
@@ -19,32 +19,32 @@ from tensord_service.backends import Device
 from tensord_service.backends.cluster import NAME, tasks
 from tensord_service.backends.cluster.chunks import (
     Chunks,
-    Lazy,
-    Piece,
-    cells,
-    chunks_of,
-    count_of,
-    is_own,
-    lazy,
+    DaskArray,
+    Span,
+    chunk_count,
+    chunk_ref,
+    chunk_sizes,
+    dask_array,
+    is_unique_name,
+    iter_chunks,
+    locate_chunks,
     new_name,
-    recut,
-    ref,
 )
 from tensord_service.backends.cluster.connection import Connection, is_lost
 from tensord_service.backends.cluster.fusion import fused
-from tensord_service.backends.cluster.shards import Backlog, Shards
-from tensord_service.backends.cluster.spool import Runs, Spool, Spooled
+from tensord_service.backends.cluster.shards import PendingWork, Shards
+from tensord_service.backends.cluster.spool import Spool, Spooled, Uploads
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.meta import ShapeMeta
 
-_BATCH_BYTES, _BATCH_CHUNKS = 32 << 20, 64  # on their way to or from the workers at once
+_BATCH_BYTES, _BATCH_CHUNKS = 32 << 20, 64  # the most that is sent to or fetched from workers at once
 
 
 class Settings(Protocol):
-    """What the device reads of the service's."""
+    """The service's settings that the device reads."""
 
     chunk_size: int
     max_tasks: int
@@ -55,46 +55,54 @@ class Settings(Protocol):
 
 
 class ClusterDevice(Device):
+    """Holds tensors as chunks on Dask workers, and submits the task graphs that compute them."""
+
     name, keys = NAME, DispatchKeySet(DispatchKey.Cluster)
 
     def __init__(self, link: Connection, spool: Spool, settings: Settings) -> None:
         self.link, self.spool, self.settings, self.usage = link, spool, settings, MemoryCounter()
-        self._turns = itertools.count()
+        self._round_robin = itertools.count()
 
     def count(self, tasks: int) -> None:
-        Backlog.current().count(tasks, self.settings.max_tasks)
+        """Count new tasks against the program's limit, before they are created."""
+        PendingWork.current().count(tasks, self.settings.max_tasks)
 
     def chunks(self, shape: Shape) -> Chunks:
-        """For a layer that is about to be made."""
-        self.count(count_of(shape, self.settings.chunk_size))
-        return chunks_of(shape, self.settings.chunk_size)
+        """Return the chunks of a new layer of this shape, and count its tasks."""
+        self.count(chunk_count(shape, self.settings.chunk_size))
+        return chunk_sizes(shape, self.settings.chunk_size)
 
-    def tensor(self, array: Lazy) -> Tensor:
+    def tensor(self, array: DaskArray) -> Tensor:
+        """Return a tensor for a Dask array that has not been computed yet."""
         shards = Shards(array.shape, array.dtype, self._force)
         shards.array = array
-        Backlog.current().pending.add(shards)
+        PendingWork.current().pending.add(shards)
         return self._tensor(shards)
 
-    def spooled(self, source: Runs, shape: Shape, dtype: DType) -> Tensor:
+    def spooled(self, source: Uploads, shape: Shape, dtype: DType) -> Tensor:
+        """Return a tensor for uploads that are on the API server's disk."""
         shards = Shards(shape, dtype, self._force)
         shards.source = source
         return self._tensor(shards)
 
-    def array(self, x: Tensor) -> Lazy:
-        """An upload goes to the workers when an op first reads it, and again if one of them has died."""
+    def array(self, x: Tensor) -> DaskArray:
+        """Return a tensor's Dask array.
+
+        An upload is sent to the workers when an op first reads it, and again if one of them has died.
+        """
         shards: Shards = x.data
         if shards.source is not None:
-            while not shards.sending.acquire(timeout=0.1):
+            while not shards.send_lock.acquire(timeout=0.1):
                 hooks.request.get().check()
             try:
                 if not shards.futures or any(map(is_lost, shards.futures)):
-                    self._send(shards, shards.source.listed())
+                    self._send(shards, shards.source.flatten())
             finally:
-                shards.sending.release()
+                shards.send_lock.release()
         return shards.array
 
     def upload(self, array: Array) -> Tensor:
-        return self.spooled(Runs(self.spool.put(array, hooks.request.get().tenant)), array.shape, array.dtype)
+        return self.spooled(Uploads(self.spool.put(array, hooks.request.get().tenant)), array.shape, array.dtype)
 
     def materialize(self, tensors: Sequence[Tensor]) -> None:
         self.run([x.data for x in tensors])
@@ -103,81 +111,83 @@ class ClusterDevice(Device):
         shards: Shards = tensor.data
         if shards.source is not None:
             hooks.request.get().check()
-            runs = shards.source.listed()
-            return shards.read(runs, [Piece(n, 0, run.size) for n, run in enumerate(runs)], tensor.shape)
+            uploads = shards.source.flatten()
+            return shards.read(uploads, [Span(n, 0, upload.size) for n, upload in enumerate(uploads)], tensor.shape)
         self._force(shards)
         if len(shards.futures) == 1:
             return np.asarray(self.fetch(shards.futures)[0])
-        flat, filled, step = np.empty(tensor.size, tensor.dtype), 0, self._batch(tensor.dtype)
+        flat, filled, step = np.empty(tensor.size, tensor.dtype), 0, self._batch_size(tensor.dtype)
         for first in range(0, len(shards.futures), step):
             for chunk in self.fetch(shards.futures[first : first + step]):
                 flat[filled : (filled := filled + chunk.size)].reshape(chunk.shape)[...] = chunk
         return flat.reshape(tensor.shape)
 
     def retain(self, tensor: Tensor) -> Tensor:
+        """Compute a tensor that is to be kept, and make the scheduler forget the tasks that produced it."""
         self._force(shards := tensor.data)
         if shards.has_lineage:
-            self._perform(self.link.cut_lineage(shards.futures))
+            self._wait_for(self.link.cut_lineage(shards.futures))
             shards.has_lineage = False
         return tensor
 
     def describe(self) -> dict[str, Any]:
         memory = {"total": self.capacity(), "live": self.usage.live, "peak": self.usage.peak}
-        workers = sorted([own.name for own in self.link.workers.values()])
+        workers = sorted([worker.name for worker in self.link.workers.values()])
         return {"name": NAME, "chunk_size": self.settings.chunk_size, "memory": memory, "workers": workers}
 
     def capacity(self) -> int:
-        return sum([own.memory // 2 + own.disk for own in self.link.available()])
+        return sum([worker.memory // 2 + worker.disk for worker in self.link.available()])
 
-    def run(self, wanted: Collection[Shards]) -> None:
-        """These, and the steps that can fail. Of several that do, the earliest is the error."""
-        backlog = Backlog.current()
-        pending = [own for own in dict.fromkeys(wanted) if own.is_pending]
-        arrays = [self._with_own_keys(own.array) for own in pending]
-        checks, backlog.checks, backlog.ops = backlog.checks, [], 0
+    def run(self, targets: Collection[Shards]) -> None:
+        """Compute these tensors, and every step that can fail. If several fail, raise the error of the earliest."""
+        pending_work = PendingWork.current()
+        pending = [shards for shards in dict.fromkeys(targets) if shards.is_pending]
+        arrays = [self._with_unique_keys(shards.array) for shards in pending]
+        checks, pending_work.checks, pending_work.ops = pending_work.checks, [], 0
         for shards, (array, futures) in zip(pending, self.compute([*checks, *arrays])[len(checks) :], strict=True):
             shards.array, shards.futures, shards.has_lineage = array, futures, True
-            backlog.pending.discard(shards)
+            pending_work.pending.discard(shards)
 
     def flush(self) -> None:
-        """In the middle of a program. All that is alive is computed, or its tasks would run again for a later step."""
-        self.run(list(Backlog.current().pending))
+        """Compute every live tensor in the middle of a program, so that no later step runs its tasks again."""
+        self.run(list(PendingWork.current().pending))
 
-    def compute(self, arrays: Sequence[Lazy], **options: Any) -> list[tuple[Lazy, list[Future]]]:
-        """Gives each array without its tasks, and its chunks."""
+    def compute(self, arrays: Sequence[DaskArray], **options: Any) -> list[tuple[DaskArray, list[Future]]]:
+        """Run the tasks of these arrays. For each, return an array that refers only to futures, and those futures."""
         if not arrays:
             return []
-        keys = [[(array.name, *cell.at) for cell in cells(array.chunks)] for array in arrays]
+        keys = [[(array.name, *chunk.position) for chunk in iter_chunks(array.chunks)] for array in arrays]
         flat = list(dict.fromkeys(itertools.chain(*keys)))
         graph = HighLevelGraph.merge(*[array.dask for array in arrays]).cull(set(flat))
         futures = dict(zip(flat, self.link.submit(fused(graph.to_dict(), flat), flat, **options), strict=True))
         try:
-            self._perform(self.link.wait(futures.values()))
+            self._wait_for(self.link.wait(futures.values()))
         except BaseException:
             for future in futures.values():
                 future.release()
             raise
-        layers = [{key: futures[key] for key in own} for own in keys]
+        layers = [{key: futures[key] for key in array_keys} for array_keys in keys]
         return [
-            (lazy(array.name, layer, [], array.chunks, array.dtype), list(layer.values()))
+            (dask_array(array.name, layer, [], array.chunks, array.dtype), list(layer.values()))
             for array, layer in zip(arrays, layers, strict=True)
         ]
 
     def fetch(self, futures: Sequence[Future]) -> list[Any]:
-        found: list[Any] = self._perform(self.link.gather(futures))
-        return found
+        values: list[Any] = self._wait_for(self.link.gather(futures))
+        return values
 
-    def _perform(self, work: Any, check: Callable[[], object] | None = None) -> Any:
+    def _wait_for(self, coroutine: Any, check: Callable[[], object] | None = None) -> Any:
+        """Run a coroutine of the connection, and turn Dask's errors into tensord's."""
         try:
-            return self.link.run(work, check or self.link.await_workers)
-        except tasks.Refusal as refusal:
-            raise from_problem(refusal.args[0], refusal.args[0]["status"]) from None
+            return self.link.run(coroutine, check or self.link.await_workers)
+        except tasks.TaskError as error:
+            raise from_problem(error.args[0], error.args[0]["status"]) from None
         except KilledWorker:
             raise WorkerLostError("several workers died while they ran one task of this program") from None
 
     def _force(self, shards: Shards) -> None:
         if shards.is_pending:
-            self.run([shards, *Backlog.current().pending])
+            self.run([shards, *PendingWork.current().pending])
 
     def _tensor(self, shards: Shards) -> Tensor:
         strides = list(itertools.accumulate([max(size, 1) for size in reversed(shards.shape)], int.__mul__, initial=1))
@@ -185,42 +195,52 @@ class ClusterDevice(Device):
         allocation = Allocation(self.usage, math.prod(shards.shape) * shards.dtype.itemsize)
         return Tensor(shards, shards.dtype, meta, NAME, self.keys, allocation)
 
-    def _with_own_keys(self, array: Lazy) -> Lazy:
-        """dask.array names a task by its work, so two requests may share one. But a result's lineage may be cut."""
-        if is_own(array.name) and not isinstance(next(iter(array.dask.layers[array.name].values())), Future):
+    def _with_unique_keys(self, array: DaskArray) -> DaskArray:
+        """Return an array whose chunks have keys that no other request uses.
+
+        The tasks of dask.array are named by a hash of their work, so two requests may share one. That is not safe for a
+        result, because its lineage may be cut.
+        """
+        if is_unique_name(array.name) and not isinstance(next(iter(array.dask.layers[array.name].values())), Future):
             return array
         name = new_name("result")
         layer = {
-            (key := (name, *cell.at)): Task(key, tasks.owning, ref(array, cell.at)) for cell in cells(array.chunks)
+            (key := (name, *chunk.position)): Task(key, tasks.detach, chunk_ref(array, chunk.position))
+            for chunk in iter_chunks(array.chunks)
         }
-        return lazy(name, layer, [array], array.chunks, array.dtype)
+        return dask_array(name, layer, [array], array.chunks, array.dtype)
 
-    def _batch(self, dtype: DType) -> int:
+    def _batch_size(self, dtype: DType) -> int:
         return min(max(_BATCH_BYTES // (self.settings.chunk_size * dtype.itemsize), 1), _BATCH_CHUNKS)
 
     def _send(self, shards: Shards, source: Sequence[Spooled]) -> None:
-        """Only the chunks that no worker has. They get new keys, since the scheduler has cancelled their old ones."""
-        chunks, step, name = self.chunks(shards.shape), self._batch(shards.dtype), new_name("upload")
+        """Send the chunks of an upload that no worker has.
+
+        They get new keys, because the scheduler has cancelled their old ones.
+        """
+        chunks, step, name = self.chunks(shards.shape), self._batch_size(shards.dtype), new_name("upload")
         self.count(len(source))
-        planned = list(recut([run.size for run in source], chunks))
+        planned = list(locate_chunks([upload.size for upload in source], chunks))
         futures = {n: future for n, future in enumerate(shards.futures) if not is_lost(future)}
         absent = [n for n in range(len(planned)) if n not in futures]
         if meter := hooks.meter.get():
             meter.reserve("cpu", min(step, len(absent)) * planned[0][0].size * shards.dtype.itemsize)
-        # The same position of two uploads goes to the same worker, but those of one chunk take turns.
-        turn = 0 if len(planned) > 1 else next(self._turns)
+        # Chunks at the same position of two uploads go to the same worker. Uploads of one chunk go round-robin.
+        offset = 0 if len(planned) > 1 else next(self._round_robin)
         for first in range(0, len(absent), step):
-            homes = [own.address for own in sorted(self.link.await_workers()) for _ in range(own.threads)]
+            addresses = [worker.address for worker in sorted(self.link.await_workers()) for _ in range(worker.threads)]
             values = defaultdict[str, dict[Any, Array]](dict)
             for n in (batch := absent[first : first + step]):
-                cell, pieces = planned[n]
-                values[homes[(turn + n) % len(homes)]][name, *cell.at] = shards.read(source, pieces, cell.shape)
-            placed = self._perform(self.link.scatter(values), partial(self.link.require_present, *values))
-            futures.update({n: placed[name, *planned[n][0].at] for n in batch})
+                chunk, spans = planned[n]
+                values[addresses[(offset + n) % len(addresses)]][name, *chunk.position] = shards.read(
+                    source, spans, chunk.shape
+                )
+            scattered = self._wait_for(self.link.scatter(values), partial(self.link.require_present, *values))
+            futures.update({n: scattered[name, *planned[n][0].position] for n in batch})
         layer: dict[Any, Any] = {future.key: future for future in futures.values()}
-        for n, (cell, _) in enumerate(planned):
-            layer.setdefault(key := (name, *cell.at), Alias(key, futures[n].key))
+        for n, (chunk, _) in enumerate(planned):
+            layer.setdefault(key := (name, *chunk.position), Alias(key, futures[n].key))
         shards.array, shards.futures = (
-            lazy(name, layer, [], chunks, shards.dtype),
+            dask_array(name, layer, [], chunks, shards.dtype),
             [*map(futures.get, range(len(planned)))],
         )

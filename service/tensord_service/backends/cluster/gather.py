@@ -1,4 +1,4 @@
-"""An op that cannot work chunk by chunk: one worker gathers its operands, runs it, and cuts up the results."""
+"""Run an op that cannot work chunk by chunk: one worker gathers its operands, runs it, and splits the results."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,52 +11,70 @@ from tensord.spec.errors import TooLargeError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends.cluster import tasks
-from tensord_service.backends.cluster.chunks import Cell, Lazy, cells, ref
+from tensord_service.backends.cluster.chunks import Chunk, DaskArray, chunk_ref, iter_chunks
 from tensord_service.backends.cluster.device import ClusterDevice
-from tensord_service.backends.cluster.layers import call_of, layer, require_run
-from tensord_service.backends.cluster.shards import Backlog
+from tensord_service.backends.cluster.layers import layer, require_computed, task_call
+from tensord_service.backends.cluster.shards import PendingWork
 from tensord_service.dispatch import hooks
 
 
-def gather(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[Lazy]:
-    call, operands = call_of(op, arguments)
-    known = [kind for kind in types if type(kind) is not DependsOnData]
-    fitting = _fitting(device, 2 * sum([x.nbytes for x in operands]) + sum([kind.nbytes for kind in known]))
-    if is_eager := bool(fitting) or len(known) < len(types):
+def gather(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[DaskArray]:
+    """Add the tasks of a gathered op.
+
+    They run at once if a result's shape depends on data, or only some workers fit.
+    """
+    call, operands = task_call(op, arguments)
+    known = [result_type for result_type in types if type(result_type) is not DependsOnData]
+    # The operands count twice, as chunks and as whole arrays.
+    workers = _workers_with_memory(
+        device, 2 * sum([x.nbytes for x in operands]) + sum([result_type.nbytes for result_type in known])
+    )
+    if is_eager := bool(workers) or len(known) < len(types):
         device.flush()
     arrays, caller = [device.array(x) for x in operands], hooks.request.get()
-    sponsor = tasks.Sponsor(caller.id, caller.tenant, device.settings.policy)
-    parts = [List(*[ref(x, cell.at) for cell in cells(x.chunks)]) for x in arrays]
+    requester = tasks.Requester(caller.id, caller.tenant, device.settings.policy)
+    parts = [List(*[chunk_ref(x, chunk.position) for chunk in iter_chunks(x.chunks)]) for x in arrays]
     device.count(1 + sum([x.npartitions for x in arrays]) // 8)
-    # One after another, or they would all wait on a worker at once, each with its operands in memory.
-    earlier = [own for own in Backlog.current().checks if not own.ndim][-1:]
-    work = tasks.apply_whole, sponsor, call, [x.shape for x in arrays], ref(*earlier) if earlier else None, *parts
+    # Gathered ops run one after another. Otherwise all of them would wait on a worker with their operands in memory.
+    earlier = [check for check in PendingWork.current().checks if not check.ndim][-1:]
+    work = (
+        tasks.apply_whole,
+        requester,
+        call,
+        [x.shape for x in arrays],
+        chunk_ref(*earlier) if earlier else None,
+        *parts,
+    )
     results = layer(op.name.replace(".", "-"), (), bool_, [*arrays, *earlier], lambda _: work)
     if is_eager:
-        told = layer("shapes", (), bool_, [results], lambda _: (tasks.shapes_of, ref(results)))
-        (results, _), (_, futures) = device.compute([results, told], workers=fitting, allow_other_workers=bool(fitting))
+        shapes_task = layer("shapes", (), bool_, [results], lambda _: (tasks.shapes_of, chunk_ref(results)))
+        (results, _), (_, futures) = device.compute(
+            [results, shapes_task], workers=workers, allow_other_workers=bool(workers)
+        )
         [shapes] = device.fetch(futures)
     else:
-        require_run(device, results)
-        shapes = [kind.shape for kind in types]
+        require_computed(device, results)
+        shapes = [result_type.shape for result_type in types]
     return [
-        layer("part", device.chunks(shape), kind.dtype, [results], partial(_part, results, position))
-        for position, (shape, kind) in enumerate(zip(shapes, types, strict=True))
+        layer("part", device.chunks(shape), result_type.dtype, [results], partial(_part, results, position))
+        for position, (shape, result_type) in enumerate(zip(shapes, types, strict=True))
     ]
 
 
-def _fitting(device: ClusterDevice, needed: int) -> list[str] | None:
-    """The workers that have room, or None if all have. Operands count twice: as chunks, and as one array."""
-    settings, members = device.settings, device.link.await_workers()
-    rooms = {own.address: settings.tenant_quota(own.memory, settings.policy["memory_quota"]) for own in members}
-    if needed > (most := max(rooms.values())):
+def _workers_with_memory(device: ClusterDevice, needed: int) -> list[str] | None:
+    """Return the addresses of the workers that can hold this many bytes, or None if all of them can."""
+    settings, workers = device.settings, device.link.await_workers()
+    limits = {
+        worker.address: settings.tenant_quota(worker.memory, settings.policy["memory_quota"]) for worker in workers
+    }
+    if needed > (largest := max(limits.values())):
         raise TooLargeError(
             f"it cannot work chunk by chunk, so one worker would have to hold {needed} bytes, and the largest has room "
-            f"for {most}; do it in parts, and concat them"
-        ).with_fields(needed=needed, allowed=most)
-    return None if needed <= min(rooms.values()) else [address for address, room in rooms.items() if needed <= room]
+            f"for {largest}; do it in parts, and concat them"
+        ).with_fields(needed=needed, allowed=largest)
+    return None if needed <= min(limits.values()) else [address for address, limit in limits.items() if needed <= limit]
 
 
-def _part(results: Lazy, position: int, cell: Cell) -> Any:
-    key = tuple([slice(start, start + size) for start, size in zip(cell.starts, cell.shape, strict=True)])
-    return tasks.part, ref(results), position, key
+def _part(results: DaskArray, position: int, chunk: Chunk) -> Any:
+    key = tuple([slice(start, start + size) for start, size in zip(chunk.starts, chunk.shape, strict=True)])
+    return tasks.part, chunk_ref(results), position, key

@@ -1,4 +1,4 @@
-"""What is sent to a worker dies with it. So the API server keeps uploads on its disk, while they are in use."""
+"""Keep uploads on the API server's disk while they are in use, so that they can be sent again if a worker dies."""
 
 import contextlib
 import itertools
@@ -17,12 +17,12 @@ from tensord.spec.errors import StorageError
 from tensord.spec.sizes import Shape
 from tensord_service import descriptors
 
-_BLOCK, _PIECE = 4096, 1 << 20
+_DISK_BLOCK, _WRITE_ELEMENTS = 4096, 1 << 20
 _is_counted = ContextVar("whether what is spooled counts against a quota", default=True)
 
 
 class Spooled:
-    """An array's elements in row-major order. The file goes when this object does."""
+    """A file with an array's elements in row-major order. It is deleted when this object is collected."""
 
     def __init__(self, path: Path, shape: Shape, dtype: DType) -> None:
         self.path, self.shape, self.dtype, self.size = path, shape, dtype, math.prod(shape)
@@ -42,26 +42,27 @@ class Spooled:
         return flat.reshape(self.shape)
 
 
-class Runs:
-    """Uploads, end to end. It is a tree, so that joining some takes no more memory than naming them does."""
+class Uploads:
+    """A concatenation of uploads. It is a tree, so that joining two takes constant memory."""
 
-    def __init__(self, *parts: "Runs | Spooled") -> None:
+    def __init__(self, *parts: "Uploads | Spooled") -> None:
         self._parts = parts
-        self.count: int = sum([part.count if isinstance(part, Runs) else 1 for part in parts])
+        self.count: int = sum([part.count if isinstance(part, Uploads) else 1 for part in parts])
 
-    def listed(self) -> list[Spooled]:
-        found, unseen = [], [*reversed(self._parts)]
-        while unseen:
-            if isinstance(part := unseen.pop(), Runs):
-                unseen += reversed(part._parts)
+    def flatten(self) -> list[Spooled]:
+        """Return the uploads in order."""
+        uploads, stack = [], [*reversed(self._parts)]
+        while stack:
+            if isinstance(part := stack.pop(), Uploads):
+                stack += reversed(part._parts)
             else:
-                found.append(part)
-        return found
+                uploads.append(part)
+        return uploads
 
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
-    """For the copy of a named tensor, which is in its tenant's quota already."""
+    """Spool without charging a quota. This is for the copy of a named tensor, which is already charged."""
     token = _is_counted.set(False)
     try:
         yield
@@ -70,20 +71,24 @@ def uncounted() -> Iterator[None]:
 
 
 class Spool:
-    """`lend` counts bytes against a tenant's disk quota, or refuses them. A negative number gives them back."""
+    """The folder of spooled uploads.
+
+    Its callback charges bytes to a tenant's disk quota, or raises an error. A negative number refunds them.
+    """
 
     def __init__(self, folder: Path, lend: Callable[[str, int], None]) -> None:
         self._folder, self._lend, self._numbers = folder, lend, itertools.count()
         shutil.rmtree(folder, ignore_errors=True)  # no ref outlives the service
 
     def put(self, array: Array, tenant: str) -> Spooled:
-        self._lend(tenant, footprint := (-(-array.nbytes // _BLOCK) + 1) * _BLOCK * _is_counted.get())
+        """Write an array to a new file, which is charged to the tenant."""
+        self._lend(tenant, footprint := (-(-array.nbytes // _DISK_BLOCK) + 1) * _DISK_BLOCK * _is_counted.get())
         spooled = Spooled(self._folder / str(next(self._numbers)), array.shape, array.dtype)
         remove = weakref.finalize(spooled, self._remove, spooled.path, tenant, footprint)
         try:
             self._folder.mkdir(exist_ok=True)
             with spooled.path.open("wb") as file:
-                for box in boxes(array.shape, _PIECE) if array.size else ():
+                for box in boxes(array.shape, _WRITE_ELEMENTS) if array.size else ():
                     file.write(np.ascontiguousarray(array[box.slices]).reshape(-1).view(np.uint8).data)
         except OSError as error:
             remove()

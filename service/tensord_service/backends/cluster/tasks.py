@@ -1,4 +1,4 @@
-"""What runs on a worker for the device `cluster`: the CPU's own kernels, each on one chunk and one thread."""
+"""The tasks of the `cluster` device. Each runs a CPU kernel on one chunk, on one thread of a Dask worker."""
 
 import contextlib
 import logging
@@ -23,58 +23,68 @@ from tensord_service.kernels.array_api.creation import arange
 _SMALL_BYTES = 64 << 10
 
 
-class Slot(int):
-    """In place of a tensor: the position of a task's operand."""
+class OperandIndex(int):
+    """A placeholder for a tensor argument: the position of that tensor among a task's operands."""
 
 
 @dataclass(frozen=True, repr=False)
 class Call:
-    """An op and its arguments. Dask looks inside dicts and tuples for its own keys, but not inside this."""
+    """An op and its arguments. It is a class, because Dask searches dicts and tuples for task keys."""
 
     op: Op
     arguments: Arguments
     step: int
 
-    def with_(self, **changed: Any) -> "Call":
+    def with_arguments(self, **changed: Any) -> "Call":
         return Call(self.op, {**self.arguments, **changed}, self.step)
 
 
 @dataclass(frozen=True, repr=False)
-class Sponsor:
-    """Whose turn a gathered op waits for."""
+class Requester:
+    """The request and the tenant that a gathered op is admitted for, and the service's limits."""
 
     id: str
     tenant: str
     policy: Mapping[str, Any]
 
 
-class Refusal(Exception):
-    """A caller's error on its way back through Dask, as a problem document."""
+class TaskError(Exception):
+    """An error in the caller's program, carried back through Dask as a problem document."""
 
 
-class Bench:
-    """`admit` runs an op under the worker's admission, with all its threads, and joins its operands only then."""
+class ChunkRunner:
+    """The CPU kernels of one Dask worker.
 
-    here: ClassVar["Bench"]
+    `admit` runs a gathered op on all the worker's threads. It joins the operands only after the op has been admitted.
+    """
+
+    current: ClassVar["ChunkRunner"]
 
     def __init__(
-        self, name: str, pool: BufferPool, admit: Callable[[Sponsor, Call, int, Callable[[], list[Array]]], list[Array]]
+        self,
+        name: str,
+        pool: BufferPool,
+        admit: Callable[[Requester, Call, int, Callable[[], list[Array]]], list[Array]],
     ) -> None:
         self._name, self.cpu, self.admit = name, CpuBackend(pool, 1), admit
-        self.is_full = False  # while chunks can go neither to its memory nor to its disk
+        self.is_full = False  # true while neither the worker's memory nor its disk can take more chunks
         self._dispatcher = Dispatcher(OPS.values(), lambda name: self.cpu.keys)
         overrides.register(self._dispatcher, self.cpu.find)
         self.cpu.register(self._dispatcher)
-        logging.getLogger("distributed.worker").addFilter(lambda record: "Refusal(" not in record.getMessage())
+        logging.getLogger("distributed.worker").addFilter(lambda record: "TaskError(" not in record.getMessage())
 
-    def made(self, chunks: list[Array]) -> list[Array]:
-        """These are about to stay here. Small ones always may, so that what is here can be reduced."""
+    def require_space(self, chunks: list[Array]) -> list[Array]:
+        """Return new chunks, or raise an error if the worker cannot store them.
+
+        Small chunks are always accepted, so that a full worker can still reduce what it holds.
+        """
         if self.is_full and sum([chunk.nbytes for chunk in chunks]) > _SMALL_BYTES:
             detail = f"the worker {self._name} has no room for more chunks, in its memory or on its disk"
-            raise Refusal(to_problem(OutOfMemoryError(f"{detail}; release some tensors, or add workers")))
+            raise TaskError(to_problem(OutOfMemoryError(f"{detail}; release some tensors, or add workers")))
         return chunks
 
     def call(self, name: str, **arguments: Any) -> list[Array]:
+        """Run an op on NumPy arrays."""
         op = OPS[name]
         with np.errstate(all="ignore"):
             results = self._dispatcher.call(op, op.replace(op.complete(arguments), self.cpu.upload, np.ndarray))
@@ -82,17 +92,18 @@ class Bench:
 
 
 @contextlib.contextmanager
-def blaming(call: Call) -> Iterator[None]:
+def errors_attributed_to(call: Call) -> Iterator[None]:
+    """Turn an op's error into a `TaskError` that names the op and its step."""
     try:
         yield
     except TensordError as error:
-        raise Refusal(to_problem(prefix_error(error, call.op.name).with_fields(step=call.step, input=None))) from None
+        raise TaskError(to_problem(prefix_error(error, call.op.name).with_fields(step=call.step, input=None))) from None
 
 
 def apply(call: Call, *operands: Array) -> list[Array]:
-    with blaming(call):
-        arguments = call.op.replace(call.arguments, lambda slot: np.asarray(operands[slot]), Slot)
-        return Bench.here.made(Bench.here.call(call.op.name, **arguments))
+    with errors_attributed_to(call):
+        arguments = call.op.replace(call.arguments, lambda slot: np.asarray(operands[slot]), OperandIndex)
+        return ChunkRunner.current.require_space(ChunkRunner.current.call(call.op.name, **arguments))
 
 
 def apply_one(call: Call, *operands: Array) -> Array:
@@ -100,54 +111,58 @@ def apply_one(call: Call, *operands: Array) -> Array:
 
 
 def apply_whole(
-    sponsor: Sponsor, call: Call, shapes: Sequence[Shape], earlier: None, *operands: Sequence[Array]
+    requester: Requester, call: Call, shapes: Sequence[Shape], earlier: None, *operands: Sequence[Array]
 ) -> list[Array]:
-    """Each operand is a list of all its chunks. `earlier` is only waited for."""
+    """Run a gathered op. Each operand is a list of all its chunks, and `earlier` only orders the tasks."""
 
     def join() -> list[Array]:
-        return [joined(shape, *own) for shape, own in zip(shapes, operands, strict=True)]
+        return [joined(shape, *chunks) for shape, chunks in zip(shapes, operands, strict=True)]
 
-    with blaming(call):
-        return Bench.here.made(Bench.here.admit(sponsor, call, sum([x.nbytes for own in operands for x in own]), join))
+    with errors_attributed_to(call):
+        return ChunkRunner.current.require_space(
+            ChunkRunner.current.admit(requester, call, sum([x.nbytes for chunks in operands for x in chunks]), join)
+        )
 
 
 def joined(shape: Shape, *parts: Array) -> Array:
-    """From runs of elements in row-major order."""
+    """Concatenate the elements of these arrays, in row-major order, into one array of the given shape."""
     if len(parts) == 1:
         return np.asarray(parts[0]).reshape(shape)
-    out, start = Bench.here.cpu.arrays.empty((sum([part.size for part in parts]),), parts[0].dtype), 0
+    out, start = ChunkRunner.current.cpu.arrays.empty((sum([part.size for part in parts]),), parts[0].dtype), 0
     for part in parts:
         out[start : (start := start + part.size)].reshape(part.shape)[...] = part
     return out.reshape(shape)
 
 
 def reshaped(shape: Shape, ranges: Sequence[range], *chunks: Array) -> Array:
-    parts = [np.asarray(chunk).reshape(-1)[own.start : own.stop] for chunk, own in zip(chunks, ranges, strict=True)]
-    chunk = owning(joined(shape, *parts))
-    return Bench.here.made([chunk])[0] if parts[1:] else chunk
+    """Build one chunk of a reshaped tensor from ranges of the flattened source chunks."""
+    parts = [np.asarray(chunk).reshape(-1)[span.start : span.stop] for chunk, span in zip(chunks, ranges, strict=True)]
+    chunk = detach(joined(shape, *parts))
+    return ChunkRunner.current.require_space([chunk])[0] if parts[1:] else chunk
 
 
 def part(results: Sequence[Array], position: int, key: tuple[slice, ...] = ()) -> Array:
-    return owning(results[position][key] if key else results[position])
+    """Select one of an op's results, or a slice of it."""
+    return detach(results[position][key] if key else results[position])
 
 
-def owning(chunk: Array) -> Array:
-    """A small view would keep a large array alive, and Dask would count only the view."""
+def detach(chunk: Array) -> Array:
+    """Copy a small view, which would otherwise keep a large array alive while Dask counts only the view."""
     chunk = np.asarray(chunk)
     return chunk.copy() if 2 * chunk.nbytes < getattr(chunk.base, "nbytes", 0) else chunk
 
 
-def counted(call: Call, offset: int, shape: Shape, dtype: DType) -> Array:
-    """A chunk of an `arange`."""
+def arange_chunk(call: Call, offset: int, shape: Shape, dtype: DType) -> Array:
+    """Compute the chunk of an `arange` that starts at this offset."""
     arguments = {name: value for name, value in call.arguments.items() if name != "device"}
     with np.errstate(all="ignore"):
-        chunk = arange(Bench.here.cpu.arrays, TensorType(shape, dtype), offset=offset, **arguments)
-        return Bench.here.made([chunk.astype(dtype, copy=False)])[0]
+        chunk = arange(ChunkRunner.current.cpu.arrays, TensorType(shape, dtype), offset=offset, **arguments)
+        return ChunkRunner.current.require_space([chunk.astype(dtype, copy=False)])[0]
 
 
 def shapes_of(results: Sequence[Array]) -> list[Shape]:
     return [x.shape for x in results]
 
 
-def nothing(*results: object) -> None:
-    """It fails if they do, and holds none of them."""
+def discard(*results: object) -> None:
+    """Return nothing. As a task, this fails if its dependencies do, and keeps none of them in memory."""

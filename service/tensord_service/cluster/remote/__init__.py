@@ -1,1 +1,1 @@
-"""Programs that run whole on a worker."""
+"""Run a whole program on one Dask worker. `router` and `submission` run on the API server, and `host` on the worker."""

@@ -1,4 +1,4 @@
-"""What stands on the API server for a tensor on a worker, and for a device that only workers have."""
+"""The API server's placeholders for a tensor that is on a worker, and for a device that only workers have."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tensord.spec.dtypes import Array, bool_
 from tensord.spec.errors import DeviceError
 from tensord_service.backends.cluster.connection import is_lost
 from tensord_service.backends.cluster.spool import Spooled
-from tensord_service.cluster.remote.payloads import Kind
+from tensord_service.cluster.remote.payloads import TensorMetadata
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -21,12 +21,21 @@ from tensord_service.state.storage.entries import Entry
 Source: TypeAlias = Entry | list[Spooled]  # a named tensor, or an upload's data and its mask
 
 
-class Remote:
-    """A handle's `data`. `host` is the address of the worker that it was last seen on."""
+class RemoteData:
+    """The `data` of a tensor that is on a worker. `host` is that worker's last known address.
 
-    def __init__(self, future: Future, kind: Kind) -> None:
-        distinct = math.prod([size for size, stride in zip(kind.shape, kind.strides, strict=True) if stride])
-        self.future, self.host, self.size = future, "", Allocation(MemoryCounter(), distinct * kind.dtype.itemsize)
+    If the tensor was an upload or a named tensor, `source` lets it be sent again after the worker dies.
+    """
+
+    def __init__(self, future: Future, metadata: TensorMetadata) -> None:
+        stored_elements = math.prod(
+            [size for size, stride in zip(metadata.shape, metadata.strides, strict=True) if stride]
+        )
+        self.future, self.host, self.size = (
+            future,
+            "",
+            Allocation(MemoryCounter(), stored_elements * metadata.dtype.itemsize),
+        )
         self.source: Source | None = None
 
     @property
@@ -34,19 +43,20 @@ class Remote:
         return is_lost(self.future)
 
 
-def handle(kind: Kind, remote: Remote | None = None, keys: DispatchKeySet = NO_KEYS) -> Tensor:
-    """It has no allocation, since its memory counts on the worker."""
-    meta = ShapeMeta(kind.shape, kind.strides)
-    plain = Tensor(remote, kind.dtype, meta, kind.device, keys)
-    return Masked(plain, Tensor(remote, bool_, meta, kind.device, keys)) if kind.is_masked else plain
+def handle(metadata: TensorMetadata, remote: RemoteData | None = None, keys: DispatchKeySet = NO_KEYS) -> Tensor:
+    """Return a placeholder for a worker's tensor. It has no allocation, because its memory counts on the worker."""
+    meta = ShapeMeta(metadata.shape, metadata.strides)
+    plain = Tensor(remote, metadata.dtype, meta, metadata.device, keys)
+    return Masked(plain, Tensor(remote, bool_, meta, metadata.device, keys)) if metadata.is_masked else plain
 
 
-def remote_of(x: object) -> Remote | None:
-    return x.data if isinstance(x, Tensor) and type(x.data) is Remote else None
+def remote_of(x: object) -> RemoteData | None:
+    """Return the `RemoteData` of a tensor that is on a worker, and None for anything else."""
+    return x.data if isinstance(x, Tensor) and type(x.data) is RemoteData else None
 
 
-class StandIn:
-    """It lets a program be checked and explained here."""
+class RemoteDevice:
+    """A device that only workers have. The API server can plan and explain a program for it, but not run one."""
 
     def __init__(self, name: str, key: str) -> None:
         self.name, self.keys = name, DispatchKeySet(DispatchKey[key])

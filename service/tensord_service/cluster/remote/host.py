@@ -1,4 +1,4 @@
-"""A worker's side: it runs an order as the API server would, under an admission of its own."""
+"""The worker's side of a remote program: run it through the same pipeline as the API server, with its own admission."""
 
 import contextlib
 import dataclasses
@@ -16,8 +16,16 @@ from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TRANSIENT_ERRORS, OutOfMemoryError, ServiceError, TensordError, to_problem
 from tensord.spec.program import Program, Step
-from tensord_service.backends.cluster.tasks import Bench, Call, Slot, Sponsor
-from tensord_service.cluster.remote.payloads import SMALL_REPLY, Arrays, Kind, Order, Packed, Stored, Summary
+from tensord_service.backends.cluster.tasks import Call, ChunkRunner, OperandIndex, Requester
+from tensord_service.cluster.remote.payloads import (
+    SMALL_REPLY,
+    NamedTensor,
+    PackedArray,
+    ProgramRequest,
+    ResultArrays,
+    ResultSummary,
+    TensorMetadata,
+)
 from tensord_service.dispatch import tracing
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.tensor import Tensor
@@ -36,55 +44,62 @@ from tensord_service.state.storage.entries import Entry
 _log = logging.getLogger("tensord")
 
 
-class Resident:
-    """A kept tensor, as Dask holds it. On its way to another worker it is an array, and counts there too."""
+class ResidentTensor:
+    """A kept tensor as a Dask value. It moves between workers as a packed array, which is charged on arrival."""
 
-    def __init__(self, tenant: str, device: str, held: Tensor | Packed) -> None:
-        self._tenant, self._device, self._held, self._lock = tenant, device, held, threading.Lock()
-        self._fee = Allocation(MemoryCounter(), held.nbytes) if isinstance(held, Packed) else None
-        if self._fee:
-            self._fee.charge(Host.here.engine.host.account(tenant))
+    def __init__(self, tenant: str, device: str, value: Tensor | PackedArray) -> None:
+        self._tenant, self._device, self._value, self._lock = tenant, device, value, threading.Lock()
+        self._allocation = Allocation(MemoryCounter(), value.nbytes) if isinstance(value, PackedArray) else None
+        if self._allocation:
+            self._allocation.charge(ProgramHost.current.engine.host.account(tenant))
 
-    def __reduce__(self) -> tuple[type, tuple[str, str, Packed]]:
-        if isinstance(held := self._held, Tensor):
-            held = Packed(transfers.download(Host.here.engine.runner.device(self._device), held))
-        return Resident, (self._tenant, self._device, held)
+    def __reduce__(self) -> tuple[type, tuple[str, str, PackedArray]]:
+        if isinstance(value := self._value, Tensor):
+            value = PackedArray(transfers.download(ProgramHost.current.engine.runner.device(self._device), value))
+        return ResidentTensor, (self._tenant, self._device, value)
 
     def __sizeof__(self) -> int:
-        return self._held.nbytes
+        return self._value.nbytes
 
     def tensor(self, context: RequestContext) -> Tensor:
-        if isinstance(self._held, Packed) and self._device != "cpu":
-            context.reserve({context.engine.memory_of(self._device): self._held.nbytes})
+        """Return the tensor, uploading it to its device if it has just arrived from another worker."""
+        if isinstance(self._value, PackedArray) and self._device != "cpu":
+            context.reserve({context.engine.memory_of(self._device): self._value.nbytes})
         with self._lock:
-            if isinstance(self._held, Packed):
-                self._held, self._fee = (
-                    tensor_registry.make_resident(context, self._device, self._held.unpacked()),
+            if isinstance(self._value, PackedArray):
+                self._value, self._allocation = (
+                    tensor_registry.make_resident(context, self._device, self._value.unpack()),
                     None,
                 )
-            return self._held
+            return self._value
 
 
-class Done:
-    """A task's result. It stays on the worker, where the API server asks for its parts, and holds its claim."""
+class ProgramResult:
+    """The result of a program's task.
 
-    def __init__(self, summary: Summary, arrays: Arrays | None = None, kept: dict[str, Resident] | None = None) -> None:
+    It stays on the worker, where the API server asks for its parts, and it keeps the program's memory reserved until it
+    is freed.
+    """
+
+    def __init__(
+        self, summary: ResultSummary, arrays: ResultArrays | None = None, kept: dict[str, ResidentTensor] | None = None
+    ) -> None:
         self.summary, self.arrays, self.kept = summary, arrays, kept or {}
 
-    def __reduce__(self) -> tuple[type, tuple[Summary]]:
-        """A worker that retires hands on all that it holds. This copy only says that the program is to be run again."""
-        return Done, (Summary(),)
+    def __reduce__(self) -> tuple[type, tuple[ResultSummary]]:
+        """Pickle as an empty result. A retiring worker hands over all its values, and this makes the program rerun."""
+        return ProgramResult, (ResultSummary(),)
 
 
-class _Lacking(BaseException):
-    pass
+class _DataNotSent(BaseException):
+    """The program needs the data of a named tensor that the worker does not have."""
 
 
-class _Guest(RequestContext):
-    """A request of the API server's. Its leases are only the tensors that came with it."""
+class _ForwardedContext(RequestContext):
+    """The context of a request that the API server forwarded. Its only leases are the tensors that came with it."""
 
     ticket: LocalTicket
-    stored: dict[str, Stored]
+    stored: dict[str, NamedTensor]
 
     def close(self) -> None:
         super().close()
@@ -92,58 +107,65 @@ class _Guest(RequestContext):
 
     def read(self, entry: Entry) -> Array:
         if (data := self.stored[entry.name].data) is None:
-            raise _Lacking
-        return data.unpacked()
+            raise _DataNotSent
+        return data.unpack()
 
 
-class Host:
-    here: ClassVar["Host"]
+class ProgramHost:
+    """Runs programs and gathered ops on a worker's engine. A process has one, which tasks find as `current`."""
+
+    current: ClassVar["ProgramHost"]
 
     def __init__(self, engine: Engine, name: str) -> None:
         self.engine, self._name = engine, name
         self.scheduler = Scheduler(engine.accounts)
-        self.jobs = weakref.WeakSet[RequestContext]()
+        self.requests = weakref.WeakSet[RequestContext]()
         self._entries: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
-        Host.here, Bench.here = self, Bench(name, engine.pool, self._run_gathered)
+        ProgramHost.current, ChunkRunner.current = self, ChunkRunner(name, engine.pool, self._run_gathered)
 
     def forget(self, files: Iterable[str]) -> None:
-        """These versions of named tensors have been replaced or deleted."""
+        """Drop the versions of named tensors that have been replaced or deleted."""
         gone = [entry for file in files if (entry := self._entries.get(file))]
         for entry in gone:
             entry.is_stale = True
         self.engine.loaded.drop(gone)
 
-    def refusal(self, tenant: str, size: int) -> dict[str, Any] | None:
-        """Why so many more bytes of a tenant's could not come here."""
+    def check_memory(self, tenant: str, size: int) -> dict[str, Any] | None:
+        """Return a problem document if this many more bytes of a tenant's would not fit, and otherwise None."""
         host = self.engine.host
-        for whose in (tenant, None):
-            host.evict_to_fit(whose, size, False)  # which evicts named tensors
+        for owner in (tenant, None):
+            host.evict_to_fit(owner, size, False)  # which evicts named tensors
         return to_problem(error) if (error := host.shortage_error(tenant, size)) else None
 
-    def run(self, order: Order, residents: Sequence[Resident]) -> Done:
-        context = self._guest(order.id, order.tenant, order.policy)
+    def run(self, request: ProgramRequest, residents: Sequence[ResidentTensor]) -> ProgramResult:
+        context = self._create_context(request.id, request.tenant, request.policy)
         try:
-            done = context.run_task(self._answer, order, residents)
+            result = context.run_task(self._run_and_report, request, residents)
         finally:
             context.tenant_state.leases.clear()
             context.stored = {}
-        weakref.finalize(done, context.close)
-        return done
+        weakref.finalize(result, context.close)
+        return result
 
-    def _run_gathered(self, sponsor: Sponsor, call: Call, size: int, join: Callable[[], list[Array]]) -> list[Array]:
+    def _run_gathered(
+        self, requester: Requester, call: Call, size: int, join: Callable[[], list[Array]]
+    ) -> list[Array]:
         def work(context: RequestContext) -> list[Array]:
             tracing.dask_worker.set(self._name)
             context.reserve_overhead(size)
-            step = Step(call.op, call.op.replace(call.arguments, lambda slot: f"<{slot}>", Slot), None)
+            step = Step(call.op, call.op.replace(call.arguments, lambda slot: f"<{slot}>", OperandIndex), None)
             program = Program({f"<{slot}>": x for slot, x in enumerate(join())}, [step], None)
             return list(pipeline.execute(context, program).outputs.values())
 
-        with contextlib.closing(context := self._guest(sponsor.id, sponsor.tenant, sponsor.policy)):
+        with contextlib.closing(context := self._create_context(requester.id, requester.tenant, requester.policy)):
             return context.run_task(work)
 
-    def _guest(self, id: str, tenant: str, policy: Mapping[str, Any]) -> _Guest:
-        """For a task of Dask's. It leaves Dask's few threads to chunks, since it may wait for its turn."""
+    def _create_context(self, id: str, tenant: str, policy: Mapping[str, Any]) -> _ForwardedContext:
+        """Create a context for the current Dask task.
+
+        The task secedes from Dask's thread pool, because it may wait in the queue while chunk tasks need those threads.
+        """
         worker, key = get_worker(), thread_state.key
         secede()
 
@@ -151,14 +173,14 @@ class Host:
             task = worker.state.tasks.get(key)
             return task is None or task.state == "cancelled" or worker.status.name in ("closing", "closed", "failed")
 
-        self._follow(policy)
-        context = _Guest(self.engine, LocalTicket(self.scheduler, id, tenant, math.inf, is_abandoned))
+        self._apply_policy(policy)
+        context = _ForwardedContext(self.engine, LocalTicket(self.scheduler, id, tenant, math.inf, is_abandoned))
         context.tenant_state = TenantState(Leases(math.inf, 0, self.engine.generation), IdempotencyCache())
-        self.jobs.add(context)
+        self.requests.add(context)
         return context
 
-    def _follow(self, policy: Mapping[str, Any]) -> None:
-        """Take the API server's limits and quotas."""
+    def _apply_policy(self, policy: Mapping[str, Any]) -> None:
+        """Adopt the API server's limits and quotas."""
         engine, accounts = self.engine, self.engine.accounts
         if policy != engine.settings.policy:
             engine.settings = accounts.settings = self.scheduler.settings = engine.settings.model_copy(update=policy)
@@ -168,13 +190,18 @@ class Host:
             for memory in list(accounts.values()):
                 accounts.open(memory.name, memory.capacity)
 
-    def _answer(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> Done:
+    def _run_and_report(
+        self, context: _ForwardedContext, request: ProgramRequest, residents: Sequence[ResidentTensor]
+    ) -> ProgramResult:
+        """Run a program, and return any error as part of its result."""
         tracing.dask_worker.set(self._name)
         error: TensordError
         try:
-            return self._done(context, self._execute(context, order, residents))
-        except _Lacking:
-            return Done(Summary(lacks=[name for name, sent in order.stored.items() if sent.data is None]))
+            return self._result(context, self._execute(context, request, residents))
+        except _DataNotSent:
+            return ProgramResult(
+                ResultSummary(absent=[name for name, sent in request.stored.items() if sent.data is None])
+            )
         except TensordError as raised:
             error = raised.with_fields(step=None, input=None) if isinstance(raised, TRANSIENT_ERRORS) else raised
             clear_tracebacks(raised)
@@ -184,52 +211,60 @@ class Host:
             _log.exception("A program failed")
             error = ServiceError(f"the worker {self._name} failed on this request; its log has the cause")
         context.shrink_to(0)
-        return Done(Summary(problem=to_problem(error), waited=context.ticket.waited))
+        return ProgramResult(ResultSummary(problem=to_problem(error), waited=context.ticket.waited))
 
-    def _execute(self, context: _Guest, order: Order, residents: Sequence[Resident]) -> Outcome:
-        context.stored, context.body_size = order.stored, order.nbytes
-        context.reserve_overhead(sum([packed.nbytes for packed in order.inline.values()]))
-        for name, sent in order.stored.items():
-            new = Entry(order.tenant, name, sent.file, sent.dtype, sent.shape, sent.is_masked, 0)
+    def _execute(
+        self, context: _ForwardedContext, request: ProgramRequest, residents: Sequence[ResidentTensor]
+    ) -> Outcome:
+        context.stored, context.body_size = request.stored, request.nbytes
+        context.reserve_overhead(sum([packed.nbytes for packed in request.inline.values()]))
+        for name, named in request.stored.items():
+            new = Entry(request.tenant, name, named.file, named.dtype, named.shape, named.is_masked, 0)
             with self._lock:
-                context.entries[name] = self._entries.setdefault(sent.file, new)
+                context.entries[name] = self._entries.setdefault(named.file, new)
             self.engine.loaded.pin([context.entries[name]])
-        held = dict(zip(order.resident, residents, strict=True))
-        held |= {ref: Resident(order.tenant, device, data) for ref, (device, data) in order.carried.items()}
-        context.tenant_state.leases.commit({ref: (parcel.tensor(context), None) for ref, parcel in held.items()}, ())
-        inputs = {**order.program.inputs, **{name: packed.unpacked() for name, packed in order.inline.items()}}
-        return pipeline.execute(context, dataclasses.replace(order.program, inputs=inputs))
+        tensors = dict(zip(request.resident, residents, strict=True))
+        tensors |= {
+            ref: ResidentTensor(request.tenant, device, data) for ref, (device, data) in request.carried.items()
+        }
+        context.tenant_state.leases.commit({ref: (tensor.tensor(context), None) for ref, tensor in tensors.items()}, ())
+        inputs = {**request.program.inputs, **{name: packed.unpack() for name, packed in request.inline.items()}}
+        return pipeline.execute(context, dataclasses.replace(request.program, inputs=inputs))
 
-    def _done(self, context: RequestContext, outcome: Outcome) -> Done:
+    def _result(self, context: RequestContext, outcome: Outcome) -> ProgramResult:
         if outcome.kept:
-            homes = {tensor_registry.charge(context, x)[0].name for x in outcome.kept.values()}
-            context.ticket.require_within_quota(homes)
-        fetched, stored = ({name: Packed(x) for name, x in part.items()} for part in (outcome.outputs, outcome.stored))
-        arrays = Arrays(fetched, stored)
+            accounts = {tensor_registry.charge(context, x)[0].name for x in outcome.kept.values()}
+            context.ticket.require_within_quota(accounts)
+        fetched, stored = (
+            {name: PackedArray(x) for name, x in part.items()} for part in (outcome.outputs, outcome.stored)
+        )
+        arrays = ResultArrays(fetched, stored)
         context.shrink_to(context.reply_bytes + sum([packed.nbytes for packed in stored.values()]))
-        summary = Summary(
+        summary = ResultSummary(
             kept={
-                name: Kind(x.dtype, x.shape, x.meta.strides, x.device, isinstance(x, Masked))
+                name: TensorMetadata(x.dtype, x.shape, x.meta.strides, x.device, isinstance(x, Masked))
                 for name, x in outcome.kept.items()
             },
-            fetched=list(map(_kind, outcome.outputs.values())),
-            stored=list(map(_kind, outcome.stored.values())),
+            fetched=list(map(_metadata, outcome.outputs.values())),
+            stored=list(map(_metadata, outcome.stored.values())),
             reports=outcome.reports,
             copy_seconds=outcome.copy_seconds,
             waited=context.ticket.waited,
             arrays=arrays if arrays.__sizeof__() <= SMALL_REPLY else None,
         )
-        return Done(summary, arrays, {name: Resident(context.tenant, x.device, x) for name, x in outcome.kept.items()})
+        return ProgramResult(
+            summary, arrays, {name: ResidentTensor(context.tenant, x.device, x) for name, x in outcome.kept.items()}
+        )
 
 
-def _kind(array: Array) -> Kind:
-    return Kind(array.dtype, array.shape, (0,) * array.ndim, "", missing.is_masked(array))
+def _metadata(array: Array) -> TensorMetadata:
+    return TensorMetadata(array.dtype, array.shape, (0,) * array.ndim, "", missing.is_masked(array))
 
 
-def run(order: Order, *residents: Resident) -> Done:
-    return Host.here.run(order, residents)
+def run(request: ProgramRequest, *residents: ResidentTensor) -> ProgramResult:
+    return ProgramHost.current.run(request, residents)
 
 
-def pick(done: Done, position: int) -> Any:
-    """A kept tensor gets a key of its own, so that Dask frees and moves it by itself."""
-    return done.kept[list(done.summary.kept)[position]] if done.kept else None
+def pick(result: ProgramResult, position: int) -> Any:
+    """Select one kept tensor from a result. With a key of its own, Dask can move and free it separately."""
+    return result.kept[list(result.summary.kept)[position]] if result.kept else None

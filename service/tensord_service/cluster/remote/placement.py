@@ -1,4 +1,4 @@
-"""Which worker a program goes to, from what the API server knows of each."""
+"""Choose the worker for a program, from what the API server knows about each one."""
 
 import contextlib
 import threading
@@ -6,39 +6,47 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from tensord_service.backends.cluster.connection import WorkerInfo
-from tensord_service.cluster.remote.handles import Remote
+from tensord_service.cluster.remote.handles import RemoteData
 from tensord_service.dispatch.allocations import MemoryCounter
 from tensord_service.state.storage.entries import Entry
 
-_REMEMBERED = 1 << 16  # named tensors whose hosts are known
+_MAX_TRACKED = 1 << 16  # the most named tensors whose workers are remembered
 
 
-class Chooser:
-    """It knows workers by their addresses."""
+class WorkerSelector:
+    """Tracks the programs and tensors on each worker, by the worker's address."""
 
     def __init__(self) -> None:
-        self.running = Counter[str]()  # programs
+        self.running = Counter[str]()  # the number of running programs
         self._kept = defaultdict[str, MemoryCounter](MemoryCounter)
         self._hosts: OrderedDict[str, set[str]] = OrderedDict()  # by file, the workers that it was sent to
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def choosing(
-        self, members: Sequence[WorkerInfo], remotes: Iterable[Remote], entries: Iterable[Entry]
+    def select(
+        self, workers: Sequence[WorkerInfo], remotes: Iterable[RemoteData], entries: Iterable[Entry]
     ) -> Iterator[WorkerInfo]:
-        """Named tensors only break a tie, or all the programs that read one would queue on one worker."""
-        given, named = Counter[str](), Counter[str]()
-        for remote in remotes:
-            given[remote.host] += remote.size.size
+        """Choose the worker that holds most of the inputs, or else the least busy, and count the program as running.
 
-        def rank(own: WorkerInfo) -> tuple[float, ...]:
-            at = own.address
-            return -given[at], self.running[at] / own.threads, -named[at], self._kept[at].live - own.memory
+        Named tensors only break a tie. Otherwise every program that reads one would queue on the same worker.
+        """
+        resident_bytes, named_bytes = Counter[str](), Counter[str]()
+        for remote in remotes:
+            resident_bytes[remote.host] += remote.size.size
+
+        def rank(worker: WorkerInfo) -> tuple[float, ...]:
+            address = worker.address
+            return (
+                -resident_bytes[address],
+                self.running[address] / worker.threads,
+                -named_bytes[address],
+                self._kept[address].live - worker.memory,
+            )
 
         with self._lock:
             for entry in entries:
-                named.update(dict.fromkeys(self._hosts.get(entry.file, ()), entry.nbytes))
-            chosen = min(members, key=rank)
+                named_bytes.update(dict.fromkeys(self._hosts.get(entry.file, ()), entry.nbytes))
+            chosen = min(workers, key=rank)
             self.running[chosen.address] += 1
         try:
             yield chosen
@@ -46,22 +54,26 @@ class Chooser:
             with self._lock:
                 self.running -= Counter([chosen.address])
 
-    def note_kept(self, remote: Remote, address: str) -> None:
+    def note_kept(self, remote: RemoteData, address: str) -> None:
+        """Record that a kept tensor is now on this worker."""
         remote.host = address
         remote.size.charge(self._kept[address])
 
     def has_named(self, entry: Entry, address: str) -> bool:
-        """It may have let go of it since."""
+        """Return whether a named tensor was sent to this worker, which may have evicted it since."""
         return address in self._hosts.get(entry.file, ())
 
     def note_named(self, entries: Iterable[Entry], address: str, present: Collection[str]) -> None:
+        """Record that named tensors were sent to this worker, and forget the workers that are no longer `present`."""
         with self._lock:
             for entry in entries:
-                self._hosts[entry.file] = {own for own in self._hosts.pop(entry.file, ()) if own in present} | {address}
-            while len(self._hosts) > _REMEMBERED:
+                self._hosts[entry.file] = {host for host in self._hosts.pop(entry.file, ()) if host in present} | {
+                    address
+                }
+            while len(self._hosts) > _MAX_TRACKED:
                 self._hosts.popitem(last=False)
 
     def forget(self, entries: Iterable[Entry]) -> list[str]:
-        """Gives the files that some worker may have."""
+        """Forget these named tensors, and return the files of those that some worker may hold."""
         with self._lock:
             return [entry.file for entry in entries if self._hosts.pop(entry.file, None)]

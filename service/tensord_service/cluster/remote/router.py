@@ -1,4 +1,4 @@
-"""Where a program runs when there are workers: on one of them, or on the API server."""
+"""Decide whether a program runs on a Dask worker or on the API server."""
 
 import contextlib
 from collections.abc import Callable, Collection
@@ -12,9 +12,9 @@ from tensord_service.backends import Device
 from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.cluster.spool import Spool
 from tensord_service.cluster.link import Link
-from tensord_service.cluster.remote.handles import StandIn, remote_of
-from tensord_service.cluster.remote.submission import Sender
-from tensord_service.cluster.retries import lost_ref, outlasting
+from tensord_service.cluster.remote.handles import RemoteDevice, remote_of
+from tensord_service.cluster.remote.submission import Submitter
+from tensord_service.cluster.retries import lost_ref_error, retry_on_node_loss
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import transfers
 from tensord_service.engine.admission import admit
@@ -27,22 +27,24 @@ from tensord_service.state.storage.entries import Entry
 
 
 class Router:
+    """Sends a program to a worker, or runs it on the API server if it uses the `cluster` device or is trivial."""
+
     def __init__(self, engine: Engine, link: Link, spool: Spool) -> None:
-        self._engine, self.link, self.sender = engine, link, Sender(link, spool)
-        engine.runner.find_remote_device = self._stand_in
+        self._engine, self.link, self.submitter = engine, link, Submitter(link, spool)
+        engine.runner.find_remote_device = self._remote_device
 
     def run(self, context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> Outcome | None:
         """Run a program that needs the workers, or is worth sending to one. Return None for any other."""
         if not (program.inputs or program.steps):
             return None
         devices = self._devices(program, held)
-        foreign = self._foreign(devices)
-        needs_workers = CLUSTER in devices or foreign or any(map(remote_of, held.values()))
-        if not needs_workers and ((context.is_part_upload and not program.steps) or self._is_slight(plan, program)):
+        worker_only = self._worker_only(devices)
+        needs_workers = CLUSTER in devices or worker_only or any(map(remote_of, held.values()))
+        if not needs_workers and ((context.is_part_upload and not program.steps) or self._is_trivial(plan, program)):
             return None
 
         try:
-            return self._run(context, plan, program, held, devices, foreign)
+            return self._run(context, plan, program, held, devices, worker_only)
         except RefLostError as error:
             if isinstance(source := program.inputs.get(error.input or ""), Ref):
                 context.tenant_state.leases.mark_lost(source.name, error.detail)
@@ -50,23 +52,23 @@ class Router:
 
     def forget(self, entries: Collection[Entry]) -> None:
         """Tell the workers to drop their copies of named tensors that have been replaced or deleted."""
-        self.sender.forget(entries)
+        self.submitter.forget(entries)
 
     def describe(self, tenant: str) -> list[dict[str, Any]]:
-        """The workers. One that does not answer in time is listed with the names of its devices alone."""
+        """Describe the workers. For one that does not answer in time, only the names of its devices are listed."""
         answers = self.link.broadcast("describe", tenant=tenant).result()
         return [
             {
-                "name": own.name,
-                "threads": own.threads,
-                "memory": own.memory,
-                "disk": own.disk,
-                "running": self.sender.chooser.running[own.address],
-                "leaving": own.is_leaving,
-                "devices": [{"name": name} for name in own.devices],
-                **answers.get(own.address, {}),
+                "name": worker.name,
+                "threads": worker.threads,
+                "memory": worker.memory,
+                "disk": worker.disk,
+                "running": self.submitter.selector.running[worker.address],
+                "leaving": worker.is_leaving,
+                "devices": [{"name": name} for name in worker.devices],
+                **answers.get(worker.address, {}),
             }
-            for own in sorted(self.link.workers.values())
+            for worker in sorted(self.link.workers.values())
         ]
 
     def _run(
@@ -76,40 +78,46 @@ class Router:
         program: Program,
         held: ResolvedRefs,
         devices: set[str],
-        foreign: set[str],
+        worker_only: set[str],
     ) -> Outcome:
         self.link.await_workers()
-        if CLUSTER not in devices and (foreign or self.link.available(devices)):
-            return self.sender.run(context, program, held, devices, plan.is_text)
-        if foreign:
+        if CLUSTER not in devices and (worker_only or self.link.available(devices)):
+            return self.submitter.run(context, program, held, devices, plan.is_text)
+        if worker_only:
             raise DeviceError(
-                f"only workers have {min(foreign)}, and a program that uses {CLUSTER} runs on the API server; go by "
-                "way of cpu, in two programs"
+                f"only workers have {min(worker_only)}, and a program that uses {CLUSTER} runs on the API server; "
+                "use two programs, and pass the tensors through cpu"
             )
-        self._bring(context, held)
-        here = partial(self._run_here, context, program, held, plan.is_text)
-        return outlasting(partial(self._on_the_cluster, context, held, here)) if CLUSTER in devices else here()
+        self._fetch_inputs(context, held)
+        run_locally = partial(self._run_locally, context, program, held, plan.is_text)
+        return (
+            retry_on_node_loss(partial(self._run_on_cluster_device, context, held, run_locally))
+            if CLUSTER in devices
+            else run_locally()
+        )
 
-    def _run_here(self, context: RequestContext, program: Program, held: ResolvedRefs, is_text: bool) -> Outcome:
-        plan = self._engine.plans.get_or_build(context, program, held, is_text)  # for the tensors that were brought
+    def _run_locally(self, context: RequestContext, program: Program, held: ResolvedRefs, is_text: bool) -> Outcome:
+        plan = self._engine.plans.get_or_build(context, program, held, is_text)  # the inputs are local now
         admit(context, plan, program, held)
         return interpret(context, plan, program, held)
 
-    def _on_the_cluster(self, context: RequestContext, held: ResolvedRefs, run: Callable[[], Outcome]) -> Outcome:
+    def _run_on_cluster_device(
+        self, context: RequestContext, held: ResolvedRefs, run: Callable[[], Outcome]
+    ) -> Outcome:
         self.link.await_workers()
         self._engine.update_capacity(CLUSTER)
         for name, x in held.items():
-            if isinstance(x, Tensor) and x.device == CLUSTER and any(own.data.is_lost for own in transfers.parts(x)):
-                raise lost_ref(name)
-        context.reserve({}, 2 * SMALL_SECONDS)  # it waits for others, so it is never small work
+            if isinstance(x, Tensor) and x.device == CLUSTER and any(part.data.is_lost for part in transfers.parts(x)):
+                raise lost_ref_error(name)
+        context.reserve({}, 2 * SMALL_SECONDS)  # it waits for workers, so it must not take a small request's slot
         return run()
 
-    def _foreign(self, devices: set[str]) -> set[str]:
-        """Return those of the devices that only workers have."""
-        return {name for name in devices if type(self._engine.runner.device(name)) is StandIn}
+    def _worker_only(self, devices: set[str]) -> set[str]:
+        """Return the devices among these that only workers have."""
+        return {name for name in devices if type(self._engine.runner.device(name)) is RemoteDevice}
 
-    def _is_slight(self, plan: Plan, program: Program) -> bool:
-        """It is tiny, or only moves data that is here: as when a named tensor is written or read."""
+    def _is_trivial(self, plan: Plan, program: Program) -> bool:
+        """Return whether a program is tiny, or only moves local data, as reading or writing a named tensor does."""
         if plan.elements < self._engine.settings.local_elements:
             return True
         return not (program.keep or program.changes_modes) and all(
@@ -117,7 +125,7 @@ class Router:
         )
 
     def _devices(self, program: Program, held: ResolvedRefs) -> set[str]:
-        """A name that is no device's is left for the run to meet, which knows whose fault that is."""
+        """Return the devices that a program uses. An unknown name is skipped, and the run reports it with its step."""
         named = {
             program.device,
             *program.input_devices.values(),
@@ -127,24 +135,28 @@ class Router:
         for use in (*program.modes, *[use for step in program.steps for use in step.modes]):
             if use.name == "crosscheck" and isinstance(other := use.settings.get("device"), str):
                 named.add(other)
-        found = set()
+        devices = set()
         for name in filter(None, named):
             with contextlib.suppress(DeviceError):
-                found.add(self._engine.runner.device(name).name)
-        return found
+                devices.add(self._engine.runner.device(name).name)
+        return devices
 
-    def _bring(self, context: RequestContext, held: ResolvedRefs) -> None:
+    def _fetch_inputs(self, context: RequestContext, held: ResolvedRefs) -> None:
+        """Replace the inputs that are on workers with local copies."""
         for name, x in held.items():
             if isinstance(x, Tensor) and remote_of(x):
                 context.add_overhead(self._engine.memory_of(x.device), x.nbytes)
-                held[name] = transfers.upload(self._engine.runner.device(x.device), self.sender.fetch(context, name, x))
+                held[name] = transfers.upload(
+                    self._engine.runner.device(x.device), self.submitter.fetch(context, name, x)
+                )
         context.set_remote(False)
 
-    def _stand_in(self, name: str, refusal: DeviceError) -> Device:
+    def _remote_device(self, name: str, error: DeviceError) -> Device:
+        """Return a placeholder for a device that the API server lacks and a worker has."""
         name = "cuda" if name == "cuda:0" else name
-        members = self.link.await_workers()
-        for member in members:
-            if name in member.devices:
-                return StandIn(name, member.devices[name])
-        theirs = dict.fromkeys([device for member in members for device in member.devices])
-        raise DeviceError(f"{refusal.detail}; the workers have {', '.join(theirs)}")
+        workers = self.link.await_workers()
+        for worker in workers:
+            if name in worker.devices:
+                return RemoteDevice(name, worker.devices[name])
+        names = dict.fromkeys([device for worker in workers for device in worker.devices])
+        raise DeviceError(f"{error.detail}; the workers have {', '.join(names)}")

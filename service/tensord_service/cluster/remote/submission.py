@@ -1,4 +1,4 @@
-"""The API server's side: send a worker a program as one task, and take the outcome back."""
+"""The API server's side of a remote program: submit it to a worker as one task, and fetch its outcome."""
 
 import contextlib
 import dataclasses
@@ -18,10 +18,16 @@ from tensord_service.backends.cluster.chunks import new_name
 from tensord_service.backends.cluster.spool import Spool, Spooled
 from tensord_service.cluster.link import Link
 from tensord_service.cluster.remote import host
-from tensord_service.cluster.remote.handles import Remote, Source, handle, remote_of
-from tensord_service.cluster.remote.payloads import Arrays, Order, Packed, Stored, Summary
-from tensord_service.cluster.remote.placement import Chooser
-from tensord_service.cluster.retries import Lost, lost_ref, outlasting
+from tensord_service.cluster.remote.handles import RemoteData, Source, handle, remote_of
+from tensord_service.cluster.remote.payloads import (
+    NamedTensor,
+    PackedArray,
+    ProgramRequest,
+    ResultArrays,
+    ResultSummary,
+)
+from tensord_service.cluster.remote.placement import WorkerSelector
+from tensord_service.cluster.retries import NodeLost, lost_ref_error, retry_on_node_loss
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import tensor_registry, transfers
 from tensord_service.engine.context import RequestContext
@@ -30,18 +36,20 @@ from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.engine.runner import Outcome
 from tensord_service.state.storage.entries import Entry
 
-_MOST_WORKERS = 3  # that a program is offered to, if they have no room for it
-_BEFORE_CHUNKS = 1  # a priority; such a task holds none of Dask's threads
+_MAX_WORKERS_TRIED = 3  # when workers lack the memory for a program
+_PRIORITY = 1  # above that of chunk tasks, because a program's task holds none of Dask's threads
 
 
-class _NoRoom(Exception):
-    """It holds a worker's error, which another worker might not give."""
+class _WorkerFull(Exception):
+    """A worker refused a program for lack of memory, and another might accept it. The argument is its error."""
 
 
-class Sender:
+class Submitter:
+    """Submits whole programs to Dask workers."""
+
     def __init__(self, link: Link, spool: Spool) -> None:
         self._link, self._spool = link, spool
-        self.chooser = Chooser()
+        self.selector = WorkerSelector()
 
     def run(
         self,
@@ -51,167 +59,179 @@ class Sender:
         devices: Collection[str],
         is_text: bool = False,
     ) -> Outcome:
+        """Run a program on a worker that has these devices, and start it again if that worker is lost."""
         context.set_remote(True)
-        outcome = outlasting(partial(self._try, context, program, held, devices, is_text))
+        outcome = retry_on_node_loss(partial(self._attempt, context, program, held, devices, is_text))
         for name, x in outcome.kept.items():
             if name in program.inputs and (remote := remote_of(x)):
                 remote.source = self._source(context, program.inputs[name], held.get(name))
         return outcome
 
     def fetch(self, context: RequestContext, name: str, x: Tensor) -> Array:
+        """Download a tensor from the worker that holds it."""
         program = Program({name: Ref("~")}, [], [name])
         return self.run(context, program, {name: x}, [x.device]).outputs[name]
 
     def forget(self, entries: Iterable[Entry]) -> None:
-        if files := self.chooser.forget(entries):
+        if files := self.selector.forget(entries):
             self._link.broadcast("forget", files=files)
 
-    def _try(
+    def _attempt(
         self, context: RequestContext, program: Program, held: ResolvedRefs, devices: Collection[str], is_text: bool
     ) -> Outcome:
+        """Offer a program to the best worker, and then to others if that one lacks the memory."""
         refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
         leased = {
             ref: x for name, ref in refs.items() if ref not in context.entries and isinstance(x := held[name], Tensor)
         }
         for name, ref in refs.items():
             if ref in leased:
-                self._revive(context, name, leased[ref])
-        remotes = {ref: own for ref, x in leased.items() if (own := remote_of(x))}
-        for own in [own for own in remotes.values() if own.host not in self._link.workers]:  # a worker handed it on
-            self.chooser.note_kept(own, self._link.run(self._link.locate(own.future)))
+                self._resend_if_lost(context, name, leased[ref])
+        remotes = {ref: remote for ref, x in leased.items() if (remote := remote_of(x))}
+        for remote in [
+            remote for remote in remotes.values() if remote.host not in self._link.workers
+        ]:  # its worker retired
+            self.selector.note_kept(remote, self._link.run(self._link.locate(remote.future)))
         entries = [context.entries[ref] for ref in dict.fromkeys(refs.values()) if ref not in leased]
-        members, refusals = self._link.await_workers(devices), list[TensordError]()
-        while members and len(refusals) < _MOST_WORKERS:
-            with self.chooser.choosing(members, remotes.values(), entries) as member:
+        workers, errors = self._link.await_workers(devices), list[TensordError]()
+        while workers and len(errors) < _MAX_WORKERS_TRIED:
+            with self.selector.select(workers, remotes.values(), entries) as worker:
                 try:
-                    order = self._order(context, program, leased, entries)
-                    return self._offer(context, member.address, order, [*remotes.values()], is_text)
-                except _NoRoom as refusal:
-                    refusals.append(error := refusal.args[0])
-            least = member.memory + 1 if isinstance(error, TooLargeError) else 0
-            members = [own for own in members if own is not member and own.memory >= least]
-        raise refusals[0]
+                    request = self._request(context, program, leased, entries)
+                    return self._run_on_worker(context, worker.address, request, [*remotes.values()], is_text)
+                except _WorkerFull as refusal:
+                    errors.append(error := refusal.args[0])
+            least = worker.memory + 1 if isinstance(error, TooLargeError) else 0
+            workers = [other for other in workers if other is not worker and other.memory >= least]
+        raise errors[0]
 
-    def _offer(
-        self, context: RequestContext, address: str, order: Order, remotes: list[Remote], is_text: bool
+    def _run_on_worker(
+        self, context: RequestContext, address: str, request: ProgramRequest, remotes: list[RemoteData], is_text: bool
     ) -> Outcome:
-        link, entries = self._link, [context.entries[name] for name in order.stored]
-        if moving := [own for own in remotes if own.host != address]:  # Dask would bring them before any admission
-            size = sum([own.size.size for own in moving])
-            asking = link.call(address, "refusal", tenant=context.tenant, size=size)
-            _require_run(link.run(asking, partial(link.require_present, address)))
-        lacking = [entry.name for entry in entries if not self.chooser.has_named(entry, address)]
+        """Run a program on one worker, sending the named tensors that it does not have."""
+        link, entries = self._link, [context.entries[name] for name in request.stored]
+        if moving := [remote for remote in remotes if remote.host != address]:  # Dask would move them before admission
+            size = sum([remote.size.size for remote in moving])
+            memory_check = link.call(address, "check_memory", tenant=context.tenant, size=size)
+            _raise_problem(link.run(memory_check, partial(link.require_present, address)))
+        absent = [entry.name for entry in entries if not self.selector.has_named(entry, address)]
         while True:
-            for name in lacking:
-                order.stored[name].data = Packed(
-                    _on_the_host(context, tensor_registry.load(context, context.entries[name], "cpu"))
+            for name in absent:
+                request.stored[name].data = PackedArray(
+                    _download(context, tensor_registry.load(context, context.entries[name], "cpu"))
                 )
-            with self._ordering(address, order, [own.future for own in remotes]) as (summary, futures):
-                if lacking := summary.lacks:
+            with self._submitted(address, request, [remote.future for remote in remotes]) as (summary, futures):
+                if absent := summary.absent:
                     continue
                 context.ticket.waited += summary.waited
-                self.chooser.note_named(entries, address, link.workers)
+                self.selector.note_named(entries, address, link.workers)
                 self.forget([entry for entry in entries if entry.is_stale])
-                for own in () if summary.problem else moving:
-                    self.chooser.note_kept(own, address)
+                for remote in () if summary.problem else moving:
+                    self.selector.note_kept(remote, address)
                 if moving:
-                    link.run(link.keep_only_on([(own.future.key, own.host) for own in moving]))
-                _require_run(summary.problem, summary.waited)
+                    link.run(link.keep_only_on([(remote.future.key, remote.host) for remote in moving]))
+                _raise_problem(summary.problem, summary.waited)
                 return self._outcome(context, address, summary, futures, is_text)
 
-    def _revive(self, context: RequestContext, name: str, x: Tensor) -> None:
-        """An upload that died with its worker is sent again."""
+    def _resend_if_lost(self, context: RequestContext, name: str, x: Tensor) -> None:
+        """Upload a tensor again if it was lost with its worker and its source is known."""
         if (remote := remote_of(x)) and remote.is_lost:
             if remote.source is None:
-                raise lost_ref(name)
+                raise lost_ref_error(name)
             context.reserve_overhead(x.nbytes)
             program = Program({name: _read(context, remote.source)}, [], [], x.device, keep=[name])
-            again = self._try(context, program, {}, [x.device], False).kept[name].data
-            remote.future = again.future
-            self.chooser.note_kept(remote, again.host)
+            resent = self._attempt(context, program, {}, [x.device], False).kept[name].data
+            remote.future = resent.future
+            self.selector.note_kept(remote, resent.host)
 
-    def _order(
+    def _request(
         self, context: RequestContext, program: Program, leased: dict[str, Tensor], entries: list[Entry]
-    ) -> Order:
-        inline = {name: Packed(x) for name, x in program.inputs.items() if isinstance(x, np.ndarray)}
+    ) -> ProgramRequest:
+        inline = {name: PackedArray(x) for name, x in program.inputs.items() if isinstance(x, np.ndarray)}
         inputs = {name: Ref("") if name in inline else source for name, source in program.inputs.items()}
-        return Order(
+        return ProgramRequest(
             dataclasses.replace(program, inputs=inputs, release=()),
             context.id,
             context.tenant,
             context.engine.settings.policy,
             inline,
-            {entry.name: Stored(entry.file, entry.dtype, entry.shape, entry.is_masked) for entry in entries},
-            {ref: (x.device, Packed(_on_the_host(context, x))) for ref, x in leased.items() if not remote_of(x)},
+            {entry.name: NamedTensor(entry.file, entry.dtype, entry.shape, entry.is_masked) for entry in entries},
+            {ref: (x.device, PackedArray(_download(context, x))) for ref, x in leased.items() if not remote_of(x)},
             [ref for ref, x in leased.items() if remote_of(x)],
         )
 
     @contextlib.contextmanager
-    def _ordering(self, address: str, order: Order, given: list[Future]) -> Iterator[tuple[Summary, list[Future]]]:
-        """Gives the futures of the program and of what it keeps. To let go of the first cancels it."""
+    def _submitted(
+        self, address: str, request: ProgramRequest, inputs: list[Future]
+    ) -> Iterator[tuple[ResultSummary, list[Future]]]:
+        """Submit a request, and yield its summary and the futures of the program and of the tensors that it keeps.
+
+        Leaving the block releases the program's future, which cancels the program if it is still running.
+        """
         link, futures = self._link, []
         check = partial(link.require_present, address)
-        [placed] = link.run(link.scatter({address: {new_name("order"): order}}), check).values()
+        [payload] = link.run(link.scatter({address: {new_name("order"): request}}), check).values()
         try:
-            main = Task(new_name("program"), host.run, *[TaskRef(own.key) for own in (placed, *given)])
-            picks = [Task(new_name("kept"), host.pick, main.ref(), n) for n in range(len(order.program.keep))]
+            main = Task(new_name("program"), host.run, *[TaskRef(future.key) for future in (payload, *inputs)])
+            picks = [Task(new_name("kept"), host.pick, main.ref(), n) for n in range(len(request.program.keep))]
             graph = {task.key: task for task in (main, *picks)}
-            futures = link.submit(graph, list(graph), workers=[address], priority=_BEFORE_CHUNKS)
+            futures = link.submit(graph, list(graph), workers=[address], priority=_PRIORITY)
             yield link.run(self._summary(address, futures), check), futures
         finally:
-            for future in (placed, *futures[:1]):
+            for future in (payload, *futures[:1]):
                 future.release()
             futures.clear()
 
-    async def _summary(self, address: str, futures: Sequence[Future]) -> Summary:
+    async def _summary(self, address: str, futures: Sequence[Future]) -> ResultSummary:
         await self._link.wait(futures)
-        summary: Summary | None = await self._link.call(address, "summary", key=futures[0].key)
+        summary: ResultSummary | None = await self._link.call(address, "summary", key=futures[0].key)
         if summary is None:
-            raise Lost
+            raise NodeLost
         if summary.kept:
             await self._link.cut_lineage(futures[1:])
         return summary
 
     def _outcome(
-        self, context: RequestContext, address: str, summary: Summary, futures: Sequence[Future], is_text: bool
+        self, context: RequestContext, address: str, summary: ResultSummary, futures: Sequence[Future], is_text: bool
     ) -> Outcome:
         meter, link = Meter(context, context.reserve_ahead, is_text), self._link
-        meter.end([handle(own) for own in summary.fetched], [], [handle(own) for own in summary.stored])
-        arrays: Arrays | None = summary.arrays or link.run(
+        meter.end([handle(x) for x in summary.fetched], [], [handle(x) for x in summary.stored])
+        arrays: ResultArrays | None = summary.arrays or link.run(
             link.call(address, "arrays", key=futures[0].key), partial(link.require_present, address)
         )
         if arrays is None:
-            raise Lost
+            raise NodeLost
         kept = {
-            name: handle(kind, Remote(future, kind), context.engine.runner.device(kind.device).keys)
-            for (name, kind), future in zip(summary.kept.items(), futures[1:], strict=True)
+            name: handle(metadata, RemoteData(future, metadata), context.engine.runner.device(metadata.device).keys)
+            for (name, metadata), future in zip(summary.kept.items(), futures[1:], strict=True)
         }
         for x in kept.values():
-            self.chooser.note_kept(x.data, address)
-        fetched, stored = ({name: x.unpacked() for name, x in own.items()} for own in (arrays.fetched, arrays.stored))
+            self.selector.note_kept(x.data, address)
+        fetched, stored = ({name: x.unpack() for name, x in group.items()} for group in (arrays.fetched, arrays.stored))
         context.reply_bytes = meter.reply_bytes
         return Outcome(fetched, summary.reports, kept, stored, summary.copy_seconds)
 
-    def _source(self, context: RequestContext, given: object, held: object) -> Source | None:
-        """Where an input that is kept can be had again."""
-        if isinstance(given, Ref) and given.name in context.entries:
-            return context.entries[given.name]
+    def _source(self, context: RequestContext, source: object, held: object) -> Source | None:
+        """Return the place from which a kept input can be sent again, spooling it to disk if necessary."""
+        if isinstance(source, Ref) and source.name in context.entries:
+            return context.entries[source.name]
         if isinstance(held, Tensor):
             if remote := remote_of(held):
                 return remote.source
-            given = _on_the_host(context, held)
-        assert isinstance(given, np.ndarray)
-        return [self._spool.put(part, context.tenant) for part in missing.split(given) if part is not None]
+            source = _download(context, held)
+        assert isinstance(source, np.ndarray)
+        return [self._spool.put(part, context.tenant) for part in missing.split(source) if part is not None]
 
 
-def _require_run(problem: dict[str, Any] | None, waited: float = 0) -> None:
+def _raise_problem(problem: dict[str, Any] | None, waited: float = 0) -> None:
+    """Raise a worker's error, if there is one. An error about memory is raised as `_WorkerFull`."""
     if problem:
         error = from_problem(problem, problem["status"])
         is_about_memory = error.needed is not None or (isinstance(error, BusyError) and waited < 1)
-        raise _NoRoom(error) if is_about_memory else error
+        raise _WorkerFull(error) if is_about_memory else error
 
 
-def _on_the_host(context: RequestContext, x: Tensor) -> Array:
+def _download(context: RequestContext, x: Tensor) -> Array:
     if x.device != "cpu" or x.meta.is_contiguous is not True:
         context.reserve_overhead(x.allocation.size if x.allocation else x.nbytes)
     return transfers.download(context.engine.runner.device(x.device), x)

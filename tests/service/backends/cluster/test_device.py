@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as shapes
 
 import tensord as td
 from tensord.spec.boxes import boxes
-from tensord_service.backends.cluster.chunks import cells, chunks_of, count_of
+from tensord_service.backends.cluster.chunks import chunk_count, chunk_sizes, iter_chunks
 from tests.support.callers import refusal, step
 from tests.support.services import ROOT, wait_for
 
@@ -30,12 +30,13 @@ def numbered(shape):
 def test_chunks_are_the_same_runs_as_boxes(shape, limit):
     x = numbered(shape)
     found = [
-        x[tuple(map(slice, cell.starts, np.add(cell.starts, cell.shape)))] for cell in cells(chunks_of(shape, limit))
+        x[tuple(map(slice, chunk.starts, np.add(chunk.starts, chunk.shape)))]
+        for chunk in iter_chunks(chunk_sizes(shape, limit))
     ]
     assert [chunk.ravel().tolist() for chunk in found] == [
         [*range(b.flat.start, b.flat.stop)] for b in boxes(shape, limit)
     ]
-    assert count_of(shape, limit) == len(found)
+    assert chunk_count(shape, limit) == len(found)
 
 
 def test_any_slice_reads_and_writes_as_in_numpy(service):

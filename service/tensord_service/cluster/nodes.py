@@ -1,4 +1,4 @@
-"""What the API server, the scheduler and the workers have in common: addresses, TLS, a version and Dask's settings."""
+"""What every node of a cluster shares: Dask's settings, the version check, addresses and TLS."""
 
 import functools
 import hashlib
@@ -19,21 +19,21 @@ from tensord.spec.errors import StartupError, show
 from tensord_service.auth.certificates import CA, CERT, KEY
 
 PORT = 8786
-BATCH_SECONDS = 0.0005  # Dask's own 2 to 10 ms would be most of a small program's time
+BATCH_SECONDS = 0.0005  # Dask batches messages for 2 to 10 ms, which would dominate a small program
 
 _SETTINGS = {
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.admin.low-level-log-length": 100,
     "distributed.admin.large-graph-warning-threshold": "1GB",
     "distributed.comm.compression": False,
-    "distributed.comm.offload": False,  # arrays go as they lie, and to size up each message costs more than to pack it
+    "distributed.comm.offload": False,  # measuring each message would cost more than serializing it
     "distributed.comm.timeouts.connect": "5s",
     "distributed.diagnostics.computations.max-history": 1,
     "distributed.diagnostics.nvml": False,
     "distributed.scheduler.http.routes": [],
     "distributed.scheduler.worker-ttl": "60s",
     "distributed.worker.http.routes": [],
-    # Admission counts the memory. Dask goes by the process's size, and would pause a worker that is merely busy.
+    # Our admission accounts for memory. Dask looks at the process's size, and would pause a worker that is only busy.
     "distributed.worker.memory.pause": False,
     "distributed.worker.memory.spill": False,
     "distributed.worker.memory.spill-compression": False,
@@ -42,16 +42,20 @@ _SETTINGS = {
 
 
 def configure() -> None:
+    """Apply our Dask settings, and send Dask's log to ours."""
     dask.config.set(_SETTINGS)
     for name in ("distributed", "distributed.client", "tornado", "tornado.application"):
-        own = logging.getLogger(name)
-        own.handlers, own.propagate = [], True
-        own.setLevel(logging.WARNING)
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.WARNING)
 
 
 @functools.cache
 def version() -> str:
-    """Nodes trade pickles of this source's objects, and two checkouts may differ under one version number."""
+    """Return a version that includes a hash of the source.
+
+    Nodes exchange pickles of this source's objects, and two checkouts may differ under one version number.
+    """
     digest = hashlib.sha256()
     for package in (tensord.spec, tensord_service):
         for file in sorted(Path(package.__path__[0]).rglob("*.py")):
@@ -62,14 +66,17 @@ def version() -> str:
 
 
 class Network:
-    """Dask runs whatever reaches its ports. So without certificates, every address must be loopback."""
+    """The addresses and TLS settings of a node.
+
+    Dask runs any code that reaches its ports, so every address must be loopback unless there are certificates.
+    """
 
     def __init__(self, certificates: Path | None) -> None:
         self.scheme = "tls" if certificates else "tcp"
         self.security = _mutual_tls(certificates.expanduser()) if certificates else Security(require_encryption=False)
 
     def address(self, flag: str, text: str, port: int = PORT) -> str:
-        """From `HOST`, `HOST:PORT`, or what a node prints."""
+        """Parse `HOST`, `HOST:PORT` or the URL that a node prints, and return a Dask address."""
         try:
             parts = urlsplit(text if "://" in text else f"//{text}")
             host, port = parts.hostname, parts.port or port
@@ -80,9 +87,10 @@ class Network:
         if parts.scheme not in ("", self.scheme):
             advice = "give --cluster-tls" if parts.scheme == "tls" else "but --cluster-tls is given"
             raise StartupError(f"{flag} is a {parts.scheme}:// address; {advice}")
-        return self.joined(flag, host, port)
+        return self.url(flag, host, port)
 
-    def joined(self, flag: str, host: str, port: int) -> str:
+    def url(self, flag: str, host: str, port: int) -> str:
+        """Return the Dask address of a host and a port, and refuse one that would be exposed without TLS."""
         if self.scheme == "tcp" and not _is_loopback(host):
             raise StartupError(
                 f"{flag} is {show(host)}, which is not loopback, and Dask runs any code that reaches its port; make "
@@ -93,7 +101,7 @@ class Network:
 
 def _is_loopback(host: str) -> bool:
     try:
-        return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+        return all(ipaddress.ip_address(info[4][0]).is_loopback for info in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError):
         return False
 
