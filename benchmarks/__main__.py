@@ -20,8 +20,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--only", choices=PARTS, help="run one part")
     only = parser.parse_args().only
-    named = ("numpy", "numba", "torch", "distributed", "jax", "cupy-cuda12x", "cupy-cuda13x")
-    versions = ", ".join(sorted({f"{found.name} {found.version}" for found in distributions() if found.name in named}))
+    packages = ("numpy", "numba", "torch", "distributed", "jax", "cupy-cuda12x", "cupy-cuda13x")
+    versions = ", ".join(
+        sorted({f"{package.name} {package.version}" for package in distributions() if package.name in packages})
+    )
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}")
     report = Report()
     for name in PARTS:

@@ -12,7 +12,7 @@ import psutil
 import tensord as td
 from benchmarks import clients
 from benchmarks.isolation import Isolated
-from benchmarks.report import Report, in_turns, ratio
+from benchmarks.report import Report, interleaved, ratio
 from tensord.spec.dtypes import Array
 
 LARGE, SMALL = 1 << 24, 16
@@ -39,9 +39,13 @@ def _speed(report: Report) -> None:
             name: stack.enter_context(contextlib.closing(Isolated(partial(_calls, name), ("small", 5))))
             for name in clients.CONTENDERS
         }
-        large = in_turns({name: partial(one.time, "large", 1) for name, one in running.items()}, 21)
-        small = in_turns(
-            {name: partial(one.time, "small", 20 if name == "Dask" else 300) for name, one in running.items()}, 11
+        large = interleaved({name: partial(contender.time, "large", 1) for name, contender in running.items()}, 21)
+        small = interleaved(
+            {
+                name: partial(contender.time, "small", 20 if name == "Dask" else 300)
+                for name, contender in running.items()
+            },
+            11,
         )
 
     title = "One cummin call: large is 64 MiB up and 192 MiB down, small is 16 elements. Ratios are to tensord's time."
@@ -56,7 +60,7 @@ def _speed(report: Report) -> None:
         )
 
     print()
-    for call, times, name, peer, most in (
+    for call, times, name, peer, limit in (
         ("the small call", small, "tensord", "torch RPC, shared memory", 0.9),
         ("the small call", small, "tensord", "torch RPC, TCP", 1),
         ("the large call", large, "tensord", "raw socket", 1.25),
@@ -64,11 +68,11 @@ def _speed(report: Report) -> None:
     ):
         measured = ratio(times[name], times[peer])
         print(f"Against {peer}, {call} takes {measured:.2f}x the time.")
-        report.target(measured <= most, f"{call}: at most {most}x the time of {peer}")
+        report.target(measured <= limit, f"{call}: at most {limit}x the time of {peer}")
 
 
 def tree_memory(pid: int) -> int:
-    """The proportional set size of a process and its descendants, in which a page that they share counts once."""
+    """Return the proportional set size of a process and its descendants, in which a shared page counts once."""
     root, total = psutil.Process(pid), 0
     for process in (root, *root.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -77,7 +81,7 @@ def tree_memory(pid: int) -> int:
 
 
 def peak_tree_memory(pid: int, work: Callable[[], object]) -> int:
-    """The most that `tree_memory` gives while the work runs. It is sampled, since the kernel keeps no peak of it."""
+    """Return the peak of `tree_memory` while the work runs. It is sampled, because Linux keeps no such peak."""
     with ThreadPoolExecutor(1) as thread:
         running, peak = thread.submit(work), 0
         while wait([running], timeout=0.005).not_done:

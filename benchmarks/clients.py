@@ -1,4 +1,4 @@
-"""The contenders for a remote cummin. Each starts its server on loopback, and gives a function that makes one call."""
+"""The contenders for a remote cummin. Each starts its server on loopback, and yields a function that makes a call."""
 
 import asyncio
 import os
@@ -25,17 +25,17 @@ from tensord.spec.dtypes import Array
 from tensord_service.auth import keys
 
 Call: TypeAlias = Callable[[Array], Any]
-OTHER_KEY = "BENCHMARK_OTHER_KEY"  # a variable, with a second tenant's key
-ALL_KEYS = "BENCHMARK_KEYS"  # and one with every tenant's
+OTHER_KEY = "BENCHMARK_OTHER_KEY"  # the environment variable with a second tenant's key
+ALL_KEYS = "BENCHMARK_KEYS"  # the environment variable with every tenant's key
 
 
 @contextmanager
 def tensord_service(*flags: str, tenants: int = 2) -> Iterator[tuple[str, int]]:
-    """The URL and process id of `tensord serve`, once it is ready. The environment has a key for it meanwhile."""
+    """Start `tensord serve`, and yield its URL and process id once it is ready. Its keys are in the environment."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log, mock.patch.dict(os.environ):
         file = Path(folder, "keys")
-        made = [keys.add(file, f"tenant{number}") for number in range(tenants)]
-        os.environ.update({"TENSORD_API_KEY": made[0], OTHER_KEY: made[1], ALL_KEYS: " ".join(made)})
+        api_keys = [keys.add(file, f"tenant{number}") for number in range(tenants)]
+        os.environ.update({"TENSORD_API_KEY": api_keys[0], OTHER_KEY: api_keys[1], ALL_KEYS: " ".join(api_keys)})
         command = [sys.executable, "-m", "tensord", "serve", "--host=127.0.0.1", "--port=0", f"--data-dir={folder}"]
         with subprocess.Popen(
             [*command, f"--keys-file={file}", *flags], stdout=subprocess.PIPE, stderr=log, text=True
@@ -53,7 +53,7 @@ def tensord_service(*flags: str, tenants: int = 2) -> Iterator[tuple[str, int]]:
 
 @contextmanager
 def certificate() -> Iterator[tuple[str, str]]:
-    """The files of a new certificate for loopback, and of its key. Clients trust it meanwhile."""
+    """Yield the files of a new certificate for loopback and of its key, and make clients trust it."""
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, SSL_CERT_FILE=f"{folder}/cert"):
         request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=benchmark -addext subjectAltName=IP:127.0.0.1"
         subprocess.run(
@@ -83,7 +83,7 @@ def tensord_async() -> Iterator[Call]:
 
 
 class RawEnd:
-    """Of the ways tried, pieces of 4 MiB on a polled socket were the fastest; one blocking `sendall` is slower."""
+    """One end of a raw socket. It sends 4 MiB at a time, which was faster than one blocking `sendall`."""
 
     PIECE = 4 << 20
 
@@ -119,7 +119,7 @@ def _answer_raw(listener: socket.socket, cert_and_key: tuple[str, str] | None) -
 
 @contextmanager
 def raw_socket(cert_and_key: tuple[str, str] | None = None) -> Iterator[Call]:
-    """Moves the same bytes and computes nothing. Both ends reuse their buffers, so it meets no page fault."""
+    """Move the same bytes and compute nothing. Both ends reuse their buffers, so there are no page faults."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = SPAWN.Process(target=_answer_raw, args=(listener, cert_and_key))
         server.start()
@@ -145,17 +145,17 @@ def raw_tls_socket() -> Iterator[Call]:
         yield call
 
 
-def _join_rpc(rank: int, meeting: str, tcp_only: bool) -> Any:
+def _join_rpc(rank: int, rendezvous: str, tcp_only: bool) -> Any:
     from torch.distributed import rpc
 
     only = {"_transports": ["uv"], "_channels": ["basic"]} if tcp_only else {}
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{meeting}", rpc_timeout=0, **only)
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{rendezvous}", rpc_timeout=0, **only)
     rpc.init_rpc(f"rank{rank}", rank=rank, world_size=2, rpc_backend_options=options)
     return rpc
 
 
-def _answer_rpc(meeting: str, tcp_only: bool) -> None:
-    _join_rpc(1, meeting, tcp_only).shutdown()
+def _answer_rpc(rendezvous: str, tcp_only: bool) -> None:
+    _join_rpc(1, rendezvous, tcp_only).shutdown()
 
 
 def _torch_cummin(x: Any) -> Any:
@@ -166,7 +166,7 @@ def _torch_cummin(x: Any) -> Any:
 
 @contextmanager
 def rpc_pair(*, tcp_only: bool) -> Iterator[Any]:
-    """With huge pages, its fastest. Unless `tcp_only`, it skips the socket and shares memory with its server."""
+    """Start torch RPC with huge pages, its fastest setting. Unless `tcp_only`, it uses shared memory."""
     os.environ.update(THP_MEM_ALLOC_ENABLE="1", TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", PYTHONWARNINGS="ignore")
     warnings.simplefilter("ignore")  # PyTorch warns about its own internals
     with tempfile.TemporaryDirectory() as folder:

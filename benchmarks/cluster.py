@@ -20,10 +20,10 @@ import psutil
 import tensord as td
 from benchmarks import clients
 from benchmarks.isolation import Isolated, Setup
-from benchmarks.report import Report, in_turns, ratio
+from benchmarks.report import Report, interleaved, ratio
 from tensord.spec.dtypes import Array
 
-Works: TypeAlias = Iterator[Mapping[str, Callable[[], object]]]
+Workloads: TypeAlias = Iterator[Mapping[str, Callable[[], object]]]
 
 SCANNED, ROUNDS = 1 << 26, 100
 DASK_CHUNKS = (1 << 23, 1 << 24, 1 << 25)
@@ -38,7 +38,7 @@ def _cores() -> list[int]:
 
 @contextmanager
 def _node(*words: str, core: int | None = None) -> Iterator[str]:
-    """Gives the address that it prints."""
+    """Start a node of the cluster, and yield the address that it prints."""
     pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
     command = [*pinned, sys.executable, "-m", "tensord", *words, "--log-level=error"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -51,7 +51,7 @@ def _node(*words: str, core: int | None = None) -> Iterator[str]:
 
 @contextmanager
 def _service(workers: int) -> Iterator[str]:
-    """With no workers, it is one process. All of it runs on the same two cores."""
+    """Start a service on two cores. With no workers, it has no scheduler either."""
     with ExitStack() as running:
         running.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
         os.sched_setaffinity(0, _cores())
@@ -68,25 +68,25 @@ def _service(workers: int) -> Iterator[str]:
         yield url
 
 
-def _churned(xp: Any, x: Any) -> Any:
+def _repeated_sort(xp: Any, x: Any) -> Any:
     for _ in range(ROUNDS):
         x = xp.sort(xp.sin(x * 3.7 + 1), stable=True)
     return x.sum()
 
 
 @contextmanager
-def _programs(workers: int) -> Works:
+def _programs(workers: int) -> Workloads:
     with _service(workers) as url, ThreadPoolExecutor(2) as both, ExitStack() as opened:
         service = opened.enter_context(td.connect(url))
 
         def program(count: int) -> float:
             with td.connect(url):
-                return float(_churned(td, td.linspace(0, 1, count)))
+                return float(_repeated_sort(td, td.linspace(0, 1, count)))
 
         def small() -> object:
             return service.call("cummin", x=np.ones(1 << 16, np.float32), dim=0)
 
-        np.testing.assert_allclose(program(1 << 17), _churned(np, np.linspace(0, 1, 1 << 17)))
+        np.testing.assert_allclose(program(1 << 17), _repeated_sort(np, np.linspace(0, 1, 1 << 17)))
         yield {"wake": small, "two": lambda: list(both.map(program, [1 << 20] * 2))}
 
 
@@ -95,7 +95,7 @@ def _walk() -> Array:
 
 
 @contextmanager
-def _tensord_scan(workers: int) -> Works:
+def _tensord_scan(workers: int) -> Workloads:
     with _service(workers) as url, td.connect(url, device="cluster" if workers else "cpu"):
         x = td.asarray(data := _walk())
         values, indices = (result.numpy() for result in td.cummin(x, 0))
@@ -111,7 +111,7 @@ def _tensord_scan(workers: int) -> Works:
 
 
 @contextmanager
-def _dask_scan() -> Works:
+def _dask_scan() -> Workloads:
     import dask.array as da
     import distributed
 
@@ -119,14 +119,14 @@ def _dask_scan() -> Works:
     with clients.dask_client(workers=2, threads=1) as client:
         for address, core in zip(client.scheduler_info()["workers"], cores, strict=True):
             client.run(_pin, core, workers=[address])
-        data, works = _walk(), {}
+        data, workloads = _walk(), {}
 
         def scan(x: Any, method: str) -> Any:
-            found = da.reductions.cumreduction(
+            result = da.reductions.cumreduction(
                 np.minimum.accumulate, np.minimum, np.inf, x, 0, np.float32, method=method, preop=np.min
             ).persist()
-            distributed.wait(found)
-            return found
+            distributed.wait(result)
+            return result
 
         for name, (method, size) in zip(
             _DASK, [(m, n) for m in ("sequential", "blelloch") for n in DASK_CHUNKS], strict=True
@@ -134,12 +134,12 @@ def _dask_scan() -> Works:
             parts = client.scatter(np.split(data, SCANNED // size), hash=False)
             x = da.concatenate([da.from_delayed(part, (size,), np.float32) for part in parts]).persist()
             assert (scan(x, method).compute() == np.minimum.accumulate(data)).all()
-            works[name] = partial(_dropped, partial(scan, x, method), x, client)
-        yield {"wake": works[_DASK[0]], **works}
+            workloads[name] = partial(_scan_and_release, partial(scan, x, method), x, client)
+        yield {"wake": workloads[_DASK[0]], **workloads}
 
 
-def _dropped(scan: Callable[[], Any], x: Any, client: Any) -> None:
-    """Dask names tasks by their work, so a result that it still held would be the next call's too."""
+def _scan_and_release(scan: Callable[[], Any], x: Any, client: Any) -> None:
+    """Scan, and wait until the result is freed. Dask names tasks by their work, and would otherwise reuse it."""
     keys = [future.key for future in client.futures_of(scan())]
     while any(client.who_has(keys).values()):
         time.sleep(0.001)
@@ -157,11 +157,11 @@ def _isolated(stack: ExitStack, setup: Setup) -> Isolated:
 def _whole_programs(report: Report) -> None:
     with ExitStack() as stack:
         running = {str(count): _isolated(stack, partial(_programs, count)) for count in (1, 2)}
-        times = in_turns({name: partial(own.time, "two", 1) for name, own in running.items()}, 5)
-        smalls = [own.time("wake", 200) for own in running.values()]
+        times = interleaved({name: partial(contender.time, "two", 1) for name, contender in running.items()}, 5)
+        smalls = [contender.time("wake", 200) for contender in running.values()]
     report.table("Two independent programs at once.", "workers", "seconds", "speed-up", "a small call on a worker, ms")
-    for (name, own), small in zip(times.items(), smalls, strict=True):
-        report.row(name, f"{median(own):.2f}", f"{ratio(times['1'], own):.2f}x", f"{1e3 * small:.1f}")
+    for (name, samples), small in zip(times.items(), smalls, strict=True):
+        report.row(name, f"{median(samples):.2f}", f"{ratio(times['1'], samples):.2f}x", f"{1e3 * small:.1f}")
     report.target(ratio(times["1"], times["2"]) >= 1.7, "two programs on two workers: at least 1.7x one worker")
 
 
@@ -173,12 +173,12 @@ def _sharded_scan(report: Report) -> None:
             "tensord, two workers": partial(ours.time, "scan", 5),
             "tensord, one process": partial(alone.time, "scan", 5),
         }
-        times = in_turns(contenders | {f"dask.array, {name}": partial(dask.time, name, 1) for name in _DASK}, 7)
+        times = interleaved(contenders | {f"dask.array, {name}": partial(dask.time, name, 1) for name in _DASK}, 7)
     sharded, single, *peers = times.values()
     report.table("cummin of a resident random walk of 2^26 float32.", "contender", "ms", "to two workers")
-    for name, own in times.items():
-        report.row(name, f"{1e3 * median(own):.0f}", f"{ratio(own, sharded):.2f}x")
-    report.target(all(ratio(own, sharded) > 1 for own in peers), "the sharded scan: ahead of dask.array")
+    for name, samples in times.items():
+        report.row(name, f"{1e3 * median(samples):.0f}", f"{ratio(samples, sharded):.2f}x")
+    report.target(all(ratio(samples, sharded) > 1 for samples in peers), "the sharded scan: ahead of dask.array")
     report.target(ratio(sharded, single) <= 2.5, "the sharded scan: within 2.5x of one process")
 
 
@@ -190,19 +190,19 @@ def _overheads(report: Report) -> None:
         nodes, x = psutil.Process().children(), np.ones(1 << 16, np.uint8)
 
         def spent() -> Array:
-            roles = [[own for own in nodes if role in own.cmdline()] for role in ("serve", "scheduler", "worker")]
-            return np.array([sum([sum(own.cpu_times()[:2]) for own in role]) for role in roles])
+            roles = [[node for node in nodes if role in node.cmdline()] for role in ("serve", "scheduler", "worker")]
+            return np.array([sum([sum(node.cpu_times()[:2]) for node in role]) for role in roles])
 
-        works: list[tuple[str, Callable[[], object], int, int]] = [
+        workloads: list[tuple[str, Callable[[], object], int, int]] = [
             ("a program on a worker", partial(service.call, "max", x=x), 500, 1),
             ("a task on a chunk", lambda: td.sync(td.ones(2000, device="cluster")), 3, 2000),
         ]
-        for name, work, calls, each in works:
+        for name, work, calls, each in workloads:
             work()
             before = spent()
             for _ in range(calls):
                 work()
-            report.row(name, *[f"{1e3 * own / calls / each:.2f}" for own in spent() - before])
+            report.row(name, *[f"{1e3 * total / calls / each:.2f}" for total in spent() - before])
 
 
 def run(report: Report) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from benchmarks import scan_cases
-from benchmarks.report import Report, in_turns, ratio
+from benchmarks.report import Report, interleaved, ratio
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DeviceError
@@ -111,7 +111,7 @@ def _segmented_and_resumed(report: Report, card: CudaDevice, walk: Array) -> Non
     report.table(title, "op", "shape", "dim", "scan", "tensord ms", "to a copy")
     for op, (shape, dim) in itertools.product(LIMITS, OPTION_LAYOUTS):
         for kind, options in scan_cases.options(op, shape, dim).items():
-            times = in_turns({"ours": _ours(card, op, walk.reshape(shape), dim, **options)[0], "copy": _copy(op)}, 7)
+            times = interleaved({"ours": _ours(card, op, walk.reshape(shape), dim, **options)[0], "copy": _copy(op)}, 7)
             figures = f"{1000 * median(times['ours']):.3f}", f"{ratio(times['ours'], times['copy']):.2f}x"
             report.row(op, str(shape), str(dim), kind, *figures)
 
@@ -131,7 +131,7 @@ def run(report: Report) -> None:
                 with contextlib.suppress(ImportError):
                     if timer := peer(op, x, dim):
                         timers[name] = timer
-            times = in_turns(timers, 7)
+            times = interleaved(timers, 7)
             to_copy = ratio(times["ours"], times["copy"])
             peers = {name: ratio(times[name], times["ours"]) for name in PEERS[op] if name in times}
             shown = [f"{peers[name]:.2f}x" if name in peers else "not measured" for name in PEERS[op]]

@@ -14,7 +14,7 @@ WIDTH, WORDS = 768, 50257
 
 
 def _weights() -> dict[str, np.ndarray]:
-    """Only their shapes matter here."""
+    """Return zeros in the shapes of distilgpt2's weights."""
     shapes: dict[str, tuple[int, ...]] = {"wte.weight": (WORDS, WIDTH), "wpe.weight": (1024, WIDTH)}
     layers = {
         "ln_1": (1,),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.report import Report, in_turns, ratio, seconds
+from benchmarks.report import Report, interleaved, ratio, seconds
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
@@ -44,7 +44,7 @@ def run(report: Report) -> None:
             x = data.astype(np.float32)
             ours, theirs = partial(runner.run, _program(x, dim)), partial(_pytorch, x, dim)
             np.testing.assert_array_equal(ours().outputs["slope"], theirs().numpy())
-            times = in_turns({"ours": partial(seconds, ours), "theirs": partial(seconds, theirs)}, 9)
+            times = interleaved({"ours": partial(seconds, ours), "theirs": partial(seconds, theirs)}, 9)
             ahead = ratio(times["theirs"], times["ours"])
             report.row(str(dim), kind, *(f"{1000 * median(taken):.1f}" for taken in times.values()), f"{ahead:.1f}x")
             report.target(ahead >= 3, f"cummin forward and backward, dim {dim}, {kind}: at least 3x PyTorch")

@@ -14,31 +14,31 @@ from benchmarks.report import seconds
 
 SPAWN = multiprocessing.get_context("spawn")
 
-# Starts a contender, checks its results, and gives its pieces of work by name. It must be picklable.
+# Starts a contender, checks its results, and yields its workloads by name. It must be picklable.
 Setup: TypeAlias = Callable[[], AbstractContextManager[Mapping[str, Callable[[], object]]]]
 
 
 def _drive(setup: Setup, pipe: Connection) -> None:
     """Time as many calls as each message asks for, and answer with their median."""
-    with setup() as works:
+    with setup() as workloads:
         pipe.send(None)
-        while order := pipe.recv():
-            name, count = order
-            pipe.send(median(seconds(works[name]) for _ in range(count)))
+        while message := pipe.recv():
+            name, count = message
+            pipe.send(median(seconds(workloads[name]) for _ in range(count)))
 
 
 class Isolated:
-    """Its processes are suspended between its turns, since some peers poll while idle and would slow the others.
+    """A contender whose processes are suspended while others are timed, because some peers poll when idle.
 
-    Each turn opens with a few untimed calls of `waking`, so that it catches up on its timers.
+    Each timing starts with a few untimed calls of the `warm_up` workload, so that the contender's timers catch up.
     """
 
-    def __init__(self, setup: Setup, waking: tuple[str, int]) -> None:
-        self._waking = waking
-        self._pipe, theirs = SPAWN.Pipe()
-        self._driver = SPAWN.Process(target=_drive, args=(setup, theirs))
+    def __init__(self, setup: Setup, warm_up: tuple[str, int]) -> None:
+        self._warm_up = warm_up
+        self._pipe, child_pipe = SPAWN.Pipe()
+        self._driver = SPAWN.Process(target=_drive, args=(setup, child_pipe))
         self._driver.start()
-        theirs.close()
+        child_pipe.close()
         self._pipe.recv()
         driver = psutil.Process(self._driver.pid)
         self._processes = [driver, *driver.children(recursive=True)]
@@ -55,7 +55,7 @@ class Isolated:
 
     def time(self, work: str, count: int) -> float:
         with self._awake():
-            self._pipe.send(self._waking)
+            self._pipe.send(self._warm_up)
             self._pipe.recv()
             self._pipe.send((work, count))
             return float(self._pipe.recv())

@@ -1,4 +1,4 @@
-"""cummin of 2^24 float32 through the dispatcher, beside a floor and PyTorch."""
+"""cummin of 2^24 float32 through the dispatcher, beside PyTorch and a plain copy, which is the floor on its time."""
 
 import itertools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from benchmarks import scan_cases
-from benchmarks.report import Report, in_turns, ratio, seconds
+from benchmarks.report import Report, interleaved, ratio, seconds
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
@@ -22,7 +22,7 @@ from tensord_service.container import usable_cores
 from tensord_service.engine.runner import Runner
 
 SIZE = 1 << 24
-WORST_CASE = "falling walk"  # records in every vector, at random places; shown, but held to no ratio to the floor
+WORST_CASE = "falling walk"  # a new minimum at a random position in every SIMD vector; it has no target
 LAYOUTS = [((SIZE,), 0), ((4096, 4096), 0), ((4096, 4096), 1), ((SIZE // 64, 64), 0), ((SIZE // 64, 64), 1)]
 OPTION_LAYOUTS = [((SIZE,), 0), ((4096, 4096), 1), ((SIZE // 64, 64), 0)]
 
@@ -41,22 +41,22 @@ def _copy(x: Array, values: Array, indices: Array) -> None:
 
 
 def _floor(threads: ThreadPoolExecutor) -> Callable[[Array], None]:
-    """A loop on every core that reads the input, and writes as many bytes as the scan into buffers it reuses."""
+    """Return a loop on every core that reads the input, and writes as many bytes as the scan into reused buffers."""
     loop, cores = numba.njit(nogil=True)(_copy), usable_cores()
     results = [np.array_split(np.ones(SIZE, dtype), cores) for dtype in (np.float32, np.int64)]
 
     def run(x: Array) -> None:
-        mine, *others = zip(np.array_split(x.reshape(-1), cores), *results, strict=True)
-        helping = [threads.submit(loop, *part) for part in others]
-        loop(*mine)
-        for future in helping:
+        first, *others = zip(np.array_split(x.reshape(-1), cores), *results, strict=True)
+        futures = [threads.submit(loop, *part) for part in others]
+        loop(*first)
+        for future in futures:
             future.result()
 
     return run
 
 
-def _timed(**works: Callable[[], Any]) -> dict[str, Callable[[], float]]:
-    return {name: partial(seconds, work) for name, work in works.items()}
+def _timed(**workloads: Callable[[], Any]) -> dict[str, Callable[[], float]]:
+    return {name: partial(seconds, work) for name, work in workloads.items()}
 
 
 def _segmented_and_resumed(report: Report, runner: Runner) -> None:
@@ -72,7 +72,7 @@ def _segmented_and_resumed(report: Report, runner: Runner) -> None:
         for kind, options in scan_cases.options(name, shape, dim).items():
             ours = scan(name, x, dim, **options)
             scan_cases.check(name, x, dim, list(ours().outputs.values()), **options)
-            times = in_turns(_timed(ours=ours, plain=scan(name, x, dim)), 31)
+            times = interleaved(_timed(ours=ours, plain=scan(name, x, dim)), 31)
             figures = f"{1000 * median(times['ours']):.1f}", f"{ratio(times['ours'], times['plain']):.2f}x"
             report.row(name, str(shape), str(dim), kind, *figures)
 
@@ -92,8 +92,8 @@ def run(report: Report) -> None:
                 for got, expected in zip(ours().outputs.values(), theirs(), strict=True):
                     np.testing.assert_array_equal(got, expected.numpy())
 
-                near = in_turns(_timed(ours=ours, floor=partial(floor, x)), 31)
-                far = in_turns(_timed(ours=ours, fresh=theirs, reused=partial(theirs, out=out)), 3)
+                near = interleaved(_timed(ours=ours, floor=partial(floor, x)), 31)
+                far = interleaved(_timed(ours=ours, fresh=theirs, reused=partial(theirs, out=out)), 3)
                 to_floor = ratio(near["ours"], near["floor"])
                 fresh, reused = (ratio(far[name], far["ours"]) for name in ("fresh", "reused"))
                 times = (f"{1000 * median(near[name]):.1f}" for name in ("ours", "floor"))

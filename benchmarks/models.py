@@ -11,7 +11,7 @@ import transformers
 
 from benchmarks import clients
 from benchmarks.isolation import Isolated
-from benchmarks.report import Report, in_turns, ratio
+from benchmarks.report import Report, interleaved, ratio
 
 _TARGETS = {"xla": 1.2, "cpu": 2.0}
 _MODELS: dict[str, tuple[Any, Callable[[], torch.Tensor]]] = {
@@ -45,10 +45,13 @@ def run(report: Report) -> None:
                 )
                 for device in (None, *_TARGETS)
             }
-            times = in_turns({who: partial(one.time, "call", 3) for who, one in running.items()}, 15)
+            times = interleaved(
+                {contender_name: partial(contender.time, "call", 3) for contender_name, contender in running.items()},
+                15,
+            )
         cells = [f"{1e3 * median(times['eager']):.0f}"]
-        for device, most in _TARGETS.items():
-            behind = ratio(times[device], times["eager"])
-            cells += [f"{1e3 * median(times[device]):.0f}", f"{behind:.2f}x"]
-            report.target(behind <= most, f"{name} on {device}: at most {most}x eager PyTorch")
+        for device, limit in _TARGETS.items():
+            slowdown = ratio(times[device], times["eager"])
+            cells += [f"{1e3 * median(times[device]):.0f}", f"{slowdown:.2f}x"]
+            report.target(slowdown <= limit, f"{name} on {device}: at most {limit}x eager PyTorch")
         report.row(name, *cells)

@@ -12,10 +12,10 @@ import numpy as np
 import tensord as td
 from benchmarks import clients
 from benchmarks.isolation import Isolated, Setup
-from benchmarks.report import Report, in_turns, ratio
+from benchmarks.report import Report, interleaved, ratio
 from tensord.spec.dtypes import Array
 
-Works: TypeAlias = Iterator[Mapping[str, Callable[[], object]]]
+Workloads: TypeAlias = Iterator[Mapping[str, Callable[[], object]]]
 
 CHAIN = [(operator.mul, 1.01), (operator.add, 0.5)] * 50
 LARGE: dict[str, Callable[[Any, Any, Any], Any]] = {
@@ -33,7 +33,7 @@ LARGE: dict[str, Callable[[Any, Any, Any], Any]] = {
     "a[:2048] @ b[:, :2048]": lambda xp, a, b: a[:2048] @ b[:, :2048],
     "ten pointwise ops": lambda xp, a, b: xp.maximum(xp.sqrt(xp.abs(a * 2 + b - 1) + 1) * a - b, 0) * 0.5,
 }
-# The most of NumPy's time that a large op may take, where that is not 1.1.
+# The highest allowed ratio to NumPy's time, where that is not 1.1.
 _LARGE_TARGETS = {"ten pointwise ops": 1 / 4}
 _CHAIN_TARGETS = {"torch RPC, TCP": 8, "torch RPC, shared memory": 15}
 
@@ -53,7 +53,7 @@ def _chained(x: Any, step: Callable[[Any, Any, float], Any], read: Callable[[Any
 
 
 @contextlib.contextmanager
-def _tensord_chain() -> Works:
+def _tensord_chain() -> Workloads:
     with clients.tensord_service() as (url, _), td.connect(url):
         x = td.asarray(_small())
         td.sync(x)
@@ -65,17 +65,17 @@ def _on_reference(op: Any, reference: Any, number: float) -> Any:
 
 
 @contextlib.contextmanager
-def _rpc_chain(*, tcp_only: bool) -> Works:
-    """No op waits for the one before it: only the last result is asked for."""
+def _rpc_chain(*, tcp_only: bool) -> Workloads:
+    """Submit the chain without waiting for any op, and fetch only the last result."""
     with clients.rpc_pair(tcp_only=tcp_only) as rpc:
         import torch
 
         x = rpc.remote("rank1", torch.clone, (torch.from_numpy(_small()),))
-        yield _chained(x, lambda *given: rpc.remote("rank1", _on_reference, given), lambda y: y.to_here().numpy())
+        yield _chained(x, lambda *args: rpc.remote("rank1", _on_reference, args), lambda y: y.to_here().numpy())
 
 
 @contextlib.contextmanager
-def _dask_chain() -> Works:
+def _dask_chain() -> Workloads:
     with clients.dask_client() as client:
         yield _chained(client.scatter(_small()), partial(client.submit, pure=False), lambda y: y.result())
 
@@ -117,29 +117,29 @@ _TESTING_SOLVER = "the same, testing for convergence in each iteration"
 
 
 def _loops_on(xp: Any) -> dict[str, Callable[[], object]]:
-    """Timed from resident inputs until the result is a NumPy array."""
+    """Return the loops for an array namespace. They are timed from resident inputs until the result is in NumPy."""
     rng = np.random.default_rng(0)
     plate, root, right = rng.random((128, 128)), rng.standard_normal((256, 256)), rng.standard_normal(256)
     matrix = root @ root.T + np.eye(256)
     start, a, b = map(xp.asarray, (plate, matrix, right))
-    works: dict[str, Callable[[], Any]] = {
+    workloads: dict[str, Callable[[], Any]] = {
         _STENCIL: lambda: np.asarray(_stencil(xp, start)),
         _SOLVER: lambda: np.asarray(_conjugate_gradient(xp, a, b)),
         _TESTING_SOLVER: lambda: np.asarray(_conjugate_gradient(xp, a, b, 1e-8)),
     }
-    np.testing.assert_array_equal(works[_STENCIL](), _stencil(np, plate))
+    np.testing.assert_array_equal(workloads[_STENCIL](), _stencil(np, plate))
     for name in (_SOLVER, _TESTING_SOLVER):
-        np.testing.assert_allclose(works[name](), np.linalg.solve(matrix, right), atol=1e-4)
-    return {"wake": lambda: np.asarray(b + 1), **works}
+        np.testing.assert_allclose(workloads[name](), np.linalg.solve(matrix, right), atol=1e-4)
+    return {"wake": lambda: np.asarray(b + 1), **workloads}
 
 
 @contextlib.contextmanager
-def _numpy_loops() -> Works:
+def _numpy_loops() -> Workloads:
     yield _loops_on(np)
 
 
 @contextlib.contextmanager
-def _tensord_loops() -> Works:
+def _tensord_loops() -> Workloads:
     with clients.tensord_service() as (url, _), td.connect(url):
         yield _loops_on(td)
 
@@ -149,14 +149,14 @@ def _operands() -> Array:
 
 
 @contextlib.contextmanager
-def _numpy_large() -> Works:
+def _numpy_large() -> Workloads:
     a, b = (np.array(operand) for operand in _operands())
     yield {"wake": lambda: None, **{name: partial(work, np, a, b) for name, work in LARGE.items()}}
 
 
 @contextlib.contextmanager
-def _tensord_large() -> Works:
-    """Timed from recording until the result is resident. Giving the last one back is timed too."""
+def _tensord_large() -> Workloads:
+    """Yield the large ops. They are timed from recording until the result is resident, and the last is released."""
     with clients.tensord_service() as (url, _), td.connect(url):
         local = _operands()
         a, b = (td.asarray(operand) for operand in local)
@@ -177,30 +177,31 @@ def _chain(report: Report) -> None:
             name: stack.enter_context(contextlib.closing(Isolated(setup, ("chain", 1))))
             for name, setup in _CHAINS.items()
         }
-        times = in_turns(
-            {name: partial(one.time, "chain", 1 if name == "Dask" else 9) for name, one in running.items()}, 11
+        times = interleaved(
+            {name: partial(contender.time, "chain", 1 if name == "Dask" else 9) for name, contender in running.items()},
+            11,
         )
     report.table("A chain of 100 ops on a resident tensor of 16 float32, and its result.", "client", "ms", "ratio")
     for name in _CHAINS:
         figure = ratio(times[name], times["tensord"])
         report.row(name, f"{1e3 * median(times[name]):.1f}", f"{figure:.1f}x")
-        if least := _CHAIN_TARGETS.get(name):
-            report.target(figure >= least, f"the chain: at least {least}x {name}")
+        if minimum := _CHAIN_TARGETS.get(name):
+            report.target(figure >= minimum, f"the chain: at least {minimum}x {name}")
 
 
 def _beside_numpy(report: Report, title: str, ours: Setup, local: Setup, targets: Mapping[str, float | None]) -> None:
-    """`targets` has each piece of work, with the most of NumPy's time that it may take."""
+    """Compare workloads with local NumPy. `targets` has the highest allowed ratio for each."""
     report.table(title, "work", "tensord ms", "local NumPy ms", "ratio")
     with (
         contextlib.closing(Isolated(ours, ("wake", 2))) as service,
         contextlib.closing(Isolated(local, ("wake", 1))) as numpy,
     ):
-        for name, most in targets.items():
-            times = in_turns({"ours": partial(service.time, name, 3), "local": partial(numpy.time, name, 3)}, 7)
+        for name, limit in targets.items():
+            times = interleaved({"ours": partial(service.time, name, 3), "local": partial(numpy.time, name, 3)}, 7)
             figure = ratio(times["ours"], times["local"])
-            report.row(f"`{name}`", *[f"{1e3 * median(taken):.1f}" for taken in times.values()], f"{figure:.2f}x")
-            if most is not None:
-                report.target(figure <= most, f"{name}: at most {most}x local NumPy")
+            report.row(f"`{name}`", *[f"{1e3 * median(samples):.1f}" for samples in times.values()], f"{figure:.2f}x")
+            if limit is not None:
+                report.target(figure <= limit, f"{name}: at most {limit}x local NumPy")
 
 
 def run(report: Report) -> None:

@@ -1,4 +1,4 @@
-"""Paired timings, Markdown tables, and the targets."""
+"""Paired timings, and a report that prints Markdown tables and tracks missed targets."""
 
 import statistics
 import time
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Return the time that one call takes."""
     start = time.perf_counter()
     result = work()
     elapsed = time.perf_counter() - start
@@ -13,23 +14,25 @@ def seconds(work: Callable[[], object]) -> float:
     return elapsed
 
 
-def in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each round times every contender once, so that a drift in the machine's speed meets all of them."""
+def interleaved(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Time every contender once in each round, so that a drift in the machine's speed affects them all alike."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(-2, rounds):
         for name in list(contenders)[:: 1 if number % 2 else -1]:
-            taken = contenders[name]()
+            elapsed = contenders[name]()
             if number >= 0:  # the first two rounds warm up
-                times[name].append(taken)
+                times[name].append(elapsed)
     return times
 
 
 def ratio(times: Sequence[float], others: Sequence[float]) -> float:
-    """The median of the ratios, round by round."""
+    """Return the median of the ratios within each round."""
     return statistics.median(a / b for a, b in zip(times, others, strict=True))
 
 
 class Report:
+    """Prints tables as they are measured, and collects the targets that were missed."""
+
     def __init__(self) -> None:
         self._missed: list[str] = []
 
@@ -46,6 +49,7 @@ class Report:
             self._missed.append(what)
 
     def conclude(self) -> int:
+        """Print the missed targets, and return the exit status."""
         print(
             "", *([f"Missed: {what}" for what in self._missed] or ["No target that was measured is missed."]), sep="\n"
         )

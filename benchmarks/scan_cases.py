@@ -12,7 +12,7 @@ _CHECKED_SEGMENTS = 64
 
 
 def options(op: str, shape: tuple[int, ...], dim: int) -> dict[str, dict[str, Array]]:
-    """The further arguments of each case. Along the last dim `reset` has x's shape; a table's has one column."""
+    """Return the extra arguments of each case. `reset` has the shape of `x` for the last dim, and else one column."""
     along = (np.random.default_rng(0).random(shape[dim]) < 1 / SEGMENT).reshape(-1, *[1] * (len(shape) - dim - 1))
     carry = np.zeros((*shape[:dim], 3, *shape[dim + 1 :]))
     accumulator, _, offset = np.split(carry, 3, dim)
@@ -24,7 +24,7 @@ def options(op: str, shape: tuple[int, ...], dim: int) -> dict[str, dict[str, Ar
 def check(
     op: str, x: Array, dim: int, results: list[Array], reset: Array | None = None, carry: Array | None = None
 ) -> None:
-    """For `cummin` and `cumsum`, with arguments from `options`. Of many segments, an even sample is checked."""
+    """Check a `cummin` or `cumsum` with arguments from `options`. Of many segments, an even sample is checked."""
     starts = [] if reset is None else np.flatnonzero(np.moveaxis(reset, dim, -1)[(0,) * (x.ndim - 1)]).tolist()
     segments = list(itertools.pairwise([0, *starts, x.shape[dim]]))
     for begin, end in segments[:: len(segments) // _CHECKED_SEGMENTS + 1]:

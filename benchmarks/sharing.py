@@ -35,8 +35,10 @@ def _http(url: str, key: str) -> httpx.Client:
 def _saturate(url: str, key: str, pipe: Connection) -> None:
     times: list[float] = []
     with _http(url, key) as http:
-        made = http.post("/v1/run", json={"steps": [_step("random.normal", "x", shape=SCANNED, seed=0)], "keep": ["x"]})
-        program = {"steps": [_step("cummin", "low at", x={"ref": made.json()["kept"]["x"]["ref"]}, dim=0)]}
+        created = http.post(
+            "/v1/run", json={"steps": [_step("random.normal", "x", shape=SCANNED, seed=0)], "keep": ["x"]}
+        )
+        program = {"steps": [_step("cummin", "low at", x={"ref": created.json()["kept"]["x"]["ref"]}, dim=0)]}
 
         def scan() -> None:
             while not pipe.poll():
@@ -65,8 +67,8 @@ def _neighbours(report: Report) -> None:
     report.table(title, "elements", "alone: median ms", "p99", "beside: median ms", "p99", "one scan, ms")
     with clients.tensord_service() as (url, _), td.connect(url) as service:
         for size in (16, 50_000):
-            alone, (pipe, theirs) = _small_calls(service, size), SPAWN.Pipe()
-            other = SPAWN.Process(target=_saturate, args=(url, os.environ[clients.OTHER_KEY], theirs))
+            alone, (pipe, child_pipe) = _small_calls(service, size), SPAWN.Pipe()
+            other = SPAWN.Process(target=_saturate, args=(url, os.environ[clients.OTHER_KEY], child_pipe))
             other.start()
             pipe.recv()
             beside = _small_calls(service, size)
@@ -83,7 +85,7 @@ def _elements(service: td.Service, http: httpx.Client, count: int) -> Callable[[
 
 
 def _steps(service: td.Service, http: httpx.Client, count: int) -> Callable[[], object]:
-    """Each run has a program of its own, or only the shorter one would fit the plan cache."""
+    """Give each run a new program. Otherwise only the shorter of the two would fit in the plan cache."""
 
     def body(addend: int) -> str:
         steps = [_step("add", f"x{n + 1}", x1=f"x{n}", x2=addend) for n in range(count)]
@@ -114,7 +116,11 @@ def _growth(report: Report) -> None:
                     times.append(median(seconds(work) for _ in range(1 if name == "names" else 5)))
                     peak = tree_memory(pid) if name == "names" else peak_tree_memory(pid, work)
                 grown.append((peak - idle) / 2**20)
-        cells = [*[f"{1000 * own:.0f}" for own in times], f"{times[1] / times[0]:.1f}x", *[f"{n:.0f}" for n in grown]]
+        cells = [
+            *[f"{1000 * elapsed:.0f}" for elapsed in times],
+            f"{times[1] / times[0]:.1f}x",
+            *[f"{n:.0f}" for n in grown],
+        ]
         report.row(name, f"{usual:,}", *cells)
         report.target(times[1] <= 12 * times[0], f"ten times the {name}: at most twelve times the time")
         report.target(grown[1] <= 12 * max(grown[0], 1), f"ten times the {name}: at most twelve times the memory")
@@ -177,8 +183,8 @@ def _stalls(report: Report) -> None:
     report.table(title, "request", "its seconds", "small call, ms", "`/healthz`, ms")
     with clients.tensord_service() as (url, _), td.connect(url) as service, _http(url, "none") as http:
         probes = partial(service.call, "cummin", x=np.ones(16, np.float32), dim=0), partial(http.get, "/healthz")
-        (pipe, theirs), _ = SPAWN.Pipe(), [probe() for probe in probes]
-        other = SPAWN.Process(target=_send_heavy, args=(url, os.environ[clients.OTHER_KEY], theirs))
+        (pipe, child_pipe), _ = SPAWN.Pipe(), [probe() for probe in probes]
+        other = SPAWN.Process(target=_send_heavy, args=(url, os.environ[clients.OTHER_KEY], child_pipe))
         other.start()
         while name := pipe.recv():
             times = [[seconds(probe) for probe in probes]]

@@ -15,7 +15,7 @@ import tritonclient.http as triton
 from benchmarks import clients
 from benchmarks.calls import LARGE, SMALL, sample
 from benchmarks.isolation import SPAWN, Isolated
-from benchmarks.report import Report, in_turns, ratio
+from benchmarks.report import Report, interleaved, ratio
 from tensord.spec.dtypes import Array
 
 _LENGTH = "Inference-Header-Content-Length"
@@ -30,7 +30,7 @@ def _key() -> dict[str, str]:
 
 
 def _reply(url: str, x: Array) -> bytes:
-    """tensord's, as it goes over the wire."""
+    """Return tensord's reply to this input, as the bytes that go over the wire."""
     body, length = triton.InferenceServerClient.generate_request_body(_inputs(x), parameters={"dim": 0})
     headers = {**_key(), _LENGTH: str(length)}
     reply = httpx.post(f"{url}/v2/models/cummin/infer", content=body, headers=headers, trust_env=False, timeout=60)
@@ -39,7 +39,7 @@ def _reply(url: str, x: Array) -> bytes:
 
 
 def _answer(listener: socket.socket, small: bytes, large: bytes) -> None:
-    """It reads into one buffer, and parses nothing but the length."""
+    """Serve fixed replies. Each request is read into one buffer, and only its length is parsed."""
     end = clients.RawEnd(connection := listener.accept()[0])
     while start := connection.recv(1 << 16):
         head, _, body = start.partition(b"\r\n\r\n")
@@ -79,7 +79,7 @@ def run(report: Report) -> None:
             name: stack.enter_context(contextlib.closing(Isolated(partial(_calls, name == "echo"), ("small", 5))))
             for name in ("tensord", "echo")
         }
-        times = in_turns({name: partial(one.time, "large", 1) for name, one in running.items()}, 21)
+        times = interleaved({name: partial(one.time, "large", 1) for name, one in running.items()}, 21)
     behind = ratio(times["tensord"], times["echo"])
     report.table("cummin of 64 MiB through tritonclient, in binary.", "tensord ms", "the same bytes, ms", "ratio")
     report.row(*[f"{1e3 * median(taken):.0f}" for taken in times.values()], f"{behind:.2f}x")

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.report import Report, in_turns, ratio, seconds
+from benchmarks.report import Report, interleaved, ratio, seconds
 from tensord.spec.buffers import BufferPool, aligned_empty
 from tensord.spec.dtypes import Array, float32
 from tensord.spec.ops import OPS
@@ -60,7 +60,7 @@ def run(report: Report) -> None:
         expected = _in(np, chain, x)
         for contender in contenders.values():
             np.testing.assert_allclose(contender(), expected, rtol=1e-5, atol=1e-6)
-        times = in_turns({who: partial(seconds, contender) for who, contender in contenders.items()}, 9)
+        times = interleaved({who: partial(seconds, contender) for who, contender in contenders.items()}, 9)
         ahead, behind = ratio(times["cpu"], times["xla"]), ratio(times["xla"], times["jit"])
         report.row(
             name, *(f"{1000 * median(taken):.1f}" for taken in times.values()), f"{ahead:.1f}x", f"{behind:.2f}x"
