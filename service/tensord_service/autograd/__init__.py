@@ -1,4 +1,4 @@
-"""Reverse-mode gradients: one kernel that records at the autograd keys, and the ops that start and read the tape."""
+"""Reverse-mode autograd. One kernel records ops on a tape, and the `grad` op runs the backward pass over it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,11 +14,13 @@ from tensord_service.dispatch.tensor import Tensor
 
 
 def register(dispatcher: Dispatcher) -> None:
+    """Register the kernel that records ops, and the kernels of `track`, `grad` and `stop_gradient`."""
     recording = Kernel("autograd.record", partial(tape.record, dispatcher))
     dispatcher.register_fallback(DispatchKey.Autograd, recording)
     for name in RULES:
-        for key in AUTOGRAD_KEYS if OPS[name].is_composite else ():  # only a direct kernel comes before a composite
-            dispatcher.register(OPS[name], key, recording)
+        if OPS[name].is_composite:  # it would be decomposed, and its rule unused, unless it had a direct kernel
+            for key in AUTOGRAD_KEYS:
+                dispatcher.register(OPS[name], key, recording)
 
     dispatcher.register_default(OPS["track"], Kernel("autograd.track", _track))
     for name, run in (("grad", backward.grad), ("stop_gradient", _stop_gradient)):

@@ -1,4 +1,4 @@
-"""The way back along the tape. Rules are made of ops, so with the autograd keys on, this is recorded in its turn."""
+"""The backward pass. Derivative rules are made of ops, so it can be recorded too, for higher-order gradients."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,45 +10,50 @@ from tensord.spec.ops import casts, creation, indexing
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.rules import RULES
-from tensord_service.autograd.rules.common import Like, Part, summed_to, zeros
+from tensord_service.autograd.rules.common import SliceGradient, TensorInfo, summed_to, zeros
 from tensord_service.autograd.tape import Edge, Node, Tracked, attached
 from tensord_service.dispatch import state
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 
-Place: TypeAlias = tuple[Node, int]  # one result of a node
+NodeResult: TypeAlias = tuple[Node, int]  # a node, and the index of one of its results
 
 
-class _Total:
-    """The sum of a tensor's cotangents. Parts wait, so that a loop over its rows does not fill it once for each."""
+class _Accumulator:
+    """The sum of the gradients that flow into one tensor.
 
-    def __init__(self, like: Like) -> None:
+    The gradients of slices are collected and added at the end, so that a loop over a tensor's rows does not allocate a
+    full-size gradient for each row.
+    """
+
+    def __init__(self, like: TensorInfo) -> None:
         self._like = like
-        self._whole: Tensor | None = None
-        self._parts: list[Part] = []
+        self._dense: Tensor | None = None
+        self._slices: list[SliceGradient] = []
 
-    def add(self, term: Tensor | Part) -> None:
-        if isinstance(term, Part):
-            self._parts.append(term)
+    def add(self, term: Tensor | SliceGradient) -> None:
+        if isinstance(term, SliceGradient):
+            self._slices.append(term)
         else:
-            term = _fitted(term, self._like)
-            self._whole = term if self._whole is None else self._whole + term
+            term = _match_operand(term, self._like)
+            self._dense = term if self._dense is None else self._dense + term
 
     def value(self) -> Tensor:
-        if self._parts:
+        if self._slices:
             like = self._like
             total: Any = creation.zeros(like.shape, dtype=like.dtype, device=like.device)
-            for position, (key, values) in enumerate(self._parts):
+            for position, (key, values) in enumerate(self._slices):
                 values = total[key] + values if position else values
-                total.is_donated = True  # nothing else has seen it
-                total, old = indexing.setitem(total, key, values), total
-                old.is_donated = total.is_donated = False
-            self._parts = []
+                total.is_donated = True  # nothing else refers to it, so `setitem` may write in place
+                total, previous = indexing.setitem(total, key, values), total
+                previous.is_donated = total.is_donated = False
+            self._slices = []
             self.add(total)
-        assert self._whole is not None
-        return self._whole
+        assert self._dense is not None
+        return self._dense
 
 
 def grad(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Any]:
+    """Return the gradient of `y` with respect to each tensor in `wrt`. This is the kernel of the `grad` op."""
     y, wrt, cotangent = arguments["y"], arguments["wrt"], arguments["cotangent"]
     if not isinstance(y, Tracked) and DispatchKey.AutogradCPU in state.snapshot().excluded:
         raise InvalidArgumentError("y has no tape, since the no_grad mode is on; take the gradient outside it")
@@ -60,69 +65,73 @@ def grad(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Any]:
             )
     if cotangent is not None:
         cotangent.is_donated = False  # several rules may read it
-    is_recorded = arguments["create_graph"]
-    with contextlib.nullcontext() if is_recorded else state.excluding(DispatchKey.Autograd):
-        found: dict[Place, Tensor] = {}
+    create_graph = arguments["create_graph"]
+    with contextlib.nullcontext() if create_graph else state.excluding(DispatchKey.Autograd):
+        gradients: dict[NodeResult, Tensor] = {}
         if isinstance(y, Tracked):
             seed = creation.ones_like(y) if cotangent is None else cotangent
-            found = _gradients(y, seed, {(x.node, x.result) for x in wrt})
-        results: list[Any] = [found[at] if (at := (x.node, x.result)) in found else zeros(Like.of(x)) for x in wrt]
-    return results if is_recorded else [x.detached() for x in results]
+            gradients = _backpropagate(y, seed, {(x.node, x.result) for x in wrt})
+        results: list[Any] = [gradients.get((x.node, x.result)) for x in wrt]
+        results = [zeros(TensorInfo.of(x)) if g is None else g for x, g in zip(wrt, results, strict=True)]
+    return results if create_graph else [x.detached() for x in results]
 
 
-def _gradients(y: Tracked, seed: Tensor, wanted: set[Place]) -> dict[Place, Tensor]:
-    totals = {(y.node, y.result): _Total(Like.of(y))}
-    totals[y.node, y.result].add(seed)
-    found = {}
-    for node, edges in reversed(_paths(y.node, wanted).items()):
-        places = [(node, result) for result in range(node.count)]
-        cotangents = [totals.pop(place).value() if place in totals else None for place in places]
-        found.update(
-            {place: g for place, g in zip(places, cotangents, strict=True) if g is not None and place in wanted}
-        )
+def _backpropagate(y: Tracked, seed: Tensor, targets: set[NodeResult]) -> dict[NodeResult, Tensor]:
+    """Walk the tape from `y`, whose gradient is `seed`, and return the gradients of the targets that it reaches."""
+    accumulators = {(y.node, y.result): _Accumulator(TensorInfo.of(y))}
+    accumulators[y.node, y.result].add(seed)
+    gradients = {}
+    for node, edges in reversed(_relevant_nodes(y.node, targets).items()):
+        node_results = [(node, result) for result in range(node.count)]
+        cotangents = [accumulators.pop(result).value() if result in accumulators else None for result in node_results]
+        for result, g in zip(node_results, cotangents, strict=True):
+            if g is not None and result in targets:
+                gradients[result] = g
         if node.op is not None and edges and any(g is not None for g in cotangents):
             with error_prefix(f"the gradient of {node.op.name}"):
-                for edge, term in _terms(node.op, node, edges, cotangents):
-                    totals.setdefault((edge.node, edge.result), _Total(edge.like)).add(term)
-    return found
+                for edge, term in _operand_gradients(node.op, node, edges, cotangents):
+                    accumulators.setdefault((edge.node, edge.result), _Accumulator(edge.like)).add(term)
+    return gradients
 
 
-def _paths(last: Node, wanted: set[Place]) -> dict[Node, list[Edge]]:
-    """The nodes between what is wanted and `last`, oldest first, each with the edges that lead back there."""
-    oldest = min(node.number for node, _ in wanted)
-    seen, unseen = {last}, [last]
-    while unseen:
-        for edge in unseen.pop().edges:
+def _relevant_nodes(last: Node, targets: set[NodeResult]) -> dict[Node, list[Edge]]:
+    """Return the nodes between the targets and `last`, oldest first, each with its edges that lead to a target."""
+    oldest = min(node.number for node, _ in targets)
+    seen, pending = {last}, [last]
+    while pending:
+        for edge in pending.pop().edges:
             if edge.node not in seen and edge.node.number >= oldest:
                 seen.add(edge.node)
-                unseen.append(edge.node)
-    ends, paths = {node for node, _ in wanted}, dict[Node, list[Edge]]()
+                pending.append(edge.node)
+    target_nodes, paths = {node for node, _ in targets}, dict[Node, list[Edge]]()
     for node in sorted(seen, key=lambda node: node.number):
-        edges = [edge for edge in node.edges if paths.get(edge.node) or (edge.node, edge.result) in wanted]
-        if edges or node in ends:
+        edges = [edge for edge in node.edges if paths.get(edge.node) or (edge.node, edge.result) in targets]
+        if edges or node in target_nodes:
             paths[node] = edges
     return paths
 
 
-def _terms(op: Op, node: Node, edges: list[Edge], cotangents: list[Tensor | None]) -> list[tuple[Edge, Tensor | Part]]:
-    """What each edge's operand gets. A rule gives None for zeros, and a list for a list."""
-    known, out = dict(node.saved), attached(node.results, node)
-    known.update(g=cotangents[0], gs=cotangents, out=out[0] if len(out) == 1 else out)
+def _operand_gradients(
+    op: Op, node: Node, edges: list[Edge], cotangents: list[Tensor | None]
+) -> list[tuple[Edge, Tensor | SliceGradient]]:
+    """Apply a node's derivative rule, and return each edge with its operand's gradient, unless that is zero."""
+    available, out = dict(node.saved), attached(node.results, node)
+    available.update(g=cotangents[0], gs=cotangents, out=out[0] if len(out) == 1 else out)
     by_argument: dict[str, Any] = {}
     terms = []
     for edge in edges:
         if edge.argument not in by_argument:
             if (derivative := RULES.get(op.name, {}).get(edge.argument)) is None:
                 raise MissingKernelError(f"there is no rule for {edge.argument}; pass it through stop_gradient")
-            by_argument[edge.argument] = derivative(known | {"like": edge.like})
+            by_argument[edge.argument] = derivative(available | {"like": edge.like})
         term = by_argument[edge.argument] if edge.item is None else by_argument[edge.argument][edge.item]
         if term is not None:
             terms.append((edge, term))
     return terms
 
 
-def _fitted(term: Tensor, like: Like) -> Tensor:
-    """Undo what the op did to its operand before it began: broadcasting, promotion, and a move to another device."""
+def _match_operand(term: Tensor, like: TensorInfo) -> Tensor:
+    """Give a gradient its operand's shape, dtype and device, undoing any broadcast, promotion or transfer."""
     term = summed_to(term, like.shape)
     if term.dtype in dtypes.COMPLEXES and like.dtype not in dtypes.COMPLEXES:
         term = casts.real(term)

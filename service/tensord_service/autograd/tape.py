@@ -1,4 +1,7 @@
-"""The tape. A tensor that requires a gradient points at the node that made it, so a node goes when its results do."""
+"""The autograd tape. A tensor that requires a gradient points at the node that made it, like PyTorch's `grad_fn`.
+
+Only tensors and later nodes refer to a node, so it is freed once nothing can be differentiated through it.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.autograd.rules import RULES
-from tensord_service.autograd.rules.common import Like
+from tensord_service.autograd.rules.common import TensorInfo
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet, autograd_key
 from tensord_service.dispatch.tensor import Tensor
@@ -16,17 +19,20 @@ _numbers = itertools.count()
 
 
 class Edge(NamedTuple):
-    """From an operand of a node to the result of an earlier node that it was."""
+    """Connects an operand of a node to the earlier node that produced it.
+
+    `result` is its index among that node's results.
+    """
 
     argument: str
     item: int | None  # its position, in an argument that is a list
-    like: Like
+    like: TensorInfo
     node: "Node"
     result: int
 
 
 class Node:
-    """One op that ran, with those of its arguments and results that its rule will ask for. A leaf has no op."""
+    """One recorded op, with the arguments and results that its derivative rule needs. A leaf has no op."""
 
     __slots__ = ("count", "edges", "number", "op", "results", "saved")
 
@@ -38,7 +44,7 @@ class Node:
 
 
 class Tracked(Tensor):
-    """A tensor that requires a gradient. Beside its backend's key, it carries that backend's autograd key."""
+    """A tensor that requires a gradient. It has its backend's autograd key as well as the backend's own key."""
 
     __slots__ = ("node", "plain", "result")
 
@@ -52,17 +58,24 @@ class Tracked(Tensor):
 
 
 def leaf(x: Tensor) -> Tracked:
+    """Return a tensor with the same values that requires a gradient and has no history."""
     return Tracked(x.detached(), Node(), 0)
 
 
 def attached(results: Sequence[Tensor], node: Node) -> list[Tensor]:
+    """Return a node's results, with the floating-point and complex ones pointing at that node."""
     return [Tracked(x, node, position) if dtypes.is_inexact(x.dtype) else x for position, x in enumerate(results)]
 
 
 def record(dispatcher: Dispatcher, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    """The kernel of all seven autograd keys. An op without a rule is recorded too, and fails the way back."""
-    below = dispatcher.redispatch(op, keys, op.replace(arguments, _lent), below=DispatchKey.Autograd)
-    results = [x.detached() for x in below]
+    """Run an op on its backend, and add a node for it to the tape. This is the kernel of all seven autograd keys.
+
+    An op that has no derivative rule is recorded too, and raises an error only if the backward pass reaches it.
+    """
+    backend_results = dispatcher.redispatch(
+        op, keys, op.replace(arguments, _detach_operand), below=DispatchKey.Autograd
+    )
+    results = [x.detached() for x in backend_results]
     if not any(dtypes.is_inexact(x.dtype) for x in results):
         return results
     node = Node(op, len(results))
@@ -72,14 +85,14 @@ def record(dispatcher: Dispatcher, op: Op, keys: DispatchKeySet, arguments: Argu
         if name == "out":
             node.results = results
         elif name == "likes":
-            node.saved[name] = op.replace(arguments, Like.of)
+            node.saved[name] = op.replace(arguments, TensorInfo.of)
         else:
             node.saved[name] = arguments[name]
     return attached(results, node)
 
 
-def _lent(operand: Tensor) -> Tensor:
-    operand.is_donated = False  # the tape may hold it
+def _detach_operand(operand: Tensor) -> Tensor:
+    operand.is_donated = False  # the tape may save it, so the kernel must not overwrite it
     return operand.detached()
 
 
@@ -88,4 +101,4 @@ def _edges(op: Op, arguments: Arguments) -> Iterator[Edge]:
         value = arguments[name]
         for item, operand in enumerate(value) if type(value) is tuple else [(None, value)]:
             if isinstance(operand, Tracked):
-                yield Edge(name, item, Like.of(operand), operand.node, operand.result)
+                yield Edge(name, item, TensorInfo.of(operand), operand.node, operand.result)

@@ -1,4 +1,4 @@
-"""Dynamic casting: whether a kernel can take its operands as they are."""
+"""Dynamic casting: decide whether a kernel's operands must be cast to the dtypes that it declares."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -7,7 +7,7 @@ from tensord.spec.dtypes import DType
 
 
 class TypedKernel(Protocol):
-    """A kernel's declared dtypes. `results` is empty for a kernel that gives nothing."""
+    """A kernel's declared dtypes. `results` is empty for a kernel that returns nothing."""
 
     @property
     def arguments(self) -> Sequence[DType]: ...
@@ -21,9 +21,9 @@ class Operands(NamedTuple):
 
 
 def needs_dynamic_casting(kernel: TypedKernel, operands: Operands) -> bool:
-    if len(operands.inputs) != len(kernel.arguments) or (
-        kernel.results and len(operands.outputs) != len(kernel.results)
-    ):
+    """Return whether any input or output has another dtype than the kernel declares for it."""
+    has_wrong_outputs = kernel.results and len(operands.outputs) != len(kernel.results)
+    if len(operands.inputs) != len(kernel.arguments) or has_wrong_outputs:
         raise ValueError(f"{operands} are not as many as the kernel's {kernel.arguments} and {kernel.results}")
     if tuple(operands.inputs) != tuple(kernel.arguments):
         return True

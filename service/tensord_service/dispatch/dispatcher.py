@@ -1,4 +1,4 @@
-"""The dispatcher: modes first, then tensor subclasses, then the op's table."""
+"""The dispatcher. An op goes to the modes first, then to a tensor subclass, and then to a kernel in its table."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -16,9 +16,9 @@ Rewrite: TypeAlias = Callable[[Op, Arguments], Callable[[], Any] | None]
 
 
 class Dispatcher:
-    """`call` is the service's evaluator. Registering a kernel computes the tables that it changes.
+    """Holds every op's dispatch table, which is computed again whenever a kernel is registered.
 
-    `device_keys` gives the keys of a device by its name, for an op that has no operands.
+    `device_keys` returns the keys of a device, given its name. It is used for ops that have no tensor operands.
     """
 
     def __init__(self, ops: Iterable[Op], device_keys: Callable[[str], DispatchKeySet] = lambda name: NO_KEYS) -> None:
@@ -27,30 +27,30 @@ class Dispatcher:
         self._fallbacks: dict[DispatchKey, Kernel] = {}
         self._rewrites: dict[Op, Rewrite] = {}
         self._tables: dict[Op, Table] = {}
-        self._compute(self._registered)
+        self._update_tables(self._registered)
 
     def register(self, op: Op, key: DispatchKey, kernel: Kernel) -> None:
-        """Serve one op at one key, or at the `Autograd` alias."""
-        _put(self._registered[op].direct, key, kernel, op.name)
-        self._compute([op])
+        """Register a kernel for one op, at one key or at the `Autograd` alias."""
+        _add_kernel(self._registered[op].direct, key, kernel, op.name)
+        self._update_tables([op])
 
     def register_default(self, op: Op, kernel: Kernel) -> None:
-        """Serve one op at every backend that has no kernel of its own for it."""
-        own = self._registered[op]
-        if own.default is not None:
-            raise ValueError(f"{op.name} already has the default kernel {own.default.name}")
-        own.default = kernel
-        self._compute([op])
+        """Register the kernel that an op uses on every backend that has no direct kernel for it."""
+        registrations = self._registered[op]
+        if registrations.default is not None:
+            raise ValueError(f"{op.name} already has the default kernel {registrations.default.name}")
+        registrations.default = kernel
+        self._update_tables([op])
 
     def exclude_default(self, op: Op, key: DispatchKey) -> None:
-        """Keep an op's default kernel from a backend whose tensors it cannot take."""
-        self._registered[op].withheld.add(key)
-        self._compute([op])
+        """Stop a backend from using an op's default kernel, which cannot handle that backend's tensors."""
+        self._registered[op].excluded_from_default.add(key)
+        self._update_tables([op])
 
     def register_fallback(self, key: DispatchKey, kernel: Kernel) -> None:
-        """Serve, at one key or at the `Autograd` alias, every op that nothing else serves there."""
-        _put(self._fallbacks, key, kernel, "the fallback")
-        self._compute(self._registered)
+        """Register a kernel for every op that has no other, at one key or at the `Autograd` alias."""
+        _add_kernel(self._fallbacks, key, kernel, "the fallback")
+        self._update_tables(self._registered)
 
     def register_rewrite(self, op: Op, rewrite: Rewrite) -> None:
         """Let a function compute some calls of an op from other ops, on every backend, before any kernel is chosen."""
@@ -64,28 +64,29 @@ class Dispatcher:
         return self._tables[op]
 
     def call(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        now = state.snapshot()
-        if now.modes_are_on:
-            with state.using(now):
+        """Run an op. While a program runs on the service, `op.bind` leads here."""
+        snapshot = state.snapshot()
+        if snapshot.modes_are_on:
+            with state.using(snapshot):
                 return state.pop_mode().handle(op, arguments)
 
         operands = op.operands(arguments)
         keys = operands[0].keys if operands else self._device_keys(arguments.get("device", ""))
         for operand in operands:
             if isinstance(operand, TensorSubclass):
-                return self._subclass(op, operand, arguments)
-            if operand.device != operands[0].device and op.function is not grad:  # a tape may lead across devices
+                return self._call_subclass(op, operand, arguments)
+            if operand.device != operands[0].device and op.function is not grad:  # a tape may span devices
                 raise DeviceError(f"{op.name}: its operands are on {operands[0].device} and {operand.device}; use one")
             if operand.keys is not keys:
                 keys |= operand.keys
-        if now.included is not NO_KEYS or now.excluded is not NO_KEYS:  # equal sets are one object
-            keys = (keys | now.included) - now.excluded
+        if snapshot.included is not NO_KEYS or snapshot.excluded is not NO_KEYS:  # equal sets are one object
+            keys = (keys | snapshot.included) - snapshot.excluded
         if op in self._rewrites and (results := self._rewrite(op, keys, operands, arguments)) is not None:
             return results
         return self._run(op, keys, arguments)
 
     def redispatch(self, op: Op, keys: DispatchKeySet, arguments: Arguments, *, below: DispatchKey) -> Sequence[Tensor]:
-        """From inside a kernel: go on with the keys of lower priority than `below`."""
+        """Continue a call, from inside a kernel, with the keys of lower priority than `below`."""
         return self._run(op, keys.below(below), arguments)
 
     def _rewrite(
@@ -98,7 +99,7 @@ class Dispatcher:
         tracing.annotate(op, dispatch=repr(keys), kernel="rewrite", casts=[])
         return (rewritten(),)
 
-    def _subclass(self, op: Op, first: TensorSubclass, arguments: Arguments) -> Sequence[Tensor]:
+    def _call_subclass(self, op: Op, first: TensorSubclass, arguments: Arguments) -> Sequence[Tensor]:
         if state.disabled() is not state.Disabled.ENABLED:
             return self.call(op, op.replace(arguments, lambda x: x.unwrapped(), TensorSubclass))
         for operand in op.operands(arguments):
@@ -109,25 +110,25 @@ class Dispatcher:
 
     def _run(self, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         table = self._tables[op]
-        live = keys if table.fallthrough is NO_KEYS else keys - table.fallthrough
-        entry = table.entries.get(live.highest())
+        active_keys = keys if table.fallthrough is NO_KEYS else keys - table.fallthrough
+        entry = table.entries.get(active_keys.highest())
         if entry is None:
-            served = ", ".join(key.name for key in table.entries if key not in table.fallthrough) or "no key"
+            supported = ", ".join(key.name for key in table.entries if key not in table.fallthrough) or "no key"
             raise MissingKernelError(
-                f"{op.name}: there is no kernel for {live.highest().name}; it has one for {served}"
+                f"{op.name}: there is no kernel for {active_keys.highest().name}; it has one for {supported}"
             )
         if tracing.is_active():
             tracing.annotate(op, dispatch=repr(keys), kernel=str(entry))
         if (meter := hooks.meter.get()) is not None:
-            return meter.run(entry.kernel.run, op, live, arguments)
-        return entry.kernel.run(op, live, arguments)
+            return meter.run(entry.kernel.run, op, active_keys, arguments)
+        return entry.kernel.run(op, active_keys, arguments)
 
-    def _compute(self, ops: Iterable[Op]) -> None:
+    def _update_tables(self, ops: Iterable[Op]) -> None:
         for op in ops:
             self._tables[op] = compute_table(op, self._registered[op], self._fallbacks)
 
 
-def _put(kernels: dict[DispatchKey, Kernel], key: DispatchKey, kernel: Kernel, owner: str) -> None:
+def _add_kernel(kernels: dict[DispatchKey, Kernel], key: DispatchKey, kernel: Kernel, owner: str) -> None:
     if key is DispatchKey.Undefined:
         raise ValueError(f"{owner} cannot have a kernel at Undefined")
     if key in kernels:

@@ -1,22 +1,26 @@
-"""What kernels and the dispatcher know of the request that they work for. Outside a service there is none."""
+"""The hooks through which kernels and the dispatcher reach the request that they work for.
+
+The classes here do nothing, which is right for code that runs outside a request. The engine subclasses them, and puts
+its instances in the context variables `request` and `meter`.
+"""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.keys import DispatchKeySet
-
-if TYPE_CHECKING:
-    from tensord_service.dispatch.tensor import Tensor
+from tensord_service.dispatch.tensor import Tensor
 
 
 class RequestHooks:
-    id = tenant = ""  # of the request; and the name of its tenant, whose alone a cache's entry is
+    """Lets a kernel learn whose request it runs, and whether that request has been cancelled."""
+
+    id = tenant = ""  # the request's id, and the name of its tenant
 
     def check(self) -> None:
-        """Raises if the work is no longer wanted."""
+        """Raise an error if the request has been cancelled or has passed its deadline."""
 
     def begin_long_op(self, *, has_work_limit: bool = True) -> None:
         """Note that a kernel or a compile is about to start that may run for long, and cannot be stopped halfway."""
@@ -30,31 +34,31 @@ class RequestHooks:
 
 
 class MeterHooks:
-    """This one counts nothing. In a subclass, each method may wait for room, or raise."""
+    """Counts a program's memory and work. In a subclass, any method may wait for memory or raise an error."""
 
-    def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence["Tensor"]:
-        """Run a kernel, once there is room for it."""
+    def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+        """Run a kernel that the dispatcher has chosen, once its memory is reserved."""
         results: Sequence[Tensor] = kernel(op, keys, arguments)
         return results
 
     def run_resolved(
         self, kernel: Callable[..., Any], operands: Sequence[Any], size: int, seconds: float, *, is_fused: bool
-    ) -> Sequence["Tensor"]:
-        """As `run`, for a CPU kernel whose bytes and seconds a plan knows."""
+    ) -> Sequence[Tensor]:
+        """Run a CPU kernel that the planner has chosen, and whose bytes and seconds it has estimated."""
         results: Sequence[Tensor] = kernel(operands)
         return results
 
     def reserve(self, device: str, size: int) -> None:
-        """This many more bytes are about to be taken."""
+        """Reserve memory for this many more bytes, which are about to be allocated on a device."""
 
     def charge(self, device: str, allocation: Allocation | None) -> None:
-        """It is the program's until it is freed."""
+        """Count an allocation as the program's until it is freed."""
 
-    def begin(self, inputs: Sequence["Tensor"]) -> None:
-        """These have been paid for."""
+    def begin(self, inputs: Sequence[Tensor]) -> None:
+        """Note the program's inputs, whose memory has already been reserved."""
 
-    def end(self, fetched: Sequence["Tensor"], kept: Sequence["Tensor"], stored: Sequence["Tensor"]) -> None:
-        """These are about to leave the program."""
+    def end(self, fetched: Sequence[Tensor], kept: Sequence[Tensor], stored: Sequence[Tensor]) -> None:
+        """Reserve the memory that it takes to fetch, keep and store the program's results."""
 
 
 request = ContextVar("request", default=RequestHooks())  # noqa: B039

@@ -1,11 +1,11 @@
-"""Dispatch keys and sets of them."""
+"""Dispatch keys and key sets, modelled on PyTorch's `DispatchKey` and `DispatchKeySet`."""
 
 from collections.abc import Iterator
 from enum import IntEnum
 
 
 class DispatchKey(IntEnum):
-    """Lowest priority first. `Autograd` is an alias for the seven autograd keys, and no tensor carries it."""
+    """The keys, lowest priority first. `Autograd` is an alias for the seven autograd keys, and no tensor has it."""
 
     Undefined = 0
     CPU = 1
@@ -68,11 +68,11 @@ class DispatchKeySet:
         return _from_bits(self._bits & ~_bit(key))
 
     def below(self, key: DispatchKey) -> "DispatchKeySet":
-        """The keys of lower priority than `key`; for the alias, lower than all its keys."""
+        """Return the keys of lower priority than `key`, or than all the keys that an alias stands for."""
         return _from_bits(self._bits & max(_bit(runtime_keys(key)[0]) - 1, 0))
 
     def highest(self) -> DispatchKey:
-        """The key of highest priority, or `Undefined` for the empty set."""
+        """Return the key of highest priority, or `Undefined` for the empty set."""
         return _BY_VALUE[self._bits.bit_length()]
 
     def __contains__(self, key: DispatchKey) -> bool:
@@ -110,7 +110,7 @@ NO_KEYS = DispatchKeySet()
 
 
 def runtime_keys(key: DispatchKey) -> tuple[DispatchKey, ...]:
-    """The keys that `key` stands for, lowest first."""
+    """Return the keys that a key or an alias stands for, lowest first."""
     return AUTOGRAD_KEYS if key is DispatchKey.Autograd else (key,)
 
 
@@ -123,5 +123,5 @@ def is_included_in_alias(key: DispatchKey, alias: DispatchKey) -> bool:
 
 
 def autograd_key(backend: DispatchKey) -> DispatchKey:
-    """The autograd key that goes with a backend. Cluster and Meta share AutogradOther."""
+    """Return the autograd key that goes with a backend. Cluster and Meta share AutogradOther."""
     return DispatchKey.__members__.get(f"Autograd{backend.name}", DispatchKey.AutogradOther)

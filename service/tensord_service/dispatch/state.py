@@ -8,28 +8,31 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tensord.spec.ops.definition import Arguments, Op
 from tensord_service.dispatch import tracing
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet, runtime_key_set
 
-if TYPE_CHECKING:
-    from tensord_service.dispatch.tensor import Tensor
-
 
 class Mode(Protocol):
-    def handle(self, op: Op, arguments: Arguments) -> Sequence["Tensor"]:
-        """Run the op. The mode is off the stack meanwhile, so `op.bind(arguments)` passes it on."""
+    """An object that intercepts every op, like PyTorch's `TorchDispatchMode`."""
+
+    def handle(self, op: Op, arguments: Arguments) -> Sequence[Any]:
+        """Run the op and return its results. The mode is off the stack meanwhile, so `op.bind` passes the op on."""
 
 
 class Disabled(Enum):
+    """What is turned off: nothing, tensor subclasses, or both subclasses and modes."""
+
     ENABLED = "enabled"
     SUBCLASSES = "subclasses"
     ALL = "all"
 
 
 class Snapshot(NamedTuple):
+    """The whole dispatch state. Every call gains the `included` keys, and loses the `excluded` ones."""
+
     modes: tuple[Mode, ...] = ()  # bottom first
     disabled: Disabled = Disabled.ENABLED
     included: DispatchKeySet = DispatchKeySet()
@@ -54,7 +57,7 @@ def restore(state: Snapshot) -> None:
 
 @contextmanager
 def using(state: Snapshot) -> Iterator[None]:
-    """Set a state for a block. The earlier one comes back however the block ends."""
+    """Set the state for a block, and restore the previous state however the block ends."""
     token = _current.set(state)
     try:
         yield
@@ -76,7 +79,7 @@ def pop_mode() -> Mode:
 
 
 def mode_at(index: int) -> Mode:
-    """The mode at `index`, counted from the bottom."""
+    """Return the mode at `index`, counted from the bottom."""
     modes = snapshot().modes
     if not 0 <= index < len(modes):
         raise IndexError(f"index {index} is out of range for a stack of {len(modes)} modes")
@@ -105,7 +108,7 @@ def all_is_disabled() -> bool:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """For a mode's own ops: no other mode sees them, and no tape."""
+    """Hide the ops in this block from modes, autograd and tracing. A mode uses this for its own computations."""
     with using(Snapshot(disabled=disabled(), excluded=runtime_key_set(DispatchKey.Autograd))), tracing.suspended():
         yield
 

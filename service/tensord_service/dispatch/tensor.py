@@ -1,4 +1,4 @@
-"""A tensor on the service."""
+"""The service's tensor, which wraps a backend's array, and the base class of tensor subclasses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,10 +16,10 @@ SINGLE_PRECISION_DEVICES: set[str] = set()
 
 
 class Tensor(tensor.Tensor):
-    """A value: nothing writes to it once it is made. `data` is the backend's own array.
+    """An immutable tensor on a device. `data` is the backend's own array.
 
-    The exception is a tensor at its last use whose memory nothing else holds. If it `is_donated`, the primitive that
-    gets it may put its result there.
+    There is one exception to immutability. At its last use, a tensor whose memory nothing else refers to is marked
+    `is_donated`, and the kernel that receives it may write its result into that memory.
     """
 
     __slots__ = ("__weakref__", "allocation", "data", "device", "dtype", "is_donated", "keys", "meta", "shape")
@@ -47,34 +47,34 @@ class Tensor(tensor.Tensor):
         return self.device not in SINGLE_PRECISION_DEVICES
 
     def detached(self) -> "Tensor":
-        """The same values, without a tape."""
+        """Return the same values, detached from the autograd tape."""
         return self
 
     def wait(self) -> None:
-        """Until a device that works by itself has made this tensor. A lazy one makes it, and its memory, now."""
+        """Wait until an asynchronous device has computed this tensor. A lazy device computes and allocates it now."""
         if wait := getattr(self.data, "block_until_ready", None):
             wait()
             self.allocation = self.allocation or getattr(self.data, "allocation", None)
 
     def numpy(self) -> Array:
-        """The values, for a mode to read. No mode sees the download."""
+        """Return the values as a read-only array, for a mode to inspect. No mode sees the download."""
         with state.isolated():
-            here: Any = self.to_device("cpu")
-        view: Array = here.data.view()
+            on_cpu: Any = self.to_device("cpu")
+        view: Array = on_cpu.data.view()
         view.flags.writeable = False
         return view
 
 
 class TensorSubclass(Tensor):
-    """A tensor that sees its ops after the modes and before the dispatch table."""
+    """A tensor that intercepts its ops after the modes and before the dispatch table, as `__torch_dispatch__` does."""
 
     __slots__ = ()
 
     @classmethod
     def handle(cls, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        """Run the op, as a rule by calling ops on the plain tensors inside."""
+        """Run the op, usually by calling ops on the plain tensors inside."""
         raise NotImplementedError
 
     def unwrapped(self) -> Tensor:
-        """What ops see while subclasses are disabled."""
+        """Return the plain tensor that ops receive while subclasses are disabled."""
         raise NotImplementedError

@@ -1,10 +1,14 @@
-"""The frames of a failed program hold its tensors, and would until the garbage collector came by."""
+"""Release the tensors that a failed program's stack frames refer to, without waiting for the garbage collector."""
 
 
 def clear_tracebacks(error: BaseException) -> None:
-    """Of the frames of an error, and of those that led to it. A future keeps its task's error, and so makes a cycle."""
-    unseen: list[BaseException | None] = [error]
-    while unseen:
-        if (own := unseen.pop()) is not None:
-            unseen += own.__cause__, own.__context__
-            own.__traceback__ = own.__cause__ = own.__context__ = None
+    """Drop the tracebacks of an error and of all the errors that led to it.
+
+    A future keeps its task's error, whose traceback leads back to the future. Reference counting cannot free that
+    cycle.
+    """
+    pending: list[BaseException | None] = [error]
+    while pending:
+        if (link := pending.pop()) is not None:
+            pending += link.__cause__, link.__context__
+            link.__traceback__ = link.__cause__ = link.__context__ = None

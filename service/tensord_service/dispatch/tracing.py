@@ -1,4 +1,7 @@
-"""What the dispatcher and the kernels tell a mode that watches an op: the keys, the kernel, its path and its casts."""
+"""Collect facts about an op while it runs, such as its dispatch keys, its kernel and its casts.
+
+The `trace` mode and `/v1/explain` collect them, and the dispatcher and the kernels supply them with `annotate`.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,45 +10,47 @@ from typing import Any
 
 from tensord.spec.ops.definition import Op
 
-_watchers: ContextVar[tuple[tuple[Op, dict[str, Any], object], ...]] = ContextVar("watchers", default=())
+_collectors: ContextVar[tuple[tuple[Op, dict[str, Any], object], ...]] = ContextVar("collectors", default=())
 step = ContextVar("the position of the step that runs", default=0)
 dask_worker = ContextVar("the name of the worker that runs the program", default="")
-# By the name of each lazy device, its ops that can fail and have not run. None outside a program.
+# For each lazy device, the ops that could fail and that it has not computed yet. This is None outside a program.
 unchecked_ops: ContextVar[dict[str, list[Any]] | None] = ContextVar("unsettled", default=None)
 
 
 @contextmanager
-def collecting(op: Op, watcher: object = None) -> Iterator[dict[str, Any]]:
-    """Collect the notes on `op`, and none on the ops that it is made of."""
-    collected: dict[str, Any] = {}
-    token = _watchers.set((*_watchers.get(), (op, collected, watcher)))
+def collecting(op: Op, collector: object = None) -> Iterator[dict[str, Any]]:
+    """Yield a dict that collects the facts about `op`, and none about the ops that it decomposes into."""
+    facts: dict[str, Any] = {}
+    token = _collectors.set((*_collectors.get(), (op, facts, collector)))
     try:
-        yield collected
+        yield facts
     finally:
-        _watchers.reset(token)
+        _collectors.reset(token)
 
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    token = _watchers.set(())
+    """Collect nothing in this block."""
+    token = _collectors.set(())
     try:
         yield
     finally:
-        _watchers.reset(token)
+        _collectors.reset(token)
 
 
 def is_active() -> bool:
-    return bool(_watchers.get())
+    """Return whether anything is collecting facts, so that a kernel need not work them out otherwise."""
+    return bool(_collectors.get())
 
 
 def collectors() -> dict[object, dict[str, Any]]:
-    """Each watcher's notes on the op that runs. A lazy device adds to them when it comes to compute that op."""
-    return {watcher: collected for _, collected, watcher in _watchers.get()}
+    """Return each collector's facts about the running op. A lazy device adds to them when it computes that op."""
+    return {collector: facts for _, facts, collector in _collectors.get()}
 
 
-def annotate(op: Op, **facts: Any) -> None:
-    """The first note under a name stays, so a redispatch does not hide the keys with which the call began."""
-    for watched, collected, _ in _watchers.get():
-        if watched is op:
-            for name, fact in facts.items():
-                collected.setdefault(name, fact)
+def annotate(op: Op, **new_facts: Any) -> None:
+    """Record facts about an op. A fact's first value stays, so a redispatch does not hide the call's original keys."""
+    for traced_op, facts, _ in _collectors.get():
+        if traced_op is op:
+            for name, fact in new_facts.items():
+                facts.setdefault(name, fact)

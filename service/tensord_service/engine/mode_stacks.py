@@ -9,13 +9,13 @@ from tensord.spec.errors import InvalidArgumentError, TensordError, TooLargeErro
 from tensord.spec.program import ModeSpec, Program
 from tensord.spec.reports import as_json
 from tensord_service.dispatch.state import Disabled, Snapshot
-from tensord_service.modes.registry import Modes, ReportingMode
+from tensord_service.modes.registry import ModeRegistry, ReportingMode
 
 
 class Stacks:
     """Uses with the same id, or else the same name and settings, are one mode with one report."""
 
-    def __init__(self, program: Program, known: Modes) -> None:
+    def __init__(self, program: Program, known: ModeRegistry) -> None:
         self._known = known
         self._modes: dict[tuple[str, int], tuple[ModeSpec, ReportingMode]] = {}
         own = self._state(program.modes, program.disable)

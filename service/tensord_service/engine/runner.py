@@ -32,7 +32,7 @@ from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.kernels import comparisons, overrides
 from tensord_service.modes import masked
 from tensord_service.modes.masked.tensor import Masked
-from tensord_service.modes.registry import Modes
+from tensord_service.modes.registry import ModeRegistry
 
 
 class Outcome(NamedTuple):
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
 class Runner:
     def __init__(self, backends: Sequence[Backend]) -> None:
         self.dispatcher = Dispatcher(OPS.values(), self._keys_of)
-        self.modes = Modes()
+        self.modes = ModeRegistry()
         self.backends = backends
         # For a name that no device here has: one that stands for a worker's, or else an error.
         self.find_remote_device: Callable[[str, DeviceError], Device] | None = None

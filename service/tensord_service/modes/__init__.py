@@ -1,1 +1,1 @@
-"""The modes and the tensor subclasses. A request names a mode; it never sends one."""
+"""The built-in modes and the masked tensor subclass. A request chooses a mode by name, and never sends its code."""

@@ -1,4 +1,4 @@
-"""The `autocast` mode."""
+"""The `autocast` mode, which chooses each op's precision as `torch.autocast` does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +13,11 @@ class Autocast:
     """Runs products in lower precision, and keeps reductions and scans wide."""
 
     def __init__(self, dtype: autocast.Precision = autocast.DEFAULT_PRECISION) -> None:
-        self._low = dtypes.from_name(dtype)
+        self._low_dtype = dtypes.from_name(dtype)
         self._counts = {"lowered": 0, "widened": 0}
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        return op.bind(autocast.cast_arguments(op, arguments, self._low, self._cast))
+        return op.bind(autocast.cast_arguments(op, arguments, self._low_dtype, self._cast))
 
     def _cast(self, x: tensor.Tensor, dtype: DType) -> tensor.Tensor:
         self._counts["lowered" if dtype.itemsize < x.dtype.itemsize else "widened"] += 1

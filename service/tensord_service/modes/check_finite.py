@@ -1,6 +1,7 @@
-"""The `check_finite` mode."""
+"""The `check_finite` mode, which finds the first op that produces NaN or infinity."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -24,23 +25,23 @@ class CheckFinite:
         results = op.bind(arguments)
         with state.isolated():
             for name, result in zip(op.output_names(len(results)), results, strict=True):
-                if found := self._first(name, result):
-                    causes = (self._first(own, x) for own in op.tensor_parameters for x in _tensors(arguments[own]))
-                    cause = next(filter(None, causes), None)
-                    raise NotFiniteError(found + (f", and its operand {cause}" if cause else ""))
+                if problem := self._describe_non_finite(name, result):
+                    operands = [(key, x) for key in op.tensor_parameters for x in _tensors(arguments[key])]
+                    cause = next(filter(None, starmap(self._describe_non_finite, operands)), None)
+                    raise NotFiniteError(problem + (f", and its operand {cause}" if cause else ""))
         self._checked += 1
         return results
 
-    def _first(self, name: str, x: tensor.Tensor) -> str | None:
-        """Words for the first element that is not finite. One that is missing does not count."""
+    def _describe_non_finite(self, name: str, x: tensor.Tensor) -> str | None:
+        """Describe the first element that is not finite, if there is one. Missing values are skipped."""
         if not dtypes.is_inexact(x.dtype):
             return None
         is_bad = masks.filled(elementwise.isnan(x) if self._allow_infinity else ~elementwise.isfinite(x), False)
-        is_found = is_bad.any()
-        if memory.current.get() or not is_found:  # an explanation has no values
+        has_any = is_bad.any()
+        if memory.current.get() or not has_any:  # meta tensors have no values
             return None
-        at = tuple(map(int, np.unravel_index(int(is_bad.argmax()), x.shape)))
-        return f"{name}{list(at) if at else ''} is {x[at].item()}"
+        index = tuple(map(int, np.unravel_index(int(is_bad.argmax()), x.shape)))
+        return f"{name}{list(index) if index else ''} is {x[index].item()}"
 
     def report(self) -> dict[str, Any]:
         return {"checked": self._checked}

@@ -1,4 +1,4 @@
-"""The `no_grad` mode."""
+"""The `no_grad` mode, which turns autograd off as `torch.no_grad` does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ class NoGrad:
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
         with state.excluding(DispatchKey.Autograd):
-            return [x.detached() for x in op.bind(arguments)]  # an op may give its operand back
+            return [x.detached() for x in op.bind(arguments)]  # an op may return its operand
 
     def report(self) -> dict[str, Any]:
         return {}

@@ -24,7 +24,7 @@ class Profile:
         started = time.perf_counter_ns()
         results = op.bind(arguments)
         _wait(results)
-        taken = time.perf_counter_ns() - started
+        nanoseconds = time.perf_counter_ns() - started
 
         shared = {x.allocation for x in operands}
         sizes = {
@@ -32,8 +32,8 @@ class Profile:
             "output_bytes": sum([x.nbytes for x in results]),
             "allocated_bytes": sum([new.size for new in {x.allocation for x in results} - shared if new]),
         }
-        self._totals[op.name].update({"count": 1, "seconds": taken / 1e9, **sizes})
-        span = {"ph": "X", "pid": 1, "tid": 1, "ts": (self._epoch + started) / 1e3, "dur": taken / 1e3}
+        self._totals[op.name].update({"count": 1, "seconds": nanoseconds / 1e9, **sizes})
+        span = {"ph": "X", "pid": 1, "tid": 1, "ts": (self._epoch + started) / 1e3, "dur": nanoseconds / 1e3}
         device = next((x.device for x in (*results, *operands)), "")
         self._events.append({"name": op.name, "cat": device, **span, "args": {"step": tracing.step.get(), **sizes}})
         return results

@@ -1,4 +1,4 @@
-"""The modes that a service offers: its own, and those that installed packages add."""
+"""The registry of modes: the built-in ones, and those that installed packages add through an entry point."""
 
 import inspect
 import logging
@@ -27,11 +27,11 @@ _log = logging.getLogger("tensord")
 
 class ReportingMode(Mode, Protocol):
     def report(self) -> Any:
-        """What the reply carries for this mode, as JSON."""
+        """Return the mode's report for the reply, as a value that JSON can encode."""
 
 
 class ModeDefinition:
-    """A class of modes. Its settings are the parameters of its constructor, and their annotations check them."""
+    """A named mode class. Its settings are its constructor's parameters, which are checked by their annotations."""
 
     def __init__(self, name: str, cls: type) -> None:
         self.name, self._cls = name, cls
@@ -50,6 +50,7 @@ class ModeDefinition:
                 )
 
     def new(self, settings: Mapping[str, Any]) -> ReportingMode:
+        """Check a request's settings, and create an instance of the mode with them."""
         with error_prefix(f"the mode {self.name}"):
             if unknown := settings.keys() - self.parameter_types.keys():
                 takes = ", ".join(self.parameter_types) or "none"
@@ -61,26 +62,28 @@ class ModeDefinition:
         return mode
 
 
-class Modes:
+class ModeRegistry:
+    """The modes that a request may name."""
+
     def __init__(self) -> None:
-        self._kinds = {name: ModeDefinition(name, cls) for name, cls in _BUILT_IN.items()}
+        self._definitions = {name: ModeDefinition(name, cls) for name, cls in _BUILT_IN.items()}
 
     def __iter__(self) -> Iterator[ModeDefinition]:
-        return iter(self._kinds.values())
+        return iter(self._definitions.values())
 
     def load_plug_ins(self) -> None:
-        for point in entry_points(group=ENTRY_POINTS):
+        for plug_in in entry_points(group=ENTRY_POINTS):
             try:
-                if point.name in self._kinds:
+                if plug_in.name in self._definitions:
                     raise ValueError("another mode has that name")
-                self._kinds[point.name] = ModeDefinition(point.name, point.load())
+                self._definitions[plug_in.name] = ModeDefinition(plug_in.name, plug_in.load())
             except Exception as error:
                 raise StartupError(
-                    f"cannot load the mode {point.name} from {point.value}: {error}; mend or uninstall its package"
+                    f"cannot load the mode {plug_in.name} from {plug_in.value}: {error}; fix or uninstall its package"
                 ) from error
-            _log.info("The mode %s comes from %s", point.name, point.value)
+            _log.info("The mode %s comes from %s", plug_in.name, plug_in.value)
 
     def find(self, name: str) -> ModeDefinition:
-        if name not in self._kinds:
-            raise InvalidArgumentError(f"there is no mode {show(name)}; use {', '.join(self._kinds)}")
-        return self._kinds[name]
+        if name not in self._definitions:
+            raise InvalidArgumentError(f"there is no mode {show(name)}; use {', '.join(self._definitions)}")
+        return self._definitions[name]

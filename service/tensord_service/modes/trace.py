@@ -1,4 +1,4 @@
-"""The `trace` mode."""
+"""The `trace` mode, which reports how each op was dispatched."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,21 +18,21 @@ class Trace:
         self._entries: list[tuple[dict[str, Any], ...]] = []
 
     def handle(self, op: Op, arguments: Arguments) -> Sequence[Tensor]:
-        with tracing.collecting(op, self) as noted:
+        with tracing.collecting(op, self) as facts:
             results = op.bind(arguments)
-        noted.setdefault("casts", [])
+        facts.setdefault("casts", [])
         if worker := tracing.dask_worker.get():
-            noted["worker"] = worker
-        inputs = {name: found for name in op.tensor_parameters if (found := _describe_all(arguments[name]))}
+            facts["worker"] = worker
+        inputs = {name: description for name in op.tensor_parameters if (description := _describe_all(arguments[name]))}
         outputs = dict(zip(op.output_names(len(results)), map(_describe, results), strict=True))
         self._entries.append(
-            ({"op": op.name, "step": tracing.step.get()}, noted, {"inputs": inputs, "outputs": outputs})
+            ({"op": op.name, "step": tracing.step.get()}, facts, {"inputs": inputs, "outputs": outputs})
         )
         return results
 
     def report(self) -> list[dict[str, Any]]:
-        """A lazy device adds to an op's notes when it computes that op, which may be after the last step."""
-        return [{**head, **noted, **tensors} for head, noted, tensors in self._entries]
+        """Merge each op's facts only now, since a lazy device may add to them after the last step."""
+        return [{**head, **facts, **tensors} for head, facts, tensors in self._entries]
 
 
 def _describe_all(argument: Any) -> Any:

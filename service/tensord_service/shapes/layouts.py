@@ -1,4 +1,4 @@
-"""What sizes and strides say about a layout, by PyTorch's rules. None of these branches on a size."""
+"""Test sizes and strides for a layout, by PyTorch's rules. No test branches on a size, so sizes may be symbolic."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ CHANNELS_LAST_3D = (1, 4, 3, 2, 0)
 
 
 def is_packed(sizes: Shape, strides: Shape, order: Iterable[int]) -> Condition:
-    """Whether the dims fill memory in this order. The stride of a dim of size 1 does not matter."""
+    """Return whether the dims fill memory densely in this order. The stride of a dim of size 1 does not matter."""
     packed: Condition = True
     expected: Size = 1
     for dim in order:
@@ -20,7 +20,7 @@ def is_packed(sizes: Shape, strides: Shape, order: Iterable[int]) -> Condition:
 
 
 def is_ordered(sizes: Shape, strides: Shape, order: tuple[int, ...]) -> Condition:
-    """Whether the strides rise in this channels-last order, with or without gaps."""
+    """Return whether the strides increase in this channels-last order, even if the tensor is not dense."""
     channel_stride = strides[order[0]]
     ordered = channel_stride != 0
     spanned: Size = 0
@@ -33,7 +33,10 @@ def is_ordered(sizes: Shape, strides: Shape, order: tuple[int, ...]) -> Conditio
 
 
 def is_packed_in_some_order(sizes: Shape, strides: Shape) -> Condition:
-    """Whether each dim longer than 1 steps over exactly the dims with smaller strides. This needs no sorting."""
+    """Return whether the tensor is dense in any order of its dims.
+
+    It is if each dim longer than 1 steps over exactly the dims with smaller strides, which needs no sorting to check.
+    """
     packed: Condition = True
     for dim, stride in enumerate(strides):
         below: Size = 1

@@ -22,26 +22,27 @@ FLAGS = (
 
 
 class _derived(Generic[T]):
-    """A value computed on first use."""
+    """A property that is computed on first use, and then cached in `_cache`."""
 
     def __init__(self, compute: Callable[["ShapeMeta"], T]) -> None:
         self._compute, self._name = compute, compute.__name__
 
     def __get__(self, meta: "ShapeMeta", owner: type) -> T:
-        value: T | None = meta._known.get(self._name)
+        value: T | None = meta._cache.get(self._name)
         if value is None:
             # setdefault is atomic, so a value that was set in the meantime stays.
-            value = meta._known.setdefault(self._name, self._compute(meta))
+            value = meta._cache.setdefault(self._name, self._compute(meta))
         return value
 
 
 class ShapeMeta:
-    """Strides and the offset count elements. Many threads may read at once.
+    """A tensor's sizes, strides and storage offset, in elements, with cached layout flags.
 
-    After changing `sizes` or `strides`, call the `refresh_*` methods, while no other thread reads.
+    Many threads may read it at once. After changing `sizes` or `strides`, call the `refresh_*` methods while no other
+    thread reads.
     """
 
-    __slots__ = ("_known", "sizes", "storage_offset", "strides", "strides_valid")
+    __slots__ = ("_cache", "sizes", "storage_offset", "strides", "strides_valid")
 
     def __init__(
         self, sizes: Shape = (0,), strides: Shape = (1,), storage_offset: Size = 0, *, strides_valid: bool = True
@@ -50,18 +51,18 @@ class ShapeMeta:
         self.strides = strides
         self.storage_offset = storage_offset
         self.strides_valid = strides_valid
-        self._known: dict[str, Any] = {}
+        self._cache: dict[str, Any] = {}
 
     def __copy__(self) -> Self:
-        twin = type(self)(self.sizes, self.strides, self.storage_offset, strides_valid=self.strides_valid)
-        twin._known = self._known.copy()
-        return twin
+        duplicate = type(self)(self.sizes, self.strides, self.storage_offset, strides_valid=self.strides_valid)
+        duplicate._cache = self._cache.copy()
+        return duplicate
 
     def has(self, name: str) -> bool:
-        """Whether a derived value is there yet."""
+        """Return whether a derived value is cached."""
         if name != "numel" and name not in FLAGS:
             raise ValueError(f"{name!r} is not a derived value")
-        return name in self._known
+        return name in self._cache
 
     @_derived
     def numel(self) -> Size:
@@ -98,7 +99,8 @@ class ShapeMeta:
             packed |= self.is_channels_last_contiguous
         elif len(self.sizes) == 5:
             packed |= self.is_channels_last_3d_contiguous
-        if is_symbolic(*self.sizes, *self.strides):  # the likely order gives a far simpler answer, where it holds
+        if is_symbolic(*self.sizes, *self.strides):
+            # If the tensor is provably dense in the order that typical sizes give, the general formula is not needed.
             order = sorted(
                 range(len(self.sizes)), key=lambda dim: (size_hint(self.strides[dim]), size_hint(self.sizes[dim]))
             )
@@ -106,29 +108,29 @@ class ShapeMeta:
         return packed is True or packed | layouts.is_packed_in_some_order(self.sizes, self.strides)
 
     def refresh_numel(self) -> None:
-        self._known.pop("numel", None)
+        self._cache.pop("numel", None)
 
     def refresh_contiguous(self) -> None:
         for flag in FLAGS:
-            self._known.pop(flag, None)
+            self._cache.pop(flag, None)
 
     def assume_contiguous(self, value: Condition = True) -> None:
-        self._known["is_contiguous"] = value
+        self._cache["is_contiguous"] = value
 
     def assume_channels_last_contiguous(self, value: Condition = True) -> None:
-        self._known["is_channels_last_contiguous"] = value
+        self._cache["is_channels_last_contiguous"] = value
 
     def assume_channels_last_3d_contiguous(self, value: Condition = True) -> None:
-        self._known["is_channels_last_3d_contiguous"] = value
+        self._cache["is_channels_last_3d_contiguous"] = value
 
     def assume_channels_last(self, value: Condition = True) -> None:
-        self._known["is_channels_last"] = value
+        self._cache["is_channels_last"] = value
 
     def assume_channels_last_3d(self, value: Condition = True) -> None:
-        self._known["is_channels_last_3d"] = value
+        self._cache["is_channels_last_3d"] = value
 
     def assume_non_overlapping_and_dense(self, value: Condition = True) -> None:
-        self._known["is_non_overlapping_and_dense"] = value
+        self._cache["is_non_overlapping_and_dense"] = value
 
     def _is_strided(self, rank: int) -> bool:
         return self.strides_valid and len(self.sizes) == rank

@@ -1,4 +1,4 @@
-"""How a kernel walks a tensor's memory, chosen by its flags."""
+"""Choose how a kernel walks a tensor's memory, from the tensor's layout flags."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,10 @@ from tensord_service.shapes.meta import ShapeMeta
 
 
 def memory_order(meta: ShapeMeta) -> tuple[str, list[int]]:
-    """The path's name, and the dims from the slowest to the fastest.
+    """Return the name of the tensor's layout, and its dims from the slowest to the fastest.
 
-    A `permuted` tensor is contiguous in that order, and results keep its layout. A `strided` one is in no order.
+    A `permuted` tensor is contiguous in that order, and results keep its layout. A `strided` one is contiguous in no
+    order.
     """
     dims = list(range(len(meta.sizes)))
     if meta.is_contiguous:
@@ -19,7 +20,7 @@ def memory_order(meta: ShapeMeta) -> tuple[str, list[int]]:
 
 
 def merged_dims(dims: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Join neighbouring (size, stride) pairs that step evenly through memory. At least one pair is left."""
+    """Merge neighbouring (size, stride) pairs that step evenly through memory. At least one pair is returned."""
     merged: list[tuple[int, int]] = []
     for size, stride in dims:
         if size == 1:

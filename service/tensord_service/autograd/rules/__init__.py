@@ -1,4 +1,4 @@
-"""The derivative rules, by op and argument. `table.py` says how one is written."""
+"""The derivative rules, by op and argument. `common.py` explains how to write one."""
 
 from tensord_service.autograd.rules import elementwise, fft, linalg, manipulation, reductions, scans
 from tensord_service.autograd.rules.common import Derivative

@@ -1,14 +1,15 @@
-"""How a rule is written, and the helpers that rules share.
+"""How a derivative rule is written, and the helpers that rules share.
 
-A rule has a function for each differentiable argument. It gives that argument's cotangent, or None for zeros. The
-result may still be broadcast, of another dtype, or complex. A function names what it needs, and the tape keeps no more:
+A rule has one function for each differentiable argument. The function returns that argument's gradient (also called its
+cotangent), or None if it is zero. The backward pass then undoes any broadcasting and converts it to the argument's
+dtype. The function's parameter names say what it needs, and the tape saves nothing else:
 
-    g       the cotangent of the op's first result
-    gs      those of all its results, with None for zeros
-    out     the result, or a list of them
-    like    the shape, dtype and device of this argument
-    likes   all the op's arguments, with only those facts of each tensor
-    any argument of the op
+    g       the gradient of the op's first result
+    gs      the gradients of all its results, with None for those that are zero
+    out     the op's result, or a list of its results
+    like    the shape, dtype and device of this argument, as a `TensorInfo`
+    likes   all the op's arguments, with a `TensorInfo` in place of each tensor
+    others  the op's argument of that name
 
 A complex cotangent `g` pairs with a change `dz` as `real(g * dz)`, as in JAX. So a holomorphic op has one rule for real
 and complex numbers, with no conjugate in it.
@@ -28,58 +29,62 @@ from tensord.spec.tensor import Tensor
 Rules: TypeAlias = dict[str, dict[str, Callable[..., Any]]]
 
 
-class Like(NamedTuple):
+class TensorInfo(NamedTuple):
+    """A tensor's shape, dtype and device. Saving these does not keep the tensor's memory alive."""
+
     shape: Shape
     dtype: DType
     device: str
 
     @classmethod
-    def of(cls, x: Tensor) -> "Like":
+    def of(cls, x: Tensor) -> "TensorInfo":
         return cls(x.shape, x.dtype, x.device)
 
 
-class Part(NamedTuple):
-    """A cotangent that is zero but for `values` at `key`, which holds no tensor."""
+class SliceGradient(NamedTuple):
+    """A gradient that is zero except for `values` at the index `key`, which must contain no tensor."""
 
     key: tuple[Any, ...]
     values: Tensor
 
 
 class Derivative:
+    """One function of a rule. `needs` has the names of the values that the forward pass must save for it."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self._names = function, tuple(inspect.signature(function).parameters)
         self.needs = frozenset(self._names) - {"g", "gs", "like"}
 
-    def __call__(self, known: Mapping[str, Any]) -> Any:
-        return self._function(*[known[name] for name in self._names])
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        return self._function(*[values[name] for name in self._names])
 
 
-def widening(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function of several steps, which half precision would overflow or cancel in: it sees float32 instead."""
+def in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a rule's function compute in float32 where half precision would overflow or lose digits."""
 
     def widened(value: Any) -> Any:
         if isinstance(value, list):
             return [widened(item) for item in value]
         return value.astype(dtypes.float32) if isinstance(value, Tensor) and value.dtype in dtypes.HALVES else value
 
-    return functools.wraps(function)(lambda *known: function(*map(widened, known)))
+    return functools.wraps(function)(lambda *values: function(*map(widened, values)))
 
 
-def zeros(like: Like | Tensor, shape: Shape | None = None) -> Tensor:
-    """A broadcast, which takes no memory."""
+def zeros(like: TensorInfo | Tensor, shape: Shape | None = None) -> Tensor:
+    """Return zeros as a broadcast scalar, which takes no memory."""
     zero = creation.zeros((), dtype=like.dtype, device=like.device)
     return views.broadcast_to(zero, like.shape if shape is None else shape)
 
 
-def as_tensor(operand: Any, like: Like | Tensor) -> Tensor:
-    """An operand, which may have been a Python scalar, in the dtype of `like`."""
+def as_tensor(operand: Any, like: TensorInfo | Tensor) -> Tensor:
+    """Convert an operand, which may be a Python scalar, to a tensor with the dtype of `like`."""
     if isinstance(operand, Tensor):
         return operand if operand.dtype == like.dtype else operand.astype(like.dtype)
     return creation.full((), operand, dtype=like.dtype, device=like.device)
 
 
 def summed_to(x: Tensor, shape: Shape) -> Tensor:
-    """The transpose of a broadcast from `shape`."""
+    """Sum `x` over the dims along which `shape` was broadcast, as PyTorch's `sum_to_size` does."""
     if statically_equal(x.shape, shape):
         return x
     padded = (1,) * (x.ndim - len(shape)) + shape

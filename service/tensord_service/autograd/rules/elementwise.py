@@ -1,4 +1,4 @@
-"""Rules for elementwise ops and casts. At a kink or a tie they choose as PyTorch does."""
+"""Derivative rules for elementwise ops and casts. At a tie or a kink, they choose the same gradient as PyTorch."""
 
 import math
 from collections.abc import Callable
@@ -9,19 +9,19 @@ from tensord.spec.ops import casts
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.neural import rsqrt, sigmoid
 from tensord.spec.tensor import Tensor
-from tensord_service.autograd.rules.common import Rules, as_tensor, widening
+from tensord_service.autograd.rules.common import Rules, as_tensor, in_float32
 
-_WIDENED = (
+_IN_FLOAT32 = (
     *("acos", "acosh", "asin", "asinh", "atan", "atanh", "erf", "log10", "log2", "reciprocal"),
     *("atan2", "divide", "logaddexp", "pow"),
 )
 
 
-def _same(g: Tensor) -> Tensor:
+def _identity(g: Tensor) -> Tensor:
     return g
 
 
-def _flat() -> None:
+def _zero() -> None:
     return None
 
 
@@ -33,7 +33,9 @@ def _sign(g: Tensor, x: Tensor, out: Tensor) -> Tensor | None:
 
 def _power_base(g: Tensor, x1: Tensor, x2: Any) -> Any:
     if not isinstance(x2, Tensor):
-        return None if x2 == 0 else g * x2 if x2 == 1 else g * (x2 * (x1 if x2 == 2 else x1 ** (x2 - 1)))
+        if x2 == 0:
+            return None
+        return g * x2 if x2 == 1 else g * (x2 * (x1 if x2 == 2 else x1 ** (x2 - 1)))
     x2 = as_tensor(x2, g)
     return g * x2 * e.where((x2 == 0) & (x1 == 0), 1, x1) ** (x2 - 1)
 
@@ -43,30 +45,33 @@ def _power_exponent(g: Tensor, x1: Any, x2: Tensor, out: Tensor) -> Tensor:
     return g * out * e.log(e.where((x1 == 0) & (casts.real(x2) >= 0), 1, x1))
 
 
-def _share(g: Tensor, ties: Tensor, loses: Tensor) -> Tensor:
+def _split_at_ties(g: Tensor, ties: Tensor, loses: Tensor) -> Tensor:
+    """Return an operand's gradient in `maximum` or `minimum`: none where it loses, and half where it ties."""
     return e.where(loses, 0, e.where(ties, g / 2, g))
 
 
-def _clip(which: str) -> Callable[..., Tensor]:
+def _clip(argument: str) -> Callable[..., Tensor]:
     def derivative(g: Tensor, x: Tensor, min: Any, max: Any) -> Tensor:
         low, high = as_tensor(-math.inf if min is None else min, g), as_tensor(math.inf if max is None else max, g)
-        if which == "x":
+        if argument == "x":
             return e.where((x >= low) & (x <= high), g, 0)
-        return e.where((x < low) & (low <= high) if which == "min" else (x > high) | (high < low), g, 0)
+        if argument == "min":
+            return e.where((x < low) & (low <= high), g, 0)
+        return e.where((x > high) | (high < low), g, 0)
 
     return derivative
 
 
-def _over_squares(g: Tensor, top: Any, x1: Any, x2: Any) -> Any:
-    """`g * top / (x1**2 + x2**2)`, without overflow or underflow in the squares."""
+def _over_squares(g: Tensor, numerator: Any, x1: Any, x2: Any) -> Any:
+    """Return `g * numerator / (x1**2 + x2**2)`, without overflow or underflow in the squares."""
     radius = e.hypot(as_tensor(x1, g), as_tensor(x2, g))
     radius = e.where(radius == 0, 1, radius)
-    return g * (top / radius) / radius
+    return g * (numerator / radius) / radius
 
 
 _UNARY: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("ceil", "floor", "round", "trunc"), _flat),
-    **dict.fromkeys(("positive", "astype", "to_device", "real", "track"), _same),
+    **dict.fromkeys(("ceil", "floor", "round", "trunc"), _zero),
+    **dict.fromkeys(("positive", "astype", "to_device", "real", "track"), _identity),
     "abs": lambda g, x: g * e.conj(e.sign(x)),
     "acos": lambda g, x: -g * rsqrt(1 - x * x),
     "acosh": lambda g, x: g * rsqrt(x - 1) * rsqrt(x + 1),
@@ -94,32 +99,38 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "square": lambda g, x: g * (2 * x),
     "tan": lambda g, out: g * (1 + out * out),
     "tanh": lambda g, out: g * (1 - out * out),
-    # Composites whose bodies would give half the gradient at the kink, or NaN far out.
+    # Decomposing these composites would give half the gradient at the kink, or NaN for large inputs.
     "relu": lambda g, out: e.where(out <= 0, 0, g),
     "sigmoid": lambda g, out: g * out * (1 - out),
 }
 _BINARY: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "add": (_same, _same),
+    "add": (_identity, _identity),
     "atan2": (lambda g, x1, x2: _over_squares(g, x2, x1, x2), lambda g, x1, x2: _over_squares(-g, x1, x1, x2)),
-    "copysign": (lambda g, x1, out: g * (e.sign(x1) * e.sign(out)), _flat),
+    "copysign": (lambda g, x1, out: g * (e.sign(x1) * e.sign(out)), _zero),
     "divide": (lambda g, x2: g / x2, lambda g, x2, out: -g * (out / x2)),
-    "floor_divide": (_flat, _flat),
+    "floor_divide": (_zero, _zero),
     "hypot": (lambda g, x1, out: g * (x1 / out), lambda g, x2, out: g * (x2 / out)),
     "logaddexp": (
         lambda g, x1, x2: g * sigmoid(x1 - as_tensor(x2, g)),
         lambda g, x1, x2: g * sigmoid(x2 - as_tensor(x1, g)),
     ),
-    "maximum": (lambda g, x1, x2: _share(g, x1 == x2, x1 < x2), lambda g, x1, x2: _share(g, x1 == x2, x2 < x1)),
-    "minimum": (lambda g, x1, x2: _share(g, x1 == x2, x1 > x2), lambda g, x1, x2: _share(g, x1 == x2, x2 > x1)),
+    "maximum": (
+        lambda g, x1, x2: _split_at_ties(g, x1 == x2, x1 < x2),
+        lambda g, x1, x2: _split_at_ties(g, x1 == x2, x2 < x1),
+    ),
+    "minimum": (
+        lambda g, x1, x2: _split_at_ties(g, x1 == x2, x1 > x2),
+        lambda g, x1, x2: _split_at_ties(g, x1 == x2, x2 > x1),
+    ),
     "multiply": (lambda g, x2: g * x2, lambda g, x1: g * x1),
-    "nextafter": (lambda g, x1, x2: e.where(x1 == x2, 0, g), _flat),
+    "nextafter": (lambda g, x1, x2: e.where(x1 == x2, 0, g), _zero),
     "pow": (_power_base, _power_exponent),
-    "remainder": (_same, lambda g, x1, x2: -g * (x1 // x2)),
-    "subtract": (_same, lambda g: -g),
+    "remainder": (_identity, lambda g, x1, x2: -g * (x1 // x2)),
+    "subtract": (_identity, lambda g: -g),
 }
 
 _WHERE: dict[str, Callable[..., Any]] = {
-    "condition": _flat,
+    "condition": _zero,
     "x1": lambda g, condition: e.where(condition, g, 0),
     "x2": lambda g, condition: e.where(condition, 0, g),
 }
@@ -128,8 +139,8 @@ RULES: Rules = {
     **{name: {"x": function} for name, function in _UNARY.items()},
     **{name: {"x1": first, "x2": second} for name, (first, second) in _BINARY.items()},
     "where": _WHERE,
-    "make_complex": {"real": _same, "imag": lambda g: -casts.imag(g)},
-    "full": {"fill_value": _same},
+    "make_complex": {"real": _identity, "imag": lambda g: -casts.imag(g)},
+    "full": {"fill_value": _identity},
     "clip": {name: _clip(name) for name in ("x", "min", "max")},
 }
-RULES |= {name: {argument: widening(function) for argument, function in RULES[name].items()} for name in _WIDENED}
+RULES |= {name: {argument: in_float32(function) for argument, function in RULES[name].items()} for name in _IN_FLOAT32}

@@ -1,4 +1,7 @@
-"""Rules for products and factorizations. A symmetric matrix gets a symmetric gradient, as in PyTorch."""
+"""Derivative rules for matrix products and factorizations.
+
+As in PyTorch, a symmetric matrix's gradient is symmetric.
+"""
 
 import math
 from typing import Any
@@ -12,12 +15,12 @@ from tensord.spec.ops.linalg import inv, solve
 from tensord.spec.sizes import size_min, statically_equal
 from tensord.spec.symbolic.guards import decide
 from tensord.spec.tensor import Tensor
-from tensord_service.autograd.rules.common import Like, Rules, widening, zeros
+from tensord_service.autograd.rules.common import Rules, TensorInfo, in_float32, zeros
 from tensord_service.autograd.rules.reductions import product_of_others
 
 
 def _as_matrices(g: Tensor, left: int, right: int) -> Tensor:
-    """A product's cotangent, with the dims back that vectors of these ranks dropped."""
+    """Restore to a product's gradient the dims that `matmul` dropped, given the ranks of its two operands."""
     g = g[..., None] if right == 1 else g
     return g[..., None, :] if left == 1 else g
 
@@ -26,15 +29,15 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _matmul_left(g: Tensor, like: Like, x2: Tensor) -> Tensor:
-    found = _as_matrices(g, len(like.shape), x2.ndim) @ (x2[None] if x2.ndim == 1 else x2.mT)
-    return found[..., 0, :] if len(like.shape) == 1 else found
+def _matmul_left(g: Tensor, like: TensorInfo, x2: Tensor) -> Tensor:
+    gradient = _as_matrices(g, len(like.shape), x2.ndim) @ (x2[None] if x2.ndim == 1 else x2.mT)
+    return gradient[..., 0, :] if len(like.shape) == 1 else gradient
 
 
-def _matmul_right(g: Tensor, like: Like, x1: Tensor) -> Tensor:
+def _matmul_right(g: Tensor, like: TensorInfo, x1: Tensor) -> Tensor:
     g, x1 = _as_matrices(g, x1.ndim, len(like.shape)), x1[None] if x1.ndim == 1 else x1
-    found = _rows(x1).mT @ _rows(g) if len(like.shape) <= 2 else x1.mT @ g  # one product sums over the batch too
-    return found[..., 0] if len(like.shape) == 1 else found
+    gradient = _rows(x1).mT @ _rows(g) if len(like.shape) <= 2 else x1.mT @ g  # one product sums over the batch too
+    return gradient[..., 0] if len(like.shape) == 1 else gradient
 
 
 def _solve_right(g: Tensor, x1: Tensor, likes: dict[str, Any]) -> Tensor:
@@ -46,7 +49,7 @@ def _solve_left(g: Tensor, x1: Tensor, out: Tensor, likes: dict[str, Any]) -> Te
     return -right[..., None] * out[..., None, :] if len(likes["x2"].shape) == 1 else -right @ out.mT
 
 
-def _real(x: Tensor) -> Tensor:
+def _require_real(x: Tensor) -> Tensor:
     if x.dtype in dtypes.COMPLEXES:
         raise MissingKernelError("there is no rule for a complex matrix")
     return x
@@ -60,90 +63,93 @@ def _diagonal_matrix(values: Tensor) -> Tensor:
     return e.where(_identity(values), values[..., None, :], 0)
 
 
-def _gaps(values: Tensor) -> Tensor:
-    """`values[j] - values[i]`, with ones on the diagonal."""
+def _differences(values: Tensor) -> Tensor:
+    """Return the matrix of `values[j] - values[i]`, with ones on the diagonal."""
     return e.where(_identity(values), 1, values[..., None, :] - values[..., None])
 
 
 def _det(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """The cofactors come from the inverse, or for a singular matrix from its SVD. Each way sees a harmless stand-in.
+    """Compute the cofactors from the inverse, or from the SVD if the matrix is singular.
 
-    A device may round a determinant away from 0 and still find no inverse, so the singular values decide too.
+    Both branches run on the whole batch, so each gets a well-conditioned placeholder for the matrices that it does not
+    handle. A device may round a determinant away from 0 and still find no inverse, so the singular values are checked
+    too.
     """
-    stand_in = _diagonal_matrix(creation.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device))
-    sizes = linalg.svdvals(e.where(e.isfinite(_real(out))[..., None, None], x, stand_in))
-    is_negligible = sizes <= sizes[..., :1] * (8 * float(dtypes.finfo(x.dtype).eps))
+    placeholder = _diagonal_matrix(creation.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device))
+    singular_values = linalg.svdvals(e.where(e.isfinite(_require_real(out))[..., None, None], x, placeholder))
+    is_negligible = singular_values <= singular_values[..., :1] * (8 * float(dtypes.finfo(x.dtype).eps))
     is_singular = ((out == 0) | is_negligible.any(-1))[..., None, None]
-    u, values, vh = linalg.svd(e.where(is_singular, x, stand_in))
+    u, values, vh = linalg.svd(e.where(is_singular, x, placeholder))
     cofactors = linalg.det(u @ vh)[..., None, None] * (u * product_of_others(values)[..., None, :]) @ vh
-    regular = out[..., None, None] * inv(e.where(is_singular, stand_in, x)).mT
+    regular = out[..., None, None] * inv(e.where(is_singular, placeholder, x)).mT
     return g[..., None, None] * e.where(is_singular, cofactors, regular)
 
 
 def _slogdet(gs: Any, x: Tensor) -> Any:
-    x = _real(x)  # whose sign is flat
+    x = _require_real(x)  # the sign of a real determinant has no gradient
     return None if gs[1] is None else gs[1][..., None, None] * inv(x).mT
 
 
 def _cholesky(g: Tensor, out: Tensor, upper: bool) -> Tensor:
-    g, lower = (g.mT, _real(out).mT) if upper else (g, _real(out))
+    g, lower = (g.mT, _require_real(out).mT) if upper else (g, _require_real(out))
     inner = tril(lower.mT @ g)
     return solve(lower.mT, solve(lower.mT, (inner + tril(inner, k=-1).mT) / 2).mT)
 
 
 def _eigh(gs: Any, out: Any) -> Tensor:
-    values, vectors = out[0], _real(out[1])
+    values, vectors = out[0], _require_real(out[1])
     inner = _diagonal_matrix(zeros(values) if gs[0] is None else gs[0])
     if gs[1] is not None:
-        turn = vectors.mT @ gs[1]
-        inner = inner + (turn - turn.mT) / (2 * _gaps(values))
+        rotation = vectors.mT @ gs[1]
+        inner = inner + (rotation - rotation.mT) / (2 * _differences(values))
     return vectors @ inner @ vectors.mT
 
 
 def _eig(gs: Any, out: Any) -> Tensor:
-    """An eigenvector has length 1 and any phase, so this holds for a loss that does not depend on the phase."""
+    """Return the gradient for a loss that does not depend on the eigenvectors' phases, which are arbitrary."""
     values, vectors = out
     inner = _diagonal_matrix(zeros(values) if gs[0] is None else gs[0])
     if gs[1] is not None:
-        turn = vectors.mT @ gs[1]
-        turn = turn - vectors.mT @ e.conj(vectors) * linalg.diagonal(turn).real[..., None, :]
-        inner = inner + e.where(_identity(values), 0, turn / _gaps(values))
+        rotation = vectors.mT @ gs[1]
+        rotation = rotation - vectors.mT @ e.conj(vectors) * linalg.diagonal(rotation).real[..., None, :]
+        inner = inner + e.where(_identity(values), 0, rotation / _differences(values))
     return solve(vectors.mT, inner @ vectors.mT)
 
 
-def _outside(basis: Tensor, g: Tensor, count: int) -> Tensor:
-    """What turns the first `count` columns out of their span. Any others turn with them, and not among themselves."""
+def _outside_span(basis: Tensor, g: Tensor, count: int) -> Tensor:
+    """Return the part of the gradient that rotates the first `count` columns of `basis` out of their span.
+
+    Any further columns are taken to rotate with those, and not among themselves.
+    """
     first, gfirst = basis[..., :count], g[..., :count]
     return gfirst - first @ (first.mT @ gfirst) - basis[..., count:] @ (g[..., count:].mT @ first)
 
 
 def _svd(gs: Any, out: Any) -> Tensor:
     count = out[1].shape[-1]
-    u, values, vh = _real(out[0])[..., :count], out[1], out[2][..., :count, :]
+    u, values, vh = _require_real(out[0])[..., :count], out[1], out[2][..., :count, :]
     by_column, inner = values[..., None, :], _diagonal_matrix(zeros(values) if gs[1] is None else gs[1])
     outside: Any = 0
     if gs[0] is not None:
-        turn = u.mT @ gs[0][..., :count]
-        inner = inner + (turn - turn.mT) / _gaps(values * values) * by_column
-        outside = (_outside(out[0], gs[0], count) / by_column) @ vh if not statically_equal(u.shape[-2], count) else 0
+        rotation = u.mT @ gs[0][..., :count]
+        inner = inner + (rotation - rotation.mT) / _differences(values * values) * by_column
+        if not statically_equal(u.shape[-2], count):
+            outside = (_outside_span(out[0], gs[0], count) / by_column) @ vh
     if gs[2] is not None:
-        turn = vh @ gs[2][..., :count, :].mT
-        inner = inner + by_column.mT * (turn - turn.mT) / _gaps(values * values)
-        outside = (
-            u @ (_outside(out[2].mT, gs[2].mT, count) / by_column).mT
-            if not statically_equal(vh.shape[-1], count)
-            else outside
-        )
-    found: Tensor = u @ inner @ vh + outside
-    return found
+        rotation = vh @ gs[2][..., :count, :].mT
+        inner = inner + by_column.mT * (rotation - rotation.mT) / _differences(values * values)
+        if not statically_equal(vh.shape[-1], count):
+            outside = u @ (_outside_span(out[2].mT, gs[2].mT, count) / by_column).mT
+    gradient: Tensor = u @ inner @ vh + outside
+    return gradient
 
 
 def _qr(gs: Any, out: Any, x: Tensor, mode: str) -> Tensor:
-    q, r, (rows, columns) = _real(out[0]), out[1], x.shape[-2:]
+    q, r, (rows, columns) = _require_real(out[0]), out[1], x.shape[-2:]
     if mode == "complete" and decide(rows > columns):
         raise MissingKernelError("the last columns of a complete Q are arbitrary, and have none; use mode reduced")
     gq, gr = (zeros(result) if g is None else g for g, result in zip(gs, out, strict=True))
-    # A wide matrix is a square one, and columns beside it that R holds in the basis Q.
+    # Treat a wide matrix as a square one plus extra columns, which R expresses in the basis Q.
     count = size_min(rows, columns)
     gq = gq + x[..., count:] @ gr[..., count:].mT
     inner = triu(gr[..., :count] @ r[..., :count].mT - q.mT @ gq)
@@ -152,8 +158,11 @@ def _qr(gs: Any, out: Any, x: Tensor, mode: str) -> Tensor:
 
 
 def _pinv(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """It holds while the rank stays the same, and unlike the SVD's, also where singular values repeat."""
-    left, right = g.mT @ _real(out) @ out.mT, out.mT @ out @ g.mT
+    """Return the gradient at constant rank.
+
+    Unlike the SVD's gradient, it is also valid where singular values repeat.
+    """
+    left, right = g.mT @ _require_real(out) @ out.mT, out.mT @ out @ g.mT
     return -out.mT @ g @ out.mT + left - x @ (out @ left) + right - right @ out @ x
 
 
@@ -174,5 +183,5 @@ _FACTORIZATIONS: Rules = {
 }
 RULES: Rules = {
     "matmul": {"x1": _matmul_left, "x2": _matmul_right},
-    **{name: {key: widening(function) for key, function in rule.items()} for name, rule in _FACTORIZATIONS.items()},
+    **{name: {key: in_float32(function) for key, function in rule.items()} for name, rule in _FACTORIZATIONS.items()},
 }

@@ -1,4 +1,4 @@
-"""Masked tensors: data with gaps, as a tensor subclass."""
+"""Masked tensors: a tensor subclass for data with missing values."""
 
 from collections.abc import Sequence
 
@@ -16,13 +16,13 @@ Masked.rules = RULES
 
 
 def register(dispatcher: Dispatcher) -> None:
-    """What the ops on masks do to a plain tensor. They are made of other ops, which the tape records."""
+    """Register the mask ops' kernels for plain tensors. They call other ops, so autograd records those instead."""
     for name in ("with_mask", "mask_of", "filled"):
-        dispatcher.register_default(OPS[name], Kernel("masks", _on_plain))
+        dispatcher.register_default(OPS[name], Kernel("masks", _run_on_plain_tensor))
         dispatcher.register(OPS[name], DispatchKey.Autograd, FALLTHROUGH)
 
 
-def _on_plain(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+def _run_on_plain_tensor(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
     x = arguments["x"]
     if op.function is masks.mask_of:
         return (views.broadcast_to(creation.zeros((), dtype=dtypes.bool_, device=x.device), x.shape),)  # type: ignore[return-value]

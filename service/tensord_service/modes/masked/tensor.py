@@ -1,4 +1,4 @@
-"""The subclass: a plain tensor, and a mask that is true where an element is missing."""
+"""The `Masked` subclass: a plain tensor, and a mask that is true where a value is missing."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
@@ -15,7 +15,7 @@ Rule: TypeAlias = Callable[[Op, Arguments], Sequence[Any]]
 
 
 class Masked(TensorSubclass):
-    """What lies under the mask may be anything, NaN too. `plain` may require a gradient."""
+    """A tensor with missing values. Under the mask, `plain` may hold anything, even NaN. It may require a gradient."""
 
     __slots__ = ("mask", "plain")
     rules: ClassVar[Mapping[str, Rule]]
@@ -31,7 +31,7 @@ class Masked(TensorSubclass):
         if op.is_composite:
             return op.decompose(arguments)
         raise MissingKernelError(
-            f"{op.name}: it has no rule for masked tensors; close the gaps with filled, or disable subclasses"
+            f"{op.name}: it has no rule for masked tensors; use filled to replace missing values, or disable subclasses"
         )
 
     def unwrapped(self) -> Tensor:
@@ -46,7 +46,7 @@ class Masked(TensorSubclass):
 
 
 def masked(plain: Any, mask: Any) -> Any:
-    """The mask may be None, or broadcast to the tensor."""
+    """Attach a mask to a tensor, broadcasting the mask if need be. If the mask is None, return the tensor itself."""
     if mask is None:
         return plain
     if not statically_equal(mask.shape, plain.shape):
@@ -54,6 +54,6 @@ def masked(plain: Any, mask: Any) -> Any:
     return Masked(plain, mask)
 
 
-def parts(x: Any) -> tuple[Any, Any]:
-    """The plain value of any argument, and its mask or None."""
+def split_mask(x: Any) -> tuple[Any, Any]:
+    """Return the plain value of any argument, and its mask or None."""
     return (x.plain, x.mask) if isinstance(x, Masked) else (x, None)
