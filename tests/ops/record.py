@@ -1,7 +1,7 @@
 """What the suites know about an op, after PyTorch's OpInfo."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -86,6 +86,15 @@ class Record:
     compare: Callable = EXACT
     refusals: Sequence[Refusal] = ()
     function: Callable | None = None
+    gradient: tuple[Callable, Callable] | None = None
+
+    def with_gradient(self, torch_function, samples):
+        """Also check the op's derivative, against PyTorch's function and against finite differences.
+
+        `samples(draw)` returns calls at which the op is smooth, and `draw(*shape, low=, high=)` makes their arrays.
+        An op that needs more than this, such as cases at a kink, has them in `tests/service/autograd/cases/`.
+        """
+        return replace(self, gradient=(torch_function, samples))
 
 
 # For the refusals.

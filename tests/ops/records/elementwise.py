@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 import scipy.special
+import torch
 
 from tests.ops.dtype_rules import (
     BOOL,
@@ -270,7 +271,9 @@ RECORDS = {
     "cosh": transcendental(np.cosh),
     "divide": binary(np.divide, ALL, ROUNDED, floating, mend=_has_a_quotient),
     "equal": comparison(operator.eq, ALL),
-    "erf": transcendental(scipy.special.erf, REAL, large=True),
+    "erf": transcendental(scipy.special.erf, REAL, large=True).with_gradient(
+        torch.erf, lambda draw: [call(draw(*shape)) for shape in ((2, 4), (), (0, 2))]
+    ),
     "exp": transcendental(np.exp, large=True),
     "expm1": transcendental(np.expm1),
     "floor": unary(_whole_stays(np.floor), REAL),

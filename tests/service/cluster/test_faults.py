@@ -159,7 +159,7 @@ def test_a_device_that_only_a_worker_has_is_served(running, tmp_path):
         with td.mode("trace") as trace:
             assert td.cummin(x, 0).indices.tolist() == [0, 1, 1]
         assert (trace.report[0]["worker"], trace.report[0]["dispatch"]) == ("with torch", "DispatchKeySet(PrivateUse1)")
-        with pytest.raises(td.DeviceError, match="go by way of cpu"):
+        with pytest.raises(td.DeviceError, match="pass the tensors through cpu"):
             x.to_device("cluster").tolist()
     running.kill("with torch")
 

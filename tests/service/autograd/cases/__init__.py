@@ -3,7 +3,8 @@
 import functools
 from collections import defaultdict
 
-from tests.service.autograd.case import Draw
+from tests.ops.records import RECORDS
+from tests.service.autograd.case import Draw, smooth
 from tests.service.autograd.cases import arrangement, elementwise, linalg, reductions, scans, windows
 
 
@@ -14,4 +15,8 @@ def cases_by_op(seed=0):
         for cases in family.cases(Draw(seed, family.__name__)):
             for case in cases:
                 found[case.op].append(case)
+    for name, record in RECORDS.items():
+        if record.gradient:
+            torch_function, samples = record.gradient
+            found[name] += smooth(name, torch_function, *samples(Draw(seed, name)))
     return dict(found)

@@ -40,7 +40,7 @@ def _double(x):
 
 def _unary(r):
     of_complex = (*_HOLOMORPHIC.split(), "abs", "sign", "conj", "real", "imag")
-    for name in (*of_complex, "ceil", "floor", "round", "trunc", "erf", "sigmoid", "relu", "gelu", "track"):
+    for name in (*of_complex, "ceil", "floor", "round", "trunc", "sigmoid", "relu", "gelu", "track"):
         low, high = _DOMAINS.get(name, (-2, 2))
         yield smooth(name, _theirs(name), *[call(r(*shape, low=low, high=high)) for shape in ((2, 4), (), (0, 2))])
         yield smooth(name, _theirs(name), call(r.complex(8))) if name in of_complex else []
