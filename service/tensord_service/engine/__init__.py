@@ -1,1 +1,1 @@
-"""The engine: it plans a program, waits for its admission, interprets it, and commits its effects."""
+"""The engine, which plans a program, admits it, interprets it and commits its effects. Start with `pipeline.py`."""

@@ -12,90 +12,106 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.dry_run import DryRun
-from tensord_service.engine.interpreter import blamed
+from tensord_service.engine.interpreter import name_failed_op
 from tensord_service.engine.meter import DataDependentShape, Meter, require_within_work_limit
 from tensord_service.engine.planning.plan import Estimate, Plan, ResolvedRefs
 from tensord_service.scheduler.resources import Memory
 
-_WORTH_A_DRY_RUN = 4 << 20  # bytes for each step; the dry run then costs little beside the real one
-_FEW_REPORTED, _REPORTED_BYTES = 512, 3072
-_NEGLIGIBLE = 1 << 20
+_DRY_RUN_BYTES = 4 << 20  # with this much data for each step, a dry run costs little beside the real run
+_UNCOUNTED_REPORT_TENSORS, _REPORT_BYTES_PER_TENSOR = 512, 3072
+_NEGLIGIBLE_BYTES = 1 << 20
 
 
-def admit(context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> None:
-    """Reserve the program's peak memory, waiting in the queue if it is not free. `held` gets the loaded tensors."""
+def admit(context: RequestContext, plan: Plan, program: Program, refs: ResolvedRefs) -> None:
+    """Reserve the program's peak memory, waiting in the queue if it is not free.
+
+    Named tensors are loaded into `refs`.
+    """
     engine, estimate = context.engine, plan.estimate
     peaks: defaultdict[Memory, int] = defaultdict(int)
     try:
-        require_within_work_limit(plan.longest[0], engine.settings.max_step_work)
+        require_within_work_limit(plan.slowest_op[0], engine.settings.max_step_work)
     except TooLargeError as error:
-        raise blamed(error.with_fields(step=plan.longest[1]), program.steps) from None
+        raise name_failed_op(error.with_fields(step=plan.slowest_op[1]), program.steps) from None
     if plan.changes_modes:
         count_reports(context, program)
     if not plan.is_static:
         if _needs_dry_run(context, plan, program):
-            estimate = plan.dry_run = plan.dry_run or _dry_run(context, plan, program, held)
+            estimate = plan.dry_run = plan.dry_run or _dry_run(context, plan, program, refs)
         else:
-            peaks[engine.memory_of(program.device)] = plan.other_bytes
-        _expect_transfers(context, program, held)
+            peaks[engine.memory_of(program.device)] = plan.dynamic_bytes
+        _count_transfers(context, program, refs)
     for device, size in estimate.peaks.items():
         peaks[engine.memory_of(device)] += size
 
-    unloaded = tensor_registry.unloaded(context, program, held) if held else {}
+    unloaded = tensor_registry.find_unloaded(context, program, refs) if refs else {}
     with_loads = peaks.copy()
     for entry, device in set(unloaded.values()):
         with_loads[engine.memory_of(device)] += entry.nbytes
     try:
         context.require_possible(with_loads)
     except TooLargeError as error:
-        raise blamed(error.with_fields(step=estimate.first_step_past(error.allowed or 0)), program.steps) from None
+        raise name_failed_op(
+            error.with_fields(step=estimate.first_step_past(error.allowed or 0)), program.steps
+        ) from None
     for name, (entry, device) in unloaded.items():
         try:
-            held[name] = tensor_registry.load(context, entry, device)
+            refs[name] = tensor_registry.load(context, entry, device)
         except TensordError as error:
             raise error.with_fields(input=name) from None
     context.reserve(peaks, plan.seconds)
 
 
 def count_reports(context: RequestContext, program: Program) -> None:
-    """Count the reports from the next reservation on. A mode may describe every tensor of every op that it sees."""
-    seen = 0
+    """Count the memory of the modes' reports as overhead. A mode may describe every tensor of every op."""
+    tensor_count = 0
     for step in program.steps:
-        seen += (len(program.modes) + len(step.modes)) * (len(step.op.operands(step.args, str)) + len(step.out or "x"))
-    if seen > _FEW_REPORTED:
-        context.add_overhead(context.engine.host, seen * _REPORTED_BYTES)
+        tensors = len(step.op.operands(step.args, str)) + (len(step.out) if step.out else 1)
+        tensor_count += tensors * (len(program.modes) + len(step.modes))
+    if tensor_count > _UNCOUNTED_REPORT_TENSORS:
+        context.add_overhead(context.engine.host, tensor_count * _REPORT_BYTES_PER_TENSOR)
         context.require_possible({context.engine.host: 0})
 
 
-def _expect_transfers(context: RequestContext, program: Program, held: ResolvedRefs) -> None:
+def _count_transfers(context: RequestContext, program: Program, refs: ResolvedRefs) -> None:
+    """Count the copies of the inputs that must be moved to another device. A move goes through the host."""
     for name, source in program.inputs.items():
-        device, given = tensor_registry.device_of(context, program, name), held.get(name, source)
-        is_moved = isinstance(given, Tensor) and name in program.input_devices and device != given.device
-        if is_moved or (isinstance(given, np.ndarray) and device != "cpu"):
-            context.add_overhead(context.engine.memory_of(device), given.nbytes)  # type: ignore[union-attr]
-            context.add_overhead(context.engine.host, given.nbytes * is_moved)  # type: ignore[union-attr]
+        device, x = tensor_registry.device_of(context, program, name), refs.get(name, source)
+        is_moved = isinstance(x, Tensor) and name in program.input_devices and device != x.device
+        if is_moved or (isinstance(x, np.ndarray) and device != "cpu"):
+            context.add_overhead(context.engine.memory_of(device), x.nbytes)  # type: ignore[union-attr]
+            context.add_overhead(context.engine.host, x.nbytes * is_moved)  # type: ignore[union-attr]
 
 
 def _needs_dry_run(context: RequestContext, plan: Plan, program: Program) -> bool:
-    """Only a run on the Meta key tells what modes, tapes and other devices hold. A modest program can do without."""
-    home, rough = context.engine.memory_of(program.device), plan.other_bytes + sum(plan.estimate.peaks.values())
-    nominal = rough + plan.input_bytes + plan.elements  # a broadcast takes no memory, but the ops on it may
-    is_modest = nominal <= min(home.quota // 8, _WORTH_A_DRY_RUN * max(len(program.steps), 1))
-    return not is_modest or rough > max(home.free(context.tenant) // 2, _NEGLIGIBLE)
+    """Return whether the program is too large to be admitted on a rough estimate.
+
+    Only a dry run on meta tensors can tell how much memory modes, autograd and devices other than the CPU will use.
+    """
+    memory, rough_bytes = (
+        context.engine.memory_of(program.device),
+        plan.dynamic_bytes + sum(plan.estimate.peaks.values()),
+    )
+    nominal_bytes = rough_bytes + plan.input_bytes + plan.elements  # a broadcast takes no memory, but the ops on it may
+    is_small = nominal_bytes <= min(memory.quota // 8, _DRY_RUN_BYTES * max(len(program.steps), 1))
+    return not is_small or rough_bytes > max(memory.free(context.tenant) // 2, _NEGLIGIBLE_BYTES)
 
 
-def _dry_run(context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> Estimate:
-    """It goes as far as shapes tell. A failure is left for the real run to meet, unless it is that of a limit."""
+def _dry_run(context: RequestContext, plan: Plan, program: Program, refs: ResolvedRefs) -> Estimate:
+    """Run the program on meta tensors, up to the first shape that depends on data, and return its peak memory.
+
+    An error is left for the real run to raise, unless it is that a limit has been exceeded.
+    """
     estimate = Estimate()
 
-    def demand(memory: Memory, size: int, seconds: float) -> int:
-        estimate.note(memory.name, size, None if tracing.step.get() < 0 else tracing.step.get())
+    def record_peak(memory: Memory, size: int, seconds: float) -> int:
+        estimate.record(memory.name, size, None if tracing.step.get() < 0 else tracing.step.get())
         return estimate.peaks.get(memory.name, 0)
 
-    token = hooks.meter.set(meter := Meter(context, demand, plan.is_text))
+    token = hooks.meter.set(meter := Meter(context, record_peak, plan.is_text))
     try:
         with contextlib.suppress(DataDependentShape):
-            DryRun(context.engine.runner, program, held).run()
+            DryRun(context.engine.runner, program, refs).run()
     except TensordError as error:
         if isinstance(error, TooLargeError | NotAcceptableError):
             raise

@@ -1,4 +1,4 @@
-"""The engine of one process: its devices, its caches, and the tensors that its tenants keep."""
+"""The engine of one process: its devices, its caches, and the tensors that its tenants keep between requests."""
 
 import math
 import sys
@@ -32,6 +32,8 @@ COMPILE_COUNTS = ("count", "hits", "misses", "compile_seconds")
 
 
 class TenantState(NamedTuple):
+    """What a tenant keeps in this process between requests, apart from loaded named tensors."""
+
     leases: Leases
     idempotency_cache: IdempotencyCache
 
@@ -52,9 +54,12 @@ def create_runner(settings: Settings, pool: BufferPool, cluster: "ClusterDevice 
 
 
 class Engine:
-    """It is the `Reclaimer` of its memory accounts. A Dask worker's engine has no store."""
+    """The state that all requests in a process share. `pipeline.py` has the functions that run a request on it.
 
-    store: Store
+    It is also the `Reclaimer` of its memory accounts, which call it to evict tensors and to free pooled buffers.
+    """
+
+    store: Store  # set by the executor; a Dask worker's engine has none
 
     def __init__(self, settings: Settings, cluster: "ClusterDevice | None" = None) -> None:
         self.settings, self.limits = settings, settings.limits
@@ -66,8 +71,8 @@ class Engine:
         self.router: Router | None = None
         self.generation = Generation.first()
         self.tenants: dict[str, TenantState] = {}
-        self._homes = {HOST: self.host}
-        self._last_used: dict[Memory, float] = {}
+        self._memories = {HOST: self.host}
+        self._last_used: dict[Memory, float] = {}  # for each GPU
         self._pooled = Counter[Memory]()  # an upper bound on the idle buffers of each GPU
         [self._xla] = [backend.device for backend in self.runner.backends if isinstance(backend, XlaBackend)]
 
@@ -78,26 +83,29 @@ class Engine:
         return self.tenants[name]
 
     def memory_of(self, device: str) -> Memory:
-        """Return the memory that a device's tensors lie in."""
-        if device in self._homes:
-            return self._homes[device]
-        found = self.runner.device(device)
-        capacity = found.capacity()
-        memory = self.host if capacity is None else self.accounts.open(found.name, capacity)
-        return self._homes.setdefault(found.name, memory)
+        """Return the memory account that counts a device's tensors. Devices that use host memory share one."""
+        if device in self._memories:
+            return self._memories[device]
+        resolved = self.runner.device(device)
+        capacity = resolved.capacity()
+        memory = self.host if capacity is None else self.accounts.open(resolved.name, capacity)
+        return self._memories.setdefault(resolved.name, memory)
 
     def update_capacity(self, device: str) -> None:
-        """Follow the capacity of the cluster, whose workers come and go."""
+        """Read a device's capacity again. The cluster's changes as Dask workers come and go."""
         self.accounts.open(device, self.runner.device(device).capacity() or 0)
 
     def unload(self, entries: Collection[Entry]) -> None:
-        """Drop the loaded copies of versions that no name stands for any more."""
+        """Drop the loaded copies of named tensors that have been replaced or deleted."""
         self.loaded.drop(entries)
         if self.router:
             self.router.forget(entries)
 
     def mark_used(self, memory: Memory, size: int, *, has_ended: bool) -> None:
-        """Note that a request has reserved this much of a GPU's memory, whose pool stays until it has been idle."""
+        """Note that a request uses, or has finished with, this much memory on a GPU.
+
+        The GPU's pool is not freed until `IDLE_SECONDS` after a request has ended.
+        """
         if memory is not self.host:
             self._last_used[memory] = time.monotonic() if has_ended else math.inf
             self._pooled[memory] = max(self._pooled[memory], size if has_ended else 0)
@@ -115,6 +123,7 @@ class Engine:
         return described
 
     def compile_counts(self) -> tuple[float, ...]:
+        """Return the XLA cache's counters, in the order of `COMPILE_COUNTS`."""
         described = self._xla.cache.describe()
         return tuple([described[name] for name in COMPILE_COUNTS])
 
@@ -130,7 +139,7 @@ class Engine:
         return self._pooled[memory] if memory is not self.host else self._trim_host(sys.maxsize)
 
     def trim(self, memory: Memory, limit: int) -> None:
-        """Within one process, a GPU's pool gives way by itself when the GPU is full."""
+        """Free idle host buffers down to `limit` bytes. A GPU's pool frees its own when an allocation fails."""
         if memory is self.host:
             self._trim_host(limit)
 
@@ -144,8 +153,8 @@ class Engine:
         for tenant in list(self.tenants.values()):
             tenant.leases.sweep()
             tenant.idempotency_cache.sweep()
-        for memory in list(self.accounts.values())[1:]:
-            if time.monotonic() - self._last_used.get(memory, 0) >= IDLE_SECONDS:
+        for memory in list(self.accounts.values()):
+            if memory is not self.host and time.monotonic() - self._last_used.get(memory, 0) >= IDLE_SECONDS:
                 self.free_pool(memory)
 
     def close(self) -> None:
@@ -156,8 +165,9 @@ class Engine:
         self.pool.close()
 
     def _trim_host(self, limit: int) -> int:
-        left = 0
-        for name, home in list(self._homes.items()):
-            if home is self.host:
-                left += self.runner.device(name).trim(max(limit - left, 0))
-        return left
+        """Free idle buffers on the devices that use host memory, down to `limit` in total. Return what remains."""
+        remaining = 0
+        for name, memory in list(self._memories.items()):
+            if memory is self.host:
+                remaining += self.runner.device(name).trim(max(limit - remaining, 0))
+        return remaining

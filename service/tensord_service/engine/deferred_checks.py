@@ -1,4 +1,4 @@
-"""A step that reads a shape which depends on data is checked as soon as that shape is known."""
+"""Check the steps that read a shape which depends on data, as soon as that shape is known."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,24 +12,26 @@ from tensord_service.engine.planning.planner import require_names_for
 
 
 class DeferredChecks:
-    """For one run of a plan, whose `values` hold only its inputs and scalars so far."""
+    """The deferred checks of one run of a plan. Create it while `values` has only the inputs and the scalars."""
 
     def __init__(self, plan: Plan, values: Sequence[Any]) -> None:
-        self._waiting = plan.waiting
-        self._types = [value if kind is None else kind for kind, value in zip(plan.types, values, strict=True)]
-        self._unknown = Counter([instruction.step for readers in plan.waiting.values() for instruction in readers])
+        self._readers = plan.deferred_readers
+        self._types = [value if planned is None else planned for planned, value in zip(plan.types, values, strict=True)]
+        self._unknown_operands = Counter(
+            [instruction.step for readers in plan.deferred_readers.values() for instruction in readers]
+        )
 
-    def learn(self, slots: Sequence[int], results: Sequence[Any]) -> None:
-        """Take note of some results, and check the steps that were waiting for their shapes."""
-        learnt = list(zip(slots, results, strict=True))
-        while learnt:
-            slot, x = learnt.pop()
+    def update(self, slots: Sequence[int], results: Sequence[Any]) -> None:
+        """Record the shapes of an instruction's results, and check each step whose operands are now all known."""
+        pending = list(zip(slots, results, strict=True))
+        while pending:
+            slot, x = pending.pop()
             if self._types[slot].shape is None and type(x) is not DependsOnData:
                 self._types[slot] = TensorType(x.shape, x.dtype)
-                for reader in self._waiting.get(slot, ()):
-                    self._unknown[reader.step] -= 1
-                    if not self._unknown[reader.step]:
-                        learnt += zip(reader.writes, self._check(reader), strict=True)
+                for reader in self._readers.get(slot, ()):
+                    self._unknown_operands[reader.step] -= 1
+                    if not self._unknown_operands[reader.step]:
+                        pending += zip(reader.writes, self._check(reader), strict=True)
 
     def _check(self, instruction: Instruction) -> Sequence[TensorType]:
         op = instruction.op

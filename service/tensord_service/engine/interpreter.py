@@ -1,4 +1,4 @@
-"""Run a plan's instructions. Each tensor is released at its last use, and a result may then take its memory."""
+"""The interpreter, which runs a plan's instructions. It frees each tensor at its last use, or reuses its memory."""
 
 import logging
 import math
@@ -34,33 +34,33 @@ def run_plan(
     reply_pool: BufferPool | None = None,
     call: Call = bind,
 ) -> dict[str, Tensor]:
-    """Return all that is fetched, kept or stored. `inputs` is emptied, so that each one is freed at its last use.
+    """Run a plan, and return the results that are fetched, kept or stored.
 
-    `states` has each step's dispatch state, or is empty if all are clean.
+    `inputs` is emptied, so that each input can be freed at its last use. `states` has each step's dispatch state, and
+    is empty if the program uses no modes. `call` runs the steps that the planner has left to the dispatcher.
     """
     steps, values = program.steps, plan.constants.copy()
     for name in program.requires_grad:
-        inputs[name] = _tracked(name, inputs[name])
+        inputs[name] = _track_input(name, inputs[name])
     values[: len(inputs)] = inputs.values()
     inputs.clear()
-    for slot in plan.unused:
+    for slot in plan.unused_inputs:
         values[slot] = None
     for slot, position, name in plan.scalars:
         values[slot] = steps[position].args[name]
-    deferred = DeferredChecks(plan, values) if plan.waiting else None
+    deferred = DeferredChecks(plan, values) if plan.deferred_readers else None
 
     for instruction in plan.instructions:
         try:
             if instruction.kernel is None or instruction.is_guarded:
-                results = _run_guarded(
-                    instruction, values, states, reply_pool if instruction.fills_reply else None, call
-                )
+                pool = reply_pool if instruction.fills_reply else None
+                results = _run_guarded(instruction, values, states, pool, call)
                 if deferred:
-                    deferred.learn(instruction.writes, results)
+                    deferred.update(instruction.writes, results)
             else:
                 results = instruction.kernel(instruction.operands(values))
         except Exception as error:
-            raise _failure(error, instruction.step, steps) from None
+            raise _step_error(error, instruction.step, steps) from None
         if len(results) == 1:
             values[instruction.writes[0]] = results[0]
         else:
@@ -72,15 +72,18 @@ def run_plan(
     return {name: values[slot] for name, slot in plan.results.items()}
 
 
-def blamed(error: TensordError, steps: Sequence[Step]) -> TensordError:
-    """Name the op of the error's step. On a lazy device that may be an earlier step than the one that runs."""
+def name_failed_op(error: TensordError, steps: Sequence[Step]) -> TensordError:
+    """Prefix an error with the op of its step. On a lazy device, that may be earlier than the running step."""
     return error if error.step is None else prefix_error(error, steps[error.step].op.name)
 
 
 def _run_guarded(
     instruction: Instruction, values: list[Any], states: Sequence[state.Snapshot], pool: BufferPool | None, call: Call
 ) -> Sequence[Tensor]:
-    """Run an instruction within the request's deadline and its memory, in an operand's memory or the pool's."""
+    """Run an instruction after checking the deadline, and through the meter.
+
+    Its result is allocated from `pool` if there is one, and may otherwise reuse the memory of an operand.
+    """
     hooks.request.get().check()
     tracing.step.set(instruction.step)
     if states:
@@ -115,7 +118,7 @@ def _dispatch(instruction: Instruction, values: Sequence[Any], call: Call) -> Se
 
 
 def _is_reusable(values: list[Any], slot: int) -> bool:
-    """Whether a tensor fills its allocation, and no other tensor, tape or lease holds either."""
+    """Return whether a tensor fills its allocation, and no other tensor, tape or lease refers to either."""
     # One reference is the owner's, and the other is the argument of `getrefcount`.
     if getrefcount(values[slot]) > 2 or getrefcount(values[slot].allocation) > 2:
         return False
@@ -125,12 +128,11 @@ def _is_reusable(values: list[Any], slot: int) -> bool:
     if (math.prod(x.shape) >= MIN_DONATED_SIZE) is False or not statically_equal(x.nbytes, x.allocation.size):
         return False
     # NumPy marks a broadcast or a diagonal as read-only, even one that repeats nothing.
-    return x.meta.is_non_overlapping_and_dense is True and (
-        not hasattr(x.data, "flags") or bool(x.data.flags.writeable)
-    )
+    is_writable = not hasattr(x.data, "flags") or bool(x.data.flags.writeable)
+    return is_writable and x.meta.is_non_overlapping_and_dense is True
 
 
-def _tracked(name: str, x: Tensor) -> Any:
+def _track_input(name: str, x: Tensor) -> Any:
     try:
         require_real("an input that has requires_grad", x)
     except TensordError as error:
@@ -138,10 +140,10 @@ def _tracked(name: str, x: Tensor) -> Any:
     return track(x)
 
 
-def _failure(error: Exception, position: int, steps: Sequence[Step]) -> TensordError:
-    """With its step, a client can leave the failed op out and go on."""
+def _step_error(error: Exception, position: int, steps: Sequence[Step]) -> TensordError:
+    """Convert a kernel's error to one that names its step, so that a client can drop the failed op and continue."""
     if isinstance(error, TensordError):
-        return blamed(error if error.step is not None else error.with_fields(step=position), steps)
+        return name_failed_op(error if error.step is not None else error.with_fields(step=position), steps)
     name = steps[position].op.name
     if isinstance(error, MemoryError):
         detail = f"{name}: the service has no memory for this now; try again, or ask for less"

@@ -1,4 +1,4 @@
-"""What is worth having again, for any thread. The entries that were used longest ago make room."""
+"""A thread-safe cache of at most `LIMIT` bytes, which evicts the least recently used entries first."""
 
 import threading
 from collections.abc import Hashable
@@ -20,7 +20,7 @@ class LruCache:
             return self._entries.get(key, (None,))[0]
 
     def put(self, key: Hashable, value: Any, size: int) -> None:
-        """`size` is about its bytes."""
+        """Cache a value that takes about `size` bytes, unless it is too large for the whole cache."""
         if size <= LIMIT:
             with self._lock:
                 self._entries[key] = value, size

@@ -1,4 +1,4 @@
-"""Count a program's memory and work, op by op and before each runs. A dry run on the Meta key is counted alike."""
+"""The meter, which reserves memory for each op just before it runs. It also measures a dry run on meta tensors."""
 
 import contextlib
 from collections import defaultdict
@@ -29,111 +29,120 @@ from tensord_service.engine.planning.costs import Cost
 from tensord_service.engine.transfers import parts
 from tensord_service.scheduler.resources import Memory
 
-_RECORDING, _RECORD_BYTES = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}, 1536
-_DEFERRING = {DispatchKey.XLA, DispatchKey.Meta, DispatchKey.Cluster}  # their kernels only add to a graph
-_REPORT_SECONDS = 0.005
-_GPU_SPEED = 100  # in cores
+_RECORDING_KEYS = {DispatchKey.XLA, DispatchKey.Meta, *AUTOGRAD_KEYS}  # their kernels keep objects for each op
+_RECORD_BYTES = 1536
+_LAZY_KEYS = {DispatchKey.XLA, DispatchKey.Meta, DispatchKey.Cluster}  # their kernels only add to a graph
+_CHECK_SECONDS = 0.005  # of estimated work, between two checks of the deadline
+_GPU_SPEED = 100  # how many CPU cores a GPU is taken to equal
 
 
 class DataDependentShape(BaseException):
-    """A dry run has come to a shape that depends on data."""
+    """Ends a dry run at a shape that depends on data. It is not an `Exception`, so no handler catches it."""
 
 
 class OpRecordMeter(hooks.MeterHooks):
-    """Counts the ops that leave a record: on a tape, in a lazy graph, or in a dry run. A step may have many."""
+    """Reserves memory for the objects that record ops on a tape, in a lazy graph or in a dry run.
+
+    One step may run any number of ops, so this cannot be known from the number of steps.
+    """
 
     def __init__(self, context: RequestContext) -> None:
         self._context, self._records = context, 0
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-        self._note(keys.highest())
+        self._count_record(keys.highest())
         return super().run(kernel, op, keys, arguments)
 
-    def _note(self, key: DispatchKey) -> None:
-        if key in _RECORDING:
+    def _count_record(self, key: DispatchKey) -> None:
+        if key in _RECORDING_KEYS:
             self._records += 1
             if not self._records % 256:
                 self._context.reserve_op_records(self._records * _RECORD_BYTES)
 
 
 class Meter(OpRecordMeter):
-    """`demand` is told of the bytes that the program is about to have in a memory, and of the seconds that it adds.
+    """Counts the memory and the work of one run of a program.
 
-    It returns what is then reserved there, and is not called while that is enough. `prepaid` seconds are reserved.
+    When the program outgrows its reservation, the meter calls `reserve` with a memory account, the total bytes needed
+    there, and the seconds of work to add. That returns how many bytes are then reserved. `reserved_seconds` is the work
+    that admission has already reserved.
     """
 
     def __init__(
-        self, context: RequestContext, demand: Callable[[Memory, int, float], int], is_text: bool, prepaid: float = 0
+        self,
+        context: RequestContext,
+        reserve: Callable[[Memory, int, float], int],
+        is_text: bool,
+        reserved_seconds: float = 0,
     ) -> None:
         super().__init__(context)
-        self._home, self._demand, self._is_text = context.engine.memory_of, demand, is_text
+        self._memory_of, self._reserve, self._is_text = context.engine.memory_of, reserve, is_text
         self._memo = context.engine.plans.memo(context.tenant)
         self._live: defaultdict[Memory, MemoryCounter]
-        self._live, self._paid = defaultdict(MemoryCounter), MemoryCounter()
-        self._on_host, self._room = self._live[context.engine.host], 0
-        self._reported, self._checked, self._is_in_long_op = prepaid, 0.0, False
+        self._live, self._inputs = defaultdict(MemoryCounter), MemoryCounter()
+        self._on_host, self._host_reserved = self._live[context.engine.host], 0
+        self._reserved_seconds, self._checked_seconds, self._is_in_long_op = reserved_seconds, 0.0, False
         self.seconds = 0.0
-        self.reply_bytes = 0  # beside the tensors in `fetched`
+        self.reply_bytes = 0  # what the reply takes in addition to `fetched`
         self.fetched: set[Allocation] = set()
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-        self._note(key := keys.highest())
+        self._count_record(key := keys.highest())
         is_decomposed = op.is_composite and not (key is DispatchKey.CPU and costs.has_cpu_kernel(op, arguments))
         does_work = not (is_decomposed or Tag.BACKEND_INDEPENDENT in op.tags or key > BACKEND_KEYS[-1])
-        seconds = self._before(op, key, arguments) if does_work else 0
-        return self._charged(
-            seconds > self._context.long_op_seconds and key not in _DEFERRING, kernel, op, keys, arguments
-        )
+        seconds = self._reserve_op(op, key, arguments) if does_work else 0
+        is_long = seconds > self._context.long_op_seconds and key not in _LAZY_KEYS
+        return self._run_kernel(is_long, kernel, op, keys, arguments)
 
     def run_resolved(
         self, kernel: Callable[..., Any], operands: Sequence[Any], size: int, seconds: float, *, is_fused: bool
     ) -> Sequence[Tensor]:
         self.reserve("cpu", size, seconds)
         is_long = seconds > self._context.long_op_seconds and not is_fused  # a fused group can stop between blocks
-        return self._charged(is_long, kernel, operands)
+        return self._run_kernel(is_long, kernel, operands)
 
     def reserve(self, device: str, size: int, seconds: float = 0) -> None:
         self.seconds += seconds
-        has_room = device == "cpu" and self._on_host.live + size <= self._room
-        if has_room and self.seconds < self._checked + _REPORT_SECONDS:
+        is_reserved = device == "cpu" and self._on_host.live + size <= self._host_reserved
+        if is_reserved and self.seconds < self._checked_seconds + _CHECK_SECONDS:
             return
-        live = self._live[home := self._home(device)]
-        reserved = self._demand(home, live.live + size, max(self.seconds - self._reported, 0))
-        self._reported, self._checked = max(self._reported, self.seconds), self.seconds
+        live = self._live[memory := self._memory_of(device)]
+        reserved = self._reserve(memory, live.live + size, max(self.seconds - self._reserved_seconds, 0))
+        self._reserved_seconds, self._checked_seconds = max(self._reserved_seconds, self.seconds), self.seconds
         if live is self._on_host:
-            self._room = reserved
+            self._host_reserved = reserved
 
     def charge(self, device: str, allocation: Allocation | None) -> None:
         if allocation is not None and allocation.account is None:
-            allocation.charge(self._live[self._home(device)])
+            allocation.charge(self._live[self._memory_of(device)])
 
     def begin(self, inputs: Sequence[Tensor]) -> None:
         for x in inputs:
             for part in parts(x):
                 if part.allocation is not None and part.allocation.account is None:
-                    part.allocation.charge(self._paid)
+                    part.allocation.charge(self._inputs)
 
     def end(self, fetched: Sequence[Tensor], kept: Sequence[Tensor], stored: Sequence[Tensor]) -> None:
-        """An input that is kept may be copied out of its request's body."""
         if self._is_text:
             count_reply_items([x.shape for x in fetched])
-        more, seconds = 0, 0.0
-        for memory in {part.allocation for whole in kept for part in parts(whole) if part.device == "cpu"}:
-            is_input = memory is not None and memory.is_borrowed and memory.account is self._paid
-            if memory and is_input and is_worth_copying_out(memory.size, self._context.body_size):
-                more += memory.size
-        for whole in stored:
-            more += sum([x.nbytes for x in parts(whole) if x.device != "cpu"])
+        extra_bytes, seconds = 0, 0.0
+        # An input that is kept may be copied out of the request's body.
+        for allocation in {part.allocation for tensor in kept for part in parts(tensor) if part.device == "cpu"}:
+            is_input = allocation is not None and allocation.is_borrowed and allocation.account is self._inputs
+            if allocation and is_input and is_worth_copying_out(allocation.size, self._context.body_size):
+                extra_bytes += allocation.size
+        for tensor in stored:
+            extra_bytes += sum([x.nbytes for x in parts(tensor) if x.device != "cpu"])
         for x in chain.from_iterable(map(parts, fetched)):
-            held = x.allocation.size if x.device == "cpu" and x.allocation else 0
-            cost = costs.reply(x, held, self._is_text)
-            more, seconds = more + cost.size, seconds + cost.seconds
-            self.reply_bytes += cost.size - max(x.nbytes - held, 0) if self._is_text else cost.size
-            if held and x.allocation and not self._is_text:
+            host_bytes = x.allocation.size if x.device == "cpu" and x.allocation else 0
+            cost = costs.reply(x, host_bytes, self._is_text)
+            extra_bytes, seconds = extra_bytes + cost.size, seconds + cost.seconds
+            self.reply_bytes += cost.size - max(x.nbytes - host_bytes, 0) if self._is_text else cost.size
+            if host_bytes and x.allocation and not self._is_text:
                 self.fetched.add(x.allocation)
-        self.reserve("cpu", more, seconds)
+        self.reserve("cpu", extra_bytes, seconds)
 
-    def _charged(self, is_long: bool, kernel: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
+    def _run_kernel(self, is_long: bool, kernel: Callable[..., Sequence[Tensor]], *arguments: Any) -> Sequence[Tensor]:
         """Run a kernel, and charge its results to the program."""
         if is_long and not self._is_in_long_op:  # a plug-in's kernel may call others
             self._context.begin_long_op()
@@ -146,31 +155,36 @@ class Meter(OpRecordMeter):
         else:
             results = kernel(*arguments)
         for x in results:
-            if (memory := x.allocation) is not None and memory.size > costs.NEGLIGIBLE_BYTES and memory.account is None:
-                memory.charge(self._on_host if x.device == "cpu" else self._live[self._home(x.device)])
+            if (
+                (allocation := x.allocation) is not None
+                and allocation.size > costs.NEGLIGIBLE_BYTES
+                and allocation.account is None
+            ):
+                allocation.charge(self._on_host if x.device == "cpu" else self._live[self._memory_of(x.device)])
         return results
 
-    def _before(self, op: Op, key: DispatchKey, arguments: Arguments) -> float:
-        """Wait until there is room for a primitive, and return its estimated seconds."""
-        device, types, cost = self._memo.get(_priced, op, arguments)
-        target, is_known = arguments.get("device"), not any(type(kind) is DependsOnData for kind in types)
+    def _reserve_op(self, op: Op, key: DispatchKey, arguments: Arguments) -> float:
+        """Reserve the memory for one call of a primitive, and return its estimated seconds."""
+        device, types, cost = self._memo.get(_estimate_call, op, arguments)
+        target, is_known = arguments.get("device"), not any(type(result) is DependsOnData for result in types)
         operands = op.operands(arguments)
         if is_known and any(x.is_donated for x in operands) and device != CLUSTER and cost.size:
             reused = donated_operand(op, arguments, types[0])
             cost = cost if reused is None else Cost(cost.size - reused.nbytes, cost.seconds)
-        seconds = self._pay(device, cost)
+        seconds = self._reserve_cost(device, cost)
         if not is_known and key is DispatchKey.Meta:
             raise DataDependentShape
         if not is_known and device != CLUSTER:
-            types = _counted(op, arguments, types)
-            seconds = self._pay(device, _cost(device, op, arguments, operands, types))
-        if target not in (None, device):  # by way of the host
+            types = _resolve_result_types(op, arguments, types)
+            seconds = self._reserve_cost(device, _cost(device, op, arguments, operands, types))
+        if target not in (None, device):  # a move to another device goes through the host
             self.reserve("cpu", types[0].nbytes)
-            self.reserve(target, types[0].nbytes * (1 + (self._home(target) is self._home("cpu") and target != "cpu")))
+            is_second_host_copy = target != "cpu" and self._memory_of(target) is self._memory_of("cpu")
+            self.reserve(target, types[0].nbytes * (2 if is_second_host_copy else 1))
         return seconds
 
-    def _pay(self, device: str, cost: Cost) -> float:
-        seconds = cost.seconds if self._home(device).name == "cpu" else cost.seconds / _GPU_SPEED
+    def _reserve_cost(self, device: str, cost: Cost) -> float:
+        seconds = cost.seconds if self._memory_of(device).name == "cpu" else cost.seconds / _GPU_SPEED
         limit = self._context.engine.settings.max_step_work
         self.reserve(device, cost.size, seconds if seconds <= limit else 0)
         require_within_work_limit(seconds, limit)
@@ -178,6 +192,7 @@ class Meter(OpRecordMeter):
 
 
 def require_within_work_limit(seconds: float, limit: float) -> None:
+    """Refuse an op whose estimated work is more than `--max-step-work`."""
     if seconds > limit:
         raise TooLargeError(
             f"it would take about {seconds:.3g} seconds of one core, and cannot be stopped halfway; the limit is "
@@ -185,33 +200,34 @@ def require_within_work_limit(seconds: float, limit: float) -> None:
         )
 
 
-class _Priced(NamedTuple):
+class _CallEstimate(NamedTuple):
     device: str
     types: Sequence[TensorType]
     cost: Cost  # without the results whose shapes depend on data
 
 
-def _priced(op: Op, arguments: Arguments) -> _Priced:
+def _estimate_call(op: Op, arguments: Arguments) -> _CallEstimate:
+    """Infer a call's result types, and estimate its cost on the device that it runs on."""
     types, operands = op.infer(arguments), op.operands(arguments)
-    types = [kind if type(kind) is DependsOnData else TensorType(kind.shape, kind.dtype) for kind in types]
+    types = [result if type(result) is DependsOnData else TensorType(result.shape, result.dtype) for result in types]
     device = operands[0].device if operands else arguments["device"]
-    known = [kind for kind in types if type(kind) is not DependsOnData]
-    if device == CLUSTER:  # the workers count what each task takes beside its result
-        cost = Cost(sum([kind.nbytes for kind in known]), 0)
+    known = [result for result in types if type(result) is not DependsOnData]
+    if device == CLUSTER:  # Dask workers count each task's temporaries themselves
+        cost = Cost(sum([result.nbytes for result in known]), 0)
     elif len(known) < len(types):
-        cost = costs.of(op, arguments, operands, [TensorType((0,), kind.dtype) for kind in types])
+        cost = costs.of(op, arguments, operands, [TensorType((0,), result.dtype) for result in types])
     elif device.startswith(("cpu", "cuda", "xla")) and _is_view(op, arguments, types[0]):
         cost = costs.NOTHING
     else:
         cost = _cost(device, op, arguments, operands, types)
-    return _Priced(device, types, cost)
+    return _CallEstimate(device, types, cost)
 
 
-def _is_view(op: Op, arguments: Arguments, result: TensorType) -> bool:
-    """On a device that has strides."""
+def _is_view(op: Op, arguments: Arguments, result_type: TensorType) -> bool:
+    """Return whether the call would give a view, on a device that has strides."""
     if op.function in (casts.astype, casts.to_device):
-        return bool(arguments["x"].dtype == result.dtype)
-    return layouts.view_layout(op, arguments, result.shape) is not None
+        return bool(arguments["x"].dtype == result_type.dtype)
+    return layouts.view_layout(op, arguments, result_type.shape) is not None
 
 
 def _cost(device: str, op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:
@@ -221,14 +237,17 @@ def _cost(device: str, op: Op, arguments: Arguments, operands: Sequence[Tensor],
     return Cost(cost.size + cuda_costs.extra_bytes(op, arguments, operands, types[0]), cost.seconds)
 
 
-def _counted(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Sequence[TensorType]:
-    """Where reading a count would cost as much as the op, its bound does."""
+def _resolve_result_types(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Sequence[TensorType]:
+    """Find the result shapes that depend on data.
 
-    def count(x: Tensor, what: Hashable, most: int) -> int:
+    Where finding a size would cost as much as running the op, its upper bound is used.
+    """
+
+    def count(x: Tensor, what: Hashable, upper_bound: int) -> int:
         if isinstance(what, tuple):
-            return min(max(int(x.numpy().sum(dtype=float) * (int(what[1]) if x.size == 1 else 1)), 0), most)
-        return int(np.count_nonzero(x.data)) if what == "nonzero" and x.device == "cpu" else most
+            return min(max(int(x.numpy().sum(dtype=float) * (int(what[1]) if x.size == 1 else 1)), 0), upper_bound)
+        return int(np.count_nonzero(x.data)) if what == "nonzero" and x.device == "cpu" else upper_bound
 
-    with contextlib.suppress(InvalidArgumentError):  # the kernel says what is wrong
+    with contextlib.suppress(InvalidArgumentError):  # the kernel will raise a better error
         return resolve_shapes(op, arguments, types, count)
-    return [TensorType((0,), kind.dtype) for kind in types]
+    return [TensorType((0,), result.dtype) for result in types]

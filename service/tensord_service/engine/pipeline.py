@@ -22,18 +22,20 @@ _TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
 
 
 class Reply(NamedTuple):
+    """An HTTP response, as a task returns it."""
+
     body: Body
     headers: list[tuple[bytes, bytes]]
     status: int = 200
 
 
 class DecodedRequest(NamedTuple):
-    """A decoded request: its program, and how to write the reply from the outcome and the effects."""
+    """A request's program, and a function that encodes the reply from the outcome and the transaction's effects."""
 
     program: Program
     encode: Callable[[Outcome, Mapping[str, Any]], Reply]
     is_text: bool  # whether the reply's numbers are written as text, which takes more memory
-    condition: Condition = Condition()  # on the names that the program stores
+    condition: Condition = Condition()  # the HTTP preconditions on the names that the program stores
 
 
 Decode = Callable[[RequestContext, memoryview], DecodedRequest]
@@ -41,25 +43,25 @@ Decode = Callable[[RequestContext, memoryview], DecodedRequest]
 
 def run(decode: Decode, context: RequestContext, body: memoryview) -> Reply:
     """Decode a request, execute its program, encode the reply, and only then commit the effects."""
-    started, waited = monotonic(), context.ticket.waited
+    started, waited_before = monotonic(), context.ticket.waited
     program, encode, is_text, condition = decode(context, body)
     decoded = monotonic()
 
     transaction = Transaction(context, program)
-    if transaction.is_repeat:
-        outcome = transaction.repeat(partial(execute, context, is_text=is_text))
+    if transaction.is_retry:
+        outcome = transaction.replay(partial(execute, context, is_text=is_text))
     else:
         outcome = execute(context, program, is_text)
         transaction.prepare(outcome)
     computed = monotonic()
 
-    reply = encode(outcome, transaction.answer)
-    if transaction.commit(condition) and reply.status == 201:
+    reply = encode(outcome, transaction.effects)
+    if transaction.commit(condition) and reply.status == 201:  # nothing was created after all
         reply = reply._replace(status=200)
 
-    waited_here = context.ticket.waited - waited
-    spans = decoded - started, context.ticket.waited, computed - decoded - waited_here, monotonic() - computed
-    timing = _TIMING % tuple([1000 * span for span in spans])
+    waited = context.ticket.waited - waited_before
+    durations = decoded - started, context.ticket.waited, computed - decoded - waited, monotonic() - computed
+    timing = _TIMING % tuple([1000 * span for span in durations])
     if program.device != "cpu":
         timing += b", copy;dur=%.3f" % (1000 * outcome.copy_seconds)
     reply.headers.append((b"server-timing", timing))
@@ -67,24 +69,24 @@ def run(decode: Decode, context: RequestContext, body: memoryview) -> Reply:
 
 
 def execute(context: RequestContext, program: Program, is_text: bool = False) -> Outcome:
-    """Plan a program, wait until there is room for it, and interpret it. Nothing has changed on the service yet."""
+    """Plan a program, wait until it is admitted, and interpret it. This changes nothing on the service."""
     engine = context.engine
     try:
-        held = tensor_registry.resolve_refs(context, program)
-        plan = engine.plans.get_or_build(context, program, held, is_text)
-        if engine.router and (outcome := engine.router.run(context, plan, program, held)) is not None:
+        refs = tensor_registry.resolve_refs(context, program)
+        plan = engine.plans.get_or_build(context, program, refs, is_text)
+        if engine.router and (outcome := engine.router.run(context, plan, program, refs)) is not None:
             return outcome
-        admit(context, plan, program, held)
-        return interpret(context, plan, program, held)
+        admit(context, plan, program, refs)
+        return interpret(context, plan, program, refs)
     except TensordError as error:
         raise blame_step(error, program) from None
 
 
-def interpret(context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> Outcome:
+def interpret(context: RequestContext, plan: Plan, program: Program, refs: ResolvedRefs) -> Outcome:
     """Run a plan that has been admitted. The meter reserves more only if the program outgrows its plan."""
     token = hooks.meter.set(meter := Meter(context, context.reserve_ahead, plan.is_text, plan.seconds))
     try:
-        outcome = context.engine.runner.execute(plan, program, held, context.reply_pool)
+        outcome = context.engine.runner.execute(plan, program, refs, context.reply_pool)
     finally:
         hooks.meter.reset(token)
     plan.seconds = max(plan.seconds, meter.seconds)
@@ -93,6 +95,6 @@ def interpret(context: RequestContext, plan: Plan, program: Program, held: Resol
 
 
 def finish(context: RequestContext, reply: Reply) -> None:
-    """Give back all that the request holds, except for what its reply needs until it has been sent."""
+    """Release the request's slot and memory, except for the memory that its reply needs until it has been sent."""
     size, chunks = reply.body
     context.shrink_to(context.reply_bytes + len(chunks.head) if isinstance(chunks, ArrayChunks) else size)

@@ -1,4 +1,4 @@
-"""The devices and the dispatcher, and a plan's run on them: place the inputs, interpret it, and collect the results."""
+"""The runner, which uploads a plan's inputs to the devices, runs the plan, and collects its results."""
 
 import contextlib
 from array import array
@@ -25,8 +25,8 @@ from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import transfers
-from tensord_service.engine.interpreter import blamed, run_plan
-from tensord_service.engine.mode_stacks import Stacks
+from tensord_service.engine.interpreter import name_failed_op, run_plan
+from tensord_service.engine.mode_stacks import ModeStacks
 from tensord_service.engine.planning.cache import PlanCache
 from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.kernels import comparisons, overrides
@@ -36,23 +36,25 @@ from tensord_service.modes.registry import ModeRegistry
 
 
 class Outcome(NamedTuple):
-    """Nothing has changed on the service yet."""
+    """The results of a program that has run. Nothing is kept or stored until its transaction commits."""
 
     outputs: dict[str, Array]
     reports: dict[str, Any]
     kept: dict[str, Tensor]
     stored: dict[str, Array]
-    copy_seconds: float  # of the run, spent on the way to the device and back
+    copy_seconds: float  # the time spent copying to the device and back
 
 
 class Runner:
+    """Owns the backends, the dispatcher, the modes and the plan cache. It knows nothing of admission or storage."""
+
     def __init__(self, backends: Sequence[Backend]) -> None:
         self.dispatcher = Dispatcher(OPS.values(), self._keys_of)
         self.modes = ModeRegistry()
         self.backends = backends
-        # For a name that no device here has: one that stands for a worker's, or else an error.
+        # Given a name that no local device has, this returns a proxy for a Dask worker's device, or raises the error.
         self.find_remote_device: Callable[[str, DeviceError], Device] | None = None
-        self._found: dict[str, Device] = {}
+        self._devices: dict[str, Device] = {}
         overrides.register(self.dispatcher, self.device)
         comparisons.register(self.dispatcher)
         autograd.register(self.dispatcher)
@@ -66,27 +68,29 @@ class Runner:
         return [device for backend in self.backends for device in backend.devices()]
 
     def device(self, name: str) -> Device:
-        if name in self._found:
-            return self._found[name]
+        """Return the device with this name, or raise an error that lists the devices."""
+        if name in self._devices:
+            return self._devices[name]
         try:
-            device = self._own_device(name)
-        except DeviceError as refusal:
+            device = self._find_local_device(name)
+        except DeviceError as error:
             if self.find_remote_device is None:
                 raise
-            device = self.find_remote_device(name, refusal)
-        return self._found.setdefault(device.name, device)
+            device = self.find_remote_device(name, error)
+        return self._devices.setdefault(device.name, device)
 
-    def run(self, program: Program, held: ResolvedRefs | None = None) -> Outcome:
+    def run(self, program: Program, refs: ResolvedRefs | None = None) -> Outcome:
         """Plan a program and run it, with no admission and no meter."""
-        held = held or {}
-        return self.execute(self.plans.get_or_build(hooks.request.get(), program, held, False), program, held)
+        refs = refs or {}
+        return self.execute(self.plans.get_or_build(hooks.request.get(), program, refs, False), program, refs)
 
     def execute(
-        self, plan: Plan, program: Program, held: ResolvedRefs, reply_pool: BufferPool | None = None
+        self, plan: Plan, program: Program, refs: ResolvedRefs, reply_pool: BufferPool | None = None
     ) -> Outcome:
-        meter, stacks = hooks.meter.get(), Stacks(program, self.modes) if plan.changes_modes else None
+        """Run a plan on a program's inputs. Large fetched results are computed directly into `reply_pool`."""
+        meter, stacks = hooks.meter.get(), ModeStacks(program, self.modes) if plan.changes_modes else None
         started = perf_counter()
-        inputs = {name: self._placed(program, name, held.get(name)) for name in program.inputs}
+        inputs = {name: self._prepare_input(program, name, refs.get(name)) for name in program.inputs}
         uploaded = perf_counter()
         try:
             with self.evaluating():
@@ -94,60 +98,68 @@ class Runner:
                     meter.begin(list(inputs.values()))
                 device = self.device(program.device)
                 if isinstance(device, XlaDevice) and program.identity and not stacks and _are_plain(inputs, device):
-                    results = self._replayed(plan, program, inputs, device)
+                    results = self._run_on_xla(plan, program, inputs, device)
                 else:
                     results = run_plan(plan, program, inputs, stacks.states if stacks else (), reply_pool)
                     if not plan.is_static:
-                        transfers.finish(self.device, results.values())
+                        transfers.materialize(self.device, results.values())
                 if meter:
-                    meter.end(*leaving(plan, program, results))
+                    meter.end(*split_results(plan, program, results))
         except TensordError as error:
-            raise blamed(error, program.steps) from None
+            raise name_failed_op(error, program.steps) from None
 
         computed = perf_counter()
         outputs = {name: self._download(results[name]) for name in plan.fetch}
         stored = {name: self._download(results[name]) for name in program.store}
-        copying = uploaded - started + perf_counter() - computed
+        copy_seconds = uploaded - started + perf_counter() - computed
         kept = {name: transfers.retain(self.device(results[name].device), results[name]) for name in program.keep}
-        return Outcome(outputs, stacks.reports() if stacks else {}, kept, stored, copying)
+        return Outcome(outputs, stacks.reports() if stacks else {}, kept, stored, copy_seconds)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """In this block ops go to the dispatcher, which starts from a clean state."""
-        token, unsettled, earlier = evaluator.set(self.dispatcher.call), tracing.unchecked_ops.set({}), state.snapshot()
+        """Send the ops in this block to the dispatcher, starting from a clean dispatch state."""
+        token, unchecked_token, previous = (
+            evaluator.set(self.dispatcher.call),
+            tracing.unchecked_ops.set({}),
+            state.snapshot(),
+        )
         state.restore(state.CLEAN)
         try:
             with np.errstate(all="ignore"):
                 yield
         finally:
-            state.restore(earlier)
+            state.restore(previous)
             evaluator.reset(token)
-            tracing.unchecked_ops.reset(unsettled)
+            tracing.unchecked_ops.reset(unchecked_token)
 
     def close(self) -> None:
         self.plans.clear()
         for backend in self.backends:
             backend.close()
 
-    def _replayed(
+    def _run_on_xla(
         self, plan: Plan, program: Program, inputs: dict[str, Tensor], device: XlaDevice
     ) -> dict[str, Tensor]:
-        """Launch the executables that the plan's last run on `xla` did, or else run the plan and record them."""
+        """Launch the executables that the plan's last run on `xla` recorded, or else run the plan and record them."""
         leaves = {name: x.data for name, x in inputs.items()}
         scalars = array("d", [program.steps[step].args[name] for _, step, name in plan.scalars]).tobytes()
-        if (known := plan.replay) and known[0] == scalars and known[1].matches(leaves):
-            return {name: device.tensor(value) for name, value in device.start().replay(known[1], leaves).items()}
+        if (cached := plan.replay) and cached[0] == scalars and cached[1].matches(leaves):
+            return {name: device.tensor(value) for name, value in device.start().replay(cached[1], leaves).items()}
 
         with replays.recording(leaves) as recording:
             del leaves
             results = run_plan(plan, program, inputs, ())
-            transfers.finish(self.device, results.values())
-        stays = all(step.args.get("device") in (None, device.name) for step in program.steps)
-        if stays and _are_plain(results, device) and (new := recording.replay({n: x.data for n, x in results.items()})):
+            transfers.materialize(self.device, results.values())
+        stays_on_device = all(step.args.get("device") in (None, device.name) for step in program.steps)
+        if (
+            stays_on_device
+            and _are_plain(results, device)
+            and (new := recording.replay({n: x.data for n, x in results.items()}))
+        ):
             plan.replay = scalars, new
         return results
 
-    def _own_device(self, name: str) -> Device:
+    def _find_local_device(self, name: str) -> Device:
         for backend in self.backends:
             if device := backend.find(name):
                 return device
@@ -159,23 +171,27 @@ class Runner:
     def _keys_of(self, name: str) -> DispatchKeySet:
         return memory.KEYS if memory.current.get() else self.device(name).keys
 
-    def _placed(self, program: Program, name: str, resident: Tensor | AbstractInput | None) -> Tensor:
-        """Data goes to the program's device, and a ref stays where it is, unless the input names its own."""
+    def _prepare_input(self, program: Program, name: str, resident: Tensor | AbstractInput | None) -> Tensor:
+        """Return an input as a tensor on its device.
+
+        Unless the input names a device, uploaded data goes to the program's device, and a ref stays where it is.
+        """
         try:
             source = program.inputs[name]
             if isinstance(source, np.ndarray):
                 return transfers.upload(self.device(program.device_of(name)), source)
             assert isinstance(resident, Tensor)
-            home, target = self.device(resident.device), self.device(program.input_devices.get(name, resident.device))
-            return resident if target is home else transfers.upload(target, transfers.download(home, resident))
+            origin, target = self.device(resident.device), self.device(program.input_devices.get(name, resident.device))
+            return resident if target is origin else transfers.upload(target, transfers.download(origin, resident))
         except TensordError as error:
             raise error.with_fields(input=name) from None
 
 
-def leaving(plan: Plan, program: Program, results: Mapping[str, Tensor]) -> list[list[Tensor]]:
-    """Return what is fetched, what is kept, and what is stored."""
+def split_results(plan: Plan, program: Program, results: Mapping[str, Tensor]) -> list[list[Tensor]]:
+    """Return the tensors that are fetched, those that are kept, and those that are stored."""
     return [[results[name] for name in names] for names in (plan.fetch, program.keep, program.store)]
 
 
 def _are_plain(values: Mapping[str, Tensor], device: Device) -> bool:
+    """Return whether all these tensors are on the device, and none is masked."""
     return all(x.device == device.name and not isinstance(x, Masked) for x in values.values())

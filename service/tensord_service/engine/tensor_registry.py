@@ -1,4 +1,4 @@
-"""What a program's refs stand for, to its tenant: leased tensors, and stored ones, which load when first used."""
+"""Resolve a program's refs to its tenant's tensors: leased ones, and named ones, which are loaded on first use."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -19,29 +19,31 @@ from tensord_service.scheduler.resources import Memory
 from tensord_service.state.storage.entries import Entry
 from tensord_service.state.storage.store import tensor_not_found
 
-_READ_SECONDS = 8e-9  # for a byte
+_READ_SECONDS = 8e-9  # per byte
 
 
 def _is_leased(ref: str) -> bool:
     return ref.startswith("~")
 
 
-def look_up(context: RequestContext, names: Iterable[str]) -> None:
-    """The context sees these versions from now on."""
+def _pin_entries(context: RequestContext, names: Iterable[str]) -> None:
+    """Look up named tensors, and pin their current versions so that the whole request sees the same ones."""
     if new := [validate_name(name) for name in names if name not in context.entries]:
-        found = context.engine.store.find(context.tenant, new)
-        context.engine.loaded.pin(found.values())
-        context.entries.update(found)
+        entries = context.engine.store.find(context.tenant, new)
+        context.engine.loaded.pin(entries.values())
+        context.entries.update(entries)
 
 
 def entry_of(context: RequestContext, name: str) -> Entry:
-    look_up(context, [name])
+    """Return the storage entry of a named tensor, as this request sees it."""
+    _pin_entries(context, [name])
     if name not in context.entries:
         raise tensor_not_found(name)
     return context.entries[name]
 
 
 def type_of(context: RequestContext, ref: str) -> AnyTensor:
+    """Return something with the shape and dtype of the tensor that a ref names, without loading it."""
     if _is_leased(ref):
         return context.tenant_state.leases.get(ref)
     entry = entry_of(context, ref)
@@ -49,6 +51,7 @@ def type_of(context: RequestContext, ref: str) -> AnyTensor:
 
 
 def device_of(context: RequestContext, program: Program, name: str) -> str:
+    """Return the canonical name of the device that an input's data goes to."""
     try:
         return context.engine.runner.device(program.device_of(name)).name
     except TensordError as error:
@@ -56,60 +59,60 @@ def device_of(context: RequestContext, program: Program, name: str) -> str:
 
 
 def resolve_refs(context: RequestContext, program: Program) -> ResolvedRefs:
-    """By input. A stored tensor that is not yet on its device is only described."""
-    refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
-    if stored := [ref for ref in refs.values() if not _is_leased(ref)]:
-        look_up(context, stored)
-    held: ResolvedRefs = {}
-    for name, ref in refs.items():
+    """Return the tensor of each input that is a ref. A named tensor that is not loaded yet is only described."""
+    ref_names = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
+    if stored := [ref for ref in ref_names.values() if not _is_leased(ref)]:
+        _pin_entries(context, stored)
+    refs: ResolvedRefs = {}
+    for name, ref in ref_names.items():
         try:
             if _is_leased(ref):
-                held[name] = context.tenant_state.leases.get(ref)
+                refs[name] = context.tenant_state.leases.get(ref)
             else:
                 entry, device = entry_of(context, ref), device_of(context, program, name)
-                found = context.engine.loaded.find(entry, device)
-                held[name] = (
-                    AbstractInput(Layout.contiguous(entry.shape), entry.dtype, entry.is_masked)
-                    if found is None
-                    else found
-                )
+                tensor = context.engine.loaded.find(entry, device)
+                if tensor is None:
+                    refs[name] = AbstractInput(Layout.contiguous(entry.shape), entry.dtype, entry.is_masked)
+                else:
+                    refs[name] = tensor
         except TensordError as error:
             raise error.with_fields(input=name) from None
-    return held
+    return refs
 
 
-def unloaded(context: RequestContext, program: Program, held: ResolvedRefs) -> dict[str, tuple[Entry, str]]:
-    """By input: its entry, and the device that it is to go to."""
+def find_unloaded(context: RequestContext, program: Program, refs: ResolvedRefs) -> dict[str, tuple[Entry, str]]:
+    """Return the storage entry and the target device of each input that has yet to be loaded."""
     return {
         name: (context.entries[source.name], device_of(context, program, name))
         for name, source in program.inputs.items()
-        if type(source) is Ref and type(held[name]) is AbstractInput
+        if type(source) is Ref and type(refs[name]) is AbstractInput
     }
 
 
 def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
-    """Of the requests that want it at one time, one claims its memory and reads it."""
+    """Load a named tensor onto a device. If several requests need it at once, one reserves the memory and reads it."""
     engine = context.engine
-    device, home = engine.runner.device(device_name), engine.memory_of(device_name)
-    context.reserve({}, entry.nbytes * _READ_SECONDS)  # its place first, or the holder of the lock might never get one
+    device, memory = engine.runner.device(device_name), engine.memory_of(device_name)
+    # Get a slot before taking the lock. Otherwise the requests that wait for the lock could hold all the slots.
+    context.reserve({}, entry.nbytes * _READ_SECONDS)
     while not entry.loading.acquire(timeout=0.1):
         context.ticket.raise_if_cancelled()
     try:
         if (tensor := engine.loaded.find(entry, device.name)) is None:
-            sizes = Counter({home: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})
+            sizes = Counter({memory: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})
             context.reserve(sizes)
             with spool.uncounted():
                 tensor = make_resident(context, device.name, context.read(entry))
-            engine.loaded.add(entry, tensor, home.name)
-            for memory, size in sizes.items():
-                context.transfer_to_tenant(memory, size)
+            engine.loaded.add(entry, tensor, memory.name)
+            for account, size in sizes.items():
+                context.transfer_to_tenant(account, size)
     finally:
         entry.loading.release()
     return tensor
 
 
 def make_resident(context: RequestContext, device_name: str, array: Array) -> Tensor:
-    """An array that is no part of a request, as a tensor of the tenant's."""
+    """Upload an array that is not part of a request's body, and count it in the tenant's account."""
     device = context.engine.runner.device(device_name)
     tensor = transfers.retain(device, transfers.upload(device, array))
     for part in transfers.parts(tensor):
@@ -120,12 +123,12 @@ def make_resident(context: RequestContext, device_name: str, array: Array) -> Te
 
 
 def charge(context: RequestContext, tensor: Tensor) -> tuple[Memory, int]:
-    """Count a tensor's memory as the tenant's until it is freed. Returns that memory, and the bytes that this adds."""
-    home, added = context.engine.memory_of(tensor.device), 0
+    """Count a tensor in its tenant's account until it is freed. Return its memory, and the bytes that this adds."""
+    memory, added = context.engine.memory_of(tensor.device), 0
     for part in transfers.parts(tensor):
         if part.allocation is None:
             part.wait()
-        if part.allocation is not None and part.allocation.account is not home.account(context.tenant):
-            part.allocation.charge(home.account(context.tenant))
+        if part.allocation is not None and part.allocation.account is not memory.account(context.tenant):
+            part.allocation.charge(memory.account(context.tenant))
             added += part.allocation.size
-    return home, added
+    return memory, added

@@ -1,4 +1,7 @@
-"""What a request leaves behind: refs and names. They take effect together and last, and only once for one key."""
+"""A request's lasting effects: the tensors that it keeps, stores and releases.
+
+They take effect together, as the request's last step, and only once for each idempotency key.
+"""
 
 import contextlib
 import dataclasses
@@ -18,9 +21,9 @@ from tensord_service.state.idempotency import REF_BYTES
 from tensord_service.state.storage.entries import Condition, Entry
 from tensord_service.state.storage.index import IdempotencyRecord
 
-_WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # for a byte, and for a file
+_WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # per byte, and per file
 
-# It stands for a program that cannot be read again, because its first try has released one of its inputs.
+# Replaces the program of a retry that cannot be decoded, because the first attempt released one of its inputs.
 RETRY_PLACEHOLDER = Program({}, [], [])
 
 
@@ -37,42 +40,48 @@ def earlier_record(context: RequestContext, *, may_be_stored: bool = True) -> di
 
 
 def new_record(
-    context: RequestContext, answer: dict[str, Any], program: Program = RETRY_PLACEHOLDER
+    context: RequestContext, effects: dict[str, Any], program: Program = RETRY_PLACEHOLDER
 ) -> IdempotencyRecord | None:
-    return context.idempotency_key and context.idempotency_key.make_record(answer, program.fetch or ())
+    """Return the idempotency record of these effects, or None if the request has no idempotency key."""
+    return context.idempotency_key and context.idempotency_key.make_record(effects, program.fetch or ())
 
 
 class Transaction:
-    """The effects of one program. `answer` has the reply's `kept` and `stored`, which hold once `commit` returns."""
+    """The effects of one program. `effects` has the reply's `kept` and `stored` fields, which hold after `commit`."""
 
     def __init__(self, context: RequestContext, program: Program) -> None:
         self._context, self._program = context, program
         self._kept: dict[str, tuple[Any, Allocation]] = {}
         self._stored: list[tuple[Entry, Any]] = []
-        self._record = None
-        self.answer: dict[str, Any] = {}
+        self._earlier = None
+        self.effects: dict[str, Any] = {}
         if program.keep or program.store or program is RETRY_PLACEHOLDER:
-            self._record = earlier_record(context, may_be_stored=not program.keep or bool(program.store))
-        if program.keep and not self._record:
+            self._earlier = earlier_record(context, may_be_stored=not program.keep or bool(program.store))
+        if program.keep and not self._earlier:
             context.tenant_state.leases.require_capacity(len(program.keep), program.release)
 
     @property
-    def is_repeat(self) -> bool:
-        return self._record is not None
+    def is_retry(self) -> bool:
+        """Whether a request with the same idempotency key has already been committed."""
+        return self._earlier is not None
 
-    def repeat(self, execute: Callable[[Program], Outcome]) -> Outcome:
-        """Repeat the first try's answer. If the program cannot run again, its outputs are what it kept or stored."""
-        assert self._record is not None
-        program, self.answer = self._program, self._record["answer"]
+    def replay(self, execute: Callable[[Program], Outcome]) -> Outcome:
+        """Answer a retry with the first attempt's effects, without applying them again.
+
+        The program is run again for its outputs. If that is impossible, they are read from what the first attempt kept
+        or stored, and any others are listed as `lost`.
+        """
+        assert self._earlier is not None
+        program, self.effects = self._program, self._earlier["answer"]
         if (program.fetch or program.changes_modes) and not _changes_its_inputs(program):
             with contextlib.suppress(NotFoundError):
                 return execute(dataclasses.replace(program, keep=(), release=(), store={}))
 
-        fetch = self._record["fetch"]
-        found = {name: ref for name in fetch if (ref := _still_held(self._context, name, self.answer))}
-        if lost := [name for name in fetch if name not in found]:
-            self.answer = {**self.answer, "lost": lost}
-        return execute(Program(found, [], list(found)))
+        fetch = self._earlier["fetch"]
+        refs = {name: ref for name in fetch if (ref := _surviving_ref(self._context, name, self.effects))}
+        if lost := [name for name in fetch if name not in refs]:
+            self.effects = {**self.effects, "lost": lost}
+        return execute(Program(refs, [], list(refs)))
 
     def prepare(self, outcome: Outcome) -> None:
         """Choose a ref for each kept result, and a file for each stored one."""
@@ -80,7 +89,7 @@ class Transaction:
         for name, x in outcome.kept.items():
             ref = leases.new_ref()
             self._kept[ref] = x, Allocation(context.engine.host.account(context.tenant), REF_BYTES)
-            self.answer.setdefault("kept", {})[name] = (
+            self.effects.setdefault("kept", {})[name] = (
                 {"ref": ref, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
                 | ({"masked": True} if isinstance(x, Masked) else {})
                 | {"expires_in": leases.seconds}
@@ -88,45 +97,47 @@ class Transaction:
         for name, array in outcome.stored.items():
             entry = Entry.new(context.tenant, self._program.store[name], array)
             self._stored.append((entry, array))
-            self.answer.setdefault("stored", {})[name] = entry.describe()
+            self.effects.setdefault("stored", {})[name] = entry.describe()
 
     def commit(self, condition: Condition) -> bool:
-        """Make all the effects happen, or none. Returns whether a stored tensor was replaced."""
+        """Apply all the effects, or none. Return whether this is a retry or has replaced a named tensor."""
         context, released, replaced = self._context, self._program.release, []
-        if self._record or not (self._kept or self._stored or released):
-            return bool(self._record)
+        if self._earlier or not (self._kept or self._stored or released):
+            return bool(self._earlier)
         if self._stored:
             seconds = sum([_SYNC_SECONDS + entry.nbytes * _WRITE_SECONDS for entry, _ in self._stored])
             context.reserve({}, min(seconds, 2 * SMALL_SECONDS))
-        receipt = new_record(context, self.answer, self._program) if self.answer else None
-        fee = self._charge(None if self._stored else receipt) if self._kept else None
+        record = new_record(context, self.effects, self._program) if self.effects else None
+        record_memory = self._charge(None if self._stored else record) if self._kept else None
 
         context.ticket.raise_if_cancelled()
-        receipts = context.tenant_state.idempotency_cache
-        if receipt and receipt.key in receipts.revoked:
+        cache = context.tenant_state.idempotency_cache
+        if record and record.key in cache.revoked:
             raise InvalidArgumentError("what this Idempotency-Key keeps has been released; give each request its own")
         keys = [ref.removeprefix(KEPT_BY_PREFIX) for ref in released if ref.startswith(KEPT_BY_PREFIX)]
-        released = [*released, *[ref for key in keys for ref in receipts.revoke(key)]]
+        released = [*released, *[ref for key in keys for ref in cache.revoke(key)]]
         if self._stored:
             store = context.engine.store
-            replaced = store.write(context.tenant, self._stored, condition, receipt, context.ticket.raise_if_cancelled)
+            replaced = store.write(context.tenant, self._stored, condition, record, context.ticket.raise_if_cancelled)
             context.engine.unload(replaced)
-        elif receipt and fee:
-            receipts.add(receipt, fee)
+        elif record and record_memory:
+            cache.add(record, record_memory)
         context.tenant_state.leases.commit(self._kept, released)
-        receipts.note_released(released)
+        cache.note_released(released)
         return bool(replaced)
 
-    def _charge(self, receipt: IdempotencyRecord | None) -> Allocation:
-        """Count the kept tensors and their record as the tenant's. Returns the record's share."""
+    def _charge(self, record: IdempotencyRecord | None) -> Allocation:
+        """Charge the kept tensors and their idempotency record to the tenant. Return the record's allocation."""
         context, host = self._context, self._context.engine.host
-        fee = Allocation(host.account(context.tenant), context.tenant_state.idempotency_cache.extra_bytes(receipt))
-        added = Counter({host: fee.size + REF_BYTES * len(self._kept)})
+        record_memory = Allocation(
+            host.account(context.tenant), context.tenant_state.idempotency_cache.extra_bytes(record)
+        )
+        added = Counter({host: record_memory.size + REF_BYTES * len(self._kept)})
         for x, _ in self._kept.values():
             memory, size = tensor_registry.charge(context, x)
             added[memory] += size
         context.require_within_quota(added)
-        return fee
+        return record_memory
 
 
 def _changes_its_inputs(program: Program) -> bool:
@@ -134,11 +145,12 @@ def _changes_its_inputs(program: Program) -> bool:
     return not refs.isdisjoint((*program.release, *program.store.values()))
 
 
-def _still_held(context: RequestContext, name: str, answer: dict[str, Any]) -> Ref | None:
+def _surviving_ref(context: RequestContext, name: str, effects: dict[str, Any]) -> Ref | None:
+    """Return a ref to a result that the first attempt kept or stored, if it is still there and unchanged."""
     with contextlib.suppress(KeyError, NotFoundError):
-        context.tenant_state.leases.get(ref := answer["kept"][name]["ref"])
+        context.tenant_state.leases.get(ref := effects["kept"][name]["ref"])
         return Ref(ref)
     with contextlib.suppress(KeyError, NotFoundError):
-        stored = answer["stored"][name]
+        stored = effects["stored"][name]
         return Ref(stored["name"]) if tensor_registry.entry_of(context, stored["name"]).etag == stored["etag"] else None
     return None

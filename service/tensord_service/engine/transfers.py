@@ -1,4 +1,4 @@
-"""Tensors on their way to a device and back. A masked one is two tensors there."""
+"""Move tensors to and from devices. A masked tensor moves as two tensors, its data and its mask."""
 
 from collections.abc import Callable, Iterable
 
@@ -11,6 +11,7 @@ from tensord_service.modes.masked.tensor import Masked
 
 
 def parts(x: Tensor) -> tuple[Tensor, ...]:
+    """Return the plain tensors that hold a tensor's memory: itself, or its data and its mask."""
     return (x.plain, x.mask) if isinstance(x, Masked) else (x,)
 
 
@@ -19,12 +20,13 @@ def upload(device: Device, array: Array) -> Tensor:
     return device.upload(data) if mask is None else Masked(device.upload(data), device.upload(mask))
 
 
-def finish(find: Callable[[str], Device], results: Iterable[Tensor]) -> None:
+def materialize(find_device: Callable[[str], Device], results: Iterable[Tensor]) -> None:
+    """Have lazy devices compute these results, and any other pending op that could fail."""
     by_device: dict[str, list[Tensor]] = {name: [] for name in tracing.unchecked_ops.get() or ()}
     for x in results:
         by_device.setdefault(x.device, []).extend(parts(x))
     for name, tensors in by_device.items():
-        find(name).materialize(tensors)
+        find_device(name).materialize(tensors)
 
 
 def download(device: Device, x: Tensor) -> Array:
@@ -34,6 +36,6 @@ def download(device: Device, x: Tensor) -> Array:
 
 
 def retain(device: Device, x: Tensor) -> Tensor:
-    """A tape lives for one request, so what outlives that is detached."""
+    """Prepare a tensor to outlive its request. It is detached, since a tape lasts for only one request."""
     x = x.detached()
     return Masked(device.retain(x.plain), device.retain(x.mask)) if isinstance(x, Masked) else device.retain(x)

@@ -10,6 +10,7 @@ from tensord.spec.program import Program, Step
 
 
 def common_programs() -> Iterator[Program]:
+    """Yield small programs that use the common kernels, so that running them compiles those kernels."""
     for name, dtype, dim in itertools.product(("cummin", "cummax", "cumsum"), ("float32", "float64", "int64"), (0, 1)):
         op = OPS[name]
         step = Step(op, op.complete({"x": "x", "dim": dim}), None)

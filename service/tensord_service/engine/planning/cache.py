@@ -20,44 +20,46 @@ from tensord_service.engine.planning.inference import Memo, call_key, infer_on_c
 from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.engine.planning.planner import InputType, Planner, Resolver
 
-_PLAN_BYTES, _SLOT_BYTES, _ITEM_BYTES = 1 << 12, 1024, 64  # roughly; the last is for an item of a long argument
+# Roughly, the memory of a cached plan, of each of its slots, and of each item of a long argument.
+_PLAN_BYTES, _SLOT_BYTES, _ITEM_BYTES = 1 << 12, 1024, 64
 
 
 class PlanCache:
-    """`find` gives a device by its name."""
+    """Every tenant's plans and memoized inference. `find_device` returns a device, given its name."""
 
-    def __init__(self, dispatcher: Dispatcher, find: Callable[[str], Any]) -> None:
-        self._dispatcher, self._find = dispatcher, find
-        self._arrays = find("cpu").arrays
+    def __init__(self, dispatcher: Dispatcher, find_device: Callable[[str], Any]) -> None:
+        self._dispatcher, self._find_device = dispatcher, find_device
+        self._arrays = find_device("cpu").arrays
         self._infer_on_cpu = partial(infer_on_cpu, self._arrays)
         self._plans, self._memos = defaultdict[str, LruCache](LruCache), defaultdict[str, Memo](Memo)
 
-    def get_or_build(self, context: hooks.RequestHooks, program: Program, held: ResolvedRefs, is_text: bool) -> Plan:
-        """Return a program's plan, or raise what is wrong with the program."""
+    def get_or_build(self, context: hooks.RequestHooks, program: Program, refs: ResolvedRefs, is_text: bool) -> Plan:
+        """Return a program's plan, building it if it is not cached. Raise an error if the program is invalid."""
         plans, steps = self._plans[context.tenant], program.steps
-        inputs = tuple([_input_key(program, name, held.get(name, source)) for name, source in program.inputs.items()])
-        wanted = program.fetch is None, tuple(program.fetch or ()), tuple(program.keep), tuple(program.store)
+        inputs = tuple([_input_key(program, name, refs.get(name, source)) for name, source in program.inputs.items()])
+        outputs = program.fetch is None, tuple(program.fetch or ()), tuple(program.keep), tuple(program.store)
         modes = repr(program.modes) if program.modes else ""
-        setting = inputs, wanted, program.device, modes, program.disable, is_text, limits.current.get()
+        signature = inputs, outputs, program.device, modes, program.disable, is_text, limits.current.get()
 
-        # An identity saves reading the steps. The first program of a kind may have come without one.
-        keys: list[Hashable] = [(program.identity, setting)] if program.identity else []
+        # A program's identity finds its plan without reading the steps. The plan is also cached by structure, since the
+        # same program may come both with and without an identity.
+        keys: list[Hashable] = [(program.identity, signature)] if program.identity else []
         plan: Plan | None = plans.get(keys[0]) if keys else None
         if plan is not None and plan.accepts(steps):
             return plan
-        oversized: list[Any] = [modes, *wanted[1:]]
-        structure = _structure(program, oversized), setting
+        oversized: list[Any] = [modes, *outputs[1:]]
+        structure = _structure(program, oversized), signature
         plan = plans.get(structure)
         if plan is None or not plan.accepts(steps):
-            plan = self._build(context, program, {name: InputType(*kind) for name, kind, *_ in inputs}, is_text)
+            plan = self._build(context, program, {name: InputType(*fields) for name, fields, *_ in inputs}, is_text)
             keys.append(structure)
         size = (len(plan.constants) + len(steps)) * _SLOT_BYTES + sum(map(len, oversized)) * _ITEM_BYTES
         for key in keys:
             plans.put(key, plan, _PLAN_BYTES + size)
         return plan
 
-    def memo(self, owner: str) -> Memo:
-        return self._memos[owner]
+    def memo(self, tenant: str) -> Memo:
+        return self._memos[tenant]
 
     def clear(self) -> None:
         self._plans.clear()
@@ -66,13 +68,13 @@ class PlanCache:
     def _build(
         self, context: hooks.RequestHooks, program: Program, inputs: Mapping[str, InputType], is_text: bool
     ) -> Plan:
-        self._find(program.device)
+        self._find_device(program.device)
         resolver = Resolver(self._dispatcher, self.memo(context.tenant), self._infer_on_cpu)
         plan = Planner(program, resolver, is_text=is_text).plan(inputs)
-        plan.is_static &= all(kind.strides is not None for kind in inputs.values())
-        costed = [(n.inferred.cost.seconds, -n.step) for n in plan.instructions if n.inferred and n.inferred.cost]
-        seconds, negated_step = max(costed, default=(0, 0))  # of equally long ops, the earliest
-        plan.longest = seconds, -negated_step
+        plan.is_static &= all(input_type.strides is not None for input_type in inputs.values())
+        timed_steps = [(n.inferred.cost.seconds, -n.step) for n in plan.instructions if n.inferred and n.inferred.cost]
+        seconds, negated_step = max(timed_steps, default=(0, 0))  # of equally long ops, the earliest
+        plan.slowest_op = seconds, -negated_step
 
         fusion.fuse(plan, self._arrays)
         liveness.find_last_uses(plan, len(inputs))
@@ -81,7 +83,10 @@ class PlanCache:
 
 
 def _structure(program: Program, oversized: list[Any]) -> Hashable:
-    """Return what a program's identity would stand for."""
+    """Return a key for a program's steps.
+
+    Long arguments are added to `oversized`, to be counted in the entry's size.
+    """
     structure = []
     for step in program.steps:
         if modes := repr(step.modes) if step.modes else "":
@@ -103,5 +108,7 @@ def _input_key(program: Program, name: str, x: Any) -> tuple[Any, ...]:
             strides = x.meta.strides
         elif type(x) is AbstractInput and not x.is_masked:
             strides = Layout.contiguous(x.shape).strides
-    kind = None if strides is not None else x.is_masked if type(x) is AbstractInput else type(x)
+    kind = None  # the strides say all that matters about a plain CPU tensor
+    if strides is None:
+        kind = x.is_masked if type(x) is AbstractInput else type(x)
     return name, (x.dtype, x.shape, strides), kind, origin, device, is_tracked

@@ -1,4 +1,4 @@
-"""What a primitive costs beyond its operands, from shapes alone. The figures are for NumPy's kernels, rounded up."""
+"""Estimate a primitive's memory and time from shapes alone. The figures are for NumPy's kernels, rounded up."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,12 +17,14 @@ from tensord_service.backends.cpu import moments
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.accumulation import block_count
 
-NEGLIGIBLE_BYTES = 256  # beside the objects for a result's name or record, which do count
+NEGLIGIBLE_BYTES = 256  # a result this small takes less than the Python objects around it, which are counted
 TEXT_BYTES = 26  # of the longest number, with its comma
-_CALL = 2e-5  # seconds, as are all of these
+
+# The seconds that each of these takes on one core.
+_CALL = 2e-5
 _ELEMENT = 1e-9
 _COMPARISON = 4e-9
-_BLAS, _LOOP = 4e-11, 2e-9  # one multiply-add
+_BLAS, _LOOP = 4e-11, 2e-9  # one multiply-add, in BLAS and in a plain loop
 _TEXT_BYTE = 2e-8
 
 
@@ -36,19 +38,19 @@ class _Call(NamedTuple):
     arguments: Arguments
     operands: Sequence[Tensor]
     types: Sequence[TensorType]
-    elements: int  # of the operands
-    width: int  # of the widest element, or of an index if that is wider
+    elements: int  # the number of elements in the operands
+    width: int  # the bytes of the widest element, or of an index if that is wider
     seconds: float  # to pass once over the operands and the result
 
 
-# Gives the bytes of a call's temporaries, and its seconds.
+# A rule returns the bytes of a call's temporaries, and its seconds.
 _Rule: TypeAlias = Callable[[_Call], tuple[int, float]]
 
 NOTHING = Cost(0, _CALL)
 
 
 def has_cpu_kernel(op: Op, arguments: Arguments) -> bool:
-    """Whether the CPU computes this call in one kernel, and not through the op's definition."""
+    """Return whether the CPU computes this call in one kernel, without decomposing it."""
     return not op.is_composite or (op.name in moments.NAMES and moments.supports(arguments))
 
 
@@ -59,17 +61,17 @@ def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence
     width = max([8, *[x.dtype.itemsize for x in (*operands, *types)]])
     rule = _RULES.get(op, _general)
     extra, seconds = rule(_Call(op, arguments, operands, types, sum([x.size for x in operands]), width, seconds))
-    return Cost(sum([kind.nbytes for kind in types]) + extra, _CALL + seconds)
+    return Cost(sum([result.nbytes for result in types]) + extra, _CALL + seconds)
 
 
-def reply(x: Tensor, held: int, is_text: bool) -> Cost:
-    """Return the cost of replying with a tensor that holds so many bytes on the host. A broadcast counts in full."""
-    text = item_count(x.shape) * TEXT_BYTES << (x.dtype in dtypes.COMPLEXES) if is_text else 0
-    return Cost(text + max(x.nbytes - held, 0), text * _TEXT_BYTE)
+def reply(x: Tensor, host_bytes: int, is_text: bool) -> Cost:
+    """Return the cost of sending a tensor that already has `host_bytes` in host memory. A broadcast counts in full."""
+    text = item_count(x.shape) * TEXT_BYTES * (2 if x.dtype in dtypes.COMPLEXES else 1) if is_text else 0
+    return Cost(text + max(x.nbytes - host_bytes, 0), text * _TEXT_BYTE)
 
 
 def _general(call: _Call, results: int = 1, operands: int = 0) -> tuple[int, float]:
-    """For a kernel that makes so many temporaries of the result's size, and so many of the operands' size."""
+    """Estimate a kernel that makes `results` temporaries of the result's size, and `operands` of the operands' size."""
     return (results * call.types[0].size + operands * call.elements) * call.width, 8 * call.seconds
 
 
@@ -86,34 +88,34 @@ def _scan(call: _Call) -> tuple[int, float]:
 def _reduction(call: _Call) -> tuple[int, float]:
     x, result = call.operands[0], call.types[0]
     halves = x.dtype in dtypes.HALVES or result.dtype in dtypes.HALVES
-    copies = 4 * halves
-    is_in_lines = x.meta.is_contiguous is True and call.arguments["axis"] in (None, -1, x.ndim - 1)
-    if Tag.SELECTS_INDEX in call.op.tags and not is_in_lines:
-        copies += max(x.dtype.itemsize, 4 * halves)
+    bytes_per_element = 4 * halves
+    is_along_last_dim = x.meta.is_contiguous is True and call.arguments["axis"] in (None, -1, x.ndim - 1)
+    if Tag.SELECTS_INDEX in call.op.tags and not is_along_last_dim:
+        bytes_per_element += max(x.dtype.itemsize, 4 * halves)
     if "dtype" in call.arguments and dtypes.is_inexact(result.dtype) and not np.can_cast(x.dtype, result.dtype):
-        copies += result.dtype.itemsize
+        bytes_per_element += result.dtype.itemsize
     partial_results = min(x.size, 4 * result.size) * max(result.dtype.itemsize * 2, 8)
-    return int(x.size * copies + partial_results), call.seconds
+    return int(x.size * bytes_per_element + partial_results), call.seconds
 
 
 def _sort(call: _Call, copies: int) -> tuple[int, float]:
-    given = sum([static_numel(x.shape) for x in call.operands])
-    return copies * call.elements * call.width, given * given.bit_length() * _COMPARISON
+    count = sum([static_numel(x.shape) for x in call.operands])
+    return copies * call.elements * call.width, count * count.bit_length() * _COMPARISON
 
 
 def _matmul(call: _Call) -> tuple[int, float]:
     (x1, x2), result = call.operands, call.types[0]
-    working = dtypes.compute_dtype(result.dtype)
-    copied = [x for x in (x1, x2) if x.dtype != working or x.meta.is_non_overlapping_and_dense is not True]
-    extra = working.itemsize * (sum([x.size for x in copied]) + result.size * (working != result.dtype))
+    compute_dtype = dtypes.compute_dtype(result.dtype)
+    copied = [x for x in (x1, x2) if x.dtype != compute_dtype or x.meta.is_non_overlapping_and_dense is not True]
+    extra = compute_dtype.itemsize * (sum([x.size for x in copied]) + result.size * (compute_dtype != result.dtype))
     if (blocks := block_count(x1.shape, x2.shape, result.shape)) > 1:
-        extra += 2 * blocks * result.size * working.itemsize
-    multiply_add = _BLAS * working.itemsize / 8 if dtypes.is_inexact(working) else _LOOP
+        extra += 2 * blocks * result.size * compute_dtype.itemsize
+    multiply_add = _BLAS * compute_dtype.itemsize / 8 if dtypes.is_inexact(compute_dtype) else _LOOP
     return extra, call.seconds + static_numel(result.shape) * x1.shape[-1] * multiply_add
 
 
 def _factorization(call: _Call, effort: int, copies: int) -> tuple[int, float]:
-    """NumPy computes in double precision. A second operand may broadcast the first."""
+    """Estimate a factorization, which NumPy computes in double precision. A second operand may broadcast the first."""
     x, tensors = call.operands[0], (*call.operands, *call.types)
     width = 16 if any(y.dtype in dtypes.COMPLEXES for y in tensors) else 8
     matrices = max(static_numel(x.shape[:-2]), static_numel(call.types[0].shape[:-2]) if len(call.operands) > 1 else 1)
@@ -122,11 +124,11 @@ def _factorization(call: _Call, effort: int, copies: int) -> tuple[int, float]:
 
 
 def _fourier(call: _Call) -> tuple[int, float]:
-    """A length with a large prime factor is padded to more than twice itself."""
+    """Estimate an FFT for the worst case: a length with a large prime factor is padded to more than twice itself."""
     x, result, axis = call.operands[0], call.types[0], call.arguments["axis"]
     longest = max(static_numel(x.shape), static_numel(result.shape))
-    line = max(x.shape[axis], result.shape[axis], call.arguments["n"] or 0)
-    return 32 * max(call.elements, result.size) + 160 * line, longest * longest.bit_length() * _COMPARISON
+    length = max(x.shape[axis], result.shape[axis], call.arguments["n"] or 0)
+    return 32 * max(call.elements, result.size) + 160 * length, longest * longest.bit_length() * _COMPARISON
 
 
 def _concat(call: _Call) -> tuple[int, float]:
@@ -135,12 +137,12 @@ def _concat(call: _Call) -> tuple[int, float]:
 
 
 def _indexing(call: _Call) -> tuple[int, float]:
-    """Each index is widened and checked, and each mask becomes an index for each of its dims."""
+    """Estimate `getitem` or `setitem`. Each index is widened and checked, and a mask becomes one index for each dim."""
     key, value, result = call.arguments["key"], call.arguments.get("value"), call.types[0]
     indices: list[Any] = [entry for entry in key if isinstance(entry, Tensor)]
     is_whole_mask = len(indices) == 1 and (indices[0].dtype, indices[0].shape) == (dtypes.bool_, call.operands[0].shape)
-    lists = [] if is_whole_mask and not getattr(value, "shape", ()) else indices
-    extra = sum([x.size * 8 * (x.ndim + 1 if x.dtype == dtypes.bool_ else 3) for x in lists])
+    converted = [] if is_whole_mask and not getattr(value, "shape", ()) else indices
+    extra = sum([x.size * 8 * (x.ndim + 1 if x.dtype == dtypes.bool_ else 3) for x in converted])
     touched = sum([x.size for x in indices]) + result.size
     if value is not None:
         bound = result.size * math.prod([x.size for x in indices if x.dtype != dtypes.bool_])
@@ -150,12 +152,13 @@ def _indexing(call: _Call) -> tuple[int, float]:
     return extra, touched * _ELEMENT * (4 if indices else 1)
 
 
-# For m >= n: multiply-adds over m * n * n, as slow as they are beside a product's; and copies of the matrices.
+# For an m by n matrix with m >= n: the time, in units of m * n * n multiply-adds of a matrix product, and the number of
+# temporary copies of the matrix.
 _FACTORIZATIONS = {
     "cholesky": (1, 2), "det": (1, 2), "slogdet": (1, 2), "inv": (3, 4), "solve": (2, 4), "qr": (6, 4),
     "eigvalsh": (4, 3), "eigh": (6, 5), "svdvals": (10, 3), "svd": (16, 8), "eigvals": (20, 4), "eig": (30, 8),
 }  # fmt: skip
-# Arrays of indices, or of elements if those are wider, for each element of the operands.
+# The number of temporaries of the operands' size. Each holds indices, or elements if those are wider.
 _SORTS = {
     "sort": 2, "argsort": 3, "searchsorted": 3, "isin": 8,
     "unique_values": 5, "unique_counts": 5, "unique_inverse": 8, "unique_all": 8,

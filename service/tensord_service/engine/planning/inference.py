@@ -1,4 +1,4 @@
-"""What the metadata of its operands tells of one call of an op. Each tenant's answers are memoized."""
+"""Infer a call's result types, layouts, cost and kernel from its operands' metadata, and memoize the answers."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -31,7 +31,10 @@ _LONGEST_MEMOIZED = 64  # items of a sequence, or characters
 
 
 class Inferred(NamedTuple):
-    """Only a call on plain CPU tensors has more than `types`, which are then meta tensors with their layouts."""
+    """What is known about one call before it runs.
+
+    For a call on plain CPU tensors, `types` are meta tensors with layouts. For any other call, only `types` is set.
+    """
 
     types: Sequence[Any]
     cost: Cost | None = None
@@ -42,7 +45,11 @@ class Inferred(NamedTuple):
 
 
 class Memo:
-    """Remembers the results of functions of an op and its arguments. They must not depend on the floats that vary."""
+    """Memoizes functions of an op and its arguments, for one tenant.
+
+    The float operands of a pointwise primitive are left out of the key, so the functions must not depend on their
+    values.
+    """
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, Any] = {}
@@ -50,14 +57,14 @@ class Memo:
     def get(self, function: Callable[[Op, Arguments], T], op: Op, arguments: Arguments) -> T:
         oversized: list[object] = []
         key = function, limits.current.get(), call_key(op, arguments, not op.is_composite, oversized)
-        found: T | None = self._entries.get(key)
-        if found is None:
-            found = function(op, arguments)
+        result: T | None = self._entries.get(key)
+        if result is None:
+            result = function(op, arguments)
             if len(self._entries) >= _MEMO_ENTRIES:
                 self._entries = {}
-            if not oversized and len(found.types) <= _LONGEST_MEMOIZED:
-                self._entries[key] = found
-        return found
+            if not oversized and len(result.types) <= _LONGEST_MEMOIZED:
+                self._entries[key] = result
+        return result
 
 
 def call_key(op: Op, arguments: Arguments, floats_vary: bool, oversized: list[object]) -> Hashable:
@@ -66,11 +73,11 @@ def call_key(op: Op, arguments: Arguments, floats_vary: bool, oversized: list[ob
     varying = op.tensor_parameters if floats_vary and Tag.POINTWISE in op.tags else ()
     for name in op.parameter_types:
         value = arguments[name]
-        key.append(float if type(value) is float and name in varying else _frozen(value, oversized))
+        key.append(float if type(value) is float and name in varying else _hashable(value, oversized))
     return tuple(key)
 
 
-def _frozen(value: Any, oversized: list[object]) -> Any:
+def _hashable(value: Any, oversized: list[object]) -> Any:
     kind = type(value)
     if kind is int or value is None:
         return value
@@ -83,22 +90,23 @@ def _frozen(value: Any, oversized: list[object]) -> Any:
     if kind is str or kind is tuple or kind is list:
         if len(value) > _LONGEST_MEMOIZED:
             oversized.append(value)
-        return value if kind is str else (tuple, *[_frozen(item, oversized) for item in value])
+        return value if kind is str else (tuple, *[_hashable(item, oversized) for item in value])
     return kind, value
 
 
 def infer_types(op: Op, arguments: Arguments) -> Inferred:
+    """Run an op's shape rule, and check that the results are within the size limits."""
     types = op.rule(**arguments)
-    for kind in types:
-        if type(kind) is not DependsOnData:
-            check_limits(kind.shape)
+    for result in types:
+        if type(result) is not DependsOnData:
+            check_limits(result.shape)
     return Inferred(types)
 
 
 def infer_on_cpu(arrays: NumpyArrays, op: Op, arguments: Arguments) -> Inferred:
-    """For an op that has a CPU kernel of its own, on plain tensors whose layouts are known."""
+    """Infer all of `Inferred` for an op that has a CPU kernel, on plain tensors whose layouts are known."""
     types: Sequence[TensorType] = infer_types(op, arguments).types
-    if any(type(kind) is DependsOnData for kind in types):
+    if any(type(result) is DependsOnData for result in types):
         return Inferred(types)
     operands = op.operands(arguments)
     if is_identity(op, operands, types[0]):
@@ -106,8 +114,10 @@ def infer_on_cpu(arrays: NumpyArrays, op: Op, arguments: Arguments) -> Inferred:
 
     view = layouts.view_layout(op, arguments, types[0].shape)
     results = [
-        Tensor(None, kind.dtype, ShapeMeta(*(view or layouts.new_layout(op, arguments, kind.shape))[:2]), "cpu", KEYS)
-        for kind in types
+        Tensor(
+            None, result.dtype, ShapeMeta(*(view or layouts.new_layout(op, arguments, result.shape))[:2]), "cpu", KEYS
+        )
+        for result in types
     ]
     rule = specialization.RULES.get(op) if view or Tag.VIEW not in op.tags else None
     return Inferred(

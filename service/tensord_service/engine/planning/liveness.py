@@ -26,42 +26,51 @@ class _Buffer:
 
 
 def find_last_uses(plan: Plan, input_count: int) -> None:
+    """Set each instruction's `frees` and `donors`, and the plan's `unused_inputs`."""
     types, needed = plan.types, set(plan.results.values())
     for instruction in reversed(plan.instructions):
         reads, frees = instruction.reads, [slot for slot in instruction.writes if slot not in needed]
-        dying = [slot for slot in dict.fromkeys(reads) if slot not in needed and types[slot] is not None]
-        instruction.frees = frees + dying
-        if dying:
-            instruction.donors = _donors(instruction, dying, types)
+        last_uses = [slot for slot in dict.fromkeys(reads) if slot not in needed and types[slot] is not None]
+        instruction.frees = frees + last_uses
+        if last_uses:
+            instruction.donors = _donors(instruction, last_uses, types)
         needed.update(reads)
-    plan.unused = [slot for slot in range(input_count) if slot not in needed]
+    plan.unused_inputs = [slot for slot in range(input_count) if slot not in needed]
 
 
-def _donors(instruction: Instruction, dying: Sequence[int], types: Sequence[Any]) -> Sequence[int]:
+def _donors(instruction: Instruction, last_uses: Sequence[int], types: Sequence[Any]) -> Sequence[int]:
+    """Return the operands, among those at their last use, whose memory the result could take."""
     inferred = instruction.inferred
     if instruction.op.is_composite:
         return ()
     if inferred is None or inferred.cost is None:  # the dispatcher's kernel decides
         return [
-            slot for slot in dying if types[slot].shape is None or (types[slot].size >= MIN_DONATED_SIZE) is not False
+            slot
+            for slot in last_uses
+            if types[slot].shape is None or (types[slot].size >= MIN_DONATED_SIZE) is not False
         ]
 
     result, first = inferred.types[0], instruction.reads[0]
     if result.size < MIN_DONATED_SIZE:
         return ()
     if instruction.op.function is indexing.setitem:
-        return [first] if first in dying and instruction.reads.count(first) == 1 else ()
-    kind = result.dtype, result.shape, result.meta.strides
+        return [first] if first in last_uses and instruction.reads.count(first) == 1 else ()
+    result_layout = result.dtype, result.shape, result.meta.strides
     return [
-        slot for slot in dying if inferred.pointwise and ((x := types[slot]).dtype, x.shape, x.meta.strides) == kind
+        slot
+        for slot in last_uses
+        if inferred.pointwise and ((x := types[slot]).dtype, x.shape, x.meta.strides) == result_layout
     ]
 
 
 def estimate_costs(plan: Plan, program: Program) -> None:
-    """Follow the static instructions' allocations as the interpreter will make and free them."""
-    types, live, unguarded = plan.types, 0, 0.0
-    slight_bytes = _UNGUARDED_BYTES if plan.is_static else costs.NEGLIGIBLE_BYTES
-    # A user that never goes keeps an input, or a result that is not static, from being freed or overwritten here.
+    """Estimate the plan's peak memory and work, by simulating how the static instructions allocate and free.
+
+    This also gives each such instruction its kernel, and decides whether it is too small to need guarding.
+    """
+    types, live, unguarded_seconds = plan.types, 0, 0.0
+    unguarded_bytes = _UNGUARDED_BYTES if plan.is_static else costs.NEGLIGIBLE_BYTES
+    # An extra user keeps an input, or a result that is not static, from being freed or overwritten here.
     buffers = [_Buffer(x.nbytes, 2) for x in types[: len(program.inputs)]]
     buffers += [_Buffer(0, len(types) + 2)] * (len(types) - len(buffers))
     for instruction in plan.instructions:
@@ -74,12 +83,12 @@ def estimate_costs(plan: Plan, program: Program) -> None:
             instruction.size += inferred.cost.size
             instruction.seconds += inferred.cost.seconds
             plan.seconds += instruction.seconds
-            unguarded += instruction.seconds
-            is_slight = instruction.size <= slight_bytes and unguarded < _UNGUARDED_SECONDS
-            if instruction.kernel and is_slight and not instruction.donors:
+            unguarded_seconds += instruction.seconds
+            is_small = instruction.size <= unguarded_bytes and unguarded_seconds < _UNGUARDED_SECONDS
+            if instruction.kernel and is_small and not instruction.donors:
                 instruction.is_guarded = False
             else:
-                unguarded = 0
+                unguarded_seconds = 0
             live += _allocate(instruction, inferred.types, buffers, live, plan)
         for slot in instruction.frees:
             buffers[slot].users -= 1
@@ -90,7 +99,7 @@ def estimate_costs(plan: Plan, program: Program) -> None:
         if plan.is_text:
             count_reply_items([types[slot].shape for slot in fetched])
         replies = [costs.reply(types[slot], buffers[slot].size, plan.is_text) for slot in fetched]
-        plan.estimate.note("cpu", live + sum([cost.size for cost in replies]), None)
+        plan.estimate.record("cpu", live + sum([cost.size for cost in replies]), None)
         plan.seconds += sum([cost.seconds for cost in replies])
     _mark_replies(plan, buffers, fetched, [plan.results[name] for name in program.keep])
 
@@ -102,7 +111,7 @@ def _allocate(instruction: Instruction, results: Sequence[Any], buffers: list[_B
     for slot in instruction.donors:
         if shared is None and buffers[slot].users == 1 and buffers[slot].size == results[0].nbytes:
             shared, size = slot, size - buffers[slot].size
-    plan.estimate.note("cpu", live + size, instruction.step)
+    plan.estimate.record("cpu", live + size, instruction.step)
     if shared is not None:
         buffers[instruction.writes[0]] = buffers[shared]
         buffers[shared].users += 1
@@ -120,12 +129,12 @@ def _mark_replies(plan: Plan, buffers: Sequence[_Buffer], fetched: Collection[in
         return
     types = plan.types
     replied = {buffers[slot] for slot in fetched if types[slot].meta} - {buffers[slot] for slot in kept}
-    unseen = {slot for slot in fetched if not types[slot].meta}
+    dynamic = {slot for slot in fetched if not types[slot].meta}
     for instruction in reversed(plan.instructions):
         if instruction.inferred and instruction.inferred.is_view:
             continue
-        found = [slot for slot in instruction.writes if slot in unseen or buffers[slot] in replied]
-        if found and not (kept and len(found) < len(instruction.writes)):
-            replied -= {buffers[slot] for slot in found}  # an earlier value in the same buffer is not the reply's
-            sizes = [SMALLEST_POOLED if types[slot].shape is None else types[slot].nbytes for slot in found]
+        reply_slots = [slot for slot in instruction.writes if slot in dynamic or buffers[slot] in replied]
+        if reply_slots and not (kept and len(reply_slots) < len(instruction.writes)):
+            replied -= {buffers[slot] for slot in reply_slots}  # an earlier value in the same buffer is not the reply's
+            sizes = [SMALLEST_POOLED if types[slot].shape is None else types[slot].nbytes for slot in reply_slots]
             instruction.fills_reply = max(sizes) >= SMALLEST_POOLED

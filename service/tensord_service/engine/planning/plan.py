@@ -1,4 +1,4 @@
-"""A plan: all that is known of a program before it runs. It depends on the inputs' metadata, and on no values."""
+"""A plan: all that is known about a program before it runs. It depends on the inputs' metadata, not their values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from tensord_service.backends.xla.replays import Replay
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.planning.inference import Inferred
 
-# By input, the tensor that its ref stands for. A stored tensor is only described until it is loaded.
+# The tensor of each input that is a ref. A named tensor is only described until it is loaded.
 ResolvedRefs: TypeAlias = dict[str, Tensor | AbstractInput]
 
 
@@ -32,14 +32,14 @@ class Instruction:
     writes: Sequence[int]
     inferred: Inferred | None  # None if an operand's shape depends on data, so that the rule has yet to run
     kernel: Specialized | None = None
-    operands: Callable[[Sequence[Any]], Sequence[Any]] = list  # picks what `reads` names from the values
+    operands: Callable[[Sequence[Any]], Sequence[Any]] = list  # picks the values at the slots in `reads`
     size: int = 0  # bytes of results and temporaries
     seconds: float = 0
     donors: Sequence[int] = ()  # operands at their last use, whose memory the result may take
-    frees: Sequence[int] = ()
+    frees: Sequence[int] = ()  # the slots to clear afterwards
     is_guarded: bool = True  # False for a kernel that is too small to be worth a deadline check and the meter
     is_fused: bool = False
-    fills_reply: bool = False
+    fills_reply: bool = False  # whether its result is large and fetched, and so is allocated in the reply's memory
 
 
 class Estimate:
@@ -49,7 +49,8 @@ class Estimate:
         self.peaks: dict[str, int] = {}
         self._records: list[tuple[int, int | None]] = []
 
-    def note(self, device: str, size: int, step: int | None) -> None:
+    def record(self, device: str, size: int, step: int | None) -> None:
+        """Note that the program needs `size` bytes on a device at this step."""
         if size > self.peaks.get(device, 0):
             self.peaks[device] = size
             self._records.append((size, step))
@@ -62,33 +63,38 @@ class Estimate:
 
 @dataclass
 class Plan:
-    """The inputs have the first slots, in their order. Many requests may run one plan at once."""
+    """A program's instructions and their costs. Many requests may run one plan at once.
 
-    is_text: bool
+    The interpreter keeps every value in a slot of one list. The inputs have the first slots, in order.
+    """
+
+    is_text: bool  # whether the reply is text, which takes more memory
     changes_modes: bool
     instructions: list[Instruction] = field(default_factory=list)
     types: list[Any] = field(default_factory=list)  # each slot's meta tensor, or None for a scalar
-    waiting: dict[int, list[Instruction]] = field(default_factory=dict)  # by each slot whose shape depends on data
-    constants: list[Any] = field(default_factory=list)  # the first value of each slot
+    # For each slot whose shape depends on data, the instructions that read it. They are checked once it is known.
+    deferred_readers: dict[int, list[Instruction]] = field(default_factory=dict)
+    constants: list[Any] = field(default_factory=list)  # the initial value of each slot
     scalars: list[tuple[int, int, str]] = field(default_factory=list)  # a slot, and the step and argument that fill it
-    guards: list[tuple[int, str, Callable[[float], bool]]] = field(default_factory=list)  # on such arguments
-    unused: Sequence[int] = ()  # inputs
+    # A step, one of its float arguments, and a test of whether this plan is valid for that argument's value.
+    guards: list[tuple[int, str, Callable[[float], bool]]] = field(default_factory=list)
+    unused_inputs: Sequence[int] = ()
     fetch: Sequence[str] = ()
     results: dict[str, int] = field(default_factory=dict)  # the slots of all that is fetched, kept or stored
 
     # `estimate` covers the instructions whose costs follow from metadata. That is all of them if the plan `is_static`.
     estimate: Estimate = field(default_factory=Estimate)
     is_static: bool = True
-    seconds: float = 0  # of one core; it grows to what the meter counts in a run
-    longest: tuple[float, int] = (0, 0)  # the seconds of the longest such op, and its step
-    other_bytes: int = 0  # roughly, what the other instructions allocate in all
+    seconds: float = 0  # estimated work on one core; it grows to what the meter counts in a run
+    slowest_op: tuple[float, int] = (0, 0)  # the seconds of the slowest static op, and its step
+    dynamic_bytes: int = 0  # roughly, the total that the instructions which are not static allocate
     input_bytes: int = 0
-    elements: int = 0  # a measure of its size: the elements of all inputs and results, with each size of 0 as 1
+    elements: int = 0  # the program's size: the elements of all inputs and results, taking a dim of 0 as 1
 
-    # What earlier requests have found out.
+    # Cached by earlier runs of the plan.
     dry_run: Estimate | None = None
     replay: tuple[bytes, Replay] | None = None  # the executables that it launched on `xla`, and the scalars they hold
 
     def accepts(self, steps: Sequence[Step]) -> bool:
-        """Whether the plan holds for these steps, which have its structure and may have other floats."""
+        """Return whether the plan is valid for these steps, which have its structure but may have other floats."""
         return not self.guards or all(guard(steps[step].args[name]) for step, name, guard in self.guards)

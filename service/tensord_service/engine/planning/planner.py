@@ -26,12 +26,15 @@ from tensord_service.engine.planning.inference import Inferred, Memo, infer_type
 from tensord_service.engine.planning.plan import Instruction, Plan, Slot
 from tensord_service.shapes.meta import ShapeMeta
 
-_STEP_ELEMENTS = 16  # what a step costs, counted as elements
-_GRADIENT = 4  # roughly, the memory of a gradient over that of its forward pass
-_MOST_PRIMITIVES, _MOST_ADDED = 256, 1 << 14  # that one composite, and that all of a program's, may expand into
+_STEP_ELEMENTS = 16  # a step's fixed cost, as a number of elements
+_BACKWARD_FACTOR = 4  # roughly, the memory of a program with a backward pass over that of its forward pass
+# The most instructions that one composite may expand into, and that all of a program's composites may add.
+_MAX_PRIMITIVES, _MAX_ADDED = 256, 1 << 14
 
 
 class InputType(NamedTuple):
+    """What the planner knows about an input."""
+
     dtype: DType
     shape: Shape
     strides: Shape | None = None  # for a plain CPU tensor
@@ -46,7 +49,10 @@ class Resolver(NamedTuple):
 
 
 class _Variable(Tensor):
-    """A tensor of the program. Its `meta` is None unless it is static, and so is a shape that depends on data."""
+    """A placeholder for one of the program's tensors.
+
+    Its `meta` is None unless it is static, and its `shape` is None if that depends on data.
+    """
 
     __slots__ = ("slot",)
 
@@ -59,13 +65,16 @@ class _NotStaticError(Exception):
 
 
 class Planner:
-    """Gives a plan with one instruction for each step or primitive, which the passes then complete."""
+    """Builds a plan with one instruction for each step or primitive.
+
+    The fusion and liveness passes then complete it.
+    """
 
     def __init__(self, program: Program, resolver: Resolver | None, *, is_text: bool = False) -> None:
         self._program, self._resolver, self._plan = program, resolver, Plan(is_text, program.changes_modes)
         self._variables: dict[str, _Variable] = {}
         self._position = self._last_grad = -1
-        self._most = 0  # instructions, while a composite is expanded
+        self._max_instructions = 0  # the limit while a composite is being expanded
 
     def plan(self, inputs: Mapping[str, InputType]) -> Plan:
         program, plan, out = self._program, self._plan, list[str]()
@@ -76,7 +85,9 @@ class Planner:
                 raise error.with_fields(input=name) from None
             plan.elements += elements
             plan.input_bytes += elements * dtype.itemsize
-            self._variables[name] = self._new(dtype, shape, None if strides is None else ShapeMeta(shape, strides))
+            self._variables[name] = self._new_variable(
+                dtype, shape, None if strides is None else ShapeMeta(shape, strides)
+            )
 
         self._last_grad = max(
             (n for n, step in enumerate(program.steps) if step.op.function is gradients.grad), default=-1
@@ -95,30 +106,31 @@ class Planner:
                 if name not in self._variables:
                     raise InvalidArgumentError(f"{field} names {show(name)}, which is neither an input nor a result")
                 plan.results[name] = self._variables[name].slot
-        plan.other_bytes *= _GRADIENT if self._last_grad >= 0 else 1
+        plan.dynamic_bytes *= _BACKWARD_FACTOR if self._last_grad >= 0 else 1
         return plan
 
     def _add_step(self, step: Step) -> list[str]:
+        """Add a step's instructions, and return the names of its results."""
         op, program, variables = step.op, self._program, self._variables
         try:
             arguments = op.replace(step.args, variables.__getitem__, str)
         except KeyError as error:
             raise InvalidArgumentError(f"{show(error.args[0])} is neither an input nor an earlier result") from None
-        named: dict[str, None] = {}
+        out_names: dict[str, None] = {}
         for name in step.out or ():
-            if name in variables or name in named:
+            if name in variables or name in out_names:
                 raise InvalidArgumentError(f"the name {show(name)} is taken; each result needs its own")
-            named[name] = None
+            out_names[name] = None
         if "device" in arguments and arguments["device"] is None and not op.operands(arguments):
             arguments["device"] = program.device
         elif op.function is gradients.grad and arguments["create_graph"] is None:
             arguments["create_graph"] = self._position < self._last_grad
 
-        is_watched = program.modes or program.disable or step.modes or step.disable
-        results = None if is_watched else self._try_static(op, arguments)
+        has_modes = program.modes or program.disable or step.modes or step.disable
+        results = None if has_modes else self._try_static(op, arguments)
         if results is None:
-            results = self._add_dispatched(op, arguments, len(named))
-        out = list(op.output_names(len(results)) if step.out is None else named)
+            results = self._add_dispatched(op, arguments, len(out_names))
+        out = list(op.output_names(len(results)) if step.out is None else out_names)
         require_names_for(op, len(out), len(results))
         for name, result in zip(out, results, strict=True):
             variables[name] = result
@@ -126,25 +138,32 @@ class Planner:
         return out
 
     def _add_dispatched(self, op: Op, arguments: Arguments, count: int) -> list[_Variable]:
+        """Add an instruction that goes through the dispatcher, and return its `count` results."""
         if unknown := [x.slot for x in op.operands(arguments) if x.shape is None]:
-            inferred, results = None, [self._new(None, None, None) for _ in range(count)]
+            inferred, results = None, [self._new_variable(None, None, None) for _ in range(count)]
         else:
             memo = self._resolver and self._resolver.memo
             inferred = memo.get(infer_types, op, arguments) if memo else infer_types(op, arguments)
-            shapes = [None if type(kind) is DependsOnData else kind.shape for kind in inferred.types]
-            results = [self._new(kind.dtype, shape, None) for kind, shape in zip(inferred.types, shapes, strict=True)]
-            self._plan.other_bytes += sum(
+            shapes = [
+                None if type(result_type) is DependsOnData else result_type.shape for result_type in inferred.types
+            ]
+            results = [
+                self._new_variable(result_type.dtype, shape, None)
+                for result_type, shape in zip(inferred.types, shapes, strict=True)
+            ]
+            self._plan.dynamic_bytes += sum(
                 [static_numel(x.shape) * x.dtype.itemsize for x in results if x.shape is not None]
             )
         self._plan.is_static = False
         self._emit(op, arguments, inferred, results, is_step=True)
         for slot in unknown:
-            self._plan.waiting.setdefault(slot, []).append(self._plan.instructions[-1])
+            self._plan.deferred_readers.setdefault(slot, []).append(self._plan.instructions[-1])
         return results
 
     def _try_static(self, op: Op, arguments: Arguments) -> Sequence[_Variable] | None:
+        """Add a step as static instructions and return its results, or add nothing and return None."""
         count = len(self._plan.instructions)
-        self._most = min(count + _MOST_PRIMITIVES, self._position + _MOST_ADDED)
+        self._max_instructions = min(count + _MAX_PRIMITIVES, self._position + _MAX_ADDED)
         try:
             return self._add_static(op, arguments, is_step=True)
         except _NotStaticError:
@@ -152,23 +171,23 @@ class Planner:
             return None
 
     def _add_static(self, op: Op, arguments: Arguments, is_step: bool = False) -> Sequence[_Variable]:
-        """Add a step, or with `is_step` False an op that a composite's body calls."""
+        """Add static instructions for a step, or, unless `is_step`, for an op that a composite's body calls."""
         resolver, plan = self._resolver, self._plan
         if resolver is None or Tag.BACKEND_INDEPENDENT in op.tags or arguments.get("device") not in (None, "cpu"):
             raise _NotStaticError
         operands = op.operands(arguments)
         if any(x.meta is None for x in operands) or not (operands or arguments.get("device")):
             raise _NotStaticError
-        if not is_step and len(plan.instructions) >= self._most:
+        if not is_step and len(plan.instructions) >= self._max_instructions:
             raise _NotStaticError
 
         rewritten = resolver.dispatcher.rewritten(op, arguments)
         is_expanded = rewritten is not None or not costs.has_cpu_kernel(op, arguments)
         if is_step and (is_expanded or Tag.EXACT_COMPARISON in op.tags):
-            for name in _floats(op, arguments):
-                guard = (
-                    partial(_is_same, arguments[name]) if is_expanded else partial(_fits, resolver, op, arguments, name)
-                )
+            for name in _float_arguments(op, arguments):
+                guard = partial(_is_same, arguments[name])
+                if not is_expanded:
+                    guard = partial(_needs_no_rewrite, resolver, op, arguments, name)
                 plan.guards.append((self._position, name, guard))
         if is_expanded:
             token = evaluator.set(self._add_static)
@@ -182,32 +201,36 @@ class Planner:
             raise _NotStaticError
         if inferred.is_identity:
             return operands
-        results = [self._new(x.dtype, x.shape, x.meta) for x in inferred.types]
+        results = [self._new_variable(x.dtype, x.shape, x.meta) for x in inferred.types]
         self._emit(op, arguments, inferred, results, is_step=is_step)
         return results
 
     def _emit(
         self, op: Op, arguments: Arguments, inferred: Inferred | None, results: Sequence[_Variable], *, is_step: bool
     ) -> None:
-        """A scalar gets a slot if the kernel is fusible, or if its value may differ in the next run of the plan."""
+        """Append an instruction.
+
+        A scalar gets a slot if the kernel is fusible, or if the next run may change its value.
+        """
         plan, slotted = self._plan, op.replace(arguments, _slot_of)
         for name in op.pointwise_operands:
             varies = is_step and type(scalar := arguments[name]) is float
             if varies or (inferred and inferred.pointwise and type(scalar := arguments[name]) in SCALAR_DTYPES):
-                slotted[name] = slot = self._new(None, (), None).slot
+                slotted[name] = slot = self._new_variable(None, (), None).slot
                 plan.constants[slot], plan.types[slot] = scalar, None
                 if varies:
                     plan.scalars.append((slot, self._position, name))
         writes = [x.slot for x in results]
         plan.instructions.append(Instruction(self._position, op, slotted, op.operands(slotted, Slot), writes, inferred))
 
-    def _new(self, dtype: Any, shape: Any, meta: Any) -> _Variable:
+    def _new_variable(self, dtype: Any, shape: Any, meta: Any) -> _Variable:
         self._plan.types.append(variable := _Variable(len(self._plan.types), dtype, shape, meta))
         self._plan.constants.append(None)
         return variable
 
 
 def require_names_for(op: Op, names: int, results: int) -> None:
+    """Raise an error unless a step's `out` has one name for each of the op's results."""
     if names != results:
         listed = ", ".join(op.output_names(results)[:8])
         raise InvalidArgumentError(f"out has {names} names, but the op gives {results} results: {listed}")
@@ -217,15 +240,16 @@ def _slot_of(x: _Variable) -> Slot:
     return x.slot
 
 
-def _floats(op: Op, arguments: Arguments) -> list[str]:
-    """Return the arguments whose values are no part of the plan's key."""
+def _float_arguments(op: Op, arguments: Arguments) -> list[str]:
+    """Return the names of the float arguments, whose values are not part of the plan's cache key."""
     return [name for name in op.pointwise_operands if type(arguments[name]) is float]
 
 
 def _is_same(planned: float, value: float) -> bool:
+    """Compare two floats by their text, which tells 0.0 from -0.0 and takes NaN as equal to itself."""
     return repr(planned) == repr(value)
 
 
-def _fits(resolver: Resolver, op: Op, arguments: Arguments, name: str, value: float) -> bool:
-    """Whether a comparison's kernel can take this value too."""
+def _needs_no_rewrite(resolver: Resolver, op: Op, arguments: Arguments, name: str, value: float) -> bool:
+    """Return whether a comparison's kernel is exact for this value too, so that the op need not be rewritten."""
     return resolver.dispatcher.rewritten(op, {**arguments, name: value}) is None
