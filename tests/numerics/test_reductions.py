@@ -11,7 +11,7 @@ import tensord as td
 from tensord.spec.buffers import BufferPool
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
-from tensord_service.kernels.overrides import standard
+from tensord_service.kernels import array_api
 from tests.numerics.conftest import DEVICES
 from tests.support.arrays import BFLOAT16
 from tests.support.sampling import is_full_pass
@@ -219,6 +219,6 @@ def test_splitting_a_product_keeps_each_term_in_its_place(device):
 def test_the_default_sum_kernel_that_cuda_uses_is_accurate_with_numpy_too(dtype):
     backend, x = CpuBackend(BufferPool(0)), np.full((500_001, 2), 281.3, dtype)
     result = TensorType((2,), np.dtype(dtype))
-    found = standard.FUNCTIONS["sum"](backend.arrays, result, x=x, dtype=None, axis=0, keepdims=False)
+    found = array_api.FUNCTIONS["sum"](backend.arrays, result, x=x, dtype=None, axis=0, keepdims=False)
     backend.close()
     np.testing.assert_allclose(found, math.fsum(x[:, 0]), rtol=16 * np.finfo(np.float64).eps)

@@ -1,5 +1,5 @@
-"""Kernels that backends share.
+"""Kernels that the backends share.
 
-`array_api/` implements every primitive against the Array API standard. `overrides/` replaces those that NumPy and
-CuPy can do faster or in less memory, with strides, ufuncs and writes in place.
+`array_api/` has one kernel for each primitive, written against the Array API standard. `overrides/` runs those kernels
+on NumPy and CuPy, and replaces the ones that strides, ufuncs or in-place writes make faster or smaller.
 """

@@ -7,18 +7,17 @@ These functions use only the Array API standard, and serve every backend that ha
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.sizes import MAX_RANK, Shape
+from tensord_service.kernels.namespace import Native
 
-Native: TypeAlias = Any  # an array of the library `xp`
-
-FAN_IN = 32  # the number of terms that one level of a tree sum adds
-_SHORTEST_BLOCK = 256
+FAN_IN = 32  # The number of terms that one level of a tree sum adds.
+_MIN_BLOCK_SIZE = 256
 # A BLAS is accurate enough up to these inner sizes, and splitting would only slow it down.
-_LONGEST_WHOLE_DOT, _LONGEST_WHOLE_PRODUCT = 1024, 8192
+_MAX_UNSPLIT_DOT, _MAX_UNSPLIT_PRODUCT = 1024, 8192
 
 
 def accurate_sum(xp: Any, x: Native, axes: Sequence[int], accumulator: Any) -> Native:
@@ -64,11 +63,11 @@ def block_count(a: Shape, b: Shape, result: Shape) -> int:
     The blocks' products together have at most an eighth as many elements as the operands.
     """
     inner = a[-1]
-    longest_whole = _LONGEST_WHOLE_DOT if is_dot_product(a, b) else _LONGEST_WHOLE_PRODUCT
-    if inner <= longest_whole or 0 in result or max(len(a), len(b)) == MAX_RANK:
+    max_unsplit = _MAX_UNSPLIT_DOT if is_dot_product(a, b) else _MAX_UNSPLIT_PRODUCT
+    if inner <= max_unsplit or 0 in result or max(len(a), len(b)) == MAX_RANK:
         return 1
-    affordable = (math.prod(a) + math.prod(b)) // (8 * math.prod(result))
-    return max(min(inner // _SHORTEST_BLOCK, affordable), 1)
+    max_count = (math.prod(a) + math.prod(b)) // (8 * math.prod(result))
+    return max(min(inner // _MIN_BLOCK_SIZE, max_count), 1)
 
 
 def accurate_matmul(xp: Any, a: Native, b: Native, shape: Shape) -> Native:

@@ -35,6 +35,7 @@ _TRUE_IF_LESS = (less, less_equal, not_equal)
 
 
 def register(dispatcher: Dispatcher) -> None:
+    """Register a rewrite for every op that must compare its operands exactly."""
     searches: dict[str, Callable[..., Tensor]] = {"isin": _isin, "searchsorted": _searchsorted}
     for op in OPS.values():
         if Tag.EXACT_COMPARISON in op.tags:
@@ -42,11 +43,13 @@ def register(dispatcher: Dispatcher) -> None:
 
 
 def _unless_exact(rewrite: Callable[..., Tensor]) -> Rewrite:
+    """Wrap a rewrite so that it applies only to the calls in which promotion would round an operand."""
+
     def checked(op: Op, arguments: Arguments) -> Callable[[], Tensor] | None:
         x1, x2 = arguments["x1"], arguments["x2"]
         if not isinstance(x1, Tensor):
             x1, x2 = x2, x1
-        is_exact = _meet_exactly(x1.dtype, x2.dtype) if isinstance(x2, Tensor) else _takes_scalar(x1.dtype, x2)
+        is_exact = _promotes_exactly(x1.dtype, x2.dtype) if isinstance(x2, Tensor) else _is_exact_scalar(x1.dtype, x2)
         if is_exact:
             return None
         op.infer(arguments)
@@ -56,7 +59,7 @@ def _unless_exact(rewrite: Callable[..., Tensor]) -> Rewrite:
 
 
 @functools.cache
-def _meet_exactly(a: DType, b: DType) -> bool:
+def _promotes_exactly(a: DType, b: DType) -> bool:
     """Whether the dtype to which these two promote holds every value of both."""
     if dtypes.uint64 in (a, b) and (a in dtypes.SIGNED or b in dtypes.SIGNED):
         return False
@@ -67,12 +70,14 @@ def _meet_exactly(a: DType, b: DType) -> bool:
     return all(8 * dtype.itemsize <= digits for dtype in (a, b) if dtype in dtypes.INTEGERS)
 
 
-def _takes_scalar(dtype: DType, scalar: Scalar) -> bool:
+def _is_exact_scalar(dtype: DType, scalar: Scalar) -> bool:
     """Whether a kernel compares this scalar exactly with a tensor of this dtype."""
     if isinstance(scalar, bool | SymInt):
         return True
     if isinstance(scalar, complex):
-        return dtypes.is_inexact(dtype) and _takes_scalar(dtype, scalar.real) and _takes_scalar(dtype, scalar.imag)
+        return (
+            dtypes.is_inexact(dtype) and _is_exact_scalar(dtype, scalar.real) and _is_exact_scalar(dtype, scalar.imag)
+        )
     if not dtypes.is_inexact(dtype):
         low, high = _integer_range(dtype)
         return isinstance(scalar, int) and low <= scalar <= high
@@ -89,14 +94,15 @@ def _integer_range(dtype: DType) -> tuple[int, int]:
 
 @functools.cache
 def _float_range(dtype: DType) -> tuple[float, float]:
-    """The magnitudes that round neither to zero nor to infinity in the dtype in which `dtype` is computed."""
+    """Return the least and greatest magnitudes that do not round to zero or infinity in the working dtype."""
     limits = dtypes.finfo(dtypes.compute_dtype(dtype))
-    largest = float(limits.max) * (1 + float(limits.eps) / 8)  # so that 3.4028235e38 is the largest float32
+    # The margin lets 3.4028235e38 count as the largest float32.
+    largest = float(limits.max) * (1 + float(limits.eps) / 8)
     return float(limits.smallest_subnormal) * 0.75, largest
 
 
 def _neighbours(number: float, dtype: DType) -> tuple[float | None, float | None]:
-    """The nearest values at or below, and at or above a number, that a kernel can compare with a tensor of `dtype`.
+    """Return the nearest values at or below, and at or above a number, that are exact for a tensor of `dtype`.
 
     None stands for a neighbour that an integer dtype lacks. Python itself compares integers and floats exactly.
     """
@@ -106,12 +112,12 @@ def _neighbours(number: float, dtype: DType) -> tuple[float | None, float | None
         above = math.ceil(max(number, low)) if number <= high else None
         return below, above
 
-    kind = dtypes.real_of(dtypes.compute_dtype(dtype)).type
-    largest = float(np.finfo(kind).max)
-    nearest = kind(float(max(min(number, largest), -largest)))
+    scalar_type = dtypes.real_of(dtypes.compute_dtype(dtype)).type
+    largest = float(np.finfo(scalar_type).max)
+    nearest = scalar_type(float(max(min(number, largest), -largest)))
     with np.errstate(all="ignore"):
-        lower = nearest if float(nearest) <= number else np.nextafter(nearest, kind(-math.inf))
-        upper = nearest if float(nearest) >= number else np.nextafter(nearest, kind(math.inf))
+        lower = nearest if float(nearest) <= number else np.nextafter(nearest, scalar_type(-math.inf))
+        upper = nearest if float(nearest) >= number else np.nextafter(nearest, scalar_type(math.inf))
     return float(lower), float(upper)
 
 
@@ -145,26 +151,26 @@ def _compare_with_scalar(compare: Comparison, x: Tensor, number: float) -> Tenso
 
 
 def _constant(x: Tensor, value: bool) -> Tensor:
-    """An elementwise op makes it, so that it has the layout of any other comparison's result."""
+    """Fill a tensor like `x` with `value`. A comparison makes it, so that it has a comparison's usual layout."""
     if dtypes.is_inexact(x.dtype):
         return x != math.nan if value else x == math.nan
     return x == x if value else x != x
 
 
 def _compare_integer_with_float(compare: Comparison, integers: Tensor, floats: Tensor) -> Tensor:
-    """Rounding keeps the order, so only a tie after rounding needs a second look, which is taken among integers."""
+    """Compare in floating point, where rounding keeps the order, and then settle the ties as integers."""
     dtype = dtypes.compute_dtype(floats.dtype)
-    if _meet_exactly(integers.dtype, dtype):
+    if _promotes_exactly(integers.dtype, dtype):
         return compare(integers, floats.astype(dtype))
 
     rounded = integers.astype(dtype)
-    is_past_the_range = rounded >= float(_integer_range(integers.dtype)[1] + 1)
-    restored = where(is_past_the_range, 0, rounded).astype(integers.dtype)
-    in_a_tie = where(is_past_the_range, compare in _TRUE_IF_LESS, compare(integers, restored))
-    return where(rounded == floats, in_a_tie, compare(rounded, floats))
+    is_out_of_range = rounded >= float(_integer_range(integers.dtype)[1] + 1)
+    restored = where(is_out_of_range, 0, rounded).astype(integers.dtype)
+    if_tied = where(is_out_of_range, compare in _TRUE_IF_LESS, compare(integers, restored))
+    return where(rounded == floats, if_tied, compare(rounded, floats))
 
 
-def _adjacent(x: Tensor, dtype: DType) -> Tensor:
+def _nearest_in_dtype(x: Tensor, dtype: DType) -> Tensor:
     """Cast `x` so that no value of `dtype` lies between an element and its result. NaN may become the largest value."""
     if x.dtype in dtypes.COMPLEXES:
         x = casts.real(x)
@@ -180,7 +186,7 @@ def _isin(isin: Callable[..., Tensor], x1: Any, x2: Any, invert: bool) -> Tensor
     if not isinstance(x2, Tensor):
         return (not_equal if invert else equal)(x1, x2)
     if isinstance(x1, Tensor):
-        candidates = _adjacent(x1, x2.dtype)
+        candidates = _nearest_in_dtype(x1, x2.dtype)
         is_found = isin(candidates, x2) & (candidates == x1)
     else:
         is_found = (x2 == x1).any()
@@ -199,6 +205,6 @@ def _searchsorted(searchsorted: Callable[..., Tensor], x1: Tensor, x2: Any, side
             return search(above, side="left")
         return search(_integer_range(x1.dtype)[1], side="right")  # NaN sorts last
 
-    candidates = _adjacent(x2, x1.dtype)
+    candidates = _nearest_in_dtype(x2, x1.dtype)
     goes_left = candidates >= x2 if side == "left" else candidates > x2
     return where(goes_left, search(candidates, side="left"), search(candidates, side="right"))

@@ -51,7 +51,7 @@ def test_no_op_shows_what_was_in_its_buffers(embedded, name, left):
 
 
 def test_this_check_sees_a_kernel_that_leaves_an_element_unwritten(embedded, left, monkeypatch):
-    from tensord_service.kernels.overrides.standard import FUNCTIONS
+    from tensord_service.kernels.overrides.generic import FUNCTIONS
 
     monkeypatch.setitem(FUNCTIONS, "full", lambda arrays, result, **_: arrays.empty(result.shape, result.dtype))
     assert not same_with_either(left, lambda: [embedded.call("empty", shape=[3])])

@@ -7,13 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tensord.spec.dtypes import Array, DType
-from tensord_service.kernels.overrides.arrays import into
+from tensord_service.kernels.overrides.arrays import write_result
 
 
 def erf(x: Array, out: Array | None = None) -> Array:
     result = np.array(x, order="K")
     _loop(x.dtype)(result.ravel("K"))
-    done: Array = into(out, result, x.dtype)
+    done: Array = write_result(out, result, x.dtype)
     return done
 
 

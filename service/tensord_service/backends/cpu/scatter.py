@@ -14,7 +14,7 @@ from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.accumulation import scatter_accumulator
 from tensord_service.kernels.overrides import indexing
-from tensord_service.kernels.overrides.arrays import cast, into
+from tensord_service.kernels.overrides.arrays import cast, write_result
 
 COMPILED_FROM = 1 << 13  # elements of the index; fewer are not worth waiting for a compiler
 WIDEST, NARROWEST = 2048, 64  # columns in a tile: their running sums stay in the cache, and threads share few lines
@@ -31,7 +31,7 @@ def scatter_add(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Ar
     src = _once(given["src"]) if isinstance(given["src"], np.ndarray) else given["src"]
     src = np.broadcast_to(arrays.cast(src, working), index.shape)
     if index.dtype != dtypes.int64:
-        index = np.broadcast_to(indexing.in_range(_once(index), dim, x.shape[dim]), index.shape)
+        index = np.broadcast_to(indexing.checked_indices(_once(index), dim, x.shape[dim]), index.shape)
     lead = next((operand for operand in (index, src) if _once(operand).size == operand.size), None)
     order = sorted(range(x.ndim), key=lambda d: 0 if lead is None else -abs(lead.strides[d]))
     x, operands = x.transpose(order), (order.index(dim), index.transpose(order), src.transpose(order))
@@ -44,7 +44,7 @@ def scatter_add(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Ar
         del out
         out, (is_out_of_range, _) = _add(arrays, x, accumulator, *operands, must_ascend=False)
     if is_out_of_range:
-        indexing.in_range(_once(index), dim, result.shape[dim])  # raises
+        indexing.checked_indices(_once(index), dim, result.shape[dim])  # raises
     return (arrays.wrap(cast(out, x.dtype).transpose(np.argsort(order))),)
 
 
@@ -58,7 +58,7 @@ def _add(
 ) -> tuple[Array, Array]:
     """Return the sums in `dtype`, and the loops' status. Folding copies an operand only if it cannot be a view."""
     out = arrays.empty(x.shape, dtype)
-    arrays.map(lambda part, out: into(out, part, dtype), [x], x.shape, dtype, out)
+    arrays.map(lambda part, out: write_result(out, part, dtype), [x], x.shape, dtype, out)
     reached = out[tuple([slice(None if d == dim else size) for d, size in enumerate(index.shape)])]
     outer, n, inner = math.prod(index.shape[:dim]), index.shape[dim], math.prod(index.shape[dim + 1 :])
     folded = reached.reshape(outer, out.shape[dim], inner)

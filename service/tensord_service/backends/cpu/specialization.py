@@ -21,7 +21,7 @@ from tensord_service.backends.cpu.pointwise import PointwiseOp
 from tensord_service.dispatch import state
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.accumulation import block_count
-from tensord_service.kernels.namespace import rounded
+from tensord_service.kernels.namespace import round_scalar
 from tensord_service.kernels.overrides import elementwise as functions
 
 Specialized: TypeAlias = Callable[[Sequence[Any]], Sequence[Tensor]]
@@ -44,7 +44,7 @@ def pointwise_op(arrays: NumpyArrays, op: Op, arguments: Arguments, result: Tens
     is_fusible = not any(x.dtype in dtypes.COMPLEXES for x in (result, *op.operands(arguments)))
     if op.function is elementwise.pow:
         is_fusible &= dtypes.is_inexact(dtype) and not isinstance(arguments["x2"], Tensor)
-    rounding = partial(rounded, dtype=dtype) if dtype == dtypes.bfloat16 else dtype.type
+    rounding = partial(round_scalar, dtype=dtype) if dtype == dtypes.bfloat16 else dtype.type
     return PointwiseOp(function, rounding, result, is_fusible)
 
 
@@ -98,7 +98,7 @@ def _setitem(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequence[
         if not x.is_donated:
             result = arrays.wrap(arrays.empty(x.shape, dtype))
             result.data[...] = x.data
-        result.data[key] = operands[1].data if len(operands) > 1 else rounded(value, dtype)
+        result.data[key] = operands[1].data if len(operands) > 1 else round_scalar(value, dtype)
         return (result,)
 
     return kernel

@@ -26,8 +26,8 @@ from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels import array_api
-from tensord_service.kernels.namespace import Native, rounded
-from tensord_service.kernels.promotion import promoted
+from tensord_service.kernels.namespace import Native, round_scalar
+from tensord_service.kernels.promotion import promote_operands
 
 Way = Callable[[Op, Arguments], Sequence[Tensor]]  # raises MissingKernelError or DTypeError if it cannot
 
@@ -61,7 +61,7 @@ class Kernels:
         if op.name in declared.kernels:
             ways.append((f"kernel of {self._device.package}", self._by_own_kernel))
             ways += [("its definition", Op.decompose)] * op.is_composite
-        if declared.namespace and array_api.serves(op):
+        if declared.namespace and array_api.has_kernel(op):
             ways.append((f"namespace {declared.namespace}", self._by_namespace))
         elif Tag.CONVERSION in op.tags:  # composites call these where there may be nothing to do
             ways.append(("identity", self._unchanged))
@@ -132,7 +132,9 @@ class Kernels:
         given = types
         if isinstance(op.rule, Elementwise):
             operands = [arguments[name] for name in op.tensor_parameters]
-            arguments = dict(zip(op.tensor_parameters, promoted(op, operands, operands, self._cast), strict=True))
+            arguments = dict(
+                zip(op.tensor_parameters, promote_operands(op, operands, operands, self._cast), strict=True)
+            )
             given = op.infer(arguments)
         named = _natives(op, arguments)
         named.update({"dtype": types[0].dtype} if "dtype" in named else {})
@@ -149,7 +151,7 @@ class Kernels:
 
     def _cast(self, operand: Any, dtype: DType) -> Tensor:
         if type(operand) in SCALAR_DTYPES:
-            return self._device.upload(np.array(rounded(operand, dtype)))
+            return self._device.upload(np.array(round_scalar(operand, dtype)))
         if operand.dtype == dtype:
             return operand  # type: ignore[no-any-return]
         arguments = {"x": operand, "dtype": dtype, "copy": False, "device": None}

@@ -71,9 +71,9 @@ class PlugInNamespace(Namespace):
                 return dtype
         raise DTypeError(f"the device {self.name} made an array of {found}, which is not among its dtypes")
 
-    def positions(self, mask: Native) -> Native:
+    def flatnonzero(self, mask: Native) -> Native:
         if self._finds_nonzero:
-            return super().positions(mask)
+            return super().flatnonzero(mask)
         counts = self.xp.cumulative_sum(self.cast(mask, dtypes.int64))
         total = int(counts[-1]) if mask.shape[0] else 0
         return self.cast(self.xp.searchsorted(counts, self.arange(total), side="right"), dtypes.int64)

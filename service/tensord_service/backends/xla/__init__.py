@@ -1,1 +1,1 @@
-"""The `xla` device: ops build nodes, and XLA runs them as one computation."""
+"""The `xla` backend. Ops add nodes to a lazy graph, which XLA compiles and runs as one computation."""

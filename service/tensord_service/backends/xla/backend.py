@@ -19,9 +19,9 @@ class XlaBackend:
         self.device, self._host = XlaDevice(), host
 
     def register(self, dispatcher: Dispatcher) -> None:
-        building = Kernel("xla.node", partial(kernel.run, self.device, self._host))
+        node_kernel = Kernel("xla.node", partial(kernel.run, self.device, self._host))
         for op in BACKEND_OPS:
-            dispatcher.register(op, DispatchKey.XLA, building)
+            dispatcher.register(op, DispatchKey.XLA, node_kernel)
 
     def devices(self) -> Sequence[XlaDevice]:
         return [self.device] if importlib.util.find_spec("jax") else []

@@ -1,7 +1,7 @@
-"""The executables, by the key of their graph. The one that was used longest ago goes first.
+"""A least-recently-used cache of executables, keyed by their graphs.
 
-Three things bound them: their number, their memory, and the process's memory mappings. XLA maps a few pages for each
-kernel of an executable, and crashes when Linux refuses a mapping past `vm.max_map_count`.
+It limits their number, their memory and the process's memory mappings. XLA maps a few pages for each kernel of an
+executable, and crashes when Linux refuses a mapping past `vm.max_map_count`.
 """
 
 import threading
@@ -21,11 +21,11 @@ _POLL_SECONDS = 0.02
 
 @dataclass(eq=False)
 class Entry:
-    """A handle that anyone may keep. Eviction empties it, and `Cache.load` fills it again."""
+    """A handle to an executable, which callers may keep. Eviction empties it, and `Cache.load` fills it again."""
 
     build: Callable[[], Any]
-    size: int  # in bytes, as estimated
-    mappings: int = 0  # how many the process gained while it was built
+    size: int  # An estimate, in bytes.
+    mappings: int = 0  # The number of mappings that the process gained during the build.
     value: Any = None
     building: threading.Lock = field(default_factory=threading.Lock)
 
@@ -34,13 +34,15 @@ class Cache:
     def __init__(self, capacity: int = CAPACITY, max_bytes: int | None = None) -> None:
         self._capacity = capacity
         self._max_bytes = max_bytes or default_memory_limit() // 8
-        self.max_mappings = int(_read_proc("sys/vm/max_map_count") or 65530) // 2  # for the whole process
+        # This limit is for the whole process.
+        self.max_mappings = int(_read_proc("sys/vm/max_map_count") or 65530) // 2
         self._entries = weakref.WeakValueDictionary[Hashable, Entry]()
         self._loaded = OrderedDict[Entry, None]()
         self._hits, self._misses, self._seconds = 0, 0, 0.0
         self._lock = threading.Lock()
 
     def entry(self, key: Hashable, create: Callable[[], Entry]) -> Entry:
+        """Return the entry for a key, creating it if needed. This does not build its executable."""
         with self._lock:
             return self._entries.get(key) or self._entries.setdefault(key, create())
 
@@ -65,7 +67,7 @@ class Cache:
             built = self._build(entry)
         finally:
             entry.building.release()
-        check()  # the entry stays for the next caller, but this one should not go on to run it
+        check()  # The entry stays cached, but a caller that has given up should not run it.
         return built
 
     def _build(self, entry: Entry) -> tuple[Any, float]:
@@ -82,7 +84,7 @@ class Cache:
             ):
                 oldest, _ = self._loaded.popitem(last=False)
                 size, mappings = size - oldest.size, mappings - oldest.mappings
-                evicted.append(oldest.value)  # freed outside the lock, since unloading code takes time
+                evicted.append(oldest.value)  # It is freed outside the lock, since unloading code takes time.
                 oldest.value = None
         return value, seconds
 

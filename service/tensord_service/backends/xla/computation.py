@@ -1,4 +1,4 @@
-"""Nodes as one function of arrays, and the key under which its executable is cached."""
+"""Converts a list of nodes into one JAX function, and into the key under which its executable is cached."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -8,29 +8,33 @@ from jax import lax
 
 from tensord.spec.dtypes import DType
 from tensord_service.backends.xla import ir
-from tensord_service.backends.xla.lowerings.table import Native
+from tensord_service.backends.xla.lowerings import lower
+from tensord_service.kernels.namespace import Native
 
-# Where an instruction's operand comes from: the kind, a position among those of that kind, and one inside that.
+# The source of an instruction's operand: its kind, its position among those of that kind, and an index inside that.
 INPUT, SCALAR, RESULT = range(3)
-Wire = tuple[int, int, int]
+Source = tuple[int, int, int]
 
 
 class Check(NamedTuple):
-    """`judge` raises the error of the node at `position`, given what the executable has found out for it."""
+    """A deferred check. After a run, `validator` gets the arrays that the node at `position` computed for it."""
 
     position: int
-    judge: Callable[..., None]
+    validator: Callable[..., None]
 
 
 class Computation:
-    """The operands of `nodes` are leaves, or outputs of earlier ones. Scalars travel in one vector for each dtype."""
+    """The graph, the inputs and the cache key of some nodes, whose operands are leaves or outputs of earlier ones.
+
+    The scalars are packed into one vector for each dtype.
+    """
 
     def __init__(self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> None:
         positions = {node: position for position, node in enumerate(nodes)}
         leaves: dict[ir.Leaf, int] = {}
         scalars: dict[DType, tuple[int, list[np.generic]]] = {}
 
-        def wire(operand: ir.Value | np.generic) -> Wire:
+        def source(operand: ir.Value | np.generic) -> Source:
             if isinstance(operand, np.generic):
                 position, vector = scalars.setdefault(operand.dtype, (len(scalars), []))
                 vector.append(operand)
@@ -39,46 +43,47 @@ class Computation:
                 return INPUT, leaves.setdefault(operand.node, len(leaves)), 0
             return RESULT, positions[operand.node], operand.index
 
-        lowered = [node.lower() for node in nodes]
-        body = tuple([(instruction, tuple(map(wire, operands))) for instruction, operands in lowered])
-        self.graph = Graph(body, tuple(map(wire, outputs)))
+        lowered = [lower(node) for node in nodes]
+        body = tuple([(instruction, tuple(map(source, operands))) for instruction, operands in lowered])
+        self.graph = Graph(body, tuple(map(source, outputs)))
         self.leaves = list(leaves)
         self.scalars = [np.array(vector, dtype) for dtype, (_, vector) in scalars.items()]
-        # A hash alone could collide, and says nothing of which operands are one and the same.
+        # A hash alone could collide, and does not say which operands are the same tensor.
         hashes = ir.hashes(nodes)
-        kinds = (*[leaf.label for leaf in leaves], *scalars)
-        self.key: Hashable = tuple([hashes[value.node] for value in outputs]), self.graph, kinds
+        input_types = (*[leaf.label for leaf in leaves], *scalars)
+        self.key: Hashable = tuple([hashes[value.node] for value in outputs]), self.graph, input_types
 
 
 class Graph(NamedTuple):
     """A computation without its data: each instruction with its operands, and the outputs."""
 
-    body: tuple[tuple[Any, tuple[Wire, ...]], ...]
-    outputs: tuple[Wire, ...]
+    body: tuple[tuple[Any, tuple[Source, ...]], ...]
+    outputs: tuple[Source, ...]
 
     def function(self) -> tuple[Callable[..., Any], list[Check]]:
-        """It gives the outputs, and the findings of the checks, which tracing it lists.
+        """Return the function to compile, and a list that tracing it fills with the deferred checks.
 
-        It never reads `donated`: those arrays only lend their memory to outputs.
+        The function returns the outputs and the checks' operands. It never reads `donated`: XLA only reuses the memory
+        of those arrays for the outputs.
         """
         checks: list[Check] = []
 
         def tensord(inputs: Sequence[Native], scalars: Sequence[Native], donated: Sequence[Native]) -> Any:
             results: list[Sequence[Native]] = []
-            findings: list[Sequence[Native]] = []
+            check_operands: list[Sequence[Native]] = []
 
-            def read(wire: Wire) -> Native:
-                kind, position, index = wire
+            def read(source: Source) -> Native:
+                kind, position, index = source
                 if kind == SCALAR:
                     return lax.index_in_dim(scalars[position], index, keepdims=False)
                 return inputs[position] if kind == INPUT else results[position][index]
 
-            def check(judge: Callable[..., None], *found: Native) -> None:
-                checks.append(Check(len(results), judge))
-                findings.append(found)
+            def defer_check(validator: Callable[..., None], *arrays: Native) -> None:
+                checks.append(Check(len(results), validator))
+                check_operands.append(arrays)
 
-            for instruction, wires in self.body:
-                results.append(instruction.trace([*map(read, wires)], check))
-            return [*map(read, self.outputs)], findings
+            for instruction, sources in self.body:
+                results.append(instruction.trace([*map(read, sources)], defer_check))
+            return [*map(read, self.outputs)], check_operands
 
         return tensord, checks

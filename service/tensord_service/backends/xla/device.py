@@ -1,4 +1,4 @@
-"""The `xla` device. A tensor's `data` is a `Value`: a leaf with an array, or an output of a node yet to run."""
+"""The `xla` device. A tensor's `data` is an `ir.Value`: a leaf with an array, or an output of a node yet to run."""
 
 import importlib.metadata
 import importlib.util
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tensord_service.backends.xla.runtime import Runtime
 
 NO_JAX = "the device 'xla' is not available: it needs JAX; run pip install '.[xla]'"
-_PLUG_INS = "jax_plugins"  # a namespace package, and a group of entry points
+_JAX_PLUG_INS = "jax_plugins"  # JAX finds plug-ins in a namespace package and in an entry point group of this name.
 
 
 class XlaDevice:
@@ -40,7 +40,7 @@ class XlaDevice:
         self._lock = threading.Lock()
 
     def start(self) -> "Runtime":
-        """The first call imports JAX."""
+        """Return the runtime. The first call imports JAX and starts it."""
         if self._runtime is None:
             with self._lock:
                 try:
@@ -55,59 +55,60 @@ class XlaDevice:
         return self._runtime
 
     def tensor(self, value: ir.Value) -> Tensor:
-        """XLA chooses the layouts inside a computation, and gives its results in row-major order."""
-        kind, strides = value.type, [1]
-        for size in reversed(kind.shape):
+        """Wrap a value as a contiguous tensor, since XLA returns its results in row-major order."""
+        tensor_type, strides = value.type, [1]
+        for size in reversed(tensor_type.shape):
             strides.append(strides[-1] * max(size, 1))
-        meta = ShapeMeta(kind.shape, tuple(strides[-2::-1]))
-        tensor = Tensor(value, kind.dtype, meta, self.name, self.keys, value.allocation)
-        value.holder, value.compute = weakref.ref(tensor), self.force
+        meta = ShapeMeta(tensor_type.shape, tuple(strides[-2::-1]))
+        tensor = Tensor(value, tensor_type.dtype, meta, self.name, self.keys, value.allocation)
+        value.tensor_ref, value.compute = weakref.ref(tensor), self.force
         return tensor
 
     def adopt(self, array: Array) -> Tensor:
-        """A tensor that reads this array whenever its graph runs."""
+        """Wrap a host array as a tensor, without a copy. The array is read when the graph runs."""
         return self.tensor(ir.placeholder(array.shape, array.dtype, array, Allocation(self.usage, array.nbytes, True)))
 
     def upload(self, array: Array) -> Tensor:
-        """Nothing writes to a program's inputs. But an array that a step brings may be reused by a later one."""
-        return self.adopt(_copied(array) if evaluator.get(None) or not array.flags.aligned else array)
+        """Wrap a program's input, which nothing writes to. Copy a step's result, whose memory may be reused."""
+        return self.adopt(_aligned_copy(array) if evaluator.get(None) or not array.flags.aligned else array)
 
     def force(self, values: Sequence[ir.Value]) -> None:
-        """In the middle of a program."""
+        """Compute these values in the middle of a program."""
         if any(not isinstance(value.node, ir.Leaf) for value in values):
             self.start().run(values, [], is_last=False)
-            if unsettled := (tracing.unchecked_ops.get() or {}).get(self.name):
-                unsettled[:] = [node for node in unsettled if not node.has_run]
+            if unchecked := (tracing.unchecked_ops.get() or {}).get(self.name):
+                unchecked[:] = [node for node in unchecked if not node.has_run]
 
     def materialize(self, tensors: Sequence[Tensor]) -> None:
-        """A step that can fail is checked even if nothing reads its results, as on a device that runs every step."""
-        unsettled = [node for node in (tracing.unchecked_ops.get() or {}).pop(self.name, ()) if not node.has_run]
-        if unsettled or any(not isinstance(x.data.node, ir.Leaf) for x in tensors):
-            self.start().run([x.data for x in tensors], unsettled, is_last=True)
+        """Compute a program's results, and run every step that can fail, as an eager device would have."""
+        unchecked = [node for node in (tracing.unchecked_ops.get() or {}).pop(self.name, ()) if not node.has_run]
+        if unchecked or any(not isinstance(x.data.node, ir.Leaf) for x in tensors):
+            self.start().run([x.data for x in tensors], unchecked, is_last=True)
 
     def download(self, tensor: Tensor) -> Array:
         if recording := replays.current.get():
-            recording.is_spoilt = True
+            recording.touched_host = True
         self.force([tensor.data])
         array, allocation = np.asarray(tensor.data.node.data), tensor.data.allocation
-        if isinstance(allocation, PooledAllocation):  # every view of the array holds the array
-            weakref.finalize(array, lambda held: None, allocation)
+        # Keep the buffer out of the pool while the array or any view of it is alive.
+        if isinstance(allocation, PooledAllocation):
+            weakref.finalize(array, lambda kept_alive: None, allocation)
         return array
 
     def retain(self, tensor: Tensor) -> Tensor:
-        """JAX may alias a NumPy array even when told not to, so an input is copied before it is handed over."""
+        """Move a host array to the device. It is copied first, because JAX may alias it even when told not to."""
         self.force([tensor.data])
         if not isinstance(array := tensor.data.node.data, np.ndarray):
             return tensor
-        resident = self.start().put(_copied(array))
+        resident = self.start().put(_aligned_copy(array))
         return self.tensor(ir.placeholder(tensor.shape, tensor.dtype, resident, Allocation(self.usage, array.nbytes)))
 
     def describe(self) -> dict[str, Any]:
-        platform, figures = self._platform()
+        platform, statistics = self._platform()
         if platform == "cpu":
             host = psutil.virtual_memory()
-            figures = {"total": host.total, "available": host.available, "pooled": self.output_pool.idle_bytes}
-        memory = {**figures, "live": self.usage.live, "peak": self.usage.peak}
+            statistics = {"total": host.total, "available": host.available, "pooled": self.output_pool.idle_bytes}
+        memory = {**statistics, "live": self.usage.live, "peak": self.usage.peak}
         return {"name": self.name, "platform": platform, "memory": memory, "executables": self.cache.describe()}
 
     def capacity(self) -> int | None:
@@ -118,14 +119,18 @@ class XlaDevice:
         return self.output_pool.idle_bytes
 
     def _platform(self) -> tuple[str, dict[str, int]]:
-        """Without a plug-in JAX has only the CPU, and need not be imported to say so."""
-        if self._runtime or importlib.util.find_spec(_PLUG_INS) or importlib.metadata.entry_points(group=_PLUG_INS):
+        """Return the platform and its memory. Without a plug-in JAX has only the CPU, so it need not be imported."""
+        if (
+            self._runtime
+            or importlib.util.find_spec(_JAX_PLUG_INS)
+            or importlib.metadata.entry_points(group=_JAX_PLUG_INS)
+        ):
             return self.start().platform, self.start().memory()
         return "cpu", {}
 
 
-def _copied(array: Array) -> Array:
-    """Aligned, so that XLA on the CPU reads it where it lies."""
+def _aligned_copy(array: Array) -> Array:
+    """Copy an array to aligned memory, which XLA on the CPU can read without another copy."""
     copy = aligned_empty(array.size, array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

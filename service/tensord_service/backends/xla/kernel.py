@@ -1,4 +1,4 @@
-"""The one kernel at the XLA key. It builds a node, unless the op has to run on the host."""
+"""The one kernel at the XLA key. It adds a node to the graph, unless the op has to run on the host."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,6 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.backends import Device, move_to_target
-from tensord_service.backends.xla import ir
 from tensord_service.backends.xla.device import XlaDevice
 from tensord_service.dispatch import state, tracing
 from tensord_service.dispatch.keys import DispatchKeySet
@@ -16,7 +15,9 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.promotion import elementwise_casts
 from tensord_service.kernels.scan_lines import cast_entries
 
-# Of complex numbers, XLA's take the wrong side of a branch cut, lose digits, or miss the standard's special cases.
+# For complex numbers, XLA's versions of these take the wrong side of a branch cut, lose digits, or miss the standard's
+
+# special cases.
 _REAL_ONLY = frozenset(OPS[name] for name in (
     "acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "expm1", "log", "log1p", "log2", "log10", "pow",
     "sign", "sin", "sinh", "sqrt", "tan", "tanh",
@@ -27,20 +28,17 @@ def run(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments
     runtime, types = device.start(), op.infer(arguments)
     if Tag.CONVERSION in op.tags and types[0].dtype == arguments["x"].dtype:
         results = [arguments["x"]]
-    elif _needs_the_host(op, arguments, types):
-        results = _on_the_host(device, host, op, arguments)
+    elif _needs_host(op, arguments, types) or (values := runtime.add_node(op, arguments, types)) is None:
+        results = _run_on_host(device, host, op, arguments)
     else:
-        values = ir.apply(op, arguments, types)
-        if (unsettled := tracing.unchecked_ops.get()) is not None and runtime.can_fail(op, arguments):
-            unsettled.setdefault(device.name, []).append(values[0].node)
         if tracing.is_active():
             tracing.annotate(op, casts=_casts(op, arguments, types[0]))
         results = [device.tensor(value) for value in values]
     return move_to_target(results, device, host, arguments.get("device"))
 
 
-def _needs_the_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> bool:
-    """XLA has no shape that depends on data. And random values must be those that NumPy draws for every device."""
+def _needs_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> bool:
+    """Whether XLA cannot give the right result: a shape depends on data, or the values must be NumPy's."""
     if op in _REAL_ONLY:
         return types[0].dtype in dtypes.COMPLEXES
     if op.function is indexing.setitem:
@@ -51,13 +49,13 @@ def _needs_the_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -
     return Tag.HOST_GENERATED in op.tags or any(type(kind) is DependsOnData for kind in types)
 
 
-def _on_the_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) -> list[Tensor]:
-    """Cut the graph: compute the operands, and begin again from the results of the CPU's kernel."""
+def _run_on_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) -> list[Tensor]:
+    """Compute the operands, run the CPU's kernel on them, and start a new graph from its results."""
     device.force([x.data for x in op.operands(arguments)])
     tracing.annotate(op, path="host")
-    here = op.replace(arguments, lambda x: host.upload(device.download(x)))
+    host_arguments = op.replace(arguments, lambda x: host.upload(device.download(x)))
     with state.isolated():
-        results = op.bind({**here, "device": host.name} if "device" in here else here)
+        results = op.bind({**host_arguments, "device": host.name} if "device" in host_arguments else host_arguments)
     return [device.adopt(host.download(result)) for result in results]
 
 

@@ -1,4 +1,4 @@
-"""A program that ran as computations alone can run again as those, without its steps or its graph."""
+"""Records the executables that a program launches, so that a repeat can launch them without building a graph."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,28 +11,31 @@ from tensord_service.backends.xla import ir
 
 
 class Launch(NamedTuple):
-    """All that a computation needs but its inputs."""
+    """Everything that is needed to run a computation, apart from its inputs."""
 
     executable: Any
     scalars: Sequence[Array]
     results: Sequence[TensorType]
-    checks: Sequence[tuple[Callable[..., None], int | None]]  # each judge, and its step
-    scratch: int  # bytes
+    checks: Sequence[tuple[Callable[..., None], int | None]]  # Each deferred check, with its step.
+    scratch: int  # The bytes of its temporaries.
     step: int | None
 
 
 class _Call(NamedTuple):
     launch: Launch
-    reads: Sequence[int]  # slots; its results take the next ones
+    reads: Sequence[int]  # The slots of its inputs. Its results take the next free slots.
     frees: Sequence[int]
 
 
 class Replay(NamedTuple):
-    inputs: Mapping[str, int]  # each one's slot, which two share if they were one tensor
+    """A recorded sequence of launches. Values are passed between them in numbered slots."""
+
+    inputs: Mapping[str, int]  # Each input's slot. Two inputs share one if they were the same tensor.
     calls: Sequence[_Call]
     outputs: Mapping[str, int]
 
     def matches(self, inputs: Mapping[str, ir.Value]) -> bool:
+        """Whether the inputs that were one tensor in the recording are still one tensor."""
         first: dict[int, ir.Node] = {}
         return all(first.setdefault(slot, inputs[name].node) is inputs[name].node for name, slot in self.inputs.items())
 
@@ -50,13 +53,13 @@ class Replay(NamedTuple):
 
 
 class Recording:
-    """It knows leaves by their numbers, so that it holds no memory."""
+    """A replay that is being recorded. It refers to leaves by their serial numbers, so it keeps no array alive."""
 
     def __init__(self, inputs: Mapping[str, ir.Value]) -> None:
         self._slots: dict[int, int] = {}
         self._inputs = {name: self._slots.setdefault(x.node.number, len(self._slots)) for name, x in inputs.items()}
         self._calls: list[tuple[Launch, list[int]]] = []
-        self.is_spoilt = False  # by a value that came to the host, or from it
+        self.touched_host = False  # A value that moves to or from the host makes a replay impossible.
 
     def add(self, launch: Launch, leaves: Sequence[ir.Leaf], results: Sequence[ir.Value]) -> None:
         self._calls.append((launch, self._slots_of(leaves)))
@@ -64,18 +67,19 @@ class Recording:
             self._slots[value.node.number] = len(self._slots)
 
     def replay(self, outputs: Mapping[str, ir.Value]) -> Replay | None:
-        wanted = self._slots_of([value.node for value in outputs.values()])
-        if self.is_spoilt:
+        """Return the finished replay, or None if the program cannot be replayed."""
+        output_slots = self._slots_of([value.node for value in outputs.values()])
+        if self.touched_host:
             return None
-        calls, later = [], set(wanted)
+        calls, needed_later = [], set(output_slots)
         for launch, reads in reversed(self._calls):
-            calls.append(_Call(launch, reads, sorted(set(reads) - later)))
-            later.update(reads)
-        return Replay(self._inputs, calls[::-1], dict(zip(outputs, wanted, strict=True)))
+            calls.append(_Call(launch, reads, sorted(set(reads) - needed_later)))
+            needed_later.update(reads)
+        return Replay(self._inputs, calls[::-1], dict(zip(outputs, output_slots, strict=True)))
 
     def _slots_of(self, leaves: Sequence[ir.Node]) -> list[int]:
         slots = [self._slots.get(leaf.number, -1) for leaf in leaves]
-        self.is_spoilt |= -1 in slots
+        self.touched_host |= -1 in slots
         return slots
 
 
@@ -84,8 +88,8 @@ current: ContextVar[Recording | None] = ContextVar("the recording of a program o
 
 @contextmanager
 def recording(inputs: Mapping[str, ir.Value]) -> Iterator[Recording]:
-    token = current.set(own := Recording(inputs))
+    token = current.set(new_recording := Recording(inputs))
     try:
-        yield own
+        yield new_recording
     finally:
         current.reset(token)

@@ -1,4 +1,7 @@
-"""The standard's linear algebra. It does not say how a factorization fails: a library raises, or gives NaN."""
+"""Kernels of the matrix product and the factorizations.
+
+The standard does not say how a factorization fails, so these kernels handle both an exception and NaN results.
+"""
 
 from contextlib import nullcontext
 from typing import Any
@@ -8,7 +11,6 @@ from tensord.spec.errors import LinAlgError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import TensorType
 from tensord_service.kernels.accumulation import accurate_matmul
-from tensord_service.kernels.array_api.reductions import summable
 from tensord_service.kernels.namespace import Function, Namespace, Native
 
 _DIVERGED = "it did not converge"
@@ -24,23 +26,24 @@ def _are_finite(ns: Namespace, *arrays: Native) -> bool:
 
 
 def _factorization(name: str) -> Function:
-    tensors, iterates = OPS[f"linalg.{name}"].tensor_parameters, _FAILURES.get(name) is _DIVERGED
+    """Return the kernel that calls the library's `linalg` function `name`, and raises `LinAlgError` if that fails."""
+    tensors, is_iterative = OPS[f"linalg.{name}"].tensor_parameters, _FAILURES.get(name) is _DIVERGED
 
     def function(ns: Namespace, result: TensorType, **arguments: Any) -> Any:
         dtype = dtypes.to_inexact(ns.dtype_of(arguments["x"])) if "x" in arguments else result.dtype
-        operands = [ns.widened(ns.cast(arguments.pop(own), dtype)) for own in tensors]
-        if iterates and not _are_finite(ns, *operands):
-            raise LinAlgError("x holds NaN or infinity")  # on which LAPACK may never return
+        operands = [ns.widen(ns.cast(arguments.pop(parameter), dtype)) for parameter in tensors]
+        if is_iterative and not _are_finite(ns, *operands):
+            raise LinAlgError("x holds NaN or infinity")  # LAPACK may never return on such input.
         try:
             with ns.raising_linalg_errors() if name in _FAILURES else nullcontext():
-                found = getattr(ns.xp.linalg, name)(*operands, **arguments)
+                output = getattr(ns.xp.linalg, name)(*operands, **arguments)
         except Exception as error:
             if name in _FAILURES and "LinAlgError" in type(error).__name__:
                 raise LinAlgError(_FAILURES[name]) from None
             raise
-        results = tuple(found) if isinstance(found, tuple) else (found,)
-        may_hold_a_failure = name in _FAILURES and not ns.raises_on_failure
-        if may_hold_a_failure and not _are_finite(ns, *results) and _are_finite(ns, *operands):
+        results = tuple(output) if isinstance(output, tuple) else (output,)
+        may_have_failed = name in _FAILURES and not ns.raises_on_failure
+        if may_have_failed and not _are_finite(ns, *results) and _are_finite(ns, *operands):
             raise LinAlgError(_FAILURES[name])
         return results
 
@@ -48,12 +51,12 @@ def _factorization(name: str) -> Function:
 
 
 def _matmul(ns: Namespace, result: TensorType, x1: Native, x2: Native) -> Native:
-    a, b = summable(ns, x1, result.dtype), summable(ns, x2, result.dtype)
+    a, b = ns.to_sum_dtype(x1, result.dtype), ns.to_sum_dtype(x2, result.dtype)
     return accurate_matmul(ns.xp, a, b, result.shape) if dtypes.is_inexact(result.dtype) else ns.xp.matmul(a, b)
 
 
 def _diagonal(ns: Namespace, result: TensorType, x: Native, offset: int) -> Native:
-    """By slices, so that it needs no extension."""
+    """Take the diagonal as a strided slice, so that the library needs no `linalg` extension."""
     if not result.size:
         return ns.zeros(result.shape, result.dtype)
     *batch, rows, columns = x.shape
@@ -62,7 +65,7 @@ def _diagonal(ns: Namespace, result: TensorType, x: Native, offset: int) -> Nati
 
 
 def _cholesky(ns: Namespace, result: TensorType, x: Native, upper: bool) -> Native:
-    """From the lower triangle of x in either case."""
+    """Factorize using only the lower triangle of `x`, even when the upper factor is asked for."""
     [lower] = _factorization("cholesky")(ns, result, x=x)
     lower = ns.xp.conj(lower) if upper and result.dtype in dtypes.COMPLEXES else lower
     return ns.xp.matrix_transpose(lower) if upper else lower

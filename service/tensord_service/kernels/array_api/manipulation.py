@@ -22,24 +22,29 @@ def _imag(ns: Namespace, result: TensorType, x: Native) -> Native:
 
 
 def _make_complex(ns: Namespace, result: TensorType, real: Native, imag: Native) -> Native:
-    """The sum of (real, -0.0) and (-0.0, imag), since adding -0.0 changes no number."""
+    """Build complex numbers as the sum of (real, -0.0) and (-0.0, imag), since adding -0.0 changes no number."""
     xp, dtype = ns.xp, result.dtype
     real, imag = (ns.cast(part, dtypes.real_of(dtype)) for part in (real, imag))
-    size = xp.abs(imag)
-    below = ns.cast(-size, dtype) * 1j  # (-0.0, -size), but for these three
-    for is_special, special in ((size == 0, -0.0), (xp.isinf(size), -math.inf), (xp.isnan(size), math.nan)):
-        below = xp.where(is_special, ns.cast(complex(-0.0, special), dtype), below)
-    return xp.add(xp.conj(ns.cast(real, dtype)), xp.where(xp.signbit(imag), below, xp.conj(below)))
+    magnitude = xp.abs(imag)
+    # This product is (-0.0, -magnitude), except in the three cases that the loop fixes.
+    negative_imag = ns.cast(-magnitude, dtype) * 1j
+    for is_special, special in (
+        (magnitude == 0, -0.0),
+        (xp.isinf(magnitude), -math.inf),
+        (xp.isnan(magnitude), math.nan),
+    ):
+        negative_imag = xp.where(is_special, ns.cast(complex(-0.0, special), dtype), negative_imag)
+    return xp.add(xp.conj(ns.cast(real, dtype)), xp.where(xp.signbit(imag), negative_imag, xp.conj(negative_imag)))
 
 
 def _concat(ns: Namespace, result: TensorType, arrays: tuple[Native, ...], axis: int | None) -> Native:
-    """An empty operand's strides are arbitrary, and must not decide the result's layout."""
+    """Join the arrays. Empty ones are left out, because their arbitrary strides must not decide the layout."""
     parts = [x for x in arrays if 0 not in x.shape] or arrays
     return ns.xp.concat([ns.cast(x, result.dtype) for x in parts], axis=axis)
 
 
 FUNCTIONS: dict[str, Function] = {
-    # The standard has no layouts.
+    # The caller casts every result, and the standard has no memory layouts.
     **dict.fromkeys(("astype", "contiguous"), lambda ns, result, x, **settings: x),
     "reshape": lambda ns, result, x, **settings: ns.xp.reshape(x, result.shape),
     "broadcast_to": lambda ns, result, x, shape: ns.xp.broadcast_to(x, result.shape),

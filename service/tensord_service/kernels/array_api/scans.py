@@ -1,4 +1,8 @@
-"""The five scans. A tensor is folded to [outer, n, inner], and a carry's accumulator is put before each line."""
+"""The kernel of the five scans.
+
+The input is reshaped to [outer, n, inner] and scanned along n. To resume from a carry, its accumulator is inserted as
+an extra first row.
+"""
 
 import math
 from functools import partial
@@ -32,17 +36,16 @@ def _scan(
         return xp.reshape(xp.flip(array, axis=1) if reverse else array, result.shape)
 
     if is_resumed:
-        accumulator, index, offset = _unpacked(ns, op.name, xp.reshape(carry, (outer, CARRY_SIZE, inner)))
+        accumulator, index, offset = _unpack_carry(ns, op.name, xp.reshape(carry, (outer, CARRY_SIZE, inner)))
     if not result.size:
-        left = (
-            carry if is_resumed else ns.zeros(with_size(shape, dim, CARRY_SIZE), carry_dtype(dtype)) if carry else None
-        )
-        empty = [ns.zeros(result.shape, own) for own in (dtype, dtypes.int64)[: 1 + is_indexed]]
-        return (*empty, left) if carry is not False else tuple(empty)
+        empty = [ns.zeros(result.shape, output_dtype) for output_dtype in (dtype, dtypes.int64)[: 1 + is_indexed]]
+        if carry is not False:
+            empty.append(carry if is_resumed else ns.zeros(with_size(shape, dim, CARRY_SIZE), carry_dtype(dtype)))
+        return tuple(empty)
 
     if tracing.is_active():
         tracing.annotate(op, casts=cast_entries([("x", ns.dtype_of(x), dtype)]))
-    line = fold(_rounded(ns, x, dtype))
+    line = fold(_round_to(ns, x, dtype))
     starts = None if reset is None else fold(xp.broadcast_to(reset, result.shape))
     if not is_indexed:
         line = ns.cast(line, carry_dtype(dtype) if dtypes.is_inexact(dtype) else dtypes.int64)
@@ -51,11 +54,11 @@ def _scan(
             starts = ns.zeros(folded, dtypes.bool_) if starts is None else starts
             starts = starts | ((offset == 0) & xp.reshape(ns.arange(n) == 0, (1, n, 1)))
             starts = xp.concat([starts[:, :1, :], starts], axis=1)
-        line = xp.concat([_recast(ns, accumulator, ns.dtype_of(line)), line], axis=1)
+        line = xp.concat([_cast_carry(ns, accumulator, ns.dtype_of(line)), line], axis=1)
 
     if is_indexed:
-        rows = scan_rules.extreme_rows(ns, line, starts, is_least=op.function is cummin)
-        values = _elements(ns, line, rows)
+        rows = scan_rules.extreme_rows(ns, line, starts, is_min=op.function is cummin)
+        values = _take_rows(ns, line, rows)
         if not is_resumed:
             indices = n - 1 - rows if reverse else rows
         else:
@@ -63,45 +66,46 @@ def _scan(
         results = [values, indices]
     else:
         results = [scan_rules.FOLDS[op.name](ns, line, starts)]
-    results = [found[:, 1:, :] for found in results] if is_resumed else results
-    unfolded = [unfold(_rounded(ns, results[0], dtype)), *map(unfold, results[1:])]
+    results = [output[:, 1:, :] for output in results] if is_resumed else results
+    unfolded = [unfold(_round_to(ns, results[0], dtype)), *map(unfold, results[1:])]
     if carry is False:
         return tuple(unfolded)
 
     zeros = ns.zeros((outer, 1, inner), dtypes.int64)
     ends = results[0][:, -1:, :], results[1][:, -1:, :] if is_indexed else zeros, (offset if is_resumed else zeros) + n
-    packed = xp.concat([_recast(ns, end, carry_dtype(dtype)) for end in ends], axis=1)
+    packed = xp.concat([_cast_carry(ns, end, carry_dtype(dtype)) for end in ends], axis=1)
     return (*unfolded, xp.reshape(packed, with_size(shape, dim, CARRY_SIZE)))
 
 
-def _elements(ns: Namespace, x: Native, rows: Native) -> Native:
-    """Not by `take_along_axis`, in which PyTorch changes the bits of a half-precision NaN."""
+def _take_rows(ns: Namespace, x: Native, rows: Native) -> Native:
+    """Gather along n. This avoids `take_along_axis`, in which PyTorch changes the bits of a half-precision NaN."""
     xp, (outer, n, inner) = ns.xp, x.shape
     firsts = xp.reshape(ns.arange(outer) * (n * inner), (outer, 1, 1)) + ns.arange(inner)
-    return xp.reshape(xp.take(ns.flat(x), ns.flat(rows * inner + firsts)), x.shape)
+    return xp.reshape(xp.take(ns.flatten(x), ns.flatten(rows * inner + firsts)), x.shape)
 
 
-def _rounded(ns: Namespace, x: Native, dtype: DType) -> Native:
-    """A scan rounds to half precision through float32."""
+def _round_to(ns: Namespace, x: Native, dtype: DType) -> Native:
+    """Cast `x`, going through float32 on the way to half precision."""
     return x if ns.dtype_of(x) == dtype else ns.cast(ns.cast(x, dtypes.compute_dtype(dtype)), dtype)
 
 
-def _recast(ns: Namespace, x: Native, dtype: DType) -> Native:
-    """To or from a carry's dtype. Only the host can keep a NaN's bits on that way."""
-    own = ns.dtype_of(x)
-    if own != dtype and own in dtypes.FLOATS and ns.xp.any(ns.xp.isnan(x)):
-        return ns.from_host((from_carry if own == dtypes.float64 else to_carry)(ns.to_host(x), dtype))
-    return _rounded(ns, x, dtype)
+def _cast_carry(ns: Namespace, x: Native, dtype: DType) -> Native:
+    """Cast to or from a carry's dtype. An array with NaN is cast on the host, which keeps the NaN's bits."""
+    source_dtype = ns.dtype_of(x)
+    if source_dtype != dtype and source_dtype in dtypes.FLOATS and ns.xp.any(ns.xp.isnan(x)):
+        return ns.from_host((from_carry if source_dtype == dtypes.float64 else to_carry)(ns.to_host(x), dtype))
+    return _round_to(ns, x, dtype)
 
 
-def _unpacked(ns: Namespace, op: str, carry: Native) -> tuple[Native, Native, Native]:
+def _unpack_carry(ns: Namespace, op: str, carry: Native) -> tuple[Native, Native, Native]:
+    """Check a carry, and split it into its accumulator, index and offset."""
     xp, counts, dtype = ns.xp, carry[:, 1:, :], ns.dtype_of(carry)
     real = xp.real(counts) if dtype in dtypes.COMPLEXES else counts
-    whole = ns.cast(real, dtypes.int64)
-    is_count = (whole >= 0) & (whole < COUNT_LIMIT)
-    if not xp.all(is_count & (ns.cast(whole, dtype) == counts) if dtypes.is_inexact(dtype) else is_count):
+    integers = ns.cast(real, dtypes.int64)
+    is_count = (integers >= 0) & (integers < COUNT_LIMIT)
+    if not xp.all(is_count & (ns.cast(integers, dtype) == counts) if dtypes.is_inexact(dtype) else is_count):
         check_carry(op, ns.to_host(carry), 1)
-    return carry[:, :1, :], whole[:, :1, :], whole[:, 1:, :]
+    return carry[:, :1, :], integers[:, :1, :], integers[:, 1:, :]
 
 
 FUNCTIONS: dict[str, Function] = {op.name: partial(_scan, op) for op in BACKEND_OPS if Tag.SCAN in op.tags}

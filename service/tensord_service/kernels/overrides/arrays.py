@@ -1,4 +1,4 @@
-"""What the default kernels ask of a device, and the few helpers that they share."""
+"""The `Arrays` interface, through which the default kernels use NumPy or CuPy, and a few helpers that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -6,44 +6,57 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.sizes import Shape
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.namespace import Namespace, Native, is_array
 
 T = TypeVar("T")
-Pointwise: TypeAlias = Callable[..., Native]  # takes operands that broadcast, and `out`, which may be None
+Pointwise: TypeAlias = Callable[..., Native]  # It takes operands that broadcast, and `out`, which may be None.
 
 
 class Arrays(Namespace, ABC):
-    """NumPy or CuPy on one device. All but `run` is for use inside `run`."""
+    """NumPy or CuPy on one device. Call the other methods only inside a function that is passed to `run`."""
 
     @abstractmethod
-    def run(self, work: Callable[[], T]) -> T: ...
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work` on a thread that may use the device."""
+
     @abstractmethod
-    def unwrap(self, tensor: Tensor) -> Native: ...
+    def unwrap(self, tensor: Tensor) -> Native:
+        """Return the tensor as an array of the library, without a copy."""
 
     @abstractmethod
     def wrap(self, array: Native, sources: Sequence[Tensor] = ()) -> Tensor:
-        """A result, which may be a view of one of `sources`."""
+        """Return an array as a tensor. If it is a view of one of `sources`, the two share an allocation."""
 
     @abstractmethod
-    def empty(self, shape: Shape, dtype: DType) -> Native: ...
+    def empty(self, shape: Shape, dtype: DType) -> Native:
+        """Allocate an array. It may hold an earlier request's data, so the caller must write all of it."""
 
     @abstractmethod
     def ufunc(self, name: str, dtype: DType) -> Any:
-        """NumPy's ufunc of this name, or `erf`, for computing in this dtype."""
+        """Return the ufunc that computes NumPy's function of this name, or `erf`, in this dtype."""
 
     @abstractmethod
     def map(self, function: Pointwise, operands: Sequence[Native], shape: Shape, dtype: DType, out: Native) -> Native:
-        """Apply a function to every element, in `out` unless that is None."""
+        """Apply a function to every element. The result goes in `out`, or in a new array if that is None."""
 
     @abstractmethod
     def add_at(self, x: Native, key: tuple[Native, ...], values: Native) -> None:
-        """`x[key] += values`, where positions that repeat all count."""
+        """Compute `x[key] += values`, accumulating at repeated indices as `numpy.add.at` does."""
 
     def cast(self, operand: Any, dtype: DType) -> Native:
         return cast(operand, dtype) if is_array(operand) else super().cast(operand, dtype)
+
+    def widen(self, x: Native) -> Native:
+        """Cast half precision to float32. NumPy and CuPy can order bools, so those need no copy."""
+        return cast(x, dtypes.compute_dtype(x.dtype))
+
+    def prepare_accumulation(self, x: Native, dtype: DType) -> tuple[Native, DType]:
+        """Avoid a widened copy of `x`, since NumPy and CuPy cast while they reduce."""
+        return cast_summand(x, dtype) if dtypes.is_inexact(dtype) else x, dtypes.to_double(dtype)
 
 
 def cast(array: Native, dtype: DType) -> Native:
@@ -51,12 +64,12 @@ def cast(array: Native, dtype: DType) -> Native:
 
 
 def cast_summand(array: Native, dtype: DType) -> Native:
-    """The operand of a floating-point sum or product with this result dtype, cast only if that rounds it."""
+    """Cast the operand of a floating-point sum or product to the result's dtype, but only if that may round it."""
     return array if array.dtype == dtype or np.can_cast(array.dtype, dtype) else array.astype(dtype)
 
 
-def into(out: Native, result: Native, dtype: DType) -> Native:
-    """Ends a `Pointwise` that cannot write to `out` itself."""
+def write_result(out: Native, result: Native, dtype: DType) -> Native:
+    """Copy `result` to `out`, or cast it if `out` is None. This ends a `Pointwise` that cannot write in place."""
     if out is None:
         return cast(result, dtype)
     out[...] = result

@@ -36,11 +36,11 @@ def test_the_device_is_listed_with_its_platform(http):
 
 
 def test_every_primitive_has_a_way_to_run():
-    from tensord_service.backends.xla.lowerings import LOWERINGS
+    from tensord_service.backends.xla.lowerings import lowering_for
 
     on_the_host = {name for name in OPS if name.startswith(("random.", "unique_"))} | {"linspace", "nonzero"}
     primitives = {name for name, op in OPS.items() if not op.is_composite and op.family not in ("masks", "gradients")}
-    assert primitives - LOWERINGS.keys() == on_the_host | {"to_device", "contiguous"}
+    assert {name for name in primitives if lowering_for(OPS[name]) is None} <= on_the_host | {"to_device"}
 
 
 def test_all_results_come_from_one_computation_and_a_step_that_none_needs_never_runs(runner):

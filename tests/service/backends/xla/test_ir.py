@@ -69,10 +69,12 @@ def test_a_clone_has_the_attributes_and_the_shape_of_its_new_operands():
 
 
 def test_a_lowered_node_takes_its_scalar_as_a_parameter():
+    from tensord_service.backends.xla.lowerings import lower
+
     x = ir.placeholder((2,), float32)
-    (one, operands), (other, _) = (apply("subtract", x1=number, x2=x)[0].node.lower() for number in (0.1, 7.0))
+    (one, operands), (other, _) = (lower(apply("subtract", x1=number, x2=x)[0].node) for number in (0.1, 7.0))
     assert (one, operands[0].dtype, operands[0], operands[1]) == (other, float32, np.float32(0.1), x)
-    assert one != apply("add", x1=0.1, x2=x)[0].node.lower()[0]
+    assert one != lower(apply("add", x1=0.1, x2=x)[0].node)[0]
 
 
 def test_symbolic_sizes_are_only_stored_hashed_and_printed():

@@ -1,4 +1,4 @@
-"""Functions of numbers for which JAX's own are not NumPy's, not the standard's, or lose digits."""
+"""Replacements for the elementwise functions of JAX that differ from NumPy or the standard, or lose precision."""
 
 import math
 from collections.abc import Callable
@@ -8,11 +8,11 @@ from jax import numpy as jnp
 
 from tensord.spec import dtypes
 from tensord_service.backends.xla.lowerings.casts import bits
-from tensord_service.backends.xla.lowerings.table import Native
+from tensord_service.kernels.namespace import Native
 
 
 def _integer_power(base: Native, exponent: Native) -> Native:
-    """JAX's own looks at only six bits of the exponent."""
+    """Raise to a power by repeated squaring. JAX's function looks at only six bits of the exponent."""
 
     def step(_: Native, state: tuple[Native, ...]) -> tuple[Native, ...]:
         total, square, rest = state
@@ -21,7 +21,7 @@ def _integer_power(base: Native, exponent: Native) -> Native:
     return lax.fori_loop(0, 8 * base.dtype.itemsize, step, (jnp.ones_like(base), base, exponent), unroll=8)[0]
 
 
-def _unless_by_zero(function: Callable[..., Native]) -> Callable[..., Native]:
+def _zero_if_by_zero(function: Callable[..., Native]) -> Callable[..., Native]:
     return lambda a, b: jnp.where(b == 0, 0, function(a, b))
 
 
@@ -31,44 +31,48 @@ def _remainder(a: Native, b: Native) -> Native:
 
 
 def _floor_divide(a: Native, b: Native) -> Native:
-    """As Python's, which agrees with the remainder. With an infinity or by zero, it is the quotient itself."""
+    """Floor-divide as Python does, consistently with the remainder. An infinity or a zero divisor gives `a / b`."""
     rest, quotient = lax.rem(a, b), a / b
-    whole = (a - rest) / b
-    whole = jnp.where((rest != 0) & ((rest < 0) != (b < 0)), whole - 1, whole)
-    floor = jnp.floor(whole)
-    floor = jnp.where(whole == 0, jnp.copysign(whole, quotient), jnp.where(whole - floor > 0.5, floor + 1, floor))
+    exact = (a - rest) / b
+    exact = jnp.where((rest != 0) & ((rest < 0) != (b < 0)), exact - 1, exact)
+    floor = jnp.floor(exact)
+    floor = jnp.where(exact == 0, jnp.copysign(exact, quotient), jnp.where(exact - floor > 0.5, floor + 1, floor))
     return jnp.where(jnp.isinf(a) | jnp.isinf(b) | (b == 0), quotient, floor)
 
 
 def _nextafter(a: Native, b: Native) -> Native:
-    """On the bits, so that the neighbours of zero are not flushed."""
+    """Step on the bits, so that the subnormal neighbours of zero are not flushed."""
     raw, other, largest = bits(a, "i"), bits(b, "i"), (1 << 8 * a.dtype.itemsize - 1) - 1
-    here, there = (jnp.where(x < 0, -(x & largest), x) for x in (raw, other))
-    stepped = jnp.where(here == 0, other & ~largest | 1, jnp.where((here < there) == (here > 0), raw + 1, raw - 1))
-    found = lax.bitcast_convert_type(jnp.where(here == there, other, stepped), a.dtype)
-    return jnp.where(jnp.isnan(a) | jnp.isnan(b), math.nan, found)
+    source_rank, target_rank = (jnp.where(x < 0, -(x & largest), x) for x in (raw, other))
+    stepped = jnp.where(
+        source_rank == 0,
+        other & ~largest | 1,
+        jnp.where((source_rank < target_rank) == (source_rank > 0), raw + 1, raw - 1),
+    )
+    neighbour = lax.bitcast_convert_type(jnp.where(source_rank == target_rank, other, stepped), a.dtype)
+    return jnp.where(jnp.isnan(a) | jnp.isnan(b), math.nan, neighbour)
 
 
 def log1p(x: Native) -> Native:
-    """In float64 XLA's own loses two digits near -0.4. There, the logarithm is corrected for the rounding of 1 + x."""
+    """Compute log(1 + x). XLA's loses two float64 digits near -0.4, so there the rounding of 1 + x is corrected."""
     if x.dtype != dtypes.float64:
         return jnp.log1p(x)
     return jnp.where((x > -0.5) & (x < -0.125), jnp.log(1 + x) * (x / (1 + x - 1)), jnp.log1p(x))
 
 
 def log_add(a: Native, b: Native) -> Native:
-    """Equal infinities have no difference."""
+    """Compute `logaddexp`. Equal operands are a separate case, because the difference of equal infinities is NaN."""
     return jnp.where(a == b, a + math.log(2), jnp.maximum(a, b) + log1p(jnp.exp(-jnp.abs(a - b))))
 
 
 def _atan(x: Native) -> Native:
-    """XLA's own, which it also uses for `atan2(x, 1)`, gives wrong values in vectors of 512 bits."""
+    """Avoid XLA's `atan`, which it also uses for `atan2(x, 1)`, and which is wrong in 512-bit vectors."""
     return jnp.arctan2(2 * x, 2)
 
 
-def _half_exp(size: Native) -> Native:
-    """Without overflow on the way. XLA subtracts log 2 from the argument, which costs digits."""
-    root = jnp.exp(size / 2)
+def _half_exp(x: Native) -> Native:
+    """Compute exp(x) / 2 without overflowing early. XLA subtracts log 2 from the argument, which costs digits."""
+    root = jnp.exp(x / 2)
     return root / 2 * root
 
 
@@ -77,30 +81,30 @@ def _sinh(x: Native) -> Native:
 
 
 def _small_sinh(x: Native) -> Native:
-    grown = jnp.expm1(jnp.abs(x))
-    return jnp.copysign((grown + grown / (grown + 1)) / 2, x)
+    exponential = jnp.expm1(jnp.abs(x))
+    return jnp.copysign((exponential + exponential / (exponential + 1)) / 2, x)
 
 
 def _cosh(x: Native) -> Native:
-    grown = jnp.exp(jnp.abs(x))
-    return jnp.where(jnp.abs(x) > 20, _half_exp(jnp.abs(x)), (grown + 1 / grown) / 2)
+    exponential = jnp.exp(jnp.abs(x))
+    return jnp.where(jnp.abs(x) > 20, _half_exp(jnp.abs(x)), (exponential + 1 / exponential) / 2)
 
 
 def _complex_exp(x: Native) -> Native:
-    """With the standard's special cases."""
-    found, is_lost = jnp.exp(x), (x.real == -math.inf) & ~jnp.isfinite(x.imag)
-    imag = jnp.where(x.imag == 0, x.imag, jnp.where(is_lost, jnp.copysign(0, x.imag), found.imag))
-    real = jnp.where((x.real == math.inf) & ~jnp.isfinite(x.imag), math.inf, jnp.where(is_lost, 0, found.real))
+    """Compute the complex exponential, with the standard's special cases."""
+    plain, is_zero = jnp.exp(x), (x.real == -math.inf) & ~jnp.isfinite(x.imag)
+    imag = jnp.where(x.imag == 0, x.imag, jnp.where(is_zero, jnp.copysign(0, x.imag), plain.imag))
+    real = jnp.where((x.real == math.inf) & ~jnp.isfinite(x.imag), math.inf, jnp.where(is_zero, 0, plain.real))
     return lax.complex(real, imag)
 
 
-ON_WHOLE: dict[str, Callable[..., Native]] = {
+FOR_INTEGERS: dict[str, Callable[..., Native]] = {
     "round": lambda x: x,
-    "floor_divide": _unless_by_zero(jnp.floor_divide),
+    "floor_divide": _zero_if_by_zero(jnp.floor_divide),
     "pow": _integer_power,
-    "remainder": _unless_by_zero(jnp.remainder),
+    "remainder": _zero_if_by_zero(jnp.remainder),
 }
-ON_REAL: dict[str, Callable[..., Native]] = {
+FOR_FLOATS: dict[str, Callable[..., Native]] = {
     "atan": _atan,
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
     "cosh": _cosh,
@@ -113,7 +117,7 @@ ON_REAL: dict[str, Callable[..., Native]] = {
     "round": jnp.rint,
     "sinh": _sinh,
 }
-ON_COMPLEX: dict[str, Callable[..., Native]] = {
+FOR_COMPLEX: dict[str, Callable[..., Native]] = {
     "abs": lambda x: jnp.where(jnp.isinf(x), math.inf, jnp.abs(x)),
     "exp": _complex_exp,
     "round": jnp.rint,

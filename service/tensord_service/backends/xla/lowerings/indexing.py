@@ -1,6 +1,8 @@
-"""Reading and writing by index. XLA would clamp a position that is out of range, so each tensor of them is checked.
+"""Lowerings of the ops that read and write by index.
 
-The integers and slices of a key select a window, whose corner is a parameter. The rest of the key applies inside that.
+XLA would clamp an index that is out of range, so a deferred check covers each index tensor. The integers and slices of
+a key select a window, whose corner is a run-time parameter, so that moving the window needs no recompilation. The rest
+of the key applies inside the window.
 """
 
 from functools import partial
@@ -16,15 +18,16 @@ from tensord.spec.ops.definition import Arguments
 from tensord.spec.ops.indexing import check_index, indexed_dims, selected_shape
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor, TensorType
+from tensord_service.backends.xla.lowerings.base import Lowering, Result, as_parameter
 from tensord_service.backends.xla.lowerings.casts import cast
-from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site, rounded
 from tensord_service.kernels.accumulation import scatter_accumulator
+from tensord_service.kernels.namespace import Native
 
 
-def in_range(at: Site, positions: Native, dim: int, size: int) -> Native:
-    """The positions, counted from the front. Should the check fail, they are still safe to use."""
+def checked_indices(result: Result, positions: Native, dim: int, size: int) -> Native:
+    """Defer a range check of the indices, and return them wrapped around and clipped, so that they are safe to use."""
     if positions.size:
-        at.check(partial(_require_in_range, dim, size), jnp.stack([positions.min(), positions.max()]))
+        result.defer_check(partial(_require_in_range, dim, size), jnp.stack([positions.min(), positions.max()]))
     positions = cast(positions, dtypes.int64)
     return jnp.clip(jnp.where(positions < 0, positions + size, positions), 0, max(size - 1, 0))
 
@@ -34,74 +37,75 @@ def _require_in_range(dim: int, size: int, extremes: Array) -> None:
         check_index(position, dim, size)
 
 
-def _stage(result: TensorType, given: dict[str, Any]) -> Arguments:
-    shape, key = given["x"].shape, given["key"]
+def _stage(result: TensorType, arguments: dict[str, Any]) -> Arguments:
+    """Split the key into a window, given by `corner` and `window`, and the key that applies inside the window."""
+    shape, key = arguments["x"].shape, arguments["key"]
     corner: list[Any] = [0] * len(shape)
     window, inner, dims = list(shape), [], []
     for entry, span in zip(key, indexed_dims(shape, key), strict=False):
         if isinstance(entry, slice | int):
             size = shape[span.start]
-            taken = range(size)[entry] if isinstance(entry, slice) else range(entry % size, entry % size + 1)
-            low, high = sorted((taken[0], taken[-1])) if taken else (0, -1)
+            selected = range(size)[entry] if isinstance(entry, slice) else range(entry % size, entry % size + 1)
+            low, high = sorted((selected[0], selected[-1])) if selected else (0, -1)
             window[span.start] = high + 1 - low
             corner[span.start] = np.int64(low) if window[span.start] < size else 0
-            entry = slice(None, None, taken.step if len(taken) > 1 else 1) if isinstance(entry, slice) else 0
+            entry = slice(None, None, selected.step if len(selected) > 1 else 1) if isinstance(entry, slice) else 0
         inner.append(entry)
         dims.append(span.start)
-    staged = {**given, "key": inner, "dims": dims, "corner": corner, "window": window}
-    if "value" in given:
-        staged.update(value=rounded(given["value"], result.dtype), selected=selected_shape(shape, key))
+    staged = {**arguments, "key": inner, "dims": dims, "corner": corner, "window": window}
+    if "value" in arguments:
+        staged.update(value=as_parameter(arguments["value"], result.dtype), selected=selected_shape(shape, key))
     return staged
 
 
-def _checked(at: Site, x: Native, key: tuple[Any, ...], dims: tuple[int, ...]) -> tuple[Any, ...]:
+def _checked_key(result: Result, x: Native, key: tuple[Any, ...], dims: tuple[int, ...]) -> tuple[Any, ...]:
     pairs = zip(key, dims, strict=True)
-    return tuple([in_range(at, entry, d, x.shape[d]) if hasattr(entry, "dtype") else entry for entry, d in pairs])
+    return tuple(
+        [checked_indices(result, entry, d, x.shape[d]) if hasattr(entry, "dtype") else entry for entry, d in pairs]
+    )
 
 
 def _starts(corner: tuple[Any, ...]) -> list[Native]:
     return [jnp.asarray(start, dtypes.int64) for start in corner]
 
 
-def _inside(x: Native, corner: tuple[Any, ...], window: Shape) -> Native:
+def _slice_window(x: Native, corner: tuple[Any, ...], window: Shape) -> Native:
     return x if window == x.shape else lax.dynamic_slice(x, _starts(corner), window, allow_negative_indices=False)
 
 
-def _getitem(at: Site, x: Native, key: Any, dims: Any, corner: Any, window: Shape) -> Native:
-    key = _checked(at, x, key, dims)
-    if 0 in at.shape or not x.size:
-        return jnp.zeros(at.shape, at.dtype)
-    return _inside(x, corner, window)[key]
+def _getitem(result: Result, x: Native, key: Any, dims: Any, corner: Any, window: Shape) -> Native:
+    key = _checked_key(result, x, key, dims)
+    if 0 in result.shape or not x.size:
+        return jnp.zeros(result.shape, result.dtype)
+    return _slice_window(x, corner, window)[key]
 
 
 def _setitem(
-    at: Site, x: Native, key: Any, value: Native, dims: Any, corner: Any, window: Shape, selected: Shape | None
+    result: Result, x: Native, key: Any, value: Native, dims: Any, corner: Any, window: Shape, selected: Shape | None
 ) -> Native:
     value = cast(value, x.dtype)
-    if selected is None:  # one mask, and one value
+    if selected is None:  # The key is one mask, and the value is a scalar.
         return jnp.where(key[0].reshape(*key[0].shape, *[1] * (x.ndim - key[0].ndim)), value, x)
-    key = _checked(at, x, key, dims)
+    key = _checked_key(result, x, key, dims)
     if 0 in selected or not x.size:
         return x
     value = jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - len(selected), 0) :]), selected)
     if any(hasattr(entry, "dtype") or (isinstance(entry, slice) and entry.step != 1) for entry in key):
-        value = _inside(x, corner, window).at[key].set(value)
+        value = _slice_window(x, corner, window).at[key].set(value)
     value = value.reshape(window)
-    return (
-        value
-        if window == x.shape
-        else lax.dynamic_update_slice(x, value, _starts(corner), allow_negative_indices=False)
-    )
+    if window == x.shape:
+        return value
+    return lax.dynamic_update_slice(x, value, _starts(corner), allow_negative_indices=False)
 
 
-def _stage_scatter(result: TensorType, given: dict[str, Any]) -> Arguments:
-    return {**given, "src": rounded(given["src"], dtypes.compute_dtype(result.dtype))}
+def _stage_scatter(result: TensorType, arguments: dict[str, Any]) -> Arguments:
+    return {**arguments, "src": as_parameter(arguments["src"], dtypes.compute_dtype(result.dtype))}
 
 
-def _scatter_add(at: Site, x: Native, dim: int, index: Native, src: Native) -> Native:
+def _scatter_add(result: Result, x: Native, dim: int, index: Native, src: Native) -> Native:
     dim %= x.ndim
     key = [jnp.arange(size).reshape(size, *[1] * (x.ndim - 1 - d)) for d, size in enumerate(index.shape)]
-    key[dim] = in_range(at, index, dim, x.shape[dim])
+    key[dim] = checked_indices(result, index, dim, x.shape[dim])
     if not (index.size and x.size):
         return x
     accumulator = scatter_accumulator(x.dtype, index.shape[dim])
@@ -109,12 +113,12 @@ def _scatter_add(at: Site, x: Native, dim: int, index: Native, src: Native) -> N
     return cast(x, accumulator).at[tuple(key)].add(jnp.broadcast_to(terms, index.shape))
 
 
-def _has_positions(arguments: Arguments) -> bool:
+def _has_index_tensor(arguments: Arguments) -> bool:
     return any(isinstance(entry, Tensor) and entry.dtype != dtypes.bool_ for entry in arguments["key"])
 
 
 LOWERINGS = {
-    "getitem": Lowering(_getitem, _stage, _has_positions),
-    "setitem": Lowering(_setitem, _stage, _has_positions),
+    "getitem": Lowering(_getitem, _stage, _has_index_tensor),
+    "setitem": Lowering(_setitem, _stage, _has_index_tensor),
     "scatter_add": Lowering(_scatter_add, _stage_scatter, lambda arguments: True),
 }

@@ -1,4 +1,4 @@
-"""The scans. A tensor is seen as [n, lines], and scanned along n. A carry is one more row, before the first."""
+"""The lowering of the scans. The input is reshaped to [n, lines] and scanned along n. A carry is an extra first row."""
 
 from functools import partial
 from typing import Any
@@ -14,40 +14,45 @@ from tensord.spec.ops.scans import CARRY_SIZE, carry_dtype, cumsum
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord_service.backends.xla.lowerings.associative import associative_scan, segmented
+from tensord_service.backends.xla.lowerings.base import Lowering, Result
 from tensord_service.backends.xla.lowerings.casts import cast, from_double, to_double
 from tensord_service.backends.xla.lowerings.reducers import rule_for
-from tensord_service.backends.xla.lowerings.table import Lowering, Native, Site
+from tensord_service.kernels.namespace import Native
 from tensord_service.kernels.scan_lines import COUNT_LIMIT, check_carry
 
 
-def _scan(op: Op, at: Site, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native, carry: Any) -> list[Native]:
+def _scan(
+    op: Op, result: Result, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native, carry: Any
+) -> list[Native]:
     dim, shape = wrap_dim(dim, x.shape), x.shape or (1,)
     n, others = shape[dim], (*shape[:dim], *shape[dim + 1 :])
-    is_indexed, wide = Tag.SELECTS_INDEX in op.tags, carry_dtype(at.dtype)
+    is_indexed, wide = Tag.SELECTS_INDEX in op.tags, carry_dtype(result.dtype)
 
-    def folded(array: Native) -> Native:
+    def fold(array: Native) -> Native:
         return lax.collapse(jnp.moveaxis(array, dim, 0)[..., None], 1)
 
-    def unfolded(rows: Native) -> Native:
+    def unfold(rows: Native) -> Native:
         return jnp.moveaxis(rows.reshape(len(rows), *others), 0, dim)
 
-    def in_order(rows: Native) -> Native:
+    def orient(rows: Native) -> Native:
         return jnp.flip(rows, 0) if reverse else rows
 
-    rows = _converted(_converted(folded(x.reshape(shape)), at.dtype), at.dtype if is_indexed else wide)
+    rows = _exact_cast(_exact_cast(fold(x.reshape(shape)), result.dtype), result.dtype if is_indexed else wide)
     if carry is not False:
-        given = jnp.zeros((CARRY_SIZE, rows.shape[1]), wide) if carry is True else _checked(op, at, folded(carry))
+        carried = (
+            jnp.zeros((CARRY_SIZE, rows.shape[1]), wide) if carry is True else _checked_carry(op, result, fold(carry))
+        )
     if not x.size:
-        empty = [jnp.zeros(x.shape, at.dtype), jnp.zeros(x.shape, int64)][: 1 + is_indexed]
-        return empty if carry is False else [*empty, unfolded(given)]
+        empty = [jnp.zeros(x.shape, result.dtype), jnp.zeros(x.shape, int64)][: 1 + is_indexed]
+        return empty if carry is False else [*empty, unfold(carried)]
 
     rule, indices = rule_for(op, rows.dtype), lax.broadcasted_iota(int64, rows.shape, 0)
-    starts = None if reset is None else in_order(folded(jnp.broadcast_to(reset, shape)))
-    state, indices = rule.enter(in_order(rows)), in_order(indices)
+    starts = None if reset is None else orient(fold(jnp.broadcast_to(reset, shape)))
+    state, indices = rule.to_state(orient(rows)), orient(indices)
     is_resumed = not isinstance(carry, bool)
     if is_resumed:
-        index, offset = cast(given[1:].real, int64)
-        first = rule.enter(_converted(given[:1], rows.dtype))
+        index, offset = cast(carried[1:].real, int64)
+        first = rule.to_state(_exact_cast(carried[:1], rows.dtype))
         state = tuple([jnp.concatenate(pair) for pair in zip(first, state, strict=True)])
         indices = jnp.concatenate([index[None] + n, indices] if reverse else [index[None], indices + offset])
         starts = jnp.zeros(rows.shape, bool) if starts is None else starts
@@ -59,33 +64,36 @@ def _scan(op: Op, at: Site, x: Native, dim: int, reverse: bool, dtype: Any, rese
         state = associative_scan(segmented(rule.reducer), (*state, starts))[:-1]
 
     state = tuple([part[1:] for part in state]) if is_resumed else state
-    values = rule.leave(state)
+    values = rule.from_state(state)
     if op.function is cumsum and x.ndim and dtypes.is_inexact(wide):
-        values += 0.0  # a sum starts from 0, and so is never -0.0
+        values += 0.0  # A sum starts from 0.0, so it is never -0.0.
     results = [
-        unfolded(in_order(part)).reshape(x.shape) for part in (_converted(values, at.dtype), *state[-1:] * is_indexed)
+        unfold(orient(part)).reshape(x.shape) for part in (_exact_cast(values, result.dtype), *state[-1:] * is_indexed)
     ]
     if carry is not False:
         index = state[-1][-1] if is_indexed else jnp.zeros(rows.shape[1], int64)
-        counts = [cast(count, wide) for count in (index, cast(given[2].real, int64) + n)]
-        results.append(unfolded(jnp.stack([_converted(values[-1], wide), *counts])))
+        counts = [cast(count, wide) for count in (index, cast(carried[2].real, int64) + n)]
+        results.append(unfold(jnp.stack([_exact_cast(values[-1], wide), *counts])))
     return results
 
 
-def _converted(x: Native, dtype: DType) -> Native:
+def _exact_cast(x: Native, dtype: DType) -> Native:
+    """Cast without flushing subnormal numbers or changing the bits of a NaN."""
     if x.dtype != dtype and x.dtype in dtypes.FLOATS and dtype in dtypes.FLOATS:
         return from_double(to_double(x), dtype)
     if x.dtype != dtype and x.dtype in dtypes.COMPLEXES:
-        return lax.complex(*[_converted(part, dtypes.real_of(dtype)) for part in (x.real, x.imag)])
+        return lax.complex(*[_exact_cast(part, dtypes.real_of(dtype)) for part in (x.real, x.imag)])
     return cast(x, dtype)
 
 
-def _checked(op: Op, at: Site, carry: Native) -> Native:
-    """The host gets a carry of one line, with the first index and the first offset that are wrong, if any is."""
+def _checked_carry(op: Op, result: Result, carry: Native) -> Native:
+    """Defer a check of the carry. Only the first invalid index and offset, if any, are sent to the host."""
     if carry.size:
         real = cast(carry.real, dtypes.float64)
         is_count = (real >= 0) & (real < COUNT_LIMIT) & (carry == cast(jnp.floor(real), carry.dtype))
-        at.check(partial(check_carry, op.name, dim=0), jnp.take_along_axis(carry, is_count.argmin(1, keepdims=True), 1))
+        result.defer_check(
+            partial(check_carry, op.name, dim=0), jnp.take_along_axis(carry, is_count.argmin(1, keepdims=True), 1)
+        )
     return carry
 
 
