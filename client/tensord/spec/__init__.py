@@ -1,4 +1,4 @@
-"""What the client and the service agree on: dtypes, sizes, errors, op definitions, programs and wire formats.
+"""The definitions that the client and the service share: dtypes, sizes, errors, ops, programs and wire formats.
 
-Internal to tensord. The public surface is `tensord.__all__`.
+This package is internal to tensord. The public names are those in `tensord.__all__`.
 """

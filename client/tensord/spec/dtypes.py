@@ -1,4 +1,4 @@
-"""The dtypes that tensord has. A dtype is NumPy's own object, in native byte order."""
+"""The supported dtypes, and conversions among them. A dtype is a NumPy dtype object in native byte order."""
 
 from typing import Any, TypeAlias
 
@@ -35,19 +35,19 @@ FLOATS = (*HALVES, float32, float64)
 COMPLEXES = (complex64, complex128)
 
 BY_NAME = {dtype.name: dtype for dtype in (bool_, *INTEGERS, *FLOATS, *COMPLEXES)}
-# NumPy works out `dtype.name` anew on each call, which a small request would notice.
+# NumPy recomputes `dtype.name` on each access, which is slow enough to matter in a small request.
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 
 
 def from_name(name: object) -> DType:
-    """The dtype with this name on the wire."""
+    """Return the dtype that has this name in a request or a reply."""
     if isinstance(name, str) and name in BY_NAME:
         return BY_NAME[name]
     raise DTypeError(f"{show(name)} is not a dtype; use one of {', '.join(BY_NAME)}")
 
 
 def native(dtype: DType) -> DType:
-    """Our dtype for a NumPy one of either byte order."""
+    """Return the supported dtype for a NumPy dtype of either byte order, or raise `DTypeError`."""
     if dtype in NAMES:
         return dtype
     if not dtype.isnative and (swapped := dtype.newbyteorder("=")) in NAMES:
@@ -56,39 +56,46 @@ def native(dtype: DType) -> DType:
 
 
 def is_inexact(dtype: DType) -> bool:
+    """Return whether the dtype is floating-point or complex."""
     return dtype in FLOATS or dtype in COMPLEXES
 
 
 def to_inexact(dtype: DType) -> DType:
-    """The dtype in which a function of real numbers takes this one."""
+    """Return float64 for bool and integers, and any other dtype unchanged."""
     return dtype if is_inexact(dtype) else float64
 
 
 def compute_dtype(dtype: DType) -> DType:
-    """Half precision is computed in float32, and rounded once."""
+    """Return the dtype to compute in: float32 for half precision, so that only the final result is rounded."""
     return float32 if dtype in HALVES else dtype
 
 
 def to_double(dtype: DType) -> DType:
-    """The double-precision dtype of a floating or complex one. Any other stays as it is."""
-    return complex128 if dtype in COMPLEXES else float64 if dtype in FLOATS else dtype
+    """Return float64 for a floating dtype, complex128 for a complex one, and any other dtype unchanged."""
+    if dtype in COMPLEXES:
+        return complex128
+    return float64 if dtype in FLOATS else dtype
 
 
 def real_of(dtype: DType) -> DType:
-    return float32 if dtype == complex64 else float64 if dtype == complex128 else dtype
+    """Return the dtype of the real part of a number of this dtype."""
+    if dtype == complex64:
+        return float32
+    return float64 if dtype == complex128 else dtype
 
 
 def complex_of(dtype: DType) -> DType:
+    """Return complex64 for a dtype of single or half precision, and complex128 for any other."""
     return complex64 if dtype in (*HALVES, float32, complex64) else complex128
 
 
 def finfo(dtype: DType) -> Any:
-    """NumPy's `finfo`, for bfloat16 too."""
+    """Return the same as `numpy.finfo`, but accept bfloat16 too."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
-def as_dtype(given: object) -> DType:
-    """The dtype that a caller means: by its name, or by NumPy's or Python's type."""
-    if isinstance(given, np.dtype | type):
-        return native(np.dtype(given))
-    return from_name(given)
+def as_dtype(value: object) -> DType:
+    """Return the dtype that a name, a NumPy dtype, or a NumPy or Python scalar type stands for."""
+    if isinstance(value, np.dtype | type):
+        return native(np.dtype(value))
+    return from_name(value)

@@ -15,7 +15,7 @@ def sync_file(file: IO[Any]) -> None:
 
 
 def sync_directory(path: Path) -> None:
-    """Make the creation or renaming of a file durable. Windows cannot open a directory to do so."""
+    """Make the creation or renaming of a file durable. This does nothing on Windows, which cannot open a directory."""
     if sys.platform == "win32":
         return
     descriptor = os.open(path, os.O_RDONLY)

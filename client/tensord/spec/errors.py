@@ -1,4 +1,4 @@
-"""One tree of errors for both ends. The service sends one as a problem document, and the client raises it again."""
+"""The errors of both the client and the service, which travel between them as RFC 9457 problem documents."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -6,15 +6,16 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-_EXTENSIONS = ("step", "input", "mode", "limit", "needed", "allowed", "retry_after")
+_EXTENSION_FIELDS = ("step", "input", "mode", "limit", "needed", "allowed", "retry_after")
 
 
 class TensordError(Exception):
-    """Any error from tensord. `code` is stable; `status` is the HTTP status that goes with it.
+    """The base class of tensord's errors. `code` is a stable identifier, and `status` is the matching HTTP status.
 
-    In a program, `step` is the position of the step that failed, and `input` the name of the input that did. `mode` is
-    the id or name of a mode that was refused, and `limit` the size in bytes that a body went past. Where
-    memory or disk is short, `needed` and `allowed` are bytes. `retry_after` is in seconds.
+    The other attributes are None unless they apply. `step` is the position of the program's step that failed, and
+    `input` is the name of the input that failed. `mode` is the id or name of a rejected mode. `limit` is the size in
+    bytes that a body exceeded. When memory or disk space is short, `needed` and `allowed` are in bytes. `retry_after`
+    is in seconds.
     """
 
     code = "error"
@@ -39,12 +40,13 @@ class TensordError(Exception):
         return self.detail
 
     def with_fields(self, **extensions: int | str | None) -> Self:
+        """Set attributes such as `step` or `input`, and return this error."""
         vars(self).update(extensions)
         return self
 
 
 class MalformedDataError(TensordError, ValueError):
-    """A body or a file is not what its format demands."""
+    """A request body or a file is not valid in its format."""
 
     code, status = "malformed_data", 400
 
@@ -56,13 +58,13 @@ class InvalidArgumentError(TensordError, ValueError):
 
 
 class OutOfRangeError(InvalidArgumentError, IndexError):
-    """A dim or an index lies outside its tensor."""
+    """A dim or an index is out of range for its tensor."""
 
     code = "out_of_range"
 
 
 class DTypeError(InvalidArgumentError, TypeError):
-    """A dtype is unknown, or the op makes no sense for it."""
+    """A dtype is unknown, or the op does not support it."""
 
     code = "unsupported_dtype"
 
@@ -80,7 +82,7 @@ class NotFiniteError(TensordError, FloatingPointError):
 
 
 class DeviceError(InvalidArgumentError):
-    """A device is not there, or the operands lie on different ones."""
+    """A device is not available, or the operands are on different devices."""
 
     code = "device_unavailable"
 
@@ -98,19 +100,19 @@ class NotFoundError(TensordError, LookupError):
 
 
 class RefExpiredError(NotFoundError):
-    """A ref's lease ran out."""
+    """The lease on a tensor has expired, so its ref is no longer valid."""
 
     code, status = "ref_expired", 410
 
 
 class RefLostError(NotFoundError):
-    """A ref is from before the service's restart, or its tensor died with a worker."""
+    """A ref dates from before the service restarted, or the worker process or Dask worker with its tensor died."""
 
     code, status = "ref_lost", 410
 
 
 class UnknownTemplateError(NotFoundError):
-    """The service does not have the steps that a program refers to by `template_id`. It has changed nothing."""
+    """The service does not know the program's `template_id`. The request has changed nothing."""
 
     code = "unknown_template"
 
@@ -122,7 +124,7 @@ class UnauthorizedError(TensordError):
 
 
 class ForbiddenError(TensordError):
-    """A service without keys got a foreign `Host` or `Origin`."""
+    """A service that runs without keys received a `Host` or `Origin` header that names another site."""
 
     code, status = "forbidden", 403
 
@@ -134,20 +136,20 @@ class PreconditionError(TensordError):
 
 
 class DeadlineError(TensordError, TimeoutError):
-    """The request's time ran out, or its upload stalled. It has changed nothing."""
+    """The request's deadline passed, or its upload stalled. The request has changed nothing."""
 
     code, status = "deadline_exceeded", 408
 
 
 class BusyError(TensordError):
-    """The queue is full, or the request waited in it too long. It has changed nothing."""
+    """The queue is full, or the request waited in it too long. The request has changed nothing."""
 
     code, status = "busy", 429
     retry_after = 1
 
 
 class QuotaError(TensordError):
-    """What the tenant keeps or stores leaves no room for this."""
+    """The request would take the tenant over its memory or storage quota."""
 
     code, status = "quota_exceeded", 413
 
@@ -165,7 +167,7 @@ class NotAcceptableError(TensordError):
 
 
 class TooLargeError(TensordError):
-    """The input is past a stated limit."""
+    """The input exceeds one of the documented limits."""
 
     code, status = "too_large", 413
 
@@ -177,13 +179,13 @@ class UnsupportedMediaTypeError(TensordError):
 
 
 class ServiceError(TensordError):
-    """The service failed, or something else answered in its place."""
+    """The service failed, or the reply came from something else, such as a proxy."""
 
     code, status = "internal_error", 500
 
 
 class OutOfMemoryError(ServiceError):
-    """The device has no room for this request now."""
+    """The device does not have enough free memory for this request now."""
 
     code, status = "out_of_memory", 503
 
@@ -203,20 +205,20 @@ class OutOfDescriptorsError(ServiceError):
 
 
 class NoWorkerError(ServiceError):
-    """The service has no worker for this request now, or cannot reach its scheduler."""
+    """The service has no worker available for this request now, or cannot reach its Dask scheduler."""
 
     code, status = "no_worker", 503
     retry_after = 1
 
 
 class WorkerLostError(ServiceError):
-    """The tenant's worker process ended during this request, or a cluster's worker died on each of several tries."""
+    """The tenant's worker process ended during this request, or a Dask worker died on each of several attempts."""
 
     code, status = "worker_lost", 500
 
 
 class StorageError(ServiceError):
-    """The service's disk is full or failing. What was stored before is as it was."""
+    """The service's disk is full or failing. Whatever was stored before is unchanged."""
 
     code, status = "storage_failed", 507
 
@@ -234,23 +236,23 @@ class ConnectionFailedError(TensordError, ConnectionError):
 
 
 class StartupError(TensordError):
-    """A service could not start here: an extra is missing, a setting is wrong, or the port is taken."""
+    """A service could not start on this machine: an extra is missing, a setting is wrong, or the port is in use."""
 
     code = "startup_failed"
 
 
 class ForkError(TensordError, RuntimeError):
-    """A tensor was made in another process, before a fork."""
+    """A tensor is used in a forked child process, but was created in the parent."""
 
     code = "forked"
 
 
-# No step's fault, even if they came up in one.
+# These depend on the state of the service, so they are not blamed on the step during which they were raised.
 TRANSIENT_ERRORS = (BusyError, DeadlineError, NoWorkerError, OutOfDescriptorsError, QuotaError, ShuttingDownError)
 
 
 class error_prefix:
-    """Open the message of any error raised in the block with its subject: an op, an argument or a file."""
+    """A context manager that starts the message of any `TensordError` with `subject`: an op, an argument or a file."""
 
     def __init__(self, subject: str) -> None:
         self._subject = subject
@@ -264,7 +266,7 @@ class error_prefix:
 
 
 def prefix_error(error: TensordError, subject: str) -> TensordError:
-    """As `naming`, for a path too hot for a `with` block."""
+    """Start the error's message with `subject`. Hot paths call this in an `except` clause instead of `error_prefix`."""
     if not error.detail.startswith(f"{subject}: "):
         error.detail = f"{subject}: {error.detail}"
         error.args = (error.detail,)
@@ -272,25 +274,25 @@ def prefix_error(error: TensordError, subject: str) -> TensordError:
 
 
 def show(value: object) -> str:
-    """A caller's value as a message quotes it: escaped, and short."""
+    """Return the `repr` of a caller's value, cut to 60 characters, for use in an error message."""
     try:
         text = repr(value[:60] if isinstance(value, str | list) else value)
-    except ValueError:  # Python prints no integer that long
+    except ValueError:  # Python refuses to print an integer that long
         return "a number with thousands of digits"
     return text if len(text) <= 60 else text[:57] + "..."
 
 
 def to_problem(error: TensordError) -> dict[str, Any]:
-    """The RFC 9457 document for an error."""
+    """Return the RFC 9457 problem document for an error."""
     title = HTTPStatus(error.status).phrase
     problem = {"type": "about:blank", "title": title, "status": error.status, "code": error.code}
-    extensions = {name: value for name in _EXTENSIONS if (value := getattr(error, name)) is not None}
+    extensions = {name: value for name in _EXTENSION_FIELDS if (value := getattr(error, name)) is not None}
     return {**problem, "detail": error.detail, **extensions}
 
 
 def from_problem(problem: Mapping[str, Any], status: int) -> TensordError:
-    """The error that a problem document describes. A code from a newer service gives the base class."""
+    """Return the error that a problem document describes. An unknown code gives a plain `TensordError`."""
     code = str(problem["code"])
     error = TensordError._by_code.get(code, TensordError)(str(problem["detail"]))
     error.code, error.status = code, status
-    return error.with_fields(**{name: problem[name] for name in _EXTENSIONS if name in problem})
+    return error.with_fields(**{name: problem[name] for name in _EXTENSION_FIELDS if name in problem})

@@ -1,4 +1,4 @@
-"""Where a view's elements lie in its base, by NumPy's rules. That decides whether a reshape is a view."""
+"""Track the strides and offset of a view by NumPy's rules. They decide whether a reshape is a view or a copy."""
 
 import math
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from tensord.spec.ops.linalg import diagonal
 from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, Size, is_broadcast_size, size_where, slice_span, statically_equal
 
-# The function of each primitive that only rearranges its operand's elements, and the argument that says how.
+# The functions of the view primitives, each with the name of the parameter that describes the view.
 VIEW_PARAMETERS: dict[Callable[..., Any], str] = {
     getitem: "key", views.permute_dims: "axes", views.reshape: "shape", views.broadcast_to: "shape", diagonal: "offset",
 }  # fmt: skip
 
 
 class Layout(NamedTuple):
-    """Counted in elements."""
+    """The shape, strides and storage offset of a tensor. Strides and offset count elements, not bytes."""
 
     shape: Shape
     strides: Shape
@@ -27,14 +27,18 @@ class Layout(NamedTuple):
     def contiguous(cls, shape: Shape) -> "Layout":
         return cls(shape, tuple([math.prod(shape[dim + 1 :]) for dim in range(len(shape))]), 0)
 
-    def after_view(self, function: Callable[..., Any], setting: Any, shape: Shape) -> "Layout | None":
-        """The layout after one of the ops in `VIEW_SETTINGS`, or None if that copies."""
+    def after_view(self, function: Callable[..., Any], argument: Any, shape: Shape) -> "Layout | None":
+        """Return the layout of the result of an op in `VIEW_PARAMETERS`, or None if the op has to copy.
+
+        `argument` is the value of the parameter that is listed there, and `shape` is the shape of the result.
+        """
         if function is views.reshape:
             return self.reshaped(shape)
         if function is views.broadcast_to:
             return self.broadcast(shape)
-        rule = self.indexed if function is getitem else self.diagonal if function is diagonal else self.permuted
-        return rule(setting, shape)
+        if function is getitem:
+            return self.indexed(argument, shape)
+        return self.diagonal(argument, shape) if function is diagonal else self.permuted(argument, shape)
 
     def indexed(self, key: Key, shape: Shape) -> "Layout":
         strides: list[int] = []
@@ -56,31 +60,36 @@ class Layout(NamedTuple):
         return Layout(shape, tuple([self.strides[axis] for axis in axes]), self.offset)
 
     def broadcast(self, shape: Shape) -> "Layout":
-        own = [0 if is_broadcast_size(size) else stride for size, stride in zip(self.shape, self.strides, strict=True)]
-        return Layout(shape, (*[0] * (len(shape) - len(own)), *own), self.offset)
+        strides = [
+            0 if is_broadcast_size(size) else stride for size, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        return Layout(shape, (*[0] * (len(shape) - len(strides)), *strides), self.offset)
 
     def diagonal(self, offset: int, shape: Shape) -> "Layout":
         *batch, row, column = self.strides
         return Layout(shape, (*batch, row + column), self.offset + (offset * column if offset > 0 else -offset * row))
 
     def reshaped(self, shape: Shape) -> "Layout | None":
-        """None if it takes a copy, or may: a new dim must not straddle two runs of evenly spaced elements."""
+        """Return the layout after a reshape, or None if the reshape needs a copy or, with symbolic sizes, may need one.
+
+        Neighbouring dims whose elements are evenly spaced form a run. No new dim may span two runs.
+        """
         if any(statically_equal(size, 0) for size in shape):
             return Layout(shape, (0,) * len(shape), 0)
-        runs: list[tuple[Size, Size]] = []  # sizes and strides, the fastest last
+        runs: list[tuple[Size, Size]] = []  # the size and stride of each, the innermost last
         for size, stride in zip(self.shape, self.strides, strict=True):
-            if not statically_equal(size, 1):
-                runs.append(
-                    (runs.pop()[0] * size if runs and statically_equal(runs[-1][1], size * stride) else size, stride)
-                )
-        strides, left, stride = [], 1, 1
+            if statically_equal(size, 1):
+                continue
+            extends_run = runs and statically_equal(runs[-1][1], size * stride)
+            runs.append((runs.pop()[0] * size if extends_run else size, stride))
+
+        strides, remaining, stride = [], 1, 1
         for size in reversed(shape):
-            if runs and statically_equal(left, 1) and not statically_equal(size, 1):
-                left, stride = runs.pop()
-            if runs and not statically_equal(
-                left % size, 0
-            ):  # the last run holds all that is left, whatever its symbols
+            if runs and statically_equal(remaining, 1) and not statically_equal(size, 1):
+                remaining, stride = runs.pop()
+            # The outermost run needs no check: it holds all the remaining elements, whatever its symbols are.
+            if runs and not statically_equal(remaining % size, 0):
                 return None
             strides.append(stride)
-            left, stride = left // size if runs else 1, stride * size
+            remaining, stride = remaining // size if runs else 1, stride * size
         return Layout(shape, tuple(reversed(strides)), self.offset)

@@ -1,4 +1,4 @@
-"""The limits that shared code checks. A service sets its own, at or below these, for the requests that it runs."""
+"""The limits that shared code checks. A service may set lower ones in `current` while it runs a request."""
 
 from contextvars import ContextVar
 from typing import NamedTuple

@@ -1,7 +1,10 @@
-"""An array with gaps is a `numpy.ma.MaskedArray`. That module is slow to import, so a plain array never touches it."""
+"""Helpers for arrays with missing values, which are `numpy.ma.MaskedArray`s.
+
+`numpy.ma` is slow to import, so these functions do not touch it for a plain array.
+"""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -14,42 +17,48 @@ def is_masked(value: object) -> bool:
 
 
 def join(data: Array, mask: Array | None) -> Array:
-    """It shares both arrays' memory. The fill value is given, since NumPy's own fits neither bfloat16 nor int8."""
+    """Return a masked array that shares memory with `data` and `mask`, or `data` itself if the mask is None."""
     if mask is None:
         return data
+    # NumPy's default fill value fits neither bfloat16 nor int8.
     array: Array = np.ma.MaskedArray(data, mask, shrink=False, fill_value=data.dtype.type(0))
     return array
 
 
 def split(array: Array) -> tuple[Array, Array | None]:
-    """The data, and the mask if there is one."""
+    """Return an array's data and its mask, which is None for a plain array."""
     return (np.asarray(array), np.ma.getmaskarray(array)) if is_masked(array) else (array, None)
 
 
 def split_all(arrays: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, str]]:
-    """Plain arrays, as a file holds them, and for each that was masked the name of its mask."""
-    plain, masks = dict(arrays), {}
-    for name, array in arrays.items():
-        plain[name], mask = split(array)
-        if mask is not None:
-            masks[name] = f"{name}.mask"
-            while masks[name] in plain:
-                masks[name] += "_"
-            plain[masks[name]] = mask
+    """Return the arrays with each mask as a separate entry, as a file holds them, and the masks' names by array."""
+    plain = dict(arrays)
+    masks = mask_names(arrays, [name for name, array in arrays.items() if is_masked(array)])
+    for name, mask_name in masks.items():
+        plain[name], plain[mask_name] = np.asarray(arrays[name]), np.ma.getmaskarray(arrays[name])
     return plain, masks
 
 
+def mask_names(names: Collection[str], masked: Iterable[str]) -> dict[str, str]:
+    """Choose a name for the mask of each `masked` array, which is not among the `names` of all the arrays."""
+    masks = {name: f"{name}.mask" for name in masked}
+    for name in masks:
+        while masks[name] in names:
+            masks[name] += "_"
+    return masks
+
+
 def require_complete(array: Array) -> Array:
-    """A plain array, for a place that cannot hold a gap."""
+    """Return the data as a plain array, or raise an error if any element is missing."""
     data, mask = split(array)
     if mask is not None and mask.any():
         raise InvalidArgumentError(
-            f"{mask.sum()} of its {mask.size} elements are missing; read it with numpy(), or close the gaps with filled"
+            f"{mask.sum()} of its {mask.size} elements are missing; read it with numpy(), or replace them with filled()"
         )
     return data
 
 
 def rearrange(function: Callable[[Array], Array], array: Array) -> Array:
-    """Copy or rearrange an array, and its mask in the same way."""
+    """Apply a function that copies or rearranges elements to both an array's data and its mask."""
     data, mask = split(array)
     return function(data) if mask is None else join(function(data), function(mask))

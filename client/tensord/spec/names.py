@@ -1,4 +1,4 @@
-"""What may name a stored tensor or a saved program, and how a name is written in a URL."""
+"""The rules for the names of stored tensors and saved programs, and their encoding in a URL."""
 
 import base64
 import contextlib
@@ -13,6 +13,7 @@ _PLAIN_SEGMENT = re.compile(r"[A-Za-z0-9_.-]*[A-Za-z0-9_-]")
 
 
 def validate_name(name: object, what: str = "stored tensor") -> str:
+    """Return the name if it is valid. `what` says in the error message what kind of thing it names."""
     with contextlib.suppress(UnicodeEncodeError):
         if isinstance(name, str) and 0 < len(name.encode()) <= MAX_NAME_BYTES and not name.startswith("~"):
             return name
@@ -23,9 +24,9 @@ def validate_name(name: object, what: str = "stored tensor") -> str:
 
 
 def name_to_path(name: str) -> str:
-    """Write a name so that no proxy changes it.
+    """Encode a name for a URL path, in a form that no proxy changes.
 
-    Percent-encoding is not enough: a proxy may decode it, and then merge slashes, resolve dots or refuse a character.
+    Percent-encoding is not enough: a proxy may decode it, and then merge slashes, resolve dots or reject a character.
     """
     if all(_PLAIN_SEGMENT.fullmatch(segment) for segment in name.split("/")):
         return name
@@ -33,13 +34,13 @@ def name_to_path(name: str) -> str:
 
 
 def name_from_path(text: str) -> str:
-    """Read a name from a path that has been percent-decoded."""
+    """Reverse `name_to_path`, for a path that has already been percent-decoded."""
     if not text.startswith(ENCODED_PREFIX):
         return text
     encoded = text.removeprefix(ENCODED_PREFIX).rstrip("=")
     with contextlib.suppress(ValueError):
         name = base64.urlsafe_b64decode(f"{encoded}==").decode()
-        if _base64(name) == encoded:  # the decoder skips what is not in its alphabet
+        if _base64(name) == encoded:  # The decoder ignores characters outside its alphabet.
             return name
     raise InvalidArgumentError(f"{show(text)} is not a name; after {ENCODED_PREFIX}, give its UTF-8 in base64url")
 

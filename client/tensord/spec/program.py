@@ -1,4 +1,4 @@
-"""A program: inputs, steps, and the results wanted. Every request becomes one."""
+"""`Program`, into which every request that computes is decoded: inputs, steps, and what to do with the results."""
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
@@ -14,27 +14,27 @@ from tensord.spec.sizes import Shape
 
 MAX_STEPS, MAX_MODES = CEILINGS.steps, CEILINGS.modes
 MAX_SAVED_BYTES = 16 << 20
-UNNAMED_PREFIX = "\0"  # begins the name of a tensor that is written inside a step; no caller's name is unprintable
-KEPT_BY_PREFIX = (
-    "key:"  # in `release`, before an Idempotency-Key: all that the request with that key has kept, or would
-)
+# This starts the generated name of a tensor that is written inline in a step. A caller's names are always printable.
+UNNAMED_PREFIX = "\0"
+# In `release`, this prefix and an Idempotency-Key stand for all that the request with that key has kept or will keep.
+KEPT_BY_PREFIX = "key:"
 DISABLE_OPTIONS = ("subclasses", "all")
 
 
 def template_id(text: str) -> str:
-    """The id under which a service remembers the steps that have this JSON text."""
+    """Return the id under which a service caches the steps that have this JSON text."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 class Ref(NamedTuple):
-    """A tensor that the service holds. An explanation may take it to have a symbolic `shape`."""
+    """A reference to a tensor that the service holds. A request to explain may give it a symbolic `shape`."""
 
     name: str
     shape: Shape | None = None
 
 
 class AbstractInput(NamedTuple):
-    """An input without data, for an explanation."""
+    """An input that has a layout and a dtype but no data, as in a request to explain a program."""
 
     layout: Layout
     dtype: DType
@@ -46,7 +46,7 @@ class AbstractInput(NamedTuple):
 
 
 class ModeSpec(NamedTuple):
-    """A mode, as a request names it. Its report goes under `id`, if it has one."""
+    """A mode and its settings, as a request specifies them. Its report is returned under `id`, if it has one."""
 
     name: str
     settings: Mapping[str, Any] = {}
@@ -55,18 +55,20 @@ class ModeSpec(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """One op. In `args`, a tensor is the name of an input or of an earlier result."""
+    """One call of an op. In `args`, a tensor appears as the name of an input or of an earlier result."""
 
     op: Op
     args: Mapping[str, Any]
-    out: Sequence[str] | None  # None for the op's own names
-    modes: Sequence[ModeSpec] = ()  # on top of the program's
+    out: Sequence[str] | None  # the names of the results; None for the op's default names
+    modes: Sequence[ModeSpec] = ()  # pushed on top of the program's modes
     disable: str | None = None
-    symbols: Sequence[str] = ()  # for an explanation: the names of its sizes that depend on data
+    symbols: Sequence[str] = ()  # for explain: the names of the result sizes that depend on data
 
 
 @dataclass(slots=True)
 class Program:
+    """Steps to run on named inputs. Results may be fetched in the reply, kept under a lease, or stored by name."""
+
     inputs: Mapping[str, Array | Ref | AbstractInput]
     steps: Sequence[Step]
     fetch: Sequence[str] | None  # None for the last step's results
@@ -74,27 +76,27 @@ class Program:
     modes: Sequence[ModeSpec] = ()  # from the bottom of the stack
     keep: Sequence[str] = ()
     release: Sequence[str] = ()
-    input_devices: Mapping[str, str] = field(default_factory=dict)  # the inputs that have a device of their own
-    requires_grad: Collection[str] = ()  # the inputs that require a gradient
+    input_devices: Mapping[str, str] = field(default_factory=dict)  # for the inputs that name a device
+    requires_grad: Collection[str] = ()  # the names of the inputs that require a gradient
     disable: str | None = None
-    symbols: Collection[str] = ()  # all that it names
-    store: Mapping[str, str] = field(default_factory=dict)  # by result, the name to store it under
+    symbols: Collection[str] = ()  # the names of all symbolic sizes in the program
+    store: Mapping[str, str] = field(default_factory=dict)  # from a result's name to the name to store it under
     # Programs with the same identity have the same steps, except for the values of the Python floats that pointwise ops
     # take as operands.
     identity: str | None = None
 
     def device_of(self, name: str) -> str:
-        """Where an input goes, unless it is a leased tensor that has no device of its own."""
+        """Return the device of an input. A leased tensor that names no device ignores this, and stays where it is."""
         return self.input_devices.get(name, self.device)
 
     @property
     def changes_modes(self) -> bool:
-        """Whether it names a mode, or disables anything."""
+        """Whether the program or any of its steps pushes a mode, or disables modes or tensor subclasses."""
         return bool(self.modes or self.disable) or bool([step for step in self.steps if step.modes or step.disable])
 
 
 def blame_step(error: TensordError, program: Program) -> TensordError:
-    """Blame the step that a tensor was written in, if the error is about an input that has no name."""
+    """If the error is about a tensor that is written inline in a step, attribute it to that step."""
     if (error.input or "").startswith(UNNAMED_PREFIX):
         reads = [error.input in step.op.operands(step.args, str) for step in program.steps]
         error.with_fields(input=None, step=reads.index(True))

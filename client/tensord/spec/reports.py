@@ -1,16 +1,17 @@
-"""A mode's report: as strict JSON, and joined with the same mode's from another request."""
+"""Convert a mode's report to strict JSON, and merge the reports that one mode made in several requests."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-DEFAULT_TOP = 10  # differences in a report of `crosscheck`, by default
+DEFAULT_TOP = 10  # how many differences the `crosscheck` mode reports by default
 
 
 def as_json(value: Any) -> Any:
-    """Numbers that JSON lacks are written as in a tensor's data."""
+    """Convert a value to plain JSON types. NaN, infinities and complex numbers are written as in a tensor's data."""
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, Mapping):
@@ -22,12 +23,15 @@ def as_json(value: Any) -> Any:
     if isinstance(value, complex):
         return [as_json(value.real), as_json(value.imag)]
     if isinstance(value, float):
-        return value if math.isfinite(value) else "NaN" if math.isnan(value) else f"{'-' * (value < 0)}Infinity"
+        return value if math.isfinite(value) else json.dumps(value)  # "NaN", "Infinity" or "-Infinity"
     return str(value)
 
 
 def merge(earlier: Any, later: Any) -> Any:
-    """Lists join, objects merge and numbers add; of anything else, the later stays. `earlier` is used up."""
+    """Merge two reports: concatenate lists, merge objects and add numbers. For anything else, keep the later value.
+
+    This modifies `earlier` in place.
+    """
     if type(earlier) is type(later) is dict:
         earlier.update({name: merge(earlier.get(name), item) for name, item in later.items()})
         return earlier

@@ -1,4 +1,4 @@
-"""What every tensor offers, in the SDK and inside a composite on the service. Each method is an op."""
+"""The base class of tensors, both in the SDK and inside a composite op on the service. Its methods call ops."""
 
 import math
 import operator
@@ -63,7 +63,7 @@ def _reduction(name: str) -> Callable[..., "Tensor"]:
 
 
 class Tensor:
-    """An array that lives on a service. Its shape, dtype and device are known at once, and its values when read."""
+    """An array on a service. Its shape, dtype and device are known at once, and its values are fetched when read."""
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
@@ -155,16 +155,16 @@ class Tensor:
         return _call("imag", self)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "Tensor":
-        """A view with the dims in this order, or reversed."""
-        is_given = bool(axes) and axes[0] is not None
-        return _call("permute_dims", self, _sizes(axes) if is_given else tuple(reversed(range(self.ndim))))
+        """Return a view with the dims in the given order, or reversed if no order is given."""
+        has_order = bool(axes) and axes[0] is not None
+        return _call("permute_dims", self, _sizes(axes) if has_order else tuple(reversed(range(self.ndim))))
 
     def reshape(self, *shape: int | Sequence[int]) -> "Tensor":
-        """The same elements in another shape. One size may be -1."""
+        """Return the same elements in another shape. One size may be -1, and is then inferred."""
         return _call("reshape", self, _sizes(shape))
 
     def ravel(self) -> "Tensor":
-        """The elements in one dim: a view if they are contiguous and in order, and else a copy."""
+        """Return the elements as a 1-d tensor, which is a view if they are contiguous and a copy otherwise."""
         return self.reshape(-1)
 
     def flatten(self) -> "Tensor":
@@ -177,20 +177,23 @@ class Tensor:
         return _call("astype", self, dtype, copy=copy)
 
     def copy(self) -> "Tensor":
-        """A tensor that later writes to this one leave alone. It shares memory until then, unless it is a part."""
+        """Return a tensor that later writes to this one do not affect.
+
+        The two share memory until such a write, unless this tensor is only a part of a larger one.
+        """
         return self.astype(self.dtype)
 
     def contiguous(self, memory_format: str = "contiguous") -> "Tensor":
-        """A copy that the service holds in this layout: `contiguous`, `channels_last` or `channels_last_3d`."""
+        """Return a copy that the service holds in the layout `contiguous`, `channels_last` or `channels_last_3d`."""
         return _call("contiguous", self, memory_format=memory_format)
 
     def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":
-        """This tensor on another device of its service."""
+        """Return this tensor on another device of its service."""
         if stream is not None:
-            raise InvalidArgumentError("to_device: a service has streams of its own, so stream must be None")
+            raise InvalidArgumentError("to_device: the service manages its streams, so stream must be None")
         return _call("to_device", self, device)
 
-    # Reductions. `options` are those of the function of the same name.
+    # Reductions. They take the keyword arguments of the function of the same name.
 
     sum, prod, mean = _reduction("sum"), _reduction("prod"), _reduction("mean")
     min, argmin = _reduction("min"), _reduction("argmin")
@@ -203,26 +206,26 @@ class Tensor:
     def std(self, axis: Axes = None, *, ddof: float = 0, **options: Any) -> "Tensor":
         return _reduce("std", self, axis, {"correction": ddof, **options})
 
-    # Reading and writing. Only the SDK's tensors can: an op's definition may not look at values.
+    # Reading and writing. Only the SDK's tensors implement these, because an op's definition may not look at values.
 
     def numpy(self) -> Array:
-        """Run what is pending, and give the values as a new NumPy array. That of a masked tensor is `numpy.ma`'s."""
+        """Run the pending ops and return the values as a new NumPy array, or a `MaskedArray` for a masked tensor."""
         raise NotImplementedError
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         raise NotImplementedError
 
     def _update(self, name: str, other: Any) -> "Tensor":
-        """Write the result of a binary op to its first operand, and return the tensor to bind to its name."""
+        """Apply the binary op `name` in place, as in `self += other`, and return the updated tensor."""
         raise NotImplementedError
 
     def tolist(self) -> Any:
-        """Nested lists of Python numbers, with None for what is missing."""
+        """Return the values as nested lists of Python numbers, with None for each missing value."""
         data, mask = missing.split(self.numpy())
         return (data if mask is None else np.where(mask, None, data.astype(object))).tolist()  # type: ignore[call-overload]
 
     def item(self) -> Any:
-        """The one element, as a Python number."""
+        """Return the only element as a Python number."""
         if self.size != 1:
             raise InvalidArgumentError(f"a tensor of shape {self.shape} is not one value; index or reduce it")
         return missing.require_complete(self.numpy()).item()
@@ -274,7 +277,7 @@ Operand: TypeAlias = Tensor | Scalar
 
 
 class TensorType(Tensor):
-    """A tensor with no values: what a rule gives."""
+    """A tensor that has a shape and a dtype but no values. An op's shape rule returns one for each result."""
 
     __slots__ = ("dtype", "shape")
     device = "meta"
@@ -284,7 +287,7 @@ class TensorType(Tensor):
 
 
 class DependsOnData(TensorType):
-    """A result whose shape is known only once its op has run."""
+    """The type of a result whose shape is known only after its op has run. It has no `shape` attribute."""
 
     __slots__ = ()
 
@@ -298,10 +301,10 @@ def _call(name: str, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _reduce(name: str, x: Tensor, axis: Axes, options: dict[str, Any]) -> Tensor:
-    given = {option: value for option, value in options.items() if value is not None}  # `np.sum(x)` passes out=None
-    return _call(name, x, **given, **({} if axis is None else {"axis": axis}))
+    keywords = {option: value for option, value in options.items() if value is not None}  # `np.sum(x)` passes out=None
+    return _call(name, x, **keywords, **({} if axis is None else {"axis": axis}))
 
 
-def _sizes(given: tuple[Any, ...]) -> Any:
-    """Sizes may come one by one, or as a sequence or an array."""
-    return given[0] if len(given) == 1 and isinstance(given[0], Sequence | np.ndarray | Tensor) else given
+def _sizes(args: tuple[Any, ...]) -> Any:
+    """Return the sizes of a call such as `reshape(2, 3)` or `reshape((2, 3))`. An array may stand for the sequence."""
+    return args[0] if len(args) == 1 and isinstance(args[0], Sequence | np.ndarray | Tensor) else args

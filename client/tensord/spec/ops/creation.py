@@ -9,7 +9,7 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import elementwise, views
 from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
-from tensord.spec.promotion import check_cast, check_scalar, common_dtype, kind_of
+from tensord.spec.promotion import check_cast, check_scalar, common_dtype, promotion_type
 from tensord.spec.sizes import Size, new_shape, require, require_broadcasts_to, size_max, statically_equal
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
@@ -20,7 +20,7 @@ __all__ = [
 
 
 def _full(shape: Size | Sequence[Size], fill_value: Operand, dtype: DType | None, device: str) -> tuple[TensorType]:
-    result = TensorType(new_shape(shape), common_dtype(kind_of(fill_value)) if dtype is None else dtype)
+    result = TensorType(new_shape(shape), common_dtype(promotion_type(fill_value)) if dtype is None else dtype)
     if isinstance(fill_value, Tensor):
         check_cast("fill_value", fill_value.dtype, result.dtype)
         require_broadcasts_to("fill_value", fill_value.shape, result.shape)

@@ -10,7 +10,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError
 from tensord.spec.ops.definition import VECTOR, Tag, composite, primitive
-from tensord.spec.promotion import SCALAR_DTYPES, check_scalar, common_dtype, fits, kind_of
+from tensord.spec.promotion import SCALAR_DTYPES, check_scalar, common_dtype, fits, promotion_type
 from tensord.spec.sizes import broadcast, statically_equal
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
@@ -112,7 +112,7 @@ class Comparison(Elementwise):
         super().__init__(operand, _bool)
 
     def dtypes(self, x1: Any, x2: Any = False) -> tuple[DType, DType]:
-        return self._by_kinds(kind_of(x1), kind_of(x2))
+        return self._by_kinds(promotion_type(x1), promotion_type(x2))
 
     def _find(self, *kinds: DType | type) -> tuple[DType, DType]:
         tensors = [kind for kind in kinds if not isinstance(kind, type)]
@@ -459,7 +459,7 @@ def trunc(x: Tensor, /) -> Tensor:
 
 
 def _where(condition: Tensor, x1: Operand, x2: Operand) -> tuple[TensorType]:
-    dtype = common_dtype(kind_of(x1), kind_of(x2))
+    dtype = common_dtype(promotion_type(x1), promotion_type(x2))
     shapes = [condition.shape]
     for name, operand in (("x1", x1), ("x2", x2)):
         if isinstance(operand, Tensor):

@@ -1,1 +1,1 @@
-"""Symbolic integers and booleans. Only `_sympy` imports SymPy, and only a symbol imports that."""
+"""Symbolic sizes, as in PyTorch. Only `_sympy` imports SymPy, and it is not imported until a symbol is created."""

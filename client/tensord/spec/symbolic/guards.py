@@ -1,4 +1,4 @@
-"""Guards: the conditions on symbols under which an answer holds."""
+"""Guards: the conditions on symbols that shape inference has assumed, and under which its results hold."""
 
 import functools
 from collections.abc import Iterator
@@ -7,20 +7,21 @@ from contextvars import ContextVar
 from typing import Any
 
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.symbolic.values import SymBool, algebra, is_symbolic, size_hint, wrapped
+from tensord.spec.symbolic.values import SymBool, algebra, from_sympy, is_symbolic, size_hint
 
 _current: ContextVar["Guards | None"] = ContextVar("guards", default=None)
 
 
 class Guards:
-    """What they say of one symbol alone simplifies an answer: if `T <= 1024`, then `min(T, 1024)` is `T`."""
+    """A collection of guards. Those on a single symbol simplify results: given `T <= 1024`, `min(T, 1024)` is `T`."""
 
     def __init__(self) -> None:
-        self._conditions: dict[Any, None] = {}
-        self._alone: dict[Any, Any] = {}  # by variable
+        self._by_variable: dict[Any, Any] = {}  # for each symbol, the guards on it alone, as one condition
+        self._conditions: dict[Any, None] = {}  # all other guards, as an ordered set
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
+        """Add the guards that are recorded inside the block to this collection."""
         token = _current.set(self)
         try:
             yield
@@ -28,56 +29,59 @@ class Guards:
             _current.reset(token)
 
     def add(self, condition: SymBool) -> None:
-        a, whole = algebra(), condition.expression
-        for part in whole.args if type(whole) is a.Every else [whole]:
-            if type(part) is not a.Within or type(variable := part.args[0]) is not a.Variable:
+        a, expression = algebra(), condition.expression
+        for part in expression.args if type(expression) is a.AllOf else [expression]:
+            if type(part) is not a.InIntervals or type(variable := part.args[0]) is not a.Variable:
                 self._conditions[part] = None
-            elif (both := a.every([before := self._alone.get(variable, a.TRUE), part])) is a.FALSE:
-                raise InvalidArgumentError(f"it needs {a.text(part)}, and the program so far {a.text(before)}")
-            else:
-                self._alone[variable] = both
+                continue
+            earlier = self._by_variable.get(variable, a.TRUE)
+            if (combined := a.all_of([earlier, part])) is a.FALSE:
+                raise InvalidArgumentError(f"it needs {a.to_text(part)}, and the program so far {a.to_text(earlier)}")
+            self._by_variable[variable] = combined
 
     def simplified(self, value: Any) -> Any:
-        """For after the last guard."""
-        return _narrowed(value, self._ranges) if is_symbolic(value) and self._ranges else value
+        """Simplify a size or a condition with the ranges of its symbols. Call this only after the last `add`."""
+        return _apply_ranges(value, self._ranges) if is_symbolic(value) and self._ranges else value
 
     def to_strings(self) -> list[str]:
-        found = [self.simplified(SymBool(condition)) for condition in self._conditions]
-        if any(condition is False for condition in found):
+        """Return the guards as simplified Python expressions, or raise an error if they contradict each other."""
+        simplified = [self.simplified(SymBool(condition)) for condition in self._conditions]
+        if any(condition is False for condition in simplified):
             needs = " and ".join(
-                [f"({SymBool(condition)})" for condition in (*self._alone.values(), *self._conditions)]
+                [f"({SymBool(condition)})" for condition in (*self._by_variable.values(), *self._conditions)]
             )
             raise InvalidArgumentError(f"no sizes meet all that the program needs: {needs[:1000]}")
-        conditions = (*map(SymBool, self._alone.values()), *found)
+        conditions = (*map(SymBool, self._by_variable.values()), *simplified)
         return list({str(condition): None for condition in conditions if condition is not True})
 
     @functools.cached_property
     def _ranges(self) -> dict[Any, tuple[int, float]]:
-        spans = {variable: algebra().spans_of(condition) for variable, condition in self._alone.items()}
-        return {variable: (max(own[0][0], 0), own[-1][1]) for variable, own in spans.items()}
+        """The smallest and the largest value that the guards allow for each symbol."""
+        intervals = {variable: algebra().intervals_of(condition) for variable, condition in self._by_variable.items()}
+        return {variable: (max(allowed[0][0], 0), allowed[-1][1]) for variable, allowed in intervals.items()}
 
 
-def _narrowed(value: Any, ranges: dict[Any, tuple[int, float]]) -> Any:
+def _apply_ranges(value: Any, ranges: dict[Any, tuple[int, float]]) -> Any:
     a = algebra()
     replacements = [
-        (variable, a.number(span[0]) if span[0] == span[1] else a.variable(a.text(variable), *span))
+        (variable, a.number(interval[0]) if interval[0] == interval[1] else a.variable(a.to_text(variable), *interval))
         for variable in a.variables(value.expression)
-        if (span := ranges.get(variable))
+        if (interval := ranges.get(variable))
     ]
     try:
-        return wrapped(a.substituted(value.expression, frozenset(replacements))) if replacements else value
-    except ZeroDivisionError:  # another guard then fails
+        return from_sympy(a.substitute(value.expression, frozenset(replacements))) if replacements else value
+    except ZeroDivisionError:  # The guard against dividing by 0 reports this.
         return value
 
 
 def guard(condition: SymBool) -> None:
-    """The SDK collects none: the service finds them again."""
+    """Record a guard, if guards are being collected. The SDK collects none, because the service derives them again."""
     if (guards := _current.get()) is not None:
         guards.add(condition)
 
 
 def decide(condition: Any) -> bool:
-    """For a branch that cannot be avoided: take the side of large sizes, and guard it."""
+    """Choose a branch as if every symbol were large, and record that choice as a guard."""
     if type(condition) is not SymBool:
         return bool(condition)
     guard(condition if (holds := bool(size_hint(condition))) else ~condition)
@@ -85,10 +89,15 @@ def decide(condition: Any) -> bool:
 
 
 def is_larger_stride(stride: Any, other: Any) -> bool:
-    """`decide`, with no guard against small sizes: at 0 and 1, which are those that matter, strides mean nothing."""
+    """Return whether `stride > other`, like `decide`, but with no guard if that is settled for all large sizes.
+
+    The comparison can then differ only where a size is 0 or 1, and the strides of such dims do not matter.
+    """
     if is_symbolic(difference := stride - other):
         a = algebra()
-        found = wrapped(a.rebuilt(difference.expression, lambda atom: a.variable(a.text(atom), 1 << 20))) > 0
-        if type(found) is bool:
-            return found
+        is_larger = (
+            from_sympy(a.replace_atoms(difference.expression, lambda atom: a.variable(a.to_text(atom), 1 << 20))) > 0
+        )
+        if type(is_larger) is bool:
+            return is_larger
     return decide(difference > 0)

@@ -1,4 +1,4 @@
-"""The formats in which tensors travel."""
+"""The formats in which tensors are sent, and their media types."""
 
 JSON = "application/json"
 SAFETENSORS = "application/x-safetensors"
@@ -6,4 +6,5 @@ NPY = "application/x-npy"
 CSV = "text/csv"
 PROBLEM = "application/problem+json"
 
-BODY_PARTS_HEADER = b"tensord-body-parts"  # `upload` on each part of a large body, and `join` on the request itself
+# When a large body is sent in parts, this header is `upload` on each part, and `join` on the request that uses them.
+BODY_PARTS_HEADER = b"tensord-body-parts"

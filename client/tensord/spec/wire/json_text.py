@@ -1,4 +1,4 @@
-"""JSON text to Python values, losing nothing that a tensor could hold."""
+"""Parse JSON strictly, without losing anything that a tensor could hold, such as the sign of `-0`."""
 
 import json
 import re
@@ -18,7 +18,7 @@ class NegativeZero(int):
         return -0.0
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -27,29 +27,29 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # A bare NaN or Infinity becomes the string that means the same, so an infinite float can only be an overflow.
-_plain = json.JSONDecoder(parse_constant=str, object_pairs_hook=_without_repeats)
-_signed = json.JSONDecoder(
+_decoder = json.JSONDecoder(parse_constant=str, object_pairs_hook=_reject_duplicate_keys)
+_negative_zero_decoder = json.JSONDecoder(
     parse_constant=str,
-    object_pairs_hook=_without_repeats,
+    object_pairs_hook=_reject_duplicate_keys,
     parse_int=lambda text: NegativeZero() if text == "-0" else int(text),
 )
 _NEGATIVE_ZERO = re.compile(r"-0(?![.\deE])")
-_NO_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
-_BLOCK = 1 << 20
+_NON_STRUCTURAL = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
+_BLOCK_BYTES = 1 << 20
 
 
-def _require_shallow(text: bytes, most: int) -> None:
-    """It counts the brackets outside strings, which is quick even where parsing is not."""
+def _check_depth(text: bytes, max_depth: int) -> None:
+    """Raise an error if the text is nested too deeply. Counting brackets is quick even where parsing is slow."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks, depth, is_quoted = text.translate(_STEPS, _NO_STRUCTURE), 0, False
-    for begin in range(0, len(marks) if len(marks) > most else 0, _BLOCK):
-        steps = np.frombuffer(marks[begin : begin + _BLOCK], np.int8)
-        quotes = steps == ord('"')
+    marks, depth, is_quoted = text.translate(_DEPTH_CHANGES, _NON_STRUCTURAL), 0, False
+    for begin in range(0, len(marks) if len(marks) > max_depth else 0, _BLOCK_BYTES):
+        changes = np.frombuffer(marks[begin : begin + _BLOCK_BYTES], np.int8)
+        quotes = changes == ord('"')
         inside = np.logical_xor.accumulate(quotes) ^ is_quoted
-        depths, is_quoted = np.add.accumulate(steps[~(inside | quotes)], dtype=np.int32), bool(inside[-1])
-        if depth + depths.max(initial=0) > most:
+        depths, is_quoted = np.add.accumulate(changes[~(inside | quotes)], dtype=np.int32), bool(inside[-1])
+        if depth + depths.max(initial=0) > max_depth:
             raise _too_deep()
         depth += int(depths[-1:].sum())
 
@@ -59,12 +59,16 @@ def _too_deep() -> TooLargeError:
 
 
 def parse(data: bytes | memoryview, *, is_envelope: bool = False) -> Any:
-    """A client, and an envelope whose parts are read one level down, rely on Python's own limit on depth."""
-    if (own := limits.current.get()) is not limits.CEILINGS and not is_envelope and len(data) > own.json_depth:
-        _require_shallow(bytes(data), own.json_depth)
+    """Parse JSON text, and enforce the service's limit on its depth.
+
+    Only Python's recursion limit applies in a client, and to an envelope: a document whose parts are parsed and checked
+    later.
+    """
+    if (current := limits.current.get()) is not limits.CEILINGS and not is_envelope and len(data) > current.json_depth:
+        _check_depth(bytes(data), current.json_depth)
     try:
         text = str(data, "utf-8-sig")
-        return (_signed if _NEGATIVE_ZERO.search(text) else _plain).decode(text)
+        return (_negative_zero_decoder if _NEGATIVE_ZERO.search(text) else _decoder).decode(text)
     except json.JSONDecodeError as error:
         raise MalformedDataError(f"not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
     except UnicodeDecodeError as error:

@@ -1,4 +1,4 @@
-"""Arrays as plain bytes, without a copy where none is needed."""
+"""Convert between arrays and raw bytes, copying only where it is necessary."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ _COPY_BYTES = 1 << 20
 
 
 class Body(NamedTuple):
-    """Bytes to send, in chunks that are never joined."""
+    """The bytes of a request or a reply, as chunks that are written one after another and never concatenated."""
 
     size: int
     chunks: Iterable[bytes | memoryview]
@@ -28,7 +28,7 @@ class Body(NamedTuple):
 
 
 class ArrayChunks:
-    """A header, and then arrays. Each reading starts afresh, so a request can be sent again."""
+    """A header followed by the bytes of arrays. It can be iterated more than once, so a request can be retried."""
 
     __slots__ = ("_arrays", "head")
 
@@ -40,7 +40,7 @@ class ArrayChunks:
 
 
 def array_chunks(array: Array) -> Iterator[memoryview]:
-    """An array's elements in row-major order and native byte order. Any other layout is copied a box at a time."""
+    """Yield an array's bytes in row-major order and native byte order. Other layouts are copied in small blocks."""
     if not array.size:
         return
     if array.flags.c_contiguous and array.dtype.isnative:
@@ -58,7 +58,7 @@ def check_size(size: int, dtype: DType, shape: Shape) -> None:
 
 
 def view_as_array(data: memoryview, dtype: DType, shape: Shape, order: Literal["C", "F"] = "C") -> Array:
-    """An array that shares `data`, unless those bytes are misaligned, big-endian, or bools other than 0 and 1."""
+    """Return a view of `data`, or a copy if the bytes are misaligned, big-endian, or bools other than 0 and 1."""
     array = np.frombuffer(data, dtype)
     if not (array.flags.aligned and dtype.isnative):
         array = array.astype(dtypes.native(dtype))

@@ -1,4 +1,4 @@
-"""The operations that are not a polynomial's, each of which makes an atom only if it must; and substitution."""
+"""Division, `min`, `max`, selection and substitution. Each creates an atom only if it cannot simplify the result."""
 
 import math
 from collections.abc import Iterable
@@ -10,143 +10,146 @@ from tensord.spec.symbolic._sympy.expressions import (
     FALSE,
     MAX_CASES,
     TRUE,
+    AllOf,
+    AnyOf,
     Choice,
-    Every,
     Expr,
-    Least,
-    Most,
+    InIntervals,
+    Maximum,
+    Minimum,
     Quotient,
     Remainder,
-    Some,
     Variable,
-    Within,
+    add_all,
     atoms,
     bounds,
     cached,
+    intervals_of,
     number,
     product,
-    rebuilt,
-    spans_of,
+    replace_atoms,
     terms,
     too_large,
-    total,
 )
-from tensord.spec.symbolic._sympy.printer import text
+from tensord.spec.symbolic._sympy.printer import to_text
 from tensord.spec.symbolic._sympy.proofs import is_never_negative, linear_in
 
 
 @cached
-def divided(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """Python's `divmod`, wherever `b` is not 0."""
+def floor_divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return Python's `divmod(a, b)`, assuming that `b` is not 0."""
     if b == 0:
         raise ZeroDivisionError
     if b.is_Integer and b < 0:
-        quotient, remainder = divided(-a, -b)
+        quotient, remainder = floor_divmod(-a, -b)
         return quotient, -remainder
     if b.is_Integer:
-        whole = total(k // b * monomial for monomial, k in terms(a).items() if monomial == 1 or not k % b)
+        whole = add_all(k // b * monomial for monomial, k in terms(a).items() if monomial == 1 or not k % b)
     else:
         whole = _exact_quotient(a, b)
-    left = a - product(whole, b)
-    if left == 0 or (is_never_negative(left) and is_never_negative(b - 1 - left)):
-        return whole, left
-    common = math.gcd(*terms(left).values(), *terms(b).values())
-    return whole + _quotient(left / common, b / common), common * Remainder(left / common, b / common)
+    rest = a - product(whole, b)
+    if rest == 0 or (is_never_negative(rest) and is_never_negative(b - 1 - rest)):
+        return whole, rest
+    common = math.gcd(*terms(rest).values(), *terms(b).values())
+    return whole + _quotient(rest / common, b / common), common * Remainder(rest / common, b / common)
 
 
 def _quotient(a: Expr, b: Expr) -> Expr:
-    """Kept flat where `b` is a number, so that a size halved by layer after layer grows no deeper."""
+    """Return `a // b`. Divisions by constants are merged, so that a size halved by many layers does not nest."""
     if not b.is_Integer:
         return Quotient(a, b)
-    extremes = [type(atom) for atom in atoms(a) if type(atom) in (Most, Least)]
-    if len(extremes) == 1 and len(cases := _cases(extremes[0], a)) > 1:  # more would multiply the cases
-        return extreme(extremes[0], [divided(case, b)[0] for case in cases])
+    extremes = [type(atom) for atom in atoms(a) if type(atom) in (Maximum, Minimum)]
+    if len(extremes) == 1 and len(cases := _cases(extremes[0], a)) > 1:  # Several would multiply the cases.
+        return extreme(extremes[0], [floor_divmod(case, b)[0] for case in cases])
     for atom in atoms(a):
-        if type(atom) is Quotient and atom.args[1].is_Integer and (line := linear_in(a, atom)) and line[0] == 1:
-            top, divisor = atom.args
-            return divided(top + divisor * line[1], divisor * b)[0]
+        if type(atom) is Quotient and atom.args[1].is_Integer and (linear := linear_in(a, atom)) and linear[0] == 1:
+            dividend, divisor = atom.args
+            return floor_divmod(dividend + divisor * linear[1], divisor * b)[0]
     return Quotient(a, b)
 
 
 def _exact_quotient(a: Expr, b: Expr) -> Expr:
-    """Or 0. SymPy's sparse polynomials do the long division."""
-    generators = sorted({*atoms(a), *atoms(b)}, key=text)
+    """Return `a / b` if the polynomial `b` divides `a`, and 0 if it does not or if they are too large to try."""
+    generators = sorted({*atoms(a), *atoms(b)}, key=to_text)
     if len(generators) > 8 or a == 0:
         return number(0)
     ring = sympy.ring([sympy.Symbol(f"g{n}") for n in range(len(generators))], sympy.ZZ)[0]
     degrees = [[[m.as_powers_dict().get(g, 0) for g in generators] for m in terms(e)] for e in (a, b)]
     if max(map(sum, degrees[0])) > 12:
         return number(0)
-    top, bottom = (
+    dividend, divisor = (
         ring.from_dict({tuple(map(int, key)): k for key, k in zip(keys, terms(e).values(), strict=True)})
         for keys, e in zip(degrees, (a, b), strict=True)
     )
-    quotient, remainder = top.div(bottom)
+    quotient, remainder = dividend.div(divisor)
     return number(0) if remainder else quotient.as_expr(*generators)
 
 
 def extreme(kind: type, parts: Iterable[Expr]) -> Expr:
+    """Return the minimum or the maximum of `parts`, as `kind` says, without the parts that can never be the result."""
     return _extreme(kind, frozenset(parts))
 
 
 @cached
-def _extreme(kind: type, given: frozenset[Expr]) -> Expr:
-    sign = 1 if kind is Most else -1
-    if len(given) > MAX_CASES:
+def _extreme(kind: type, operands: frozenset[Expr]) -> Expr:
+    sign = 1 if kind is Maximum else -1
+    if len(operands) > MAX_CASES:
         raise too_large()
     kept: list[Expr] = []
-    for part in sorted({case for e in given for case in _cases(kind, e)}, key=lambda e: (len(text(e)), text(e))):
+    for part in sorted(
+        {case for e in operands for case in _cases(kind, e)}, key=lambda e: (len(to_text(e)), to_text(e))
+    ):
         if not any(is_never_negative(sign * (other - part)) for other in kept):
             kept = [other for other in kept if not is_never_negative(sign * (part - other))] + [part]
-    return kept[0] if len(kept) == 1 else kind(*sorted(kept, key=lambda e: (e.is_Integer, text(e))))
+    return kept[0] if len(kept) == 1 else kind(*sorted(kept, key=lambda e: (e.is_Integer, to_text(e))))
 
 
-def ceiling(e: Expr, most_cases: int) -> Expr:
-    """At least `e`. A `max` of more cases than these becomes one polynomial, with the largest of each term."""
-    if type(e) is not Most or len(e.args) <= most_cases:
+def upper_bound(e: Expr, max_cases: int) -> Expr:
+    """Return an upper bound of `e`. A `max` of too many cases becomes a polynomial with the largest coefficients."""
+    if type(e) is not Maximum or len(e.args) <= max_cases:
         return e
     monomials = {monomial for case in e.args for monomial in terms(case)}
     if any(bounds(monomial)[0] < 0 for monomial in monomials):
         return e
-    return total(max(terms(case).get(monomial, 0) for case in e.args) * monomial for monomial in monomials)
+    return add_all(max(terms(case).get(monomial, 0) for case in e.args) * monomial for monomial in monomials)
 
 
 def _cases(kind: type, e: Expr) -> list[Expr]:
-    """What `e` is the extreme of: `max(a, b) + 1` is that of `a + 1` and `b + 1`."""
+    """Return the operands of `e` as a `min` or `max`. For example, `max(a, b) + 1` gives `a + 1` and `b + 1`."""
     for atom in atoms(e):
-        line = linear_in(e, atom) if type(atom) in (Least, Most) else None
-        if line and line[0].is_Integer and (line[0] > 0) == (type(atom) is kind):
-            return [line[0] * case + line[1] for case in atom.args]
+        linear = linear_in(e, atom) if type(atom) in (Minimum, Maximum) else None
+        if linear and linear[0].is_Integer and (linear[0] > 0) == (type(atom) is kind):
+            return [linear[0] * case + linear[1] for case in atom.args]
     return [e]
 
 
-def chosen(condition: Expr, first: Expr, second: Expr) -> Expr:
+def where(condition: Expr, first: Expr, second: Expr) -> Expr:
     if condition is TRUE or first == second:
         return first
     return second if condition is FALSE else Choice(condition, first, second)
 
 
 @cached
-def substituted(e: Expr, values: frozenset[tuple[Expr, Expr]]) -> Expr:
-    """With other expressions for some variables, simplified again."""
+def substitute(e: Expr, values: frozenset[tuple[Expr, Expr]]) -> Expr:
+    """Replace variables by the expressions that `values` pairs with them, and simplify the result."""
     kind = type(e)
     if kind is Variable:
         return dict(values).get(e, e)
-    if kind is Within:
-        whole = substituted(e.args[0], values)
-        return logic.some(_between(whole, *span) for span in spans_of(e))
-    if kind not in (Every, Some, Least, Most, Choice, Quotient, Remainder):
-        return rebuilt(e, lambda atom: substituted(atom, values))
-    parts = [substituted(part, values) for part in e.args]
-    if kind in (Every, Some):
-        return (logic.every if kind is Every else logic.some)(parts)
-    if kind in (Least, Most):
+    if kind is InIntervals:
+        polynomial = substitute(e.args[0], values)
+        return logic.any_of(_between(polynomial, *interval) for interval in intervals_of(e))
+    if kind not in (AllOf, AnyOf, Minimum, Maximum, Choice, Quotient, Remainder):
+        return replace_atoms(e, lambda atom: substitute(atom, values))
+    parts = [substitute(part, values) for part in e.args]
+    if kind in (AllOf, AnyOf):
+        return (logic.all_of if kind is AllOf else logic.any_of)(parts)
+    if kind in (Minimum, Maximum):
         return extreme(kind, parts)
-    return chosen(*parts) if kind is Choice else divided(*parts)[kind is Remainder]
+    return where(*parts) if kind is Choice else floor_divmod(*parts)[kind is Remainder]
 
 
 def _between(e: Expr, low: float, high: float) -> Expr:
     if low == high:
-        return logic.zero(e - low)
+        return logic.equals_zero(e - low)
     sides = [(1, low), (-1, high)]
-    return logic.every(logic.at_least_zero(sign * (e - end)) for sign, end in sides if abs(end) != math.inf)
+    return logic.all_of(logic.at_least_zero(sign * (e - end)) for sign, end in sides if abs(end) != math.inf)

@@ -1,4 +1,7 @@
-"""Conditions. A comparison is the set of values that a polynomial may have, so those of one polynomial merge."""
+"""Build and simplify conditions. A comparison is stored as the intervals that a polynomial may lie in.
+
+This lets several comparisons of the same polynomial merge into one.
+"""
 
 import functools
 import math
@@ -8,53 +11,56 @@ from tensord.spec.symbolic._sympy.expressions import (
     FALSE,
     MAX_CASES,
     TRUE,
-    Every,
+    AllOf,
+    AnyOf,
     Expr,
-    Least,
-    Most,
-    Some,
-    Span,
+    InIntervals,
+    Interval,
+    Maximum,
+    Minimum,
     Variable,
-    Within,
+    add_all,
     atoms,
     bounds,
     cached,
+    intervals_of,
     number,
     powers,
-    spans_of,
     terms,
     too_large,
-    total,
 )
-from tensord.spec.symbolic._sympy.printer import in_order, text
+from tensord.spec.symbolic._sympy.printer import sorted_terms, to_text
 from tensord.spec.symbolic._sympy.proofs import is_never_negative, linear_in
 
 
-def _complement(spans: list[Span]) -> list[Span]:
-    ends = [-math.inf, *[end for low, high in spans for end in (low - 1, high + 1)], math.inf]
+def _complement(intervals: list[Interval]) -> list[Interval]:
+    ends = [-math.inf, *[end for low, high in intervals for end in (low - 1, high + 1)], math.inf]
     return [(low, high) for low, high in zip(ends[::2], ends[1::2], strict=True) if high > -math.inf and low < math.inf]
 
 
-def _common(a: list[Span], b: list[Span]) -> list[Span]:
+def _intersect(a: list[Interval], b: list[Interval]) -> list[Interval]:
     overlaps = [(max(x[0], y[0]), min(x[1], y[1])) for x in a for y in b]
     return [(low, high) for low, high in overlaps if low <= high]
 
 
-def _within(e: Expr, spans: list[Span]) -> Expr:
-    """A span that reaches the polynomial's own bound is left open there."""
-    least, most = bounds(e)
-    spans = _common(spans, [(least, most)])
-    ends = [end for a, b in spans for end in (-math.inf if a == least else a, math.inf if b == most else b)]
-    return FALSE if not ends else TRUE if ends == [-math.inf, math.inf] else Within(e, *map(number, ends))
+def _within(e: Expr, intervals: list[Interval]) -> Expr:
+    """Return the condition that `e` lies in one of the intervals. An end at a bound of `e` becomes infinite."""
+    lowest, highest = bounds(e)
+    intervals = _intersect(intervals, [(lowest, highest)])
+    ends = [end for a, b in intervals for end in (-math.inf if a == lowest else a, math.inf if b == highest else b)]
+    if not ends:
+        return FALSE
+    return TRUE if ends == [-math.inf, math.inf] else InIntervals(e, *map(number, ends))
 
 
-def _compared(e: Expr, *, is_equality: bool) -> Expr:
+def _compare_with_zero(e: Expr, *, is_equality: bool) -> Expr:
+    """Return `e == 0` or `e >= 0` in normal form: no constant term, no common factor, and a positive first term."""
     constant, rest = e.as_coeff_Add()
-    scale = math.gcd(*terms(rest).values()) * (1 if in_order(rest)[0][1] > 0 else -1)
-    end, left = divmod(-int(constant), scale)
+    scale = math.gcd(*terms(rest).values()) * (1 if sorted_terms(rest)[0][1] > 0 else -1)
+    end, remainder = divmod(-int(constant), scale)
     if is_equality:
-        return FALSE if left else _within(rest / scale, [(end, end)])
-    return _within(rest / scale, [(end + bool(left), math.inf) if scale > 0 else (-math.inf, end)])
+        return FALSE if remainder else _within(rest / scale, [(end, end)])
+    return _within(rest / scale, [(end + bool(remainder), math.inf) if scale > 0 else (-math.inf, end)])
 
 
 @cached
@@ -64,22 +70,26 @@ def at_least_zero(e: Expr) -> Expr:
     if is_never_negative(-e - 1):
         return FALSE
     compound = [atom for atom in atoms(e) if type(atom) is not Variable]
-    if len(compound) == 1 and type(atom := compound[0]) in (Least, Most) and len(atom.args) == 2:
-        line = linear_in(e, atom)
-        if line and line[0].is_Integer:
-            join = every if (line[0] > 0) == (type(atom) is Least) else some
-            return join(at_least_zero(line[0] * case + line[1]) for case in atom.args)
-    found = _compared(e, is_equality=False)
-    if type(found) is Within and len(terms(whole := found.args[0])) == 1 and whole not in (factors := atoms(whole)):
-        is_zero_test = spans_of(found) in ([(1, math.inf)], [(-math.inf, 0)])
+    if len(compound) == 1 and type(atom := compound[0]) in (Minimum, Maximum) and len(atom.args) == 2:
+        linear = linear_in(e, atom)
+        if linear and linear[0].is_Integer:
+            join = all_of if (linear[0] > 0) == (type(atom) is Minimum) else any_of
+            return join(at_least_zero(linear[0] * case + linear[1]) for case in atom.args)
+    condition = _compare_with_zero(e, is_equality=False)
+    if (
+        type(condition) is InIntervals
+        and len(terms(monomial := condition.args[0])) == 1
+        and monomial not in (factors := atoms(monomial))
+    ):
+        is_zero_test = intervals_of(condition) in ([(1, math.inf)], [(-math.inf, 0)])
         if is_zero_test and all(bounds(factor)[0] >= 0 for factor in factors):
-            is_positive = every(at_least_zero(factor - 1) for factor in factors)
-            return is_positive if spans_of(found)[0][0] == 1 else negated(is_positive)
-    return found
+            is_positive = all_of(at_least_zero(factor - 1) for factor in factors)
+            return is_positive if intervals_of(condition)[0][0] == 1 else negate(is_positive)
+    return condition
 
 
 @cached
-def zero(e: Expr) -> Expr:
+def equals_zero(e: Expr) -> Expr:
     if is_never_negative(e):
         return at_least_zero(-e)
     if is_never_negative(-e):
@@ -87,59 +97,69 @@ def zero(e: Expr) -> Expr:
     for atom in atoms(e) if len(atoms(e)) <= 8 else ():
         if atom != e and all(atom in powers(monomial) for monomial in terms(e)):
             lowest = atom ** min(powers(monomial)[atom] for monomial in terms(e))
-            return some([zero(atom), zero(total(k * (monomial / lowest) for monomial, k in terms(e).items()))])
-    found = _compared(e, is_equality=True)
-    is_one = type(found) is Within and spans_of(found) == [(1, 1)] and found.args[0].is_Mul
+            return any_of(
+                [equals_zero(atom), equals_zero(add_all(k * (monomial / lowest) for monomial, k in terms(e).items()))]
+            )
+    condition = _compare_with_zero(e, is_equality=True)
+    is_one = type(condition) is InIntervals and intervals_of(condition) == [(1, 1)] and condition.args[0].is_Mul
     if is_one and all(bounds(factor)[0] >= 0 for factor in atoms(e)):
-        return every(zero(factor - 1) for factor in atoms(e))
-    return found
+        return all_of(equals_zero(factor - 1) for factor in atoms(e))
+    return condition
 
 
 @cached
-def negated(condition: Expr) -> Expr:
-    if type(condition) is Within:
-        return _within(condition.args[0], _complement(spans_of(condition)))
-    if type(condition) in (Every, Some):
-        dual = Some if type(condition) is Every else Every
-        return dual(*sorted(map(negated, condition.args), key=text))
+def negate(condition: Expr) -> Expr:
+    if type(condition) is InIntervals:
+        return _within(condition.args[0], _complement(intervals_of(condition)))
+    if type(condition) in (AllOf, AnyOf):
+        dual = AnyOf if type(condition) is AllOf else AllOf
+        return dual(*sorted(map(negate, condition.args), key=to_text))
     return FALSE if condition is TRUE else TRUE
 
 
-def every(conditions: Iterable[Expr]) -> Expr:
-    return _every(frozenset(conditions))
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return _all_of(frozenset(conditions))
 
 
-def some(conditions: Iterable[Expr]) -> Expr:
-    return negated(every(map(negated, conditions)))
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    return negate(all_of(map(negate, conditions)))
 
 
 @cached
-def _every(conditions: frozenset[Expr]) -> Expr:
-    parts = {part for given in conditions for part in (given.args if type(given) is Every else [given])} - {TRUE}
+def _all_of(conditions: frozenset[Expr]) -> Expr:
+    parts = {
+        part for condition in conditions for part in (condition.args if type(condition) is AllOf else [condition])
+    } - {TRUE}
     if len(parts) > MAX_CASES:
         raise too_large()
-    known: dict[Expr, list[Span]] = {}
+    known: dict[Expr, list[Interval]] = {}
     for part in parts:
-        if type(part) is Within:
-            known[part.args[0]] = _common(known.get(part.args[0], [(-math.inf, math.inf)]), spans_of(part))
-    others = {part for part in parts if type(part) is not Within}
+        if type(part) is InIntervals:
+            known[part.args[0]] = _intersect(known.get(part.args[0], [(-math.inf, math.inf)]), intervals_of(part))
+    others = {part for part in parts if type(part) is not InIntervals}
     narrowed = {
-        some(map(functools.partial(_given, known), part.args)) if _meets(part, known) else part for part in others
+        any_of(map(functools.partial(_assume, known), part.args)) if _is_simplified_by(part, known) else part
+        for part in others
     }
-    parts = {_within(e, spans) for e, spans in known.items()} | narrowed
+    parts = {_within(e, intervals) for e, intervals in known.items()} | narrowed
     if FALSE in parts:
         return FALSE
     if narrowed != others:
-        return every(parts)
-    return TRUE if not parts else parts.pop() if len(parts) == 1 else Every(*sorted(parts, key=text))
+        return all_of(parts)
+    if len(parts) > 1:
+        return AllOf(*sorted(parts, key=to_text))
+    return parts.pop() if parts else TRUE
 
 
-def _meets(alternatives: Expr, known: dict[Expr, list[Span]]) -> bool:
-    return any(_given(known, part) in (TRUE, FALSE) for part in alternatives.args)
+def _is_simplified_by(alternatives: Expr, known: dict[Expr, list[Interval]]) -> bool:
+    return any(_assume(known, part) in (TRUE, FALSE) for part in alternatives.args)
 
 
-def _given(known: dict[Expr, list[Span]], condition: Expr) -> Expr:
-    if type(condition) is not Within or (spans := known.get(condition.args[0])) is None:
+def _assume(known: dict[Expr, list[Interval]], condition: Expr) -> Expr:
+    """Return TRUE or FALSE if the `known` intervals decide the condition, and otherwise the condition itself."""
+    if type(condition) is not InIntervals or (intervals := known.get(condition.args[0])) is None:
         return condition
-    left = _common(spans, spans_of(condition))
-    return TRUE if left == spans else condition if left else FALSE
+    overlap = _intersect(intervals, intervals_of(condition))
+    if overlap == intervals:
+        return TRUE
+    return condition if overlap else FALSE
