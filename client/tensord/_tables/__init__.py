@@ -1,1 +1,1 @@
-"""Data frames and series of pandas, Polars and Arrow. None of those libraries is imported unless the caller uses it."""
+"""Read the data frames and series of pandas, Polars and Arrow. None of them is imported unless the caller uses it."""

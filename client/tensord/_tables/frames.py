@@ -22,8 +22,8 @@ _CLASSES = {
 
 
 @functools.lru_cache(maxsize=256)
-def _library_of(kind: type) -> str | None:
-    for base in kind.__mro__:
+def _library_of(cls: type) -> str | None:
+    for base in cls.__mro__:
         library = str(base.__module__).partition(".")[0]
         if library == "pyarrow" and base.__name__ == "FixedShapeTensorArray":
             return None  # This is a tensor, and it is read through DLPack.
@@ -33,8 +33,8 @@ def _library_of(kind: type) -> str | None:
 
 
 def is_frame_or_series(value: object) -> bool:
-    kind: type = type(value)
-    return _library_of(kind) is not None
+    cls: type = type(value)
+    return _library_of(cls) is not None
 
 
 def is_missing_scalar(value: object) -> bool:
@@ -45,11 +45,11 @@ def is_missing_scalar(value: object) -> bool:
 def read_frame(value: Any, dtype: DType | None = None) -> Array:
     """Return a series as a 1-d array, or a frame as a (rows, columns) array. It may share the caller's memory.
 
-    Without `dtype`, the columns meet in a dtype that holds each of their values exactly, or this raises an error.
+    Without `dtype`, the result has a dtype that holds every value exactly. If there is none, this raises an error.
     """
-    kind: type = type(value)
-    library = _library_of(kind)
-    if kind.__name__ == "LazyFrame":
+    cls: type = type(value)
+    library = _library_of(cls)
+    if cls.__name__ == "LazyFrame":
         raise DTypeError("a LazyFrame has no values yet; call its collect() first")
     if library == "narwhals":
         return read_frame(value.to_native(), dtype)
@@ -83,7 +83,7 @@ def _stack_columns(columns: Sequence[tuple[Any, Any]], rows: int, dtype: DType |
         with error_prefix(_label(name)):
             arrays.append(read_series(column, allow_nested=False))
 
-    # A column without any value has no say in the dtype, or an empty one would turn its neighbours into floats.
+    # A column whose values are all missing is float64 by default, and must not turn the other columns into floats.
     deciding = [array for array in arrays if not (missing.is_masked(array) and np.ma.getmask(array).all())] or arrays
     common = exact.common_dtype(deciding) if dtype is None else dtype
 

@@ -12,7 +12,7 @@ from tensord.spec.errors import DTypeError
 
 
 def read_series(column: Any, *, allow_nested: bool = True) -> Array:
-    """Return the column in its own dtype. With `allow_nested`, lists of a fixed size become further dims."""
+    """Return the column as an array of the same dtype. With `allow_nested`, fixed-size lists become further dims."""
     values = getattr(column, "dtype", None)
     is_numpy_backed = isinstance(values, np.dtype) and values.kind in "biufc"
     array = np.asarray(column) if is_numpy_backed else _read_with_nulls(_as_series(column), allow_nested)
@@ -40,7 +40,7 @@ def _as_series(column: Any) -> Any:
             column = importlib.import_module("pyarrow.compute").run_end_decode(column)
         if arrow.types.is_dictionary(column.type):
             if column.type.ordered:
-                _refuse("ordered categories")
+                _raise_unsupported("ordered categories")
             column = column.cast(column.type.value_type)
     return column
 
@@ -48,15 +48,15 @@ def _as_series(column: Any) -> Any:
 def _decode_categories(column: Any, pandas: Any) -> Any:
     categories = column.dtype.categories
     if column.dtype.ordered and not categories.is_monotonic_increasing:
-        _refuse("ordered categories")  # Their numbers would compare in another order.
+        _raise_unsupported("ordered categories")  # Their numbers would compare in another order.
     if categories.dtype.kind not in "biuf":
-        _refuse(f"categories of {categories.dtype}")
+        _raise_unsupported(f"categories of {categories.dtype}")
     values = pandas.array(categories.to_numpy()).take(column.cat.codes.to_numpy(), allow_fill=True)
     return pandas.Series(values, copy=False)
 
 
 def _read_with_nulls(column: Any, allow_nested: bool) -> Array:
-    """NumPy's own conversion turns an integer column with a null into floats, so the nulls are dropped first."""
+    """Read a series that may have nulls. They are dropped first, or NumPy would turn integers into floats."""
     import narwhals as nw
 
     series = nw.from_native(column, series_only=True)
@@ -76,7 +76,7 @@ def _read_with_nulls(column: Any, allow_nested: bool) -> Array:
     elif dtype == nw.Unknown and not len(present):  # The Null dtype of Polars and Arrow
         values = np.empty(0)
     else:
-        _refuse(str(column.type if series.implementation.is_pyarrow() else column.dtype))
+        _raise_unsupported(str(column.type if series.implementation.is_pyarrow() else column.dtype))
     return _insert_missing_rows(values, mask) if has_nulls else values
 
 
@@ -84,8 +84,8 @@ def _read_objects(values: Array) -> Array:
     if values.dtype.kind in "biufc":  # pandas has sparse columns, which Narwhals does not know.
         return values
     leaves = list(values)
-    if others := [kind for kind in dict.fromkeys(map(type, leaves)) if not exact.is_number_type(kind)]:
-        _refuse(others[0].__name__)
+    if others := [cls for cls in dict.fromkeys(map(type, leaves)) if not exact.is_number_type(cls)]:
+        _raise_unsupported(others[0].__name__)
     return exact.from_numbers(leaves)
 
 
@@ -108,8 +108,8 @@ def _insert_missing_rows(values: Array, is_null: Array) -> Array:
     return missing.join(data, mask)
 
 
-def _refuse(kind: str) -> NoReturn:
+def _raise_unsupported(description: str) -> NoReturn:
     raise DTypeError(
-        f"it holds {kind}, but a tensor holds booleans, integers or floating-point numbers; "
+        f"it holds {description}, but a tensor holds booleans, integers or floating-point numbers; "
         "leave the column out, or convert it first"
     )

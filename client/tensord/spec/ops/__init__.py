@@ -1,4 +1,4 @@
-"""The ops. Each is defined once, in the module of its family."""
+"""The registry of ops. Each op is defined once, in the module that its family is named after."""
 
 import difflib
 
@@ -38,13 +38,14 @@ OPS.update({op.name: op for family in _FAMILIES for op in _defined if family.__n
 # The primitives for which each backend needs a kernel.
 BACKEND_OPS = [op for op in OPS.values() if not op.is_composite and Tag.BACKEND_INDEPENDENT not in op.tags]
 
-# The standard has these in its main namespace and in its extension.
+# The Array API standard has these both in its main namespace and in `linalg`.
 _ALIASES = {f"linalg.{name}": OPS[name] for name in ("matmul", "matrix_transpose", "tensordot", "vecdot")}
 
 
 def find_op(name: str) -> Op:
-    if found := OPS.get(name) or _ALIASES.get(name):
-        return found
-    near = difflib.get_close_matches(name[:100], OPS, n=1)
-    advice = f"did you mean {near[0]}?" if near else "GET /v1/ops lists them"
+    """Return the op with this name, or raise a `NotFoundError` that suggests a similar name."""
+    if op := OPS.get(name) or _ALIASES.get(name):
+        return op
+    matches = difflib.get_close_matches(name[:100], OPS, n=1)
+    advice = f"did you mean {matches[0]}?" if matches else "GET /v1/ops lists them"
     raise NotFoundError(f"there is no op {show(name)}; {advice}")

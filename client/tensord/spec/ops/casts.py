@@ -1,4 +1,4 @@
-"""The same values in another dtype, layout or device, and the parts of complex numbers."""
+"""Ops that convert a tensor to another dtype, layout or device, and that split or build complex numbers."""
 
 from typing import Literal, TypeAlias
 
@@ -23,27 +23,27 @@ def _astype(x: Tensor, dtype: DType, copy: bool, device: str | None) -> tuple[Te
 
 @primitive(_astype, Tag.POINTWISE, Tag.CONVERSION, x=VECTOR, dtype="int32")
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: str | None = None) -> Tensor:
-    """`x` in another dtype, and on another device if one is named.
+    """Return `x` converted to `dtype`, and moved to `device` if one is given.
 
-    A float becomes an integer towards zero; one that does not fit gives an unspecified value. With `copy=False`, the
-    SDK gives `x` itself if nothing changes.
+    A float is converted to an integer by rounding towards zero, and the result is unspecified if it does not fit. With
+    `copy=False`, the SDK returns `x` itself if nothing needs to change.
     """
 
 
 @primitive(lambda x, device: (TensorType(x.shape, x.dtype),), Tag.CONVERSION, x=VECTOR, device="cpu")
 def to_device(x: Tensor, device: str, /) -> Tensor:
-    """`x` on another device of the service."""
+    """Return `x` on another device of the same service."""
 
 
 MemoryFormat: TypeAlias = Literal["contiguous", "channels_last", "channels_last_3d"]
 
 
 def format_order(memory_format: str, rank: int) -> tuple[int, ...]:
-    """The dims from the slowest in memory to the fastest."""
+    """Return the dims of a memory format in order of decreasing stride."""
     if memory_format == "contiguous":
         return tuple(range(rank))
-    if rank != (wanted := 4 if memory_format == "channels_last" else 5):
-        raise InvalidArgumentError(f"{memory_format} is for a tensor of {wanted} dims, and this one has {rank}")
+    if rank != (required := 4 if memory_format == "channels_last" else 5):
+        raise InvalidArgumentError(f"{memory_format} is for a tensor of {required} dims, and this one has {rank}")
     return (0, *range(2, rank), 1)
 
 
@@ -54,7 +54,11 @@ def _contiguous(x: Tensor, memory_format: str) -> tuple[TensorType]:
 
 @primitive(_contiguous, Tag.CONVERSION, x=VECTOR)
 def contiguous(x: Tensor, /, *, memory_format: MemoryFormat = "contiguous") -> Tensor:
-    """`x`, packed in the service's memory in row-major order, or with dim 1 fastest. It copies only if it must."""
+    """Return `x` stored contiguously in the service's memory, copying it only if necessary.
+
+    `memory_format` is `contiguous` for row-major order, or `channels_last` (4 dims) or `channels_last_3d` (5 dims) to
+    give dim 1 the smallest stride.
+    """
 
 
 def _part(x: Tensor) -> tuple[TensorType]:
@@ -63,12 +67,12 @@ def _part(x: Tensor) -> tuple[TensorType]:
 
 @primitive(_part, Tag.POINTWISE, Tag.VIEW, x=COMPLEX_VECTOR)
 def real(x: Tensor, /) -> Tensor:
-    """The real parts, as a view."""
+    """Return a view of the real part of each element."""
 
 
 @primitive(_part, Tag.POINTWISE, Tag.VIEW, x=COMPLEX_VECTOR)
 def imag(x: Tensor, /) -> Tensor:
-    """The imaginary parts, as a view. Those of a real tensor are zeros."""
+    """Return a view of the imaginary part of each element. For a real tensor, the result is all zeros."""
 
 
 def _from_parts(real: Tensor, imag: Tensor) -> tuple[TensorType]:
@@ -78,4 +82,7 @@ def _from_parts(real: Tensor, imag: Tensor) -> tuple[TensorType]:
 
 @primitive(_from_parts, Tag.POINTWISE, real=[1.0, 3.0], imag=[2.0, -4.0])
 def make_complex(real: Tensor, imag: Tensor, /) -> Tensor:
-    """Complex numbers from their parts. Unlike `real + 1j * imag`, it keeps infinities and signed zeros apart."""
+    """Return the complex numbers with these real and imaginary parts.
+
+    Unlike `real + 1j * imag`, this preserves infinities and signed zeros.
+    """

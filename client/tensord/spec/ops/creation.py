@@ -1,4 +1,4 @@
-"""New tensors. Without a `device`, they go to the request's, or to that of the tensor that they are like."""
+"""Ops that create tensors. The default `device` is the request's, or that of `x` for ops such as `zeros_like`."""
 
 import math
 from collections.abc import Sequence
@@ -33,59 +33,59 @@ def _full(shape: Size | Sequence[Size], fill_value: Operand, dtype: DType | None
 def full(
     shape: Size | Sequence[Size], fill_value: Operand, *, dtype: DType | None = None, device: str | None = None
 ) -> Tensor:
-    """A tensor with `fill_value` everywhere."""
+    """Return a tensor of this shape in which every element is `fill_value`."""
 
 
 @composite(Tag.FACTORY, shape=[2, 3])
 def zeros(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """A tensor of zeros, float64 by default."""
+    """Return a tensor of this shape filled with zeros. The default dtype is float64."""
     return full(shape, 0.0, dtype=dtype, device=device)
 
 
 @composite(Tag.FACTORY, shape=[2, 3])
 def ones(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """A tensor of ones, float64 by default."""
+    """Return a tensor of this shape filled with ones. The default dtype is float64."""
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
 @composite(Tag.FACTORY, shape=[2, 3])
 def empty(shape: Size | Sequence[Size], *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """A tensor to be filled in. It holds zeros, since unwritten memory could be another caller's."""
+    """Return a tensor of this shape to write into. It holds zeros, since uninitialized memory could leak data."""
     return zeros(shape, dtype=dtype, device=device)
 
 
 @composite(Tag.FACTORY, x=VECTOR, fill_value=7)
 def full_like(x: Tensor, /, fill_value: Operand, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`full`, with the shape, dtype and device of `x`."""
+    """Return a tensor filled with `fill_value` that has the shape of `x`, and by default its dtype and device."""
     return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype, device=device or x.device)
 
 
 @composite(Tag.FACTORY, x=VECTOR)
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`zeros`, with the shape, dtype and device of `x`."""
+    """Return a tensor of zeros that has the shape of `x`, and by default its dtype and device."""
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 @composite(Tag.FACTORY, x=VECTOR)
 def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`ones`, with the shape, dtype and device of `x`."""
+    """Return a tensor of ones that has the shape of `x`, and by default its dtype and device."""
     return full_like(x, 1, dtype=dtype, device=device)
 
 
 @composite(Tag.FACTORY, x=VECTOR)
 def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """`empty`, with the shape, dtype and device of `x`."""
+    """Return a tensor like `empty` does, with the shape of `x`, and by default its dtype and device."""
     return zeros_like(x, dtype=dtype, device=device)
 
 
 def _arange(start: float, stop: float | None, step: float, dtype: DType | None, device: str) -> tuple[TensorType]:
     start, stop = (0, start) if stop is None else (start, stop)
-    own = common_dtype(type(start), type(stop), type(step))
-    is_whole = own == dtypes.int64
-    if step == 0 or not (is_whole or all(map(math.isfinite, (start, stop, step, (stop - start) / step)))):
+    default_dtype = common_dtype(type(start), type(stop), type(step))
+    is_integer = default_dtype == dtypes.int64
+    if step == 0 or not (is_integer or all(map(math.isfinite, (start, stop, step, (stop - start) / step)))):
         raise InvalidArgumentError(f"there is no range from {start} to {stop} in steps of {step}")
-    count = size_max(-((start - stop) // step) if is_whole else math.ceil((stop - start) / step), 0)  # type: ignore[arg-type]
-    dtype = own if dtype is None else dtype
+    count = size_max(-((start - stop) // step) if is_integer else math.ceil((stop - start) / step), 0)  # type: ignore[arg-type]
+    dtype = default_dtype if dtype is None else dtype
     if dtype == dtypes.bool_:
         raise DTypeError("dtype bool has no arithmetic; use an integer dtype")
     if not statically_equal(count, 0):
@@ -104,18 +104,21 @@ def arange(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """From `start` up to but not including `stop`, `step` apart. With one number, from 0 up to that."""
+    """Return the numbers from `start` up to but not including `stop`, in steps of `step`.
+
+    If `stop` is omitted, the numbers run from 0 up to `start`.
+    """
 
 
 def _linspace(
     start: complex, stop: complex, num: int, dtype: DType | None, device: str, endpoint: bool
 ) -> tuple[TensorType]:
-    own = common_dtype(float, type(start), type(stop))
+    default_dtype = common_dtype(float, type(start), type(stop))
     if dtype is not None:
-        check_cast("start or stop", own, dtype)
+        check_cast("start or stop", default_dtype, dtype)
         if not dtypes.is_inexact(dtype):
             raise DTypeError(f"dtype {NAMES[dtype]} cannot hold even steps; use a floating dtype, or arange")
-    return (TensorType(new_shape(num), own if dtype is None else dtype),)
+    return (TensorType(new_shape(num), default_dtype if dtype is None else dtype),)
 
 
 @primitive(_linspace, Tag.FACTORY, Tag.HOST_GENERATED, start=0, stop=1, num=5)
@@ -129,13 +132,13 @@ def linspace(
     device: str | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`."""
+    """Return `num` evenly spaced numbers from `start` to `stop`. With `endpoint=False`, `stop` is left out."""
 
 
 def _diagonals(rows: Size, columns: Size, k: int, device: str | None) -> tuple[Tensor, Tensor]:
-    """For each element of a matrix: the column at which its row meets diagonal `k`, and its own."""
+    """Return the column in which diagonal `k` crosses each row, and the column indices. They broadcast to a matrix."""
     new_shape((rows, columns))
-    if type(k) is int:  # no matrix is this large, so a diagonal beyond it means the same
+    if type(k) is int:  # No matrix is as large as 2^60, so clamping `k` does not change the result.
         k = max(min(k, 2**60), -(2**60))
     return arange(k, rows + k, device=device)[:, None], arange(columns, device=device)
 
@@ -144,36 +147,39 @@ def _diagonals(rows: Size, columns: Size, k: int, device: str | None) -> tuple[T
 def eye(
     n_rows: Size, n_cols: Size | None = None, /, *, k: Size = 0, dtype: DType | None = None, device: str | None = None
 ) -> Tensor:
-    """A matrix with ones on diagonal `k`, and zeros elsewhere."""
+    """Return a matrix with ones on diagonal `k` and zeros elsewhere. Diagonal 0 is the main one, and 1 is above it."""
     diagonal, column = _diagonals(n_rows, n_rows if n_cols is None else n_cols, k, device)
     return (column == diagonal).astype(dtypes.float64 if dtype is None else dtype)
 
 
 @composite(x=MATRIX)
 def tril(x: Tensor, /, *, k: Size = 0) -> Tensor:
-    """Each matrix with zeros above diagonal `k`."""
+    """Return the lower triangle of each matrix in `x`: the elements above diagonal `k` are set to zero."""
     diagonal, column = _diagonals(*views.matrix_shape(x), k, x.device)
     return elementwise.where(column <= diagonal, x, False)
 
 
 @composite(x=MATRIX)
 def triu(x: Tensor, /, *, k: Size = 0) -> Tensor:
-    """Each matrix with zeros below diagonal `k`."""
+    """Return the upper triangle of each matrix in `x`: the elements below diagonal `k` are set to zero."""
     diagonal, column = _diagonals(*views.matrix_shape(x), k, x.device)
     return elementwise.where(column >= diagonal, x, False)
 
 
 @composite(arrays=[[1, 2, 3], [4, 5]])
 def meshgrid(*arrays: Tensor, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
-    """The coordinates of every point of a grid, from those along each axis. `xy` swaps the first two axes."""
+    """Return the coordinates of every point of a grid, as one tensor for each vector of coordinates in `arrays`.
+
+    With `indexing="ij"`, the grid's axes are in the order of `arrays`. With `"xy"`, the first two are swapped.
+    """
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = reversed(axes[:2])
     for x in arrays:
         require(x.ndim == 1, lambda x=x: f"it takes vectors, not shape {x.shape}")  # type: ignore[misc]
     new_shape([x.size for x in arrays])
-    spread = [
+    reshaped = [
         x.reshape([x.size if other == axis else 1 for other in range(len(axes))])
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    return views.broadcast_arrays(*spread)
+    return views.broadcast_arrays(*reshaped)

@@ -1,4 +1,4 @@
-"""The shapes that depend on data, in terms of counts that nobody knows before the op has run."""
+"""Express the shapes that depend on data in terms of symbolic counts, such as the number of nonzero elements."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
@@ -11,28 +11,31 @@ from tensord.spec.ops.sorting import nonzero
 from tensord.spec.sizes import Shape, Size, with_size
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
 
-# Takes a tensor, what is counted in it, and the most that the count can be. The same two give the same count.
-Counter: TypeAlias = Callable[[Any, Hashable, Size], Size]
+# Returns the size that stands for a count, given the tensor, a key for what is counted in it, and an upper bound.
+# The same tensor and key must always give the same size.
+CountProvider: TypeAlias = Callable[[Any, Hashable, Size], Size]
 
 MAX_REPEATED = 2**53 - 1
 
 
-def resolve_shapes(op: Op, arguments: Arguments, types: Sequence[TensorType], count: Counter) -> list[TensorType]:
-    """What the op's rule gave, with a shape for each result that had none."""
+def resolve_shapes(op: Op, arguments: Arguments, types: Sequence[TensorType], count: CountProvider) -> list[TensorType]:
+    """Return the result `types` of an op, with a shape in terms of `count` for each `DependsOnData`."""
     x = arguments["x"]
     if op.function is getitem:
         shape = masked_shape(x.shape, arguments["key"], lambda mask: (count(mask, "nonzero", mask.size),))
     elif op.function is repeat:
         axis = arguments["axis"]
-        whole, dim = ((x.size,), 0) if axis is None else (x.shape, axis % x.ndim)
-        shape = with_size(whole, dim, count(arguments["repeats"], ("repeats", str(whole[dim])), MAX_REPEATED))
+        input_shape, dim = ((x.size,), 0) if axis is None else (x.shape, axis % x.ndim)
+        shape = with_size(
+            input_shape, dim, count(arguments["repeats"], ("repeats", str(input_shape[dim])), MAX_REPEATED)
+        )
     else:
         shape = (count(x, "nonzero" if op.function is nonzero else "distinct", x.size),)
-    return [TensorType(shape, kind.dtype) if type(kind) is DependsOnData else kind for kind in types]
+    return [TensorType(shape, result.dtype) if type(result) is DependsOnData else result for result in types]
 
 
 def masked_shape(shape: Shape, key: Sequence[Any], positions: Callable[[Tensor], Shape]) -> Shape:
-    """What a key selects, where a mask stands for integers of the shape `positions(mask)` along each of its dims.
+    """Return the shape that a key selects, if each bool mask stands for integer indices of shape `positions(mask)`.
 
     A 0-d mask indexes a new dim of size 1.
     """
@@ -46,6 +49,6 @@ def masked_shape(shape: Shape, key: Sequence[Any], positions: Callable[[Tensor],
         else:
             entries.append(entry)
             sizes += shape[dims.start : dims.stop]
-    found = selected_shape((*sizes, *shape[rest.start :]), tuple(entries))
-    assert found is not None
-    return found
+    selected = selected_shape((*sizes, *shape[rest.start :]), tuple(entries))
+    assert selected is not None
+    return selected

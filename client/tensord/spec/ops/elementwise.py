@@ -1,4 +1,4 @@
-"""Elementwise ops. Operands broadcast, and meet in one dtype."""
+"""Ops that work on each element separately. Their operands are broadcast, and promoted to a common dtype."""
 
 import functools
 from collections.abc import Callable
@@ -25,6 +25,9 @@ __all__ = [
 ]  # fmt: skip
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+# Each function below maps the operands' common dtype to the dtype to compute in, or rejects it.
 
 
 def _any(dtype: DType) -> DType:
@@ -66,32 +69,35 @@ def _bool(dtype: DType) -> DType:
 
 
 class Elementwise:
-    """The family's rule. `operand` takes the common dtype to the one to compute in, and `result` takes that on."""
+    """The shape rule of an elementwise op.
+
+    `operand` maps the operands' common dtype to the dtype to compute in, and `result` maps that to the result's dtype.
+    """
 
     def __init__(self, operand: Callable[[DType], DType], result: Callable[[DType], DType] = _any) -> None:
         self._operand, self._result = operand, result
-        self._by_kinds = functools.cache(self._find)
+        self._cached_dtypes = functools.cache(self._resolve_dtypes)
 
-    def _find(self, *kinds: DType | type) -> tuple[DType, DType]:
-        computed = self._operand(common_dtype(*kinds))
+    def _resolve_dtypes(self, *types: DType | type) -> tuple[DType, DType]:
+        computed = self._operand(common_dtype(*types))
         return computed, self._result(computed)
 
     def dtypes(self, x1: Any, x2: Any = False) -> tuple[DType, DType]:
-        """The dtype to compute in, and the result's. False stands for no operand, since it promotes nothing."""
-        one: Any = type(x1)
-        two: Any = type(x2)
-        computed, result = self._by_kinds(
-            one if one in SCALAR_DTYPES else x1.dtype, two if two in SCALAR_DTYPES else x2.dtype
+        """Return the dtype to compute in and the result's dtype. The default of `x2` does not affect promotion."""
+        type1: Any = type(x1)
+        type2: Any = type(x2)
+        computed, result = self._cached_dtypes(
+            type1 if type1 in SCALAR_DTYPES else x1.dtype, type2 if type2 in SCALAR_DTYPES else x2.dtype
         )
-        if one is int and not fits(x1, computed):
+        if type1 is int and not fits(x1, computed):
             check_scalar("x1", x1, computed)
-        if two is int and not fits(x2, computed):
+        if type2 is int and not fits(x2, computed):
             check_scalar("x2", x2, computed)
         return computed, result
 
     def __call__(self, x: Any = None, x1: Any = None, x2: Any = None) -> tuple[TensorType]:
         if x is not None:
-            return (TensorType(x.shape, self._by_kinds(x.dtype, bool)[1]),)
+            return (TensorType(x.shape, self._cached_dtypes(x.dtype, bool)[1]),)
         if type(x2) in SCALAR_DTYPES:
             shape = x1.shape
         elif type(x1) in SCALAR_DTYPES:
@@ -106,19 +112,19 @@ class Elementwise:
 
 
 class Comparison(Elementwise):
-    """The rule of an exact comparison, which takes any two numbers, even those that no one dtype holds."""
+    """The shape rule of an exact comparison. It accepts any two numbers, even if no single dtype holds both."""
 
     def __init__(self, operand: Callable[[DType], DType]) -> None:
         super().__init__(operand, _bool)
 
     def dtypes(self, x1: Any, x2: Any = False) -> tuple[DType, DType]:
-        return self._by_kinds(promotion_type(x1), promotion_type(x2))
+        return self._cached_dtypes(promotion_type(x1), promotion_type(x2))
 
-    def _find(self, *kinds: DType | type) -> tuple[DType, DType]:
-        tensors = [kind for kind in kinds if not isinstance(kind, type)]
+    def _resolve_dtypes(self, *types: DType | type) -> tuple[DType, DType]:
+        tensors = [item for item in types if not isinstance(item, type)]
         if dtypes.uint64 in tensors and any(dtype in dtypes.SIGNED for dtype in tensors):
             return dtypes.uint64, dtypes.bool_
-        return super()._find(*kinds)
+        return super()._resolve_dtypes(*types)
 
 
 def _comparison(operand: Callable[[DType], DType]) -> Callable[[F], F]:
@@ -135,327 +141,333 @@ def _binary(operand: Callable[[DType], DType], result: Callable[[DType], DType] 
 
 @_unary(_any, dtypes.real_of)
 def abs(x: Tensor, /) -> Tensor:
-    """The absolute value, or a complex number's magnitude."""
+    """Return the absolute value of each element, or its magnitude if it is complex."""
 
 
 @_unary(dtypes.to_inexact)
 def acos(x: Tensor, /) -> Tensor:
-    """The inverse cosine."""
+    """Return the inverse cosine of each element, in radians."""
 
 
 @_unary(dtypes.to_inexact)
 def acosh(x: Tensor, /) -> Tensor:
-    """The inverse hyperbolic cosine."""
+    """Return the inverse hyperbolic cosine of each element."""
 
 
 @_binary(_any)
 def add(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 + x2`. Integers wrap on overflow."""
+    """Return the elementwise sum `x1 + x2`. Integers wrap around on overflow."""
 
 
 @_unary(dtypes.to_inexact)
 def asin(x: Tensor, /) -> Tensor:
-    """The inverse sine."""
+    """Return the inverse sine of each element, in radians."""
 
 
 @_unary(dtypes.to_inexact)
 def asinh(x: Tensor, /) -> Tensor:
-    """The inverse hyperbolic sine."""
+    """Return the inverse hyperbolic sine of each element."""
 
 
 @_unary(dtypes.to_inexact)
 def atan(x: Tensor, /) -> Tensor:
-    """The inverse tangent."""
+    """Return the inverse tangent of each element, in radians."""
 
 
 @_binary(real_floating)
 def atan2(x1: Operand, x2: Operand, /) -> Tensor:
-    """The angle of the point (`x2`, `x1`), from -pi to pi."""
+    """Return the angle of each point whose y coordinate is `x1` and whose x coordinate is `x2`, from -pi to pi."""
 
 
 @_unary(dtypes.to_inexact)
 def atanh(x: Tensor, /) -> Tensor:
-    """The inverse hyperbolic tangent."""
+    """Return the inverse hyperbolic tangent of each element."""
 
 
 @_binary(_bits)
 def bitwise_and(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 & x2`."""
+    """Return the elementwise bitwise AND, `x1 & x2`."""
 
 
 @_unary(_bits)
 def bitwise_invert(x: Tensor, /) -> Tensor:
-    """`~x`."""
+    """Return the elementwise bitwise NOT, `~x`."""
 
 
 @_binary(_integer)
 def bitwise_left_shift(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 << x2`. A count that is negative, or past the dtype's width, shifts every bit out."""
+    """Return `x1 << x2`, the bits of each element shifted left.
+
+    A count that is negative, or at least the dtype's width, shifts every bit out.
+    """
 
 
 @_binary(_bits)
 def bitwise_or(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 | x2`."""
+    """Return the elementwise bitwise OR, `x1 | x2`."""
 
 
 @_binary(_integer)
 def bitwise_right_shift(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 >> x2`, which keeps the sign. A count that is negative, or past the dtype's width, shifts every bit out."""
+    """Return `x1 >> x2`, the bits of each element shifted right. The sign is preserved.
+
+    A count that is negative, or at least the dtype's width, shifts every bit out.
+    """
 
 
 @_binary(_bits)
 def bitwise_xor(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 ^ x2`."""
+    """Return the elementwise bitwise exclusive OR, `x1 ^ x2`."""
 
 
 @_unary(ordered)
 def ceil(x: Tensor, /) -> Tensor:
-    """The smallest whole number that is not less than `x`."""
+    """Return each element rounded up to a whole number."""
 
 
 @_unary(_any)
 def conj(x: Tensor, /) -> Tensor:
-    """The complex conjugate."""
+    """Return the complex conjugate of each element."""
 
 
 @_binary(real_floating)
 def copysign(x1: Operand, x2: Operand, /) -> Tensor:
-    """The magnitude of `x1` with the sign of `x2`."""
+    """Return the magnitude of each element of `x1` with the sign of the matching element of `x2`."""
 
 
 @_unary(dtypes.to_inexact)
 def cos(x: Tensor, /) -> Tensor:
-    """The cosine."""
+    """Return the cosine of each element, which is an angle in radians."""
 
 
 @_unary(dtypes.to_inexact)
 def cosh(x: Tensor, /) -> Tensor:
-    """The hyperbolic cosine."""
+    """Return the hyperbolic cosine of each element."""
 
 
 @_binary(dtypes.to_inexact)
 def divide(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 / x2`. Integers give float64."""
+    """Return the elementwise quotient `x1 / x2`. Dividing integers gives float64."""
 
 
 @_comparison(_any)
 def equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 == x2`."""
+    """Return a bool tensor that is true where `x1 == x2`."""
 
 
 @_unary(real_floating)
 def erf(x: Tensor, /) -> Tensor:
-    """The error function."""
+    """Return the error function of each element."""
 
 
 @_unary(dtypes.to_inexact)
 def exp(x: Tensor, /) -> Tensor:
-    """e to the power `x`."""
+    """Return the exponential of each element."""
 
 
 @_unary(dtypes.to_inexact)
 def expm1(x: Tensor, /) -> Tensor:
-    """`exp(x) - 1`, accurate near 0."""
+    """Return `exp(x) - 1` for each element, computed accurately near 0."""
 
 
 @_unary(ordered)
 def floor(x: Tensor, /) -> Tensor:
-    """The largest whole number that is not greater than `x`."""
+    """Return each element rounded down to a whole number."""
 
 
 @_binary(_real_numeric)
 def floor_divide(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 // x2`. An integer divided by 0 gives 0."""
+    """Return the elementwise quotient rounded down, `x1 // x2`. Dividing an integer by 0 gives 0."""
 
 
 @_comparison(ordered)
 def greater(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 > x2`."""
+    """Return a bool tensor that is true where `x1 > x2`."""
 
 
 @_comparison(ordered)
 def greater_equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 >= x2`."""
+    """Return a bool tensor that is true where `x1 >= x2`."""
 
 
 @_binary(real_floating)
 def hypot(x1: Operand, x2: Operand, /) -> Tensor:
-    """`sqrt(x1**2 + x2**2)`, without overflow."""
+    """Return `sqrt(x1**2 + x2**2)` elementwise, without overflow in the squares."""
 
 
 @_unary(_any, _bool)
 def isfinite(x: Tensor, /) -> Tensor:
-    """Whether an element is neither infinite nor NaN."""
+    """Return a bool tensor that is true where an element is neither infinite nor NaN."""
 
 
 @_unary(_any, _bool)
 def isinf(x: Tensor, /) -> Tensor:
-    """Whether an element is infinite."""
+    """Return a bool tensor that is true where an element is infinite."""
 
 
 @_unary(_any, _bool)
 def isnan(x: Tensor, /) -> Tensor:
-    """Whether an element is NaN."""
+    """Return a bool tensor that is true where an element is NaN."""
 
 
 @_comparison(ordered)
 def less(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 < x2`."""
+    """Return a bool tensor that is true where `x1 < x2`."""
 
 
 @_comparison(ordered)
 def less_equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 <= x2`."""
+    """Return a bool tensor that is true where `x1 <= x2`."""
 
 
 @_unary(dtypes.to_inexact)
 def log(x: Tensor, /) -> Tensor:
-    """The natural logarithm."""
+    """Return the natural logarithm of each element."""
 
 
 @_unary(dtypes.to_inexact)
 def log1p(x: Tensor, /) -> Tensor:
-    """`log(1 + x)`, accurate near 0."""
+    """Return `log(1 + x)` for each element, computed accurately near 0."""
 
 
 @_unary(dtypes.to_inexact)
 def log2(x: Tensor, /) -> Tensor:
-    """The logarithm to base 2."""
+    """Return the base-2 logarithm of each element."""
 
 
 @_unary(dtypes.to_inexact)
 def log10(x: Tensor, /) -> Tensor:
-    """The logarithm to base 10."""
+    """Return the base-10 logarithm of each element."""
 
 
 @_binary(real_floating)
 def logaddexp(x1: Operand, x2: Operand, /) -> Tensor:
-    """`log(exp(x1) + exp(x2))`, without overflow."""
+    """Return `log(exp(x1) + exp(x2))` elementwise, computed without overflow."""
 
 
 @_binary(_bool)
 def logical_and(x1: Operand, x2: Operand, /) -> Tensor:
-    """Whether both are nonzero."""
+    """Return a bool tensor that is true where both operands are nonzero."""
 
 
 @_unary(_bool)
 def logical_not(x: Tensor, /) -> Tensor:
-    """Whether an element is zero."""
+    """Return a bool tensor that is true where an element is zero."""
 
 
 @_binary(_bool)
 def logical_or(x1: Operand, x2: Operand, /) -> Tensor:
-    """Whether either is nonzero."""
+    """Return a bool tensor that is true where at least one operand is nonzero."""
 
 
 @_binary(_bool)
 def logical_xor(x1: Operand, x2: Operand, /) -> Tensor:
-    """Whether exactly one is nonzero."""
+    """Return a bool tensor that is true where exactly one operand is nonzero."""
 
 
 @_binary(ordered)
 def maximum(x1: Operand, x2: Operand, /) -> Tensor:
-    """The larger of the two. NaN wins."""
+    """Return the larger of each pair of elements, or NaN if either is NaN."""
 
 
 @_binary(ordered)
 def minimum(x1: Operand, x2: Operand, /) -> Tensor:
-    """The smaller of the two. NaN wins."""
+    """Return the smaller of each pair of elements, or NaN if either is NaN."""
 
 
 @_binary(_any)
 def multiply(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 * x2`. Integers wrap on overflow."""
+    """Return the elementwise product `x1 * x2`. Integers wrap around on overflow."""
 
 
 @_unary(_numeric)
 def negative(x: Tensor, /) -> Tensor:
-    """`-x`."""
+    """Return the negation of each element, `-x`."""
 
 
 @_binary(real_floating)
 def nextafter(x1: Operand, x2: Operand, /) -> Tensor:
-    """The next floating value after `x1` in the direction of `x2`."""
+    """Return the next floating-point value after each element of `x1`, in the direction of `x2`."""
 
 
 @_comparison(_any)
 def not_equal(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 != x2`."""
+    """Return a bool tensor that is true where `x1 != x2`."""
 
 
 @_unary(_numeric)
 def positive(x: Tensor, /) -> Tensor:
-    """`+x`."""
+    """Return the elements unchanged, as `+x` does."""
 
 
 @_binary(_numeric)
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 ** x2`. An integer to a negative integer power is an error."""
+    """Return the elementwise power `x1 ** x2`. Raising an integer to a negative integer power is an error."""
 
 
 @_unary(dtypes.to_inexact)
 def reciprocal(x: Tensor, /) -> Tensor:
-    """`1 / x`."""
+    """Return the reciprocal of each element, `1 / x`."""
 
 
 @_binary(_real_numeric)
 def remainder(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 % x2`, with the sign of `x2`. An integer's remainder by 0 is 0."""
+    """Return the elementwise remainder `x1 % x2`, which has the sign of `x2`. An integer modulo 0 gives 0."""
 
 
 @_unary(_any)
 def round(x: Tensor, /) -> Tensor:
-    """The nearest whole number. A half goes to the even one."""
+    """Return each element rounded to the nearest whole number. A tie is rounded to the even one."""
 
 
 @_unary(_numeric)
 def sign(x: Tensor, /) -> Tensor:
-    """-1, 0 or 1; for a complex number, `x / abs(x)`."""
+    """Return -1, 0 or 1 according to the sign of each element. A nonzero complex number gives `x / abs(x)`."""
 
 
 @_unary(real_floating, _bool)
 def signbit(x: Tensor, /) -> Tensor:
-    """Whether the sign bit is set, as it is in -0.0."""
+    """Return a bool tensor that is true where the sign bit is set, which includes -0.0."""
 
 
 @_unary(dtypes.to_inexact)
 def sin(x: Tensor, /) -> Tensor:
-    """The sine."""
+    """Return the sine of each element, which is an angle in radians."""
 
 
 @_unary(dtypes.to_inexact)
 def sinh(x: Tensor, /) -> Tensor:
-    """The hyperbolic sine."""
+    """Return the hyperbolic sine of each element."""
 
 
 @_unary(dtypes.to_inexact)
 def sqrt(x: Tensor, /) -> Tensor:
-    """The principal square root."""
+    """Return the principal square root of each element."""
 
 
 @_unary(_numeric)
 def square(x: Tensor, /) -> Tensor:
-    """`x * x`."""
+    """Return the square of each element, `x * x`."""
 
 
 @_binary(_numeric)
 def subtract(x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1 - x2`. Integers wrap on overflow."""
+    """Return the elementwise difference `x1 - x2`. Integers wrap around on overflow."""
 
 
 @_unary(dtypes.to_inexact)
 def tan(x: Tensor, /) -> Tensor:
-    """The tangent."""
+    """Return the tangent of each element, which is an angle in radians."""
 
 
 @_unary(dtypes.to_inexact)
 def tanh(x: Tensor, /) -> Tensor:
-    """The hyperbolic tangent."""
+    """Return the hyperbolic tangent of each element."""
 
 
 @_unary(ordered)
 def trunc(x: Tensor, /) -> Tensor:
-    """The nearest whole number towards zero."""
+    """Return each element rounded towards zero to a whole number."""
 
 
 def _where(condition: Tensor, x1: Operand, x2: Operand) -> tuple[TensorType]:
@@ -471,14 +483,15 @@ def _where(condition: Tensor, x1: Operand, x2: Operand) -> tuple[TensorType]:
 
 @primitive(_where, Tag.POINTWISE, condition=[True, False, True], x1=[1, 2, 3], x2=0)
 def where(condition: Tensor, x1: Operand, x2: Operand, /) -> Tensor:
-    """`x1` where `condition` is nonzero, and `x2` elsewhere."""
+    """Return the elements of `x1` where `condition` is nonzero, and those of `x2` elsewhere."""
 
 
 @composite(Tag.POINTWISE, x=VECTOR, min=1.5, max=2.5)
 def clip(x: Tensor, /, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    """Each element moved into the range from `min` to `max`.
+    """Return `x` with each element clamped to the range from `min` to `max`. Either bound may be omitted.
 
-    The result has the dtype of `x`, unless that is an integer and a bound is floating. Any NaN gives NaN.
+    The result has the dtype of `x`, unless that is an integer dtype and a bound is floating. It is NaN wherever `x` or
+    a bound is NaN.
     """
     dtype, clipped = ordered(x.dtype), x
     for bound, limit, side in ((min, maximum, -1), (max, minimum, 1)):

@@ -1,4 +1,4 @@
-"""Reverse-mode gradients. `grad` and `track` are steps of a program, which `td.grad` records."""
+"""Ops for reverse-mode differentiation. `grad` and `track` are program steps, which `td.grad` records for you."""
 
 from collections.abc import Sequence
 
@@ -36,9 +36,9 @@ def _grad(y: Tensor, wrt: Sequence[Tensor], cotangent: Tensor | None, create_gra
 def grad(
     y: Tensor, wrt: Sequence[Tensor], *, cotangent: Tensor | None = None, create_graph: bool | None = None
 ) -> tuple[Tensor, ...]:
-    """The gradient of the number `y`, or of `sum(y * cotangent)`, with respect to each tensor in `wrt`.
+    """Return the gradient of the scalar `y`, or of `sum(y * cotangent)`, with respect to each tensor in `wrt`.
 
-    With `create_graph` the results can be differentiated in turn. By default they can if a later step is a `grad`.
+    With `create_graph`, the results can be differentiated again. It defaults to true if a later step is also a `grad`.
     """
 
 
@@ -49,9 +49,9 @@ def _track(x: Tensor) -> tuple[TensorType]:
 
 @primitive(_track, Tag.AUTOGRAD, Tag.BACKEND_INDEPENDENT, x=VECTOR)
 def track(x: Tensor, /) -> Tensor:
-    """`x`, as a tensor that requires a gradient."""
+    """Return `x` as a tensor that requires a gradient, like `requires_grad_()` in PyTorch."""
 
 
 @primitive(lambda x: (TensorType(x.shape, x.dtype),), Tag.AUTOGRAD, Tag.BACKEND_INDEPENDENT, x=VECTOR)
 def stop_gradient(x: Tensor, /) -> Tensor:
-    """`x`, as a constant through which no gradient flows."""
+    """Return `x` as a constant through which no gradient flows, like `detach()` in PyTorch."""

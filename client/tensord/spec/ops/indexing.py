@@ -1,4 +1,4 @@
-"""Reading and writing by index, as in NumPy. An index out of range is an error."""
+"""Ops that read and write elements by index, with NumPy's rules. An index that is out of range is an error."""
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
@@ -25,8 +25,8 @@ from tensord.spec.tensor import DependsOnData, Operand, Tensor, TensorType
 __all__ = ["getitem", "scatter_add", "setitem", "take", "take_along_axis"]
 
 
-def _width(entry: object) -> int:
-    """How many dims an entry of a key indexes."""
+def _dims_consumed(entry: object) -> int:
+    """Return how many dims of the tensor an entry of a key indexes."""
     if isinstance(entry, Tensor):
         if dtypes.is_inexact(entry.dtype):
             raise OutOfRangeError(f"an index is made of integers or bools, not {NAMES[entry.dtype]}")
@@ -35,24 +35,24 @@ def _width(entry: object) -> int:
 
 
 def indexed_dims(shape: Shape, key: Key) -> list[range]:
-    """The dims that each entry of a key indexes, and then those that are left over."""
-    widths = [_width(entry) for entry in key]
+    """Return the range of dims that each entry of a key indexes, followed by the range of the remaining dims."""
+    counts = [_dims_consumed(entry) for entry in key]
     ellipses = [position for position, entry in enumerate(key) if entry is Ellipsis]
     if len(ellipses) > 1:
         raise OutOfRangeError("an index can hold only one ...")
-    if sum(widths) > len(shape):
-        raise OutOfRangeError(f"{sum(widths)} indices are too many for shape {shape}")
-    rank = len(shape) + widths.count(0) - len(ellipses)
+    if sum(counts) > len(shape):
+        raise OutOfRangeError(f"{sum(counts)} indices are too many for shape {shape}")
+    rank = len(shape) + counts.count(0) - len(ellipses)
     if rank >= MAX_RANK and (rank > MAX_RANK or any(isinstance(entry, Tensor) for entry in key)):  # NumPy's limits
         raise TooLargeError(
-            f"with those that the index adds, x has {rank} dims; use at most {MAX_RANK}, or one less beside a tensor"
+            f"with those that the index adds, x has {rank} dims; use at most {MAX_RANK}, or one less with a tensor"
         )
     if ellipses:
-        widths[ellipses[0]] = len(shape) - sum(widths)
-    found, start = [], 0
-    for width in widths:
-        found.append(range(start, start := start + width))
-    return [*found, range(start, len(shape))]
+        counts[ellipses[0]] = len(shape) - sum(counts)
+    ranges, start = [], 0
+    for count in counts:
+        ranges.append(range(start, start := start + count))
+    return [*ranges, range(start, len(shape))]
 
 
 def check_index(position: int, dim: int, size: Size) -> None:
@@ -64,10 +64,10 @@ def check_index(position: int, dim: int, size: Size) -> None:
 
 
 def selected_shape(shape: Shape, key: Key) -> Shape | None:
-    """None if a mask decides it."""
+    """Return the shape of `x[key]` for an `x` of this shape, or None if it depends on the values of a bool mask."""
     sizes: list[Size] = []
-    gathered: list[Shape] = []  # the shapes of the integer tensors
-    places: list[tuple[int, int]] = []  # of each entry that gathers: in the key, and in `sizes`
+    index_shapes: list[Shape] = []  # the shapes of the integer tensors
+    advanced: list[tuple[int, int]] = []  # the position of each advanced index in the key and in `sizes`
     has_mask = False
     for position, (entry, dims) in enumerate(zip((*key, ...), indexed_dims(shape, key), strict=True)):
         if isinstance(entry, slice):
@@ -75,26 +75,26 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
         elif entry is None or entry is Ellipsis:
             sizes += (1,) if entry is None else shape[dims.start : dims.stop]
         else:
-            places.append((position, len(sizes)))
+            advanced.append((position, len(sizes)))
             if not isinstance(entry, Tensor):
                 check_index(entry, dims.start, shape[dims.start])
             elif entry.dtype == dtypes.bool_:
                 has_mask = True
                 _check_mask(entry.shape, shape[dims.start : dims.stop])
             else:
-                gathered.append(entry.shape)
-    if gathered and not has_mask:
-        # As in NumPy, the gathered dims stand where their indices do if those are neighbours, and else come first.
-        at = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0
-        sizes[at:at] = broadcast(*gathered, error=OutOfRangeError)
+                index_shapes.append(entry.shape)
+    if index_shapes and not has_mask:
+        # As in NumPy, the new dims replace the advanced indices if those are adjacent, and otherwise come first.
+        insert_at = advanced[0][1] if advanced[-1][0] - advanced[0][0] == len(advanced) - 1 else 0
+        sizes[insert_at:insert_at] = broadcast(*index_shapes, error=OutOfRangeError)
         check_limits(tuple(sizes))
     return None if has_mask else tuple(sizes)
 
 
 def _check_mask(mask: Shape, masked: Shape) -> None:
     fits = True
-    for own, size in zip(mask, masked, strict=True):
-        fits &= (own == size) | statically_equal(own, 0)
+    for index_size, size in zip(mask, masked, strict=True):
+        fits &= (index_size == size) | statically_equal(index_size, 0)
     require(fits, lambda: f"a mask of shape {mask} does not fit dims of shape {masked}", OutOfRangeError)
 
 
@@ -105,7 +105,7 @@ def _getitem(x: Tensor, key: Key) -> tuple[TensorType]:
 
 @primitive(_getitem, Tag.VIEW, Tag.DATA_DEPENDENT_SHAPE, x=MATRIX, key=[-1, {"slice": [None, None, 2]}])
 def getitem(x: Tensor, key: Key, /) -> Tensor:
-    """`x[key]`. Without a tensor in the key, it is a view."""
+    """Return `x[key]`. The result is a view unless the key contains a tensor."""
 
 
 def _setitem(x: Tensor, key: Key, value: Operand) -> tuple[TensorType]:
@@ -121,7 +121,7 @@ def _setitem(x: Tensor, key: Key, value: Operand) -> tuple[TensorType]:
 
 @primitive(_setitem, x=MATRIX, key=["...", 0], value=0)
 def setitem(x: Tensor, key: Key, value: Operand, /) -> Tensor:
-    """A tensor like `x`, but with `value`, cast to its dtype, at `key`. `x` stays as it is."""
+    """Return a copy of `x` with `value`, cast to the dtype of `x`, written at `key`. `x` itself is not changed."""
 
 
 def _require_integers(name: str, indices: Tensor) -> None:
@@ -131,14 +131,17 @@ def _require_integers(name: str, indices: Tensor) -> None:
 
 @composite(x=VECTOR, indices=[2, 0, -1])
 def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
-    """The positions `indices` along `axis`. Without an axis, `x` is flattened."""
+    """Return the elements of `x` at `indices` along `axis`. Without an axis, `x` is flattened first."""
     _require_integers("indices", indices)
     return x.ravel()[indices] if axis is None else x[views.axis_key(wrap_axis(axis, x.ndim), indices)]
 
 
 @composite(x=MATRIX, indices=[[2], [0]])
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
-    """From each line along `axis`, the positions in the same line of `indices`. The other dims broadcast."""
+    """Return the elements of `x` at `indices` along `axis`, like `torch.take_along_dim`.
+
+    `indices` has as many dims as `x`, and the two are broadcast in every dim except `axis`.
+    """
     _require_integers("indices", indices)
     axis = wrap_axis(axis, x.ndim)
     if indices.ndim != x.ndim:
@@ -154,8 +157,8 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> tuple[Tens
     _require_integers("index", index)
     axis = wrap_axis(dim, len(check_kernel_rank(x.shape)))
     fits = index.ndim == x.ndim
-    for d, (own, size) in enumerate(zip(index.shape, x.shape, strict=False)):
-        fits &= (d == axis) | (own <= size)
+    for d, (index_size, size) in enumerate(zip(index.shape, x.shape, strict=False)):
+        fits &= (d == axis) | (index_size <= size)
     require(fits, lambda: f"index has shape {index.shape}, but must fit {x.shape} in every dim but {axis}")
     if x.dtype == dtypes.bool_:
         raise DTypeError("x is bool, which has no sums; use an integer dtype")
@@ -172,7 +175,7 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> tuple[Tens
 
 @primitive(_scatter_add, x=[0.0, 0.0], dim=0, index=[1, 0, 1, 1], src=VECTOR)
 def scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
-    """`x` with each element of `src` added at the position along `dim` that `index` gives it.
+    """Return a copy of `x` with each element of `src` added at the position along `dim` that `index` gives for it.
 
-    `src` broadcasts to the shape of `index`. Elements with the same position all count.
+    `src` is broadcast to the shape of `index`. If an index occurs several times, all its elements are added.
     """

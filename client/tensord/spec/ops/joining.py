@@ -1,4 +1,4 @@
-"""Ops that build a tensor from copies of others."""
+"""Ops that build a tensor by joining, repeating or shifting the elements of others."""
 
 import functools
 from collections.abc import Sequence
@@ -46,12 +46,12 @@ def _concat(arrays: Sequence[Tensor], axis: int | None) -> tuple[TensorType]:
 
 @primitive(_concat, arrays=[[1, 2], [3]])
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
-    """The tensors joined along `axis`. With None they are flattened first."""
+    """Return the tensors concatenated along `axis`. With `axis=None`, they are flattened first."""
 
 
 @composite(arrays=[[1, 2], [3, 4]])
 def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
-    """Tensors of one shape, joined along a new axis."""
+    """Return the tensors, which must all have the same shape, stacked along a new axis."""
     shape = _first(arrays).shape
     for x in arrays:
         require(are_equal(x.shape, shape), functools.partial("the shapes {} and {} differ".format, shape, x.shape))
@@ -71,23 +71,32 @@ def _repeat(x: Tensor, repeats: Tensor | int, axis: int | None) -> tuple[TensorT
 
 @primitive(_repeat, Tag.DATA_DEPENDENT_SHAPE, x=[1, 2], repeats=2)
 def repeat(x: Tensor, repeats: Tensor | Size, /, *, axis: int | None = None) -> Tensor:
-    """Each position along `axis` repeated, as often as `repeats` says for it. Without an axis, `x` is flattened."""
+    """Return `x` with each element along `axis` repeated, like `torch.repeat_interleave`.
+
+    `repeats` is one count for all elements, or a vector with a count for each. Without an axis, `x` is flattened first.
+    """
 
 
 @composite(x=[1, 2], repetitions=[2, 2])
 def tile(x: Tensor, repetitions: Size | Sequence[Size], /) -> Tensor:
-    """The whole of `x` repeated along each axis. The shorter of the two gets leading 1s."""
+    """Return the whole of `x` repeated along each axis, as many times as `repetitions` says.
+
+    If `x.shape` and `repetitions` differ in length, the shorter one is extended with leading 1s.
+    """
     counts = new_shape(repetitions)
     x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
     for axis, count in enumerate(counts, x.ndim - len(counts)):
-        spread = views.broadcast_to(views.expand_dims(x, axis), (*x.shape[:axis], count, *x.shape[axis:]))
-        x = spread.reshape(with_size(x.shape, axis, count * x.shape[axis]))
+        repeated = views.broadcast_to(views.expand_dims(x, axis), (*x.shape[:axis], count, *x.shape[axis:]))
+        x = repeated.reshape(with_size(x.shape, axis, count * x.shape[axis]))
     return x
 
 
 @composite(x=VECTOR, shift=1)
 def roll(x: Tensor, /, shift: Size | Sequence[Size], *, axis: Axes = None) -> Tensor:
-    """The elements moved on by `shift` along `axis`, coming round at the end. Without an axis, as if `x` were flat."""
+    """Return `x` with its elements shifted by `shift` along `axis`. Those that pass the end reappear at the start.
+
+    Without an axis, `x` is flattened, rolled, and restored to its shape.
+    """
     if axis is None:
         return roll(x.ravel(), sum(as_tuple(shift)), axis=0).reshape(x.shape)
     axes = as_tuple(axis)
@@ -95,8 +104,8 @@ def roll(x: Tensor, /, shift: Size | Sequence[Size], *, axis: Axes = None) -> Te
     if len(shifts) != len(axes):
         raise InvalidArgumentError(f"shift {show(shift)} and axis {show(axis)} differ in length")
     totals: dict[int, int] = {}
-    for given, steps in zip(axes, shifts, strict=True):
-        dim = wrap_axis(given, x.ndim)
+    for one_axis, steps in zip(axes, shifts, strict=True):
+        dim = wrap_axis(one_axis, x.ndim)
         totals[dim] = totals.get(dim, 0) + steps
     for dim, steps in totals.items():
         cut = -steps % size_max(x.shape[dim], 1)
@@ -105,9 +114,10 @@ def roll(x: Tensor, /, shift: Size | Sequence[Size], *, axis: Axes = None) -> Te
 
 
 def _widths(pad_width: int | Sequence[int | Sequence[int]], rank: int) -> list[tuple[int, ...]]:
-    given = list(pad_width) if isinstance(pad_width, Sequence) else [pad_width]
-    is_flat = not any(isinstance(item, Sequence) for item in given)
-    pairs = [as_tuple(item) for item in ([given] if is_flat and given else given)]  # type: ignore[arg-type]
+    """Return the padding before and after each dim."""
+    items = list(pad_width) if isinstance(pad_width, Sequence) else [pad_width]
+    is_flat = not any(isinstance(item, Sequence) for item in items)
+    pairs = [as_tuple(item) for item in ([items] if is_flat and items else items)]  # type: ignore[arg-type]
     fits = len(pairs) in (1, rank)
     for pair in pairs:
         fits &= len(pair) in (1, 2) and (pair[0] >= 0) & (pair[-1] >= 0)
@@ -125,7 +135,10 @@ def pad(
     *,
     constant_values: Scalar = 0,
 ) -> Tensor:
-    """`x` with elements added before and after each dim, as by NumPy's `pad`."""
+    """Return `x` with elements added before and after each dim, like `numpy.pad`.
+
+    `pad_width` is one width, one (before, after) pair, or a pair for each dim.
+    """
     widths = _widths(pad_width, x.ndim)
     if mode == "constant":
         shape = [before + size + after for (before, after), size in zip(widths, x.shape, strict=True)]
@@ -134,10 +147,12 @@ def pad(
     for axis, ((before, after), size) in enumerate(zip(widths, x.shape, strict=True)):
         if not statically_equal(before + after, 0):
             require(size > 0, lambda: f"mode {mode!r} has nothing to pad an empty dim with")
-            at = creation.arange(-before, size + after, device=x.device)
+            indices = creation.arange(-before, size + after, device=x.device)
             if mode == "reflect":
-                at = size - 1 - abs(at % size_max(2 * size - 2, 1) - (size - 1))
-            x = indexing.take(x, elementwise.clip(at, 0, size - 1) if mode == "edge" else at % size, axis=axis)
+                indices = size - 1 - abs(indices % size_max(2 * size - 2, 1) - (size - 1))
+            x = indexing.take(
+                x, elementwise.clip(indices, 0, size - 1) if mode == "edge" else indices % size, axis=axis
+            )
     return x
 
 
@@ -145,7 +160,10 @@ def pad(
 def diff(
     x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
-    """The differences between neighbours along `axis`, taken `n` times. For bool, whether they differ."""
+    """Return the differences between neighbouring elements along `axis`, applied `n` times.
+
+    `prepend` and `append` are joined to `x` first. For bool, the result is true where the neighbours differ.
+    """
     axis = wrap_axis(axis, x.ndim)
     if not 0 <= n <= 1000:
         raise InvalidArgumentError(f"n is {n}; use 0 to 1000")

@@ -1,4 +1,8 @@
-"""The standard's linear algebra. The last two dims are a matrix, and any before them a batch. Integers give float64."""
+"""The linear algebra functions of the Array API standard.
+
+The last two dims of a tensor are a matrix, and any dims before them are a batch. Factorizations and norms of integers
+give float64.
+"""
 
 import math
 from typing import Literal, NamedTuple
@@ -48,116 +52,134 @@ class SVD(NamedTuple):
     Vh: Tensor
 
 
-def _order(x: Tensor, name: str = "x") -> Size:
+def _square_size(x: Tensor, name: str = "x") -> Size:
     rows, columns = views.matrix_shape(x, name)
     require(rows == columns, lambda: f"{name} has shape {x.shape}, but must be square")
     return rows
 
 
-def _each(x: Tensor, *shape: Size, dtype: DType | None = None) -> TensorType:
-    """A result of this shape for each matrix."""
+def _batched(x: Tensor, *shape: Size, dtype: DType | None = None) -> TensorType:
+    """Return the type of a result that has this shape for each matrix of `x`."""
     return TensorType((*check_kernel_rank(x.shape)[:-2], *shape), to_inexact(x.dtype) if dtype is None else dtype)
 
 
-def _reals(x: Tensor, *shape: Size) -> TensorType:
-    return _each(x, *shape, dtype=real_of(to_inexact(x.dtype)))
+def _batched_real(x: Tensor, *shape: Size) -> TensorType:
+    return _batched(x, *shape, dtype=real_of(to_inexact(x.dtype)))
 
 
 def _square(x: Tensor, **settings: object) -> tuple[TensorType]:
-    return (_each(x, _order(x), _order(x)),)
+    return (_batched(x, _square_size(x), _square_size(x)),)
 
 
 @primitive(_square, Tag.FACTORIZATION, x=SQUARE)
 def cholesky(x: Tensor, /, *, upper: bool = False) -> Tensor:
-    """The lower, or upper, triangular factor of a Hermitian positive definite matrix."""
+    """Return the lower triangular Cholesky factor of each Hermitian positive definite matrix.
+
+    With `upper=True`, the upper triangular factor is returned instead.
+    """
 
 
 @primitive(_square, Tag.FACTORIZATION, x=SQUARE)
 def inv(x: Tensor, /) -> Tensor:
-    """The inverse. A singular matrix is an error."""
+    """Return the inverse of each square matrix. A singular matrix is an error."""
 
 
 def _slogdet(x: Tensor) -> tuple[TensorType, TensorType]:
-    _order(x)
-    return _each(x), _reals(x)
+    _square_size(x)
+    return _batched(x), _batched_real(x)
 
 
 @primitive(lambda x: _slogdet(x)[:1], Tag.FACTORIZATION, x=SQUARE)
 def det(x: Tensor, /) -> Tensor:
-    """The determinant."""
+    """Return the determinant of each square matrix."""
 
 
 @primitive(_slogdet, Tag.FACTORIZATION, x=SQUARE)
 def slogdet(x: Tensor, /) -> Slogdet:
-    """The sign of the determinant, and the logarithm of its magnitude."""
+    """Return the sign of each square matrix's determinant, and the natural logarithm of its absolute value."""
 
 
 def _solve(x1: Tensor, x2: Tensor) -> tuple[TensorType]:
-    order, right = _order(x1, "x1"), x2.shape[-2:]
-    require(bool(right) and right[0] == order, lambda: f"x2 has shape {x2.shape}, but needs {order} rows")
+    size, right = _square_size(x1, "x1"), x2.shape[-2:]
+    require(bool(right) and right[0] == size, lambda: f"x2 has shape {x2.shape}, but needs {size} rows")
     return (TensorType((*broadcast(x1.shape[:-2], x2.shape[:-2]), *right), to_inexact(promote(x1.dtype, x2.dtype))),)
 
 
 @primitive(_solve, Tag.FACTORIZATION, x1=SQUARE, x2=[1.0, 2.0])
 def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """The `y` for which `x1 @ y` is `x2`, which is one vector, or matrices. A singular `x1` is an error."""
+    """Return the solution `y` of `x1 @ y == x2`. A singular `x1` is an error.
+
+    `x2` is either a single vector or a batch of matrices.
+    """
 
 
 def _eigh(x: Tensor) -> tuple[TensorType, TensorType]:
-    return _reals(x, _order(x)), *_square(x)
+    return _batched_real(x, _square_size(x)), *_square(x)
 
 
 @primitive(_eigh, Tag.FACTORIZATION, x=SQUARE)
 def eigh(x: Tensor, /) -> Eigen:
-    """The eigenvalues of a Hermitian matrix, ascending, and its eigenvectors as columns. Reads the lower triangle."""
+    """Return the eigenvalues of each Hermitian matrix in ascending order, and its eigenvectors as columns.
+
+    Only the lower triangle is read.
+    """
 
 
 @primitive(lambda x: _eigh(x)[:1], Tag.FACTORIZATION, x=SQUARE)
 def eigvalsh(x: Tensor, /) -> Tensor:
-    """The eigenvalues of a Hermitian matrix, ascending. It reads the lower triangle."""
+    """Return the eigenvalues of each Hermitian matrix in ascending order. Only the lower triangle is read."""
 
 
 def _eig(x: Tensor) -> tuple[TensorType, TensorType]:
-    order, dtype = _order(x), complex_of(x.dtype)
-    return _each(x, order, dtype=dtype), _each(x, order, order, dtype=dtype)
+    size, dtype = _square_size(x), complex_of(x.dtype)
+    return _batched(x, size, dtype=dtype), _batched(x, size, size, dtype=dtype)
 
 
 @primitive(_eig, Tag.FACTORIZATION, x=SQUARE)
 def eig(x: Tensor, /) -> Eigen:
-    """The eigenvalues, in no set order, and the eigenvectors as columns. Both are complex."""
+    """Return the eigenvalues of each square matrix, in no particular order, and its eigenvectors as columns.
+
+    Both results are complex.
+    """
 
 
 @primitive(lambda x: _eig(x)[:1], Tag.FACTORIZATION, x=SQUARE)
 def eigvals(x: Tensor, /) -> Tensor:
-    """The eigenvalues, complex and in no set order."""
+    """Return the eigenvalues of each square matrix, as complex numbers in no particular order."""
 
 
 def _qr(x: Tensor, mode: str) -> tuple[TensorType, TensorType]:
     rows, columns = views.matrix_shape(x)
     inner = rows if mode == "complete" else size_min(rows, columns)
-    return _each(x, rows, inner), _each(x, inner, columns)
+    return _batched(x, rows, inner), _batched(x, inner, columns)
 
 
 @primitive(_qr, Tag.FACTORIZATION, x=MATRIX)
 def qr(x: Tensor, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QR:
-    """`Q`, with orthonormal columns, and an upper triangular `R`, whose product is `x`."""
+    """Return the QR decomposition of each matrix: `Q` has orthonormal columns, and `R` is upper triangular.
+
+    With `mode="complete"`, `Q` is square.
+    """
 
 
 def _svd(x: Tensor, full_matrices: bool = False) -> tuple[TensorType, ...]:
     rows, columns = views.matrix_shape(x)
     count = size_min(rows, columns)
     left, right = (rows, columns) if full_matrices else (count, count)
-    return _each(x, rows, left), _reals(x, count), _each(x, right, columns)
+    return _batched(x, rows, left), _batched_real(x, count), _batched(x, right, columns)
 
 
 @primitive(_svd, Tag.FACTORIZATION, x=MATRIX)
 def svd(x: Tensor, /, *, full_matrices: bool = True) -> SVD:
-    """The singular value decomposition. `S` descends."""
+    """Return the singular value decomposition of each matrix, with the singular values `S` in descending order.
+
+    With `full_matrices`, `U` and `Vh` are square.
+    """
 
 
 @primitive(lambda x: _svd(x)[1:2], Tag.FACTORIZATION, x=MATRIX)
 def svdvals(x: Tensor, /) -> Tensor:
-    """The singular values, descending."""
+    """Return the singular values of each matrix in descending order."""
 
 
 def _diagonal(x: Tensor, offset: int) -> tuple[TensorType]:
@@ -168,18 +190,18 @@ def _diagonal(x: Tensor, offset: int) -> tuple[TensorType]:
 
 @primitive(_diagonal, Tag.VIEW, x=MATRIX)
 def diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
-    """A view of the main diagonal, or of the one `offset` above it. It cannot be written to."""
+    """Return a read-only view of each matrix's main diagonal, or of the diagonal that is `offset` above it."""
 
 
 @composite(Tag.AUTOCAST_FLOAT32, x=SQUARE)
 def trace(x: Tensor, /, *, offset: int = 0, dtype: DType | None = None) -> Tensor:
-    """The `sum` of a diagonal."""
+    """Return the sum of each matrix's main diagonal, or of the one `offset` above it. Dtypes are as in `sum`."""
     return reductions.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
 @composite(x1=[1, 2], x2=[3, 4, 5])
 def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
-    """The product of each element of one vector with each of another."""
+    """Return the outer product of two vectors: the matrix whose element `[i, j]` is `x1[i] * x2[j]`."""
     if (x1.ndim, x2.ndim) != (1, 1):
         raise InvalidArgumentError(f"it takes two vectors, not shapes {x1.shape} and {x2.shape}")
     return x1[:, None] * x2
@@ -187,7 +209,7 @@ def outer(x1: Tensor, x2: Tensor, /) -> Tensor:
 
 @composite(x1=[1, 0, 0], x2=[0, 1, 0])
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
-    """The cross product of vectors of 3 elements along `axis`. The other dims broadcast."""
+    """Return the cross product of the vectors of 3 elements along `axis`. The other dims are broadcast."""
     dtype = promote(x1.dtype, x2.dtype)
     a, b = (views.moveaxis(x, axis, -1).astype(dtype).astype(dtypes.compute_dtype(dtype)) for x in (x1, x2))
     require((a.shape[-1] == 3) & (b.shape[-1] == 3), lambda: f"axis {axis} must have size 3 in both operands")
@@ -197,10 +219,10 @@ def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
 
 @composite(x=SQUARE, n=3)
 def matrix_power(x: Tensor, n: int, /) -> Tensor:
-    """A square matrix multiplied by itself `n` times. A negative `n` takes the inverse."""
-    order = _order(x)
+    """Return each square matrix raised to the integer power `n`. A negative `n` gives a power of the inverse."""
+    size = _square_size(x)
     if n == 0:
-        return views.broadcast_to(creation.eye(order, dtype=x.dtype, device=x.device), x.shape)
+        return views.broadcast_to(creation.eye(size, dtype=x.dtype, device=x.device), x.shape)
     dtype, x = to_inexact(x.dtype) if n < 0 else x.dtype, x.astype(dtypes.compute_dtype(x.dtype))
     result = x = inv(x) if n < 0 else x
     for bit in f"{abs(n):b}"[1:]:
@@ -216,13 +238,16 @@ def _is_significant(x: Tensor, values: Tensor, rtol: Tensor | float | None) -> T
 
 @composite(x=MATRIX)
 def matrix_rank(x: Tensor, /, *, rtol: Tensor | float | None = None) -> Tensor:
-    """How many singular values exceed `rtol` times the largest. The default is eps times the longer side."""
+    """Return the rank of each matrix: the number of singular values that exceed `rtol` times the largest.
+
+    `rtol` defaults to the dtype's machine epsilon times the length of the matrix's longer side.
+    """
     return reductions.count_nonzero(_is_significant(x, svdvals(reductions.upcast(x)[0]), rtol), axis=-1)
 
 
 @composite(x=MATRIX)
 def pinv(x: Tensor, /, *, rtol: Tensor | float | None = None) -> Tensor:
-    """The pseudo-inverse. Singular values count as zero as in `matrix_rank`."""
+    """Return the pseudo-inverse of each matrix. `rtol` decides which singular values count, as in `matrix_rank`."""
     x, dtype = reductions.upcast(x)
     u, values, vh = svd(x, full_matrices=False)
     inverted = elementwise.where(_is_significant(x, values, rtol), 1 / values, 0)
@@ -231,7 +256,10 @@ def pinv(x: Tensor, /, *, rtol: Tensor | float | None = None) -> Tensor:
 
 @composite(Tag.REDUCTION, x=VECTOR)
 def vector_norm(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
-    """The `ord`-norm over `axis`. 0 counts the nonzero elements; infinity takes the largest magnitude."""
+    """Return the vector norm of order `ord` over `axis`, which by default is all dims.
+
+    Order 0 counts the nonzero elements, infinity gives the largest magnitude, and negative infinity the smallest.
+    """
     x, dtype = reductions.upcast(x)
     if ord == 2:
         scale = reductions.normalizing_scale(x, axis)
@@ -247,7 +275,7 @@ def vector_norm(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False, ord:
 
 
 def _power_norm(magnitudes: Tensor, axis: Axes, keepdims: bool, ord: float) -> Tensor:
-    """Each line is divided by the magnitude that dominates it, so that no power overflows and not all underflow."""
+    """Return a p-norm. The magnitudes are first divided by the dominant one, to avoid overflow and underflow."""
     if ord == 1 or statically_equal(reductions.reduced_count(magnitudes.shape, axis), 0):
         return (magnitudes**ord).sum(axis, keepdims=keepdims) ** (1 / ord)
     dominant = (reductions.max if ord > 0 else reductions.min)(
@@ -260,7 +288,7 @@ def _power_norm(magnitudes: Tensor, axis: Axes, keepdims: bool, ord: float) -> T
 
 @composite(Tag.AUTOCAST_FLOAT32, x=MATRIX)
 def matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: float | Literal["fro", "nuc"] | None = "fro") -> Tensor:
-    """A matrix norm: `fro`, `nuc`, or 1, 2 or infinity with either sign."""
+    """Return a norm of each matrix. `ord` is `fro` (Frobenius), `nuc` (nuclear), or 1, 2 or infinity of either sign."""
     views.matrix_shape(x)
     x, dtype = reductions.upcast(x)
     if ord in ("fro", None):

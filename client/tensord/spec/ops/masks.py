@@ -1,4 +1,4 @@
-"""The ways into and out of a masked tensor. A mask is true where an element is missing."""
+"""Ops that create, inspect and fill masked tensors. A mask is true where an element is missing."""
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
@@ -11,7 +11,7 @@ from tensord.spec.tensor import Operand, Tensor, TensorType
 
 __all__ = ["filled", "mask_nans", "mask_of", "with_mask"]
 
-_GAPS = {"data": VECTOR, "mask": [False, True, False, False]}
+_MASKED_VECTOR = {"data": VECTOR, "mask": [False, True, False, False]}
 
 
 def _with_mask(x: Tensor, mask: Tensor) -> tuple[TensorType]:
@@ -21,20 +21,22 @@ def _with_mask(x: Tensor, mask: Tensor) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_with_mask, Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=VECTOR, mask=_GAPS["mask"])
+@primitive(_with_mask, Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=VECTOR, mask=_MASKED_VECTOR["mask"])
 def with_mask(x: Tensor, mask: Tensor, /) -> Tensor:
-    """`x`, missing wherever `mask` is true, and wherever it was missing before."""
+    """Return `x` as a masked tensor whose elements are missing where `mask` is true or they were already missing."""
 
 
 @composite(Tag.KEEPS_POSITIONS, x=[1.0, "NaN", 2.0])
 def mask_nans(x: Tensor, /) -> Tensor:
-    """`x`, missing wherever it is NaN."""
+    """Return `x` as a masked tensor in which each NaN is a missing value."""
     return with_mask(x, elementwise.isnan(x))
 
 
-@primitive(lambda x: (TensorType(x.shape, dtypes.bool_),), Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=_GAPS)
+@primitive(
+    lambda x: (TensorType(x.shape, dtypes.bool_),), Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=_MASKED_VECTOR
+)
 def mask_of(x: Tensor, /) -> Tensor:
-    """Whether each element is missing. For a plain tensor, none is."""
+    """Return a bool tensor that is true where an element is missing. For a tensor with no mask, it is all false."""
 
 
 def _filled(x: Tensor, fill_value: Operand) -> tuple[TensorType]:
@@ -49,9 +51,10 @@ def _filled(x: Tensor, fill_value: Operand) -> tuple[TensorType]:
     return (TensorType(x.shape, x.dtype),)
 
 
-@primitive(_filled, Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=_GAPS, fill_value=0)
+@primitive(_filled, Tag.BACKEND_INDEPENDENT, Tag.KEEPS_POSITIONS, x=_MASKED_VECTOR, fill_value=0)
 def filled(x: Tensor, fill_value: Operand, /) -> Tensor:
-    """`x` with `fill_value`, cast to its dtype, in place of what is missing. It is plain if `fill_value` is.
+    """Return `x` with each missing element replaced by `fill_value`, cast to the dtype of `x`.
 
-    Integers cannot be filled with a fraction or a floating tensor.
+    The result has no mask unless `fill_value` has one. An integer tensor cannot be filled with a fraction or with a
+    floating tensor.
     """

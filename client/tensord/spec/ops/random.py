@@ -1,4 +1,4 @@
-"""Random tensors. A seed gives the same values on every device."""
+"""Ops that create random tensors. The same seed gives the same values on every device."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ __all__ = ["integers", "normal", "permutation", "uniform"]
 _TAGS = (Tag.RANDOM, Tag.FACTORY, Tag.HOST_GENERATED)
 
 
-def _drawn(shape: Size | Sequence[Size], seed: int, dtype: DType | None, default: DType) -> tuple[TensorType]:
+def _random_type(shape: Size | Sequence[Size], seed: int, dtype: DType | None, default: DType) -> tuple[TensorType]:
     dtype = default if dtype is None else dtype
     allowed = dtypes.FLOATS if default in dtypes.FLOATS else dtypes.INTEGERS
     if dtype not in allowed:
@@ -31,7 +31,7 @@ def _uniform(
 ) -> tuple[TensorType]:
     if not 0 <= high - low < math.inf:
         raise InvalidArgumentError(f"there is no finite range from {low} to {high}")
-    return _drawn(shape, seed, dtype, dtypes.float64)
+    return _random_type(shape, seed, dtype, dtypes.float64)
 
 
 @primitive(_uniform, *_TAGS, shape=[2, 3], seed=0)
@@ -44,7 +44,7 @@ def uniform(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Floats drawn evenly from `low` up to but not including `high`."""
+    """Return floats drawn uniformly from `low` up to but not including `high`."""
 
 
 def _normal(
@@ -52,7 +52,7 @@ def _normal(
 ) -> tuple[TensorType]:
     if not std >= 0:
         raise InvalidArgumentError(f"std is {std}; use 0 or more")
-    return _drawn(shape, seed, dtype, dtypes.float64)
+    return _random_type(shape, seed, dtype, dtypes.float64)
 
 
 @primitive(_normal, *_TAGS, shape=[2, 3], seed=0)
@@ -65,13 +65,13 @@ def normal(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Floats drawn from a normal distribution."""
+    """Return floats drawn from the normal distribution with this mean and standard deviation."""
 
 
 def _integers(
     shape: Size | Sequence[Size], seed: int, low: int, high: int, dtype: DType | None, device: str
 ) -> tuple[TensorType]:
-    [result] = _drawn(shape, seed, dtype, dtypes.int64)
+    [result] = _random_type(shape, seed, dtype, dtypes.int64)
     require(low < high, lambda: f"there is no integer from {low} up to {high}")
     check_scalar("low", low, result.dtype)
     check_scalar("high - 1", high - 1, result.dtype)
@@ -88,9 +88,9 @@ def integers(
     dtype: DType | None = None,
     device: str | None = None,
 ) -> Tensor:
-    """Integers drawn evenly from `low` up to but not including `high`."""
+    """Return integers drawn uniformly from `low` up to but not including `high`."""
 
 
-@primitive(lambda n, seed, device: _drawn(n, seed, None, dtypes.int64), *_TAGS, n=5, seed=0)
+@primitive(lambda n, seed, device: _random_type(n, seed, None, dtypes.int64), *_TAGS, n=5, seed=0)
 def permutation(n: Size, /, *, seed: int, device: str | None = None) -> Tensor:
-    """The integers from 0 up to `n`, shuffled."""
+    """Return the integers from 0 to `n - 1` in random order."""

@@ -1,4 +1,4 @@
-"""Each result element combines all the elements up to it along one dim."""
+"""Cumulative ops, in which each element of the result combines all the elements up to it along one dim."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias, overload
@@ -13,7 +13,9 @@ from tensord.spec.tensor import Tensor, TensorType
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "logcumsumexp"]
 
-CARRY_SIZE = 3  # along the scan's dim: the accumulator, its index, and the count of elements so far
+# A carry is the state that lets a later call continue a scan. Along the scan's dim it holds three numbers: the
+# accumulator, its index, and the count of elements so far.
+CARRY_SIZE = 3
 
 _Carry: TypeAlias = Tensor | Literal[True]
 
@@ -35,13 +37,13 @@ class Carried(NamedTuple):
 
 
 def carry_dtype(result: DType) -> DType:
-    """The widest dtype of the result's kind."""
+    """Return the dtype of the carry for a result of this dtype, which is the widest of the same kind."""
     if dtypes.is_inexact(result):
         return dtypes.to_double(result)
     return dtypes.uint64 if result == dtypes.uint64 else dtypes.int64
 
 
-def _scan(result_dtype: Callable[[DType, DType | None], DType], *, indexed: bool = False) -> Rule:
+def _scan_rule(result_dtype: Callable[[DType, DType | None], DType], *, indexed: bool = False) -> Rule:
     def rule(
         x: Tensor, dim: int, reverse: bool, dtype: DType | None, reset: Tensor | None, carry: Tensor | bool
     ) -> tuple[TensorType, ...]:
@@ -54,46 +56,46 @@ def _scan(result_dtype: Callable[[DType, DType | None], DType], *, indexed: bool
             if reset.dtype != dtypes.bool_:
                 raise DTypeError(f"reset is {NAMES[reset.dtype]}, but must be bool")
             require_broadcasts_to("reset", reset.shape, x.shape)
-        return results if carry is False else (*results, _carry(values, dim, carry))
+        return results if carry is False else (*results, _carry_type(values, dim, carry))
 
     return rule
 
 
-def _carry(values: TensorType, dim: int, given: Tensor | bool) -> TensorType:
+def _carry_type(values: TensorType, dim: int, passed: Tensor | bool) -> TensorType:
     carry = TensorType(with_size(values.shape, dim, CARRY_SIZE), carry_dtype(values.dtype))
-    if isinstance(given, Tensor):
+    if isinstance(passed, Tensor):
         require(
-            given.dtype == carry.dtype and are_equal(given.shape, carry.shape),
+            passed.dtype == carry.dtype and are_equal(passed.shape, carry.shape),
             lambda: (
-                f"carry is {NAMES[given.dtype]} of shape {given.shape}, but this scan leaves {NAMES[carry.dtype]} of "
-                f"shape {carry.shape}; give what an earlier call left, or true to begin"
+                f"carry is {NAMES[passed.dtype]} of shape {passed.shape}, but this scan leaves {NAMES[carry.dtype]} of "
+                f"shape {carry.shape}; pass the carry that an earlier call returned, or true to begin"
             ),
         )
     return carry
 
 
-def _ordered(own: DType, asked: DType | None) -> DType:
-    dtype = own if asked is None else asked
+def _min_max_dtype(input_dtype: DType, requested: DType | None) -> DType:
+    dtype = input_dtype if requested is None else requested
     if dtype in dtypes.COMPLEXES:
-        subject = "x" if asked is None else "dtype"
+        subject = "x" if requested is None else "dtype"
         raise DTypeError(f"{subject} is {NAMES[dtype]}, and complex numbers have no order; use a real dtype")
     return dtype
 
 
-def _widened(own: DType, asked: DType | None) -> DType:
-    if asked is None:
-        return own if dtypes.is_inexact(own) or own == dtypes.uint64 else dtypes.int64
-    if asked == dtypes.bool_:
+def _sum_dtype(input_dtype: DType, requested: DType | None) -> DType:
+    if requested is None:
+        return input_dtype if dtypes.is_inexact(input_dtype) or input_dtype == dtypes.uint64 else dtypes.int64
+    if requested == dtypes.bool_:
         raise DTypeError("dtype bool has no arithmetic; use an integer dtype, or cummax and cummin for any and all")
-    return asked
+    return requested
 
 
-def _inexact(own: DType, asked: DType | None) -> DType:
-    if asked is None:
-        return own if dtypes.is_inexact(own) else dtypes.float64
-    if not dtypes.is_inexact(asked):
-        raise DTypeError(f"dtype {NAMES[asked]} cannot hold a logarithm; use a floating or complex dtype")
-    return asked
+def _log_dtype(input_dtype: DType, requested: DType | None) -> DType:
+    if requested is None:
+        return input_dtype if dtypes.is_inexact(input_dtype) else dtypes.float64
+    if not dtypes.is_inexact(requested):
+        raise DTypeError(f"dtype {NAMES[requested]} cannot hold a logarithm; use a floating or complex dtype")
+    return requested
 
 
 # fmt: off
@@ -103,15 +105,16 @@ def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = 
 @overload
 def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
-@primitive(_scan(_ordered, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[3, 1, 2, 1], dim=0)
+@primitive(_scan_rule(_min_max_dtype, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[3, 1, 2, 1], dim=0)
 def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
-    """The running minimum along `dim`, and the index at which each was found.
+    """Return the running minimum along `dim`, and the index at which each minimum was found.
 
-    On a tie the last index wins. NaN wins and stays, and a later NaN moves the index.
+    On a tie, the last index wins. From the first NaN on, the values are NaN, and the index is that of the latest NaN.
 
-    `reverse` scans from the far end. `dtype` casts `x` first. The scan starts afresh wherever `reset` is true. With
-    `carry`, true or what an earlier call left, it goes on from there and leaves a new one.
+    `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
+    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
+    `carry`, and pass that to the next.
     """
 
 
@@ -121,15 +124,16 @@ def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = 
 @overload
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
-@primitive(_scan(_ordered, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[1, 3, 2, 3], dim=0)
+@primitive(_scan_rule(_min_max_dtype, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[1, 3, 2, 3], dim=0)
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
-    """The running maximum along `dim`, and the index at which each was found.
+    """Return the running maximum along `dim`, and the index at which each maximum was found.
 
-    On a tie the last index wins. NaN wins and stays, and a later NaN moves the index.
+    On a tie, the last index wins. From the first NaN on, the values are NaN, and the index is that of the latest NaN.
 
-    `reverse` scans from the far end. `dtype` casts `x` first. The scan starts afresh wherever `reset` is true. With
-    `carry`, true or what an earlier call left, it goes on from there and leaves a new one.
+    `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
+    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
+    `carry`, and pass that to the next.
     """
 
 
@@ -139,15 +143,17 @@ def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = 
 @overload
 def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: _Carry) -> Carried: ...
-@primitive(_scan(_widened), Tag.SCAN, x=[[1, 2, 3], [4, 5, 6]], dim=1)
+@primitive(_scan_rule(_sum_dtype), Tag.SCAN, x=[[1, 2, 3], [4, 5, 6]], dim=1)
 def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
            reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
-    """The running sum along `dim`.
+    """Return the running sum along `dim`.
 
-    bool and integers give int64, but uint64 stays; integers wrap on overflow. Floats accumulate in double precision.
+    The result is int64 for bool and for every integer dtype except uint64, and it wraps around on overflow. Floats are
+    accumulated in double precision.
 
-    `reverse` scans from the far end. `dtype` casts `x` first. The scan starts afresh wherever `reset` is true. With
-    `carry`, true or what an earlier call left, it goes on from there and leaves a new one.
+    `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
+    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
+    `carry`, and pass that to the next.
     """
 
 
@@ -157,15 +163,17 @@ def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None =
 @overload
 def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
             reset: Tensor | None = None, carry: _Carry) -> Carried: ...
-@primitive(_scan(_widened), Tag.SCAN, x=[1.5, 2.0, 0.5], dim=0)
+@primitive(_scan_rule(_sum_dtype), Tag.SCAN, x=[1.5, 2.0, 0.5], dim=0)
 def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
             reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
-    """The running product along `dim`.
+    """Return the running product along `dim`.
 
-    bool and integers give int64, but uint64 stays; integers wrap on overflow. Floats accumulate in double precision.
+    The result is int64 for bool and for every integer dtype except uint64, and it wraps around on overflow. Floats are
+    accumulated in double precision.
 
-    `reverse` scans from the far end. `dtype` casts `x` first. The scan starts afresh wherever `reset` is true. With
-    `carry`, true or what an earlier call left, it goes on from there and leaves a new one.
+    `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
+    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
+    `carry`, and pass that to the next.
     """
 
 
@@ -175,15 +183,16 @@ def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | N
 @overload
 def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
                  reset: Tensor | None = None, carry: _Carry) -> Carried: ...
-@primitive(_scan(_inexact), Tag.SCAN, x=[0.0, 0.0, "-Infinity", 1.0], dim=0)
+@primitive(_scan_rule(_log_dtype), Tag.SCAN, x=[0.0, 0.0, "-Infinity", 1.0], dim=0)
 def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
                  reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
-    """The logarithm of the running sum of `exp(x)` along `dim`, computed without overflow.
+    """Return the logarithm of the running sum of `exp(x)` along `dim`, computed without overflow.
 
-    bool and integers give float64.
+    The result is float64 for bool and integers.
 
-    `reverse` scans from the far end. `dtype` casts `x` first. The scan starts afresh wherever `reset` is true. With
-    `carry`, true or what an earlier call left, it goes on from there and leaves a new one.
+    `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
+    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
+    `carry`, and pass that to the next.
     """
 
 
@@ -205,7 +214,10 @@ def _cumulative(
 def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
-    """`cumsum` as the standard has it: with the dtypes of `sum`, and a leading 0 if `include_initial`."""
+    """Return the running sum along `axis`, as the Array API standard defines it.
+
+    Unlike `cumsum`, it has the result dtypes of `sum`. With `include_initial`, the result starts with an extra 0.
+    """
     return _cumulative(cumsum, 0, x, axis, dtype, include_initial)
 
 
@@ -213,5 +225,8 @@ def cumulative_sum(
 def cumulative_prod(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
-    """`cumprod` as the standard has it: with the dtypes of `prod`, and a leading 1 if `include_initial`."""
+    """Return the running product along `axis`, as the Array API standard defines it.
+
+    Unlike `cumprod`, it has the result dtypes of `prod`. With `include_initial`, the result starts with an extra 1.
+    """
     return _cumulative(cumprod, 1, x, axis, dtype, include_initial)

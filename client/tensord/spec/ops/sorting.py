@@ -1,4 +1,4 @@
-"""Sorting, searching and sets. NaN sorts as the largest value, and equals nothing."""
+"""Ops that sort, search and find distinct values. NaN sorts as the largest value, and is not equal to anything."""
 
 from typing import Literal, NamedTuple
 
@@ -16,7 +16,7 @@ __all__ = [
     "unique_values",
 ]  # fmt: skip
 
-# Searches compare as `less` and `equal` do.
+# `searchsorted` and `isin` compare values exactly, as `less` and `equal` do.
 COMPARISON = Comparison(lambda dtype: dtype)
 
 
@@ -49,17 +49,20 @@ def _sort(x: Tensor, axis: int, descending: bool, stable: bool) -> tuple[TensorT
 
 @primitive(_sort, x=VECTOR)
 def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """The elements in order along `axis`."""
+    """Return the elements sorted along `axis`, in ascending order unless `descending` is true."""
 
 
 @primitive(lambda **arguments: (TensorType(_sort(**arguments)[0].shape, dtypes.int64),), x=VECTOR)
 def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """The positions that sort `x` along `axis`. If `stable`, equal elements keep their order."""
+    """Return the indices that sort `x` along `axis`. With `stable`, equal elements keep their order."""
 
 
 @composite(x=VECTOR, k=2)
 def topk(x: Tensor, /, k: Size, *, axis: int = -1, largest: bool = True) -> TopK:
-    """The `k` largest, or smallest, elements along `axis`, in order, and their positions. On a tie the first wins."""
+    """Return the `k` largest elements along `axis` in order, and their indices.
+
+    With `largest=False`, the `k` smallest are returned instead. On a tie, the first index wins.
+    """
     axis = wrap_axis(axis, x.ndim)
     require((k >= 0) & (k <= x.shape[axis]), lambda: f"k is {k}; use 0 to {x.shape[axis]}")
     indices = argsort(x, axis=axis, descending=largest)[views.axis_key(axis, slice(k))]
@@ -85,7 +88,11 @@ def _searchsorted(x1: Tensor, x2: Operand, side: str, sorter: Tensor | None) -> 
 def searchsorted(
     x1: Tensor, x2: Operand, /, *, side: Literal["left", "right"] = "left", sorter: Tensor | None = None
 ) -> Tensor:
-    """Where each element of `x2` belongs in the vector `x1`, which is sorted, or which `sorter` sorts."""
+    """Return the index at which each element of `x2` would be inserted into the sorted vector `x1`.
+
+    `side` says whether it goes before or after the elements that equal it. If `x1` is not sorted, `sorter` gives the
+    indices that sort it.
+    """
 
 
 def _isin(x1: Operand, x2: Operand, invert: bool) -> tuple[TensorType]:
@@ -94,7 +101,7 @@ def _isin(x1: Operand, x2: Operand, invert: bool) -> tuple[TensorType]:
 
 @primitive(_isin, Tag.EXACT_COMPARISON, x1=[1, 2, 3], x2=[3, 1])
 def isin(x1: Operand, x2: Operand, /, *, invert: bool = False) -> Tensor:
-    """Whether each element of `x1` is among those of `x2`; with `invert`, whether it is not."""
+    """Return a bool tensor that is true where an element of `x1` occurs in `x2`. `invert` negates the result."""
 
 
 def _nonzero(x: Tensor) -> tuple[TensorType, ...]:
@@ -105,7 +112,7 @@ def _nonzero(x: Tensor) -> tuple[TensorType, ...]:
 
 @primitive(_nonzero, Tag.DATA_DEPENDENT_SHAPE, x=[[0, 2], [3, 0]])
 def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
-    """For each dim, the positions of the nonzero elements, in row-major order."""
+    """Return the indices of the nonzero elements in row-major order, as one vector for each dim."""
 
 
 _COUNTS = DependsOnData(dtypes.int64)
@@ -113,17 +120,17 @@ _COUNTS = DependsOnData(dtypes.int64)
 
 @primitive(lambda x: (DependsOnData(x.dtype),), Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_values(x: Tensor, /) -> Tensor:
-    """The distinct elements, sorted."""
+    """Return the distinct elements of `x` in ascending order."""
 
 
 @primitive(lambda x: (DependsOnData(x.dtype), _COUNTS), Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_counts(x: Tensor, /) -> UniqueCounts:
-    """The distinct elements, sorted, and how often each occurs."""
+    """Return the distinct elements of `x` in ascending order, and how often each occurs."""
 
 
 @primitive(lambda x: (DependsOnData(x.dtype), TensorType(x.shape, dtypes.int64)), Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_inverse(x: Tensor, /) -> UniqueInverse:
-    """The distinct elements, sorted, and the position among them of each element of `x`."""
+    """Return the distinct elements of `x` in ascending order, and for each element of `x` its index among them."""
 
 
 def _unique_all(x: Tensor) -> tuple[TensorType, ...]:
@@ -132,4 +139,7 @@ def _unique_all(x: Tensor) -> tuple[TensorType, ...]:
 
 @primitive(_unique_all, Tag.DATA_DEPENDENT_SHAPE, x=VECTOR)
 def unique_all(x: Tensor, /) -> UniqueAll:
-    """`unique_inverse` and `unique_counts` at once, with where each value first occurs in the flattened `x`."""
+    """Return the results of `unique_inverse` and `unique_counts`, and where each distinct element first occurs.
+
+    `indices` refers to the flattened `x`.
+    """

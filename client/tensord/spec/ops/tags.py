@@ -1,61 +1,61 @@
-"""The properties that an op declares at its definition. Other layers read these, and never compare an op's name."""
+"""Tags are the properties that an op declares. Other layers read them instead of comparing op names."""
 
 from enum import StrEnum, auto
 
 
 class Tag(StrEnum):
-    """Test for one with `Tag.POINTWISE in op.tags`. Members are strings so that they hash without running Python."""
+    """A property of an op. Test for one with `Tag.POINTWISE in op.tags`. Members are strings, which hash quickly."""
 
     POINTWISE = auto()
-    """The operands broadcast, and each element of the result depends only on theirs at the same position."""
+    """The operands broadcast, and each result element depends only on the operands' elements at the same index."""
 
     REDUCTION = auto()
-    """It combines the elements of `x` along `axis`, and takes `keepdims`."""
+    """The op combines the elements of `x` along `axis`, and takes `keepdims`."""
 
     SCAN = auto()
     """Each element of the result combines all the elements of `x` up to it along one dim."""
 
     KEEPS_POSITIONS = auto()
-    """It is neither pointwise nor a scan, but a result with the shape of `x` has each element in its own place."""
+    """The op is neither pointwise nor a scan, but a result of the shape of `x` matches it index by index (softmax)."""
 
     VIEW = auto()
-    """Its results are elements of its operand, or their real or imaginary parts, and may share the operand's memory."""
+    """The results are elements of the operand, or their real or imaginary parts, and may share its memory."""
 
     CONVERSION = auto()
-    """It gives the values of `x` in another dtype, layout or device, and may have nothing to do."""
+    """The op returns the values of `x` in another dtype, layout or device, and may be a no-op."""
 
     FACTORY = auto()
-    """It makes a new tensor on `device`, from a shape and a few numbers or a value to fill it with."""
+    """The op creates a tensor on `device`, from a shape and a few numbers or a value to fill it with."""
 
     RANDOM = auto()
-    """It draws its values from `seed`."""
+    """The op draws its values from `seed`."""
 
     HOST_GENERATED = auto()
-    """NumPy computes its values on the host, so that they are the same on every device."""
+    """NumPy computes the values on the host, so that they are the same on every device."""
 
     DATA_DEPENDENT_SHAPE = auto()
     """For some arguments, the shape of a result is known only after the op has run."""
 
     EXACT_COMPARISON = auto()
-    """It compares the values of `x1` and `x2`, which therefore must not be rounded to a common dtype."""
+    """The op compares the values of `x1` and `x2`, which therefore must not be rounded to a common dtype."""
 
     SELECTS_INDEX = auto()
-    """A reduction or scan that chooses the least or greatest element, and gives the index of that element."""
+    """The op is a reduction or a scan that returns the index of the smallest or largest element."""
 
     FOURIER = auto()
-    """A primitive Fourier transform along one dim."""
+    """The op is a primitive Fourier transform along one dim."""
 
     FACTORIZATION = auto()
-    """A primitive that factorizes each matrix of a batch, as LAPACK does."""
+    """The op is a primitive that factorizes each matrix of a batch, as LAPACK does."""
 
     BACKEND_INDEPENDENT = auto()
-    """A primitive whose one kernel calls other ops, so that no backend implements it."""
+    """The op is a primitive whose only kernel calls other ops, so no backend has to implement it."""
 
     AUTOGRAD = auto()
-    """It starts, cuts or reads the tape of a gradient."""
+    """The op controls autograd: it starts tracking a tensor, detaches one, or runs the backward pass."""
 
     AUTOCAST_LOW = auto()
-    """The `autocast` mode rounds its floating operands to the low precision."""
+    """The `autocast` mode rounds the op's floating operands to the low precision."""
 
     AUTOCAST_FLOAT32 = auto()
-    """The `autocast` mode widens its half-precision operands to float32, as it does for every reduction and scan."""
+    """The `autocast` mode casts the op's half-precision operands to float32, as it does for reductions and scans."""

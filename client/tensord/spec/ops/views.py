@@ -1,4 +1,4 @@
-"""Ops that give the same elements in another arrangement. They copy nothing, but for a reshape that has to."""
+"""Ops that rearrange a tensor's elements without copying them. Only `reshape` may need a copy."""
 
 import math
 from collections.abc import Sequence
@@ -33,27 +33,30 @@ def matrix_shape(x: Tensor, name: str = "x") -> tuple[Size, Size]:
 
 
 def axis_key(axis: int, entry: object) -> tuple[object, ...]:
-    """The key that indexes one axis, counted from the front."""
+    """Return the key that applies `entry` to one non-negative axis, as in `x[:, :, entry, ...]`."""
     return (*[slice(None)] * axis, entry, ...)
 
 
 def _reshape(x: Tensor, shape: Size | Sequence[Size], copy: bool | None) -> tuple[TensorType]:
-    asked = sizes = as_tuple(shape)
+    requested = sizes = as_tuple(shape)
     others = [size for size in sizes if type(size) is not int or size != -1]
     if len(others) == len(sizes) - 1:
         known = math.prod(new_shape(others))
-        require(known > 0, lambda: f"shape {show(asked)} has no elements, so -1 could be any size")
+        require(known > 0, lambda: f"shape {show(requested)} has no elements, so -1 could be any size")
         sizes = tuple([x.size // known if statically_equal(size, -1) else size for size in sizes])
     sizes = new_shape(sizes)
-    require(math.prod(sizes) == x.size, lambda: f"the {x.size} elements of shape {x.shape} do not fill {show(asked)}")
+    require(
+        math.prod(sizes) == x.size, lambda: f"the {x.size} elements of shape {x.shape} do not fill {show(requested)}"
+    )
     return (TensorType(sizes, x.dtype),)
 
 
 @primitive(_reshape, Tag.VIEW, x=MATRIX, shape=[3, -1])
 def reshape(x: Tensor, /, shape: Size | Sequence[Size], *, copy: bool | None = None) -> Tensor:
-    """The elements, in row-major order, in another shape. One size may be -1.
+    """Return the elements of `x`, in row-major order, in another shape. One size may be -1, and is then inferred.
 
-    In the SDK it is a view where NumPy's would be; `copy=True` forbids that, and `copy=False` demands it.
+    In the SDK, the result is a view whenever NumPy's would be. `copy=True` forces a copy, and `copy=False` raises an
+    error if a copy is needed.
     """
 
 
@@ -66,7 +69,7 @@ def _permute_dims(x: Tensor, axes: Sequence[int]) -> tuple[TensorType]:
 
 @primitive(_permute_dims, Tag.VIEW, x=MATRIX, axes=[1, 0])
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
-    """A view with the dims in the order of `axes`."""
+    """Return a view with the dims in the order that `axes` gives."""
 
 
 def _broadcast_to(x: Tensor, shape: Size | Sequence[Size]) -> tuple[TensorType]:
@@ -77,19 +80,19 @@ def _broadcast_to(x: Tensor, shape: Size | Sequence[Size]) -> tuple[TensorType]:
 
 @primitive(_broadcast_to, Tag.VIEW, x=VECTOR, shape=[2, 4])
 def broadcast_to(x: Tensor, /, shape: Size | Sequence[Size]) -> Tensor:
-    """A view that repeats `x` to fill `shape`. It cannot be written to."""
+    """Return a read-only view of `x` broadcast to `shape`."""
 
 
 @composite(Tag.VIEW, arrays=[[[1], [2]], [3, 4, 5]])
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
-    """Views of the tensors, broadcast to one shape."""
+    """Return a view of each tensor, broadcast to their common shape."""
     shape = broadcast(*[x.shape for x in arrays])
     return tuple([x[...] if statically_equal(x.shape, shape) else broadcast_to(x, shape) for x in arrays])
 
 
 @composite(Tag.VIEW, x=VECTOR, axis=0)
 def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
-    """A view with a new dim of size 1 at each position in `axis`."""
+    """Return a view with a new dim of size 1 at each position in `axis`."""
     rank = x.ndim + len(as_tuple(axis))
     added, sizes = set(wrap_axes(axis, rank)), iter(x.shape)
     return reshape(x, [1 if position in added else next(sizes) for position in range(rank)])
@@ -97,7 +100,7 @@ def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
 
 @composite(Tag.VIEW, x=[VECTOR], axis=0)
 def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
-    """A view without the dims in `axis`, which must have size 1. None is all such dims."""
+    """Return a view without the dims in `axis`, which must have size 1. By default, all such dims are removed."""
     dropped = [d for d, size in enumerate(x.shape) if decide(size == 1)] if axis is None else wrap_axes(axis, x.ndim)
     for d in dropped:
         require(x.shape[d] == 1, lambda: f"axis {axis} of shape {x.shape} is not of size 1")
@@ -106,14 +109,14 @@ def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
 
 @composite(Tag.VIEW, x=MATRIX, axis=1)
 def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
-    """A view with the order along `axis` reversed. None is every axis."""
+    """Return a view with the elements along `axis` in reverse order. By default, every axis is reversed."""
     flipped = wrap_axes(axis, x.ndim)
     return x[(*[slice(None, None, -1 if d in flipped else None) for d in range(x.ndim)], ...)]
 
 
 @composite(Tag.VIEW, x=MATRIX, source=0, destination=-1)
 def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
-    """A view with the dims in `source` moved to `destination`. The others keep their order."""
+    """Return a view with the dims in `source` moved to `destination`. The other dims keep their order."""
     sources, destinations = wrap_axes(source, x.ndim), wrap_axes(destination, x.ndim)
     if len(sources) != len(destinations):
         raise InvalidArgumentError(f"source {show(source)} and destination {show(destination)} differ in length")
@@ -123,14 +126,14 @@ def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence
 
 @composite(Tag.VIEW, x=MATRIX)
 def matrix_transpose(x: Tensor, /) -> Tensor:
-    """A view with the last two dims swapped."""
+    """Return a view with the last two dims swapped."""
     matrix_shape(x)
     return moveaxis(x, -1, -2)
 
 
 @composite(Tag.VIEW, x=MATRIX)
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """A view of each position along `axis`. A vector gives its elements, which are copies."""
+    """Return a view of `x` for each index along `axis`, like `torch.unbind`. The elements of a vector are copied."""
     axis = wrap_axis(axis, x.ndim)
     count = x.shape[axis]
     require(count <= MAX_ITEMS, lambda: f"axis {axis} has size {count}, and an op gives at most {MAX_ITEMS} results")

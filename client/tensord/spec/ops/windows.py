@@ -1,4 +1,7 @@
-"""A window that slides over `x`, of shape (batch, channels, ...). A setting is a number, or one for each later dim."""
+"""Convolution and pooling, which slide a window over a tensor of shape (batch, channels, *spatial dims).
+
+A setting such as `stride` is either one number, or a list with a number for each spatial dim.
+"""
 
 import functools
 import math
@@ -20,91 +23,99 @@ Setting: TypeAlias = int | Sequence[int]
 
 _MAX_DIMS = 8
 _MAX_SETTING = 1 << 31
-_FEW_TAPS = 16  # up to this many slices are faster than a gather
+_MAX_SLICED_WINDOW = 16  # Up to this size, one slice for each element of the window is faster than a gather.
 _SIGNAL = [[[3.0, 1.0, 2.0, 5.0]]]
 
 
-class _Slide(NamedTuple):
-    """How the window moves along one dim, of `size` elements without the padding."""
+class _SpatialDim(NamedTuple):
+    """How the window moves along one spatial dim. `size` is the size of that dim before padding."""
 
     size: Size
-    taps: Size
+    window_size: Size
     stride: int
     padding: int
     dilation: int
-    places: Size
+    output_size: Size
 
     @property
-    def margins(self) -> tuple[Size, Size]:
-        reach = (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-        return self.padding, size_max(reach - self.size - self.padding, self.padding)
+    def pad_widths(self) -> tuple[Size, Size]:
+        covered = (self.output_size - 1) * self.stride + (self.window_size - 1) * self.dilation + 1
+        return self.padding, size_max(covered - self.size - self.padding, self.padding)
 
     @property
     def is_sliced(self) -> bool:
-        """Slices of a symbolic size would each get a long expression for the same length."""
-        return not is_symbolic(self.size, self.taps) and self.taps <= _FEW_TAPS
+        """Whether to use `slices` instead of `gather`. With symbolic sizes, each slice would get a long expression."""
+        return not is_symbolic(self.size, self.window_size) and self.window_size <= _MAX_SLICED_WINDOW
 
     def slices(self, x: Tensor, axis: int) -> tuple[Tensor, ...]:
-        """What each tap sees."""
-        length = (self.places - 1) * self.stride + 1
-        starts = range(0, self.taps * self.dilation, self.dilation)
+        """Return, for each offset in the window, a view of the elements at that offset in every window."""
+        length = (self.output_size - 1) * self.stride + 1
+        starts = range(0, self.window_size * self.dilation, self.dilation)
         return tuple([x[views.axis_key(axis, slice(start, start + length, self.stride))] for start in starts])
 
-    def gathered(self, x: Tensor, axis: int) -> Tensor:
-        """With the dims (taps, places) in place of `axis`."""
-        taps, places = (creation.arange(count, device=x.device) for count in (self.taps, self.places))
-        return x[views.axis_key(axis, taps[:, None] * self.dilation + places * self.stride)]
+    def gather(self, x: Tensor, axis: int) -> Tensor:
+        """Return the elements of every window, with the dims (window_size, output_size) in place of `axis`."""
+        offsets, windows = (creation.arange(count, device=x.device) for count in (self.window_size, self.output_size))
+        return x[views.axis_key(axis, offsets[:, None] * self.dilation + windows * self.stride)]
 
 
-def _each(name: str, given: Setting, x: Tensor, least: int) -> tuple[int, ...]:
-    dims, values = x.ndim - 2, as_tuple(given)
+def _per_dim(name: str, setting: Setting, x: Tensor, minimum: int) -> tuple[int, ...]:
+    """Check a setting, and return its value for each spatial dim."""
+    dims, values = x.ndim - 2, as_tuple(setting)
     if not 1 <= dims <= _MAX_DIMS:
         raise InvalidArgumentError(
             f"x has shape {x.shape}, but needs a batch, channels, and 1 to {_MAX_DIMS} more dims"
         )
-    if len(values) not in (1, dims) or not all(least <= value <= _MAX_SETTING for value in values):
-        raise InvalidArgumentError(f"{name} is {show(given)}; use {least} to 2^31, once or for each of {dims} dims")
+    if len(values) not in (1, dims) or not all(minimum <= value <= _MAX_SETTING for value in values):
+        raise InvalidArgumentError(f"{name} is {show(setting)}; use {minimum} to 2^31, once or for each of {dims} dims")
     return values if len(values) == dims else values * dims
 
 
-def _slides(
+def _spatial_dims(
     x: Tensor, window: Sequence[Size], stride: Setting, padding: Setting, dilation: Setting, ceil_mode: bool = False
-) -> list[_Slide]:
-    settings = _each("stride", stride, x, 1), _each("padding", padding, x, 0), _each("dilation", dilation, x, 1)
-    slides = []
-    for size, taps, step, margin, gap in zip(x.shape[2:], window, *settings, strict=True):
-        room = size + 2 * margin - (taps - 1) * gap - 1 + (step - 1) * ceil_mode
+) -> list[_SpatialDim]:
+    settings = (
+        _per_dim("stride", stride, x, 1),
+        _per_dim("padding", padding, x, 0),
+        _per_dim("dilation", dilation, x, 1),
+    )
+    spatial = []
+    for size, window_size, step, pad, spacing in zip(x.shape[2:], window, *settings, strict=True):
+        slack = size + 2 * pad - (window_size - 1) * spacing - 1 + (step - 1) * ceil_mode
         require(
-            (room >= 0) & (taps > 0) & (size > 0),
+            (slack >= 0) & (window_size > 0) & (size > 0),
             lambda: f"a window of {tuple(window)} does not fit the dims {x.shape[2:]}, with this padding and dilation",
         )
-        places = room // step + 1
-        if is_symbolic(taps):  # or, where every symbol is taken to be large, it might be negative
-            places = size_max(places, 0)
+        output_size = slack // step + 1
+        if is_symbolic(window_size):  # Otherwise its size hint, for which every symbol is large, could be negative.
+            output_size = size_max(output_size, 0)
         if ceil_mode:  # no window starts in the padding at the end
-            places = size_min(places, (size + margin + step - 1) // step)
-        slides.append(_Slide(size, taps, step, margin, gap, places))
-    return slides
+            output_size = size_min(output_size, (size + pad + step - 1) // step)
+        spatial.append(_SpatialDim(size, window_size, step, pad, spacing, output_size))
+    return spatial
 
 
-def _padded(x: Tensor, slides: Sequence[_Slide], value: Scalar) -> Tensor:
-    margins = [slide.margins for slide in slides]
-    if all(statically_equal(pair, (0, 0)) for pair in margins):
+def _pad(x: Tensor, spatial: Sequence[_SpatialDim], value: Scalar) -> Tensor:
+    pad_widths = [dim.pad_widths for dim in spatial]
+    if all(statically_equal(widths, (0, 0)) for widths in pad_widths):
         return x
-    return joining.pad(x, ((0, 0), (0, 0), *margins), constant_values=value)
+    return joining.pad(x, ((0, 0), (0, 0), *pad_widths), constant_values=value)
 
 
-def _patches(x: Tensor, slides: Sequence[_Slide]) -> Tensor:
-    """Of shape (batch, channels, *taps, *places). One dim at a time takes far fewer steps than one tap at a time."""
-    dims = len(slides)
-    x = _padded(x, slides, 0)[:, :, *[None] * dims]
-    for d, slide in reversed(list(enumerate(slides, 2))):
-        if not slide.is_sliced:
-            x = views.moveaxis(slide.gathered(x, d + dims)[views.axis_key(d, 0)], d + dims - 1, d)
-        elif slide.taps > 1:
-            x = joining.concat(slide.slices(x, d + dims), axis=d)
-        elif slide.stride > 1:
-            [x] = slide.slices(x, d + dims)
+def _patches(x: Tensor, spatial: Sequence[_SpatialDim]) -> Tensor:
+    """Return every window's elements (im2col), in the shape (batch, channels, *window, *output sizes).
+
+    Working on one dim at a time takes far fewer ops than working on one window element at a time.
+    """
+    dims = len(spatial)
+    x = _pad(x, spatial, 0)[:, :, *[None] * dims]
+    for d, dim in reversed(list(enumerate(spatial, 2))):
+        if not dim.is_sliced:
+            x = views.moveaxis(dim.gather(x, d + dims)[views.axis_key(d, 0)], d + dims - 1, d)
+        elif dim.window_size > 1:
+            x = joining.concat(dim.slices(x, d + dims), axis=d)
+        elif dim.stride > 1:
+            [x] = dim.slices(x, d + dims)
     return x
 
 
@@ -120,11 +131,12 @@ def convolution(
     dilation: Setting = 1,
     groups: int = 1,
 ) -> Tensor:
-    """PyTorch's `conv1d`, `conv2d` or `conv3d`, by the dims of `x`. The window is not flipped; the padding is zeros.
+    """Return the convolution of `x` with `weight`, like PyTorch's `conv1d`, `conv2d` or `conv3d`.
 
-    `weight` has shape (output channels, channels / groups, *window), and `bias` one number for each output channel.
+    `weight` has shape (output channels, channels / groups, *window), and `bias` has one number for each output channel.
+    As in PyTorch, the window is not flipped, and the padding is zeros.
     """
-    _each("stride", stride, x, 1)
+    _per_dim("stride", stride, x, 1)
     if weight.ndim != x.ndim:
         raise InvalidArgumentError(f"weight has shape {weight.shape}, but needs the {x.ndim} dims of x")
     if groups < 1:
@@ -136,39 +148,36 @@ def convolution(
     )
     if bias is not None:
         require(are_equal(bias.shape, (filters,)), lambda: f"bias has shape {bias.shape}, but needs ({filters},)")
-    slides = _slides(x, window, stride, padding, dilation)
-    dtype = dtypes.to_inexact(common_dtype(*[own.dtype for own in (x, weight, bias) if own is not None]))
-    x, weight = (
-        own if own.dtype == dtypes.compute_dtype(dtype) else own.astype(dtypes.compute_dtype(dtype))
-        for own in (x, weight)
-    )
+    spatial = _spatial_dims(x, window, stride, padding, dilation)
+    dtype = dtypes.to_inexact(common_dtype(*[tensor.dtype for tensor in (x, weight, bias) if tensor is not None]))
+    compute_dtype = dtypes.compute_dtype(dtype)
+    x, weight = (tensor if tensor.dtype == compute_dtype else tensor.astype(compute_dtype) for tensor in (x, weight))
 
-    places, terms = [slide.places for slide in slides], depth * math.prod(window)
-    columns = _patches(x, slides).reshape(batch, groups, terms, math.prod(places))
-    result = (weight.reshape(groups, filters // groups, terms) @ columns).reshape(batch, filters, *places)
+    output_sizes, terms = [dim.output_size for dim in spatial], depth * math.prod(window)
+    columns = _patches(x, spatial).reshape(batch, groups, terms, math.prod(output_sizes))
+    result = (weight.reshape(groups, filters // groups, terms) @ columns).reshape(batch, filters, *output_sizes)
     if bias is not None:
-        result = result + bias.reshape(filters, *[1] * len(places))
+        result = result + bias.reshape(filters, *[1] * len(output_sizes))
     return result if result.dtype == dtype else result.astype(dtype)
 
 
-def _pooling(
+def _pooling_dims(
     x: Tensor, window: Setting, stride: Setting | None, padding: Setting, dilation: Setting, ceil_mode: bool
-) -> list[_Slide]:
+) -> list[_SpatialDim]:
     elementwise.ordered(x.dtype)
-    taps = _each("window", window, x, 1)
-    slides = _slides(x, taps, taps if stride is None else stride, padding, dilation, ceil_mode)
-    if any(2 * slide.padding > slide.taps for slide in slides):
+    window_sizes = _per_dim("window", window, x, 1)
+    spatial = _spatial_dims(x, window_sizes, window_sizes if stride is None else stride, padding, dilation, ceil_mode)
+    if any(2 * dim.padding > dim.window_size for dim in spatial):
         raise InvalidArgumentError(f"padding is {show(padding)}; use at most half of the window, {show(window)}")
-    return slides
+    return spatial
 
 
-def _pooled(x: Tensor, slides: Sequence[_Slide], pair: Callable[..., Tensor], whole: Callable[..., Tensor]) -> Tensor:
-    for axis, slide in enumerate(slides, 2):
-        if slide.is_sliced:
-            x = functools.reduce(pair, slide.slices(x, axis))
-        else:
-            x = whole(slide.gathered(x, axis), axis=axis)
-    return casts.contiguous(x)  # the same layout either way, so that an explanation has it right
+def _pool(
+    x: Tensor, spatial: Sequence[_SpatialDim], combine: Callable[..., Tensor], reduce: Callable[..., Tensor]
+) -> Tensor:
+    for axis, dim in enumerate(spatial, 2):
+        x = functools.reduce(combine, dim.slices(x, axis)) if dim.is_sliced else reduce(dim.gather(x, axis), axis=axis)
+    return casts.contiguous(x)  # Both paths must give the same layout, or explain would report a wrong one.
 
 
 @composite(x=_SIGNAL, window=2)
@@ -182,14 +191,15 @@ def max_pool(
     dilation: Setting = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The greatest element in each window, or NaN if it has one. `stride` defaults to `window`.
+    """Return the largest element in each window, or NaN if the window has one.
 
-    With `ceil_mode`, a last window may hang over the end.
+    `stride` defaults to `window`. With `ceil_mode`, the last window may extend past the end.
     """
-    slides = _pooling(x, window, stride, padding, dilation, ceil_mode)
-    bits = 8 * x.dtype.itemsize
-    lowest = -math.inf if x.dtype in dtypes.FLOATS else -(1 << bits - 1) if x.dtype.kind == "i" else False
-    return _pooled(_padded(x, slides, lowest), slides, elementwise.maximum, reductions.max)
+    spatial = _pooling_dims(x, window, stride, padding, dilation, ceil_mode)
+    lowest: Scalar = -math.inf if x.dtype in dtypes.FLOATS else False  # False is 0 in any dtype.
+    if x.dtype in dtypes.SIGNED:
+        lowest = -(2 ** (8 * x.dtype.itemsize - 1))
+    return _pool(_pad(x, spatial, lowest), spatial, elementwise.maximum, reductions.max)
 
 
 @composite(x=_SIGNAL, window=2)
@@ -203,16 +213,19 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    """The mean of each window, which moves as in `max_pool`. The padding counts as zeros, or else not at all."""
-    slides = _pooling(x, window, stride, padding, 1, ceil_mode)
+    """Return the mean of each window. The windows are the same as in `max_pool`.
+
+    The padding counts as zeros, or is left out of the mean with `count_include_pad=False`.
+    """
+    spatial = _pooling_dims(x, window, stride, padding, 1, ceil_mode)
     x, dtype = reductions.upcast(x)
-    total = _pooled(_padded(x, slides, 0), slides, elementwise.add, reductions.sum)
-    if not ceil_mode and (count_include_pad or not any(slide.padding for slide in slides)):
-        return (total / float(math.prod([slide.taps for slide in slides]))).astype(dtype)
+    total = _pool(_pad(x, spatial, 0), spatial, elementwise.add, reductions.sum)
+    if not ceil_mode and (count_include_pad or not any(dim.padding for dim in spatial)):
+        return (total / float(math.prod([dim.window_size for dim in spatial]))).astype(dtype)
     counts = creation.ones((), dtype=x.dtype, device=x.device)
-    for slide in slides:
-        margin = slide.padding * count_include_pad
-        starts = creation.arange(slide.places, device=x.device) * slide.stride - slide.padding
-        ends = elementwise.minimum(starts + slide.taps, slide.size + margin)
-        counts = counts[..., None] * (ends - elementwise.maximum(starts, -margin))
+    for dim in spatial:
+        pad = dim.padding * count_include_pad
+        starts = creation.arange(dim.output_size, device=x.device) * dim.stride - dim.padding
+        ends = elementwise.minimum(starts + dim.window_size, dim.size + pad)
+        counts = counts[..., None] * (ends - elementwise.maximum(starts, -pad))
     return (total / counts).astype(dtype)

@@ -1,1 +1,1 @@
-"""Tables as people save them: CSV in, a tensor of the numeric columns, and the results beside the other columns."""
+"""Read a CSV table as a tensor of its numeric columns, and write an op's results next to its other columns."""

@@ -1,4 +1,4 @@
-"""A CSV file as named columns of text, without what stands above and below its table."""
+"""Read a CSV file as named columns of text, leaving out any titles, comments and footers around the table."""
 
 import itertools
 import re
@@ -11,55 +11,60 @@ from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TooLar
 from tensord.spec.tables.header import find_start, is_header
 from tensord.spec.tables.rows import SAMPLE_ROWS, Row, find_delimiter, read_rows
 
-_DECLARATION = re.compile(r'"?sep=(.)"?[\t;|,]*(?=[\r\n])', re.IGNORECASE)  # Excel's
-_COMMENT = re.compile(r"#(?: +[^\d\s]|#|$)")  # not #1001, and not #DIV/0!
-_MOST_NOTES_OF_A_KIND = 5
+_DECLARATION = re.compile(r'"?sep=(.)"?[\t;|,]*(?=[\r\n])', re.IGNORECASE)  # Excel names the delimiter so.
+_COMMENT = re.compile(r"#(?: +[^\d\s]|#|$)")  # This does not match values such as #1001 or #DIV/0!
+_MAX_NOTES_PER_KIND = 5
 
 
 class CsvOptions(NamedTuple):
-    """What the caller says of a file. What is None is found out."""
+    """How to read a CSV file. An option that is None is detected from the file."""
 
     delimiter: str | None = None
     header: bool | None = None
-    skip: int | None = None  # lines above the table
+    skip: int | None = None  # the number of lines above the table
 
 
 @dataclass
 class Cells:
-    names: list[str]  # an empty one where the file gives none
+    """A table as text, column by column, with notes for the user on how it was read."""
+
+    names: list[str]  # "" for a column that has no name
     columns: list[list[str]]
     row_numbers: list[int]  # each row's number in the file, for messages
-    delimiter: str | None = None  # None where the file has one column, and so shows none
-    row_unit: str = "line"
+    delimiter: str | None = None  # None if the file has only one column
+    row_unit: str = "line"  # what messages call a row
     notes: list[str] = field(default_factory=list)
     note_counts: Counter[str | None] = field(default_factory=Counter)
     typed_columns: frozenset[int] = frozenset()  # the columns whose numbers are known to have decimal points
-    empty_rows: dict[int, int] = field(default_factory=dict)  # how many were left out above a row, by its position
+    empty_rows: dict[int, int] = field(default_factory=dict)  # by a row's index, how many were dropped above it
 
     def with_empty_rows(self) -> "Cells":
-        """The empty rows between the others, put back."""
-        places = [at - k for row, at in enumerate(self.row_numbers) for k in range(self.empty_rows.get(row, 0), -1, -1)]
-        by_place = (dict(zip(self.row_numbers, column, strict=True)) for column in self.columns)
-        columns = [[cells.get(place, "") for place in places] for cells in by_place]
-        return replace(self, columns=columns, row_numbers=places, empty_rows={})
+        """Return a copy in which the empty rows between other rows are restored."""
+        row_numbers = [
+            line - k for row, line in enumerate(self.row_numbers) for k in range(self.empty_rows.get(row, 0), -1, -1)
+        ]
+        by_number = (dict(zip(self.row_numbers, column, strict=True)) for column in self.columns)
+        columns = [[cells.get(line, "") for line in row_numbers] for cells in by_number]
+        return replace(self, columns=columns, row_numbers=row_numbers, empty_rows={})
 
     def note(self, text: str, kind: str | None = None) -> None:
         """Add a note. Those of one `kind` are limited, so that a note for each line does not bury the others."""
         self.note_counts[kind] += 1
-        if kind is None or self.note_counts[kind] <= _MOST_NOTES_OF_A_KIND:
+        if kind is None or self.note_counts[kind] <= _MAX_NOTES_PER_KIND:
             self.notes.append(text)
-        elif self.note_counts[kind] == _MOST_NOTES_OF_A_KIND + 1:
+        elif self.note_counts[kind] == _MAX_NOTES_PER_KIND + 1:
             self.notes.append(f"there are more {kind}, which are not listed")
 
 
-def read_cells(data: bytes | memoryview, layout: CsvOptions, max_cells: int | None = None) -> Cells:
+def read_cells(data: bytes | memoryview, options: CsvOptions, max_cells: int | None = None) -> Cells:
+    """Parse a CSV file, detecting the delimiter, the first line and the header unless `options` gives them."""
     try:
         text = str(data, "utf-8-sig")
     except UnicodeDecodeError as error:
         raise MalformedDataError(f"byte {error.start} is not UTF-8 text; save the table as CSV in UTF-8") from None
-    if "\n\0" in text or "\r\0" in text:  # ASCII in UTF-16 without a BOM decodes, and would read 12 as two cells
+    if "\n\0" in text or "\r\0" in text:  # UTF-16 without a BOM may be valid UTF-8, but would be misread.
         raise MalformedDataError("the text is not UTF-8, and looks like UTF-16; save the table as CSV in UTF-8")
-    delimiter, skip = layout.delimiter, layout.skip or 0
+    delimiter, skip = options.delimiter, options.skip or 0
     if declared := _DECLARATION.match(text):
         delimiter, text = delimiter or declared[1], text[declared.end() :]
     if delimiter is not None and (len(delimiter := delimiter.replace("\\t", "\t")) != 1 or delimiter in '"\r\n'):
@@ -72,54 +77,56 @@ def read_cells(data: bytes | memoryview, layout: CsvOptions, max_cells: int | No
     sample = list(itertools.islice(rows, SAMPLE_ROWS))
     if not sample:
         raise MalformedDataError("the table is empty")
-    start = find_start(sample) if layout.skip is None else 0
+    start = find_start(sample) if options.skip is None else 0
     first, *below = sample[start:]
-    header = is_header(first, below) if layout.header is None else layout.header
+    header = is_header(first, below) if options.header is None else options.header
 
-    table = Cells(_names(first, below, delimiter) if header else [""] * len(first.cells), [], [], delimiter)
+    table = Cells(_column_names(first, below, delimiter) if header else [""] * len(first.cells), [], [], delimiter)
     if start:
         table.note(f"skipped what is above line {first.line}, from {show(sample[0].cells[0])} on")
-    if not header and layout.header is None:
+    if not header and options.header is None:
         table.note(f"line {first.line} is read as data, not as a header")
     if delimiter is None and (cell := next((row.cells[0] for row in below if "," in row.cells[0]), None)):
         table.note(f"read {show(cell)} as one cell; if it is two, give --delimiter ,")
-    _fill(table, itertools.chain(sample[start + header :], rows), most=min(4 * len(text), max_cells or 4 * len(text)))
+    max_padded_cells = min(4 * len(text), max_cells or 4 * len(text))
+    _read_body(table, itertools.chain(sample[start + header :], rows), max_padded_cells)
     return table
 
 
-def _names(header: Row, below: list[Row], delimiter: str | None) -> list[str]:
+def _column_names(header: Row, below: list[Row], delimiter: str | None) -> list[str]:
     names = list(header.cells)
     if _COMMENT.match(names[0]) and not names[0].startswith("# of "):
         names[0] = names[0].lstrip("# ")
     is_one_short = all(len(row.cells) == len(names) + 1 for row in below)
     has_row_names = is_one_short and 2 * sum(bool(row.cells[-1]) for row in below) > len(below)
-    # R gives its row names no header. Between commas, a cell too many is more likely a decimal comma without quotes.
+    # R writes no header for its row names. In a comma-separated file, an extra cell is more likely a decimal comma.
     return ["", *names] if has_row_names and delimiter != "," else names
 
 
-def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
+def _read_body(table: Cells, rows: Iterable[Row], max_padded_cells: int) -> None:
+    """Fill the table's columns from the rows below the header, skipping comments and any footer."""
     width, footer = len(table.names), None
     flat: list[str] = []
-    is_spaced, is_padded = True, False  # whether every row so far, but for the first, follows an empty one
+    is_double_spaced, is_padded = True, False  # Double spaced: an empty row precedes each row but the first.
     for row in rows:
         cells = row.cells
         is_spaced_comment = table.delimiter == " " and cells[0].startswith("# ")
         if is_spaced_comment or (_COMMENT.match(cells[0]) and (len(cells) != width or not any(cells[1:]))):
             table.note(f"skipped the comment on line {row.line}", "comments")
             continue
-        is_set_apart = row.follows_gap and not (is_spaced and len(table.row_numbers) > 1)
-        if (is_set_apart or footer or len(cells) == 1) and width > 1 and not any(cells[1:]) and row.is_words:
+        is_set_apart = row.follows_empty_row and not (is_double_spaced and len(table.row_numbers) > 1)
+        if (is_set_apart or footer or len(cells) == 1) and width > 1 and not any(cells[1:]) and row.is_all_text:
             footer = footer or row
             continue
         if footer:
             raise MalformedDataError(f"line {footer.line}, {show(footer.cells[0])}, interrupts the table; remove it")
-        if not row.follows_gap:
-            is_spaced = is_spaced and not flat
+        if not row.follows_empty_row:
+            is_double_spaced = is_double_spaced and not flat
         elif row.empty_above and len(cells) >= width:
             table.empty_rows[len(table.row_numbers)] = row.empty_above
         if len(cells) != width:
             # Short rows are padded, but a wide header over many of them must not multiply the memory.
-            if any(cells[width:]) or len(flat) > most:
+            if any(cells[width:]) or len(flat) > max_padded_cells:
                 raise MalformedDataError(
                     f"line {row.line} has {len(cells)} cells, but the table has {width} columns; put quotes around "
                     f"a cell that holds {table.delimiter!r}, or say with --skip how many lines are above the table"
@@ -133,7 +140,7 @@ def _fill(table: Cells, rows: Iterable[Row], most: int) -> None:
         table.row_numbers.append(row.line)
     if not any(table.names):  # without a header, the table starts at its first value
         table.empty_rows.pop(0, None)
-    if width == 1 and is_spaced and len(table.empty_rows) > 1:
+    if width == 1 and is_double_spaced and len(table.empty_rows) > 1:
         table.note("every row follows an empty line, so those are skipped, and not read as missing values")
         table.empty_rows.clear()
     if footer:

@@ -1,4 +1,4 @@
-"""Recognize a column of dates, and the way it runs. The dates themselves stay the text that they are."""
+"""Recognize a column of dates, and whether they are in ascending or descending order. Dates are kept as text."""
 
 import itertools
 import re
@@ -11,12 +11,12 @@ from tensord.spec.tables import numbers
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _TIME = re.compile(r"\d\d?:\d\d")
-_LOOKS_LIKE = re.compile(
+_DATE_PATTERN = re.compile(
     rf"\d{{1,4}}([-/.])\d{{1,2}}\1\d{{1,4}}|^\d{{4}}[-/]\d\d?$|^\d\d?/\d{{4}}$|^{_TIME.pattern}"
     rf"|{_MONTH}\W+\d|\d\W+{_MONTH}|^\d{{4}}\W?Q[1-4]$|^\d{{4}}年",
     re.IGNORECASE,
 )
-_RESPELLINGS = [  # what dateutil would refuse, or take for something else
+_REWRITES = [  # for the forms that dateutil would reject or misread
     (re.compile(r"^(\d{4})\W?Q([1-4])$", re.IGNORECASE), r"\1-\2-01"),
     (re.compile(rf"^({_MONTH})-(\d\d)$", re.IGNORECASE), r"1 \1 '\2"),
     (re.compile(r"[年月](?=\d)"), "-"),
@@ -24,18 +24,18 @@ _RESPELLINGS = [  # what dateutil would refuse, or take for something else
 ]
 _YEAR = r"(?:1[89]|2[01])\d\d"
 _MONTH_AND_YEAR = re.compile(rf"(0[1-9]|1[0-2])\.({_YEAR})")
-_NUMBERED = [  # names, and the numbers that are dates under them
+_NUMERIC_DATES = [  # patterns for a column's name, and for the numbers that are dates in such a column
     (r"(?<!to)(?:^|[\W_])(?:date|datum|fecha)\W*$", r"[1-9]\d{3,}(?:\.\d+)?"),
     (r"(?:^|[\W_])(?:datetime|timestamp)\W*$", r"[\d.]+"),
     (r"^(?:day|month|period)$", rf"{_YEAR}[01]\d(?:[0-3]\d)?|[2-5]\d{{4}}"),
     (r"^(?:year|jahr|année|año)$", _YEAR),
 ]
-_SAMPLE = 100
+_SAMPLE_SIZE = 100
 
 
 def looks_like_date(cell: str) -> bool:
-    """A quick look, with no parsing."""
-    return len(cell) <= 64 and _LOOKS_LIKE.search(cell) is not None
+    """Return whether the cell matches a pattern for dates. This is much quicker than `is_date`."""
+    return len(cell) <= 64 and _DATE_PATTERN.search(cell) is not None
 
 
 def is_time_of_day(cell: str) -> bool:
@@ -49,8 +49,8 @@ def is_year(cell: str) -> bool:
 def _parse(cell: str, *, day_first: bool = False) -> datetime | None:
     if not looks_like_date(cell):
         return None
-    for pattern, spelling in _RESPELLINGS:
-        cell = pattern.sub(spelling, cell)
+    for pattern, replacement in _REWRITES:
+        cell = pattern.sub(replacement, cell)
     year_first = cell[:4].isdigit()  # nobody writes year, day, month
     try:
         return parser.parse(cell, default=datetime(2000, 1, 1), dayfirst=day_first and not year_first, ignoretz=True)
@@ -62,31 +62,32 @@ def is_date(cell: str) -> bool:
     return _parse(cell) is not None
 
 
-def _spread(cells: Sequence[str]) -> list[str]:
-    return numbers.present(cells[:: len(cells) // _SAMPLE + 1])
+def _sample(cells: Sequence[str]) -> list[str]:
+    """Return about 100 evenly spaced cells, without the missing ones."""
+    return numbers.present(cells[:: len(cells) // _SAMPLE_SIZE + 1])
 
 
 def are_dates(cells: Sequence[str]) -> bool:
-    sample = _spread(cells)
+    sample = _sample(cells)
     if 2 * sum(map(looks_like_date, sample)) <= len(sample):
         return False
     return 2 * sum(map(is_date, sample)) > len(sample)
 
 
-def are_numbered_dates(name: str, cells: Sequence[str]) -> bool:
-    """Whether a column of numbers is dates: 03.2024, or under a name that says so, 20131207 or a count of days."""
-    sample = _spread(cells)
+def are_numeric_dates(name: str, cells: Sequence[str]) -> bool:
+    """Return whether a numeric column holds dates: 03.2024 or, if its name suggests it, 20131207 or a day count."""
+    sample = _sample(cells)
     if all(map(_MONTH_AND_YEAR.fullmatch, sample)) and any(cell[0] == "0" for cell in sample):
         return True
     return any(
         re.search(names, name, re.IGNORECASE) and all(re.fullmatch(values, cell) for cell in sample)
-        for names, values in _NUMBERED
+        for names, values in _NUMERIC_DATES
     )
 
 
-def run_newest_first(cells: Sequence[str]) -> bool:
-    """Whether the dates fall, and would not rise if day and month were the other way round."""
-    sample = _spread(cells)
+def are_newest_first(cells: Sequence[str]) -> bool:
+    """Return whether the dates descend, and would not ascend if day and month were swapped."""
+    sample = _sample(cells)
     if all(map(_MONTH_AND_YEAR.fullmatch, sample)):
         sample = [cell[3:] + cell[:2] for cell in sample]
     if all(cell.replace(".", "", 1).isdecimal() for cell in sample):

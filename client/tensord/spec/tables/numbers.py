@@ -1,4 +1,4 @@
-"""Numbers as people write them: either decimal mark, thousands separators, a currency or a percent sign."""
+"""Parse numbers as people write them: with either decimal mark, thousands separators, currencies or percent signs."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -16,31 +16,31 @@ _MISSING = {
 _PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _INFINITY = re.compile(r"[+-]?(?:inf|infinity)", re.IGNORECASE | re.ASCII)
 _UNIT = "[%$\xa2-\xa5\u20a0-\u20c0\uffe0\uffe1\uffe5\uffe6]"  # percent, and the currency signs
-_DRESSED = re.compile(
+_FORMATTED = re.compile(
     rf"(?P<sign>[+-]?)(?:(?P<before>{_UNIT})\s*(?P<inner>[+-]?))?"
     rf"(?P<digits>[0-9.,](?:[0-9.,'\s]*[0-9.,])?)(?P<exponent>[eE][+-]?[0-9]+)?(?P<trailing>-?)\s?(?P<after>{_UNIT})?"
 )
 _IN_BRACKETS = re.compile(rf"({_UNIT})?\s*\((.*)\)\s?({_UNIT})?")
-_SPELLINGS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
-_SPELLINGS |= {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
+_TO_ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
+_TO_ASCII |= {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
 
 
-def _digits(mark: str, other: str) -> re.Pattern[str]:
-    grouped = rf"[1-9][0-9]{{0,2}}(?P<gap>[{other}'\s])(?:(?:[0-9]{{3}}(?P=gap))*|(?:[0-9]{{2}}(?P=gap))*)[0-9]{{3}}"
+def _digits_pattern(mark: str, other: str) -> re.Pattern[str]:
+    grouped = rf"[1-9][0-9]{{0,2}}(?P<sep>[{other}'\s])(?:(?:[0-9]{{3}}(?P=sep))*|(?:[0-9]{{2}}(?P=sep))*)[0-9]{{3}}"
     return re.compile(rf"(?=.*[0-9])(?P<whole>[0-9]*|{grouped})(?:[{mark}](?P<fraction>[0-9]*))?")
 
 
-_DIGITS = {".": _digits(".", ","), ",": _digits(",", ".")}
+_DIGITS = {".": _digits_pattern(".", ","), ",": _digits_pattern(",", ".")}
 
 
 class Number(NamedTuple):
-    """A cell as Python would write it, under each decimal mark; None where the cell rules that mark out."""
+    """A cell in Python's notation, as read with each decimal mark. A reading is None if the cell rules it out."""
 
     with_point: str | None
     with_comma: str | None
     unit: str = ""
 
-    def under(self, mark: Mark) -> str | None:
+    def with_mark(self, mark: Mark) -> str | None:
         return self.with_point if mark == "." else self.with_comma
 
 
@@ -49,11 +49,12 @@ def is_missing(cell: str) -> bool:
 
 
 def is_nan(cell: str) -> bool:
-    """NaN is a missing value that only a column of numbers has, unlike NA, which may be a name."""
+    """Return whether the cell is NaN. That implies a numeric column, whereas NA could be a name."""
     return cell.lstrip("+-") in ("nan", "NaN", "NAN")
 
 
 def present(cells: Iterable[str]) -> list[str]:
+    """Return the cells that are not missing values."""
     return [cell for cell in cells if cell.lower() not in _MISSING]
 
 
@@ -62,30 +63,31 @@ def is_number(cell: str) -> bool:
 
 
 def are_plain(cells: Sequence[str]) -> bool:
-    """Whether Python reads all these as they stand: the quick way, for a clean file."""
+    """Return whether all the cells are already in Python's notation, which is the fast path for a clean file."""
     return all(map(_PLAIN.fullmatch, cells))
 
 
 def parse(cell: str) -> Number | None:
+    """Return the readings of a cell as a number, or None if it is not one."""
     if len(cell) > 400:  # the largest float64, written out, has 309 digits
         return None
-    cell = cell.translate(_SPELLINGS)
+    cell = cell.translate(_TO_ASCII)
     if _INFINITY.fullmatch(cell):
         return Number(cell, cell)
     if brackets := _IN_BRACKETS.fullmatch(cell):  # as accountants write a negative number
         cell = "-" + "".join(brackets.groups(""))
-    if not (parts := _DRESSED.fullmatch(cell)):
+    if not (parts := _FORMATTED.fullmatch(cell)):
         return None
     sign = parts["sign"] + (parts["inner"] or "") + parts["trailing"]
-    readings = [_plain(parts["digits"], mark) for mark in _DIGITS]
+    readings = [_to_python_notation(parts["digits"], mark) for mark in _DIGITS]
     if len(sign) > 1 or not any(readings):
         return None
     with_point, with_comma = (text and sign.strip("+") + text + (parts["exponent"] or "") for text in readings)
     return Number(with_point, with_comma, (parts["before"] or "") + (parts["after"] or ""))
 
 
-def _plain(digits: str, mark: str) -> str | None:
+def _to_python_notation(digits: str, mark: str) -> str | None:
     if not (parts := _DIGITS[mark].fullmatch(digits)):
         return None
-    whole = parts["whole"].replace(parts["gap"], "") if parts["gap"] else parts["whole"]
+    whole = parts["whole"].replace(parts["sep"], "") if parts["sep"] else parts["whole"]
     return whole if parts["fraction"] is None else f"{whole}.{parts['fraction']}"

@@ -1,7 +1,7 @@
-"""Keep the arithmetic on a table's integers right. The reader chose their dtype, so it answers for overflow.
+"""Detect overflow in ops on a table's integers. tensord chose their dtype, so it is responsible for overflow.
 
 Where an integer result could be large, the op runs twice: in int64, which is exact but wraps around, and in float64,
-which is close but rounds. The two results show where int64 has wrapped, whatever the op's arguments and its device.
+which is close but rounds. Comparing the two shows where int64 has wrapped, whatever the op's arguments and device.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from tensord.spec.ops.definition import Tag
 from tensord.spec.tables.table import Table
 
 _SAFE_BITS = 52  # This is one less than float64 has, since the bound is itself computed in floating point.
-_MOST_NAMED = 5
+_MAX_LISTED_COLUMNS = 5
 
 
 class _Growth(Enum):
@@ -47,7 +47,7 @@ class TableResults:
     notes: list[str] = field(default_factory=list)
 
     def require_one_dtype(self, table: Table) -> None:
-        """Refuse a format that has one dtype for all columns, if that would round an integer column's result."""
+        """Reject a format that has one dtype for all columns, if that would round an integer column's result."""
         for position, column in self.integers.items():
             if (integer := exact.first_rounded(column, dtypes.float64)) is not None:
                 raise NotAcceptableError(
@@ -115,7 +115,7 @@ def _is_along_rows(arguments: Mapping[str, Any]) -> bool:
 
 
 def _may_be_large(integers: Array, op: str, axis: int | None) -> bool:
-    """Bound every partial result at once, in any order and any grouping of the rows."""
+    """Return whether any partial result could be too large for float64, in any order or grouping of the rows."""
     magnitudes = np.abs(integers, dtype=np.float64)
     if _GROWTH[op] is _Growth.SUM:
         return bool((magnitudes.sum(axis) >= 2.0**_SAFE_BITS).any())
@@ -125,7 +125,7 @@ def _may_be_large(integers: Array, op: str, axis: int | None) -> bool:
 
 
 def _find_overflows(op: str, wrapped: Array, approximate: Array, mask: Array | None) -> Array:
-    """A result that has wrapped is off by a multiple of 2**64, which is far more than float64's rounding error."""
+    """Return where int64 has wrapped. It is then off by a multiple of 2**64, far more than float64's rounding error."""
     overflows: Array = np.asarray(~(np.abs(approximate - wrapped) < 2.0**63))
     if _GROWTH[op] is _Growth.PRODUCT:
         overflows &= ~np.isnan(approximate)  # This is an infinite product times zero, and int64 rightly has 0.
@@ -133,6 +133,6 @@ def _find_overflows(op: str, wrapped: Array, approximate: Array, mask: Array | N
 
 
 def _name_columns(names: list[str]) -> str:
-    listed = ", ".join(map(show, names[:_MOST_NAMED]))
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    listed = ", ".join(map(show, names[:_MAX_LISTED_COLUMNS]))
+    more = f" and {len(names) - _MAX_LISTED_COLUMNS} more" if len(names) > _MAX_LISTED_COLUMNS else ""
     return f"column{'s' * (len(names) > 1)} {listed}{more}"

@@ -1,4 +1,4 @@
-"""An op's results as a table, beside the columns that were left out, and that table as CSV."""
+"""Arrange an op's results as a table, next to the columns that were left out, and write that table as CSV."""
 
 import csv
 import io
@@ -22,7 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 @dataclass
 class Column:
-    """Text, or numbers, or the text in `labels` that the numbers point at."""
+    """A column of the output. It holds text or numbers; if it has `labels`, the numbers are indices into them."""
 
     name: str
     values: Array | Sequence[str]
@@ -46,7 +46,7 @@ class Column:
     def _texts(self, values: Array) -> list[str]:
         if self.labels is not None:
             return [self.labels[index] for index in values.tolist()]
-        # NumPy gives a narrow float the fewest digits that tell it apart; Python would give it a double's.
+        # NumPy prints a narrow float with the fewest digits that identify it, whereas Python would print a float64.
         texts = map(str, values if values.dtype in (dtypes.float16, dtypes.float32) else values.tolist())
         return [_NOT_FINITE.get(text, text) for text in texts]
 
@@ -54,9 +54,10 @@ class Column:
 def result_columns(
     op: str, outputs: Mapping[str, Array], dim: int, table: Table | None, integers: Mapping[int, Array] | None = None
 ) -> list[Column]:
-    """Each scanned column gives one column for each output. An index is followed by the date or column it names.
+    """Return the output's columns: those that were left out, then one for each scanned column and each output.
 
-    `integers` has, by position, the scanned columns whose results stay integers although the output is float64.
+    A column of indices is followed by one with the dates, or the column names, that they point to. `integers` has, by
+    position, the scanned columns whose results stay integers although the output is float64.
     """
     shape = next(iter(outputs.values())).shape
     if len(shape) > 2 or (len(shape) == 2 and not (shape[0] and 0 < shape[1] <= MAX_COLUMNS)):
@@ -86,19 +87,19 @@ def result_columns(
 def csv_chunks(columns: Sequence[Column]) -> Iterator[bytes]:
     height = _BLOCK_CELLS // len(columns) + 1
     blocks = (
-        zip(*[_as_written(column, slice(begin, begin + height)) for column in columns], strict=True)
+        zip(*[_csv_cells(column, slice(begin, begin + height)) for column in columns], strict=True)
         for begin in range(0, len(columns[0].values), height)
     )
-    for rows in itertools.chain([[tuple(_defused(column.name) for column in columns)]], blocks):
+    for rows in itertools.chain([[tuple(_escape_formula(column.name) for column in columns)]], blocks):
         text = io.StringIO()
         csv.writer(text).writerows(rows)
         yield text.getvalue().encode(errors="backslashreplace")
 
 
-def _as_written(column: Column, rows: slice) -> Sequence[str]:
-    return list(map(_defused, column.cells(rows))) if column.is_text else column.cells(rows)
+def _csv_cells(column: Column, rows: slice) -> Sequence[str]:
+    return list(map(_escape_formula, column.cells(rows))) if column.is_text else column.cells(rows)
 
 
-def _defused(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula. A leading apostrophe keeps it text."""
+def _escape_formula(text: str) -> str:
+    """Put an apostrophe before text that starts like a formula, so that a spreadsheet does not run it."""
     return f"'{text}" if text.startswith(_FORMULA_STARTS) and not numbers.are_plain([text]) else text

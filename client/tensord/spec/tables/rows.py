@@ -1,4 +1,4 @@
-"""CSV text as rows of cells, and its delimiter. Python's `csv` does the reading."""
+"""Detect the delimiter of CSV text, and split the text into rows of cells with Python's `csv` module."""
 
 import csv
 import io
@@ -11,31 +11,34 @@ from tensord.spec.tables import dates, numbers
 
 MAX_COLUMNS = 1 << 16
 SAMPLE_ROWS = 200
-_DELIMITERS = ("\t", ";", "|", ",")  # on a tie the earlier wins: a comma may well be part of a number
+_DELIMITERS = ("\t", ";", "|", ",")  # On a tie the earlier one wins, because a comma may be part of a number.
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
-    follows_gap: bool
-    empty_above: int  # how many rows of that gap have as many cells as this one
+    follows_empty_row: bool
+    empty_above: int  # how many of the empty rows just above have as many cells as this one
 
     @property
     def filled(self) -> int:
+        """The number of cells that are not empty."""
         return sum(map(bool, self.cells))
 
     @property
-    def is_words(self) -> bool:
-        """Whether it could be a header: no number, no date, and no mark for a missing value."""
-        return not any(cell and (kind(cell) != "text" or numbers.is_missing(cell)) for cell in self.cells)
+    def is_all_text(self) -> bool:
+        """Whether the row could be a header: it has no number, no date, and no marker of a missing value."""
+        return not any(cell and (cell_type(cell) != "text" or numbers.is_missing(cell)) for cell in self.cells)
 
 
-def kind(cell: str) -> str:
-    return "number" if numbers.is_number(cell) else "date" if dates.is_date(cell) else "text"
+def cell_type(cell: str) -> str:
+    if numbers.is_number(cell):
+        return "number"
+    return "date" if dates.is_date(cell) else "text"
 
 
 def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = True) -> Iterator[Row]:
-    """The rows that hold anything, below the first `skip` lines."""
+    """Yield the non-empty rows below the first `skip` lines. Unless `strict`, malformed text just ends the rows."""
     raw: list[str] = []  # the lines of the row being read
 
     def lines() -> Iterator[str]:
@@ -44,7 +47,7 @@ def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = Tru
             yield text_line
 
     line = skip + 1
-    gap: list[int] = []  # the widths of the empty rows since the last that held anything
+    empty_widths: list[int] = []  # of the empty rows since the last non-empty one
     try:
         for row in csv.reader(lines(), delimiter=delimiter or "\0", skipinitialspace=True):
             if strict and len(row) > MAX_COLUMNS:
@@ -56,10 +59,10 @@ def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = Tru
                 cells[:2] = [f"# {cells[1]}"]
             # In a table of one column, an empty cell is written as two quotes, to tell it from an empty row.
             if any(cells) or (delimiter is None and raw[0].strip() == '""'):
-                yield Row(line, cells, bool(gap), gap.count(len(cells)))
-                gap.clear()
+                yield Row(line, cells, bool(empty_widths), empty_widths.count(len(cells)))
+                empty_widths.clear()
             else:
-                gap.append(len(cells) or 1)
+                empty_widths.append(len(cells) or 1)
             line += len(raw)
             raw.clear()
     except csv.Error as error:
@@ -68,7 +71,7 @@ def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = Tru
 
 
 def _check_quotes(lines: list[str], row: list[str], delimiter: str) -> None:
-    """A cell may hold line breaks, but a stray quote swallows rows in the same way."""
+    """Raise an error if a row spans several lines because of an unclosed quote, rather than a quoted line break."""
     try:
         next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
         is_stray = any(cell.startswith((delimiter, "\r", "\n")) and delimiter in cell for cell in row)
@@ -79,7 +82,7 @@ def _check_quotes(lines: list[str], row: list[str], delimiter: str) -> None:
 
 
 def find_delimiter(text: str, skip: int) -> str | None:
-    """The one that gives the longest run of rows of equal width. None for a table of one column."""
+    """Return the delimiter that gives the longest run of rows of equal width, or None for a table of one column."""
     head = text[: 4 << 20]
 
     def sample(delimiter: str | None) -> list[Row]:
@@ -93,7 +96,7 @@ def find_delimiter(text: str, skip: int) -> str | None:
     heading = list(itertools.takewhile(lambda line: not numbers.is_number(line), lines))
     is_one_number = 2 * sum(map(numbers.is_number, lines[len(heading) :])) > len(lines) - len(heading)
     # One column of numbers such as 1,5 has commas too, but none in its header.
-    has_tabs = any("\t" in line for line in lines[len(heading) :])  # those beside an empty cell have been stripped
+    has_tabs = any("\t" in line for line in lines[len(heading) :])  # Tabs next to an empty cell were stripped.
     if has_tabs or not (is_one_number and heading and not any(mark in heading[-1] for mark in _DELIMITERS)):
         scores = {delimiter: longest_run(delimiter) for delimiter in _DELIMITERS}
         best = max(scores, key=scores.__getitem__)
@@ -103,7 +106,7 @@ def find_delimiter(text: str, skip: int) -> str | None:
     spaced = [row for row in sample(" ") if not row.cells[0].startswith("#")]
     widths = {row.filled for row in spaced}
     last = next((row for row in reversed(spaced) if not any(map(numbers.is_missing, row.cells[: row.filled]))), None)
-    ends = [row.cells for row in (last, *spaced[-1:]) if row]  # the last row may have gaps in place of its numbers
+    ends = [row.cells for row in (last, *spaced[-1:]) if row]  # The last row's numbers may all be missing.
     if len(widths) != 1 or widths == {1} or not any(map(numbers.is_number, itertools.chain(*ends))):
         return None
     if is_one_number:
