@@ -11,7 +11,7 @@ import transformers
 
 import tensord as td
 from examples.distilgpt2 import GPT2, MODEL
-from tests.support.devices import why_no_gpu
+from tests.support.devices import on_devices
 from tests.support.services import ROOT
 
 
@@ -21,10 +21,8 @@ def greedy(model, prompt, count):
     return model.eval().generate(given, attention_mask=torch.ones_like(given), **options)[0].tolist()
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@on_devices("cpu", "cuda")
 def test_the_architecture_with_seeded_weights_takes_one_request_a_token(url, programs, device):
-    if device == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
     torch.manual_seed(0)
     sizes = {"n_layer": 6} if device == "cuda" else {"n_layer": 2, "n_embd": 96, "vocab_size": 500}
     config = transformers.GPT2Config(**sizes, initializer_range=0.3, bos_token_id=0, eos_token_id=0)
@@ -42,10 +40,8 @@ def test_the_architecture_with_seeded_weights_takes_one_request_a_token(url, pro
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@on_devices("cpu", "cuda")
 def test_the_real_model_continues_a_text_as_transformers_does(url, device):
-    if device == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
     text, tokenizer = "The weather in Seattle", transformers.AutoTokenizer.from_pretrained(MODEL)
     expected = greedy(transformers.GPT2LMHeadModel.from_pretrained(MODEL), tokenizer.encode(text), 30)
     command = [sys.executable, ROOT / "examples/distilgpt2.py", text, "--tokens=30", f"--device={device}"]

@@ -10,7 +10,10 @@ import pytest
 
 import tensord as td
 from tests.support.arrays import BFLOAT16
+from tests.support.devices import DEVICES, supports
 from tests.support.sampling import is_full_pass
+
+pytestmark = pytest.mark.sampled(strict=0, cluster=0)
 
 OPERATORS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
 INTEGERS = [np.int8, np.uint8, np.int16, np.int32, np.uint32, np.int64, np.uint64]
@@ -32,7 +35,7 @@ def dtype_pairs(device):
     is_thorough = device == "cpu" or is_full_pass()
     pairs = [*itertools.product(INTEGERS, FLOATS), (np.uint64, np.int8), (np.uint64, np.int64)]
     pairs = pairs if is_thorough else COMMON_PAIRS
-    return [pair for pair in pairs if device != "strict" or pair[1] not in FLOATS[:2]]
+    return [pair for pair in pairs if supports(device, *pair)]
 
 
 def position(line, number, side):
@@ -62,10 +65,16 @@ def test_searches_across_dtypes_are_exact(device):
                 assert found.tolist() == [position(a.tolist(), n, side) for n in b.tolist()], (pair, side)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint64, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    # The comparison is rewritten before it reaches a backend, so two dtypes are enough on most devices.
+    [
+        *itertools.product(DEVICES, [np.int64, np.float32]),
+        *itertools.product(["cpu"], [np.int8, np.uint64, np.float16, np.float64]),
+    ],
+    indirect=["device"],
+)
 def test_python_numbers_compare_exactly(device, dtype):
-    if device != "cpu" and dtype not in (np.int64, np.float32):
-        pytest.skip("the rewrite is the same on every device")
     values = edge_values(dtype)
     x, listed = td.asarray(values), values.tolist()
     numbers = [2049, 2**24 + 1, -(2**53) - 1, 2**63, -1, 10**400, 2.0**53, 2.0**63, 0.5, 1e300, -math.inf, math.nan]

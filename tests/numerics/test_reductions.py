@@ -12,11 +12,11 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.tensor import TensorType
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.kernels import array_api
-from tests.numerics.conftest import DEVICES
 from tests.support.arrays import BFLOAT16
+from tests.support.devices import skip_unless_supported
 from tests.support.sampling import is_full_pass
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.sampled(strict=0, cluster=0)]
 
 WIDER = {np.float32: np.float64, np.float64: np.longdouble}
 SHAPES = [(200_003, 2), (3, 70_001), (37, 301, 41), (45, 7)]
@@ -51,7 +51,6 @@ def references(wide, axes):
     return {"sum": lines.sum(-1), "mean": lines.mean(-1), "var": variance, "std": np.sqrt(variance), "norm": norm}
 
 
-@pytest.mark.parametrize("device", DEVICES, indirect=True)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_reductions_agree_with_a_wider_precision_along_every_axis(device, dtype):
     if np.finfo(WIDER[dtype]).eps == np.finfo(dtype).eps:
@@ -111,8 +110,7 @@ def test_missing_values_do_not_cost_accuracy(device):
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.complex64, np.int64], ids=str)
 def test_other_dtypes_are_summed_accurately_too(device, dtype):
-    if device == "strict" and dtype in (np.float16, BFLOAT16):
-        pytest.skip("the standard has no half precision")
+    skip_unless_supported(device, dtype)
     value = {np.complex64: 281.3 + 0.1j, np.int64: 1_700_000_000_123_456_000}.get(dtype, 281.3)
     data = np.full((400_001, 2), value, dtype)
     x = td.asarray(data)
@@ -138,7 +136,7 @@ def test_infinities_and_nan_reach_the_result(device, size):
             np.testing.assert_array_equal(ours(td.asarray(x), axis=axis), numpys(x, axis=axis))
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(2, cpu=5)
 @pytest.mark.parametrize(
     ("dtype", "scale"),
     [(np.float32, 1e19), (np.float32, 1e-30), (np.float32, 4e37), (np.float64, 1e200), (np.float64, 1e-200)],

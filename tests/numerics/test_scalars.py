@@ -9,14 +9,16 @@ import torch
 
 import tensord as td
 from tests.support.arrays import BFLOAT16
+from tests.support.devices import on_devices
+
+pytestmark = pytest.mark.sampled(strict=0, cluster=0)
 
 HALVES = pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16], ids=str)
 
 
+@on_devices(without=["strict"])
 @HALVES
 def test_a_python_scalar_is_not_rounded_to_half_precision(device, dtype):
-    if device == "strict":
-        pytest.skip("the standard has no half precision")
     values = np.array([60000, 0.001, -3, 2048], dtype)
     cases = [
         ("divide", 1e5), ("multiply", 1e-8), ("multiply", 100_000), ("add", -70_000), ("subtract", 2049),
@@ -34,9 +36,8 @@ def test_a_python_scalar_is_not_rounded_to_half_precision(device, dtype):
                 )
 
 
+@on_devices(without=["strict"])
 def test_half_precision_scales_as_in_pytorch_in_place_and_in_gradients(device):
-    if device == "strict":
-        pytest.skip("the standard has no half precision")
     expected = (torch.tensor([60000], dtype=torch.float16) / 1e5).tolist()
     x = td.asarray([60000], dtype=td.float16)
     gradient = td.grad(lambda y: td.sum(y / 1e5 * x))(td.ones(1, dtype=td.float16))

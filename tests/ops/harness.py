@@ -12,10 +12,14 @@ from tensord.spec.ops import OPS
 from tests.ops.dtype_rules import FLOAT32, INT32
 from tests.ops.records import RECORDS
 from tests.ops.samples import Draw
-from tests.support.sampling import is_full_pass
+from tests.support.devices import PLUG_INS, supports
+from tests.support.sampling import is_exhaustive
 
-_TURNS = 2  # samples for each dtype, besides the first
-_FULL_ROUNDS = 2
+_SAMPLES_PER_DTYPE = 2  # besides the first
+# The ops whose kernels against the Array API have the most code.
+_INTRICATE_IN_PLUG_INS = {
+    "getitem", "setitem", "scatter_add", "cummin", "sort", "unique_all", "erf", "make_complex", "astype", "add",
+}  # fmt: skip
 _SHOWN = 25
 
 
@@ -32,16 +36,27 @@ def first_sample(name):
     return next(iter(RECORDS[name].samples(draw_for(name), main_dtype(name))))
 
 
-def chosen_samples(name):
-    """One dtype takes every sample, and the others take turns. The full profile takes all, more than once."""
-    record, is_full = RECORDS[name], is_full_pass()
-    for seed in range(_FULL_ROUNDS if is_full else 1):
-        for position, dtype in enumerate(record.dtypes):
-            first, *others = record.samples(draw_for(name, seed, position), dtype)
-            if not is_full and dtype != main_dtype(name) and len(others) > _TURNS:
-                start = position * _TURNS + zlib.crc32(name.encode())
-                others = [others[(start + turn) % len(others)] for turn in range(_TURNS)]
-            yield from (first, *others)
+def chosen_samples(name, device="cpu"):
+    """Yield the samples of an op that a device is tested with.
+
+    The op's main dtype takes every sample, and the other dtypes share them out. An exhaustive run takes every sample
+    in every dtype.
+    """
+    record = RECORDS[name]
+    takes_all = is_exhaustive(device) and (device not in PLUG_INS or name in _INTRICATE_IN_PLUG_INS)
+    for position, dtype in enumerate(record.dtypes):
+        first, *others = record.samples(draw_for(name, 0, position), dtype)
+        if not takes_all and dtype != main_dtype(name) and len(others) > _SAMPLES_PER_DTYPE:
+            start = position * _SAMPLES_PER_DTYPE + zlib.crc32(name.encode())
+            others = [others[(start + offset) % len(others)] for offset in range(_SAMPLES_PER_DTYPE)]
+        yield from (sample for sample in (first, *others) if supports(device, *dtypes_in(sample)))
+
+
+def dtypes_in(sample):
+    """Return the dtypes of a sample's operands, and those among its other arguments."""
+    dtypes = {value for value in (*sample.args, *sample.kwargs.values()) if isinstance(value, np.dtype)}
+    sample.map(lambda x: dtypes.add(x.dtype))
+    return dtypes
 
 
 def _upload(rng, device, x):

@@ -12,12 +12,17 @@ from tests.ops.harness import (
     assert_as_the_reference,
     chosen_samples,
     draw_for,
+    dtypes_in,
     first_sample,
     record_call,
     types_of,
 )
 from tests.ops.record import refuses
 from tests.ops.records import RECORDS
+from tests.support.devices import on_devices
+from tests.support.sampling import is_full_pass
+
+WIDE_UNSIGNED = {np.dtype(name) for name in ("uint16", "uint32", "uint64")}
 
 each_op = pytest.mark.parametrize("name", RECORDS)
 
@@ -31,14 +36,10 @@ def _by_name(name, sample):
     return OPS[name].signature.bind(*sample.args, **sample.kwargs).arguments
 
 
-def test_every_op_has_a_record():
-    assert RECORDS.keys() == OPS.keys()
-
-
-@each_op
-def test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(name, device):
+def check_results(name, samples, device):
+    """Run the samples on a device, and compare their results with the shape rule and the reference."""
     failures, rng, recorded = Failures(name), draw_for(name).rng, []
-    for sample in chosen_samples(name):
+    for sample in samples:
         with failures.of(sample):
             tensors = record_call(name, sample, device, rng)
             # The SDK reads a small view from its base, so it takes a copy to run the service's own kernel.
@@ -52,6 +53,53 @@ def test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(na
     failures.report()
 
 
+def test_every_op_has_a_record():
+    assert RECORDS.keys() == OPS.keys()
+
+
+@pytest.mark.sampled(xla=5, strict=5)
+@on_devices("cpu", "cuda", "xla", "strict")  # the next two tests are for the other devices
+@each_op
+@pytest.mark.usefixtures("device_service")
+def test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(name, device):
+    check_results(name, chosen_samples(name, device), device)
+
+
+@pytest.mark.sampled(5)
+@on_devices("torch")
+@each_op
+@pytest.mark.usefixtures("device_service")
+def test_results_equal_the_reference_and_only_wide_unsigned_integers_fall_back_to_the_cpu(name, device, device_http):
+    def count_fallbacks():
+        entries = device_http.get("/v1/devices").json()["devices"]
+        return next(entry["cpu_fallbacks"] for entry in entries if entry["name"] == device)
+
+    samples, before = list(chosen_samples(name, device)), count_fallbacks()
+    check_results(name, [sample for sample in samples if not dtypes_in(sample) & WIDE_UNSIGNED], device)
+    assert count_fallbacks() == before
+    check_results(name, [sample for sample in samples if dtypes_in(sample) & WIDE_UNSIGNED], device)
+
+
+@pytest.mark.sampled(2)
+@on_devices("cluster")
+@each_op
+@pytest.mark.usefixtures("device_service")
+def test_results_equal_the_reference_in_chunks(name, device, request):
+    samples = list(chosen_samples(name, device))
+    check_results(name, [sample for sample in samples if _is_small(sample)], device)
+
+    large = [sample for sample in samples if not _is_small(sample)]
+    if large and is_full_pass():
+        with td.connect(request.getfixturevalue("large_chunks_url")):
+            check_results(name, large, device)
+
+
+def _is_small(sample):
+    sizes = [0]
+    sample.map(lambda x: sizes.append(x.size))
+    return max(sizes) <= 64
+
+
 @pytest.mark.parametrize("name", [name for name in RECORDS if name != "grad"])  # an array has no tape
 def test_a_single_call_gives_what_the_rule_predicts_and_the_reference_gives(service, name):
     sample = first_sample(name)
@@ -61,6 +109,8 @@ def test_a_single_call_gives_what_the_rule_predicts_and_the_reference_gives(serv
     assert_as_the_reference(name, sample, results)
 
 
+@pytest.mark.sampled(xla=40, cluster=15)
+@pytest.mark.usefixtures("device_service")
 @each_op
 def test_a_refusal_opens_with_the_ops_name_and_says_what_is_wrong(name, device):
     failures, rng, (args, kwargs) = Failures(name), draw_for(name).rng, first_sample(name)
@@ -84,12 +134,15 @@ def _error_of(name, refusal, device, rng):
     return None
 
 
+@pytest.mark.usefixtures("device_service")
 def test_a_view_keeps_its_values_on_the_way_to_a_device(device):
     x = td.asarray(np.arange(12).reshape(3, 4), device="cpu").T[::-2]
     for moved in (td.to_device(x, device), td.astype(x, td.float32, device=device)):
         assert (moved.device, (moved + 1).tolist()) == (device, [[4, 8, 12], [2, 6, 10]])
 
 
+@pytest.mark.sampled(cluster=0)
+@pytest.mark.usefixtures("device_service")
 @pytest.mark.parametrize("name", [name for name in RECORDS if name.startswith("random.")])
 def test_a_seed_gives_the_same_values_each_time_and_everywhere_and_another_seed_others(name, device):
     sample, rng = first_sample(name), draw_for(name).rng

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tensord as td
+from tests.support.devices import PLUG_INS, on_devices
 
 CASES = [
     (
@@ -38,6 +39,8 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled(cluster=15)
+@on_devices(without=PLUG_INS)
 @pytest.mark.parametrize(("op", "arguments", "expected"), CASES)
-def test_a_special_case_has_the_standards_value_and_sign(service, device, op, arguments, expected):
-    assert repr(service.call(op, device=device, **arguments).tolist()) == repr(np.array(expected).tolist())
+def test_a_special_case_has_the_standards_value_and_sign(device_service, op, arguments, expected):
+    assert repr(device_service.call(op, **arguments).tolist()) == repr(np.array(expected).tolist())

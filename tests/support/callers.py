@@ -80,6 +80,19 @@ class Caller(httpx.Client):
         return connection
 
 
+class DeviceClient(httpx.Client):
+    """An HTTP client that names one device in each op call and each program that it posts."""
+
+    def __init__(self, url, device):
+        super().__init__(base_url=url, timeout=120, verify=False)  # plain HTTP, so no certificates need loading
+        self._device = device
+
+    def post(self, path, *, json, params=()):
+        if path == "/v1/run":
+            return super().post(path, json={"device": self._device, **json})
+        return super().post(path, json=json, params={"device": self._device, **dict(params)})
+
+
 def answer(connection):
     """The status and the JSON of the next reply."""
     import http.client

@@ -1,33 +1,26 @@
-"""For a folder whose tests are other suites', run on another device."""
+"""The devices that device-generic tests run on. The fixtures that use this module are in tests/conftest.py."""
 
 import functools
 
-import httpx
+import numpy as np
 import pytest
-from hypothesis import settings
 
+from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import DeviceError
+from tensord_service.backends import installed
 from tensord_service.backends.cuda.driver import find_drivers
+from tensord_service.engine.runner import Runner
+
+PLUG_INS = ("torch", "strict")  # examples/torch-device, and array-api-strict without its optional parts
+DEVICES = ("cpu", "cuda", "xla", *PLUG_INS, "cluster")
+
+# The in-process runners of the devices that need more than an installation. The `device` fixture adds them.
+RUNNERS = {}
 
 
-@pytest.fixture(autouse=True)
-def few_draws():
-    """The full pass takes every op and dtype. With the full profile's draws for each as well, it would take hours."""
-    profile = settings.get_current_profile_name()
-    settings.load_profile("sample")
-    yield
-    settings.load_profile(profile)
-
-
-class OnDevice(httpx.Client):
-    def __init__(self, url, device):
-        super().__init__(base_url=url, timeout=120)
-        self._device = device
-
-    def post(self, path, *, json, params=()):
-        if path == "/v1/run":
-            return super().post(path, json={"device": self._device, **json})
-        return super().post(path, json=json, params={"device": self._device, **dict(params)})
+def on_devices(*names, without=()):
+    """Return a decorator that limits a test's `device` fixture to these devices, or to all but those in `without`."""
+    return pytest.mark.parametrize("device", [name for name in names or DEVICES if name not in without], indirect=True)
 
 
 @functools.cache
@@ -37,3 +30,27 @@ def why_no_gpu():
         return None if find_drivers() else "there is no NVIDIA GPU"
     except DeviceError as error:
         return str(error)
+
+
+def supports(device, *dtypes):
+    """Return whether a device has all these dtypes."""
+    names = {dtype if isinstance(dtype, str) else np.dtype(dtype).name for dtype in dtypes}
+    return device != "strict" or not names & {"float16", "bfloat16"}
+
+
+def skip_unless_supported(device, *dtypes):
+    if not supports(device, *dtypes):
+        pytest.skip("the Array API standard has no half precision")
+
+
+def new_runner():
+    """Return a runner with every installed backend, and with caches and memory counts that no other has touched."""
+    return Runner(installed.backends(BufferPool(0)))
+
+
+_default_runner = functools.cache(new_runner)
+
+
+def runner_for(device):
+    """Return a runner in this process that has the device, for tests that need no service."""
+    return RUNNERS.get(device) or _default_runner()

@@ -9,21 +9,18 @@ import pytest
 from tensord.spec.buffers import BufferPool
 from tensord.spec.ops import OPS
 from tensord.spec.program import ModeSpec, Program, Step
-from tensord_service.backends import installed
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cuda.backend import CudaBackend
 from tensord_service.engine.runner import Runner
 from tests.service.backends.cuda.emulator import EmulatedDriver
 from tests.support.arrays import RECORDS, assert_right, assert_right_in_any_order
-from tests.support.devices import why_no_gpu
-from tests.support.sampling import is_full_pass
+from tests.support.devices import DEVICES, on_devices, runner_for, supports, why_no_gpu
+from tests.support.sampling import is_exhaustive
 
 LAYOUTS = ["contiguous", "permuted", "sliced", "flipped", "broadcast"]
 
-
-@functools.cache
-def _as_installed():
-    return Runner(installed.backends(BufferPool(0)))
+# `emulated` is the CUDA backend with its kernels run on the CPU.
+each_device = on_devices(*DEVICES, "emulated")
 
 
 class GuardedPool(BufferPool):
@@ -49,7 +46,7 @@ def scanning(device, cores=3, driver=None):
     if device not in ("cpu", "emulated"):
         if device == "cuda" and why_no_gpu():
             pytest.skip(why_no_gpu())
-        yield functools.partial(run, _as_installed(), device=device)
+        yield functools.partial(run, runner_for(device), device=device)
         return
     pool, driver = GuardedPool(), driver or EmulatedDriver(cores)
     with closing(Runner([CpuBackend(pool, cores), CudaBackend(pool, lambda: [driver])])) as runner:
@@ -97,19 +94,22 @@ def sample(op, shape, dim, dtype="float32", layout="contiguous", seed=0):
     return laid_out(rng, RECORDS[op].sample(rng, shape, np.dtype(dtype), dim), layout)
 
 
-def dtypes_of(op, is_full=None):
-    """Each costs compilations. So all but the full pass take the common ones, and one more that differs by op."""
-    own = RECORDS[op].dtypes
-    if is_full_pass() if is_full is None else is_full:
-        return own
+def common_dtypes(op):
+    """Return the dtypes of a scan that the quick pass takes: two common ones, and one more that differs by op."""
     other = {"cummin": "bfloat16", "cummax": "uint8", "cumsum": "complex64", "cumprod": "float16"}.get(op, "complex128")
-    return [dtype for dtype in own if dtype.name in ("float32", "int64", other)]
+    return [dtype for dtype in RECORDS[op].dtypes if dtype.name in ("float32", "int64", other)]
+
+
+def dtypes_of(op, device="cpu"):
+    """Return the dtypes to test a scan with. Each costs compilations, so only an exhaustive run takes them all."""
+    dtypes = RECORDS[op].dtypes if is_exhaustive(device) else common_dtypes(op)
+    return [dtype for dtype in dtypes if supports(device, dtype)]
 
 
 each_dtype = pytest.mark.parametrize(
     ("op", "dtype"),
     [
-        pytest.param(op, dtype, marks=[pytest.mark.full] * (dtype not in dtypes_of(op, is_full=False)))
+        pytest.param(op, dtype, marks=[pytest.mark.full] * (dtype not in common_dtypes(op)))
         for op in RECORDS
         for dtype in RECORDS[op].dtypes
     ],

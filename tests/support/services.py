@@ -16,6 +16,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 SEATTLE = ROOT / "examples" / "seattle-weather.csv"
+CHUNK_SIZE = 5  # the elements in one chunk on the shared cluster
 TENSORD = [sys.executable, "-m", "tensord"]
 UNCOLLECTED = [sys.executable, "-c", "import gc; gc.disable(); import tensord.__main__"]  # what a cycle holds, stays
 

@@ -1,6 +1,8 @@
 """Folders of installed packages."""
 
 import os
+import shutil
+import tomllib
 
 
 def on_path(folder):
@@ -14,3 +16,15 @@ def install(folder, package, source, **entries):
     points = "".join(f"{name} = {package}:{attribute}\n" for name, attribute in entries.items())
     (info / "entry_points.txt").write_text(f"[tensord.devices]\n{points}")
     (folder / f"{package}.py").write_text(f"from tensord_service.plug_in import Device\n{source}\n")
+
+
+def install_project(folder, project):
+    """Write what `pip install --target folder project` would, without the seconds that building a wheel takes."""
+    metadata = tomllib.loads((project / "pyproject.toml").read_text())["project"]
+    shutil.copytree(project, folder, ignore=shutil.ignore_patterns("pyproject.toml"), dirs_exist_ok=True)
+
+    name, version = metadata["name"], metadata["version"]
+    (info := folder / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    points = "".join(f"{key} = {value}\n" for key, value in metadata["entry-points"]["tensord.devices"].items())
+    (info / "entry_points.txt").write_text(f"[tensord.devices]\n{points}")

@@ -5,10 +5,9 @@ import torch
 import transformers
 from torch.utils import _pytree
 
-from tests.support.devices import why_no_gpu
+from tests.support.devices import on_devices
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-DEVICES = ["cpu", "xla", "cuda"]
 
 
 def tensors(output):
@@ -20,8 +19,6 @@ def tensors(output):
 @torch.no_grad()
 def check(url, sent, device, model, *calls):
     """Each output is within 1e-4 of its scale. Only the first call uploads more than its inputs."""
-    if device == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
     compiled = torch.compile(model.eval(), backend="tensord", fullgraph=True, options={"url": url, "device": device})
     for number, inputs in enumerate([*calls, calls[-1]]):
         sent.clear()
@@ -52,14 +49,14 @@ def test_a_small_gpt2(url, sent):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("device", DEVICES)
+@on_devices("cpu", "xla", "cuda")
 def test_resnet_50(url, sent, device):
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     check(url, sent, device, model, images(1, 224), images(2, 160))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("device", DEVICES)
+@on_devices("cpu", "xla", "cuda")
 def test_distilgpt2(url, sent, device):
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     check(

@@ -1,38 +1,25 @@
 """Differentiate a case on a device, through the dispatcher and with no web package, and in PyTorch."""
 
-import functools
 from contextlib import contextmanager
 
 import numpy as np
-import pytest
 import torch
 
 from tensord.spec import dtypes
-from tensord.spec.buffers import BufferPool
 from tensord.spec.evaluation import evaluator
 from tensord.spec.ops import casts, gradients
-from tensord_service.backends import installed
 from tensord_service.dispatch import state
-from tensord_service.engine.runner import Runner
-from tests.support.devices import why_no_gpu
-
-DEVICES = ["cpu", "cuda"]
-
-
-@functools.cache
-def runner():
-    return Runner(installed.backends(BufferPool(0)))
+from tests.support.devices import runner_for
 
 
 @contextmanager
 def on(device):
     """In this block, ops run on the service's tensors. It gives the function that makes one."""
-    if device == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
-    token = evaluator.set(runner().dispatcher.call)
+    runner = runner_for(device)
+    token = evaluator.set(runner.dispatcher.call)
     try:
         with state.using(state.CLEAN), np.errstate(all="ignore"):
-            yield lambda x: runner().device(device).upload(np.array(x))
+            yield lambda x: runner.device(device).upload(np.array(x))
     finally:
         evaluator.reset(token)
 

@@ -9,7 +9,8 @@ from tensord.spec.ops import OPS, casts, gradients, linalg
 from tensord.spec.tensor import TensorType
 from tensord_service.autograd.rules import RULES
 from tests.service.autograd.cases import cases_by_op
-from tests.service.autograd.harness import DEVICES, on
+from tests.service.autograd.harness import on
+from tests.support.devices import on_devices
 
 NO_RULE = {"unique_all", "unique_counts", "unique_inverse", "unique_values"}
 # The tape never sees these: they end it, read it, or hand their operand on.
@@ -53,7 +54,7 @@ def test_every_rule_has_a_case():
     assert (FLOATING & RULES.keys()) - set(cases_by_op()) == set()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_devices("cpu", "cuda")
 @pytest.mark.parametrize("name", sorted(NO_RULE))
 def test_an_op_without_a_rule_fails_only_if_a_gradient_must_pass_through_it(name, device):
     with on(device) as upload:
@@ -65,7 +66,7 @@ def test_an_op_without_a_rule_fails_only_if_a_gradient_must_pass_through_it(name
             gradients.grad(y, (x,))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_devices("cpu", "cuda")
 @pytest.mark.parametrize("name", ["cholesky", "det", "slogdet", "eigh", "eigvalsh", "svd", "svdvals", "qr", "pinv"])
 def test_a_factorization_of_a_complex_matrix_has_no_rule(name, device):
     with on(device) as upload:
@@ -76,7 +77,7 @@ def test_a_factorization_of_a_complex_matrix_has_no_rule(name, device):
                 gradients.grad(result.real.sum(), (x,))
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@on_devices("cpu", "cuda", "xla")
 def test_the_arbitrary_columns_of_a_complete_factor_have_no_rule(device):
     with on(device) as upload:
         x = gradients.track(upload([[1.0], [2.0]]))

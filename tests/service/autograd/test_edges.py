@@ -7,11 +7,10 @@ import torch
 from tensord.spec import dtypes
 from tensord.spec.ops import OPS, gradients
 from tensord.spec.program import Program, Step
-from tests.service.autograd.harness import DEVICES, on, runner
+from tests.service.autograd.harness import on
+from tests.support.devices import on_devices, runner_for, skip_unless_supported
 
 NAN, INF = np.nan, np.inf
-
-pytestmark = pytest.mark.parametrize("device", DEVICES)
 
 
 def gradient_of_sum(device, op, x, *args, **kwargs):
@@ -23,6 +22,7 @@ def gradient_of_sum(device, op, x, *args, **kwargs):
         return found.numpy().astype(float)
 
 
+@pytest.mark.sampled(xla=5, cluster=3)
 @pytest.mark.parametrize(
     ("op", "x", "args", "expected"),
     [
@@ -46,6 +46,8 @@ def test_the_gradient_at_a_special_point(device, op, x, args, expected):
     np.testing.assert_allclose(gradient_of_sum(device, op, np.array(x, float), *args), expected, atol=1e-14)
 
 
+@pytest.mark.sampled(xla=2)
+@on_devices(without=["cluster"])
 @pytest.mark.parametrize(
     ("op", "dtype", "x", "args"),
     [
@@ -63,6 +65,7 @@ def test_the_gradient_at_a_special_point(device, op, x, args, expected):
     ],
 )
 def test_a_narrow_dtype_does_not_overflow_or_cancel_on_the_way(device, op, dtype, x, args):
+    skip_unless_supported(device, dtype)
     x = np.array(x, dtypes.BY_NAME[dtype])
     wide = torch.tensor(x.astype(float), requires_grad=True)
     function = getattr(torch.linalg if "." in op else torch, op.rpartition(".")[2])
@@ -72,6 +75,8 @@ def test_a_narrow_dtype_does_not_overflow_or_cancel_on_the_way(device, op, dtype
     np.testing.assert_allclose(found, wide.grad, rtol=float(limits.eps), atol=float(limits.smallest_subnormal))
 
 
+@pytest.mark.sampled(xla=0)
+@on_devices("cpu", "cuda", "xla")
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("op", ["cummin", "cumsum", "cumprod", "logcumsumexp"])
 def test_a_scan_that_is_shared_among_threads(device, op, dim):
@@ -82,6 +87,7 @@ def test_a_scan_that_is_shared_among_threads(device, op, dim):
     np.testing.assert_allclose(gradient_of_sum(device, op, x, dim), theirs.grad, rtol=1e-9)
 
 
+@on_devices(without=["cluster"])
 def test_no_step_reuses_the_memory_of_what_the_tape_holds(device):
     """`c` and `a` are large, and are last named long before the way back reads them."""
     steps = [
@@ -99,10 +105,15 @@ def test_no_step_reuses_the_memory_of_what_the_tape_holds(device):
     x, k = np.random.default_rng(0).uniform(-1, 1, (2, 5000))
     steps = [Step(OPS[op], OPS[op].complete(arguments), [out]) for op, arguments, out in steps]
     with on(device):
-        found = runner().run(Program({"x": x, "k": k}, steps, ["slope"], device, requires_grad=["x"])).outputs["slope"]
+        found = (
+            runner_for(device)
+            .run(Program({"x": x, "k": k}, steps, ["slope"], device, requires_grad=["x"]))
+            .outputs["slope"]
+        )
     np.testing.assert_allclose(found, np.sin(k) * (2 * np.exp(k) * np.exp(2 * x * np.exp(k)) + 1), rtol=1e-12)
 
 
+@on_devices(without=["cluster"])
 def test_of_the_values_written_to_one_position_only_the_one_that_stays_has_a_gradient(device):
     with on(device) as upload:
         values = gradients.track(upload([1.0, 2.0, 3.0, 4.0]))

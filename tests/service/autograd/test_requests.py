@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.support.devices import on_devices
 from tests.support.services import ROOT
 
 CASES = [json.loads(line) for line in (ROOT / "tests/data/scans.jsonl").read_text().splitlines()]
@@ -40,12 +41,16 @@ def gradient_of_sum(name, wrt="x", out="slope", **options):
     return step("sum", f"sum_of_{name}", x=name), step("grad", out, y=f"sum_of_{name}", wrt=wrt.split(), **options)
 
 
+@pytest.mark.sampled(cluster=3)
+@on_devices(without=["cuda"])
 @pytest.mark.parametrize("case", [case for case in CASES if "gradient_of_sum" in case], ids=lambda case: case["fault"])
-def test_a_known_fault_gives_the_right_gradient(http, case):
+def test_a_known_fault_gives_the_right_gradient(device_http, case):
     scan = step(
         case["op"], "values at" if case["op"] in ("cummin", "cummax") else "values", **{**case["args"], "x": "x"}
     )
-    reply = run(http, scan, *gradient_of_sum("values"), inputs={"x": {**case["args"]["x"], "requires_grad": True}})
+    reply = run(
+        device_http, scan, *gradient_of_sum("values"), inputs={"x": {**case["args"]["x"], "requires_grad": True}}
+    )
     assert reply["outputs"] == {"slope": case["gradient_of_sum"]}
 
 
@@ -86,25 +91,27 @@ def test_one_kernel_serves_all_seven_autograd_keys(http):
         assert "autograd.record" in kernels[0]
 
 
-def test_a_kept_tensor_is_detached_and_its_ref_may_require_a_gradient_anew(http):
-    kept = run(http, step("square", "y", x="x"), keep=["x", "y"])["kept"]
+@on_devices("cpu", "xla", "cluster")
+def test_a_kept_tensor_is_detached_and_its_ref_may_require_a_gradient_anew(device_http):
+    kept = run(device_http, step("square", "y", x="x"), keep=["x", "y"])["kept"]
     steps = step("square", "z", x="x"), *gradient_of_sum("z")
     for name, expected in (("x", [2, 4, 6]), ("y", [2, 8, 18])):
         held = {"ref": kept[name]["ref"]}
-        assert data(run(http, *steps, inputs={"x": {**held, "requires_grad": True}})) == {"slope": expected}
-        assert_refused(run(http, *steps, inputs={"x": held}), 2, "does not require a gradient")
+        assert data(run(device_http, *steps, inputs={"x": {**held, "requires_grad": True}})) == {"slope": expected}
+        assert_refused(run(device_http, *steps, inputs={"x": held}), 2, "does not require a gradient")
 
 
+@on_devices("cpu", "xla")
 @pytest.mark.parametrize(
     "constant",
     [step("positive", "c", NO_GRAD, x="x"), step("abs", "c", NO_GRAD, x="x"), step("stop_gradient", "c", x="x")],
     ids=lambda constant: constant["op"],
 )
-def test_a_step_under_no_grad_gives_a_constant(http, constant):
-    assert data(run(http, constant, step("multiply", "y", x1="c", x2="x"), *gradient_of_sum("y"))) == {
+def test_a_step_under_no_grad_gives_a_constant(device_http, constant):
+    assert data(run(device_http, constant, step("multiply", "y", x1="c", x2="x"), *gradient_of_sum("y"))) == {
         "slope": [1, 2, 3]
     }
-    assert_refused(run(http, constant, *gradient_of_sum("x", "c")), 2, "does not require a gradient")
+    assert_refused(run(device_http, constant, *gradient_of_sum("x", "c")), 2, "does not require a gradient")
 
 
 def test_a_program_under_no_grad_has_no_gradient(http):
@@ -138,9 +145,10 @@ def test_only_a_real_floating_input_may_require_a_gradient(http):
     assert "int64" in reply["detail"]
 
 
+@on_devices("cpu", "xla")
 @pytest.mark.full
-def test_a_tape_of_20000_steps_is_walked_and_freed_without_recursion(http):
+def test_a_tape_of_20000_steps_is_walked_and_freed_without_recursion(device_http):
     count = 20_000
     chain = [step("multiply", f"y{n + 1}", x1=f"y{n}", x2=1.0001) for n in range(count)]
-    reply = run(http, *chain, *gradient_of_sum(f"y{count}", "y0"), inputs={"y0": variable(1)})
+    reply = run(device_http, *chain, *gradient_of_sum(f"y{count}", "y0"), inputs={"y0": variable(1)})
     np.testing.assert_allclose(data(reply)["slope"], [1.0001**count], rtol=1e-10)

@@ -22,32 +22,21 @@ from tests.support.arrays import (
     assert_right,
     assert_right_in_any_order,
 )
-from tests.support.sampling import is_full_pass
-from tests.support.scans import LAYOUTS, check, dtypes_of, each_dtype, sample, scanning
+from tests.support.devices import DEVICES, on_devices, supports
+from tests.support.sampling import is_exhaustive, some
+from tests.support.scans import LAYOUTS, check, dtypes_of, each_device, each_dtype, sample, scanning
 from tests.support.services import ROOT
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda", "emulated"])
-def device(request):
-    with scanning(request.param):  # skips, with the reason, where there is no card
-        return request.param
-
-
-def some(cases, count):
-    """A seeded sample where each case costs a compilation, unless this is the full pass."""
-    cases = list(cases)
-    if is_full_pass():
-        return cases
-    return [cases[i] for i in np.random.default_rng(len(cases)).permutation(len(cases))[:count]]
-
-
+@pytest.mark.sampled(xla=0, cluster=0, torch=1, strict=1)
+@each_device
 @pytest.mark.parametrize("op", RECORDS)
 def test_any_layout_agrees_with_pytorch(device, op):
     sizes = st.sampled_from([0, 1, 2, 3, 5, 9, 31, 33, 70, 257, 2049, 9001])
     shapes = st.lists(sizes, max_size=4).filter(lambda shape: math.prod(filter(None, shape)) <= 60_000).map(tuple)
 
-    @settings(max_examples=settings().max_examples // 8)
-    @given(st.data(), shapes, st.sampled_from(dtypes_of(op)), st.sampled_from(LAYOUTS), st.integers(0, 2**32))
+    @settings(max_examples=100 if is_exhaustive(device) else 12)
+    @given(st.data(), shapes, st.sampled_from(dtypes_of(op, device)), st.sampled_from(LAYOUTS), st.integers(0, 2**32))
     def agrees(data, shape, dtype, layout, seed):
         rank = max(len(shape), 1)
         dim, cores, reverse = data.draw(st.tuples(st.integers(-rank, rank - 1), st.integers(1, 9), st.booleans()))
@@ -56,37 +45,48 @@ def test_any_layout_agrees_with_pytorch(device, op):
     agrees()
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(7, xla=2, cluster=1, torch=4, strict=4)
+@each_device
 @each_dtype
 def test_every_dtype_in_one_pass_and_in_two(device, op, dtype):
+    if not supports(device, dtype):
+        with pytest.raises(TypeError, match=f"the device {device} has no {dtype}"):
+            check(device, op, np.ones(2, dtype), dim=0)
+        return
+
     layouts = [((), 0), ((0, 3), 0), ((3, 0), 0), ((40, 37), 1), ((9001,), 0)]
     for seed, ((shape, dim), reverse) in enumerate(itertools.product(layouts, [False, True])):
         check(device, op, sample(op, shape, dim, dtype, seed=seed), dim=dim, reverse=reverse)
 
 
+@pytest.mark.sampled(xla=0, cluster=0, torch=0, strict=0)
+@each_device
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_along_every_dim(device, layout):
     for seed, (dim, reverse) in enumerate(itertools.product(range(3), [False, True])):
         check(device, "cummin", sample("cummin", (3, 700, 17), dim, layout=layout, seed=seed), dim=dim, reverse=reverse)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2, xla=0, cluster=0, torch=1, strict=1)
+@each_device
 @pytest.mark.parametrize("op", RECORDS)
 def test_dtype_casts_before_the_scan(device, op, monkeypatch):
     monkeypatch.setattr(scan_plan, "BLOCK_SIZE", 32)
     rng = np.random.default_rng(0)
     targets = {"cummin": WHOLE + FLOATING, "cummax": WHOLE + FLOATING, "logcumsumexp": FLOATING + COMPLEX}
     pairs = [(a, b) for a, b in itertools.product(ALL, targets.get(op, ALL[1:])) if a not in COMPLEX or b in COMPLEX]
-    for source, target in some(pairs, 8):
+    for source, target in some([pair for pair in pairs if supports(device, *pair)], 8, device):
         high = 3000 if source in WHOLE and op != "cumprod" else 3  # a float must fit every integer dtype
         x = rng.uniform(0, high, (2, 50)).astype(np.int64 if source in WHOLE else np.float32).astype(source)
         check(device, op, x, dim=1, dtype=target)
 
 
+@each_device
 def test_subnormal_numbers_keep_their_order(device):
     check(device, "cummin", np.array([3, 1, 2, 0, 1], np.uint32).view(np.float32), dim=0)
 
 
+@each_device
 def test_a_zero_holds_a_product_at_zero_however_large_the_rest(device):
     x = np.full(20_000, 1e30)
     x[1] = 0
@@ -94,6 +94,8 @@ def test_a_zero_holds_a_product_at_zero_however_large_the_rest(device):
         assert scan("cumprod", x, dim=0).outputs["out"].tolist() == [1e30] + [0] * 19_999
 
 
+@pytest.mark.sampled(xla=0, cluster=0, torch=0, strict=0)
+@each_device
 @pytest.mark.parametrize("op", ["cumsum", "cumprod", "logcumsumexp"])
 def test_floating_results_are_the_same_on_every_run(device, op):
     x = np.random.default_rng(0).uniform(0.999, 1.001, 3_000_000 if device == "cuda" else 20_000)
@@ -101,6 +103,8 @@ def test_floating_results_are_the_same_on_every_run(device, op):
         assert len({scan(op, x, dim=0).outputs["out"].tobytes() for _ in range(3)}) == 1
 
 
+@pytest.mark.sampled(xla=2, cluster=0, torch=2)
+@on_devices(*DEVICES, "emulated", without=["strict"])
 @pytest.mark.parametrize("op", ["cummin", "cummax"])
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16])
 def test_every_half_precision_value_is_ordered_as_pytorch_does(device, op, dtype):
@@ -109,23 +113,23 @@ def test_every_half_precision_value_is_ordered_as_pytorch_does(device, op, dtype
     check(device, op, pairs.view(dtype), dim=0)
 
 
-def test_logcumsumexp_keeps_what_a_plain_logarithm_would_lose(
-    device,
-):
+@each_device
+def test_logcumsumexp_keeps_what_a_plain_logarithm_would_lose(device):
     with scanning(device) as scan:
         for dtype in (np.float64, np.complex128):
             out = scan("logcumsumexp", np.array([[0, -50], [1000, 1000]], dtype), dim=1).outputs["out"]
             np.testing.assert_allclose(out[:, 1], [math.exp(-50), 1000 + math.log(2)], rtol=1e-14)
 
 
-def test_complex_logcumsumexp_at_infinities_and_nan(
-    device,
-):
+@pytest.mark.sampled(xla=0, cluster=0)
+@each_device
+def test_complex_logcumsumexp_at_infinities_and_nan(device):
     inf, nan = math.inf, math.nan
     x = np.array([[-inf, -inf, 1 + 1j], [1, inf, inf], [1, complex(0, nan), 2]], np.complex128)
     check(device, "logcumsumexp", x, dim=1)
 
 
+@on_devices(*DEVICES, "emulated", without=["strict"])
 @pytest.mark.parametrize("dtype", [np.dtype("float16"), BFLOAT16])
 def test_a_double_is_rounded_to_half_precision_as_pytorch_does(device, dtype):
     x = np.array([[1 + 2.0**-11 + 2.0**-40], [1 + 2.0**-8 + 2.0**-40]])  # each just above a tie, but on it in float32
@@ -133,12 +137,12 @@ def test_a_double_is_rounded_to_half_precision_as_pytorch_does(device, dtype):
         check(device, op, x, dim=1, dtype=dtype)
 
 
-def test_the_highest_rank(
-    device,
-):
+@each_device
+def test_the_highest_rank(device):
     check(device, "cummin", sample("cummin", (2, 3, 4), 1)[:, ::-1].reshape(2, *[1] * 61, 3, 4), dim=-2)
 
 
+@on_devices("cpu", "cuda", "emulated")
 @pytest.mark.parametrize(("layout", "path"), [("contiguous",) * 2, ("permuted",) * 2, ("sliced", "strided")])
 def test_the_flags_choose_the_path(device, layout, path):
     x = np.zeros((4, 5, 6), np.float32)
@@ -150,6 +154,8 @@ def test_the_flags_choose_the_path(device, layout, path):
     assert entry["inputs"]["x"]["is_non_overlapping_and_dense"] == (path != "strided")
 
 
+@pytest.mark.sampled(xla=0, cluster=0, torch=0, strict=0)
+@each_device
 def test_many_threads_share_one_backend(device):
     shapes = [((9001,), 0), ((9, 5), 1)] if device == "emulated" else [((300_000,), 0), ((600, 700), 0), ((9, 5), 1)]
     cases = [(op, shape, dim) for op in RECORDS for shape, dim in shapes]

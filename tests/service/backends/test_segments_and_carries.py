@@ -14,14 +14,9 @@ import tensord as td
 from tensord_service.backends.cpu import scan_plan
 from tests.service.backends.cuda.emulator import EmulatedDriver
 from tests.support.arrays import BFLOAT16, RECORDS, assert_right, assert_right_in_any_order
-from tests.support.sampling import is_full_pass
-from tests.support.scans import LAYOUTS, laid_out, sample, scanning
-
-
-@pytest.fixture(scope="module", params=["cpu", "cuda", "emulated"])
-def device(request):
-    with scanning(request.param):  # skips, with the reason, where there is no card
-        return request.param
+from tests.support.devices import DEVICES, PLUG_INS, on_devices, skip_unless_supported, supports
+from tests.support.sampling import is_exhaustive
+from tests.support.scans import LAYOUTS, each_device, laid_out, sample, scanning
 
 
 @contextmanager
@@ -85,20 +80,32 @@ def _kept(layout):
 
 
 def some_dtypes(op, device):
-    """Each costs a compilation, so all but the full pass take one, and another for each op."""
-    dtypes = RECORDS[op].dtypes
-    chosen = {"cummin": BFLOAT16, "cummax": "uint64", "cumsum": "complex64", "cumprod": "float64"}
-    return dtypes if is_full_pass() or device == "cuda" else [chosen.get(op, "float64")]
+    """Return one dtype that differs by op, since each costs a compilation, or all of them in an exhaustive run."""
+    if is_exhaustive(device) or device == "cuda":
+        return [dtype for dtype in RECORDS[op].dtypes if supports(device, dtype)]
+    dtype = {"cummin": BFLOAT16, "cummax": "uint64", "cumsum": "complex64"}.get(op, "float64")
+    return [dtype if supports(device, dtype) else "float32"]
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2, xla=0, cluster=0)
+@each_device
 @pytest.mark.parametrize("op", RECORDS)
 def test_every_dtype_in_segments_and_chunks(device, op):
     for seed, dtype in enumerate(some_dtypes(op, device)):
         rng = np.random.default_rng(seed)
-        layouts = [((40, 37), 1), ((15_001,), 0), *[((900, 19), 0)] * (is_full_pass())]
+        layouts = [((40, 37), 1), ((15_001,), 0), *[((900, 19), 0)] * is_exhaustive(device)]
         for (shape, dim), reverse in itertools.product(layouts, [False, True]):
             check_both(device, op, sample(op, shape, dim, dtype, seed=seed), dim, rng, reverse)
+
+
+@pytest.mark.sampled(2)
+@on_devices("xla")
+@pytest.mark.parametrize(("op", "dtype"), [(op, dtype) for op in RECORDS for dtype in RECORDS[op].dtypes], ids=str)
+def test_each_dtype_in_segments_and_chunks_on_xla(device, op, dtype):
+    """One layout for each dtype, because the test above takes only one dtype there."""
+    rng = np.random.default_rng([*f"{op}{dtype}".encode()])
+    x = sample(op, (3, 300), 1, dtype, seed=rng.integers(100))
+    check_both(device, op, x, 1, rng, reverse=bool(rng.integers(2)))
 
 
 # With three multiprocessors: one pass and two, narrow and wide tiles, lines shorter than a thread's rows, and a thread
@@ -107,7 +114,8 @@ _PLANS = [((40_001,), 0), ((2, 30_000), 1), ((5000, 1), 1), ((3000, 7), 1), ((90
           ((2001, 33), 0), ((9, 65, 40), 1), ((19, 6200), 0), ((200, 11, 32), 1)]  # fmt: skip
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1, emulated=0, xla=0, cluster=0, torch=0, strict=0)
+@each_device
 @pytest.mark.parametrize("op", ["cummin", "cumsum"])
 def test_every_kind_of_plan_in_segments_and_chunks(device, op):
     for seed, ((shape, dim), reverse) in enumerate(itertools.product(_PLANS, [False, True])):
@@ -116,7 +124,8 @@ def test_every_kind_of_plan_in_segments_and_chunks(device, op):
         check_both(device, op, x, dim, rng, reverse, layout=layout, broadcast=seed % 3 == 0)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2, xla=0, cluster=0, torch=0, strict=0)
+@each_device
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_segments_alone_and_chunks_alone_in_every_layout(device, layout):
     with scans_on(device) as scan:
@@ -173,6 +182,7 @@ def test_any_segments_and_chunks_on_the_cpu_whatever_the_thresholds(op, dtype, s
         assert_right(op, results, x, dim=dim, reverse=reverse)
 
 
+@each_device
 def test_a_carry_holds_the_accumulator_its_index_and_the_offset_of_each_line(device):
     x = np.array([[5, 4, 6], [5, 6, 7], [5, 6, 7], [5, 6, 7]], np.float32)
     earlier = np.array([[1, 2, 10], [9, 0, 7], [-1, 3, 0], [1, 2, 10]], np.float64)  # the third line is fresh
@@ -192,6 +202,7 @@ def test_a_carry_holds_the_accumulator_its_index_and_the_offset_of_each_line(dev
         assert carry.tolist() == [[16, 0, 13], [27, 0, 10], [18, 0, 3], [18, 0, 13]]
 
 
+@on_devices(*DEVICES, "emulated", without=["strict"])
 def test_a_carry_keeps_what_rounding_the_result_loses(device):
     with scans_on(device) as scan:
         out, carry = scan("cumsum", np.array([2048, 1], np.float16), dim=0, carry=True)
@@ -201,11 +212,14 @@ def test_a_carry_keeps_what_rounding_the_result_loses(device):
         assert (out.tolist(), carry.dtype, carry.tolist()) == ([-100, 56], np.int64, [-200, 0, 2])
 
 
+@pytest.mark.sampled(xla=1, cluster=1)
+@each_device
 @pytest.mark.parametrize(
     ("dtype", "bits"),
     [(np.float16, np.uint16(0xFC01)), (BFLOAT16, np.uint16(0x7F83)), (np.float32, np.uint32(0xFF800005))],
 )
 def test_a_signalling_nan_passes_through_a_carry_with_its_bits(device, dtype, bits):
+    skip_unless_supported(device, dtype)
     x = np.array([bits, 0], bits.dtype).view(dtype)
     with scans_on(device) as scan:
         assert in_chunks(scan, "cummin", x, 0, [1])[0].view(bits.dtype).tolist() == [bits, bits]
@@ -228,12 +242,14 @@ def test_a_broadcast_reset_is_not_expanded(device, shape):
     assert peak - out.nbytes < x.size // 2
 
 
+@each_device
 def test_indices_go_on_from_a_large_offset(device):
     with scans_on(device) as scan:
         _, indices, carry = scan("cummin", np.array([3, 1], np.float32), dim=0, carry=np.array([2.0, 2**40, 2**52]))
     assert (indices.tolist(), carry.tolist()) == ([2**40, 2**52 + 1], [1, 2**52 + 1, 2**52 + 2])
 
 
+@each_device
 def test_no_elements_hand_the_carry_on_and_a_single_one_is_a_line(device):
     earlier = np.array([[1.5, 2, 3], [4, 5, 6]]).T
     with scans_on(device) as scan:
@@ -247,6 +263,8 @@ def test_no_elements_hand_the_carry_on_and_a_single_one_is_a_line(device):
         assert [result.tolist() for result in results] == [8.5, [8.5, 0, 4]]
 
 
+@pytest.mark.sampled(cluster=2)
+@each_device
 @pytest.mark.parametrize(("row", "name"), [(1, "index"), (2, "offset")])
 @pytest.mark.parametrize(
     "count",
@@ -258,3 +276,11 @@ def test_a_carry_whose_counts_are_absurd_is_refused(device, row, name, count):
     carry[290, row] = count
     with scans_on(device) as scan, pytest.raises(td.InvalidArgumentError, match=f"cumsum: the carry has the {name} "):
         scan("cumsum", np.ones((300, 0), count.dtype), dim=1, carry=carry)
+
+
+@on_devices(*PLUG_INS)
+def test_a_segments_product_survives_a_part_that_would_overflow(device):
+    x, reset = np.array([1e-300, 1e-8, 1e300, 1e300, 7, 0, 1e300, 1e300]), np.arange(8) == 4
+    with scans_on(device) as scan:
+        [out] = scan("cumprod", x, dim=0, reset=reset)
+    np.testing.assert_allclose(out, [*np.cumprod(x[:4]), *np.cumprod(x[4:])], rtol=1e-14)

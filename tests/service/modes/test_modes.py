@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.support.devices import why_no_gpu
+from tests.support.devices import PLUG_INS, on_devices
 from tests.support.services import ROOT, TENSORD, running_service
 
 
@@ -30,13 +30,6 @@ def float32(data):
 
 def ops(trace):
     return [entry["op"] for entry in trace]
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and why_no_gpu():
-        pytest.skip(why_no_gpu())
-    return request.param
 
 
 def test_the_modes_are_listed_with_their_settings(http):
@@ -86,25 +79,28 @@ def test_a_stack_has_a_limit_and_a_mode_that_is_on_it_twice_has_two_reports(http
     assert "16 modes" in run(http, step("sin", "y", x=[1]), modes=["trace"] * 17, status=413)["detail"]
 
 
-def test_check_finite_names_the_first_step_and_the_element(http, device):
+def test_check_finite_names_the_first_step_and_the_element(device_http):
     steps = step("exp", "a", x=[[0, 1], [1000, 2]]), step("subtract", "b", x1="a", x2="a")
-    problem = run(http, *steps, device=device, modes=["check_finite"], status=422)
+    problem = run(device_http, *steps, modes=["check_finite"], status=422)
     assert (problem["code"], problem["step"], problem["detail"]) == ("not_finite", 0, "exp: out[1, 0] is inf")
-    problem = run(http, *steps, device=device, modes=[{"name": "check_finite", "allow_infinity": True}], status=422)
+    problem = run(device_http, *steps, modes=[{"name": "check_finite", "allow_infinity": True}], status=422)
     assert (problem["step"], problem["detail"]) == (1, "subtract: out[1, 0] is nan")
-    problem = run(http, step("cumsum", "a", x=[1, "NaN"], dim=0), device=device, modes=["check_finite"], status=422)
+    problem = run(device_http, step("cumsum", "a", x=[1, "NaN"], dim=0), modes=["check_finite"], status=422)
     assert problem["detail"] == "cumsum: out[1] is nan, and its operand x[1] is nan"
-    gaps = run(http, step("log", "a", x=[1.0, None]), device=device, modes=["check_finite"])
+    gaps = run(device_http, step("log", "a", x=[1.0, None]), modes=["check_finite"])
     assert gaps["reports"] == {"check_finite": {"checked": 1}}
 
 
-def test_check_finite_sees_a_gradient(http):
+@on_devices("cpu", "xla", "cluster")
+def test_check_finite_sees_a_gradient(device_http):
     inputs = {"x": {"data": 0.0, "requires_grad": True}}
     steps = step("sqrt", "y", x="x"), step("grad", "slope", y="y", wrt=["x"])
-    assert run(http, *steps, inputs=inputs, modes=["check_finite"], status=422)["step"] == 1
+    assert run(device_http, *steps, inputs=inputs, modes=["check_finite"], status=422)["step"] == 1
 
 
-def test_autocast_lowers_products_and_keeps_sums_wide(http, device):
+@pytest.mark.sampled(cluster=0)
+@on_devices(without=["strict"])
+def test_autocast_lowers_products_and_keeps_sums_wide(device_http):
     steps = (
         step("matmul", "low", x1=float32([[1.0001]] * 3000), x2=float32([1.0])),
         step("cumsum", "scanned", x="low", dim=0),
@@ -112,7 +108,7 @@ def test_autocast_lowers_products_and_keeps_sums_wide(http, device):
         step("matmul", "whole", x1=[3], x2=[4]),
     )
     modes = [{"name": "autocast", "dtype": "float16"}]
-    outputs = run(http, *steps, device=device, modes=modes, fetch=["low", "scanned", "total", "whole"])["outputs"]
+    outputs = run(device_http, *steps, modes=modes, fetch=["low", "scanned", "total", "whole"])["outputs"]
     assert [x["dtype"] for x in outputs.values()] == ["float16", "float32", "float32", "int64"]
     assert (outputs["scanned"]["data"], outputs["total"]["data"]) == (list(range(1, 3001)), 3000)
 
@@ -123,14 +119,15 @@ def test_the_query_takes_a_mode_with_settings(http):
     assert reply.json()["outputs"]["out"] == {"dtype": "float16", "shape": [], "data": 2}
 
 
-def test_crosscheck_reports_the_largest_differences_from_float64(http, device):
+@on_devices(without=["strict"])
+def test_crosscheck_reports_the_largest_differences_from_float64(device_http):
     steps = (
         step("add", "a", x1=float32([1, 2**24]), x2=1),
         step("negative", "b", x="a"),
         step("divide", "c", x1={"dtype": "float16", "data": [1]}, x2=3),
         step("sin", "d", x=[1.0]),
     )
-    reply = run(http, *steps, device=device, modes=["crosscheck"], fetch=["a"])
+    reply = run(device_http, *steps, modes=["crosscheck"], fetch=["a"])
     third, report = float(np.float16(1 / 3)), reply["reports"]["crosscheck"]
     assert (reply["outputs"]["a"]["data"], report["checked"], report["skipped"]) == ([2, 2**24], 3, 1)
     assert [(d["step"], d["index"], d["value"], d["expected"], d["absolute"]) for d in report["differences"]] == [
@@ -139,16 +136,17 @@ def test_crosscheck_reports_the_largest_differences_from_float64(http, device):
     ]
 
 
-def test_crosscheck_on_another_device(http, device):
+def test_crosscheck_on_another_device(device_http):
     steps = step("arange", "x", start=9), step("cummin", "low at", x="x", dim=0, reverse=True)
-    report = run(http, *steps, device=device, modes=[{"name": "crosscheck", "device": "cpu"}])["reports"]
+    report = run(device_http, *steps, modes=[{"name": "crosscheck", "device": "cpu"}])["reports"]
     assert report == {"crosscheck": {"checked": 2, "skipped": 0, "differences": []}}
 
 
-def test_profile_counts_bytes_and_gives_trace_events_in_order(http, device):
+@on_devices("cpu", "cuda", *PLUG_INS)
+def test_profile_counts_bytes_and_gives_trace_events_in_order(device_http, device):
     steps = step("ones", "x", shape=[64, 32]), step("permute_dims", "t", x="x", axes=[1, 0])
     steps += step("cummin", "low at", x="t", dim=0), step("cummin", "a b", x="low", dim=1)
-    report, size = run(http, *steps, device=device, modes=["profile"])["reports"]["profile"], 64 * 32 * 8
+    report, size = run(device_http, *steps, modes=["profile"])["reports"]["profile"], 64 * 32 * 8
     fields = ("count", "input_bytes", "output_bytes", "allocated_bytes")
     assert {op: [totals[field] for field in fields] for op, totals in report["ops"].items()} == {
         "ones": [1, 0, size, size],

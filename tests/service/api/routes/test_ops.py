@@ -14,6 +14,7 @@ import torch
 
 from tensord.spec.ops import OPS
 from tests.support.arrays import RECORDS, assert_right
+from tests.support.devices import on_devices, supports
 from tests.support.services import ROOT, SEATTLE
 
 CASES = [json.loads(line) for line in (ROOT / "tests/data/scans.jsonl").read_text().splitlines()]
@@ -32,9 +33,15 @@ def problem(response):
     return f"{response.status_code} {response.json()['code']} {response.json()['detail']}"
 
 
+@on_devices(without=["cuda"])
 @pytest.mark.parametrize("case", [case for case in CASES if "outputs" in case], ids=lambda case: case["fault"])
-def test_a_known_fault_gives_the_right_values(http, case):
-    outputs = http.post(f"/v1/ops/{case['op']}", json=case["args"]).json()["outputs"]
+def test_a_known_fault_gives_the_right_values(device, device_http, case):
+    response = device_http.post(f"/v1/ops/{case['op']}", json=case["args"])
+    if isinstance(x := case["args"]["x"], dict) and not supports(device, x["dtype"]):
+        assert "422 unsupported_dtype" in problem(response)
+        return
+
+    outputs = response.json()["outputs"]
     if case["op"] == "logcumsumexp":
         got, expected = (np.array(given["out"]["data"], float) for given in (outputs, case["outputs"]))
         np.testing.assert_allclose(got, expected, rtol=2e-7)
@@ -42,15 +49,16 @@ def test_a_known_fault_gives_the_right_values(http, case):
     assert json.dumps(outputs) == json.dumps(case["outputs"])  # as text, since -0.0 == 0.0
 
 
+@on_devices(without=["cuda"])
 @pytest.mark.parametrize("case", [case for case in CASES if "refused" in case], ids=lambda case: case["fault"])
-def test_a_known_fault_is_refused_with_its_cause(http, case):
+def test_a_known_fault_is_refused_with_its_cause(device_http, case):
     cause = {
         "empty input skips the dim check": "dim 100 is out of range",
         "integer narrowed": "256, does not fit uint8",
         "shape and data disagree": "shape (2, 2) disagrees",
         "no order on complex": "no order",
     }[case["fault"]]
-    found = problem(http.post(f"/v1/ops/{case['op']}", json=case["args"]))
+    found = problem(device_http.post(f"/v1/ops/{case['op']}", json=case["args"]))
     assert found.startswith("422")
     assert cause in found
 

@@ -17,8 +17,6 @@ from tensord_service.backends.cluster.chunks import chunk_count, chunk_sizes, it
 from tests.support.callers import refusal, step
 from tests.support.services import ROOT, wait_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:Do not use the `random`")  # as in test_scans
-
 SHAPES = shapes.array_shapes(min_dims=1, max_dims=3, max_side=5)
 
 

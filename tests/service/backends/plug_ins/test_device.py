@@ -1,15 +1,17 @@
 """Plug-in devices as a caller sees them."""
 
 import math
+import subprocess
+import sys
 
 import httpx
 import numpy as np
 import pytest
 
 import tensord as td
-from tests.service.modes import test_modes
 from tests.service.modes.test_modes import run, step
-from tests.support.services import memory, running_service, wait_for
+from tests.support.devices import PLUG_INS, on_devices
+from tests.support.services import ROOT, memory, running_service, wait_for
 from tests.support.sites import on_path
 
 
@@ -33,6 +35,21 @@ def test_the_devices_are_listed_with_their_packages_keys_and_dtypes(http):
     ]
     assert listed["few"]["dtypes"] == ["int64", "float32", "float64"]
     assert set(listed["torch"]["dtypes"]) - set(listed["strict"]["dtypes"]) == {"float16", "bfloat16"}
+
+
+@pytest.mark.full
+def test_pip_installs_the_example_as_a_device(tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
+    subprocess.run([*pip, ROOT / "examples/torch-device"], check=True, capture_output=True)
+    with running_service(tmp_path, env=on_path(tmp_path / "site")) as served, td.connect(served.url, device="torch"):
+        assert td.cummin(td.asarray([3, 1, 2]), 0).values.tolist() == [3, 1, 1]
+
+
+@on_devices(*PLUG_INS)
+def test_a_connections_default_device_may_be_a_plug_in(device_service, device):
+    reply = device_service.request("add", {"x1": [1], "x2": 1}, modes=["trace"])
+    assert "PrivateUse" in reply.reports["trace"][0]["dispatch"]
+    assert td.asarray(np.ma.array([1], mask=[True])).device == device
 
 
 def test_a_library_is_imported_when_its_device_is_first_used(site, tmp_path):
@@ -81,6 +98,7 @@ def test_an_elementwise_kernel_gets_its_operands_promoted(http):
     assert out == [pytest.approx(math.erf(1), rel=1e-15)]
 
 
+@on_devices(*PLUG_INS)
 def test_live_bytes_count_a_tensor_once_with_its_views(url, http, device):
     before = memory(url, device)["live"]
     steps = [step("zeros", "x", shape=[500, 2000]), step("broadcast_to", "view", x="x", shape=[9, 500, 2000])]
@@ -91,7 +109,8 @@ def test_live_bytes_count_a_tensor_once_with_its_views(url, http, device):
     wait_for(lambda: memory(url, device)["live"] <= before)
 
 
-def test_a_tensor_and_its_gradient_travel_between_devices(service, device):
+@on_devices(*PLUG_INS)
+def test_a_tensor_and_its_gradient_travel_between_devices(device_service, device):
     def energy(x):
         there = x.to_device("strict" if device == "torch" else "torch")
         return td.sum(td.square(there).to_device("cpu"))
@@ -106,6 +125,7 @@ def test_operands_on_two_devices_are_refused(http):
     assert refusal["detail"] == "add: its operands are on torch and strict; use one"
 
 
+@on_devices(*PLUG_INS)
 def test_every_mode_works(http, device):
     x = {"dtype": "float32", "data": [[0.1, 2.0], [3.0, 4.0]], "requires_grad": True}
     steps = [step("matmul", "y", x1="x", x2="x"), step("log", "z", x="y")]
@@ -130,15 +150,6 @@ def test_every_mode_works(http, device):
         assert "the device strict has no bfloat16" in under("autocast", *steps, status=422)["detail"]
 
 
-def test_the_suite_of_the_modes(http, device):
-    test_modes.test_check_finite_names_the_first_step_and_the_element(http, device)
-    test_modes.test_crosscheck_on_another_device(http, device)
-    if device == "torch":  # these have half precision
-        test_modes.test_crosscheck_reports_the_largest_differences_from_float64(http, device)
-        test_modes.test_autocast_lowers_products_and_keeps_sums_wide(http, device)
-    test_modes.test_profile_counts_bytes_and_gives_trace_events_in_order(http, device)
-
-
 def test_a_dtype_that_a_device_lacks_is_refused(http):
     status, code, detail = problem(http, "abs", "strict", x={"dtype": "float16", "data": [1]})
     assert (status, code) == (422, "unsupported_dtype")
@@ -147,6 +158,7 @@ def test_a_dtype_that_a_device_lacks_is_refused(http):
     assert problem(http, "random.normal", "few", shape=[1], seed=0, dtype="float16")[:2] == (422, "unsupported_dtype")
 
 
+@on_devices(*PLUG_INS)
 def test_a_tensor_too_large_for_memory_is_refused_as_on_the_cpu(http, device):
     reply = http.post("/v1/run", json={"steps": [step("zeros", "x", shape=[2**37])], "device": device})
     assert (reply.status_code, reply.json()["needed"] >> 20) == (413, 2**20)

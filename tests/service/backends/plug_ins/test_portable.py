@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import tensord as td
 from tensord.spec.ops import OPS
 from tests.service.autograd.harness import on
-
-pytestmark = pytest.mark.usefixtures("in_process")
+from tests.support.devices import PLUG_INS, on_devices
 
 
 def some_key(rng, shape):
@@ -37,7 +36,8 @@ def some_key(rng, shape):
     return tuple(key)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(torch=0)
+@on_devices(*PLUG_INS)
 def test_any_key_reads_and_writes_as_on_the_cpu(device):
     @given(st.integers(0, 2**32))
     def agrees(seed):
@@ -63,20 +63,23 @@ def test_any_key_reads_and_writes_as_on_the_cpu(device):
     agrees()
 
 
+@on_devices(*PLUG_INS)
 def test_an_upper_factor_comes_from_the_lower_triangle(device):
     with on(device) as upload:
         found = td.linalg.cholesky(upload([[2, 100], [1j, 3]]), upper=True).numpy()
     np.testing.assert_allclose(found.conj().T @ found, [[2, -1j], [1j, 3]], rtol=1e-14)
 
 
+@on_devices("strict")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_erf_is_within_a_few_units_of_the_last_place(dtype):
+def test_erf_is_within_a_few_units_of_the_last_place(device, dtype):
     x = np.concatenate([np.linspace(-7, 7, 20_001), np.geomspace(1e-30, 1, 500)]).astype(dtype)
-    with on("strict") as upload:
+    with on(device) as upload:
         found = td.erf(upload(x)).numpy()
     np.testing.assert_allclose(found, [math.erf(value) for value in x.tolist()], rtol=3 * np.finfo(dtype).eps)
 
 
+@on_devices(*PLUG_INS)
 def test_scatter_add_sums_long_runs_of_one_position(device):
     rng = np.random.default_rng(0)
     index, src, expected = rng.integers(-3, 3, 5000), rng.integers(-9, 9, 5000), np.arange(7)
@@ -86,10 +89,10 @@ def test_scatter_add_sums_long_runs_of_one_position(device):
     assert found.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize("name", ["cpu", "xla", "strict", "torch"])
-def test_the_kernels_that_backends_share_agree_with_numpy(name):
+@on_devices("cpu", "xla", *PLUG_INS)
+def test_the_kernels_that_backends_share_agree_with_numpy(device):
     matrix, counts = np.array([[2.0, 1.0], [1.0, 3.0]]), np.array([2, 0], np.int8)
-    with on(name) as upload:
+    with on(device) as upload:
         x, parts = upload(matrix), [matrix.T, np.zeros((0, 3)), np.array(7.0)]
         for found, expected in [
             (td.concat(tuple(map(upload, parts)), axis=None), np.concatenate(parts, axis=None)),

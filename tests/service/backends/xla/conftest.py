@@ -1,19 +1,12 @@
-"""Here, `device`, `service` and `http` lead to xla, so a test that is imported from another suite runs there."""
+"""In this folder, `service` and `http` run their ops on xla."""
 
 from contextlib import closing
 
 import pytest
 
 import tensord as td
-from tensord.spec.buffers import BufferPool
-from tensord_service.backends import installed
-from tensord_service.engine.runner import Runner
-from tests.support.devices import OnDevice, few_draws  # noqa: F401
-
-
-@pytest.fixture
-def device():
-    return "xla"
+from tests.support.callers import DeviceClient
+from tests.support.devices import new_runner
 
 
 @pytest.fixture(autouse=True)
@@ -24,12 +17,11 @@ def service(url):
 
 @pytest.fixture
 def http(url):
-    with OnDevice(url, "xla") as client:
+    with DeviceClient(url, "xla") as client:
         yield client
 
 
 @pytest.fixture
 def runner():
-    """With a cache and a count of bytes of its own."""
-    with closing(Runner(installed.backends(BufferPool(0)))) as own:
-        yield own
+    with closing(new_runner()) as runner:
+        yield runner

@@ -1,16 +1,10 @@
-"""Every mode, on xla."""
+"""What the modes report of xla's lazy computations. tests/service/modes has what holds on every device."""
 
 import numpy as np
 
 import tensord as td
 from tests.service.backends.xla.programs import counts, run, step
 from tests.service.modes import test_modes as modes
-
-test_check_finite = modes.test_check_finite_names_the_first_step_and_the_element
-test_check_finite_of_a_gradient = modes.test_check_finite_sees_a_gradient
-test_autocast = modes.test_autocast_lowers_products_and_keeps_sums_wide
-test_crosscheck_in_float64 = modes.test_crosscheck_reports_the_largest_differences_from_float64
-test_crosscheck_on_the_cpu = modes.test_crosscheck_on_another_device
 
 STEPS = step("sin", "a", x="x"), step("softmax", "b", x="a"), step("add", "c", x1="b", x2=1)
 

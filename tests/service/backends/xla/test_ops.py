@@ -1,22 +1,9 @@
-"""Every op's record, and the known faults, on xla."""
+"""Results that XLA's optimizations or its math functions would change. tests/ops runs every op's record on xla."""
 
 import numpy as np
 import pytest
 
 import tensord as td
-from tests.ops import test_records as records
-from tests.ops import test_special_cases as special
-from tests.service.api.routes import test_ops as routes
-
-SAMPLED = {"test_results": 5, "test_refusals": 40}
-
-test_results = records.test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes
-test_refusals = records.test_a_refusal_opens_with_the_ops_name_and_says_what_is_wrong
-test_a_view_on_its_way = records.test_a_view_keeps_its_values_on_the_way_to_a_device
-test_seeds = records.test_a_seed_gives_the_same_values_each_time_and_everywhere_and_another_seed_others
-test_special_cases = special.test_a_special_case_has_the_standards_value_and_sign
-test_known_faults = routes.test_a_known_fault_gives_the_right_values
-test_known_refusals = routes.test_a_known_fault_is_refused_with_its_cause
 
 # What XLA's algebraic simplifier, its excess precision or YNNPACK would change. NumPy's IEEE 754 is the reference.
 FUSED = {

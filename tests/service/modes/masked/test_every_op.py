@@ -7,9 +7,10 @@ import pytest
 
 import tensord as td
 from tensord.spec.ops import OPS
-from tests.ops.harness import as_list, assert_as_the_reference, draw_for, main_dtype
+from tests.ops.harness import as_list, assert_as_the_reference, draw_for, dtypes_in, main_dtype
 from tests.ops.records import RECORDS
 from tests.ops.samples import edges
+from tests.support.devices import on_devices, supports
 
 WITHOUT_A_RULE = {
     "full", "full_like", "scatter_add", "sort", "argsort", "topk", "searchsorted", "isin", "nonzero", "unique_values",
@@ -28,9 +29,11 @@ def may_refuse(name, error):
     return name in WITHOUT_A_RULE or (family and short not in LINALG_WITH_A_RULE and not short.endswith("shift"))
 
 
-def calls(name):
+def calls(name, device):
     """A sample, and one of its operands."""
     for sample in itertools.islice(RECORDS[name].samples(draw_for(name), main_dtype(name)), 4):
+        if not supports(device, *dtypes_in(sample)):
+            continue
         operands = []
         sample.map(operands.append)
         yield from ((sample, x) for x in operands if 0 < x.size < 1000)
@@ -46,12 +49,14 @@ def visible(results):
     return [(x.dtype, repr(np.ma.array(x).tolist())) for x in results]
 
 
+@pytest.mark.sampled(xla=4, torch=4, strict=4, cluster=1)
+@on_devices(without=["cuda"])
 @pytest.mark.parametrize("name", NAMES)
-def test_what_is_hidden_never_shows_and_an_op_without_a_rule_says_so(service, name):
+def test_what_is_hidden_never_shows_and_an_op_without_a_rule_says_so(device, device_service, name):
     draw, refusals = draw_for(name), []
-    for sample, x in calls(name):
+    for sample, x in calls(name, device):
         try:
-            whole = run(service, name, sample, x, np.zeros(x.shape, bool), x)
+            whole = run(device_service, name, sample, x, np.zeros(x.shape, bool), x)
         except td.MissingKernelError as error:
             refusals.append(error)
             continue
@@ -60,7 +65,7 @@ def test_what_is_hidden_never_shows_and_an_op_without_a_rule_says_so(service, na
         mask = np.asarray(draw.rng.random(x.shape) < 0.4)
         if x.dtype == bool and name == "setitem":  # its value was made to fit the key
             mask &= ~x
-        one, other = (run(service, name, sample, x, mask, z) for z in (x, draw.among(edges(x.dtype), x.shape)))
+        one, other = (run(device_service, name, sample, x, mask, z) for z in (x, draw.among(edges(x.dtype), x.shape)))
         assert visible(one) == visible(other), sample
     for error in refusals:
         assert may_refuse(name, error), error

@@ -6,6 +6,7 @@ import torch
 
 import tensord as td
 from tensord.spec.ops import OPS
+from tests.support.devices import on_devices
 from tests.support.masked_arrays import gappy
 
 pytestmark = pytest.mark.usefixtures("service")
@@ -30,6 +31,9 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.sampled(xla=1, torch=1, strict=1)
+@on_devices(without=["cuda", "cluster"])
+@pytest.mark.usefixtures("device_service")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_first_and_second_derivatives_ignore_the_gaps(name):
     def loss(xp, x):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensord as td
+from tests.support.devices import on_devices
 from tests.support.masked_arrays import assert_same, gappy
 
 pytestmark = pytest.mark.usefixtures("service")
@@ -11,6 +12,9 @@ A, B = gappy((4, 6), "int64"), gappy((4, 6), "int64", seed=1)[::-1, ::-1]
 PLAIN = np.arange(24).reshape(4, 6) % 5 < 2
 
 
+@pytest.mark.sampled(xla=1, cluster=0)
+@on_devices("cpu", "xla", "cluster")
+@pytest.mark.usefixtures("device_service")
 @pytest.mark.parametrize(
     "expressions",
     [
@@ -33,6 +37,9 @@ def test_plain_and_masked_tensors_are_joined(service, axis):
     assert_same(service.call("concat", arrays=arrays, axis=axis), np.ma.concatenate(arrays, axis))
 
 
+@pytest.mark.sampled(xla=1, cluster=0)
+@on_devices(without=["cuda"])
+@pytest.mark.usefixtures("device_service")
 @pytest.mark.parametrize("start", [A, A.data], ids=["masked", "plain"])
 def test_a_write_closes_gaps_and_opens_them(start):
     got, expected = td.asarray(start), np.ma.array(start, mask=np.ma.getmaskarray(start), copy=True)
@@ -44,7 +51,8 @@ def test_a_write_closes_gaps_and_opens_them(start):
     assert_same(got.numpy(), expected)
 
 
-def test_a_missing_truth_selects_nothing_and_a_missing_position_gives_a_gap(service):
+@on_devices(without=["cuda", "cluster"])
+def test_a_missing_truth_selects_nothing_and_a_missing_position_gives_a_gap(device_service):
     x, at = td.asarray(np.arange(6).reshape(2, 3)), td.asarray(np.ma.array([2, 99, 0], mask=[0, 1, 0]))
     assert x[:, at].numpy().tolist() == [[2, None, 0], [5, None, 3]]
     assert x[[0, 1, 1], at].numpy().tolist() == [2, None, 3]
@@ -52,7 +60,7 @@ def test_a_missing_truth_selects_nothing_and_a_missing_position_gives_a_gap(serv
     x[1, at > 0] = -1
     assert x.numpy().tolist() == [[0, 1, 2], [-1, 4, 5]]
     with pytest.raises(td.MissingKernelError, match=r"^setitem: it has no rule for a masked position"):
-        service.call("setitem", x=np.arange(3), key=[at.numpy()], value=0)
+        device_service.call("setitem", x=np.arange(3), key=[at.numpy()], value=0)
 
 
 def test_the_index_of_a_masked_scan_finds_its_value():

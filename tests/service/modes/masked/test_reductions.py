@@ -7,6 +7,7 @@ import scipy.special
 import scipy.stats
 
 import tensord as td
+from tests.support.devices import on_devices
 from tests.support.masked_arrays import as_nan, assert_same, gappy
 
 SCANS = ["cummin", "cummax", "cumsum", "cumprod", "logcumsumexp"]
@@ -27,29 +28,31 @@ def listed(results):
     return list(results) if isinstance(results, tuple) else [results]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(3, xla=1, cluster=0)
+@on_devices(without=["cuda"])
 @pytest.mark.parametrize("op", SCANS)
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_scan_agrees_with_pandas_along_either_dim_and_in_segments(service, op, dtype, reverse):
+def test_a_scan_agrees_with_pandas_along_either_dim_and_in_segments(device_service, op, dtype, reverse):
     x = gappy((30, 8), dtype)
     for reset in (None, np.arange(30) % 7 == 3):
         expected = by_pandas(op, x, reverse, np.zeros(30, bool) if reset is None else reset)
-        down = service.call(op, x=x, dim=0, reverse=reverse, reset=None if reset is None else reset[:, None])
-        across = service.call(op, x=x.T, dim=1, reverse=reverse, reset=reset)
+        down = device_service.call(op, x=x, dim=0, reverse=reverse, reset=None if reset is None else reset[:, None])
+        across = device_service.call(op, x=x.T, dim=1, reverse=reverse, reset=reset)
         for one, other, wanted in zip(listed(down), listed(across), expected, strict=True):
             assert_same(one, wanted)
             assert_same(other.T, wanted)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(4, xla=0)
+@on_devices(without=["cuda", "cluster"])
 @pytest.mark.parametrize("op", SCANS)
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
-def test_a_carry_crosses_gaps_and_a_piece_without_a_value(service, op, dtype):
+def test_a_carry_crosses_gaps_and_a_piece_without_a_value(device_service, op, dtype):
     x, carry, pieces = gappy((30, 8), dtype), True, []
     x[10:12] = np.ma.masked
     for piece in np.split(x, [1, 10, 12, 20]):
-        *results, carry = service.call(op, x=piece, dim=0, carry=carry)
+        *results, carry = device_service.call(op, x=piece, dim=0, carry=carry)
         pieces.append(results)
     for parts, wanted in zip(zip(*pieces, strict=True), by_pandas(op, x, False, np.zeros(30, bool)), strict=True):
         assert_same(np.ma.concatenate(parts), wanted)
@@ -69,14 +72,16 @@ def test_nan_is_a_value_until_it_is_masked(service):
     assert int(td.argmin(x)) == 2
 
 
+@pytest.mark.sampled(xla=1, torch=9, strict=9, cluster=0)
+@on_devices(without=["cuda"])
 @pytest.mark.parametrize("op", ["sum", "prod", "min", "max", "mean", "var", "std", "any", "all"])
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
-def test_a_reduction_agrees_with_pandas(service, op, dtype):
+def test_a_reduction_agrees_with_pandas(device_service, op, dtype):
     x, options = gappy((9, 5), dtype, share=0.6), {"correction": 1} if op in ("var", "std") else {}
     frame = pd.DataFrame(as_nan(x))
     for axis in (0, 1):
-        assert_same(service.call(op, x=x, axis=axis, **options), getattr(frame, op)(axis=axis))
-    assert_same(service.call(op, x=x, keepdims=True, **options), [[getattr(frame.stack(), op)()]])
+        assert_same(device_service.call(op, x=x, axis=axis, **options), getattr(frame, op)(axis=axis))
+    assert_same(device_service.call(op, x=x, keepdims=True, **options), [[getattr(frame.stack(), op)()]])
 
 
 @pytest.mark.parametrize("extreme", ["min", "max"])
@@ -86,6 +91,8 @@ def test_a_position_agrees_with_pandas_and_is_missing_where_every_element_is(ser
     assert_same(service.call(f"arg{extreme}", x=x, axis=0), expected)
 
 
+@pytest.mark.sampled(xla=1)
+@on_devices("cpu", "xla")
 @pytest.mark.parametrize(
     ("op", "options", "reference"),
     [
@@ -98,6 +105,6 @@ def test_a_position_agrees_with_pandas_and_is_missing_where_every_element_is(ser
         *[("linalg.vector_norm", {"ord": p}, lambda x, p=p: np.linalg.norm(x, p)) for p in (2, 0, -1, -np.inf)],
     ],
 )
-def test_a_composite_gives_what_the_present_elements_give_alone(service, op, options, reference):
+def test_a_composite_gives_what_the_present_elements_give_alone(device_service, op, options, reference):
     x = gappy((20,))
-    np.testing.assert_allclose(np.ma.compressed(service.call(op, x=x, **options)), reference(x.compressed()))
+    np.testing.assert_allclose(np.ma.compressed(device_service.call(op, x=x, **options)), reference(x.compressed()))

@@ -8,6 +8,7 @@ import safetensors.numpy
 
 import tensord as td
 from tests.support.arrays import ALL
+from tests.support.devices import on_devices
 
 SAFETENSORS = {"content-type": "application/x-safetensors", "accept": "application/x-safetensors"}
 
@@ -77,12 +78,13 @@ def test_a_numpy_masked_array_comes_back_as_it_went(service, dtype):
             assert got.tolist() == given.tolist()
 
 
-def test_a_kept_tensor_keeps_its_gaps(http):
+@on_devices("cpu", "xla", "cluster")
+def test_a_kept_tensor_keeps_its_gaps(device_http):
     step = {"op": "cumsum", "args": {"x": "x", "dim": 0}, "out": ["y"]}
     inputs = {"x": {"data": [1.0, None, 2.0], "requires_grad": True}}
-    kept = http.post("/v1/run", json={"inputs": inputs, "steps": [step], "keep": ["x", "y"]}).json()["kept"]
+    kept = device_http.post("/v1/run", json={"inputs": inputs, "steps": [step], "keep": ["x", "y"]}).json()["kept"]
     assert [entry["masked"] for entry in kept.values()] == [True, True]
     refs = [entry["ref"] for entry in kept.values()]
-    reply = http.post("/v1/ops/add", json={"x1": {"ref": refs[0]}, "x2": {"ref": refs[1]}})
+    reply = device_http.post("/v1/ops/add", json={"x1": {"ref": refs[0]}, "x2": {"ref": refs[1]}})
     assert visible(reply.json()["outputs"]["out"]) == ("float64", [2, None, 5])
-    http.post("/v1/run", json={"release": refs}).raise_for_status()
+    device_http.post("/v1/run", json={"release": refs}).raise_for_status()
