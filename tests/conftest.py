@@ -26,6 +26,7 @@ settings.register_profile("full", max_examples=400, **_SEEDED)
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the full pass: every case, and more Hypothesis examples")
+    parser.addoption("--device", action="append", help="run only the cases whose parameter `device` is this one")
 
 
 def pytest_configure(config):
@@ -38,8 +39,12 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     mark_unsampled_cases(items)
+    if names := config.getoption("--device"):
+        config.hook.pytest_deselected(items=[item for item in items if device_of(item) not in names])
+        items[:] = [item for item in items if device_of(item) in names]
+
     # The shared cluster's four processes use CPU time even when idle, so it starts as late as it can.
     items.sort(key=lambda item: device_of(item) == "cluster" or "cluster" in item.fixturenames)
 

@@ -40,6 +40,7 @@ def example(folder, *more):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(900)
 def test_a_wheel_is_a_client_alone_and_with_its_extra_a_service(source, tmp_path, url):
     shell(sys.executable, "-m", "build", "--outdir", "dist", source, cwd=tmp_path)
     [wheel] = (tmp_path / "dist").glob("*.whl")
@@ -60,6 +61,7 @@ def test_a_wheel_is_a_client_alone_and_with_its_extra_a_service(source, tmp_path
 
 
 @pytest.mark.full
+@pytest.mark.timeout(900)
 def test_from_a_git_url(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for words in (["init"], ["add", "."], [*identity, "commit", "--message", "All"]):

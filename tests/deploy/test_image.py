@@ -13,7 +13,7 @@ from tests.deploy import engines, reading
 from tests.deploy.tools import output, works
 from tests.support.services import ROOT, wait_for
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]  # the first test builds the image
 LIST_KERNELS = ("find", "/kernels", "-name", "*.nb?", "-printf", "%f %T@\n")
 
 

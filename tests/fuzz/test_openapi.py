@@ -78,11 +78,13 @@ def test_no_request_to_a_sample_of_the_ops_or_to_any_other_route_gets_a_5xx(serv
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1200)
 def test_no_request_to_any_op_gets_a_5xx(served, tmp_path):
     fuzz(served, tmp_path, OP_ROUTES, "examples,fuzzing", 30)
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1200)
 def test_no_boundary_value_or_sequence_of_requests_gets_a_5xx(served, other_routes, tmp_path):
     """All ops share their route's code, and the boundary values of each would take seconds."""
     fuzz(served, tmp_path, [*other_routes, "POST /v1/ops/cummin"], "examples,coverage,fuzzing,stateful", 50)

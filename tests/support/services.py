@@ -21,11 +21,12 @@ TENSORD = [sys.executable, "-m", "tensord"]
 UNCOLLECTED = [sys.executable, "-c", "import gc; gc.disable(); import tensord.__main__"]  # what a cycle holds, stays
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, interval=0.02):
+    """Call `condition` until it gives a true value, and return that value."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(interval)
     return found
 
 

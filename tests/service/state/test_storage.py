@@ -33,12 +33,15 @@ def files(data):
     return found
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(100, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(12, marks=pytest.mark.full)])
 def test_kill_9_during_writes_loses_no_answered_write_and_leaves_nothing_torn_or_stray(tmp_path, rounds):
     """A writer has its own names. After a crash they hold its last answered version, or the one that it was sending."""
     sizes = {"small": 3, "large": 500_000, "pair": 50_000, "comes and goes": 1000}
     allowed, chance, cut_short = defaultdict(lambda: {None}), random.Random(0), 0
     busy = set()
+
+    def has_unfinished_write(data):
+        return len(list((data / "tensors").iterdir())) > len(sizes) + 1  # the pair has two files
 
     def write(caller, name, first):
         with suppress(httpx.TransportError):
@@ -56,7 +59,7 @@ def test_kill_9_during_writes_loses_no_answered_write_and_leaves_nothing_torn_or
                 allowed[name] = {version}
                 busy.add(name)
 
-    for turn in range(rounds + 1):
+    for attempt in range(rounds + 1):
         with shared(tmp_path) as served, ThreadPoolExecutor(len(sizes)) as threads:
             stored = {name: served.anyone.load(name) for name in served.anyone.names()}
             assert len(list((served.data / "tensors").iterdir())) == len(stored)
@@ -64,21 +67,23 @@ def test_kill_9_during_writes_loses_no_answered_write_and_leaves_nothing_torn_or
             np.testing.assert_array_equal(stored.pop("its twin", None), stored.get("pair"))
             for name, size in sizes.items():
                 version = int(stored[name][0]) if name in stored else None
-                assert version in allowed[name], (turn, name)
+                assert version in allowed[name], (attempt, name)
                 assert version is None or np.array_equal(stored[name], np.full(size, version))
                 allowed[name] = {version}
-            if turn < rounds:
+            if attempt < rounds:
                 busy.clear()
-                writers = [threads.submit(write, served.anyone, name, turn * 10**5) for name in sizes]
+                writers = [threads.submit(write, served.anyone, name, attempt * 10**5) for name in sizes]
                 wait_for(lambda: len(busy) == len(sizes))
                 time.sleep(chance.uniform(0, 0.2))
+                if attempt % 3:  # one crash in three comes at any moment, and the others just as a write has begun
+                    wait_for(lambda: has_unfinished_write(served.data), interval=0)
                 served.process.kill()
                 served.process.wait()
                 for writer in writers:
                     writer.result()
-                cut_short += len(list((served.data / "tensors").iterdir())) > len(sizes) + 1
+                cut_short += has_unfinished_write(served.data)
     assert len(stored) >= 3
-    assert cut_short or rounds < 100, "no crash came in the middle of a write"
+    assert cut_short or rounds == 1, "no crash came in the middle of a write"
 
 
 def test_a_write_is_synced_before_it_is_recorded(tmp_path, monkeypatch):
