@@ -14,7 +14,7 @@ from tests.support.services import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [
-    pytest.param(kind, textwrap.dedent(text), id=f"{page.name}-{number}")
+    pytest.param(kind, textwrap.dedent(text), id=f"{page.relative_to(ROOT).as_posix().removeprefix('docs/')}-{number}")
     for page in PAGES
     for number, (kind, text) in enumerate(re.findall(r"```(console|python)\n(.*?) *```", page.read_text(), re.DOTALL))
 ]
@@ -45,24 +45,33 @@ def test_the_first_pages_show_the_record_low_three_ways():
     assert [all(fact in text for fact in ("-7.1", "2013/12/07", "706")) for text in first] == [True] * 3
 
 
+def anchors(page):
+    """Return the anchors that GitHub makes from a page's headings."""
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_every_link_leads_somewhere():
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([\w/.-]+)#?([\w-]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(errors="replace"), re.MULTILINE)
-            assert anchor in ["", *[heading.lower().replace(" ", "-") for heading in headings]], (page, target, anchor)
+    broken = []
+    for page in sorted({*PAGES, *ROOT.glob("*.md")}):
+        for path, anchor in re.findall(r"\]\((?=[\w.#])([\w/.-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
+    assert broken == []
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in PAGES[0].read_text()] == []
+    readme = PAGES[0].read_text()
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
-def test_the_reference_page_is_that_of_the_definitions():
-    written = subprocess.run([sys.executable, ROOT / "scripts/reference"], capture_output=True, text=True, check=True)
-    assert (ROOT / "docs/reference/ops.md").read_text() == written.stdout, (
-        "run: scripts/reference > docs/reference/ops.md"
-    )
+def test_the_generated_tables_are_up_to_date():
+    done = subprocess.run([sys.executable, ROOT / "scripts/reference", "--check"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
-def test_the_manual_names_the_whole_public_surface():
-    page = "".join(page.read_text() for page in PAGES)
-    assert [name for name in td.__all__ if not re.search(rf"`(td\.)?{name}\b", page)] == []
+def test_the_reference_names_the_whole_public_api():
+    reference = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    assert [name for name in td.__all__ if not re.search(rf"`(td\.)?{name}\b", reference)] == []

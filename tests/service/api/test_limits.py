@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from tensord.spec import limits
 from tensord.spec.errors import TooLargeError
 from tensord.spec.wire import json_text
-from tensord_service.settings import Settings
 from tests.support.callers import NPY, MiB, answer, refusal, shared, step
-from tests.support.services import ROOT, wait_for
+from tests.support.services import wait_for
 
 FLAGS = {
     "body-size": 300_000, "json-size": 200_000, "inflated-size": 100_000, "json-depth": 12, "rank": 4, "steps": 7,
@@ -162,8 +161,3 @@ def test_the_depth_of_json_is_that_of_its_value_whatever_its_strings_hold(value)
             json_text.parse(b"[%b]" % text)
     finally:
         limits.current.reset(token)
-
-
-def test_the_manual_has_every_setting():
-    text = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-    assert [name for name in Settings.model_fields if f"`--{name.replace('_', '-')}`" not in text] == []

@@ -87,9 +87,3 @@ def test_a_name_or_a_port_that_is_taken_is_refused(cluster, tmp_path):
     assert "name taken, worker-0" in refusal(*joining, "--name", "worker-0")
     assert f"cannot listen on 127.0.0.1, port {port}" in refusal(*joining, "--port", port)
     assert f"cannot listen on 127.0.0.1, port {port}" in refusal("scheduler", "--port", port)
-
-
-def test_the_manual_has_every_flag():
-    text = (ROOT / "docs/operating/cluster.md").read_text()
-    names = {*SchedulerOptions.model_fields, *WorkerOptions.model_fields}
-    assert [name for name in names if f"`--{name.replace('_', '-')}`" not in text] == []

@@ -84,7 +84,7 @@ def test_too_many_chunks_are_refused_before_any_task_is_made(http):
 
 
 def test_the_manuals_example_gives_what_it_shows(url):
-    [code] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/operating/cluster.md").read_text(), re.DOTALL)
+    [code] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guides/sharded-tensors.md").read_text(), re.DOTALL)
     shown = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "TENSORD_URL": url}, text=True)
     assert shown.split() == re.findall(r"# (\d+)", code) == [str(np.sin(np.arange(1000)).argmin())]
 
