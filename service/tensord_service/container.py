@@ -1,4 +1,4 @@
-"""How much memory and how many cores this process may use, by the machine and by its cgroup, in version 1 or 2."""
+"""Find how much memory and how many cores this process may use, from the machine and its cgroup (version 1 or 2)."""
 
 import contextlib
 import math
@@ -8,17 +8,20 @@ from pathlib import Path
 
 import psutil
 
-_RESERVED_BYTES = 384 << 20  # the interpreter, the compilers, and the small calls' headroom
+_RESERVED_BYTES = 384 << 20  # for the interpreter, the compilers, and the headroom of small requests
 
 
 def default_memory_limit(root: Path = Path("/")) -> int:
-    """Estimates are not exact and the allocator keeps some of what is freed, so a fifth stays aside."""
+    """Return the default of `--memory-limit`.
+
+    A fifth is left unused, because estimates are not exact and the allocator keeps some of what is freed.
+    """
     limits = [psutil.virtual_memory().total]
     for folder, version in _cgroups("memory", root):
         with contextlib.suppress(OSError, ValueError):  # "max" is no limit
             limits.append(int((folder / ("memory.max" if version == 2 else "memory.limit_in_bytes")).read_text()))
-    whole = min(limits)
-    return max((whole - _RESERVED_BYTES) * 4 // 5, whole // 8)
+    total = min(limits)
+    return max((total - _RESERVED_BYTES) * 4 // 5, total // 8)
 
 
 def usable_cores(root: Path = Path("/")) -> int:

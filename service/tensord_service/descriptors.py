@@ -8,18 +8,18 @@ from typing import BinaryIO
 
 from tensord.spec.errors import OutOfDescriptorsError
 
-_WITHOUT_LIMIT = 1 << 16
+_UNLIMITED = 1 << 16
 _PROBES = 8  # more than one, since other threads may have closed a few since the error
 
 
 def limit() -> int:
     """Return the number of descriptors that this process may have open."""
     if sys.platform == "win32":
-        return _WITHOUT_LIMIT
+        return _UNLIMITED
     import resource
 
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _WITHOUT_LIMIT if soft == resource.RLIM_INFINITY else soft
+    return _UNLIMITED if soft == resource.RLIM_INFINITY else soft
 
 
 def take_one() -> BinaryIO | None:
@@ -43,7 +43,7 @@ def ran_out(error: BaseException) -> bool:
 
 
 def raise_if_ran_out(error: BaseException) -> None:
-    """Call this before turning an error into one that blames something else, such as the disk."""
+    """Raise `OutOfDescriptorsError` if that is an error's real cause. Call this before blaming the disk or a device."""
     if ran_out(error):
         raise shortage() from None
 

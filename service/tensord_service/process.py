@@ -1,4 +1,4 @@
-"""Set up a process that is the service's own. An embedded service leaves its host's as it is."""
+"""Tune a process that runs only the service. An embedded service leaves its host process as it is."""
 
 import contextlib
 import ctypes
@@ -16,13 +16,14 @@ _BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS",
 
 
 def prepare() -> None:
+    """Raise the limit on open files, size the thread pools, and tune the GIL and malloc."""
     cores = usable_cores()
     _raise_open_file_limit()
     _limit_thread_pools(cores)
-    # A small call takes the global lock several times, from threads that may be running long programs.
+    # A small call has to take the GIL several times from threads that may be running long programs.
     sys.setswitchinterval(0.0005)
     if platform.libc_ver()[0] == "glibc":
-        # Left alone, it keeps freed blocks of up to 32 MiB in an arena for each thread, which doubled the memory used.
+        # By default malloc keeps freed blocks of up to 32 MiB in an arena for each thread, which can double memory use.
         options = {_MMAP_THRESHOLD: 4 << 20, _TRIM_THRESHOLD: 32 << 20, _ARENA_MAX: max(cores // 2, 2)}
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
@@ -35,14 +36,14 @@ def _raise_open_file_limit() -> None:
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     # macOS reports an infinite hard limit, and may refuse it as the soft one, which starts at 256.
-    for wanted in (hard, max(soft, _MACOS_OPEN_MAX)):
+    for limit in (hard, max(soft, _MACOS_OPEN_MAX)):
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
             return
 
 
 def _limit_thread_pools(cores: int) -> None:
-    """BLAS, OpenMP and XLA start a thread for each core, whatever the CPU quota. The operator's own variables win."""
+    """Fit the threads of BLAS, OpenMP and XLA to the CPU quota, which they ignore. The operator's variables win."""
     if cores >= (os.cpu_count() or 1):
         return
     if not os.environ.get("NPROC"):

@@ -22,13 +22,15 @@ from tensord_service.api.transport.listener import Listener
 from tensord_service.settings import Settings
 
 _log = logging.getLogger("tensord")
-_LAST_SECONDS = 5  # for replies that are still on their way when all work has ended
+_FLUSH_SECONDS = 5  # for replies that are still on their way when all work has ended
 
 
 class _Uvicorn(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: Application, settings: Settings, patience: float) -> None:
+    """uvicorn's server, with our listener, a check for stalled connections, and a graceful shutdown."""
+
+    def __init__(self, config: uvicorn.Config, app: Application, settings: Settings, grace_seconds: float) -> None:
         super().__init__(config)
-        self._app, self._stall_seconds, self._patience = app, settings.max_stall_seconds, patience
+        self._app, self._stall_seconds, self._grace_seconds = app, settings.max_stall_seconds, grace_seconds
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
@@ -36,32 +38,35 @@ class _Uvicorn(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 3 == 0:
-            self._watch()
+            self._check_connections()
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn would raise the signal again in the end, and a clean stop would look like a crash."""
-        self._patience *= not (self.should_exit and sig == signal.SIGINT)
-        self._app.gate.is_draining = self.should_exit = True
+        """Begin the shutdown. A second Ctrl-C ends the grace period.
+
+        uvicorn's own handler would raise the signal again at the end, so that a clean stop would look like a crash.
+        """
+        if self.should_exit and sig == signal.SIGINT:
+            self._grace_seconds = 0
+        self._app.lifecycle.is_draining = self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """It listens until the last request has ended, so that `/readyz` can say why it takes no more."""
-        gate, started = self._app.gate, time.monotonic()
-        gate.is_draining = True
-        while gate.under_way and time.monotonic() - started < self._patience:
-            self._watch()
+        """Wait for the running requests, and keep listening meanwhile, so that `/readyz` can report the shutdown."""
+        started, self._app.lifecycle.is_draining = time.monotonic(), True
+        while self._app.lifecycle.in_flight and time.monotonic() - started < self._grace_seconds:
+            self._check_connections()
             await asyncio.sleep(0.05)
         self._app.executor.scheduler.is_stopping = True
         await super().shutdown(sockets)
 
-    def _watch(self) -> None:
+    def _check_connections(self) -> None:
         now = time.monotonic()
         for connection in list(self.server_state.connections):
-            cast(Connection, connection).watch(now, self._stall_seconds)
+            cast(Connection, connection).check_progress(now, self._stall_seconds)
 
 
 class Server:
-    """It listens from the moment it is made, so a client may connect before `run` or `start`."""
+    """A service. It listens as soon as it is created, so a client may connect before `run` or `start`."""
 
     def __init__(self, options: Mapping[str, Any], *, embedded: bool) -> None:
         settings = Settings.from_options(options)
@@ -69,29 +74,28 @@ class Server:
             logs.install(settings.log_level)
         if settings.tls_key and not settings.tls_cert:
             raise StartupError("--tls-key needs --tls-cert")
-        with contextlib.ExitStack() as unless_started:
-            self._socket = unless_started.enter_context(_listen(settings))
+        with contextlib.ExitStack() as on_failure:
+            self._socket = on_failure.enter_context(_listen(settings))
             app = create_app(settings, is_embedded=embedded)
-            unless_started.callback(app.executor.close)
-            config = _configured(app, settings)
-            unless_started.pop_all()
+            on_failure.callback(app.executor.close)
+            config = _uvicorn_config(app, settings)
+            on_failure.pop_all()
         (host, port), scheme = self._socket.getsockname()[:2], "https" if settings.tls_cert else "http"
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         self._uvicorn = _Uvicorn(config, app, settings, 0 if embedded else settings.shutdown_seconds)
         self._thread = threading.Thread(target=self.run, name="tensord-service", daemon=True)
         if not embedded:
-            facts = {
-                "url": self.url,
-                "memory_limit": app.executor.scheduler.accounts.host.limit,
-                "keys": bool(settings.keys_file),
-            }
-            _log.info("listening", extra={"fields": facts})
+            memory_limit = app.executor.scheduler.accounts.host.limit
+            fields = {"url": self.url, "memory_limit": memory_limit, "keys": bool(settings.keys_file)}
+            _log.info("listening", extra={"fields": fields})
 
     def run(self) -> None:
+        """Serve on this thread until the service is told to stop."""
         with self._socket:
             self._uvicorn.run([self._socket])
 
     def start(self) -> None:
+        """Serve on a background thread."""
         self._thread.start()
 
     def stop(self) -> None:
@@ -100,14 +104,14 @@ class Server:
 
 
 def serve(flags: Sequence[str]) -> None:
-    """`tensord serve`."""
+    """Run the command `tensord serve`."""
     process.prepare()
     server = Server(Settings.parse_flags(flags), embedded=False)
     logs.announce(f"listening on {server.url}")
     server.run()
 
 
-def _configured(app: Application, settings: Settings) -> uvicorn.Config:
+def _uvicorn_config(app: Application, settings: Settings) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
         ws="none",
@@ -117,7 +121,7 @@ def _configured(app: Application, settings: Settings) -> uvicorn.Config:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=_LAST_SECONDS,
+        timeout_graceful_shutdown=_FLUSH_SECONDS,
         ssl_certfile=settings.tls_cert and settings.tls_cert.expanduser(),
         ssl_keyfile=settings.tls_key and settings.tls_key.expanduser(),
     )
@@ -129,6 +133,7 @@ def _configured(app: Application, settings: Settings) -> uvicorn.Config:
 
 
 def _listen(settings: Settings) -> socket.socket:
+    """Open the listening socket. An address other than loopback needs keys, or `--open-to-anyone`."""
     host, port = settings.host, settings.port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:

@@ -95,9 +95,14 @@ class Program:
         return bool(self.modes or self.disable) or bool([step for step in self.steps if step.modes or step.disable])
 
 
+def is_unnamed(name: str) -> bool:
+    """Return whether this is the generated name of a tensor that is written inside a step."""
+    return name.startswith(UNNAMED_PREFIX)
+
+
 def blame_step(error: TensordError, program: Program) -> TensordError:
     """If the error is about a tensor that is written inline in a step, attribute it to that step."""
-    if (error.input or "").startswith(UNNAMED_PREFIX):
+    if is_unnamed(error.input or ""):
         reads = [error.input in step.op.operands(step.args, str) for step in program.steps]
         error.with_fields(input=None, step=reads.index(True))
     return error

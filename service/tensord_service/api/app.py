@@ -1,4 +1,4 @@
-"""Put the application together."""
+"""Build the ASGI application from the routes, the middleware and an executor."""
 
 import asyncio
 import logging
@@ -13,14 +13,17 @@ from starlette.types import ASGIApp
 
 from tensord_service.api import console, openapi, problems
 from tensord_service.api.metrics import Metrics
-from tensord_service.api.middleware.authentication import Gate
+from tensord_service.api.middleware.access_log import AccessLog
+from tensord_service.api.middleware.lifecycle import LifecycleMiddleware
 from tensord_service.api.routes import tensors
-from tensord_service.api.routes.catalog import catalog_routes
-from tensord_service.api.routes.explain import ExplainingRoute
+from tensord_service.api.routes.catalog import PROBES, catalog_routes
+from tensord_service.api.routes.explain import ExplainRoute
 from tensord_service.api.routes.inference import routes as inference
-from tensord_service.api.routes.leases import RenewingRoute
-from tensord_service.api.routes.run import RunningRoute
+from tensord_service.api.routes.leases import LeasesRoute
+from tensord_service.api.routes.run import RunRoute
 from tensord_service.api.routes.saved import routes as saved
+from tensord_service.auth.authenticator import Authenticator
+from tensord_service.auth.origins import OriginCheck
 from tensord_service.executors import TICK_SECONDS, Executor
 from tensord_service.executors.factory import create_executor
 from tensord_service.settings import Settings
@@ -29,7 +32,9 @@ _log = logging.getLogger("tensord")
 
 
 class Application(FastAPI):
-    gate: Gate
+    """FastAPI, with our middleware outside all of its own, and with the plain ASGI routes in its OpenAPI document."""
+
+    lifecycle: LifecycleMiddleware
     executor: Executor
 
     def openapi(self) -> dict[str, Any]:
@@ -39,16 +44,19 @@ class Application(FastAPI):
         return document
 
     def build_middleware_stack(self) -> ASGIApp:
-        self.gate.app = super().build_middleware_stack()
-        self.gate.labels = {route.endpoint: route.path_format for route in self.routes if isinstance(route, Route)}
-        return self.gate
+        self.lifecycle.app = super().build_middleware_stack()
+        routes = [route for route in self.routes if isinstance(route, Route)]
+        self.lifecycle.access_log.route_paths = {route.endpoint: route.path_format for route in routes}
+        return self.lifecycle
 
 
 def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
-    """It holds the data directory from now until the end of its lifespan."""
+    """Create the application. It keeps the data directory locked from now until the end of its lifespan."""
     executor = create_executor(settings, is_embedded=is_embedded)
     metrics = Metrics(executor)
-    gate = Gate(executor, metrics, logs_requests=not is_embedded)
+    origins = OriginCheck([settings.host, *settings.allowed_hosts.split(",")], any_address=settings.open_to_anyone)
+    authenticator = Authenticator(settings.keys_file, origins, PROBES, {"/openapi.json", *console.ASSETS})
+    lifecycle = LifecycleMiddleware(executor, authenticator, AccessLog(metrics, writes_log=not is_embedded))
 
     async def tick() -> None:
         while True:
@@ -57,19 +65,19 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
                 executor.tick()
                 executor.scheduler.queue.advance()
             except Exception:
-                _log.exception("Looking after the executor failed")
+                _log.exception("The executor's periodic tasks failed")
 
     def status() -> str:
-        return "stopping" if gate.is_draining else executor.status()
+        return "stopping" if lifecycle.is_draining else executor.status()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         executor.start()
-        ticking = asyncio.create_task(tick())
+        ticker = asyncio.create_task(tick())
         try:
             yield
         finally:
-            ticking.cancel()
+            ticker.cancel()
             executor.close()
 
     app = Application(
@@ -81,15 +89,19 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
-        telemetry={"tracing": False, "metrics": False, "logs": False},  # FastAPI would look for it on each request
+        telemetry={
+            "tracing": False,
+            "metrics": False,
+            "logs": False,
+        },  # or FastAPI looks for a provider on each request
     )
-    app.gate, app.executor = gate, executor
-    # First, since the router tries each route in turn.
+    app.lifecycle, app.executor = lifecycle, executor
+    # These come first, since the router tries the routes in order.
     app.router.routes[:0] = [
-        Route("/v1/ops/{op}", RunningRoute(), methods=["POST"]),
-        Route("/v1/run", RunningRoute(), methods=["POST"]),
-        Route("/v1/explain", ExplainingRoute(), methods=["POST"]),
-        Route("/v1/leases", RenewingRoute(), methods=["POST"]),
+        Route("/v1/ops/{op}", RunRoute(), methods=["POST"]),
+        Route("/v1/run", RunRoute(), methods=["POST"]),
+        Route("/v1/explain", ExplainRoute(), methods=["POST"]),
+        Route("/v1/leases", LeasesRoute(), methods=["POST"]),
         *inference.routes(status),
         *saved.routes(),
         *tensors.routes(),

@@ -15,12 +15,20 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "DELETE")
 
 
 class Metrics(Collector):
+    """Counts requests as they end, and reads the state of the scheduler and the executor when it is scraped."""
+
     def __init__(self, executor: Executor) -> None:
         self._executor, self._registry = executor, prometheus.CollectorRegistry()
-        own: Any = {"namespace": "tensord", "registry": self._registry}
-        self._requests = prometheus.Counter("requests", "Requests.", ("route", "method", "status", "code"), **own)
-        self._seconds = prometheus.Histogram("request_seconds", "Their latency.", ("route",), buckets=_BUCKETS, **own)
-        self._waits = prometheus.Histogram("queue_seconds", "The waits of those that waited.", buckets=_BUCKETS, **own)
+        common: Any = {"namespace": "tensord", "registry": self._registry}
+        self._requests = prometheus.Counter(
+            "requests", "Finished requests.", ("route", "method", "status", "code"), **common
+        )
+        self._seconds = prometheus.Histogram(
+            "request_seconds", "The latency of requests.", ("route",), buckets=_BUCKETS, **common
+        )
+        self._waits = prometheus.Histogram(
+            "queue_seconds", "The wait of requests that were queued.", buckets=_BUCKETS, **common
+        )
         self._series = functools.cache(self._find_series)
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
@@ -36,24 +44,28 @@ class Metrics(Collector):
         return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """It starts no device, so a GPU shows once it has been used."""
+        """Yield the present values. This initializes no device, so a GPU appears only once it has been used."""
         executor, accounts = self._executor, self._executor.scheduler.accounts
         running, waiting = executor.scheduler.queue.counts
         entries, hits, misses, seconds = executor.compile_counts()
         for name, description, value in (
             ("running_requests", "Requests that have been admitted.", running),
-            ("queue_length", "Requests that wait.", waiting),
-            ("stored_bytes", "Stored, by all tenants.", sum(list(executor.directory.index.footprints.values()))),
-            ("compile_cache_entries", "XLA's executables.", entries),
+            ("queue_length", "Requests that are waiting in the queue.", waiting),
+            (
+                "stored_bytes",
+                "The disk space that all tenants use.",
+                sum(list(executor.directory.index.footprints.values())),
+            ),
+            ("compile_cache_entries", "XLA executables in the cache.", entries),
             *executor.gauges(),
         ):
             yield GaugeMetricFamily(f"tensord_{name}", description, value)
-        yield CounterMetricFamily("tensord_compile_cache_hits", "Executables reused.", hits)
-        yield CounterMetricFamily("tensord_compile_cache_misses", "Executables compiled.", misses)
-        yield CounterMetricFamily("tensord_compile_seconds", "Spent compiling them.", seconds)
+        yield CounterMetricFamily("tensord_compile_cache_hits", "XLA executables that were reused.", hits)
+        yield CounterMetricFamily("tensord_compile_cache_misses", "XLA executables that were compiled.", misses)
+        yield CounterMetricFamily("tensord_compile_seconds", "The time spent compiling XLA executables.", seconds)
 
         limit = GaugeMetricFamily("tensord_memory_limit_bytes", "The limit of each memory.", labels=["device"])
-        used = GaugeMetricFamily("tensord_memory_bytes", "What counts against it.", labels=["device", "kind"])
+        used = GaugeMetricFamily("tensord_memory_bytes", "The memory in use.", labels=["device", "kind"])
         for memory in list(accounts.values()):
             limit.add_metric([memory.name], memory.limit)
             used.add_metric([memory.name, "resident"], memory.resident())

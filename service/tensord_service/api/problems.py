@@ -1,4 +1,4 @@
-"""Every error leaves as an RFC 9457 problem document, or under `/v2` as that protocol has it."""
+"""Turn errors into replies: RFC 9457 problem documents, or under `/v2` the Open Inference Protocol's format."""
 
 import json
 
@@ -12,17 +12,17 @@ from tensord.spec import errors, wire
 from tensord_service import descriptors
 from tensord_service.dispatch.tracebacks import clear_tracebacks
 
-CODE = "tensord.code"  # in an ASGI scope, of the error that it was answered with
-EXPECTED = (errors.TensordError, HTTPException, MemoryError, ClientDisconnect)  # any other is worth a traceback
+CODE = "tensord.code"  # the ASGI scope's key for the code of the error in its reply
+EXPECTED = (errors.TensordError, HTTPException, MemoryError, ClientDisconnect)  # any other error is logged
 
 
 def install(app: FastAPI) -> None:
-    # Starlette raises what only `Exception` matches again after the reply, so that the gate logs it.
+    # After the reply, Starlette re-raises an error that only `Exception` matches. Our middleware then logs it.
     for kind in (*EXPECTED, Exception):
-        app.add_exception_handler(kind, _answer)
+        app.add_exception_handler(kind, _handle)
 
 
-async def _answer(request: Request, raised: Exception) -> Response:
+async def _handle(request: Request, raised: Exception) -> Response:
     return response(request.scope, raised)
 
 
@@ -30,7 +30,7 @@ def response(scope: Scope, raised: Exception) -> Response:
     error, headers = _as_error(scope, raised), dict(getattr(raised, "headers", None) or {})
     scope[CODE] = error.code
     if isinstance(raised, EXPECTED):
-        clear_tracebacks(raised)  # its frames hold the body too
+        clear_tracebacks(raised)  # the traceback's frames would keep the request's body alive
     if error.retry_after is not None:
         headers["retry-after"] = str(error.retry_after)
     if isinstance(error, errors.UnauthorizedError):
@@ -40,7 +40,7 @@ def response(scope: Scope, raised: Exception) -> Response:
 
 
 def document(path: str, error: errors.TensordError) -> tuple[bytes, str]:
-    """With its media type."""
+    """Return the body and the media type of the reply for an error on this path."""
     if f"{path}/".startswith("/v2/"):
         return json.dumps({"error": error.detail}).encode(), wire.JSON
     return json.dumps(errors.to_problem(error)).encode(), wire.PROBLEM

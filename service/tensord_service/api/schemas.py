@@ -1,4 +1,4 @@
-"""JSON Schema for an op's arguments or a mode's settings, made from its definition."""
+"""Derive a JSON Schema for an op's arguments, or for a mode's settings, from its definition."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from tensord_service.modes.registry import ModeDefinition
 
 Schema = dict[str, Any]
 
-_PLAIN: dict[type, list[Schema]] = {
+_SCHEMAS_BY_TYPE: dict[type, list[Schema]] = {
     type(None): [{"type": "null"}],
     bool: [{"type": "boolean"}],
     int: [{"type": "integer"}],
@@ -24,6 +24,7 @@ def ref(name: str) -> Schema:
 
 
 def _schema(kind: ParameterType) -> Schema:
+    """Return the schema of all the values that a parameter accepts."""
     if kind.is_key:
         return ref("Index")
     options = [ref("TensorInput")] if kind.is_tensor else []
@@ -32,14 +33,16 @@ def _schema(kind: ParameterType) -> Schema:
     options += [{"type": "array", "items": _schema(kind.item)}] if kind.item else []
     options += [{"type": "string", "description": "An expression over the symbols."}] if kind.is_size else []
     options += [ref("Size")] if kind.is_size or (kind.is_tensor and int in kind.python_types) else []
-    options += [option for plain, schemas in _PLAIN.items() if plain in kind.python_types for option in schemas]
+    options += [
+        option for plain, schemas in _SCHEMAS_BY_TYPE.items() if plain in kind.python_types for option in schemas
+    ]
     return options[0] if len(options) == 1 else {"anyOf": options}
 
 
-def request_schema(owner: Op | ModeDefinition) -> Schema:
+def request_schema(definition: Op | ModeDefinition) -> Schema:
     properties = {
-        name: {**_schema(kind), **({"default": owner.defaults[name]} if name in owner.defaults else {})}
-        for name, kind in owner.parameter_types.items()
+        name: {**_schema(kind), **({"default": definition.defaults[name]} if name in definition.defaults else {})}
+        for name, kind in definition.parameter_types.items()
     }
-    required = [name for name in owner.parameter_types if name not in owner.defaults]
+    required = [name for name in definition.parameter_types if name not in definition.defaults]
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

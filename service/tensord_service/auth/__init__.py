@@ -1,1 +1,1 @@
-"""Credentials: the API keys that identify tenants, and the certificates of a cluster."""
+"""Authentication: the API keys that identify tenants, the origin check, and the certificates of a cluster."""

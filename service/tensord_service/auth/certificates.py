@@ -1,7 +1,7 @@
-"""A cluster's certificates for mutual TLS.
+"""Create a cluster's certificates for mutual TLS.
 
-Every node has the same identity, since whoever holds one can run code on all the others anyway. The authority's key is
-thrown away, so there is no second secret to guard.
+Every node has the same identity, since whoever holds one can run code on all the others anyway. The certificate
+authority's key is thrown away, so there is no second secret to guard.
 """
 
 import contextlib
@@ -18,14 +18,14 @@ _YEARS = 20
 
 
 def create(folder: Path) -> bool:
-    """Whether it made them. A whole set is left as it is, and no file is ever replaced."""
+    """Create the certificates unless the folder has them all, and return whether it did. No file is ever replaced."""
     try:
         missing = [name for name in _MODES if not (folder / name).exists()]
         if not missing:
             return False
-        if found := [name for name in _MODES if name not in missing]:
+        if present := [name for name in _MODES if name not in missing]:
             raise InvalidArgumentError(
-                f"{folder} has {' and '.join(found)} but no {' or '.join(missing)}; "
+                f"{folder} has {' and '.join(present)} but no {' or '.join(missing)}; "
                 "copy the rest from another node, or name an empty folder"
             )
         _write(folder, _issue())
@@ -35,19 +35,21 @@ def create(folder: Path) -> bool:
 
 
 def _write(folder: Path, texts: dict[str, bytes]) -> None:
+    """Write all the files durably, or leave none of them."""
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as unless_whole:
+    with contextlib.ExitStack() as rollback:
         for name, mode in _MODES.items():
             with open(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                unless_whole.callback((folder / name).unlink)
+                rollback.callback((folder / name).unlink)
                 file.write(texts[name])
                 sync_file(file)
         sync_directory(folder)
-        unless_whole.pop_all()
+        rollback.pop_all()
 
 
 def _issue() -> dict[str, bytes]:
-    # Here, because a service that is only given certificates does not need the package.
+    """Return the contents of a new set of files, by name."""
+    # Imported here, because a service that only uses existing certificates does not need the package.
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -57,8 +59,8 @@ def _issue() -> dict[str, bytes]:
     ca_name, name = (x509.Name.from_rfc4514_string(f"CN=tensord {role}") for role in ("authority", "node"))
     now, pem = datetime.now(UTC), serialization.Encoding.PEM
 
-    def draft(subject: x509.Name, public: ec.EllipticCurvePublicKey, is_ca: bool) -> x509.CertificateBuilder:
-        """With the extensions that OpenSSL's strict mode wants, which is Python's default from 3.13."""
+    def builder(subject: x509.Name, public: ec.EllipticCurvePublicKey, is_ca: bool) -> x509.CertificateBuilder:
+        """Start a certificate with the extensions that OpenSSL's strict mode needs, as Python uses it from 3.13."""
         usage = x509.KeyUsage(
             digital_signature=not is_ca, key_cert_sign=is_ca, crl_sign=is_ca, content_commitment=False,
             key_encipherment=False, data_encipherment=False, key_agreement=False, encipher_only=False,
@@ -75,9 +77,9 @@ def _issue() -> dict[str, bytes]:
         )
 
     both_ends = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
-    node = draft(name, key.public_key(), is_ca=False).add_extension(both_ends, critical=False)
+    node = builder(name, key.public_key(), is_ca=False).add_extension(both_ends, critical=False)
     return {
-        CA: draft(ca_name, ca_key.public_key(), is_ca=True).sign(ca_key, hashes.SHA256()).public_bytes(pem),
+        CA: builder(ca_name, ca_key.public_key(), is_ca=True).sign(ca_key, hashes.SHA256()).public_bytes(pem),
         CERT: node.sign(ca_key, hashes.SHA256()).public_bytes(pem),
         KEY: key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),
     }

@@ -1,4 +1,4 @@
-"""The keys file. Each line is a key's id, its tenant, the SHA-256 of the key, and when it was made.
+"""The keys file. Each line has a key's id, its tenant, the SHA-256 of the key, and the time of its creation.
 
 A key holds 256 random bits, so a slow hash would add nothing.
 """
@@ -43,7 +43,7 @@ def _id_in(key: str) -> str:
 
 
 def _lines(path: Path) -> list[str]:
-    """A file that is not there has no keys, so a service may start before its first."""
+    """Read the file's lines. A missing file counts as empty, so that a service can start before it has any key."""
     try:
         return path.read_text("utf-8-sig").splitlines()
     except FileNotFoundError:
@@ -54,16 +54,18 @@ def _lines(path: Path) -> list[str]:
 
 
 def list_keys(path: Path) -> list[Key]:
-    found = []
+    """Return the keys in the file, and log a warning for each malformed line."""
+    keys = []
     for number, line in enumerate(_lines(path), 1):
         if match := _LINE.fullmatch(line):
-            found.append(Key(*match.groups()))
+            keys.append(Key(*match.groups()))
         elif line.strip() and not line.lstrip().startswith("#"):
             _log.warning("Line %d of %s is not a key's, and is ignored", number, path)
-    return found
+    return keys
 
 
 def add(path: Path, tenant: str) -> str:
+    """Create a key for a tenant, and return it. The file gets only its hash."""
     if not re.fullmatch(_TENANT, tenant):
         raise InvalidArgumentError(
             f"{show(tenant)} cannot name a tenant; use up to 64 letters, digits and ._@-, from a letter or digit on"
@@ -75,38 +77,41 @@ def add(path: Path, tenant: str) -> str:
 
 
 def revoke(path: Path, which: str) -> list[Key]:
-    """One key, by itself or its id, or else all of a tenant's."""
+    """Remove and return the keys that `which` selects: a key, a key's id, or else a tenant."""
     with _editing(path) as lines:
         keys = {line: Key(*match.groups()) for line in lines if (match := _LINE.fullmatch(line))}
-        gone = [line for line, key in keys.items() if which == key.id or _digest(which) == key.digest]
-        gone = gone or [line for line, key in keys.items() if which == key.tenant]
-        if not gone:
+        revoked = [line for line, key in keys.items() if which == key.id or _digest(which) == key.digest]
+        revoked = revoked or [line for line, key in keys.items() if which == key.tenant]
+        if not revoked:
             raise NotFoundError(f"{path} has no such key, id or tenant; `tensord keys list` shows them")
-        lines[:] = [line for line in lines if line not in gone]
-    return [keys[line] for line in gone]
+        lines[:] = [line for line in lines if line not in revoked]
+    return [keys[line] for line in revoked]
 
 
 @contextlib.contextmanager
 def _editing(path: Path) -> Iterator[list[str]]:
-    """A reader sees the old file or the new one. It keeps its owner, so that root may edit a service's."""
+    """Yield the file's lines to be changed, and then replace the file atomically.
+
+    The new file keeps the old one's owner and mode, so that root can edit a service's file.
+    """
     path = path.resolve()
-    draft = path.with_name(f"{path.name}.new")
+    temporary = path.with_name(f"{path.name}.new")
     try:
         with filelock.FileLock(path.with_name(f"{path.name}.lock")):
             yield (lines := _lines(path))
-            draft.unlink(missing_ok=True)
-            with open(draft, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            temporary.unlink(missing_ok=True)
+            with open(temporary, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.writelines(f"{line}\n" for line in lines)
                 _copy_permissions(path, file.fileno())
                 sync_file(file)
-            draft.replace(path)
+            temporary.replace(path)
             sync_directory(path.parent)
     except OSError as error:
         raise StorageError(f"cannot write the keys file {path}: {error.strerror}") from None
 
 
 def _copy_permissions(source: Path, descriptor: int) -> None:
-    """On Windows there is no owner or mode to copy: a new file inherits the access rules of its folder."""
+    """Copy a file's owner and mode. Windows has neither: there a new file inherits its folder's access rules."""
     if hasattr(os, "fchown"):
         with contextlib.suppress(FileNotFoundError, PermissionError):
             status = source.stat()
@@ -115,7 +120,10 @@ def _copy_permissions(source: Path, descriptor: int) -> None:
 
 
 class Keyring:
-    """It looks at the file for each request, so a change holds at once. A file that cannot be read lets nobody in."""
+    """The keys that a service accepts.
+
+    It checks the file for changes on each request, so a change applies at once. An unreadable file admits nobody.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._name = path, str(path)
@@ -123,19 +131,20 @@ class Keyring:
         self._version: object = None
 
     def find(self, key: str) -> Key | None:
+        """Return the entry of a valid key, or None. The comparison takes constant time."""
         self._refresh()
         known = self._keys.get(_id_in(key))  # an id is no secret
         return known if hmac.compare_digest(_digest(key), known.digest if known else "0" * 64) else None
 
     def _refresh(self) -> None:
         try:
-            now = os.stat(self._name)
-            version: object = now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns
+            status = os.stat(self._name)
+            version: object = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         except OSError:
             version = None
         if version != self._version:
             try:
                 self._keys, self._version = {key.id: key for key in list_keys(self._path)}, version
             except StorageError as error:
-                self._keys, self._version = {}, object()  # try again, since the cause may pass
+                self._keys, self._version = {}, object()  # no version equals this, so the next request retries
                 _log.error("%s", error)

@@ -18,8 +18,7 @@ from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.state.idempotency import REF_BYTES
-from tensord_service.state.storage.entries import Condition, Entry
-from tensord_service.state.storage.index import IdempotencyRecord
+from tensord_service.state.storage.entries import Condition, Entry, IdempotencyRecord
 
 _WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # per byte, and per file
 

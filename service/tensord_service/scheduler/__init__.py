@@ -1,1 +1,1 @@
-"""What tenants share: the queue, the memory accounts and the quotas."""
+"""The scheduler shares memory and slots among tenants, and decides when each request may run."""

@@ -12,14 +12,14 @@ HOST = "cpu"
 
 
 class MemoryAccounts(dict[str, Memory]):
-    """Each account by its device's name. `reclaimer` has the tensors and the idle buffers that the accounts count."""
+    """The account of each memory, by the name of its device."""
 
     def __init__(self, settings: Settings, reclaimer: Reclaimer) -> None:
         self.settings, self._reclaimer = settings, reclaimer
         self.host = self.open(HOST, int(settings.memory_limit or default_memory_limit()))
 
     def open(self, name: str, capacity: int) -> Memory:
-        """Return a device's account, with the limit and the quota that follow from its present capacity."""
+        """Create or update a device's account, deriving its limit and its quota from the device's capacity."""
         settings, limit = self.settings, capacity
         quota: int | None = None
         if name == HOST:
@@ -34,11 +34,11 @@ class MemoryAccounts(dict[str, Memory]):
         return memory
 
     def add_usage(self, devices: Iterable[tuple[dict[str, Any], str]], tenant: str) -> list[dict[str, Any]]:
-        """Add to each device's description the figures of the memory that is named beside it."""
-        described = []
+        """Add the memory usage to descriptions of devices. Each description comes with the name of its memory."""
+        descriptions = []
         for entry, name in devices:
             memory = self[name]
-            used = {"used": memory.used(), "quota": memory.quota, "yours": memory.used(tenant)}
+            usage = {"used": memory.used(), "quota": memory.quota, "yours": memory.used(tenant)}
             pooled = {"pooled": memory.reclaimer.idle_bytes(memory)} if entry["name"] == HOST else {}
-            described.append({**entry, "memory": {**entry["memory"], "limit": memory.limit, **used, **pooled}})
-        return described
+            descriptions.append({**entry, "memory": {**entry["memory"], "limit": memory.limit, **usage, **pooled}})
+        return descriptions

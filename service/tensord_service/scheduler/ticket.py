@@ -1,4 +1,4 @@
-"""A request's deadline, and its claim on memory and a slot."""
+"""A ticket is a request's handle on the scheduler: it has the deadline, and it acquires memory and a slot."""
 
 import asyncio
 import concurrent.futures
@@ -15,7 +15,7 @@ from tensord_service.scheduler.admission.claim import Claim, Needs
 from tensord_service.scheduler.resources import Resource
 from tensord_service.scheduler.scheduler import Scheduler, Slot
 
-UNCOUNTED_BYTES = 64 << 10  # of a body; the server buffers as much for any connection
+UNCOUNTED_BYTES = 64 << 10  # smaller bodies and replies reserve no memory, since any connection buffers as much
 _ALLOWANCE = _SMALL_BODY = 1 << 20
 _POLL_SECONDS = 0.1
 _SLOW_BYTES, _SLOW_SECONDS = 4 << 20, 2.0  # a transfer is slow if it moves fewer bytes in this time
@@ -28,22 +28,22 @@ class AbandonedError(TensordError):
 
 
 class Ticket(ABC):
-    """What the engine may ask of the scheduler for one request. Sizes are bytes, by the name of their memory."""
+    """What the engine may ask of the scheduler for one request. Sizes are in bytes, keyed by the memory's name."""
 
     def __init__(self, id: str, tenant: str, started: float, seconds: float) -> None:
         self.id, self.tenant, self.started, self.seconds = id, tenant, started, seconds
         self.body_size = 0
-        self.free_bytes = 0  # of the host's memory, for its tenant, when it got its small slot
+        self.free_bytes = 0  # the host memory that its tenant had free when it got its small slot
         self.idempotency: tuple[str, str, str] | None = None  # the Idempotency-Key, the method and the path
         self.waited = 0.0  # seconds in the queue
 
     @property
     def allowance(self) -> int:
-        """The bytes that the request may use beside its body, without asking."""
+        """The bytes that the request may use beside its body without acquiring them."""
         return _ALLOWANCE if self.free_bytes >= _ALLOWANCE else 0
 
     def raise_if_cancelled(self) -> None:
-        """Raise an error if the request should stop."""
+        """Raise an error if the request should stop, for example because its deadline has passed."""
         if monotonic() > self.started + self.seconds:
             raise DeadlineError(f"the deadline of {self.seconds:g} seconds has passed; nothing was kept or stored")
 
@@ -52,18 +52,21 @@ class Ticket(ABC):
         self.seconds = min(seconds, self.seconds)
 
     def begin_op(self, step: int | None) -> None:  # noqa: B027
-        """Note that a long op starts in this step, or with None a compile. Only a worker process can stop one."""
+        """Report the start of a long op in this step, or with None of a compile, which a worker process can stop."""
 
     def end_op(self) -> None:  # noqa: B027
-        """Note that it has ended."""
+        """Report the end of the long op."""
 
     @abstractmethod
     def acquire(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
-        """Hold exactly this, waiting in the queue until it is free. `has_pins` is as for a `Claim`."""
+        """Hold exactly this memory and this slot, waiting in the queue until they are free.
+
+        `has_pins` says whether the request keeps resident tensors from being freed.
+        """
 
     @abstractmethod
     def shrink(self, size: int, has_pins: bool) -> None:
-        """Give back the slot, and all memory but this much of the host's."""
+        """Release the slot, and all memory but `size` bytes on the host."""
 
     @abstractmethod
     def require_within_quota(self, memories: Collection[str]) -> None:
@@ -80,7 +83,7 @@ class LocalTicket(Ticket):
         self._scheduler, self._is_abandoned = scheduler, is_abandoned
         self._claim: Claim | None = None
         self._small_slot: tuple[asyncio.AbstractEventLoop, asyncio.Semaphore] | None = None
-        self._progress: tuple[float, int] | None = None
+        self._progress: tuple[float, int] | None = None  # when a transfer was last checked, and its bytes until then
 
     def raise_if_cancelled(self) -> None:
         super().raise_if_cancelled()
@@ -89,24 +92,25 @@ class LocalTicket(Ticket):
         if self._scheduler.is_stopping:
             raise ShuttingDownError("the service stopped before this request's end; nothing was kept or stored")
 
-    def require_progress(self, moved: int) -> None:
+    def require_progress(self, transferred: int) -> None:
         """Raise an error if the body or the reply moves slowly, while another tenant waits for its memory."""
-        if self._claim and self._claim.shortfall():  # the delay is the queue's
+        if self._claim and self._claim.shortfall():  # it is waiting in the queue, which is not the caller's fault
             self._progress = None
-        since, before = self._progress = self._progress or (monotonic(), moved)
+        since, before = self._progress = self._progress or (monotonic(), transferred)
         if monotonic() - since < _SLOW_SECONDS:
             return
-        self._progress = monotonic(), moved
-        if moved - before < _SLOW_BYTES and self._claim and self._scheduler.queue.is_blocking(self._claim):
+        self._progress = monotonic(), transferred
+        if transferred - before < _SLOW_BYTES and self._claim and self._scheduler.queue.is_blocking(self._claim):
             raise BusyError("the body came too slowly while others waited for its memory; try again")
 
     async def reserve_body(self, size: int) -> None:
+        """Wait until there is memory for a request body of this size."""
         scheduler, self.body_size = self._scheduler, size
         if size > UNCOUNTED_BYTES:
             needs: dict[Resource, int] = {scheduler.accounts.host: size}
             if size > _SMALL_BODY:
                 needs[scheduler.uploads] = min(size, scheduler.uploads.quota)
-            await self._wait(self._ask(needs, size <= _SMALL_BODY, False))
+            await self._wait(self._request(needs, size <= _SMALL_BODY, False))
 
     async def acquire_small_slot(self) -> None:
         """Take one of the tenant's small slots, in which the request is decoded and planned."""
@@ -125,78 +129,80 @@ class LocalTicket(Ticket):
         self.free_bytes = self._scheduler.accounts.host.free(self.tenant)
 
     def acquire(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
-        if turn := self._ask_for_slot(sizes, slot, has_pins):
-            with self._waiting(turn) as keep_waiting:
+        if future := self._request_slot(sizes, slot, has_pins):
+            with self._waiting(future) as keep_waiting:
                 while keep_waiting():
-                    concurrent.futures.wait([turn], _POLL_SECONDS)
+                    concurrent.futures.wait([future], _POLL_SECONDS)
 
     async def acquire_async(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
-        await self._wait(self._ask_for_slot(sizes, slot, has_pins))
+        await self._wait(self._request_slot(sizes, slot, has_pins))
 
     def shrink(self, size: int, has_pins: bool) -> None:
-        self._leave_small_slot()
+        self._release_small_slot()
         claim, host = self._claim, self._scheduler.accounts.host
         if claim or has_pins or size > UNCOUNTED_BYTES:
-            held = claim.granted.get(host, 0) if claim else 0
-            self._ask({host: min(size, max(held, self.allowance))}, not claim or claim.is_small, has_pins)
+            granted = claim.granted.get(host, 0) if claim else 0
+            self._request({host: min(size, max(granted, self.allowance))}, not claim or claim.is_small, has_pins)
 
     def require_within_quota(self, memories: Collection[str]) -> None:
         accounts = self._scheduler.accounts
         self._scheduler.queue.require_within_quota(self._claim, self.tenant, [accounts[name] for name in memories])
 
     def close(self) -> None:
-        """Give back everything. If the request has a small slot, call this on the event loop."""
+        """Release everything. If the request has a small slot, call this on the event loop."""
         if self._small_slot:
             self._small_slot[1].release()
         if self._claim:
             self._scheduler.queue.release(self._claim)
         self._small_slot = self._claim = None
 
-    def _ask_for_slot(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> Future[None] | None:
+    def _request_slot(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> Future[None] | None:
         scheduler = self._scheduler
         needs: dict[Resource, int] = {scheduler.accounts[name]: size for name, size in sizes.items()}
         if slot != Slot.SMALL:
             needs[scheduler.slots[slot]] = 1
-        turn = self._ask(needs, slot == Slot.SMALL, has_pins)
-        if turn or slot != Slot.SMALL:
-            self._leave_small_slot()
-        return turn
+        future = self._request(needs, slot == Slot.SMALL, has_pins)
+        if future or slot != Slot.SMALL:
+            self._release_small_slot()
+        return future
 
-    def _ask(self, needs: Needs, is_small: bool, has_pins: bool) -> Future[None] | None:
-        admission = self._scheduler.queue
-        self._claim = self._claim or admission.new_claim(self.tenant)
+    def _request(self, needs: Needs, is_small: bool, has_pins: bool) -> Future[None] | None:
+        queue = self._scheduler.queue
+        self._claim = self._claim or queue.new_claim(self.tenant)
         self._claim.has_pins = has_pins
-        return admission.request(self._claim, needs, is_small=is_small)
+        return queue.request(self._claim, needs, is_small=is_small)
 
-    def _leave_small_slot(self) -> None:
+    def _release_small_slot(self) -> None:
         if self._small_slot:
             (loop, slots), self._small_slot = self._small_slot, None
             loop.call_soon_threadsafe(slots.release)
 
-    async def _wait(self, turn: Future[None] | None) -> None:
-        if turn:
-            await self._poll(asyncio.wrap_future(turn))
+    async def _wait(self, future: Future[None] | None) -> None:
+        if future:
+            await self._poll(asyncio.wrap_future(future))
 
-    async def _poll(self, turn: asyncio.Future[Any]) -> None:
-        turn.add_done_callback(lambda done: done.cancelled() or done.exception())  # or asyncio would log a late refusal
-        with self._waiting(turn) as keep_waiting:
+    async def _poll(self, future: asyncio.Future[Any]) -> None:
+        # Retrieve the exception in any case, or asyncio would log a refusal that comes after the wait has ended.
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
+        with self._waiting(future) as keep_waiting:
             while keep_waiting():
-                await asyncio.wait([turn], timeout=_POLL_SECONDS)
+                await asyncio.wait([future], timeout=_POLL_SECONDS)
 
     @contextlib.contextmanager
-    def _waiting(self, turn: Future[None] | asyncio.Future[Any]) -> Iterator[Callable[[], bool]]:
+    def _waiting(self, future: Future[None] | asyncio.Future[Any]) -> Iterator[Callable[[], bool]]:
+        """Time a wait, and leave the queue however it ends. Yield a function that says whether to keep waiting."""
         started = monotonic()
         try:
-            yield partial(self._keeps_waiting, turn, started)
-            turn.result()
+            yield partial(self._keeps_waiting, future, started)
+            future.result()
         finally:
             if self._claim:
                 self._scheduler.queue.stop_waiting(self._claim)
             self.waited += monotonic() - started
 
-    def _keeps_waiting(self, turn: Future[None] | asyncio.Future[Any], started: float) -> bool:
+    def _keeps_waiting(self, future: Future[None] | asyncio.Future[Any], started: float) -> bool:
         self.raise_if_cancelled()
-        patience = self._scheduler.settings.queue_seconds
-        if not turn.done() and monotonic() - started > patience:
-            raise BusyError(f"the request had no turn in {patience:g} seconds; try again")
-        return not turn.done()
+        timeout = self._scheduler.settings.queue_seconds
+        if not future.done() and monotonic() - started > timeout:
+            raise BusyError(f"the request waited in the queue for {timeout:g} seconds; try again")
+        return not future.done()

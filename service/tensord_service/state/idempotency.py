@@ -1,5 +1,10 @@
-"""Idempotency records of one tenant's requests that kept tensors. Those of requests that store are in the index."""
+"""Idempotency records, which let a repeated request return what its first attempt did.
 
+The record of a request that only keeps tensors is cached in memory, like those tensors. The record of a request that
+stores something is in the storage index.
+"""
+
+import hashlib
 import threading
 import time
 from collections import OrderedDict, deque
@@ -7,47 +12,60 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tensord_service.dispatch.allocations import Allocation
-from tensord_service.state.storage.index import IdempotencyRecord
+from tensord_service.state.storage.entries import IdempotencyRecord
 
-REF_BYTES = 1024  # what a ref costs beside its tensor's elements, its part of a record included
-_RECORD_SECONDS = 3600
-_MAX_REVOKED, MAX_KEY_LENGTH = 64, 255
+MAX_KEY_LENGTH = 255
+REF_BYTES = 1024  # what a ref costs beside its tensor's elements, including its part of a record
 _NAME_BYTES = 64  # what Python takes for a name in a list, beside its characters
-_MAX_UNSEEN, _MAX_SEEN = 1 << 15, 1 << 8  # in refs
+_RECORD_SECONDS = 3600
+_SAMPLE_BYTES = 64 << 10  # from each end of a body, for its fingerprint
+_MAX_REVOKED_KEYS = 64
+_MAX_UNACKNOWLEDGED_REFS, _MAX_ACKNOWLEDGED_REFS = 1 << 15, 1 << 8
 
 
 class IdempotencyKey(NamedTuple):
-    """A request's Idempotency-Key, and what tells it from another request with the same."""
+    """A request's Idempotency-Key, with a fingerprint that tells it from another request that has the same key."""
 
     key: str
     fingerprint: str
 
+    @classmethod
+    def for_request(cls, key: str, method: str, path: str, body: memoryview) -> "IdempotencyKey":
+        """Fingerprint a request by its method, its path, and the length and both ends of its body.
+
+        Hashing all of a large body would cost as much as receiving it, and this only guards against a mistake.
+        """
+        digest = hashlib.sha256(repr((method, path, len(body))).encode())
+        digest.update(body[:_SAMPLE_BYTES])
+        digest.update(body[_SAMPLE_BYTES:][-_SAMPLE_BYTES:])
+        return cls(key, digest.hexdigest())
+
     def make_record(self, answer: dict[str, Any], fetch: Sequence[str]) -> IdempotencyRecord:
-        record = {"fingerprint": self.fingerprint, "answer": answer, "fetch": list(fetch)}
-        return IdempotencyRecord(self.key, record, time.time() + _RECORD_SECONDS)
+        content = {"fingerprint": self.fingerprint, "answer": answer, "fetch": list(fetch)}
+        return IdempotencyRecord(self.key, content, time.time() + _RECORD_SECONDS)
 
 
-class _Records:
-    """The oldest make room, and the newest always stays."""
+class _BoundedRecords:
+    """Records that name at most `max_refs` refs in all. The oldest are dropped first, and the newest always stays."""
 
     def __init__(self, max_refs: int) -> None:
         self.by_key: OrderedDict[str, tuple[IdempotencyRecord, Allocation]] = OrderedDict()
-        self.key_of: dict[str, str] = {}  # by ref
+        self.key_by_ref: dict[str, str] = {}
         self._max_refs = max_refs
 
-    def add(self, receipt: IdempotencyRecord, fee: Allocation) -> None:
-        if receipt.key in self.by_key:
-            self.remove(receipt.key)
-        self.by_key[receipt.key] = receipt, fee
-        self.key_of.update(dict.fromkeys(_refs(receipt.record), receipt.key))
-        while len(self.key_of) > self._max_refs and len(self.by_key) > 1:
+    def add(self, record: IdempotencyRecord, allocation: Allocation) -> None:
+        if record.key in self.by_key:
+            self.remove(record.key)
+        self.by_key[record.key] = record, allocation
+        self.key_by_ref.update(dict.fromkeys(_refs(record.content), record.key))
+        while len(self.key_by_ref) > self._max_refs and len(self.by_key) > 1:
             self.remove(next(iter(self.by_key)))
 
     def remove(self, key: str) -> tuple[IdempotencyRecord, Allocation]:
-        receipt, fee = self.by_key.pop(key)
-        for ref in _refs(receipt.record):
-            del self.key_of[ref]
-        return receipt, fee
+        record, allocation = self.by_key.pop(key)
+        for ref in _refs(record.content):
+            del self.key_by_ref[ref]
+        return record, allocation
 
     def sweep(self, now: float) -> None:
         while self.by_key and (oldest := next(iter(self.by_key.values()))[0]).expires <= now:
@@ -55,49 +73,58 @@ class _Records:
 
 
 class IdempotencyCache:
-    """A caller who releases a ref has seen its reply, and will hardly send that request again. So few of those stay."""
+    """The records of one tenant's requests that kept tensors.
+
+    Releasing a ref acknowledges the reply that named it. The caller is then unlikely to repeat that request, so only a
+    few acknowledged records are kept.
+    """
 
     def __init__(self) -> None:
-        self._unseen, self._seen = _Records(_MAX_UNSEEN), _Records(_MAX_SEEN)
-        self.revoked = deque[str](maxlen=_MAX_REVOKED)
+        self._unacknowledged = _BoundedRecords(_MAX_UNACKNOWLEDGED_REFS)
+        self._acknowledged = _BoundedRecords(_MAX_ACKNOWLEDGED_REFS)
+        self.revoked = deque[str](maxlen=_MAX_REVOKED_KEYS)
         self._lock = threading.Lock()
 
     @staticmethod
-    def extra_bytes(receipt: IdempotencyRecord | None) -> int:
-        """Return the bytes of a record that its refs do not already pay for. They count in the tenant's quota."""
-        if receipt is None:
+    def extra_bytes(record: IdempotencyRecord | None) -> int:
+        """Return the bytes of a record that `REF_BYTES` does not already cover. They count in the tenant's quota."""
+        if record is None:
             return 0
-        kept = receipt.record["answer"]["kept"]
-        size = sum([_NAME_BYTES + len(name.encode()) for name in (*kept, *receipt.record["fetch"])])
+        kept = record.content["answer"]["kept"]
+        size = sum([_NAME_BYTES + len(name.encode()) for name in (*kept, *record.content["fetch"])])
         return max(size - REF_BYTES * len(kept), 0)
 
     def find(self, key: str) -> dict[str, Any] | None:
+        """Return the content of the record with this key, unless there is none or it has expired."""
         with self._lock:
-            found = self._unseen.by_key.get(key) or self._seen.by_key.get(key)
-        return found[0].record if found and found[0].expires > time.time() else None
+            entry = self._unacknowledged.by_key.get(key) or self._acknowledged.by_key.get(key)
+        return entry[0].content if entry and entry[0].expires > time.time() else None
 
-    def add(self, receipt: IdempotencyRecord, fee: Allocation) -> None:
+    def add(self, record: IdempotencyRecord, allocation: Allocation) -> None:
+        """Cache a record. `allocation` counts its `extra_bytes` for as long as it is cached."""
         with self._lock:
-            self._unseen.add(receipt, fee)
+            self._unacknowledged.add(record, allocation)
 
     def revoke(self, key: str) -> list[str]:
         """Return the refs that the request with this key has kept. If it has not yet kept them, it now never will."""
         self.revoked.append(key[: MAX_KEY_LENGTH + 1])
-        record = self.find(key)
-        return [] if record is None else _refs(record)
+        content = self.find(key)
+        return [] if content is None else _refs(content)
 
     def note_released(self, refs: Iterable[str]) -> None:
+        """Mark the records of these refs as acknowledged. One that counts against the quota is dropped instead."""
         with self._lock:
             for ref in refs:
-                if key := self._unseen.key_of.get(ref):
-                    receipt, fee = self._unseen.remove(key)
-                    if not fee.size:
-                        self._seen.add(receipt, fee)
+                if key := self._unacknowledged.key_by_ref.get(ref):
+                    record, allocation = self._unacknowledged.remove(key)
+                    if not allocation.size:
+                        self._acknowledged.add(record, allocation)
 
     def sweep(self) -> None:
+        """Drop the expired records that may still count against the quota."""
         with self._lock:
-            self._unseen.sweep(time.time())
+            self._unacknowledged.sweep(time.time())
 
 
-def _refs(record: dict[str, Any]) -> list[str]:
-    return [entry["ref"] for entry in record["answer"]["kept"].values()]
+def _refs(content: dict[str, Any]) -> list[str]:
+    return [entry["ref"] for entry in content["answer"]["kept"].values()]

@@ -1,4 +1,4 @@
-"""One tenant's resident tensors. Each is held under a ref until it is released, or until its lease runs out."""
+"""The tensors that a tenant keeps. Each is held under a ref until it is released, or until its lease expires."""
 
 import secrets
 import threading
@@ -9,17 +9,20 @@ from collections.abc import Collection, Mapping
 from tensord.spec.errors import NotFoundError, QuotaError, RefExpiredError, RefLostError, show
 from tensord_service.dispatch.tensor import Tensor
 
-_REMEMBERED = 1 << 16  # expired refs, which get their own error
+_REMEMBERED_REFS = 1 << 16  # so many expired refs are remembered, to report them as expired and not as unknown
 _REMEMBERED_GENERATIONS = 256
 
 
 class Generation:
-    """One worker process of a tenant. A ref begins with its generation's tag, so it tells why its tensor is gone."""
+    """The lifetime of one worker process of a tenant.
+
+    A ref begins with its generation's tag, so that an error can say whether a crash or a restart lost its tensor.
+    """
 
     def __init__(self, start: str, ended: dict[str, str | None]) -> None:
-        self.start = start  # which tells this start of the service from earlier ones
+        self.start = start  # a random prefix that tells this start of the service from earlier ones
         self.tag = start + secrets.token_urlsafe(3)
-        self.ended = ended  # by the tag of each earlier one, why it was lost, or None if it exited with no tensors
+        self.ended = ended  # why each earlier generation ended, by its tag; None if it exited holding no tensors
 
     @classmethod
     def first(cls) -> "Generation":
@@ -33,70 +36,80 @@ class Generation:
 
 
 class Leases:
-    def __init__(self, seconds: float, most: int, generation: Generation) -> None:
-        self.seconds, self._most, self._generation = seconds, most, generation
-        self._held: OrderedDict[str, tuple[Tensor, float, object]] = OrderedDict()  # the first to expire comes first
-        self._expired: OrderedDict[str, str | None] = OrderedDict()  # or were lost, with the reason
+    """One tenant's leased tensors, by ref. Any thread may call its methods."""
+
+    def __init__(self, seconds: float, max_refs: int, generation: Generation) -> None:
+        self.seconds, self._max_refs, self._generation = seconds, max_refs, generation
+        # Each ref's tensor, expiry time and overhead, in the order of expiry.
+        self._active: OrderedDict[str, tuple[Tensor, float, object]] = OrderedDict()
+        self._expired: OrderedDict[str, str | None] = OrderedDict()  # None, or why the tensor was lost
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._active)
 
     def new_ref(self) -> str:
-        """128 random bits: nobody guesses a ref, and none comes twice."""
+        """Return a ref with 128 random bits, so that it can be neither guessed nor repeated."""
         return self._generation.tag + secrets.token_urlsafe(16)
 
     def get(self, ref: str) -> Tensor:
-        """The tensor. Using it renews its lease."""
+        """Return a ref's tensor, and renew its lease."""
         with self._lock:
             now = time.monotonic()
-            tensor, deadline, fee = self._held.get(ref, (None, now, None))
+            tensor, deadline, overhead = self._active.get(ref, (None, now, None))
             if tensor is None or deadline <= now:
-                raise self._why_gone(ref)
-            self._held[ref] = tensor, now + self.seconds, fee
-            self._held.move_to_end(ref)
+                raise self._missing_ref_error(ref)
+            self._active[ref] = tensor, now + self.seconds, overhead
+            self._active.move_to_end(ref)
             return tensor
 
     def require_capacity(self, count: int, released: Collection[str]) -> None:
-        if len(self._held) + count - len({ref for ref in released if ref in self._held}) > self._most:
-            raise QuotaError(f"a tenant may hold {self._most} refs, and this one has {len(self._held)}; release some")
+        """Raise `QuotaError` if adding `count` refs, after releasing these, would exceed the tenant's limit."""
+        if len(self._active) + count - len({ref for ref in released if ref in self._active}) > self._max_refs:
+            raise QuotaError(
+                f"a tenant may hold {self._max_refs} refs, and this one has {len(self._active)}; release some"
+            )
 
     def commit(self, kept: Mapping[str, tuple[Tensor, object]], released: Collection[str]) -> None:
-        """Each tensor comes with something to hold beside it. Releasing a ref that is gone is no error."""
+        """Add some refs and release others, in one step. Releasing a ref that is gone is not an error.
+
+        Each new tensor comes with its overhead: an allocation that counts the ref's own memory while the lease lasts.
+        """
         with self._lock:
             deadline = time.monotonic() + self.seconds
-            self._held.update([(ref, (tensor, deadline, fee)) for ref, (tensor, fee) in kept.items()])
-            dropped = [self._held.pop(ref, None) for ref in released]
+            self._active.update([(ref, (tensor, deadline, overhead)) for ref, (tensor, overhead) in kept.items()])
+            dropped = [self._active.pop(ref, None) for ref in released]
         del dropped  # outside the lock, since freeing much memory takes time
 
     def sweep(self) -> None:
-        """Free the tensors whose leases have run out."""
+        """Free the tensors whose leases have expired."""
         dropped = []
         with self._lock:
             now = time.monotonic()
-            while self._held and next(iter(self._held.values()))[1] <= now:
-                dropped.append(self._held.popitem(last=False))
+            while self._active and next(iter(self._active.values()))[1] <= now:
+                dropped.append(self._active.popitem(last=False))
                 self._expired[dropped[-1][0]] = None
-            while len(self._expired) > _REMEMBERED:
+            while len(self._expired) > _REMEMBERED_REFS:
                 self._expired.popitem(last=False)
 
     def mark_lost(self, ref: str, reason: str) -> None:
-        """A caller does not release a ref that is lost, so what is left of its tensor is let go now."""
+        """Record why a ref's data was lost, and free what is left of it, since the caller will not release it."""
         with self._lock:
-            if dropped := self._held.pop(ref, None):
+            if dropped := self._active.pop(ref, None):
                 self._expired[ref] = reason
         del dropped
 
     def clear(self) -> None:
-        self.commit({}, list(self._held))
+        self.commit({}, list(self._active))
 
-    def _why_gone(self, ref: str) -> NotFoundError:
+    def _missing_ref_error(self, ref: str) -> NotFoundError:
+        """Return the error that says why a ref has no tensor."""
         if reason := self._expired.get(ref):
             return RefLostError(reason)
         generation, tag = self._generation, ref[: len(self._generation.tag)]
         if reason := generation.ended.get(tag):
             return RefLostError(f"the ref {show(ref)} was lost: the tenant's worker process {reason}")
-        if ref in self._held or ref in self._expired or tag in generation.ended:
+        if ref in self._active or ref in self._expired or tag in generation.ended:
             return RefExpiredError(f"the ref {show(ref)} has expired: it was not renewed for {self.seconds:g} seconds")
         is_a_ref = ref.startswith("~") and len(ref) == len(self.new_ref())
         if is_a_ref and not ref.startswith(generation.start):

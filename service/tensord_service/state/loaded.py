@@ -1,4 +1,4 @@
-"""Stored tensors that are in memory. They count as their tenant's, and the one unused longest leaves first."""
+"""A cache of the stored tensors that have been loaded into memory. They count against their tenant's quota."""
 
 import threading
 from collections import Counter, OrderedDict
@@ -9,52 +9,52 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.state.storage.entries import Entry
 
 
-class _Loaded(NamedTuple):
+class _LoadedTensor(NamedTuple):
     tensor: Tensor
-    entry: Entry  # whose lock keeps two requests from loading it twice
+    entry: Entry  # kept alive, so that all requests share its `loading` lock
     memory: str
 
 
 class LoadedTensors:
-    """A version that a request has pinned is not evicted, since that would free nothing."""
+    """A least-recently-used cache. A pinned tensor is never evicted, since the request that reads it keeps it alive."""
 
     def __init__(self) -> None:
-        self._tensors: OrderedDict[tuple[str, str], _Loaded] = OrderedDict()  # by file and device
+        self._tensors: OrderedDict[tuple[str, str], _LoadedTensor] = OrderedDict()  # by file and device
         self._devices: set[str] = set()
         self._pins = Counter[str]()  # by file
-        self._evictable = Counter[tuple[str, str | None]]()  # bytes, by memory and tenant; None has all tenants'
+        self._evictable = Counter[tuple[str, str | None]]()  # bytes by memory and tenant; None totals all tenants
         self._lock = threading.Lock()
 
     def find(self, entry: Entry, device: str) -> Tensor | None:
         with self._lock:
-            if (found := self._tensors.get((entry.file, device))) is None:
+            if (loaded := self._tensors.get((entry.file, device))) is None:
                 return None
             self._tensors.move_to_end((entry.file, device))
-            return found.tensor
+            return loaded.tensor
 
     def add(self, entry: Entry, tensor: Tensor, memory: str) -> None:
-        """The caller has pinned the entry."""
+        """Cache a tensor, unless its name has been overwritten or deleted. The caller must have pinned the entry."""
         with self._lock:
             if not entry.is_stale:
                 self._devices.add(tensor.device)
-                self._tensors[entry.file, tensor.device] = _Loaded(tensor, entry, memory)
+                self._tensors[entry.file, tensor.device] = _LoadedTensor(tensor, entry, memory)
 
     def pin(self, entries: Iterable[Entry], change: int = 1) -> None:
         """Note that one more request reads these versions, or with -1 that one has ended."""
         with self._lock:
             for entry in entries:
                 copies = [self._tensors.get((entry.file, device)) for device in self._devices]
-                self._count(copies, -1)
+                self._count_evictable(copies, -1)
                 self._pins[entry.file] += change
                 if not self._pins[entry.file]:
                     del self._pins[entry.file]
-                self._count(copies, 1)
+                self._count_evictable(copies, 1)
 
     def drop(self, entries: Iterable[Entry]) -> None:
-        """For versions that no name stands for any more."""
+        """Remove versions that have been overwritten or deleted."""
         with self._lock:
             dropped = [self._tensors.pop((entry.file, device), None) for entry in entries for device in self._devices]
-            self._count(dropped, -1)
+            self._count_evictable(dropped, -1)
 
     def evictable(self, memory: str, tenant: str | None) -> int:
         return self._evictable[memory, tenant]
@@ -64,7 +64,7 @@ class LoadedTensors:
         with self._lock:
             for key, loaded in self._tensors.items():
                 if loaded.memory == memory and tenant in (None, loaded.entry.tenant) and key[0] not in self._pins:
-                    self._count([self._tensors.pop(key)], -1)
+                    self._count_evictable([self._tensors.pop(key)], -1)
                     return True
         return False
 
@@ -73,7 +73,8 @@ class LoadedTensors:
             self._tensors.clear()
             self._evictable.clear()
 
-    def _count(self, copies: Iterable[_Loaded | None], sign: int) -> None:
+    def _count_evictable(self, copies: Iterable[_LoadedTensor | None], sign: int) -> None:
+        """Add the unpinned ones of these tensors to the evictable bytes, or with -1 subtract them."""
         for loaded in copies:
             if loaded and loaded.entry.file not in self._pins:
                 for tenant in (loaded.entry.tenant, None):

@@ -8,18 +8,17 @@ import re
 import tempfile
 import zlib
 from pathlib import Path
-from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 from tensord.spec.errors import MalformedDataError, StorageError, TooLargeError
 from tensord_service.api.codecs import media
 from tensord_service.api.codecs.compression import inflate
 from tensord_service.api.codecs.indexes import read_index
-from tensord_service.api.routes.preconditions import read_condition
+from tensord_service.api.codecs.preconditions import read_condition
 from tensord_service.auth import keys
-from tensord_service.auth.origins import Origins
+from tensord_service.auth.origins import OriginCheck
 
-_ORIGINS = Origins(SimpleNamespace(host="127.0.0.1", allowed_hosts="ours.test", open_to_anyone=False))
+_ORIGINS = OriginCheck(["127.0.0.1", "ours.test"], any_address=False)
 _LIMIT = 1 << 16
 
 

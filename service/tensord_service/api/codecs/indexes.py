@@ -1,4 +1,4 @@
-"""An index as Python writes it between brackets: `-5:,3`, with `...` and `None`."""
+"""Parse an index that is written as Python writes it between brackets: `-5:,3`, with `...` and `None`."""
 
 import re
 from typing import Any
@@ -7,20 +7,20 @@ from tensord.spec.errors import InvalidArgumentError, show
 from tensord.spec.sizes import MAX_RANK
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
-_WORDS = {"...": "...", "None": None}
+_CONSTANTS = {"...": "...", "None": None}
 
 
 def read_index(text: str) -> list[Any]:
-    """As a program's JSON has it."""
+    """Return the index in the form that it has in a program's JSON."""
     inside = text.strip()
     inside = inside[1:-1].strip() if inside.startswith("[") and inside.endswith("]") else inside
     items = inside.removesuffix(",").split(",", 2 * MAX_RANK) if inside else []
-    return [_entry(item.strip(), text) for item in items]
+    return [_read_item(item.strip(), text) for item in items]
 
 
-def _entry(item: str, text: str) -> Any:
-    if item in _WORDS:
-        return _WORDS[item]
+def _read_item(item: str, text: str) -> Any:
+    if item in _CONSTANTS:
+        return _CONSTANTS[item]
     if _INTEGER.fullmatch(item):
         return int(item)
     bounds = [bound.strip() for bound in item.split(":", 3)]

@@ -1,4 +1,4 @@
-"""Which format a body has, and which its reply should have."""
+"""Content negotiation: the format and the encoding of a request's body, and of its reply."""
 
 import functools
 
@@ -11,13 +11,14 @@ _CURL_DEFAULT = "application/x-www-form-urlencoded"
 
 
 def encoding(content_encoding: str) -> str:
-    """Empty for none."""
+    """Return the compression that a Content-Encoding header names, or an empty string for none."""
     if (name := content_encoding.lower()) not in ("", "identity", *ENCODINGS):
         raise UnsupportedMediaTypeError(f"Content-Encoding {show(name)} is not supported; use gzip, deflate or none")
     return "" if name == "identity" else name
 
 
 def body_format(content_type: str) -> str:
+    """Return the format that a Content-Type header names. A missing one, or curl's default, means JSON."""
     media = content_type.partition(";")[0].strip().lower()
     if media in FORMATS:
         return media
@@ -26,9 +27,10 @@ def body_format(content_type: str) -> str:
     raise UnsupportedMediaTypeError(f"Content-Type {show(media)} is not supported; use one of {', '.join(FORMATS)}")
 
 
-def _weights(header: str, given: str) -> dict[str, float]:
+def _weights(header: str, value: str) -> dict[str, float]:
+    """Return the `q` weight of each item in the value of an Accept or Accept-Encoding header."""
     weights = {}
-    for item in given.lower().split(","):
+    for item in value.lower().split(","):
         name, *parameters = (part.strip() for part in item.split(";"))
         try:
             weights[name] = next((float(p[2:]) for p in parameters if p.startswith("q=")), 1.0)
@@ -39,7 +41,7 @@ def _weights(header: str, given: str) -> dict[str, float]:
 
 @functools.lru_cache(maxsize=64)
 def reply_encoding(accept_encoding: str) -> str:
-    """Empty for none."""
+    """Return the compression that an Accept-Encoding header prefers, or an empty string for none."""
     weights = _weights("Accept-Encoding", accept_encoding)
     best = max(("gzip", "deflate", "identity"), key=lambda name: weights.get(name, 0))
     return best if best != "identity" and weights.get(best, 0) > 0 else ""
@@ -47,7 +49,10 @@ def reply_encoding(accept_encoding: str) -> str:
 
 @functools.lru_cache(maxsize=64)
 def reply_format(accept: str) -> str:
-    """By RFC 9110: the most specific range gives a format its weight. On equal weights a format named outright wins."""
+    """Return the format that an Accept header prefers.
+
+    As in RFC 9110, the most specific range gives a format its weight. In a tie, a format that is named exactly wins.
+    """
     weights = _weights("Accept", accept.strip() or "*/*")
 
     def rank(media: str) -> tuple[float, bool]:

@@ -1,8 +1,7 @@
-"""From a request for one op, in any format, to a program of one step."""
+"""Decode a request for one op, in any format, into a program of one step."""
 
 import contextlib
 from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
 
 import numpy as np
 
@@ -12,67 +11,70 @@ from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops.casts import to_device
 from tensord.spec.ops.definition import Op
 from tensord.spec.program import ModeSpec, Program, Step
-from tensord.spec.tables.cells import CsvOptions, read_cells
-from tensord.spec.tables.table import Table, make_table, split_names
+from tensord.spec.tables.table import Table
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord_service.api.codecs.inputs import Inputs
-from tensord_service.api.codecs.mode_stacks import read_disable, read_queried_mode
+from tensord_service.api.codecs.mode_stacks import read_disable
+from tensord_service.api.codecs.queries import pop_flag, read_query
+from tensord_service.api.codecs.tables import read_table
 
-MAX_TABLE_CELLS = 1 << 25
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class _QueryText(str):
-    pass
+    """An argument from the query, which has yet to be parsed."""
 
 
 class OpCall(NamedTuple):
+    """A decoded request: its program, and its table if the body was CSV."""
+
     program: Program
     table: Table | None
     echo: Array | None = None  # the table's numbers, if the reply should have them too
 
 
 def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> OpCall:
-    modes, options = _read_query(query)
+    """Decode the query and the body of `POST /v1/ops/{op}`."""
+    modes: list[ModeSpec] = []
+    options = read_query(query, modes)
     arrays: dict[str, Array] = {}
-    given: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     table = echo = None
     if media == wire.JSON:
-        given = json_text.parse_object(body) if body or op.tensor_parameters else {}
+        values = json_text.parse_object(body) if body or op.tensor_parameters else {}
     elif media == wire.SAFETENSORS:
-        arrays, given = safetensors.decode(body)
+        arrays, values = safetensors.decode(body)
     elif media == wire.NPY:
         arrays[_first_tensor(op)] = npy.decode(body)
     else:
-        if (echoes := options.pop("echo", "false")) not in ("true", "false"):
-            raise InvalidArgumentError(f"echo is {show(echoes)}; use true or false")
+        echoes = pop_flag(options, "echo")
         table = read_table(body, options)
-        echo = table.data.copy() if echoes == "true" else None  # a kernel may write over its operand
+        echo = table.data.copy() if echoes else None  # a kernel may write over its operand
         arrays[_first_tensor(op)] = table.data
         if "carry" in op.parameters and not {"dim", "axis", "arg.dim", "arg.axis"} & options.keys():
-            given["dim"] = 0  # down the rows
-    return OpCall(program_of(op, arrays, given, options, modes), table, echo)
+            values["dim"] = 0  # down the rows
+    return OpCall(op_program(op, arrays, values, options, modes), table, echo)
 
 
-def program_of(
-    op: Op, arrays: dict[str, Array], given: dict[str, Any], options: dict[str, str], modes: list[ModeSpec]
+def op_program(
+    op: Op, arrays: dict[str, Array], values: dict[str, Any], options: dict[str, str], modes: list[ModeSpec]
 ) -> Program:
-    """The arguments are in three places: tensors, JSON values, and text as in a query."""
+    """Build the program for one op. Its arguments come as tensors, as JSON values, and as the text of a query."""
     device, disable = options.pop("device", "cpu"), read_disable(options.pop("disable", None))
-    queried = {name.removeprefix("arg."): _QueryText(text) for name, text in options.items()}
+    from_query = {name.removeprefix("arg."): _QueryText(text) for name, text in options.items()}
     # A list of tensors, or an index, names its tensors in the body; their names hold a dot, as no argument's does.
-    listed = {name: arrays.pop(name) for name in list(arrays) if "." in name}
-    for name, value in (*queried.items(), *arrays.items()):
-        if name in given:
+    nested = {name: arrays.pop(name) for name in list(arrays) if "." in name}
+    for name, value in (*from_query.items(), *arrays.items()):
+        if name in values:
             raise InvalidArgumentError(f"the argument {show(name)} is given twice")
-        given[name] = value
-    arguments = op.complete({"device": device, **given} if op.function is to_device else given)
-    if queried or arrays.keys() - op.tensor_parameters:
-        arguments = {name: _checked_source(op, name, value) for name, value in arguments.items()}
+        values[name] = value
+    arguments = op.complete({"device": device, **values} if op.function is to_device else values)
+    if from_query or arrays.keys() - op.tensor_parameters:
+        arguments = {name: _read_argument(op, name, value) for name, value in arguments.items()}
     inputs = Inputs()
 
     def as_tensor(value: Any) -> str:
-        return inputs.add_unnamed(listed.get(value, value) if isinstance(value, str) else value)
+        return inputs.add_unnamed(nested.get(value, value) if isinstance(value, str) else value)
 
     step = Step(op, op.convert(arguments, as_tensor), None)
     return Program(
@@ -86,60 +88,26 @@ def _first_tensor(op: Op) -> str:
     return op.tensor_parameters[0]
 
 
-def _checked_source(op: Op, name: str, value: Any) -> Any:
-    """The query holds JSON, or a bare word; a list may drop its brackets."""
+def _read_argument(op: Op, name: str, value: Any) -> Any:
+    """Check that an argument was sent in the right part of the request, and parse it if it is from the query.
+
+    A value in the query is JSON or a bare word, and a list may omit its brackets.
+    """
     kind = op.parameter_types[name]
     if isinstance(value, np.ndarray) and name not in op.tensor_parameters:
         raise InvalidArgumentError(f"{name} is not a tensor; give it in the query")
     if not isinstance(value, _QueryText):
         return value
     if kind.python_types == {bool}:
-        return _TRUTHS.get(value.lower(), str(value))
+        return _BOOLEANS.get(value.lower(), str(value))
     if kind.is_tensor and not kind.python_types - {type(None)}:
         raise InvalidArgumentError(f"{name} is a tensor, and belongs in the body")
-    for text in () if str in kind.python_types else (value, f"[{value}]"):
+    if str in kind.python_types:
+        return str(value)
+
+    for text in (value, f"[{value}]"):
         with contextlib.suppress(MalformedDataError):
             parsed = json_text.parse(text.encode(errors="replace"))
             is_one_of_a_list = kind.item and not kind.python_types - {type(None)} and type(parsed) is int
             return [parsed] if is_one_of_a_list else parsed
     return str(value)
-
-
-def _read_query(query: bytes) -> tuple[list[ModeSpec], dict[str, str]]:
-    modes, options = [], dict[str, str]()
-    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True) if query else ():
-        if name == "mode":
-            modes.append(read_queried_mode(value))
-        else:
-            _add_option(options, name, value)
-    return modes, options
-
-
-def read_options(query: bytes) -> dict[str, str]:
-    """A query in which nothing repeats."""
-    options: dict[str, str] = {}
-    for name, value in parse_qsl(query.decode(errors="replace"), keep_blank_values=True):
-        _add_option(options, name, value)
-    return options
-
-
-def _add_option(options: dict[str, str], name: str, value: str) -> None:
-    if name in options:
-        raise InvalidArgumentError(f"{show(name)} is given twice in the query")
-    options[name] = value
-
-
-def read_table(body: memoryview, options: dict[str, str]) -> Table:
-    header, skip, columns = (options.pop(name, None) for name in ("header", "skip", "columns"))
-    if header not in (None, "true", "false"):
-        raise InvalidArgumentError(f"header is {show(header)}; use true or false")
-    if skip is not None and not (skip.isdecimal() and len(skip) < 10):
-        raise InvalidArgumentError(f"skip is {show(skip)}; use a number of lines")
-    layout = CsvOptions(
-        options.pop("delimiter", None),
-        None if header is None else header == "true",
-        None if skip is None else int(skip),
-    )
-    cells = read_cells(body, layout, MAX_TABLE_CELLS)
-    wanted, dtype = None if columns is None else split_names(columns), options.get("dtype", options.get("arg.dtype"))
-    return make_table(cells, wanted, options.pop("decimal", None), dtype=dtype)

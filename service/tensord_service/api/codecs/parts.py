@@ -14,13 +14,13 @@ from tensord_service.engine.context import RequestContext
 MAX_LISTING_BYTES = 1 << 20
 
 
-def require_within(length: int, limit: int) -> None:
+def require_body_size(length: int, limit: int) -> None:
     if length > limit:
         raise TooLargeError(f"the body has {length} bytes, and the limit is {limit}").with_fields(limit=limit)
 
 
-def join(context: RequestContext, listing: memoryview, limit: int, make_room: Callable[[int], None]) -> memoryview:
-    """Return the bytes of the tenant's tensors that the listing names, in its order."""
+def join(context: RequestContext, listing: memoryview, limit: int, reserve: Callable[[int], None]) -> memoryview:
+    """Concatenate the tenant's tensors that the body lists by ref, and return their bytes."""
     document = json_text.parse_object(listing)
     refs = document.get("refs")
     if len(document) != 1 or type(refs) is not list or any(type(ref) is not str for ref in refs):
@@ -28,10 +28,10 @@ def join(context: RequestContext, listing: memoryview, limit: int, make_room: Ca
 
     parts = [_part(context, ref) for ref in refs]
     context.body_size = sum(map(len, parts))
-    require_within(context.body_size, limit)
-    make_room(context.body_size)
-    whole = context.engine.pool.take(context.body_size)
-    return (np.concatenate(parts, out=whole) if parts else whole).data
+    require_body_size(context.body_size, limit)
+    reserve(context.body_size)
+    joined = context.engine.pool.take(context.body_size)
+    return (np.concatenate(parts, out=joined) if parts else joined).data
 
 
 def _part(context: RequestContext, ref: str) -> Array:

@@ -1,4 +1,4 @@
-"""From a program's document to the program."""
+"""Decode a program's JSON into a `Program`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,20 +15,19 @@ from tensord.spec.errors import (
 from tensord.spec.names import validate_name
 from tensord.spec.ops import find_op
 from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
-from tensord.spec.program import Program, Step
+from tensord.spec.program import Program, Step, is_unnamed
 from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.symbolic.values import validate_symbol_name
 from tensord.spec.wire import json_text, safetensors
-from tensord_service.api.codecs.inputs import is_unnamed, text
+from tensord_service.api.codecs.fields import checked_text, get_field, require_known_fields
 from tensord_service.api.codecs.mode_stacks import read_disable, read_mode
-from tensord_service.api.codecs.symbols import BoundSymbols, about_input
+from tensord_service.api.codecs.symbols import BoundSymbols, blame_input
 from tensord_service.dispatch import hooks
 
 FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
 _STEP_FIELDS = ("op", "args", "out", "modes", "disable", "symbols")
-_PLAIN_STEP = frozenset(_STEP_FIELDS[:3])
+_BASIC_STEP_FIELDS = frozenset(_STEP_FIELDS[:3])
 _RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
-_WORDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 _IN_THE_BODY = "it is in the body already, so its entry may hold only a device, requires_grad, its dtype and its shape"
 MAX_NAME = 256
 
@@ -39,7 +38,7 @@ def require_no_query(query: bytes) -> None:
 
 
 def parse_program(media: str, body: memoryview) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The tensors of the body, and its JSON."""
+    """Split a body into its tensors and its JSON."""
     if media == wire.SAFETENSORS:
         return safetensors.decode(body)
     if media != wire.JSON:
@@ -48,61 +47,67 @@ def parse_program(media: str, body: memoryview) -> tuple[dict[str, Array], dict[
 
 
 def read_program(arrays: Mapping[str, Array], document: dict[str, Any], symbols: BoundSymbols) -> Program:
-    only_fields("a program", document, FIELDS)
+    """Validate a program's JSON, and return the program. `symbols` decides what the names in its shapes mean."""
+    require_known_fields("a program", document, FIELDS)
     reader = _Reader(symbols)
-    given = field(document, "inputs", dict)
-    for name in {**arrays, **given}:
-        reader.read_input(_name(name), arrays.get(name), given.get(name))
+    entries = get_field(document, "inputs", dict)
+    for name in {**arrays, **entries}:
+        reader.read_input(_checked_tensor_name(name), arrays.get(name), entries.get(name))
     reader.symbols.finish()
-    listed = field(document, "steps", list)
-    if len(listed) > (most := limits.current.get().steps):
-        raise TooLargeError(f"a program may have {most} steps, and this one has {len(listed)}")
-    steps = [reader.read_step(position, step) for position, step in enumerate(listed)]
+
+    raw_steps = get_field(document, "steps", list)
+    if len(raw_steps) > (max_steps := limits.current.get().steps):
+        raise TooLargeError(f"a program may have {max_steps} steps, and this one has {len(raw_steps)}")
+    steps = [reader.read_step(position, step) for position, step in enumerate(raw_steps)]
     return Program(
         reader.inputs.sources,
         steps,
-        fetch=list(dict.fromkeys(map(_name, field(document, "fetch", list)))),
-        keep=list(dict.fromkeys(map(_name, field(document, "keep", list)))),
-        release=[text("a ref in release", ref) for ref in field(document, "release", list)],
-        device=field(document, "device", str) or "cpu",
-        modes=[read_mode(mode) for mode in field(document, "modes", list)],
+        fetch=list(dict.fromkeys(map(_checked_tensor_name, get_field(document, "fetch", list)))),
+        keep=list(dict.fromkeys(map(_checked_tensor_name, get_field(document, "keep", list)))),
+        release=[checked_text("a ref in release", ref) for ref in get_field(document, "release", list)],
+        device=get_field(document, "device", str) or "cpu",
+        modes=[read_mode(mode) for mode in get_field(document, "modes", list)],
         input_devices=reader.inputs.input_devices,
         requires_grad=reader.inputs.requires_grad,
         disable=read_disable(document.get("disable")),
-        symbols={*reader.symbols.names, *reader.counts},
-        store=_read_store(field(document, "store", dict)),
+        symbols={*reader.symbols.names, *reader.step_symbols},
+        store=_read_store(get_field(document, "store", dict)),
     )
 
 
-def _read_store(given: dict[str, Any]) -> dict[str, str]:
-    store = {_name(result): validate_name(name) for result, name in given.items()}
+def _read_store(value: dict[str, Any]) -> dict[str, str]:
+    """Read the `store` field, which maps each result to the name to store it under."""
+    store = {_checked_tensor_name(result): validate_name(name) for result, name in value.items()}
     if len(set(store.values())) < len(store):
         raise InvalidArgumentError("store gives two results the same name")
     return store
 
 
 class _Reader:
+    """Reads the inputs and then the steps of one program."""
+
     def __init__(self, symbols: BoundSymbols) -> None:
-        self.inputs, self.symbols, self.counts = symbols.inputs, symbols, set[str]()
-        self._scalars: dict[str, Any] = {}
+        self.inputs, self.symbols = symbols.inputs, symbols
+        self.step_symbols = set[str]()  # the symbols that steps define, for sizes that depend on data
+        self._scalars: dict[str, Any] = {}  # the inputs that are bare numbers
         self._check = hooks.request.get().check
 
-    def read_input(self, name: str, array: Array | None, given: Any) -> None:
-        """A tensor in a safetensors body may have an entry in `inputs` too, for all but its data."""
+    def read_input(self, name: str, array: Array | None, value: Any) -> None:
+        """Read one input from its binary data, its entry in `inputs`, or both. With both, the entry has no data."""
         self._check()
         try:
-            if array is not None and given is None:
+            if array is not None and value is None:
                 self.inputs.add(name, array)
-            elif type(given) is dict and "complex" not in given:
-                self._read_entry(name, array, self.inputs.take_options(name, given))
+            elif type(value) is dict and "complex" not in value:
+                self._read_entry(name, array, self.inputs.take_options(name, value))
             elif array is not None:
                 raise InvalidArgumentError(_IN_THE_BODY)
             else:
-                self.inputs.add(name, given)
-                if type(number := as_scalar(given)) in SCALAR_DTYPES:
+                self.inputs.add(name, value)
+                if type(number := as_scalar(value)) in SCALAR_DTYPES:
                     self._scalars[name] = number
         except TensordError as error:
-            raise about_input(error, name) from None
+            raise blame_input(error, name) from None
 
     def _read_entry(self, name: str, array: Array | None, entry: dict[str, Any]) -> None:
         if array is not None or "ref" in entry:
@@ -124,20 +129,23 @@ class _Reader:
         try:
             if type(step) is not dict or "op" not in step or "out" not in step:
                 raise InvalidArgumentError(f'a step is {{"op": ..., "args": ..., "out": [...]}}, not {show(step)}')
-            if not (is_plain := step.keys() <= _PLAIN_STEP):
-                only_fields("a step", step, _STEP_FIELDS)
-            op, args, out = find_op(text("op", step["op"])), step.get("args"), step["out"]
-            arguments = op.complete(args if type(args) is dict else field(step, "args", dict))
-            if self._scalars:  # an input that is a bare number adapts to the tensor beside it
+            if not (is_basic := step.keys() <= _BASIC_STEP_FIELDS):
+                require_known_fields("a step", step, _STEP_FIELDS)
+            op, args, out = find_op(checked_text("op", step["op"])), step.get("args"), step["out"]
+            arguments = op.complete(args if type(args) is dict else get_field(step, "args", dict))
+            if self._scalars:  # inline them, so that they promote as Python scalars do
                 arguments.update({name: self._with_scalars(arguments[name]) for name in op.tensor_parameters})
-            names = out if type(out) is list else [out] if type(out) is str else field(step, "out", list)
-            read = Step(op, op.convert(arguments, self._as_tensor, self.symbols.meaning), list(map(_name, names)))
-            if not is_plain:
-                read.modes = [read_mode(mode) for mode in field(step, "modes", list)]
-                read.disable = read_disable(step.get("disable"))
-                read.symbols = list(map(validate_symbol_name, field(step, "symbols", list)))
-                self.counts.update(read.symbols)
-            return read
+            if type(out) is not list:
+                out = [out] if type(out) is str else get_field(step, "out", list)
+            result = Step(
+                op, op.convert(arguments, self._as_tensor, self.symbols.resolve), list(map(_checked_tensor_name, out))
+            )
+            if not is_basic:
+                result.modes = [read_mode(mode) for mode in get_field(step, "modes", list)]
+                result.disable = read_disable(step.get("disable"))
+                result.symbols = list(map(validate_symbol_name, get_field(step, "symbols", list)))
+                self.step_symbols.update(result.symbols)
+            return result
         except TensordError as error:
             raise error.with_fields(step=position) from None
 
@@ -147,25 +155,13 @@ class _Reader:
         return self._scalars.get(value, value) if isinstance(value, str) else value
 
     def _as_tensor(self, value: Any) -> str:
+        """Return the name of a tensor argument. One that is written in place becomes a new input."""
         if type(value) is str and value not in NOT_FINITE and not is_unnamed(value):
             return value
         return self.inputs.add_unnamed(value)
 
 
-def field(document: dict[str, Any], name: str, kind: type) -> Any:
-    """Every field is optional, and null means the same as leaving it out."""
-    value = document.get(name)
-    if value is not None and type(value) is not kind:
-        raise InvalidArgumentError(f"{name} is {show(value)}, but should be {_WORDS[kind]}")
-    return kind() if value is None else value
-
-
-def only_fields(what: str, document: dict[str, Any], fields: tuple[str, ...]) -> None:
-    if unknown := document.keys() - fields:
-        raise InvalidArgumentError(f"{what} has no field {show(min(unknown))}; it has {', '.join(fields)}")
-
-
-def _name(name: Any) -> str:
+def _checked_tensor_name(name: Any) -> str:
     if type(name) is not str or name in _RESERVED or len(name) > MAX_NAME or not name.isprintable():
         raise InvalidArgumentError(
             f"{show(name)} cannot name a tensor; use up to {MAX_NAME} printable characters, other than "

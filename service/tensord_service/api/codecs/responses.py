@@ -1,5 +1,6 @@
-"""From a program's outcome to a reply, in the format that was asked for."""
+"""Encode replies: a program's outcome in the format that the request accepts, or a JSON document."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,9 +13,12 @@ from tensord.spec.tables.results import csv_chunks, result_columns
 from tensord.spec.wire import json_encoder, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.codecs.op_requests import OpCall
-from tensord_service.api.codecs.table_headers import table_headers
+from tensord_service.api.codecs.tables import table_headers
+from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import Reply
 from tensord_service.engine.runner import Outcome
+
+JSON_CONTENT_TYPE = b"content-type", wire.JSON.encode()
 
 
 def check_format(call: OpCall, media: str) -> None:
@@ -34,8 +38,19 @@ def content_type(media: str) -> tuple[bytes, bytes]:
     return b"content-type", b"text/csv; charset=utf-8" if media == wire.CSV else media.encode()
 
 
+def json_body(document: Any) -> Body:
+    return Body.from_chunks([json.dumps(document, separators=(",", ":"), default=str).encode()])
+
+
+def json_reply(context: RequestContext, document: Any, *headers: tuple[bytes, bytes], status: int = 200) -> Reply:
+    """Encode a JSON document as a reply, and reserve the memory that it takes until it has been sent."""
+    body = json_body(document)
+    context.reserve({context.engine.host: body.size})
+    return Reply(body, [JSON_CONTENT_TYPE, *headers], status)
+
+
 def encode_tensor(name: str, array: Array, media: str) -> Body:
-    """A stored tensor by itself."""
+    """Encode one stored tensor, for `GET /v1/tensors/{name}`."""
     if media == wire.SAFETENSORS:
         return safetensors.encode({"tensor" if name == "__metadata__" else name: array}, {})
     if media == wire.NPY:
@@ -49,40 +64,41 @@ def encode_tensor(name: str, array: Array, media: str) -> Body:
 def encode_reply(
     call: OpCall, media: str, outcome: Outcome, effects: Mapping[str, Any], results: TableResults | None = None
 ) -> Reply:
-    """For a table, `results` take the place of the outcome's outputs."""
+    """Encode a program's outputs, reports and effects. For a table, `results` replace the outcome's outputs."""
     outputs, headers = outcome.outputs, [content_type(media)]
-    rest: dict[str, Any] = {"reports": outcome.reports, **effects} if outcome.reports else {**effects}
+    metadata: dict[str, Any] = {"reports": outcome.reports, **effects} if outcome.reports else {**effects}
     if call.table is not None and results is not None:
         outputs, step = results.outputs, call.program.steps[0]
         if not (media == wire.CSV and _keeps_rows(call, outputs)):
             results.require_one_dtype(call.table)
-        rest["table"] = report = call.table.report(step.op.name, step.args, results.notes)
+        metadata["table"] = report = call.table.report(step.op.name, step.args, results.notes)
         if call.echo is not None:
             outputs, report["dates"] = {**outputs, "input": call.echo}, call.table.describe_dates()
         headers += table_headers(report, with_left_out=media in (wire.CSV, wire.NPY))
 
     if media == wire.SAFETENSORS:
-        return Reply(safetensors.encode(outputs, rest), headers)
+        return Reply(safetensors.encode(outputs, metadata), headers)
     if media == wire.NPY:
         if len(outputs) != 1:
-            raise NotAcceptableError(f"npy holds one tensor, not {_listed(outputs)}; accept {wire.SAFETENSORS}")
+            raise NotAcceptableError(f"npy holds one tensor, not {_join_names(outputs)}; accept {wire.SAFETENSORS}")
         return Reply(npy.encode(*outputs.values()), headers)
     require_fit_for_text(outputs.values())
     if media == wire.CSV:
         return Reply(_csv(call, outputs, results.integers if results else {}), headers)
-    return Reply(Body.from_chunks(list(json_encoder.reply_chunks(outputs, rest))), headers)
+    return Reply(Body.from_chunks(list(json_encoder.reply_chunks(outputs, metadata))), headers)
 
 
 def require_fit_for_text(arrays: Iterable[Array]) -> None:
+    """Raise an error if these tensors have too many elements to be written as JSON or CSV."""
     json_encoder.count_reply_items([array.shape for array in arrays])
 
 
-def _listed(outputs: Mapping[str, Array]) -> str:
+def _join_names(outputs: Mapping[str, Array]) -> str:
     return " and ".join(list(outputs)[:8]) or "none"
 
 
 def _keeps_rows(call: OpCall, outputs: Mapping[str, Array]) -> bool:
-    """The table's other columns belong beside the result only if each of its rows is still the same row."""
+    """Return whether the result's rows are the table's rows, so that the table's other columns can go beside it."""
     if call.table is None or not call.program.steps[0].op.tags & {Tag.POINTWISE, Tag.SCAN, Tag.KEEPS_POSITIONS}:
         return False
     return all(array.shape == call.table.data.shape for array in outputs.values())
@@ -91,7 +107,9 @@ def _keeps_rows(call: OpCall, outputs: Mapping[str, Array]) -> bool:
 def _csv(call: OpCall, outputs: Mapping[str, Array], integers: Mapping[int, Array]) -> Body:
     step, shapes = call.program.steps[0], {array.shape for array in outputs.values()}
     if len(shapes) != 1 or "carry" in outputs:
-        raise NotAcceptableError(f"{_listed(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}")
+        raise NotAcceptableError(
+            f"{_join_names(outputs)} do not make one table; accept {wire.JSON} or {wire.SAFETENSORS}"
+        )
     table = call.table if _keeps_rows(call, outputs) else None
     columns = result_columns(step.op.name, outputs, step.args.get("dim", 0), table, integers)
     return Body.from_chunks(list(csv_chunks(columns)))

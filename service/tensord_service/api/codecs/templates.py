@@ -21,25 +21,23 @@ from tensord.spec.promotion import SCALAR_DTYPES
 from tensord.spec.sizes import Shape
 from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.json_decoder import read_tensor
-from tensord_service.api.codecs.programs import (
-    FIELDS,
-    field,
-    only_fields,
-    parse_program,
-    read_program,
-    require_no_query,
-)
+from tensord_service.api.codecs.fields import get_field, require_known_fields
+from tensord_service.api.codecs.programs import FIELDS, parse_program, read_program, require_no_query
 from tensord_service.api.codecs.symbols import BoundSymbols
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
 
-_STEP_BYTES, _TEXT_WEIGHT = 512, 8  # roughly, what a step takes once it is read, and each byte of its text
+_STEP_BYTES, _TEXT_WEIGHT = 512, 8  # the approximate memory of a decoded step, and for each byte of its text
 _STEPS_FIELDS = ("steps", "template", "template_id")
 _FIELDS = (*FIELDS, "template", "template_id", "scalars")
 
 
 class Template:
-    """`program` has a placeholder for each input that varies. It holds while the `consulted` refs keep their types."""
+    """A decoded program with a placeholder for each input that varies.
+
+    It is valid while the `consulted` refs keep their dtypes and shapes. `contents` locates the tensors in a safetensors
+    body that has the same header.
+    """
 
     def __init__(
         self, program: Program, consulted: Mapping[str, tuple[DType, Shape]], contents: safetensors.Contents | None
@@ -51,14 +49,15 @@ class Template:
             for name in step.op.pointwise_operands
             if type(step.args[name]) is float
         ]
-        self._written = np.array([program.steps[position].args[name] for position, name in self._floats])
-        self._latest = self._written, program.steps  # one tuple, so that threads replace both at once
+        self._defaults = np.array([program.steps[position].args[name] for position, name in self._floats])
+        self._latest = self._defaults, program.steps  # one tuple, so that threads replace both at once
 
-    def filled(self, sources: Mapping[str, Any]) -> Program:
+    def with_inputs(self, sources: Mapping[str, Any]) -> Program:
+        """Return the program with these inputs in place of its placeholders."""
         return dataclasses.replace(self.program, inputs={**self.program.inputs, **sources})
 
-    def called(self, call: Program, **fields: Any) -> Program:
-        """The template's steps, with the inputs and all the other fields of a program that has none."""
+    def with_call(self, call: Program, **fields: Any) -> Program:
+        """Combine the template's steps with the inputs and the other fields of `call`, a program that has no steps."""
         program = self.program
         merged: dict[str, Any] = {
             "inputs": {**program.inputs, **call.inputs},
@@ -72,17 +71,17 @@ class Template:
         }
         return dataclasses.replace(call, **merged | fields)
 
-    def with_scalars(self, given: list[Any] | None) -> Sequence[Step]:
-        """The steps with these numbers in place of the floats that pointwise ops take as operands."""
+    def with_scalars(self, values: list[Any] | None) -> Sequence[Step]:
+        """Return the steps, with these numbers in place of the floats that pointwise ops take as operands."""
         with error_prefix("scalars"):
-            scalars = self._written if given is None else read_tensor({"dtype": "float64", "data": given})
-            if scalars.shape != self._written.shape or missing.is_masked(scalars):
-                raise InvalidArgumentError(f"the steps take a list of {len(self._floats)} numbers, not {show(given)}")
+            scalars = self._defaults if values is None else read_tensor({"dtype": "float64", "data": values})
+            if scalars.shape != self._defaults.shape or missing.is_masked(scalars):
+                raise InvalidArgumentError(f"the steps take a list of {len(self._floats)} numbers, not {show(values)}")
 
-        earlier, steps = self._latest
-        if scalars.tobytes() != earlier.tobytes():  # by their bits, which tell -0.0 from 0.0
+        previous, steps = self._latest
+        if scalars.tobytes() != previous.tobytes():  # by their bits, which tell -0.0 from 0.0
             steps = list(steps)
-            for index in np.flatnonzero(scalars.view(np.int64) != earlier.view(np.int64)).tolist():
+            for index in np.flatnonzero(scalars.view(np.int64) != previous.view(np.int64)).tolist():
                 position, name = self._floats[index]
                 step = steps[position]
                 arguments = {**step.args, name: scalars.item(index)}
@@ -92,12 +91,15 @@ class Template:
 
 
 def find(context: RequestContext, key: Hashable) -> Template | None:
+    """Return the tenant's cached template, unless there is none or a ref that it depends on has changed its type."""
     template: Template | None = context.engine.templates.get((context.tenant, key))
+    if template is None:
+        return None
     try:
-        for ref, expected in template.consulted.items() if template else ():
-            if ((now := tensor_registry.type_of(context, ref)).dtype, now.shape) != expected:
+        for ref, expected in template.consulted.items():
+            if ((tensor := tensor_registry.type_of(context, ref)).dtype, tensor.shape) != expected:
                 return None
-    except NotFoundError:  # reading the program again tells which input has it
+    except NotFoundError:  # decoding the program again raises an error that names the input
         return None
     return template
 
@@ -111,6 +113,7 @@ def add(
     varying: Collection[str] = (),
     contents: safetensors.Contents | None = None,
 ) -> Template:
+    """Cache a program as a template, with placeholders for the `varying` inputs."""
     inputs = {**program.inputs, **dict.fromkeys(varying, Ref(""))}
     identity = program.identity or secrets.token_hex(16)
     template = Template(dataclasses.replace(program, inputs=inputs, identity=identity), symbols.consulted, contents)
@@ -120,32 +123,36 @@ def add(
 
 
 def decode_program(context: RequestContext, query: bytes, media: str, body: memoryview) -> Program:
-    """The program of a request to `POST /v1/run`."""
+    """Decode the program of `POST /v1/run`, which has its own steps or names a template."""
     if query == b"reuse=true":
-        return _reused(context, media, body)
+        return _decode_reused(context, media, body)
     require_no_query(query.replace(b"reuse=false", b""))
     arrays, document = parse_program(media, body)
-    only_fields("a program", document, _FIELDS)
-    if len(given := [name for name in _STEPS_FIELDS if document.get(name) is not None]) > 1:
-        raise InvalidArgumentError(f"a program has {given[0]} or {given[1]}, and not both")
+    require_known_fields("a program", document, _FIELDS)
+    if len(step_fields := [name for name in _STEPS_FIELDS if document.get(name) is not None]) > 1:
+        raise InvalidArgumentError(f"a program has {step_fields[0]} or {step_fields[1]}, and not both")
+
     rest = {name: value for name, value in document.items() if name in FIELDS}
     symbols = BoundSymbols(partial(tensor_registry.type_of, context))
-    scalars = None if document.get("scalars") is None else field(document, "scalars", list)
-    if given in ([], ["steps"]):
+    scalars = None if document.get("scalars") is None else get_field(document, "scalars", list)
+    if step_fields in ([], ["steps"]):
         if scalars is not None:
             raise InvalidArgumentError("scalars belongs beside template or template_id")
         return read_program(arrays, rest, symbols)
 
-    template = _requested(context, field(document, given[0], str), is_id=given == ["template_id"])
-    for name, entry in field(document, "inputs", dict).items():
-        if type(as_scalar(entry)) in SCALAR_DTYPES:  # in `steps` it would adapt to its neighbour, and here it could not
+    template = _find_or_decode(context, get_field(document, step_fields[0], str), is_id=step_fields == ["template_id"])
+    for name, entry in get_field(document, "inputs", dict).items():
+        if type(as_scalar(entry)) in SCALAR_DTYPES:  # it would have to be inlined in the steps, which are fixed
             detail = f"the input {show(name)} is a bare number; beside a template, use scalars or give it a dtype"
             raise InvalidArgumentError(detail).with_fields(input=name)
-    return template.called(read_program(arrays, rest, symbols), steps=template.with_scalars(scalars))
+    return template.with_call(read_program(arrays, rest, symbols), steps=template.with_scalars(scalars))
 
 
-def _requested(context: RequestContext, text: str, *, is_id: bool) -> Template:
-    """The template with this id, or with these steps. An id is a hash of the steps, so it never stands for others."""
+def _find_or_decode(context: RequestContext, text: str, *, is_id: bool) -> Template:
+    """Find the template with this id, or with this text of its steps, which is decoded if it is new.
+
+    An id is a hash of that text, so it can never stand for other steps.
+    """
     identity = text if is_id else template_id(text)
     if template := find(context, identity):
         return template
@@ -158,12 +165,12 @@ def _requested(context: RequestContext, text: str, *, is_id: bool) -> Template:
     return add(context, identity, program, symbols, len(text))
 
 
-def _reused(context: RequestContext, media: str, body: memoryview) -> Program:
-    """The program of a body. It is known by its text, which in safetensors is the header."""
+def _decode_reused(context: RequestContext, media: str, body: memoryview) -> Program:
+    """Decode a body for `?reuse=true`. Its template is cached by its text, which in safetensors is the header."""
     text = safetensors.header_of(body) if media == wire.SAFETENSORS else body
     key = media, hashlib.sha256(text).digest(), len(body)
     if template := find(context, key):
-        return template.filled(template.contents.tensors(body) if template.contents else {})
+        return template.with_inputs(template.contents.tensors(body) if template.contents else {})
     arrays: dict[str, Array]
     if media == wire.SAFETENSORS:
         contents, document = safetensors.read_contents(body)
@@ -172,4 +179,4 @@ def _reused(context: RequestContext, media: str, body: memoryview) -> Program:
         contents, (arrays, document) = None, parse_program(media, body)
     symbols = BoundSymbols(partial(tensor_registry.type_of, context))
     program = read_program(arrays, document, symbols)
-    return add(context, key, program, symbols, len(text), arrays, contents).filled(arrays)
+    return add(context, key, program, symbols, len(text), arrays, contents).with_inputs(arrays)

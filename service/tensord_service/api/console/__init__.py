@@ -1,4 +1,4 @@
-"""The console and the API reference: a fixed list of files, which hold no data and so need no key."""
+"""Serve the web console and the API reference. They are a fixed list of files that hold no data, so need no key."""
 
 import functools
 import hashlib
@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from tensord.spec.errors import NotFoundError
 
-_OWN = (
+_STATIC_FILES = (
     "api.js",
     "console.css",
     "docs.js",
@@ -32,7 +32,7 @@ _OWN = (
     "status.js",
     "steps.js",
 )
-_MEDIA = {
+_MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
@@ -40,12 +40,12 @@ _MEDIA = {
     ".svg": "image/svg+xml",
 }
 # plotly.js adds an empty style element, and fills it through the CSSOM.
-_EMPTY = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_EMPTY_STYLE_HASH = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 _HEADERS = {
-    "cache-control": "no-cache",  # keep it, but ask each time whether it has changed
+    "cache-control": "no-cache",  # a browser may cache a file, but must revalidate it on each use
     "content-security-policy": (
-        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY}; img-src 'self' data:; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE_HASH}; img-src 'self' data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
@@ -54,11 +54,13 @@ _HEADERS = {
 
 
 class Asset(NamedTuple):
+    """A file inside an installed package."""
+
     package: str
     file: str
 
     def serve(self, request: Request) -> Response:
-        """Starlette calls it on a thread."""
+        """Reply with the file, or with 304 if it is unchanged. This blocks, so Starlette runs it on a thread."""
         spec = importlib.util.find_spec(self.package)  # which does not import it
         if not (spec and spec.origin and (path := Path(spec.origin).parent / self.file).is_file()):
             raise NotFoundError(f"this needs {self.file} of the package {self.package}; install tensord[service]")
@@ -66,13 +68,13 @@ class Asset(NamedTuple):
         headers = {**_HEADERS, "etag": etag}
         if etag in request.headers.get("if-none-match", ""):  # in a list, or marked weak by a proxy that compresses
             return Response(status_code=304, headers=headers)
-        return Response(content, headers=headers, media_type=_MEDIA[path.suffix])
+        return Response(content, headers=headers, media_type=_MEDIA_TYPES[path.suffix])
 
 
 ASSETS = {
     "/": Asset(__name__, "static/index.html"),
     "/docs": Asset(__name__, "static/docs.html"),
-    **{f"/console/{name}": Asset(__name__, f"static/{name}") for name in _OWN},
+    **{f"/console/{name}": Asset(__name__, f"static/{name}") for name in _STATIC_FILES},
     "/console/plotly.min.js": Asset("plotly", "package_data/plotly.min.js"),
     "/console/swagger-ui-bundle.js": Asset("fastapi_swagger", "resources/swagger-ui-bundle.js"),
     "/console/swagger-ui.css": Asset("fastapi_swagger", "resources/swagger-ui.css"),
@@ -81,7 +83,7 @@ ASSETS = {
 
 @functools.lru_cache(maxsize=len(ASSETS))
 def _read(path: Path, modified: int) -> tuple[bytes, str]:
-    """The content and its ETag. `modified` is there to miss the cache after an edit."""
+    """Return a file's content and its ETag. `modified` only makes the cache miss after the file has changed."""
     content = path.read_bytes()
     return content, f'"{hashlib.sha256(content).hexdigest()[:32]}"'
 

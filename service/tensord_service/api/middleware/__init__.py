@@ -1,1 +1,1 @@
-"""What every request passes before its route: authentication, the origin check and the idempotency key."""
+"""What happens to every request before and after its route: an id, authentication, a deadline, and the access log."""

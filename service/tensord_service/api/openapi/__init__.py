@@ -1,13 +1,13 @@
-"""The OpenAPI document of the routes that FastAPI does not see into."""
+"""The OpenAPI entries of the plain ASGI routes, which FastAPI cannot describe by itself."""
 
-from tensord_service.api.middleware.authentication import PROBES
 from tensord_service.api.openapi import inference, named, ops, run
 from tensord_service.api.openapi.components import PROBLEM, SCHEMAS
+from tensord_service.api.routes.catalog import PROBES
 from tensord_service.api.schemas import Schema
 
 
 def complete(document: Schema) -> None:
-    """Add them to the document that FastAPI made of the other routes."""
+    """Add those entries to the document that FastAPI has generated for the other routes."""
     schemas = document["components"]["schemas"]
     for unused in ("HTTPValidationError", "ValidationError"):  # FastAPI's own error format
         schemas.pop(unused, None)

@@ -12,19 +12,20 @@ BINARY = {"schema": {"type": "string", "format": "binary"}}
 TEXT = {"schema": {"type": "string"}}
 STRING, NUMBER = {"type": "string"}, {"type": "number"}
 NAMES = {"type": "array", "items": STRING}
-_OPTIONS_OF_AN_INPUT = {"device": STRING, "requires_grad": {"type": "boolean"}}
-STACK: dict[str, Schema] = {
+_INPUT_OPTIONS = {"device": STRING, "requires_grad": {"type": "boolean"}}
+MODE_FIELDS: dict[str, Schema] = {
     "modes": {"type": "array", "items": ref("Mode")},
     "disable": {"enum": list(DISABLE_OPTIONS)},
 }
-_BOUND = {"anyOf": [{"type": ["integer", "string", "null"]}, ref("Size")]}
-_SIZE, _TRUTH = {"type": ["integer", "string"]}, {"type": ["boolean", "string"]}
+_SLICE_BOUND = {"anyOf": [{"type": ["integer", "string", "null"]}, ref("Size")]}
+_SIZE, _BOOLEAN = {"type": ["integer", "string"]}, {"type": ["boolean", "string"]}
 SIZES = {"type": "array", "items": _SIZE, "maxItems": MAX_RANK}
 _LAYOUT = {"dtype": {"enum": list(dtypes.BY_NAME)}, "shape": SIZES, "strides": SIZES, "storage_offset": _SIZE}
 TENSORS = {"type": "object", "additionalProperties": ref("Tensor")}
 
 
-def closed(properties: dict[str, Any], *required: str) -> Schema:
+def object_schema(properties: dict[str, Any], *required: str) -> Schema:
+    """Return the schema of an object that has no properties but these."""
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
 
 
@@ -40,7 +41,7 @@ _TENSOR: Schema = {
 }
 SCHEMAS: dict[str, Schema] = {
     "TensorData": {
-        "description": "An element, or nested lists of them. A complex element is [re, im], and a missing one null.",
+        "description": "An element, or nested lists of elements. A complex one is [re, im], and a missing one is null.",
         "anyOf": [
             {"type": ["number", "boolean", "null"]},
             {"enum": ["NaN", "Infinity", "-Infinity"]},
@@ -49,22 +50,22 @@ SCHEMAS: dict[str, Schema] = {
     },
     "Tensor": {**_TENSOR, "required": ["dtype", "shape", "data"]},
     "TensorInput": {
-        "description": "A tensor, whose data may be flat if it has a shape; a ref; or the data alone.",
+        "description": "A tensor, a ref to one, or bare data. A tensor's data may be flat if it has a shape.",
         "anyOf": [
-            {**_TENSOR, "properties": {**_TENSOR["properties"], **_OPTIONS_OF_AN_INPUT}, "required": ["data"]},
-            closed({"ref": STRING, **_OPTIONS_OF_AN_INPUT}, "ref"),
+            {**_TENSOR, "properties": {**_TENSOR["properties"], **_INPUT_OPTIONS}, "required": ["data"]},
+            object_schema({"ref": STRING, **_INPUT_OPTIONS}, "ref"),
             ref("TensorData"),
         ],
     },
-    "Size": closed({"size": {"type": "string", "description": "An expression over the symbols."}}, "size"),
+    "Size": object_schema({"size": {"type": "string", "description": "An expression over the symbols."}}, "size"),
     "NamedInput": {
-        "description": "A program's input. Its shape may have symbols. For an explanation it needs no data.",
+        "description": "A program's input. Its shape may have symbols. To be explained or saved, it needs no data.",
         "anyOf": [
-            closed(
+            object_schema(
                 {
                     **_TENSOR["properties"],
                     **_LAYOUT,
-                    **_OPTIONS_OF_AN_INPUT,
+                    **_INPUT_OPTIONS,
                     "ref": STRING,
                     "masked": {"type": "boolean"},
                 }
@@ -73,7 +74,7 @@ SCHEMAS: dict[str, Schema] = {
             ref("Complex"),
         ],
     },
-    "Complex": closed(
+    "Complex": object_schema(
         {"complex": {"type": "array", "items": ref("TensorData"), "minItems": 2, "maxItems": 2}}, "complex"
     ),
     "Index": {
@@ -82,40 +83,42 @@ SCHEMAS: dict[str, Schema] = {
             "anyOf": [
                 {"type": ["integer", "null"]},
                 {"const": "..."},
-                closed({"slice": {"type": "array", "items": _BOUND}}, "slice"),
+                object_schema({"slice": {"type": "array", "items": _SLICE_BOUND}}, "slice"),
                 ref("Size"),
                 ref("TensorInput"),
             ]
         },
     },
     "Mode": {
-        "description": "A mode's name, with its settings beside it. GET /v1/modes lists them.",
+        "description": "A mode's name, or an object with its name and its settings. GET /v1/modes lists the modes.",
         "anyOf": [STRING, {"type": "object", "properties": {"name": STRING, "id": STRING}, "required": ["name"]}],
     },
-    "Program": closed(
+    "Program": object_schema(
         {
             "inputs": {"type": "object", "additionalProperties": ref("NamedInput")},
             "steps": {
                 "type": "array",
-                "items": closed(
-                    {"op": STRING, "args": {"type": "object"}, "out": NAMES, "symbols": NAMES, **STACK}, "op", "out"
+                "items": object_schema(
+                    {"op": STRING, "args": {"type": "object"}, "out": NAMES, "symbols": NAMES, **MODE_FIELDS},
+                    "op",
+                    "out",
                 ),
             },
             **dict.fromkeys(("fetch", "keep", "release"), NAMES),
             "store": {"type": "object", "additionalProperties": STRING},
             "device": STRING,
-            **STACK,
+            **MODE_FIELDS,
         }
     ),
-    "Explanation": closed(
+    "Explanation": object_schema(
         {
             "values": {
                 "type": "object",
-                "additionalProperties": closed(
+                "additionalProperties": object_schema(
                     {
                         **_LAYOUT,
                         "numel": _SIZE,
-                        **dict.fromkeys(FLAGS, _TRUTH),
+                        **dict.fromkeys(FLAGS, _BOOLEAN),
                         "device": STRING,
                         "masked": {"const": True},
                     },
@@ -123,10 +126,13 @@ SCHEMAS: dict[str, Schema] = {
                 ),
             },
             "guards": NAMES,
-            "symbols": {"type": "object", "additionalProperties": closed({"step": {"type": "integer"}, "max": _SIZE})},
+            "symbols": {
+                "type": "object",
+                "additionalProperties": object_schema({"step": {"type": "integer"}, "max": _SIZE}),
+            },
             "steps": {
                 "type": "array",
-                "items": closed({"op": STRING, "out": NAMES, "dispatch": STRING, "casts": {"type": "array"}}),
+                "items": object_schema({"op": STRING, "out": NAMES, "dispatch": STRING, "casts": {"type": "array"}}),
             },
             "peak_bytes": _SIZE,
             "resident_bytes": _SIZE,
@@ -134,12 +140,12 @@ SCHEMAS: dict[str, Schema] = {
         },
         *("values", "guards", "symbols", "steps", "peak_bytes", "resident_bytes"),
     ),
-    "Kept": closed(
+    "Kept": object_schema(
         {"ref": STRING, "dtype": STRING, "shape": {"type": "array"}, "device": STRING, "expires_in": NUMBER}
         | {"masked": {"const": True}},
         *("ref", "dtype", "shape", "device", "expires_in"),
     ),
-    "Stored": closed(
+    "Stored": object_schema(
         {**dict.fromkeys(("name", "dtype", "etag", "modified"), STRING), "shape": {"type": "array"}, "bytes": NUMBER}
         | {"masked": {"const": True}},
         *("name", "dtype", "shape", "bytes", "etag", "modified"),
@@ -153,11 +159,11 @@ SCHEMAS: dict[str, Schema] = {
         "required": ["type", "title", "status", "code", "detail"],
     },
 }
-PROBLEM = {"description": "What was wrong.", "content": {wire.PROBLEM: {"schema": ref("Problem")}}}
+PROBLEM = {"description": "The request failed.", "content": {wire.PROBLEM: {"schema": ref("Problem")}}}
 
 
-def parameter(name: str, place: str, schema: Schema, text: str) -> Schema:
-    return {"name": name, "in": place, "schema": schema, "description": text, "required": place == "path"}
+def parameter(name: str, location: str, schema: Schema, text: str) -> Schema:
+    return {"name": name, "in": location, "schema": schema, "description": text, "required": location == "path"}
 
 
 def operation(tag: str, name: str, summary: str, parameters: list[Schema], replies: Schema, **more: Any) -> Schema:
@@ -165,9 +171,16 @@ def operation(tag: str, name: str, summary: str, parameters: list[Schema], repli
     return {**head, "responses": {"4XX": PROBLEM, **replies}, **more}
 
 
+def request_body(schema: Schema, example: Any, others: Schema) -> Schema:
+    """Describe a JSON body, with the other media types that the route accepts."""
+    return {"required": True, "content": {wire.JSON: {"schema": schema, "example": example}, **others}}
+
+
 def reply(text: str, schema: Schema, **others: Any) -> Schema:
     return {"description": text, "content": {wire.JSON: {"schema": schema}, **others}}
 
 
-ONCE = parameter("Idempotency-Key", "header", STRING, "A repeat of this request keeps and stores nothing anew.")
-DEADLINE = parameter("Tensord-Deadline", "header", NUMBER, "Seconds, after which the program stops.")
+IDEMPOTENCY_KEY = parameter(
+    "Idempotency-Key", "header", STRING, "If the request is repeated with this key, it takes effect only once."
+)
+DEADLINE = parameter("Tensord-Deadline", "header", NUMBER, "The seconds after which the program is stopped.")

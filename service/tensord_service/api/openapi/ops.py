@@ -1,16 +1,26 @@
-"""Each op's entry, made from its definition. One route serves them all."""
+"""The OpenAPI entry of each op, derived from its definition. A single route serves them all."""
 
 from tensord.spec import wire
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Op
-from tensord_service.api.openapi.components import BINARY, NAMES, PROBLEM, STACK, TENSORS, TEXT
+from tensord_service.api.openapi.components import (
+    BINARY,
+    MODE_FIELDS,
+    NAMES,
+    TENSORS,
+    TEXT,
+    operation,
+    parameter,
+    reply,
+    request_body,
+)
 from tensord_service.api.schemas import Schema, ref, request_schema
 
 _OPTIONS: list[tuple[str, Schema, str]] = [
-    ("device", {"type": "string", "default": "cpu"}, "Where the op runs."),
-    ("mode", NAMES, "The mode stack, from the bottom. Each is a name, or a JSON object with settings too."),
-    ("disable", STACK["disable"], "Let the op see plain data; with all, no mode sees it either."),
-    ("columns", {"type": "string"}, "For a CSV body: the columns to scan, as A,B."),
+    ("device", {"type": "string", "default": "cpu"}, "The device that the op runs on."),
+    ("mode", NAMES, "The mode stack, from the bottom up. Each is a name, or a JSON object that has settings too."),
+    ("disable", MODE_FIELDS["disable"], "Bypass tensor subclasses for this op. With all, bypass the modes too."),
+    ("columns", {"type": "string"}, "For a CSV body: the columns to read, as A,B."),
     ("decimal", {"enum": [".", ","]}, "For a CSV body: the decimal mark."),
     ("delimiter", {"type": "string"}, "For a CSV body: the character between cells."),
     ("header", {"type": "boolean"}, "For a CSV body: whether its first row names the columns."),
@@ -21,43 +31,27 @@ _OPTIONS: list[tuple[str, Schema, str]] = [
 
 def _operation(op: Op) -> Schema:
     in_query = [
-        ("arg.mode" if name == "mode" else name, schema, "For a body that is not JSON.")
+        ("arg.mode" if name == "mode" else name, schema, "The op's argument, if the body is not JSON.")
         for name, schema in request_schema(op)["properties"].items()
         if name not in op.tensor_parameters and name != "device"
     ]
     outputs = {**TENSORS, "properties": {name: ref("Tensor") for name in op.outputs}, "required": op.outputs}
-    reply = {
+    results = {
         "type": "object",
         "properties": {"outputs": outputs, "reports": {"type": "object"}, "table": {"type": "object"}},
         "required": ["outputs"],
     }
     others = {wire.SAFETENSORS: BINARY, wire.CSV: TEXT}
-    return {
-        "tags": ["ops"],
-        "operationId": op.name,
-        "summary": op.doc.partition("\n")[0],
-        "description": op.doc,
-        "parameters": [
-            {
-                "name": name,
-                "in": "query",
-                "schema": {k: v for k, v in schema.items() if k != "default"},
-                "description": text,
-            }
-            for name, schema, text in (*_OPTIONS, *in_query)
-        ],
-        "requestBody": {
-            "required": True,
-            "content": {wire.JSON: {"schema": request_schema(op), "example": op.example}, wire.NPY: BINARY, **others},
-        },
-        "responses": {
-            "200": {
-                "description": "The results, in the format that Accept picks.",
-                "content": {wire.JSON: {"schema": reply}, **others, **({} if op.outputs[1:] else {wire.NPY: BINARY})},
-            },
-            "4XX": PROBLEM,
-        },
-    }
+    parameters = [
+        parameter(name, "query", {key: value for key, value in schema.items() if key != "default"}, text)
+        for name, schema, text in (*_OPTIONS, *in_query)
+    ]
+    body = request_body(request_schema(op), op.example, {wire.NPY: BINARY, **others})
+    if len(op.outputs) <= 1:
+        others[wire.NPY] = BINARY
+    replies = {"200": reply("The results, in the format that the Accept header selects.", results, **others)}
+    summary = op.doc.partition("\n")[0]
+    return operation("ops", op.name, summary, parameters, replies, description=op.doc, requestBody=body)
 
 
 def paths() -> Schema:

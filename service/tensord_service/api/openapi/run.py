@@ -1,18 +1,20 @@
-"""The routes that run and explain a program."""
+"""The OpenAPI entries of the routes that run a program, explain one, and renew leases."""
 
 from tensord.spec import wire
 from tensord_service.api.openapi.components import (
     BINARY,
     DEADLINE,
+    IDEMPOTENCY_KEY,
     NAMES,
     NUMBER,
-    ONCE,
-    PROBLEM,
     SCHEMAS,
     STRING,
     TENSORS,
-    closed,
+    object_schema,
+    operation,
     parameter,
+    reply,
+    request_body,
 )
 from tensord_service.api.schemas import Schema, ref
 
@@ -27,13 +29,13 @@ _EXAMPLE = {
     "keep": ["peak"],
 }
 _TEMPLATE_FIELDS = {
-    "template": {**STRING, "description": "In place of steps: their JSON as text. The service remembers them."},
-    "template_id": {**STRING, "description": "In place of steps: the SHA-256 of an earlier template, in hexadecimal."},
-    "scalars": {"type": "array", "description": "In order, the floats that a template's elementwise ops take."},
+    "template": {**STRING, "description": "The JSON text of the steps, in place of `steps`. The service caches them."},
+    "template_id": {**STRING, "description": "The hexadecimal SHA-256 of an earlier `template`, in place of `steps`."},
+    "scalars": {"type": "array", "description": "New values for the floats in a template's elementwise ops, in order."},
 }
 
 
-RAN = closed(
+RUN_REPLY = object_schema(
     {
         "outputs": TENSORS,
         "kept": {"type": "object", "additionalProperties": ref("Kept")},
@@ -45,31 +47,23 @@ RAN = closed(
 )
 
 
-def _posting(name: str, summary: str, request: Schema, reply: Schema, others: Schema) -> Schema:
-    return {
-        "post": {
-            "tags": ["programs"],
-            "operationId": name,
-            "summary": summary,
-            "requestBody": {"required": True, "content": {wire.JSON: request, **others}},
-            "responses": {
-                "200": {"description": "Done.", "content": {wire.JSON: {"schema": reply}, **others}},
-                "4XX": PROBLEM,
-            },
-        }
-    }
+def _post(name: str, summary: str, body: Schema, success: Schema, *parameters: Schema) -> Schema:
+    return {"post": operation("programs", name, summary, list(parameters), {"200": success}, requestBody=body)}
 
 
 def paths() -> Schema:
-    renewed = closed({"expires_in": NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
-    program, refs = {"schema": ref("Program"), "example": _EXAMPLE}, {"schema": closed({"refs": NAMES}, "refs")}
-    question = {**program, "example": {**_EXAMPLE, "inputs": {"price": {"dtype": "float32", "shape": ["N"]}}}}
-    request = {**program, "schema": closed(SCHEMAS["Program"]["properties"] | _TEMPLATE_FIELDS)}
-    run = _posting("run_program", "Run a program.", request, RAN, {wire.SAFETENSORS: BINARY})
-    reuse = parameter("reuse", "query", {"type": "boolean"}, "The same program will come again, with other data.")
-    run["post"]["parameters"] = [reuse, ONCE, DEADLINE]
+    binary = {wire.SAFETENSORS: BINARY}
+    program = request_body(object_schema(SCHEMAS["Program"]["properties"] | _TEMPLATE_FIELDS), _EXAMPLE, binary)
+    results = reply("The program's results.", RUN_REPLY, **binary)
+    reuse = parameter("reuse", "query", {"type": "boolean"}, "Cache the program, to send it again with other data.")
+
+    symbolic = {**_EXAMPLE, "inputs": {"price": {"dtype": "float32", "shape": ["N"]}}}
+    question, explanation = request_body(ref("Program"), symbolic, {}), reply("The explanation.", ref("Explanation"))
+
+    refs = {"required": True, "content": {wire.JSON: {"schema": object_schema({"refs": NAMES}, "refs")}}}
+    renewed = object_schema({"expires_in": NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
     return {
-        "/v1/run": run,
-        "/v1/explain": _posting("explain_program", "Say what a program will do.", question, ref("Explanation"), {}),
-        "/v1/leases": _posting("renew_leases", "Renew the leases of refs.", refs, renewed, {}),
+        "/v1/run": _post("run_program", "Run a program.", program, results, reuse, IDEMPOTENCY_KEY, DEADLINE),
+        "/v1/explain": _post("explain_program", "Explain a program without running it.", question, explanation),
+        "/v1/leases": _post("renew_leases", "Renew the leases of refs.", refs, reply("Renewed.", renewed)),
     }

@@ -10,10 +10,13 @@ from pydantic import BaseModel
 from tensord.spec.ops import OPS, find_op
 from tensord.spec.ops.definition import Op
 from tensord_service.api.metrics import Metrics
+from tensord_service.api.routes.inference.routes import LIVE, READY
 from tensord_service.api.schemas import request_schema
 from tensord_service.api.transport.exchange import EXCHANGE
 from tensord_service.engine.context import RequestContext
 from tensord_service.executors import Executor
+
+PROBES = frozenset(("/healthz", "/readyz", LIVE, READY))  # the health checks, which need no key and are not logged
 
 
 class OpSummary(BaseModel):
@@ -74,26 +77,26 @@ def catalog_routes(executor: Executor, metrics: Metrics, status: Callable[[], st
 
     @router.get("/v1/ops")
     async def list_ops() -> OpList:
-        """The ops."""
+        """List the ops."""
         return OpList(ops=[OpSummary(**_summary(op)) for op in OPS.values()])
 
     @router.get("/v1/ops/{op}")
     async def describe_op(op: str) -> OpDetail:
-        """One op's signature, and for each dispatch key that has a kernel, where that comes from."""
-        found = find_op(op)
-        entries = runner.dispatcher.table(found).entries
+        """Describe an op: its signature, an example, and which kernel serves it at each dispatch key."""
+        definition = find_op(op)
+        entries = runner.dispatcher.table(definition).entries
         return OpDetail(
-            **_summary(found),
-            doc=found.doc,
-            arguments=request_schema(found)["properties"],
-            outputs=list(found.outputs),
-            example=dict(found.example),
+            **_summary(definition),
+            doc=definition.doc,
+            arguments=request_schema(definition)["properties"],
+            outputs=list(definition.outputs),
+            example=dict(definition.example),
             dispatch_table={key.name: str(entry) for key, entry in entries.items()},
         )
 
     @router.get("/v1/modes")
     async def list_modes() -> ModeList:
-        """The modes, each with a JSON Schema for each of its settings."""
+        """List the modes, with a JSON Schema for each of their settings."""
         return ModeList(
             modes=[
                 ModeDetail(name=mode.name, doc=mode.doc, settings=request_schema(mode)["properties"])
@@ -103,32 +106,34 @@ def catalog_routes(executor: Executor, metrics: Metrics, status: Callable[[], st
 
     @router.get("/v1/devices")
     async def list_devices(request: Request) -> DeviceList:
-        """The devices that work here or on a worker, with their memory in bytes; the workers; and the queue."""
+        """List the available devices with their memory in bytes, the Dask workers, and the state of the queue."""
         exchange, scheduler = request.scope[EXCHANGE], executor.scheduler
-        described, workers = await exchange.perform(_describe_devices)
-        devices = {entry["name"]: entry for entry in scheduler.accounts.add_usage(described, exchange.ticket.tenant)}
+        local_devices, workers = await exchange.run_task(_describe_devices)
+        devices = {
+            entry["name"]: entry for entry in scheduler.accounts.add_usage(local_devices, exchange.ticket.tenant)
+        }
         for worker in workers:
-            for own in worker["devices"]:
-                devices.setdefault(own["name"], {**own}).setdefault("workers", []).append(worker["name"])
+            for device in worker["devices"]:
+                devices.setdefault(device["name"], {**device}).setdefault("workers", []).append(worker["name"])
         running, waiting = scheduler.queue.counts
         queue = Queue(running=running, waiting=waiting, limit=scheduler.settings.max_queue)
         return DeviceList(devices=list(devices.values()), workers=workers, queue=queue)
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def read_metrics() -> PlainTextResponse:
-        """For Prometheus."""
+        """Return the service's metrics in Prometheus's text format."""
         return PlainTextResponse(metrics.text(), media_type="text/plain; version=0.0.4")
 
     @router.get("/healthz")
     async def health() -> Health:
-        """The process is alive."""
+        """Check that the process is alive."""
         return Health(status="ok")
 
     @router.get("/readyz", responses={200: {"model": Health}, 503: {"model": Health}})
     async def readiness() -> JSONResponse:
-        """The common kernels are compiled, the service is not stopping, and if it has a scheduler, a worker too."""
-        if (now := status()) == "ready":
-            return JSONResponse({"status": now})
-        return JSONResponse({"status": now}, 503, {"Retry-After": "1"})
+        """Check that the common kernels are compiled, the service is not stopping, and any cluster has a worker."""
+        if (state := status()) == "ready":
+            return JSONResponse({"status": state})
+        return JSONResponse({"status": state}, 503, {"Retry-After": "1"})
 
     return router

@@ -1,4 +1,4 @@
-"""`POST /v1/explain`."""
+"""The route `POST /v1/explain`, which describes what a program would do without running it."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -11,8 +11,8 @@ from tensord.spec.errors import TensordError
 from tensord.spec.program import Program, blame_step
 from tensord.spec.symbolic.guards import Guards
 from tensord_service.api.codecs.programs import parse_program, read_program, require_no_query
+from tensord_service.api.codecs.responses import json_reply
 from tensord_service.api.codecs.symbols import FreeSymbols
-from tensord_service.api.routes.resources import json_reply
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.dispatch import hooks
 from tensord_service.engine import admission, tensor_registry
@@ -21,17 +21,17 @@ from tensord_service.engine.explain import Explainer
 from tensord_service.engine.meter import OpRecordMeter
 from tensord_service.engine.pipeline import Reply
 
-_VALUE_BYTES, _VALUE_SECONDS = 4096, 2e-4  # roughly, to describe one
+_VALUE_BYTES, _VALUE_SECONDS = 4096, 2e-4  # the approximate cost of describing one value
 
 
-class ExplainingRoute:
+class ExplainRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
         format = exchange.body_format()
-        await exchange.reply(await exchange.perform(partial(_answer, scope["query_string"], format), format))
+        await exchange.reply(await exchange.run_task(partial(_reply, scope["query_string"], format), format))
 
 
-def _answer(query: bytes, media: str, context: RequestContext, body: memoryview) -> Reply:
+def _reply(query: bytes, media: str, context: RequestContext, body: memoryview) -> Reply:
     require_no_query(query)
     _, explanation = explain(
         context, *parse_program(media, body), FreeSymbols(partial(tensor_registry.type_of, context))
@@ -42,7 +42,7 @@ def _answer(query: bytes, media: str, context: RequestContext, body: memoryview)
 def explain(
     context: RequestContext, arrays: Mapping[str, Array], document: dict[str, Any], symbols: FreeSymbols
 ) -> tuple[Program, dict[str, Any]]:
-    """The sizes in what it gives may be symbolic."""
+    """Decode a program, and return it with its explanation. The sizes in both may be symbolic."""
     guards = Guards()
     with guards.collecting():
         program = read_program(arrays, document, symbols)
@@ -51,8 +51,9 @@ def explain(
         context.reserve({context.engine.host: count * _VALUE_BYTES}, count * _VALUE_SECONDS)
         hooks.meter.set(OpRecordMeter(context))
         try:
-            return program, Explainer(
+            explainer = Explainer(
                 context.engine.runner, program, tensor_registry.resolve_refs(context, program), guards
-            ).explain()
+            )
+            return program, explainer.explain()
         except TensordError as error:
             raise blame_step(error, program) from None

@@ -1,13 +1,12 @@
-"""`POST /v1/leases`."""
+"""The route `POST /v1/leases`, which renews the leases of refs."""
 
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, to_problem
 from tensord.spec.wire import json_text
-from tensord_service.api.codecs.inputs import text
-from tensord_service.api.codecs.programs import field
-from tensord_service.api.routes.resources import JSON, json_body
+from tensord_service.api.codecs.fields import checked_text, get_field
+from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, json_body
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import Reply
@@ -15,12 +14,12 @@ from tensord_service.engine.pipeline import Reply
 MAX_BODY = 1 << 20
 
 
-class RenewingRoute:
-    """One ref that is gone must not cost the others their renewal, so the reply lists it and is still a success."""
+class LeasesRoute:
+    """The reply lists the refs that are gone and is still a success, so that one of them does not fail the rest."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
-        await exchange.reply(await exchange.perform(_renew, wire.JSON, most=MAX_BODY))
+        await exchange.reply(await exchange.run_task(_renew, wire.JSON, max_size=MAX_BODY))
 
 
 def _renew(context: RequestContext, body: memoryview) -> Reply:
@@ -29,9 +28,9 @@ def _renew(context: RequestContext, body: memoryview) -> Reply:
     if document.keys() != {"refs"}:
         raise InvalidArgumentError('the body should be {"refs": [REF, ...]}')
     gone = {}
-    for ref in [text("a ref", ref) for ref in field(document, "refs", list)]:
+    for ref in [checked_text("a ref", ref) for ref in get_field(document, "refs", list)]:
         try:
             leases.get(ref)
         except NotFoundError as error:
             gone[ref] = to_problem(error)
-    return Reply(json_body({"expires_in": leases.seconds, "gone": gone}), [JSON])
+    return Reply(json_body({"expires_in": leases.seconds, "gone": gone}), [JSON_CONTENT_TYPE])

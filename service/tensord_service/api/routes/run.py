@@ -1,4 +1,4 @@
-"""The routes that run a program, as plain ASGI: FastAPI's handling would cost a small call more than its work."""
+"""The routes that run a program. They are plain ASGI, since FastAPI would cost a small call more than its work."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,24 +21,24 @@ from tensord_service.engine.pipeline import DecodedRequest, Reply
 from tensord_service.engine.runner import Outcome
 from tensord_service.executors import cached_partial
 
-LABEL = "tensord.route"  # in an ASGI scope
+ROUTE_PATH = "tensord.route"  # the ASGI scope's key for the pattern of the route that `RunRoute.match` found
 _TABLE_COPIES = 3  # the second operand, the first result while the second is computed, and the two combined
 ReadProgram = Callable[[RequestContext, bytes, str, memoryview], Program]  # from the query, the format and the body
 
 
-class RunningRoute:
+class RunRoute:
     """Serves `POST /v1/run`, and with an op in the path, `POST /v1/ops/{op}`."""
 
-    def takes(self, scope: Scope) -> bool:
-        """If so, it fills in the scope as the router would."""
+    def match(self, scope: Scope) -> bool:
+        """Return whether this route serves a request. If it does, fill in the scope as the router would."""
         path = scope["path"]
         if scope["method"] != "POST":
             return False
         if path == "/v1/run":
-            scope["path_params"], scope[LABEL] = {}, path
+            scope["path_params"], scope[ROUTE_PATH] = {}, path
         elif path.startswith("/v1/ops/") and (name := path[8:]) in OPS:
-            scope["path_params"], scope[LABEL] = {"op": name}, "/v1/ops/{op}"
-        return LABEL in scope
+            scope["path_params"], scope[ROUTE_PATH] = {"op": name}, "/v1/ops/{op}"
+        return ROUTE_PATH in scope
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
@@ -46,47 +46,52 @@ class RunningRoute:
             return await serve_program(scope, exchange, templates.decode_program)
         name = find_op(scope["path_params"]["op"]).name
         try:
-            wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
-            decode = cached_partial(_decode_op, name, scope["query_string"], format, wanted)
-            reply = await exchange.perform(cached_partial(pipeline.run, decode), format)
+            reply_format, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
+            decode = cached_partial(_decode_op, name, scope["query_string"], format, reply_format)
+            reply = await exchange.run_task(cached_partial(pipeline.run, decode), format)
         except TensordError as error:
             raise prefix_error(error, name).with_fields(step=None) from None
         return await exchange.reply(reply)
 
 
 async def serve_program(scope: Scope, exchange: Exchange, read: ReadProgram) -> None:
-    wanted, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
-    decode = cached_partial(_decode_program, read, scope["query_string"], format, wanted)
-    await exchange.reply(await exchange.perform(cached_partial(pipeline.run, decode), format, once=True))
+    """Run the program that `read` decodes from the request, and send the reply."""
+    reply_format, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
+    decode = cached_partial(_decode_program, read, scope["query_string"], format, reply_format)
+    await exchange.reply(await exchange.run_task(cached_partial(pipeline.run, decode), format, idempotent=True))
 
 
 def _decode_program(
-    read: ReadProgram, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview
+    read: ReadProgram, query: bytes, format: str, reply_format: str, context: RequestContext, body: memoryview
 ) -> DecodedRequest:
     try:
         program = read(context, query, format, body)
-    except NotFoundError:  # of a ref that the first try may have released
+    except NotFoundError:  # if this request is a repeat, its first attempt may have released the ref
         if transaction.earlier_record(context) is None:
             raise
         program = transaction.RETRY_PLACEHOLDER
-    return _call(OpCall(program, None), wanted)
+    return _make_call(OpCall(program, None), reply_format)
 
 
 def _decode_op(
-    name: str, query: bytes, format: str, wanted: str, context: RequestContext, body: memoryview
+    name: str, query: bytes, format: str, reply_format: str, context: RequestContext, body: memoryview
 ) -> DecodedRequest:
     request = decode_call(OPS[name], query, format, body)
-    call = _call(request, wanted)
-    return _on_table(context, request, call, wanted) if request.table else call
+    call = _make_call(request, reply_format)
+    return _with_overflow_check(context, request, call, reply_format) if request.table else call
 
 
-def _call(request: OpCall, wanted: str) -> DecodedRequest:
-    check_format(request, wanted)
-    return DecodedRequest(request.program, partial(encode_reply, request, wanted), wanted in (wire.JSON, wire.CSV))
+def _make_call(request: OpCall, reply_format: str) -> DecodedRequest:
+    check_format(request, reply_format)
+    return DecodedRequest(
+        request.program, partial(encode_reply, request, reply_format), reply_format in (wire.JSON, wire.CSV)
+    )
 
 
-def _on_table(context: RequestContext, request: OpCall, call: DecodedRequest, wanted: str) -> DecodedRequest:
-    """If the table's integers could overflow, the program runs a second time, in another dtype."""
+def _with_overflow_check(
+    context: RequestContext, request: OpCall, call: DecodedRequest, reply_format: str
+) -> DecodedRequest:
+    """Extend a call on a table so that, if its integers could overflow, it runs a second time in another dtype."""
     program, table, [step] = request.program, request.table, request.program.steps
     assert table is not None
     operand = overflow.second_operand(table, step.op.name, step.args)  # now, since a kernel may write over the table
@@ -99,6 +104,6 @@ def _on_table(context: RequestContext, request: OpCall, call: DecodedRequest, wa
             inputs = {**program.inputs, step.args[step.op.tensor_parameters[0]]: operand}
             second = pipeline.execute(context, dataclasses.replace(program, inputs=inputs, modes=()), call.is_text)
             results = overflow.reconcile(table, step.op.name, step.args, outcome.outputs, second.outputs)
-        return encode_reply(request, wanted, outcome, {}, results)
+        return encode_reply(request, reply_format, outcome, {}, results)
 
     return call._replace(encode=encode)

@@ -1,4 +1,4 @@
-"""`/v1/tensors`: named tensors. To write or read one is a program like any other."""
+"""The routes of named tensors, under `/v1/tensors`. Reading or writing one runs a program like any other."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -17,11 +17,11 @@ from tensord.spec.wire.raw import Body
 from tensord_service.api.codecs import media
 from tensord_service.api.codecs.indexes import read_index
 from tensord_service.api.codecs.inputs import Inputs
-from tensord_service.api.codecs.op_requests import read_options, read_table
-from tensord_service.api.codecs.responses import content_type, encode_tensor
-from tensord_service.api.codecs.table_headers import table_headers
+from tensord_service.api.codecs.preconditions import read_condition
+from tensord_service.api.codecs.queries import read_query, require_known_options
+from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, content_type, encode_tensor, json_body
+from tensord_service.api.codecs.tables import read_table, table_headers
 from tensord_service.api.routes import resources
-from tensord_service.api.routes.preconditions import read_condition
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline, tensor_registry
 from tensord_service.engine.context import RequestContext
@@ -35,36 +35,37 @@ from tensord_service.state.storage.store import Store
 def routes() -> list[Route]:
     return [
         Route("/v1/tensors", resources.Listing("tensors", Store.page), methods=["GET"]),
-        Route("/v1/tensors/{name:text}", _Named(), methods=["GET", "PUT", "DELETE"]),
+        Route("/v1/tensors/{name:text}", _TensorRoute(), methods=["GET", "PUT", "DELETE"]),
     ]
 
 
-class _Named:
+class _TensorRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
         name, condition = validate_name(resources.name_after("/v1/tensors/", scope)), read_condition(exchange.headers)
-        options = read_options(scope["query_string"])
+        options = read_query(scope["query_string"])
         try:
             if scope["method"] == "PUT":
                 decode = partial(_decode_put, format := exchange.body_format(), name, condition, options)
-                reply = await exchange.perform(partial(pipeline.run, decode), format, once=True)
+                reply = await exchange.run_task(partial(pipeline.run, decode), format, idempotent=True)
             elif scope["method"] == "DELETE":
-                resources.only(options)
-                reply = await exchange.perform(partial(_delete, name, condition), once=True)
+                require_known_options(options)
+                reply = await exchange.run_task(partial(_delete, name, condition), idempotent=True)
             else:
-                wanted = media.reply_format(exchange.headers.get(b"accept", ""))
-                decode = partial(_decode_get, name, condition, wanted, resources.only(options, "index").get("index"))
-                reply = await exchange.perform(partial(pipeline.run, decode))
+                reply_format = media.reply_format(exchange.headers.get(b"accept", ""))
+                require_known_options(options, "index")
+                decode = partial(_decode_get, name, condition, reply_format, options.get("index"))
+                reply = await exchange.run_task(partial(pipeline.run, decode))
         except TensordError as error:
             raise error.with_fields(step=None, input=None) from None
         await exchange.reply(reply)
 
 
 def _decode_get(
-    name: str, condition: Condition, wanted: str, index: str | None, context: RequestContext, body: memoryview
+    name: str, condition: Condition, reply_format: str, index: str | None, context: RequestContext, body: memoryview
 ) -> DecodedRequest:
     entry = tensor_registry.entry_of(context, name)
-    etag = representation_etag(entry, repr((wanted, index)))
+    etag = representation_etag(entry, repr((reply_format, index)))
     headers = resources.version_headers(etag)
     Condition(condition.match).require(name, entry)
     # No body is ever sent under the version's own ETag, so a caller who gives it asks only whether that has changed.
@@ -73,24 +74,24 @@ def _decode_get(
 
     def encode(outcome: Outcome, effects: object) -> Reply:
         [array] = outcome.outputs.values()
-        return Reply(encode_tensor(name, array, wanted), [*headers, content_type(wanted)])
+        return Reply(encode_tensor(name, array, reply_format), [*headers, content_type(reply_format)])
 
     steps, op = [], OPS["getitem"]
     if index is not None:
         steps.append(Step(op, op.convert(op.complete({"x": "whole", "key": read_index(index)}), str), ["part"]))
     program = Program({"whole": Ref(name)}, steps, ["part" if steps else "whole"])
-    return DecodedRequest(program, encode, wanted in (wire.JSON, wire.CSV))
+    return DecodedRequest(program, encode, reply_format in (wire.JSON, wire.CSV))
 
 
 def _decode_put(
-    given: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
+    format: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
 ) -> DecodedRequest:
     inputs, report, options = Inputs(), None, dict(options)
-    if given == wire.SAFETENSORS:
+    if format == wire.SAFETENSORS:
         if len(tensors := safetensors.decode(body)[0]) != 1:
             raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")
         inputs.add("x", *tensors.values())
-    elif given == wire.CSV:
+    elif format == wire.CSV:
         if (dtype := options.get("dtype")) not in (None, "float64"):
             raise InvalidArgumentError(f"dtype is {show(dtype)}; a table can only be asked for as float64")
         table = read_table(body, options)
@@ -98,16 +99,16 @@ def _decode_put(
         inputs.add("x", table.data if dtype is None else table.data.astype(dtype))
         report = table.report(None, {})
     else:
-        inputs.add("x", npy.decode(body) if given == wire.NPY else json_text.parse(body))
-    resources.only(options)
+        inputs.add("x", npy.decode(body) if format == wire.NPY else json_text.parse(body))
+    require_known_options(options)
 
     def encode(outcome: Outcome, effects: Mapping[str, Any]) -> Reply:
         entry = effects["stored"]["x"]
-        headers = [resources.JSON, (b"etag", entry["etag"].encode())]
+        headers = [JSON_CONTENT_TYPE, (b"etag", entry["etag"].encode())]
         if report is not None:
             entry = {**entry, "table": report}
             headers += table_headers(report, with_left_out=False)
-        return Reply(resources.json_body(entry), headers, 201)
+        return Reply(json_body(entry), headers, 201)
 
     return DecodedRequest(Program(inputs.sources, [], [], store={"x": name}), encode, False, condition)
 

@@ -1,7 +1,7 @@
-"""Accept connections, and share out the file descriptors that they take.
+"""Accept connections, and divide the file descriptors that they take among the tenants.
 
-Connections get half of the process's descriptors. A quarter of that half is for those that have not yet shown a key,
-unfinished TLS handshakes included, and the oldest of these makes room for a new one. Tenants share the rest.
+Connections get half of the process's descriptors. A quarter of that half is for anonymous connections, which have not
+yet sent a key or finished their TLS handshake; the oldest of these is closed for a new one. Tenants share the rest.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ _RETRY_SECONDS = 0.25
 
 
 class Listener:
-    """It takes the place of an `asyncio.Server`, which would hide a connection until its handshake has ended."""
+    """Replaces `asyncio.Server`, which would hide a connection until its TLS handshake has ended."""
 
     def __init__(self, listening: socket.socket, server: uvicorn.Server) -> None:
         self._server, self._loop = server, asyncio.get_running_loop()
@@ -31,7 +31,7 @@ class Listener:
         self._by_tenant: defaultdict[str, _Sockets] = defaultdict(dict)
         self._tenant_of: dict[Connection, str] = {}
         self._handshakes: set[asyncio.Task[None]] = set()
-        self._reserve = descriptors.take_one()  # given up when there is no other, so that a caller can be told
+        self._reserve = descriptors.take_one()  # closed when no other is left, to accept a caller and send the error
         listening.setblocking(False)
         self._task = self._loop.create_task(self._accept(listening))
 
@@ -45,15 +45,15 @@ class Listener:
 
     def assign(self, connection: Connection, tenant: str) -> None:
         """Count a connection as this tenant's. A tenant may take another while it holds fewer than remain free."""
-        held = self._by_tenant[tenant]
-        if connection not in held and len(held) >= self._tenants_limit - len(self._tenant_of):
-            candidates = (*held, *max(self._by_tenant.values(), key=len))
+        connections = self._by_tenant[tenant]
+        if connection not in connections and len(connections) >= self._tenants_limit - len(self._tenant_of):
+            candidates = (*connections, *max(self._by_tenant.values(), key=len))
             if (idle := next((other for other in candidates if other.is_idle()), None)) is None:
-                raise BusyError(f"the tenant has {len(held)} busy connections, which is its share; try again")
+                raise BusyError(f"the tenant has {len(connections)} busy connections, which is its share; try again")
             self._disconnect(idle)
 
         if accepted := self.forget(connection):
-            held[connection], self._tenant_of[connection] = accepted, tenant
+            connections[connection], self._tenant_of[connection] = accepted, tenant
 
     def forget(self, connection: Connection) -> socket.socket | None:
         """Stop counting a connection. Return its socket, if it was counted."""
@@ -75,7 +75,7 @@ class Listener:
             await asyncio.sleep(0)  # or a flood would keep the loop from closing what it replaces
 
     async def _free_descriptor(self) -> None:
-        """Give up the reserve. If that is in use, close a connection that has had time to show a key and has not."""
+        """Close the reserved descriptor. If that is gone, close a connection that has had time to send a key."""
         if self._reserve:
             self._reserve.close()
             self._reserve = None
@@ -103,7 +103,7 @@ class Listener:
             accepted.close()
 
     def _disconnect(self, connection: Connection) -> None:
-        """The event loop then finds the socket ended, whether or not its handshake is done, and closes it."""
+        """Shut a socket down. The event loop then closes it, whether or not its handshake is done."""
         if accepted := self.forget(connection):
             with contextlib.suppress(OSError):
                 accepted.shutdown(socket.SHUT_RDWR)

@@ -8,11 +8,19 @@ Needs = Mapping[Resource, int]
 
 
 class Claim:
-    def __init__(self, tenant: str, age: int) -> None:
-        self.tenant, self.age, self.is_small = tenant, age, True
+    """The resources that a request has been granted, and those that it has requested. It waits while they differ."""
+
+    def __init__(self, tenant: str, arrival: int) -> None:
+        self.tenant, self.arrival = tenant, arrival  # a newer claim has a higher number
+        self.is_small = True
         self.has_pins = False  # whether its request keeps resident tensors from being freed
         self.granted: Needs = {}
         self.requested: Needs = {}
 
     def shortfall(self) -> list[tuple[Resource, int]]:
-        return [(own, more) for own, need in self.requested.items() if (more := need - self.granted.get(own, 0)) > 0]
+        """Return each resource that the claim needs more of, with the missing amount."""
+        return [
+            (resource, more)
+            for resource, amount in self.requested.items()
+            if (more := amount - self.granted.get(resource, 0)) > 0
+        ]

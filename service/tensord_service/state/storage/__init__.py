@@ -1,1 +1,1 @@
-"""Named tensors on disk: a safetensors file for each, and an index in SQLite."""
+"""Storage on disk: a safetensors file for each named tensor, and an SQLite index that also holds saved programs."""

@@ -1,4 +1,4 @@
-"""A data directory, as the process that has locked it holds it."""
+"""Open and lock the data directory."""
 
 import contextlib
 import shutil
@@ -16,24 +16,24 @@ from tensord_service.state.storage.store import Store, cause_of
 
 
 class DataDirectory:
-    """`share` gives a tenant's quota from the size of the disk."""
+    """The files and the index of a locked data directory. `quota_of` computes a tenant's quota from the disk's size."""
 
-    def __init__(self, folder: Path, share: Callable[[int], int]) -> None:
+    def __init__(self, folder: Path, quota_of: Callable[[int], int]) -> None:
         self.folder = folder
         try:
-            with contextlib.ExitStack() as opened:
+            with contextlib.ExitStack() as cleanup:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                opened.enter_context(filelock.FileLock(folder / "lock", blocking=False, thread_local=False))
+                cleanup.enter_context(filelock.FileLock(folder / "lock", blocking=False, thread_local=False))
                 self.files = Files(folder / "tensors")
-                present = self.files.present()
-                self.index = Index(folder / "index.sqlite", may_be_new=not present)
-                opened.callback(self.index.close)
-                for made in (folder, folder.resolve().parent):
+                file_ids = self.files.list_ids()
+                self.index = Index(folder / "index.sqlite", may_be_new=not file_ids)
+                cleanup.callback(self.index.close)
+                for directory in (folder, folder.resolve().parent):
                     with contextlib.suppress(PermissionError):
-                        sync_directory(made)
-                self.remove_orphans(present)
-                self.quota = share(shutil.disk_usage(folder).total)
-                self.close = opened.pop_all().close
+                        sync_directory(directory)
+                self.remove_orphans(file_ids)
+                self.quota = quota_of(shutil.disk_usage(folder).total)
+                self.close = cleanup.pop_all().close
         except filelock.Timeout:
             raise StartupError(f"another service is using the data directory {folder}; give this one its own") from None
         except (OSError, sqlite3.Error) as error:
@@ -44,6 +44,6 @@ class DataDirectory:
         return Store(self.files, self.index, self.quota)
 
     def remove_orphans(self, files: set[str]) -> None:
-        """Remove those of these files that no name stands for, as a crash leaves them."""
-        for stray in files - self.index.files():
-            self.files.remove(stray)
+        """Remove those of these files that the index does not list, such as the ones that a crash leaves."""
+        for orphan in files - self.index.files():
+            self.files.remove(orphan)

@@ -1,4 +1,4 @@
-"""What the index knows of one version of a stored tensor or a saved program, and the conditions on it."""
+"""The rows of the storage index as objects, and the HTTP preconditions on their versions."""
 
 import functools
 import hashlib
@@ -19,7 +19,7 @@ _BLOCK = 4096
 
 
 def footprint_of(size: int) -> int:
-    """What counts against the quota: whole blocks, and one more for the header and the index."""
+    """Return what data of this size counts against the disk quota: whole blocks, plus one for header and index."""
     return -(-size // _BLOCK) * _BLOCK + _BLOCK
 
 
@@ -29,7 +29,7 @@ def _time_text(seconds: float) -> str:
 
 @dataclass(eq=False)
 class Entry:
-    """Its file stays while this object is alive, even if the name has moved on."""
+    """One version of a stored tensor. Its file is not removed while this object is alive, even if it is stale."""
 
     tenant: str
     name: str
@@ -39,11 +39,11 @@ class Entry:
     is_masked: bool
     modified: float
     sha256: str = ""
-    is_stale: bool = False  # whether its name has moved on
-    loading: threading.Lock = field(default_factory=threading.Lock)
+    is_stale: bool = False  # whether its name has been overwritten or deleted
+    loading: threading.Lock = field(default_factory=threading.Lock)  # so that two requests do not both load it
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        """Only what the index knows goes to another process."""
+        """Pickle only the fields that are in the index."""
         stored = self.tenant, self.name, self.file, self.dtype, self.shape, self.is_masked, self.modified, self.sha256
         return Entry, stored
 
@@ -71,7 +71,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class SavedProgram:
-    """A program. Its source is the body that saved it, byte for byte."""
+    """One version of a saved program. Its source is the request body that saved it, byte for byte."""
 
     name: str
     version: str  # random
@@ -91,21 +91,30 @@ class SavedProgram:
         return {"name": self.name, "bytes": self.size, "etag": self.etag, "modified": _time_text(self.modified)}
 
 
+class IdempotencyRecord(NamedTuple):
+    """What a request with an Idempotency-Key has done, and until when a repeat of it gets the same answer."""
+
+    key: str
+    content: dict[str, Any]
+    expires: float
+
+
 class Condition(NamedTuple):
-    """Each is a list of ETags, in which `*` stands for any version. None asks nothing."""
+    """The ETags of If-Match and If-None-Match, in which `*` stands for any version. None means no such header."""
 
     match: list[str] | None = None
     none_match: list[str] | None = None
 
     def require(self, name: str, entry: Entry | SavedProgram | None, noun: str = "tensor") -> None:
+        """Raise `PreconditionError` unless the conditions hold for the present version, which is None if absent."""
         if self.match is not None and not _is_among(entry, self.match):
-            now = f"has the ETag {entry.etag}" if entry else "does not exist"
-            raise PreconditionError(f"the {noun} {show(name)} {now}, so If-Match fails")
+            state = f"has the ETag {entry.etag}" if entry else "does not exist"
+            raise PreconditionError(f"the {noun} {show(name)} {state}, so If-Match fails")
         if _is_among(entry, self.none_match or []):
             raise PreconditionError(f"the {noun} {show(name)} exists, so If-None-Match fails")
 
     def is_cached(self, *etags: str) -> bool:
-        """Whether a read may answer 304. Unlike `require`, it does not take one representation's ETag for another's."""
+        """Return whether a read may answer 304. Unlike `require`, this needs the ETag of the same representation."""
         return any(etag == "*" or etag in etags for etag in self.none_match or [])
 
 
@@ -115,7 +124,7 @@ def representation_etag(entry: Entry | SavedProgram, representation: str) -> str
 
 
 def _is_among(entry: Entry | SavedProgram | None, etags: list[str]) -> bool:
-    """The ETag of any representation stands for its version."""
+    """Return whether one of the ETags is that of this version, or of any representation of it."""
     if entry is None:
         return False
     return any(etag in ("*", entry.etag) or etag.startswith(f"{entry.etag[:-1]}-") for etag in etags)

@@ -1,6 +1,7 @@
-"""Named tensors and saved programs. Files are made durable first, and then one transaction makes names stand for them.
+"""Read and write named tensors and saved programs.
 
-So a crash leaves at worst some files that the index lacks, and those are removed later.
+A write makes its files durable first, and then points the names at them in one transaction of the index. So a crash
+leaves at worst some files that the index does not list, and those are removed later.
 """
 
 import contextlib
@@ -17,50 +18,50 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, StorageError, TensordError, show
 from tensord.spec.ops import OPS
 from tensord_service import descriptors
-from tensord_service.state.storage.entries import Condition, Entry, SavedProgram
+from tensord_service.state.storage.entries import Condition, Entry, IdempotencyRecord, SavedProgram
 from tensord_service.state.storage.files import Files
-from tensord_service.state.storage.index import IdempotencyRecord, Index, Source
+from tensord_service.state.storage.index import Index, Source
 
 _log = logging.getLogger("tensord")
 
 
 class Store:
-    """An engine's view of the data directory. No other store may serve the same tenants, and each has `quota` bytes."""
+    """An engine's access to the data directory. Each tenant has `quota` bytes, and only one store may serve it."""
 
     def __init__(self, files: Files, index: Index, quota: int) -> None:
         self._files, self._index, self.quota = files, index, quota
         self._lock = threading.Lock()
         self._in_use: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
-        self._coming = Counter[str]()  # by tenant, the growth that writes under way will bring, and what is lent
-        self._returned: list[tuple[str, int]] = []
+        self._reserved = Counter[str]()  # by tenant, the bytes reserved by running writes and by `reserve_quota`
+        self._released: list[tuple[str, int]] = []  # released reservations, which are subtracted under the lock
         self._shadowed_ops: dict[str, set[str]] = {}
 
     def find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry]:
         """Return the entries of those names that exist, as they all were at one moment."""
-        with self._lock, _failing():
+        with self._lock, _storage_errors():
             return self._find(tenant, names)
 
     def used(self, tenant: str) -> int:
-        with self._lock, _failing():
+        with self._lock, _storage_errors():
             return self._index.used(tenant)
 
     def shadowed_ops(self, tenant: str) -> set[str]:
-        """Return the ops whose names a saved program of the tenant has too."""
-        with self._lock, _failing():
+        """Return the names of the ops that a saved program of the tenant has too."""
+        with self._lock, _storage_errors():
             if tenant not in self._shadowed_ops:
                 self._shadowed_ops[tenant] = self._index.programs_named(tenant, list(OPS))
             return self._shadowed_ops[tenant]
 
     def page(self, tenant: str, prefix: str, after: str, count: int) -> list[Entry]:
-        with self._lock, _failing():
+        with self._lock, _storage_errors():
             return self._index.page(tenant, prefix, after, count)
 
     def idempotency_record(self, tenant: str, key: str) -> dict[str, Any] | None:
-        with self._lock, _failing():
-            return self._index.receipt(tenant, key)
+        with self._lock, _storage_errors():
+            return self._index.idempotency_record(tenant, key)
 
     def read(self, entry: Entry) -> Array:
-        with _failing():
+        with _storage_errors():
             return self._files.read(entry)
 
     def write(
@@ -68,51 +69,52 @@ class Store:
         tenant: str,
         tensors: Collection[tuple[Entry, Array]],
         condition: Condition,
-        receipt: IdempotencyRecord | None,
+        record: IdempotencyRecord | None,
         check: Callable[[], None],
     ) -> list[Entry]:
-        """All or none. Gives the entries that were replaced. `check` may raise, to give up."""
+        """Store all the tensors or none, and return the entries that they replace. `check` may raise to cancel."""
         new = [entry for entry, _ in tensors]
-        with self._lock, _failing():
+        with self._lock, _storage_errors():
             growth = max(_footprint(new) - _footprint(self._replaced(tenant, new, condition)), 0)
-            self._require_room(tenant, growth, receipt)
-            self._coming[tenant] += growth
+            self._require_quota(tenant, growth, record)
+            self._reserved[tenant] += growth
         try:
-            with _failing():
+            with _storage_errors():
                 self._files.write(tensors, check)
                 with self._lock:
-                    return self._change(tenant, self._replaced(tenant, new, condition), new, receipt)
+                    return self._change(tenant, self._replaced(tenant, new, condition), new, record)
         except TensordError:
-            with self._lock, contextlib.suppress(sqlite3.Error):  # a commit that reports a failure may have held
+            with self._lock, contextlib.suppress(sqlite3.Error):  # a commit can succeed and yet report a failure
                 indexed = self._index.find(tenant, [entry.name for entry in new])
                 for file in {entry.file for entry in new} - {entry.file for entry in indexed}:
                     self._files.remove(file)
             raise
         finally:
             with self._lock:
-                self._coming[tenant] -= growth
+                self._reserved[tenant] -= growth
 
-    def delete(self, tenant: str, name: str, condition: Condition, receipt: IdempotencyRecord | None) -> list[Entry]:
-        with self._lock, _failing():
+    def delete(self, tenant: str, name: str, condition: Condition, record: IdempotencyRecord | None) -> list[Entry]:
+        """Delete a tensor, and return a list of its entry."""
+        with self._lock, _storage_errors():
             if (entry := self._find(tenant, [name]).get(name)) is None:
                 raise tensor_not_found(name)
             condition.require(name, entry)
-            return self._change(tenant, [entry], [], receipt)
+            return self._change(tenant, [entry], [], record)
 
     def program(self, tenant: str, name: str) -> tuple[SavedProgram, str]:
-        """With its signature."""
-        with self._lock, _failing():
-            if (found := self._index.program(tenant, name)) is None:
-                raise _unsaved(name)
-            return found
+        """Return a saved program with its signature."""
+        with self._lock, _storage_errors():
+            if (existing := self._index.program(tenant, name)) is None:
+                raise _program_not_found(name)
+            return existing
 
     def programs(self, tenant: str, prefix: str, after: str, count: int) -> list[SavedProgram]:
-        with self._lock, _failing():
+        with self._lock, _storage_errors():
             return self._index.programs(tenant, prefix, after, count)
 
     def source(self, tenant: str, saved: SavedProgram) -> Source | None:
-        """None if the name has moved on."""
-        with self._lock, _failing():
+        """Return a program's source, or None if that version has been overwritten or deleted."""
+        with self._lock, _storage_errors():
             source = self._index.source(tenant, saved)
         if source and hashlib.sha256(source.body).hexdigest() != source.sha256:
             raise DamagedError(f"the program {show(saved.name)} is damaged (it fails its checksum); save it again")
@@ -126,71 +128,73 @@ class Store:
         media: str,
         body: bytes,
         condition: Condition,
-        receipt: IdempotencyRecord | None,
+        record: IdempotencyRecord | None,
     ) -> bool:
-        """Gives whether the name is new."""
+        """Save a program, and return whether its name is new."""
         source = Source(media, hashlib.sha256(body).hexdigest(), body)
-        with self._lock, _failing():
+        with self._lock, _storage_errors():
             old, _ = self._index.program(tenant, saved.name) or (None, "")
             condition.require(saved.name, old, "program")
             growth = saved.footprint - (old.footprint if old else 0)
-            self._require_room(tenant, max(growth, 0), receipt)
-            self._index.change_program(tenant, saved.name, (saved, signature, source), growth, receipt)
+            self._require_quota(tenant, max(growth, 0), record)
+            self._index.change_program(tenant, saved.name, (saved, signature, source), growth, record)
             self._shadowed_ops.pop(tenant, None)
         return old is None
 
-    def delete_program(self, tenant: str, name: str, condition: Condition, receipt: IdempotencyRecord | None) -> None:
-        with self._lock, _failing():
-            if (found := self._index.program(tenant, name)) is None:
-                raise _unsaved(name)
-            condition.require(name, found[0], "program")
-            self._index.change_program(tenant, name, None, -found[0].footprint, receipt)
+    def delete_program(self, tenant: str, name: str, condition: Condition, record: IdempotencyRecord | None) -> None:
+        with self._lock, _storage_errors():
+            if (existing := self._index.program(tenant, name)) is None:
+                raise _program_not_found(name)
+            condition.require(name, existing[0], "program")
+            self._index.change_program(tenant, name, None, -existing[0].footprint, record)
             self._shadowed_ops.pop(tenant, None)
 
     def reserve_quota(self, tenant: str, size: int) -> None:
-        """Count other files of the tenant's against its quota. Any thread may give some back, at any time."""
+        """Count bytes outside the store against a tenant's quota. A negative size releases them, and takes no lock."""
         if size <= 0:
-            self._returned.append((tenant, -size))
+            self._released.append((tenant, -size))
             return
         with self._lock:
-            self._require_room(tenant, size)
-            self._coming[tenant] += size
+            self._require_quota(tenant, size)
+            self._reserved[tenant] += size
 
-    def _require_room(self, tenant: str, growth: int, receipt: IdempotencyRecord | None = None) -> None:
-        while self._returned:
-            whose, size = self._returned.pop()
-            self._coming[whose] -= size
-        if (growth or receipt) and (needed := self._index.used(tenant) + self._coming[tenant] + growth) > self.quota:
+    def _require_quota(self, tenant: str, growth: int, record: IdempotencyRecord | None = None) -> None:
+        while self._released:
+            owner, size = self._released.pop()
+            self._reserved[owner] -= size
+        if (growth or record) and (needed := self._index.used(tenant) + self._reserved[tenant] + growth) > self.quota:
             detail = f"this would bring the tenant's data on disk to {needed} bytes, and its quota is {self.quota}"
             raise QuotaError(
                 f"{detail}; delete some tensors, or let the last hour's idempotency keys expire"
             ).with_fields(needed=needed, allowed=self.quota)
 
     def _find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry]:
+        """Look up entries, reusing any object that is in use, so that a file stays until its last reader is done."""
         entries = self._index.find(tenant, list(names))
         return {entry.name: self._in_use.setdefault(entry.file, entry) for entry in entries}
 
     def _replaced(self, tenant: str, new: list[Entry], condition: Condition) -> list[Entry]:
-        found = self._find(tenant, [entry.name for entry in new])
+        """Check the preconditions, and return the entries that the new ones would replace."""
+        existing = self._find(tenant, [entry.name for entry in new])
         for entry in new:
-            condition.require(entry.name, found.get(entry.name))
-        return list(found.values())
+            condition.require(entry.name, existing.get(entry.name))
+        return list(existing.values())
 
     def _change(
-        self, tenant: str, gone: list[Entry], new: list[Entry], receipt: IdempotencyRecord | None
+        self, tenant: str, removed: list[Entry], new: list[Entry], record: IdempotencyRecord | None
     ) -> list[Entry]:
-        self._index.change(tenant, gone, new, receipt)
-        for entry in gone:
+        self._index.change(tenant, removed, new, record)
+        for entry in removed:
             entry.is_stale = True
             weakref.finalize(entry, self._files.remove, entry.file)  # once no request may still read it
-        return gone
+        return removed
 
 
 def tensor_not_found(name: str) -> NotFoundError:
     return NotFoundError(f"there is no stored tensor {show(name)}")
 
 
-def _unsaved(name: str) -> NotFoundError:
+def _program_not_found(name: str) -> NotFoundError:
     return NotFoundError(f"there is no saved program {show(name)}")
 
 
@@ -203,7 +207,8 @@ def cause_of(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _failing() -> Iterator[None]:
+def _storage_errors() -> Iterator[None]:
+    """Turn a failure of the disk or of SQLite into a `StorageError`."""
     try:
         yield
     except TensordError:

@@ -1,4 +1,4 @@
-"""The protocol's names for dtypes. It has no complex ones, so those travel as pairs along a last dim."""
+"""The protocol's names for dtypes. It has no complex ones, so those are sent as pairs in a last dim."""
 
 import numpy as np
 
@@ -12,8 +12,8 @@ DTYPES = {
     "UINT8": dtypes.uint8, "UINT16": dtypes.uint16, "UINT32": dtypes.uint32, "UINT64": dtypes.uint64,
     "FP16": dtypes.float16, "BF16": dtypes.bfloat16, "FP32": dtypes.float32, "FP64": dtypes.float64,
 }  # fmt: skip
-_PARTS = {dtypes.complex64: dtypes.float32, dtypes.complex128: dtypes.float64}
-_WHOLES = {part: whole for whole, part in _PARTS.items()}
+_REAL_OF = {dtypes.complex64: dtypes.float32, dtypes.complex128: dtypes.float64}
+_COMPLEX_OF = {real: complex for complex, real in _REAL_OF.items()}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -24,15 +24,16 @@ def dtype_named(datatype: object) -> DType:
 
 
 def name_of(dtype: DType) -> str:
-    return _NAMES[_PARTS.get(dtype, dtype)]
+    return _NAMES[_REAL_OF.get(dtype, dtype)]
 
 
 def from_pairs(array: Array) -> Array:
-    if array.dtype not in _WHOLES or array.shape[-1:] != (2,):
+    """Convert an array whose last dim holds real and imaginary parts to a complex one."""
+    if array.dtype not in _COMPLEX_OF or array.shape[-1:] != (2,):
         raise DTypeError("complex_pairs names it, so it must be FP32 or FP64, with a last dim of 2")
-    return array.reshape(-1).view(_WHOLES[array.dtype]).reshape(array.shape[:-1])
+    return array.reshape(-1).view(_COMPLEX_OF[array.dtype]).reshape(array.shape[:-1])
 
 
 def as_pairs(array: Array) -> Array:
-    """A view, whatever the strides."""
-    return array[..., np.newaxis].view(_PARTS[array.dtype])
+    """View a complex array, of any strides, as one whose last dim holds the real and imaginary parts."""
+    return array[..., np.newaxis].view(_REAL_OF[array.dtype])

@@ -1,4 +1,4 @@
-"""From a program's outcome to an inference reply."""
+"""Encode a program's outcome as an inference reply."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from tensord.spec.wire.raw import ArrayChunks, Body
 from tensord_service.api.codecs.compression import ENCODINGS
 from tensord_service.api.codecs.responses import require_fit_for_text
 from tensord_service.api.routes.inference import datatypes
-from tensord_service.api.routes.inference.requests import Inference
+from tensord_service.api.routes.inference.requests import InferenceRequest
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.planning.costs import TEXT_BYTES
 from tensord_service.engine.runner import Outcome
@@ -30,70 +30,86 @@ _compact = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def encode_reply(
-    context: RequestContext, model: str, request: Inference, outcome: Outcome
+    context: RequestContext, model: str, request: InferenceRequest, outcome: Outcome
 ) -> tuple[Body, list[tuple[bytes, bytes]]]:
-    outputs = _asked_for(request, outcome.outputs)
-    require_fit_for_text(texts := [array for array, is_binary in outputs.values() if not is_binary])
-    if not request.wants_only_text and (size := TEXT_BYTES * sum([array.size for array in texts])) > UNCOUNTED_BYTES:
+    """Return the reply's body and headers. The body is JSON, followed by the data of any binary outputs."""
+    outputs = _select_outputs(request, outcome.outputs)
+    require_fit_for_text(text_outputs := [array for array, is_binary in outputs.values() if not is_binary])
+    if (
+        not request.accepts_only_text
+        and (size := TEXT_BYTES * sum([array.size for array in text_outputs])) > UNCOUNTED_BYTES
+    ):
         context.reserve_overhead(size)
+
     document: dict[str, Any] = {"model_name": model, "model_version": "1"}
-    document |= {} if request.id is None else {"id": request.id}
-    document |= {"parameters": {"reports": _compact(outcome.reports)}} if outcome.reports else {}  # a value is text
-    chunks, following = [_compact(document)[:-1].encode() + b',"outputs":['], []
+    if request.id is not None:
+        document["id"] = request.id
+    if outcome.reports:
+        document["parameters"] = {"reports": _compact(outcome.reports)}  # a parameter cannot be an object
+
+    # Each object is written without its closing brace, so that its data can be appended in pieces.
+    chunks, binary_outputs = [_compact(document)[:-1].encode() + b',"outputs":['], []
     for position, (name, (array, is_binary)) in enumerate(outputs.items()):
         entry: dict[str, Any] = {"name": name, "datatype": datatypes.name_of(array.dtype), "shape": array.shape}
-        entry |= {"parameters": {"binary_data_size": array.nbytes}} if is_binary else {}
-        chunks.append(b"," * bool(position) + _compact(entry)[:-1].encode())
-        chunks += [b"}"] if is_binary else [b',"data":[', *_flat(array, request.is_strict_json), b"]}"]
-        following += [array] * is_binary
+        if is_binary:
+            entry["parameters"] = {"binary_data_size": array.nbytes}
+            binary_outputs.append(array)
+        chunks.append((b"," if position else b"") + _compact(entry)[:-1].encode())
+        chunks += [b"}"] if is_binary else [b',"data":[', *_json_items(array, request.is_strict_json), b"]}"]
     text = Body.from_chunks([*chunks, b"]}"])
-    if not following:
+
+    if not binary_outputs:
         return text, [(b"content-type", wire.JSON.encode())]
     head = b"".join(text.chunks)
-    body = Body(len(head) + sum([array.nbytes for array in following]), ArrayChunks(head, following))
+    body = Body(len(head) + sum([array.nbytes for array in binary_outputs]), ArrayChunks(head, binary_outputs))
     return body, [
         (b"content-type", b"application/octet-stream"),
         (b"inference-header-content-length", b"%d" % len(head)),
     ]
 
 
-def compressed(context: RequestContext, body: Body, encoding: str) -> Body:
+def compress(context: RequestContext, body: Body, encoding: str) -> Body:
     if body.size > UNCOUNTED_BYTES:
         context.reserve_overhead(body.size, body.size * _DEFLATING_SECONDS)
     stream = zlib.compressobj(zlib.Z_BEST_SPEED, wbits=ENCODINGS[encoding])
     return Body.from_chunks([piece for chunk in body.chunks if (piece := stream.compress(chunk))] + [stream.flush()])
 
 
-def _asked_for(request: Inference, results: Mapping[str, Array]) -> dict[str, tuple[Array, bool]]:
-    """A mask is an output of its own, which comes with its tensor, so that no gap passes for a value."""
+def _select_outputs(request: InferenceRequest, results: Mapping[str, Array]) -> dict[str, tuple[Array, bool]]:
+    """Return each requested output, with whether it is to be sent in binary.
+
+    A mask is a separate output. It always comes with its tensor, so that a missing value cannot pass for a real one.
+    """
     plain, masks = missing.split_all(results)
     for name, array in results.items():  # a model's description may have a mask that this call's inputs did not give
-        if (own := f"{name}.mask") in request.outputs and own not in plain:
-            plain[own] = np.broadcast_to(False, array.shape)
+        if (mask_name := f"{name}.mask") in request.outputs and mask_name not in plain:
+            plain[mask_name] = np.broadcast_to(False, array.shape)
     if unknown := request.outputs.keys() - plain.keys():
         raise InvalidArgumentError(f"there is no output {show(min(unknown))}; it has {', '.join(list(plain)[:32])}")
-    asked = request.outputs or dict.fromkeys(plain, request.is_binary)
-    found = {}
-    for name, is_binary in {
-        **asked,
-        **{masks[own]: asked.get(masks[own], asked[own]) for own in masks if own in asked},
-    }.items():
+
+    requested = request.outputs or dict.fromkeys(plain, request.is_binary)
+    their_masks = {mask: requested.get(mask, requested[name]) for name, mask in masks.items() if name in requested}
+    outputs = {}
+    for name, is_binary in (requested | their_masks).items():
         array = plain[name]
         if array.dtype in dtypes.COMPLEXES:
-            if not request.takes_pairs:
+            if not request.accepts_pairs:
                 raise NotAcceptableError(
                     f"the output {show(name)} is complex, which this protocol lacks; set the parameter complex_pairs "
                     "to true, and it comes with a last dim of 2"
                 )
             array = datatypes.as_pairs(array)
-        found[name] = array, is_binary
-    return found
+        outputs[name] = array, is_binary
+    return outputs
 
 
-def _flat(array: Array, is_strict: bool) -> Iterator[bytes]:
-    """NaN and Infinity are bare words, as Triton's clients read them. In strict JSON they are strings."""
+def _json_items(array: Array, is_strict: bool) -> Iterator[bytes]:
+    """Yield an array's elements as the comma-separated items of a JSON list.
+
+    NaN and Infinity are bare words, as Triton's clients expect, but in strict JSON they are strings.
+    """
     for position, box in enumerate(boxes(array.shape, _BLOCK_ITEMS) if array.size else ()):
         items = _compact(np.ravel(array[box.slices]).tolist())[1:-1]
         if is_strict:
             items = _NOT_FINITE.sub(r'"\g<0>"', items)
-        yield b"," * bool(position) + items.encode()
+        yield (b"," if position else b"") + items.encode()

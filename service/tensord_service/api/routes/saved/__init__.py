@@ -1,1 +1,1 @@
-"""Saved programs: their routes, the check when one is saved, and a call of one."""
+"""Saved programs: their routes, the validation of one that is being saved, and the decoding of a call."""
