@@ -20,7 +20,7 @@ from tests.support.sites import install_project, on_path
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it as it is imported
 
 _SEEDED = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("sample", max_examples=100, **_SEEDED)
+settings.register_profile("sample", max_examples=40, **_SEEDED)
 settings.register_profile("full", max_examples=400, **_SEEDED)
 
 

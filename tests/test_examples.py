@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from sklearn.datasets import load_digits
 
@@ -64,5 +65,6 @@ def test_the_classifiers_losses_follow_pytorchs_at_one_request_a_step(url, progr
     np.testing.assert_allclose(losses, expected, rtol=1e-9)
 
 
+@pytest.mark.full
 def test_the_classifier_learns(url):
     assert float(printed(url, "digits.py")[-1].partition("%")[0]) > 85

@@ -12,6 +12,8 @@ from tests.deploy.hosts import Machine
 from tests.deploy.reading import CLUSTER, resolved
 from tests.deploy.stack import Stack
 
+pytestmark = pytest.mark.full  # they start the whole stack
+
 SETTINGS = {"TENSORD_LOCAL_ELEMENTS": 0, "TENSORD_CHUNK_SIZE": 3}
 WORKERS = {"worker-1", "worker-2", "gpu-worker-1"}
 

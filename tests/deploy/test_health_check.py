@@ -2,10 +2,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.deploy.tools import output
 from tests.support.services import ROOT, running_service, wait_for
 
 
+@pytest.mark.full
 def test_the_health_check_passes_once_a_service_with_tls_is_ready_whatever_the_proxy(tmp_path):
     pem = tmp_path / "both.pem"
     request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-subj", "/CN=elsewhere", "-keyout", "-"]

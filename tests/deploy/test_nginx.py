@@ -150,6 +150,7 @@ def test_a_cache_serves_each_format(served, tmp_path):
         http.delete("/v1/tensors/cached")
 
 
+@pytest.mark.full
 def test_a_502_is_retried_until_the_service_is_up(tmp_path):
     port = free_port()
     with (
@@ -177,6 +178,7 @@ def test_the_last_gateway_error_says_what_to_do(tmp_path, status, advice):
     assert raised.value.status == status
 
 
+@pytest.mark.full
 def test_the_shipped_configuration_passes_bodies_names_and_etags_unchanged(served, tmp_path, monkeypatch):
     certified(tmp_path)
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))

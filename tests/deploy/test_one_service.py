@@ -9,6 +9,8 @@ from tests.deploy.hosts import Machine
 from tests.deploy.reading import resolved
 from tests.deploy.stack import Stack
 
+pytestmark = pytest.mark.full  # they start the whole stack
+
 CUMMIN = ("/v1/ops/cummin", "--data", '{"x": [3.0, 1.0, 2.0], "dim": 0}')
 
 

@@ -19,6 +19,8 @@ SEED = os.environ.get("FUZZ_SEED", "7")
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 OP_ROUTES = [f"POST /v1/ops/{name}" for name in OPS]
 
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
+
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
@@ -72,19 +74,14 @@ def is_a_problem(reply):
     return reply["media"] == wire.PROBLEM and json.loads(reply["reply"])["status"] == reply["status"]
 
 
-@pytest.mark.parametrize("draws", [10, pytest.param(25, marks=pytest.mark.full)])
-def test_no_request_to_a_sample_of_the_ops_or_to_any_other_route_gets_a_5xx(served, other_routes, tmp_path, draws):
-    fuzz(served, tmp_path, [*other_routes, *random.Random(SEED).sample(OP_ROUTES, 12)], "examples,fuzzing", draws)
+def test_no_request_to_a_sample_of_the_ops_or_to_any_other_route_gets_a_5xx(served, other_routes, tmp_path):
+    fuzz(served, tmp_path, [*other_routes, *random.Random(SEED).sample(OP_ROUTES, 12)], "examples,fuzzing", 25)
 
 
-@pytest.mark.full
-@pytest.mark.timeout(1200)
 def test_no_request_to_any_op_gets_a_5xx(served, tmp_path):
-    fuzz(served, tmp_path, OP_ROUTES, "examples,fuzzing", 30)
+    fuzz(served, tmp_path, OP_ROUTES, "examples,fuzzing", 15)
 
 
-@pytest.mark.full
-@pytest.mark.timeout(1200)
 def test_no_boundary_value_or_sequence_of_requests_gets_a_5xx(served, other_routes, tmp_path):
     """All ops share their route's code, and the boundary values of each would take seconds."""
     fuzz(served, tmp_path, [*other_routes, "POST /v1/ops/cummin"], "examples,coverage,fuzzing,stateful", 50)

@@ -13,9 +13,9 @@ from tests.ops.dtype_rules import FLOAT32, INT32
 from tests.ops.records import RECORDS
 from tests.ops.samples import Draw
 from tests.support.devices import PLUG_INS, supports
-from tests.support.sampling import is_exhaustive
+from tests.support.sampling import is_exhaustive, is_full_pass
 
-_SAMPLES_PER_DTYPE = 2  # besides the first
+_QUICK_SCAN_DTYPES = ("float32", "int64")  # a scan compiles several kernels for each dtype
 # The ops whose kernels against the Array API have the most code.
 _INTRICATE_IN_PLUG_INS = {
     "getitem", "setitem", "scatter_add", "cummin", "sort", "unique_all", "erf", "make_complex", "astype", "add",
@@ -45,11 +45,15 @@ def chosen_samples(name, device="cpu"):
     record = RECORDS[name]
     takes_all = is_exhaustive(device) and (device not in PLUG_INS or name in _INTRICATE_IN_PLUG_INS)
     for position, dtype in enumerate(record.dtypes):
-        first, *others = record.samples(draw_for(name, 0, position), dtype)
-        if not takes_all and dtype != main_dtype(name) and len(others) > _SAMPLES_PER_DTYPE:
-            start = position * _SAMPLES_PER_DTYPE + zlib.crc32(name.encode())
-            others = [others[(start + offset) % len(others)] for offset in range(_SAMPLES_PER_DTYPE)]
-        yield from (sample for sample in (first, *others) if supports(device, *dtypes_in(sample)))
+        if OPS[name].family == "scans" and not is_full_pass() and dtype.name not in _QUICK_SCAN_DTYPES:
+            continue
+
+        samples = list(record.samples(draw_for(name, 0, position), dtype))
+        if not takes_all and dtype != main_dtype(name):
+            count = 1 if device in ("xla", "cluster") else 3  # there, each costs a compilation or a graph of tasks
+            start = position * count + zlib.crc32(name.encode())
+            samples = [samples[(start + offset) % len(samples)] for offset in range(min(count, len(samples)))]
+        yield from (sample for sample in samples if supports(device, *dtypes_in(sample)))
 
 
 def dtypes_in(sample):

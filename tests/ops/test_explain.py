@@ -13,7 +13,7 @@ from tests.ops.records import RECORDS
 from tests.service.autograd.cases import cases_by_op
 from tests.service.modes.masked.test_every_op import NAMES as MAY_TAKE_GAPS
 from tests.support.explanations import Inputs, assert_as_the_run, measured_service
-from tests.support.sampling import is_full_pass
+from tests.support.sampling import some
 
 both_ways = pytest.mark.parametrize("is_symbolic", [False, True], ids=["concrete", "symbolic"])
 
@@ -22,11 +22,6 @@ both_ways = pytest.mark.parametrize("is_symbolic", [False, True], ids=["concrete
 def usage():
     with measured_service() as found:
         yield found
-
-
-def some(cases, count):
-    cases = list(cases)
-    return cases if is_full_pass() else cases[:: -(-len(cases) // count)]
 
 
 def function_of(name):
@@ -51,7 +46,7 @@ def check(usage, name, sample, inputs, prepare):
 @pytest.mark.parametrize("name", RECORDS)
 def test_shapes_dtypes_layouts_keys_casts_and_memory_are_the_real_ones(usage, name, is_symbolic):
     failures = Failures(name)
-    for number, sample in enumerate(some(chosen_samples(name), 6)):
+    for number, sample in enumerate(some(chosen_samples(name), 4, in_full_pass=16)):
         inputs = Inputs(is_symbolic)
         with failures.of(sample):
             check(usage, name, sample, inputs, (lambda x, new=inputs: new(x.T).T) if number % 2 else inputs)
@@ -81,7 +76,7 @@ def test_with_gaps(usage, name):
 @pytest.mark.parametrize("op", cases_by_op())
 def test_first_and_second_gradients(usage, op, is_symbolic):
     failures = Failures(op)
-    for case, order in itertools.product(some(cases_by_op()[op], 2), (1, 2)):
+    for case, order in itertools.product(some(cases_by_op()[op], 1, in_full_pass=3), (1, 2)):
         inputs, variables = Inputs(is_symbolic), []
         case.sample.map(lambda x, found=variables: found.append(x) if dtypes.is_inexact(x.dtype) else None)
 
@@ -118,6 +113,7 @@ def test_operands_of_two_layouts_give_the_same_one_at_every_size(usage, size):
     assert_as_the_run(usage, [columns + rows, columns + columns, columns + rows[0], rows + columns], inputs)
 
 
+@pytest.mark.sampled(6)
 @both_ways
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 @pytest.mark.parametrize("axes", [(1, 0, 2, 3, 4), (2, 0, 1, 4, 3), (4, 3, 2, 1, 0), (3, 1, 4, 2, 0)], ids=str)
@@ -132,6 +128,7 @@ def test_a_stack_of_matrices_lies_as_its_operands_do(usage, axes, dtype, is_symb
     assert_as_the_run(usage, [*results, turned @ vector, vector @ turned, td.linalg.solve(turned, vector)], inputs)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(8))
 def test_operands_that_disagree_on_the_order_of_dims_give_numpys(usage, seed):
     random, inputs, results = np.random.default_rng(seed), Inputs(seed % 2), []

@@ -83,6 +83,7 @@ def test_blas_and_xla_follow_the_quota_unless_the_operator_sets_them(with_one_co
     assert counts == {"blas": [threads] * 2, "xla": threads}
 
 
+@pytest.mark.full
 def test_the_kernels_threads_follow_the_quota(with_one_core, tmp_path):
     with running_service(tmp_path, command=(*with_one_core, *TENSORD, "serve")) as served:
         assert httpx.get(f"{served.url}/v1/devices", timeout=60).json()["devices"][0]["threads"] == 1

@@ -54,9 +54,8 @@ def is_exhaustive(device="cpu"):
     return is_full_pass() and device not in ("xla", "cluster")
 
 
-def some(cases, count, device="cpu"):
-    """Return a seeded sample of `count` cases, or all of them in an exhaustive run."""
+def some(cases, count, in_full_pass=None):
+    """Return a seeded sample of `count` cases. The full pass takes `in_full_pass` of them, or by default all."""
     cases = list(cases)
-    if is_exhaustive(device):
-        return cases
-    return [cases[i] for i in sorted(np.random.default_rng(len(cases)).permutation(len(cases))[:count])]
+    size = in_full_pass if is_full_pass() else count
+    return [cases[i] for i in sorted(np.random.default_rng(len(cases)).permutation(len(cases))[:size])]

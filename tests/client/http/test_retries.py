@@ -166,6 +166,7 @@ def test_a_lost_reply_stores_and_deletes_once(served):
     assert memory(served.url)["live"] == 0
 
 
+@pytest.mark.full
 def test_a_call_rides_out_a_restart(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -121,6 +121,7 @@ def test_a_handshake_that_gets_no_answer_times_out(connected, trusted):
         call()
 
 
+@pytest.mark.full
 def test_large_bodies_and_an_early_refusal_travel_under_tls(certificate, trusted, tmp_path):
     folder, _ = certificate
     flags = "--tls-cert", folder / "cert", "--tls-key", folder / "key", "--max-body-size", "10MiB"

@@ -309,6 +309,7 @@ def test_every_op_is_a_documented_function_of_the_namespace():
         assert op.doc
 
 
+@pytest.mark.full
 def test_mypy_sees_the_signatures(tmp_path):
     (tmp_path / "user.py").write_text(
         "import tensord as td\n"

@@ -268,6 +268,7 @@ def test_a_gradient_under_no_grad_is_an_error_and_not_a_zero():
         td.grad(td.sum)(X)
 
 
+@pytest.mark.full
 @recorded_only
 def test_under_a_small_cap_constants_go_ahead_and_no_tape_is_left(tmp_path):
     constants = np.random.default_rng(0).normal(size=(6, 3000))

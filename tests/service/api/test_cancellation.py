@@ -109,6 +109,7 @@ def test_a_repeated_write_does_not_undo_a_later_one(caller):
     assert caller.load("w") == 2
 
 
+@pytest.mark.full
 def test_a_store_is_done_once_across_a_crash(tmp_path):
     for turn in range(2):
         with shared(tmp_path) as served:

@@ -75,7 +75,7 @@ def test_a_narrow_dtype_does_not_overflow_or_cancel_on_the_way(device, op, dtype
     np.testing.assert_allclose(found, wide.grad, rtol=float(limits.eps), atol=float(limits.smallest_subnormal))
 
 
-@pytest.mark.sampled(xla=0)
+@pytest.mark.sampled(cpu=3, xla=0)
 @on_devices("cpu", "cuda", "xla")
 @pytest.mark.parametrize("dim", [0, 1])
 @pytest.mark.parametrize("op", ["cummin", "cumsum", "cumprod", "logcumsumexp"])

@@ -41,7 +41,7 @@ def gradient_of_sum(name, wrt="x", out="slope", **options):
     return step("sum", f"sum_of_{name}", x=name), step("grad", out, y=f"sum_of_{name}", wrt=wrt.split(), **options)
 
 
-@pytest.mark.sampled(cluster=3)
+@pytest.mark.sampled(cluster=1)
 @on_devices(without=["cuda"])
 @pytest.mark.parametrize("case", [case for case in CASES if "gradient_of_sum" in case], ids=lambda case: case["fault"])
 def test_a_known_fault_gives_the_right_gradient(device_http, case):

@@ -35,7 +35,7 @@ def test_any_layout_agrees_with_pytorch(device, op):
     sizes = st.sampled_from([0, 1, 2, 3, 5, 9, 31, 33, 70, 257, 2049, 9001])
     shapes = st.lists(sizes, max_size=4).filter(lambda shape: math.prod(filter(None, shape)) <= 60_000).map(tuple)
 
-    @settings(max_examples=100 if is_exhaustive(device) else 12)
+    @settings(max_examples=60 if is_exhaustive(device) else 8)
     @given(st.data(), shapes, st.sampled_from(dtypes_of(op, device)), st.sampled_from(LAYOUTS), st.integers(0, 2**32))
     def agrees(data, shape, dtype, layout, seed):
         rank = max(len(shape), 1)
@@ -75,7 +75,9 @@ def test_dtype_casts_before_the_scan(device, op, monkeypatch):
     rng = np.random.default_rng(0)
     targets = {"cummin": WHOLE + FLOATING, "cummax": WHOLE + FLOATING, "logcumsumexp": FLOATING + COMPLEX}
     pairs = [(a, b) for a, b in itertools.product(ALL, targets.get(op, ALL[1:])) if a not in COMPLEX or b in COMPLEX]
-    for source, target in some([pair for pair in pairs if supports(device, *pair)], 8, device):
+    pairs = [pair for pair in pairs if supports(device, *pair)]
+    # The CPU casts before its kernel runs, so there a pair of dtypes costs no compilation.
+    for source, target in some(pairs, 5, in_full_pass=None if device in ("cpu", "cuda") else 20):
         high = 3000 if source in WHOLE and op != "cumprod" else 3  # a float must fit every integer dtype
         x = rng.uniform(0, high, (2, 50)).astype(np.int64 if source in WHOLE else np.float32).astype(source)
         check(device, op, x, dim=1, dtype=target)

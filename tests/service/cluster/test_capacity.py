@@ -9,6 +9,8 @@ import tensord as td
 from tests.support.callers import NPY, Caller, MiB, npy, refusal, step
 from tests.support.services import UNCOLLECTED, Cluster, peak, wait_for
 
+pytestmark = pytest.mark.full  # they start a cluster of small Dask workers
+
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
@@ -36,7 +38,6 @@ def used(cluster):
     return sorted(own["devices"][0].get("memory", {"used": -MiB})["used"] // MiB for own in cluster.roster().values())
 
 
-@pytest.mark.full
 def test_tensors_go_where_there_is_room_and_none_moves_to_where_there_is_none(cluster, caller):
     large, *small = [caller.keep(size * MiB) for size in (20, 15, 4)]
     assert used(cluster) == [19, 20]
@@ -68,7 +69,6 @@ def test_a_kept_view_counts_as_the_memory_that_it_holds(caller):
     assert reply.json()["outputs"]["y"]["data"] == 1
 
 
-@pytest.mark.full
 def test_a_worker_whose_disk_is_full_refuses_and_keeps_what_it_has(cluster):
     cluster.start_worker("roomy", "--spill-limit", "1GiB")
     with td.connect(cluster.url, device="cluster", retries=0):

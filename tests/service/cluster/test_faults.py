@@ -14,6 +14,8 @@ from tests.support.callers import Caller, MiB, refusal, step
 from tests.support.services import ROOT, Cluster, peak, wait_for, wait_until_ready
 from tests.support.sites import on_path
 
+pytestmark = pytest.mark.full  # they start a cluster, and stop parts of it
+
 LIMIT = 64 * MiB  # of each worker
 N = 1 << 25  # float32, so twice that
 
@@ -63,7 +65,6 @@ def slow_sum(x):
     return int(x.sum())
 
 
-@pytest.mark.full
 def test_a_scan_larger_than_any_workers_memory_and_the_api_servers(cluster):
     with td.connect(cluster.url, device="cluster"):
         values, indices = td.cummin(td.asarray(data := sawtooth(np, N)), 0)
@@ -77,7 +78,7 @@ def test_a_scan_larger_than_any_workers_memory_and_the_api_servers(cluster):
     assert peak(cluster.api.process) < data.nbytes + indices.nbytes
 
 
-@pytest.mark.parametrize("origin", ["uploaded", pytest.param("computed", marks=pytest.mark.full)])
+@pytest.mark.parametrize("origin", ["uploaded", "computed"])
 def test_a_scan_whose_worker_is_killed_halfway(cluster, origin):
     data = sawtooth(np, N // 2)
     with td.connect(cluster.url, device="cluster"), ThreadPoolExecutor() as aside:
@@ -105,7 +106,6 @@ def test_a_program_whose_worker_is_killed_runs_again_and_what_cannot_be_rebuilt_
                 int(lost.sum())
 
 
-@pytest.mark.full
 def test_a_worker_that_is_told_to_stop_ends_its_program_and_hands_on_its_tensors(cluster):
     with td.connect(cluster.url), ThreadPoolExecutor() as aside:
         td.sync(computed := td.arange(200_000), large := td.ones(LIMIT * 2 // 3, dtype="uint8"))
@@ -119,7 +119,6 @@ def test_a_worker_that_is_told_to_stop_ends_its_program_and_hands_on_its_tensors
         assert (int(computed.max()), int(sharded.sum())) == (199_999, sum(range(1 << 21)))
 
 
-@pytest.mark.full
 def test_named_tensors_outlast_every_worker_and_the_service_outlasts_its_scheduler(cluster, caller):
     def total(device):
         return caller.run(step("sum", "s", x={"ref": "w"}), fetch=["s"], device=device)
@@ -147,7 +146,6 @@ def test_named_tensors_outlast_every_worker_and_the_service_outlasts_its_schedul
     assert [total(device).json()["outputs"]["s"]["data"] for device in ("cpu", "cluster")] == [499_500] * 2
 
 
-@pytest.mark.full
 def test_a_device_that_only_a_worker_has_is_served(running, tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]
     subprocess.run([*pip, ROOT / "examples/torch-device"], check=True, capture_output=True)

@@ -102,7 +102,7 @@ def test_a_small_selection_of_a_large_tensor_is_not_charged_for_its_bound(team):
     assert team.ann.run(*steps, fetch=["i"]).json()["outputs"]["i"]["data"] == []
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.full
 @pytest.mark.parametrize(("route", "device"), [("run", "cpu"), ("run", "xla"), ("explain", "cpu")])
 def test_a_tape_and_a_graph_count_however_small_their_tensors(tmp_path, route, device):
     steps = [step("diff", f"y{n}", x="x", n=100) for n in range(30)]
@@ -245,6 +245,7 @@ def test_a_long_chain_fits_in_the_little_that_is_left(team):
     team.ann.run(release=[ref])
 
 
+@pytest.mark.full
 def test_a_small_call_may_keep_while_others_claim_all_the_memory(team):
     with ExitStack() as opened:
         for caller, size in ((team.ann, 20), (team.bob, 12)):
@@ -280,7 +281,7 @@ def test_the_sdk_raises_at_the_op_that_cannot_fit_and_goes_on(team):
             td.sync(huge)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.full
 @pytest.mark.parametrize("is_chunked", [False, True])
 def test_64_clients_that_ask_for_ten_times_the_limit_each_get_a_result_or_429(tmp_path, is_chunked):
     limit, count = 256 * MiB, 64

@@ -172,6 +172,7 @@ def test_a_worker_that_dies_while_it_stores_leaves_no_file(team):
     assert team.ann.names() == []
 
 
+@pytest.mark.full
 def test_a_worker_that_dies_as_it_commits_a_store_leaves_the_old_tensor_or_the_new(tmp_path):
     """The worker stops the API process, asks for the commit and dies, so that both are found at once."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -245,6 +246,7 @@ def test_idle_workers_exit_and_make_room_but_not_those_that_hold_tensors(tmp_pat
         assert value(total(team.ann, hers)) == 3
 
 
+@pytest.mark.full
 def test_the_workers_own_memory_counts_against_the_limit(tmp_path):
     tenants = [f"tenant{n}" for n in range(14)]
     with shared(tmp_path, "--memory-limit", "64MiB", tenants=tenants) as team:
@@ -259,6 +261,7 @@ def test_the_workers_own_memory_counts_against_the_limit(tmp_path):
         assert callers[-1].run(step("ones", "x", shape=32 * MiB, dtype="uint8")).is_success
 
 
+@pytest.mark.full
 def test_no_process_outlives_a_service_that_is_killed(tmp_path):
     with shared(tmp_path) as served:
         served.anyone.run()
@@ -268,6 +271,7 @@ def test_no_process_outlives_a_service_that_is_killed(tmp_path):
         wait_for(lambda: not any(is_alive(process.pid) for process in descendants), 60)
 
 
+@pytest.mark.full
 def test_an_op_that_takes_far_longer_than_its_estimate_is_stopped(tmp_path):
     """Subnormal numbers slow down only some processors, so here NumPy's product is replaced by one that never ends."""
     (tmp_path / "sitecustomize.py").write_text(
@@ -281,6 +285,7 @@ def test_an_op_that_takes_far_longer_than_its_estimate_is_stopped(tmp_path):
         wait_for(lambda: served.anyone.metric("tensord_running_requests") == 0, 30)
 
 
+@pytest.mark.full
 def test_workers_run_without_forking_and_without_memfd_as_on_macos(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, platform\ndel os.memfd_create\nplatform.system = lambda: 'Darwin'\n"

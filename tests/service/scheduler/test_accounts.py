@@ -71,6 +71,7 @@ def test_a_record_in_memory_counts_against_its_tenant_until_its_refs_are_release
     assert team.ann.memory()["yours"] == 0
 
 
+@pytest.mark.full
 def test_records_on_disk_count_against_the_quota_across_a_restart_until_they_expire(tmp_path):
     def store(caller, key):
         return with_long_names(caller, key, 1500, store={"x": "w"})

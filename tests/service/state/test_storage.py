@@ -33,12 +33,12 @@ def files(data):
     return found
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(12, marks=pytest.mark.full)])
-def test_kill_9_during_writes_loses_no_answered_write_and_leaves_nothing_torn_or_stray(tmp_path, rounds):
+@pytest.mark.full
+def test_kill_9_during_writes_loses_no_answered_write_and_leaves_nothing_torn_or_stray(tmp_path):
     """A writer has its own names. After a crash they hold its last answered version, or the one that it was sending."""
     sizes = {"small": 3, "large": 500_000, "pair": 50_000, "comes and goes": 1000}
     allowed, chance, cut_short = defaultdict(lambda: {None}), random.Random(0), 0
-    busy = set()
+    rounds, busy = 12, set()
 
     def has_unfinished_write(data):
         return len(list((data / "tensors").iterdir())) > len(sizes) + 1  # the pair has two files
@@ -83,7 +83,7 @@ def test_kill_9_during_writes_loses_no_answered_write_and_leaves_nothing_torn_or
                     writer.result()
                 cut_short += has_unfinished_write(served.data)
     assert len(stored) >= 3
-    assert cut_short or rounds == 1, "no crash came in the middle of a write"
+    assert cut_short, "no crash came in the middle of a write"
 
 
 def test_a_write_is_synced_before_it_is_recorded(tmp_path, monkeypatch):
@@ -103,6 +103,7 @@ def test_a_write_is_synced_before_it_is_recorded(tmp_path, monkeypatch):
     assert synced == [(files(tmp_path)["w"], (0,)), (tmp_path / "tensors", (0,))]
 
 
+@pytest.mark.full
 def test_a_full_disk_fails_that_write_and_loses_nothing(tmp_path):
     if subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no mount namespace")
@@ -133,6 +134,7 @@ def test_a_write_that_fails_halfway_leaves_no_file(tmp_path):
         assert (list(files(served.data)), caller.load("a")) == (["a"], 1)
 
 
+@pytest.mark.full
 def test_a_damaged_file_fails_its_own_name_alone(tmp_path):
     harms = {
         "flipped": lambda file: file.write_bytes(file.read_bytes()[:-1] + b"\1"),

@@ -64,7 +64,7 @@ class Connections(ExitStack):
         return sum(bool(held.raddr) for held in psutil.Process(self._served.process.pid).net_connections("tcp"))
 
 
-@pytest.fixture(scope="module", params=["plain", "tls"])
+@pytest.fixture(scope="module", params=["plain", pytest.param("tls", marks=pytest.mark.full)])
 def served(request, tmp_path_factory):
     folder, flags, tls = tmp_path_factory.mktemp("listener"), [], None
     if request.param == "tls":
@@ -151,6 +151,7 @@ def test_a_connection_that_cannot_be_accepted_gets_503(served, connections):
     assert_others_get_through(connections)
 
 
+@pytest.mark.full
 def test_a_file_that_cannot_be_opened_gives_503_and_nothing_is_forgotten(tmp_path):
     with shared(tmp_path, tenants=["first"], command=SERVE) as served:
         wait_until_ready(served.url)

@@ -52,6 +52,7 @@ def test_a_connections_default_device_may_be_a_plug_in(device_service, device):
     assert td.asarray(np.ma.array([1], mask=[True])).device == device
 
 
+@pytest.mark.full
 def test_a_library_is_imported_when_its_device_is_first_used(site, tmp_path):
     with (
         running_service(tmp_path, env={**on_path(site), "PYTHONPROFILEIMPORTTIME": "1"}) as served,

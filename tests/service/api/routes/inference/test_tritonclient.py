@@ -178,6 +178,7 @@ def test_an_error_reaches_the_client_as_text(client, model, options, status, wor
     assert (raised.value.status(), words in raised.value.message()) == (str(status), True), raised.value
 
 
+@pytest.mark.full
 def test_keys_and_limits_hold_and_a_saved_program_answers_after_a_restart(tmp_path):
     w, x = np.arange(6, dtype=np.float32).reshape(3, 2), np.ones((4, 3), np.float32)
     with shared(tmp_path, tenants=("ann", "bob")) as served, td.connect(served.url, api_key=served.keys["ann"]) as own:
