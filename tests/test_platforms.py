@@ -97,7 +97,7 @@ def test_on_macos_keys_certificates_and_output_files_are_fully_synced(macos, tmp
     assert macos.plain == []
 
 
-def test_on_macos_fsync_stands_in_only_where_a_full_sync_is_not_supported(macos, tmp_path):
+def test_on_macos_fsync_is_used_only_where_a_full_sync_is_not_supported(macos, tmp_path):
     macos.error = errno.ENOTSUP
     keys.add(tmp_path / "keys", "ann")
     assert macos.plain == [tmp_path / "keys.new", tmp_path]

@@ -38,7 +38,7 @@ def resolved(folder, *profiles, settings=None, **variables):
 @dataclass
 class Image:
     environment: dict = field(default_factory=dict)
-    files: dict = field(default_factory=dict)  # of the checkout, by their place in the image
+    files: dict = field(default_factory=dict)  # of the checkout, by their path in the image
     entrypoint: tuple = ()
     command: tuple = ()
     health_check: tuple = ()
@@ -54,8 +54,8 @@ def image(target):
                 stage = stages[name] = Image(**vars(parent))
             case ["ENV", *pairs]:
                 stage.environment = stage.environment | dict(pair.split("=", 1) for pair in pairs)
-            case ["COPY", source, place] if (ROOT / source).is_file():
-                stage.files = stage.files | {place + (ROOT / source).name: ROOT / source}
+            case ["COPY", source, destination] if (ROOT / source).is_file():
+                stage.files = stage.files | {destination + (ROOT / source).name: ROOT / source}
             case ["USER", user]:
                 stage.user = user
             case ["CMD", *_]:

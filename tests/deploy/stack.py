@@ -65,8 +65,8 @@ class Container:
         words = [*_SANDBOX, "--uid", user, "--gid", group, "--hostname", hostname, "--tmpfs", "/tmp", "--chdir", "/"]
         for path in (*_SYSTEM, *self.image.entrypoint):
             words += ["--ro-bind-try", path, path]
-        for place, source in {**self.image.files, "/etc/hosts": self.hosts_file}.items():
-            words += ["--ro-bind", source, place]
+        for target, source in {**self.image.files, "/etc/hosts": self.hosts_file}.items():
+            words += ["--ro-bind", source, target]
         if kernels := environment.get("TENSORD_CACHE_DIR"):
             words += ["--bind", cache_directory(""), kernels]
         for volume in self.service.get("volumes", ()):

@@ -89,10 +89,10 @@ def test_no_service_has_privileges(everything):
     assert image("cpu").user == image("cuda").user == "10001:10001"
 
 
-def test_a_gpu_worker_has_the_cuda_image_and_the_cards(everything):
+def test_a_gpu_worker_has_the_cuda_image_and_the_gpus(everything):
     worker = everything["services"]["gpu-worker"]
-    [cards] = worker["deploy"]["resources"]["reservations"]["devices"]
-    assert (worker["build"]["target"], cards["driver"], cards["capabilities"]) == ("cuda", "nvidia", ["gpu"])
+    [gpus] = worker["deploy"]["resources"]["reservations"]["devices"]
+    assert (worker["build"]["target"], gpus["driver"], gpus["capabilities"]) == ("cuda", "nvidia", ["gpu"])
 
 
 def test_across_machines_dask_listens_on_the_address_given_and_has_no_default(tmp_path):

@@ -18,7 +18,7 @@ from tests.support.services import ROOT
 
 FOLDER = ROOT / "build" / "fuzz"
 LIMITS = ["-timeout=10", "-rss_limit_mb=1024", "-max_len=6000"]
-SPARE_BYTES = 1 << 30
+HEADROOM_BYTES = 1 << 30
 
 
 def main(name="all", seconds="600"):
@@ -57,13 +57,13 @@ def fuzz(name, seconds):
     shortest = {}
 
     def one(data):
-        """Go on past a failure, and keep the shortest input for each place that fails."""
+        """Go on past a failure, and keep the shortest input for each line that fails."""
         try:
             targets.run(target, data)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = hashlib.sha256(f"{frame.filename}:{frame.lineno}".encode()).hexdigest()[:8]
-            path = folder / "findings" / f"{type(error).__name__}-{place}"
+            location = hashlib.sha256(f"{frame.filename}:{frame.lineno}".encode()).hexdigest()[:8]
+            path = folder / "findings" / f"{type(error).__name__}-{location}"
             if path not in shortest:
                 traceback.print_exc()
             if len(data) < shortest.get(path, sys.maxsize):
@@ -71,13 +71,13 @@ def fuzz(name, seconds):
 
     def mutate(data, max_size, seed):
         chance = random.Random(seed)
-        own = target.mutate(data, chance) if chance.random() < 0.6 else None
-        return atheris.Mutate(data, max_size) if own is None else own[:max_size]
+        mutant = target.mutate(data, chance) if chance.random() < 0.6 else None
+        return atheris.Mutate(data, max_size) if mutant is None else mutant[:max_size]
 
     flags = [f"-max_total_time={seconds}", f"-dict={folder}/dictionary", f"-artifact_prefix={folder}/findings/"]
     flags += [*LIMITS, "-len_control=20", "-print_final_stats=1", str(folder / "corpus")]
     # -malloc_limit_mb needs a sanitizer. This turns a large allocation into a MemoryError, even if it is never touched.
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + SPARE_BYTES,) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + HEADROOM_BYTES,) * 2)
     warnings.simplefilter("error")
     atheris.Setup([name, *flags], one, custom_mutator=mutate)
     atheris.Fuzz()

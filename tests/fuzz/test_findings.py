@@ -29,6 +29,6 @@ def test_a_vector_in_place_of_a_list_keeps_its_dtype(http, dtype):
     assert (out["dtype"], out["shape"]) == (dtype, [3])
 
 
-def test_a_table_with_gaps_in_place_of_a_list_keeps_them(http):
+def test_a_table_with_missing_values_in_place_of_a_list_keeps_them(http):
     reply = http.post("/v1/ops/concat", content="a,b\n1,NA\n3,4\n", headers={"content-type": wire.CSV})
     assert reply.json()["outputs"]["out"]["mask"] == [False, True, False, False]

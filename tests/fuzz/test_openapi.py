@@ -52,9 +52,9 @@ def fuzz(served, folder, routes, phases, examples):
     command += ["--seed", SEED, "--phases", phases, "--max-examples", str(examples), "--request-timeout", "120"]
     command += ["--no-shrink", "--continue-on-failure", "--generation-database", "none"]
     command += ["--suppress-health-check", "all", *[f"--include-name={route}" for route in routes]]
-    own = {"PYTHONPATH": str(ROOT), "SCHEMATHESIS_HOOKS": "tests.fuzz.steering", "PYTHONHASHSEED": "0"}
-    own |= {"FUZZ_URL": served.url, "FUZZ_SEED": SEED, "no_proxy": "*"}
-    done = subprocess.run(command, cwd=folder, env=os.environ | own, capture_output=True, text=True, check=False)
+    variables = {"PYTHONPATH": str(ROOT), "SCHEMATHESIS_HOOKS": "tests.fuzz.steering", "PYTHONHASHSEED": "0"}
+    variables |= {"FUZZ_URL": served.url, "FUZZ_SEED": SEED, "no_proxy": "*"}
+    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, check=False)
     log = folder / "replies.jsonl"
     replies = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
     print(len(replies), "requests:", sorted(Counter(reply["status"] for reply in replies).items()))

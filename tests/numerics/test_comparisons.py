@@ -58,10 +58,10 @@ def test_searches_across_dtypes_are_exact(device):
         for a, b in itertools.permutations(map(edge_values, pair)):
             line, sought = td.asarray(a), td.asarray(b)
             members = td.isin(sought, line[::2]), td.isin(sought, line[::2], invert=True)
-            places = {side: td.searchsorted(line, sought, side=side) for side in ("left", "right")}
+            positions = {side: td.searchsorted(line, sought, side=side) for side in ("left", "right")}
             expected = [any(n == m for m in a[::2].tolist()) for n in b.tolist()]
             assert members[0].tolist() == expected == [not found for found in members[1].tolist()], pair
-            for side, found in places.items():
+            for side, found in positions.items():
                 assert found.tolist() == [position(a.tolist(), n, side) for n in b.tolist()], (pair, side)
 
 
@@ -84,13 +84,13 @@ def test_python_numbers_compare_exactly(device, dtype):
          td.isin(number, x), [td.searchsorted(x, number, side=side) for side in ("left", "right")])
         for number in numbers
     ]  # fmt: skip
-    for number, results, reflected, members, is_member, places in found:
+    for number, results, reflected, members, is_member, positions in found:
         for compare, result in zip(OPERATORS, results, strict=True):
             assert result.tolist() == [compare(n, number) for n in listed], (number, compare)
         assert reflected.tolist() == [number < n for n in listed], number
         assert members.tolist() == [n == number for n in listed], number
         assert is_member.item() == any(n == number for n in listed), number
-        assert [y.item() for y in places] == [position(listed, number, side) for side in ("left", "right")], number
+        assert [y.item() for y in positions] == [position(listed, number, side) for side in ("left", "right")], number
 
 
 def test_the_first_integer_that_float32_lacks_is_not_its_neighbour(device):

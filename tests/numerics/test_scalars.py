@@ -67,8 +67,8 @@ def test_numpy_scalars_promote_as_in_numpy(service):
         np.float64,
         np.complex64,
     ]
-    for own, other in itertools.product(kinds, repeat=2):
-        values, scalar = np.array([100, 0, 7]).astype(own), other(101.3)
+    for kind, other in itertools.product(kinds, repeat=2):
+        values, scalar = np.array([100, 0, 7]).astype(kind), other(101.3)
         is_weak = values.dtype.kind in "fc" and scalar.dtype.kind in "iu"  # an integer never widens a floating tensor
         scalar_for_numpy = scalar.item() if is_weak else scalar
         x, flags = td.asarray(values), values != 0
@@ -78,7 +78,7 @@ def test_numpy_scalars_promote_as_in_numpy(service):
             (td.where(flags, x, scalar), np.where(flags, values, scalar_for_numpy)),
             (service.call("multiply", x1=values, x2=scalar), values * scalar_for_numpy),
         ):
-            assert found.dtype == expected.dtype == td.result_type(x, scalar), (own, other)
+            assert found.dtype == expected.dtype == td.result_type(x, scalar), (kind, other)
             np.testing.assert_array_equal(found, expected)
 
 

@@ -76,10 +76,10 @@ def _upload(rng, device, x):
         axis = int(rng.integers(x.ndim))
         return td.flip(td.asarray(np.flip(x, axis).copy(), device=device), axis=axis)
     if layout == "stepped":
-        spacious = np.full((*x.shape[:-1], 2 * x.shape[-1] + 1), 77).astype(x.dtype)
-        spacious = np.ma.array(spacious, fill_value=x.fill_value) if np.ma.isMaskedArray(x) else spacious
-        spacious[..., 1::2] = x
-        return td.asarray(spacious, device=device)[..., 1::2]
+        padded = np.full((*x.shape[:-1], 2 * x.shape[-1] + 1), 77).astype(x.dtype)
+        padded = np.ma.array(padded, fill_value=x.fill_value) if np.ma.isMaskedArray(x) else padded
+        padded[..., 1::2] = x
+        return td.asarray(padded, device=device)[..., 1::2]
     return td.asarray(x, device=device)
 
 

@@ -77,7 +77,7 @@ class Record:
     """`samples(draw, dtype)` yields calls. The first runs for every dtype, and each other one for at least one.
 
     `reference` takes a call's arguments, and gives an array or a sequence of them. Results must have their shapes and
-    dtypes, and pass `compare(results, expected, sample)`. `function` stands in for an op that is not public.
+    dtypes, and pass `compare(results, expected, sample)`. `function` replaces an op that is not public.
     """
 
     dtypes: Sequence

@@ -38,7 +38,7 @@ def call(*args, **kwargs):
 
 
 def edges(dtype):
-    """The values at which kernels go wrong. None is subnormal, since a card flushes those."""
+    """The values at which kernels go wrong. None is subnormal, since a GPU flushes those."""
     if dtype == BOOL:
         return np.array([False, True])
     if dtype in WHOLE:

@@ -11,7 +11,7 @@ from tensord.spec import dtypes
 from tests.ops.harness import Failures, as_list, chosen_samples, draw_for, main_dtype
 from tests.ops.records import RECORDS
 from tests.service.autograd.cases import cases_by_op
-from tests.service.modes.masked.test_every_op import NAMES as MAY_TAKE_GAPS
+from tests.service.modes.masked.test_every_op import NAMES as MASKABLE_OPS
 from tests.support.explanations import Inputs, assert_as_the_run, measured_service
 from tests.support.sampling import some
 
@@ -54,8 +54,8 @@ def test_shapes_dtypes_layouts_keys_casts_and_memory_are_the_real_ones(usage, na
 
 
 @pytest.mark.sampled(40)
-@pytest.mark.parametrize("name", MAY_TAKE_GAPS)
-def test_with_gaps(usage, name):
+@pytest.mark.parametrize("name", MASKABLE_OPS)
+def test_with_missing_values(usage, name):
     failures = Failures(name)
     for sample in itertools.islice(RECORDS[name].samples(draw_for(name), main_dtype(name)), 1):
         inputs = Inputs(True)

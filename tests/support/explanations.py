@@ -13,7 +13,7 @@ from tensord_service.backends.cpu.arrays import NumpyArrays
 from tests.client.spec.symbolic.test_expressions import python
 
 # The manual names these as ops whose results may lie otherwise than is explained.
-NUMPYS_OWN_LAYOUTS = {"sort", "nonzero", "take_along_axis", "linalg.cholesky", "linalg.qr"}
+UNPREDICTED_LAYOUTS = {"sort", "nonzero", "take_along_axis", "linalg.cholesky", "linalg.qr"}
 
 
 @contextlib.contextmanager
@@ -73,7 +73,7 @@ def assert_as_the_run(usage, tensors, inputs, *, layouts=True):
             shape, strides = ([python(size)(point) for size in said[field]] for field in ("shape", "strides"))
             assert (said["dtype"], shape, "masked" in said) == (real["dtype"], real["shape"], "masked" in real)
             long = [dim for dim, size in enumerate(shape) if size > 1 and 0 not in shape]
-            if layouts and step["op"] not in NUMPYS_OWN_LAYOUTS:
+            if layouts and step["op"] not in UNPREDICTED_LAYOUTS:
                 assert [strides[dim] for dim in long] == [real["strides"][dim] for dim in long], (
                     f"{step['op']}: strides"
                 )

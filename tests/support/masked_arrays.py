@@ -1,9 +1,9 @@
-"""Seeded data with gaps, and a comparison of what is visible."""
+"""Seeded data with missing values, and a comparison of what is visible."""
 
 import numpy as np
 
 
-def gappy(shape, dtype="float64", seed=0, share=0.4):
+def random_masked(shape, dtype="float64", seed=0, share=0.4):
     """Small values with many ties. Its first row and its first column are missing, and what is hidden is wild."""
     rng = np.random.default_rng(seed)
     data, mask = rng.choice([-2, -1, 1, 2, 3], shape).astype(dtype), rng.random(shape) < share

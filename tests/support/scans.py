@@ -24,20 +24,20 @@ each_device = on_devices(*DEVICES, "emulated")
 
 
 class GuardedPool(BufferPool):
-    """Buffers full of rubbish, between guards. The kernels check no bounds, so a stray write shows here."""
+    """Buffers full of garbage, between guards. The kernels check no bounds, so a stray write shows here."""
 
     def __init__(self):
         super().__init__(0)
-        self.lent = []
+        self.guards = []
 
     def take(self, size):
         whole = np.full(size + 1024, 0xA5, np.uint8)
         begin = 448 + -whole.ctypes.data % 64
-        self.lent.append((whole[:begin], whole[begin + size :]))
+        self.guards.append((whole[:begin], whole[begin + size :]))
         return whole[begin : begin + size]
 
     def assert_guards_hold(self):
-        assert all((guard == 0xA5).all() for pair in self.lent for guard in pair)
+        assert all((guard == 0xA5).all() for pair in self.guards for guard in pair)
 
 
 @contextmanager
@@ -83,8 +83,8 @@ def laid_out(rng, x, layout):
     if layout == "broadcast":
         return np.broadcast_to(x[tuple(slice(1 if rng.random() < 0.5 else None) for _ in x.shape)], x.shape)
     steps = rng.integers(1, 3, x.ndim)
-    spacious = np.zeros([size * step + 1 for size, step in zip(x.shape, steps, strict=True)], x.dtype)
-    view = spacious[tuple(slice(1, None, step) for step in steps)]
+    padded = np.zeros([size * step + 1 for size, step in zip(x.shape, steps, strict=True)], x.dtype)
+    view = padded[tuple(slice(1, None, step) for step in steps)]
     view[...] = x
     return view
 

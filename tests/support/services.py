@@ -113,7 +113,7 @@ class Cluster:
                 running_service(folder, "--scheduler", self.address, *flags, env=env, command=(*api_command, "serve"))
             )
             self.url = self.api.url
-            wait_for(lambda: len(self.roster()) == workers)
+            wait_for(lambda: len(self.listed_workers()) == workers)
             if workers:
                 wait_until_ready(self.url)
             self._running = self._running.pop_all()
@@ -129,10 +129,12 @@ class Cluster:
         self.address = wait_for(lambda: self.scheduler.said(r"listening on tcp://(\S+)\n"))[1]
 
     def start_worker(self, name, *flags, wait=True, env=None, command=TENSORD):
-        own = ["--scheduler", self.address, "--name", name, "--spill-dir", self.folder / "spill"]
-        worker = self.workers[name] = self._start(name, ["worker", *own, *self._worker_flags, *flags], env, command)
+        identity = ["--scheduler", self.address, "--name", name, "--spill-dir", self.folder / "spill"]
+        worker = self.workers[name] = self._start(
+            name, ["worker", *identity, *self._worker_flags, *flags], env, command
+        )
         if wait:
-            wait_for(lambda: worker.said("joined") and name in self.roster())
+            wait_for(lambda: worker.said("joined") and name in self.listed_workers())
         return worker
 
     def kill(self, name):
@@ -140,7 +142,7 @@ class Cluster:
         process.kill()
         process.wait()
 
-    def roster(self, key=None):
+    def listed_workers(self, key=None):
         """The workers in `/v1/devices`, by name."""
         asking = urllib.request.Request(
             f"{self.url}/v1/devices", headers={"authorization": f"Bearer {key or self.key}"}

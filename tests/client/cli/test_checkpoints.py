@@ -86,12 +86,12 @@ def test_a_file_without_metadata_leaves_none_behind(served, stored, tmp_path):
 
 def test_masks_and_complex128_survive_a_pull_and_a_push(served, stored, tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_PIECE_BYTES", 64)
-    gappy = np.ma.masked_equal(np.arange(90, dtype=np.int16).reshape(2, 45) % 7, 3)
-    arrays = {"gappy": gappy, "gappy.mask": np.arange(3.0), "wave": np.arange(9) * (1 + 2j)}
+    random_masked = np.ma.masked_equal(np.arange(90, dtype=np.int16).reshape(2, 45) % 7, 3)
+    arrays = {"gappy": random_masked, "gappy.mask": np.arange(3.0), "wave": np.arange(9) * (1 + 2j)}
     stored.update({f"a/{name}": array for name, array in arrays.items()})
     checkpoints.pull(tmp_path / "out", "a/", served.url)
     plain = safetensors.numpy.load_file(tmp_path / "out")
-    assert (plain["gappy.mask_"].tolist(), plain["wave"][2].tolist()) == (gappy.mask.tolist(), [2, 4])
+    assert (plain["gappy.mask_"].tolist(), plain["wave"][2].tolist()) == (random_masked.mask.tolist(), [2, 4])
     checkpoints.push(tmp_path / "out", "b/", served.url)
     found = {info.name[2:]: stored.read(info.name).tolist() for info in stored.list("b/")}
     assert found == {name: array.tolist() for name, array in arrays.items()}

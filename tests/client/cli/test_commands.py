@@ -53,7 +53,7 @@ def test_a_table_keeps_its_dates_and_labels_and_says_what_it_left_out(run):
     assert "left out date (dates), weather (text)" in done.stderr
 
 
-def test_newest_first_is_warned_of_and_reverse_mends_it(run):
+def test_newest_first_is_warned_of_and_reverse_fixes_it(run):
     header, *lines = SEATTLE.read_text().splitlines()
     text, words = "\n".join([header, *lines[::-1]]), ("cummin", "/dev/stdin", "--columns", "temp_min")
     assert "newest first" in run(*words, input=text).stderr
@@ -171,7 +171,7 @@ def test_a_terminal_gets_the_ends_of_a_table_with_no_number_cut_short(on_termina
     assert "upload" not in shown
 
 
-def test_a_terminal_does_not_show_what_lies_in_a_gap(on_terminal, tmp_path):
+def test_a_terminal_does_not_show_what_lies_in_a_missing_value(on_terminal, tmp_path):
     (tmp_path / "t.csv").write_text("who,a\nAnn,5\nBob,NA\n")
     assert re.search(r"Ann +5 +0\s+1 +Bob\s+tensord: a: lowest 5 at row 0", on_terminal("cummin", "t.csv"))
     (tmp_path / "x.json").write_text("[[[5]], [[null]]]")

@@ -80,7 +80,7 @@ def test_within_a_day_the_time_dates_a_row_and_many_groups_are_counted(run):
 
 
 def dated(**days):
-    return "who,date,n\n" + "".join(f"{who},2024-03-{day},1\n" for who, own in days.items() for day in own)
+    return "who,date,n\n" + "".join(f"{who},2024-03-{day},1\n" for who, numbers in days.items() for day in numbers)
 
 
 def test_the_order_of_dates_is_judged_within_each_group():

@@ -1,4 +1,4 @@
-"""`tensord run` and CSV requests on tables with gaps, against pandas."""
+"""`tensord run` and CSV requests on tables with missing values, against pandas."""
 
 import io
 import json
@@ -25,7 +25,7 @@ def days(tmp_path):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("by", [False, True])
-def test_a_scan_skips_the_gaps_and_the_summary_has_the_last_value(run, days, by, reverse):
+def test_a_scan_skips_the_missing_values_and_the_summary_has_the_last_value(run, days, by, reverse):
     done = run("cummin", "t.csv", *["--by", "weather"] * by, *["--reverse"] * reverse)
     got = pd.read_csv(io.StringIO(done.stdout), keep_default_na=False, na_values=[""])
     ordered = days[::-1] if reverse else days
@@ -52,7 +52,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("name", READERS)
-def test_each_format_keeps_the_gaps_and_is_read_with_them(run, tmp_path, name):
+def test_each_format_keeps_the_missing_values_and_is_read_with_them(run, tmp_path, name):
     (tmp_path / "t.csv").write_text(f"a,b\nNA,1\n{2**53 + 1},\n2,3\n")
     run("cumsum", "t.csv", "-o", name)
     saved = READERS[name](tmp_path / name)
@@ -68,13 +68,13 @@ def test_a_group_without_a_value_and_a_row_without_a_date_are_summarized_as_such
     assert "n for EU: every value is missing\n" in said
 
 
-def test_a_null_or_an_absent_field_of_a_record_is_a_gap(run, tmp_path):
+def test_a_null_or_an_absent_field_of_a_record_is_a_missing_value(run, tmp_path):
     (tmp_path / "r.json").write_text('[{"a": null, "b": 2}, {"a": 1}, {"a": 3, "b": 1}]')
     done = run("cummin", "r.json", "--dim", "1")
     assert done.stdout.split()[1:] == [",,,2,1,b", "1,0,a,,,", "3,0,a,1,1,b"]
 
 
-def test_a_csv_request_has_the_same_gaps(http, days, tmp_path):
+def test_a_csv_request_has_the_same_missing_values(http, days, tmp_path):
     def post(target):
         headers = {"content-type": "text/csv", "accept": "text/csv"}
         reply = http.post(f"/v1/ops/{target}", content=(tmp_path / "t.csv").read_bytes(), headers=headers)

@@ -128,10 +128,10 @@ def test_a_long_series_is_thinned_and_loses_no_spike(plot):
     x = np.random.default_rng(0).uniform(-1, 1, 2_000_000).astype(np.float32)
     x[[123_457, 1_500_001]], x[777_777] = (50, 70), -60
     figure = plot("cummax", x, "-o", "o.safetensors")
-    places, heights = drawn(figure, "x")
-    assert len(places) < 10_000
-    for place in (123_457, 777_777, 1_500_001):
-        assert np.abs(places[heights == x[place]] - place).min() < len(x) / 1500
+    positions, heights = drawn(figure, "x")
+    assert len(positions) < 10_000
+    for position in (123_457, 777_777, 1_500_001):
+        assert np.abs(positions[heights == x[position]] - position).min() < len(x) / 1500
     assert drawn(figure, "new high")[0].tolist()[-2:] == [123_457, 1_500_001]
 
 

@@ -1,4 +1,4 @@
-"""`tensord status`, on real services, and on a stand-in for the states that those pass through too quickly."""
+"""`tensord status`, on real services, and on a fake service for the states that those pass through too quickly."""
 
 import json
 import re
@@ -25,7 +25,7 @@ READY = {
 
 
 @pytest.fixture
-def stand_in():
+def fake_service():
     """Gives its URL for some answers by path. `asked` lists the paths that it was asked for."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -80,14 +80,14 @@ def test_a_ready_service_shows_its_version_its_memory_and_every_page_of_its_tens
     assert cpu[2] == byte_size(http.get("/v1/devices").json()["devices"][0]["memory"]["limit"])
 
 
-def test_workers_are_listed_and_their_names_cannot_steer_the_terminal(command, stand_in):
+def test_workers_are_listed_and_their_names_cannot_steer_the_terminal(command, fake_service):
     worker = {"name": "[red]w\x1b[2J", "threads": 4, "memory": 3 << 29, "disk": 512, "running": 1, "leaving": True}
     load = {
         **READY["/v1/devices"][1],
         "devices": [{"name": "cuda:0", "workers": [worker["name"]]}],
         "workers": [{**worker, "devices": [{"name": "cpu"}, {"name": "cuda:0"}]}],
     }
-    shown = lines(command("status", "--url", stand_in({"/v1/devices": (200, load)})).out)
+    shown = lines(command("status", "--url", fake_service({"/v1/devices": (200, load)})).out)
     assert ["queue", "2 running, 5 waiting (limit 9)"] in shown
     assert ["stored", "0 tensors, 0 B of 1.0 GiB"] in shown
     assert ["cuda:0", "on 1 worker"] in shown
@@ -105,16 +105,16 @@ def test_workers_are_listed_and_their_names_cannot_steer_the_terminal(command, s
         ({"/v1/devices": (200, {"devices": 1, "workers": 2, "queue": 3})}, None, td.ServiceError.code, "not tensord's"),
     ],
 )
-def test_trouble_is_named_at_the_first_try_and_fails_the_command(command, stand_in, answers, state, code, message):
-    done = command("status", "--json", "--url", stand_in(answers), status=1)
+def test_trouble_is_named_at_the_first_try_and_fails_the_command(command, fake_service, answers, state, code, message):
+    done = command("status", "--json", "--url", fake_service(answers), status=1)
     found = json.loads(done.out)
     assert (found["status"], found["ready"], found["error"]["code"]) == (state, state == "ready", code)
     assert message in done.err
-    assert len(stand_in.asked) == len(set(stand_in.asked))
+    assert len(fake_service.asked) == len(set(fake_service.asked))
 
 
-def test_a_hidden_reference_costs_only_the_version_and_a_password_is_not_shown(command, stand_in):
-    url = stand_in({"/openapi.json": (404, b"no")})
+def test_a_hidden_reference_costs_only_the_version_and_a_password_is_not_shown(command, fake_service):
+    url = fake_service({"/openapi.json": (404, b"no")})
     shown = lines(command("status", "--url", url.replace("//", "//ann:secret@")).out)
     assert [shown[0], shown[1], shown[2][0]] == [["service", url], ["status", "ready"], "queue"]
 
@@ -159,7 +159,7 @@ def test_a_cluster_is_ready_while_it_has_a_worker_and_a_scheduler(command, tmp_p
         shown = lines(command("status", "--url", cluster.url, *PATIENT).out)
         assert {"cluster", "worker-0"} <= {line[0] for line in shown}
         cluster.kill("worker-0")
-        wait_for(lambda: not cluster.roster())
+        wait_for(lambda: not cluster.listed_workers())
         assert says("it has no worker")
         cluster.scheduler.process.kill()
         wait_for(lambda: says("cannot reach its scheduler"), 60)

@@ -100,7 +100,7 @@ def test_every_kind_of_tensor_is_shown(array, tables):
     assert ("masked" in shown.text) == np.ma.isMaskedArray(array)
 
 
-def test_a_large_masked_view_shows_its_gaps():
+def test_a_large_masked_view_shows_its_missing_values():
     x = td.arange(100_000)
     [[_, cells]] = Shown(td.with_mask(x, x % 2 == 1)[::-1]).tables
     assert cells == ["--", "99998", "--", "99996", "--", ACROSS, "4", "--", "2", "--", "0"]

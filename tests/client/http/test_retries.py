@@ -84,7 +84,7 @@ def test_retry_after_is_honoured(connected, waits, form):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_what_another_try_would_not_mend_is_raised_at_once(connected, waits, reply, options, error):
+def test_what_another_try_would_not_fix_is_raised_at_once(connected, waits, reply, options, error):
     with scripted([reply]) as (url, _, _), connected(url, **options) as call, pytest.raises(error):
         call()
     assert waits == []

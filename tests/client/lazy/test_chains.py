@@ -55,7 +55,7 @@ def test_a_chain_leaves_what_a_gradient_needs():
     np.testing.assert_allclose(found.numpy(), 2 * np.array([4, 5]) * np.exp([4, 10]))
 
 
-def test_a_chain_takes_on_the_gaps_of_an_operand():
-    gappy = td.asarray(np.ma.array([1.0, 2.0], mask=[False, True]))
-    found = (td.asarray([1.0, 1.0]) * 2 + gappy) * 2
+def test_a_chain_takes_on_the_missing_values_of_an_operand():
+    random_masked = td.asarray(np.ma.array([1.0, 2.0], mask=[False, True]))
+    found = (td.asarray([1.0, 1.0]) * 2 + random_masked) * 2
     assert found.tolist() == [6, None]

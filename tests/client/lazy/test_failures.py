@@ -60,7 +60,7 @@ def test_dropped_tensors_are_given_back_when_the_quota_is_short(served, use):
         assert use(service) == 40 * MB
 
 
-def test_a_tensor_past_the_quota_waits_for_room_and_holds_up_no_other(served):
+def test_a_tensor_past_the_quota_waits_for_memory_and_holds_up_no_other(served):
     with td.connect(served.url):
         kept = td.ones(40 * MB)
         td.sync()

@@ -112,17 +112,17 @@ def test_a_long_loop_is_cut_into_equal_programs(programs, monkeypatch):
 def test_a_template_that_the_service_has_dropped_is_sent_again(forget_templates, programs):
     x = td.ones(2)
     td.sync()
-    for turn in range(5):
-        if turn == 3:
+    for iteration in range(5):
+        if iteration == 3:
             forget_templates()
-        assert (x := x * 2.0).tolist() == [2 ** (turn + 1)] * 2
+        assert (x := x * 2.0).tolist() == [2 ** (iteration + 1)] * 2
     assert sent_as(programs[1:]) == ["steps", "template", "template_id", "template_id", "template", "template_id"]
 
 
 def test_a_large_upload_travels_once_even_if_the_template_was_dropped(forget_templates, programs):
     array = np.ones(20_000)
-    for turn in range(4):
-        if turn == 3:
+    for iteration in range(4):
+        if iteration == 3:
             forget_templates()
         assert float(td.sum(td.asarray(array))) == 20_000
     assert [program.uploaded for program in programs] == [array.nbytes] * 4
@@ -146,11 +146,11 @@ def test_a_retry_whose_template_was_dropped_keeps_once_and_brings_every_result(f
 
     x, send = td.ones(2), Connection.send
     td.sync()
-    for turn in range(3):
-        if turn == 2:
+    for iteration in range(3):
+        if iteration == 2:
             monkeypatch.setattr(Connection, "send", lose_the_first_reply)
         x = x * 2.0
-        assert float(x.sum()) == 2 ** (turn + 2)
+        assert float(x.sum()) == 2 ** (iteration + 2)
     assert [(program.sent_as, len(program.keep)) for program in programs[3:]] == [
         ("template_id", 1),
         ("template_id", 1),

@@ -235,7 +235,7 @@ def test_a_failure_on_the_way_fails_the_gradient_alone():
     close(td.grad(td.sum)(X), [1] * 4)
 
 
-def test_the_gradient_at_a_gap_is_zero():
+def test_the_gradient_at_a_missing_value_is_zero():
     x = np.ma.masked_invalid([3.0, np.nan, 1.0, 2.0])
     assert td.grad(lambda x: td.log(td.cummin(x, dim=0).values).sum())(x).tolist() == [1 / 3, 0, 2, 0]
 

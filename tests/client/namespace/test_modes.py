@@ -67,12 +67,12 @@ def test_an_op_that_runs_again_for_a_gradient_is_reported_once():
 
 
 def test_threads_and_tasks_have_their_own_stacks():
-    x, gate, found = td.ones(2), threading.Barrier(4), {}
+    x, barrier, found = td.ones(2), threading.Barrier(4), {}
 
     def work(name):
         with td.mode("trace") as trace:
             for _ in range(20):
-                gate.wait()
+                barrier.wait()
                 getattr(td, name)(x).numpy()
         found[name] = ops(trace)
 
@@ -226,9 +226,9 @@ def test_a_mistake_is_raised_at_the_call(call, message):
 def test_a_block_around_a_connection_and_over_a_small_cap_loses_nothing(tmp_path):
     served = running_service(tmp_path, env={"TENSORD_MAX_BODY_SIZE": "16384"})
     with served as service, td.mode("trace") as trace, td.connect(service.url):
-        gaps = np.ma.masked_less(np.arange(5000.0), 10)
-        x = td.asarray(gaps)
-        assert x.mean().item() == gaps.mean()
+        with_missing = np.ma.masked_less(np.arange(5000.0), 10)
+        x = td.asarray(with_missing)
+        assert x.mean().item() == with_missing.mean()
         for _ in range(300):
             td.sin(x[:1]), td.cos(x)
     assert ops(trace) == ["mean", *["getitem", "sin", "cos"] * 300]

@@ -26,7 +26,7 @@ _ = None
     ],
     ids=lambda value: repr(value)[:24],
 )
-def test_a_mark_is_a_gap_and_its_column_keeps_its_kind(mark, text, dtype, expected):
+def test_a_mark_is_a_missing_value_and_its_column_keeps_its_kind(mark, text, dtype, expected):
     data = read(text.replace("@", mark)).data
     assert (data.dtype, data.tolist()) == (dtype, expected)
 
@@ -66,7 +66,7 @@ def test_what_pandas_writes_comes_back(na_rep, index, width, sep):
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_where_a_gap_could_be_taken_for_layout(text, expected):
+def test_where_a_missing_value_could_be_taken_for_layout(text, expected):
     assert read(text).data.tolist() == expected
 
 
@@ -80,7 +80,7 @@ def test_nan_is_missing_and_a_table_without_missing_numbers_is_plain():
     assert type(read("who,a\nNA,inf\n,1\n").data) is np.ndarray
 
 
-def test_gaps_do_not_change_what_a_column_is_and_text_stays_as_written():
+def test_missing_values_do_not_change_what_a_column_is_and_text_stays_as_written():
     text = "date,zip,country,none,mass,n\n20240101,02134,NA,NA,3 kg,1\nNA,,ZA,,,2\n20240103,98101,-,null,NA,3\n"
     table = read(text)
     reasons = [reason.split(",")[0] for reason in table.reasons.values()]
@@ -97,12 +97,12 @@ def test_rows_without_a_date_are_scanned_and_the_others_show_the_order(dates):
     assert "newest first" in table.report("cummin", {})["warnings"][0]
 
 
-def test_a_note_counts_the_gaps_and_names_their_marks_however_many_notes_there_are():
+def test_a_note_counts_the_missing_values_and_names_their_marks_however_many_notes_there_are():
     notes = read("a,b\n" + "1,2\n# a comment\n" * 12 + "3,-\n,4\n").notes
     assert notes[-1] == "read 2 of 28 cells as missing (empty, '-'), the first on line 26, column 'b'"
     assert "line 3 has 2 of 3 cells" in read("a,b,c\n1,2,3\n4,5\n6,7,8\n").notes[0]
 
 
-def test_a_gap_is_written_as_an_empty_cell_that_keeps_its_row():
+def test_a_missing_value_is_written_as_an_empty_cell_that_keeps_its_row():
     table = read("a\n1\nNA\n2\n")
     assert written(table, {"out": table.data}) == [["a_cummin"], ["1"], [""], ["2"]]

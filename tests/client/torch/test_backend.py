@@ -123,7 +123,7 @@ def test_without_no_grad_it_runs_and_only_the_backward_pass_is_refused(remote):
     model, x = network(), torch.randn(5, 8)
     got = remote(function)(x)
     close(got, function(x))
-    assert [own.requires_grad for own in got] == [True, False]
+    assert [output.requires_grad for output in got] == [True, False]
     assert torch.is_grad_enabled()
     got[0].relu_()
     with pytest.raises(td.MissingKernelError, match="is for inference"):

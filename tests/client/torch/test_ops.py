@@ -14,7 +14,7 @@ torch.manual_seed(0)
 X, Y = torch.randn(2, 3, 4)
 UNIT, WHOLE, OTHER = torch.rand(3, 4) * 0.9 + 0.05, torch.randint(-9, 9, (3, 4)), torch.tensor([3, -2, 5, -7])
 FLAGS, EDGY = X > 0, torch.tensor([0.0, -0.0, 2.5, -1.5, math.inf, -math.inf, math.nan])
-IMAGE, VOLUME, PLACES = torch.randn(2, 4, 7, 6), torch.randn(1, 2, 4, 5, 4), torch.tensor([[2, 0, 1], [1, 2, 0]])
+IMAGE, VOLUME, INDICES = torch.randn(2, 4, 7, 6), torch.randn(1, 2, 4, 5, 4), torch.tensor([[2, 0, 1], [1, 2, 0]])
 FILTERS = torch.randn(4, 2, 3, 2)
 
 
@@ -22,13 +22,13 @@ def each(names, *args):
     return [getattr(torch, name)(*args) for name in names.split()]
 
 
-def written(x, places):
+def written(x, indices):
     x = x.clone()
     x[1], x[:, 1:3] = 7, x[:, :2] * 2
     x[x < -1] = 0.5
-    x[places[0], places[1]] = x[0, :3] + 1
+    x[indices[0], indices[1]] = x[0, :3] + 1
     x.diagonal(1).neg_()
-    return x, x.index_put((places[:, 0] * 0,), x[:2], accumulate=True), x.index_put((x > 0,), x[0, 0], accumulate=True)
+    return x, x.index_put((indices[:, 0] * 0,), x[:2], accumulate=True), x.index_put((x > 0,), x[0, 0], accumulate=True)
 
 
 # fmt: off
@@ -80,7 +80,7 @@ CASES = {
         torch.tensor([1.0, 2, 3, 4]) * x, torch.linspace(0, 1, 4) + x, x.new_full((2,), 3), torch.empty(2).fill_(1),
         torch.empty_like(x).copy_(x[0]), x.new_empty_strided((2, 2), (1, 2)).zero_(), x.tril(), x.triu(1),
     ], X),
-    "views": (lambda x: [own + 1 for own in (
+    "views": (lambda x: [view + 1 for view in (
         x.view(2, -1), x.permute(3, 0, 2, 1), x.transpose(1, 2).reshape(2, 7, -1), x[:, 1], x[..., -1], x[0, 0, 0, 0],
         x[:, ::2, 1:-1, -4:], x[:, :1].expand(3, -1, 5, -1, -1), x[:1, None].squeeze(), x.squeeze(1), x.flip(1, 3),
         x.diagonal(1, 3, 1), *x.split([1, 3], 1), *x.chunk(3, -1), *x.unbind(0), x.unfold(2, 3, 2), x.detach(),
@@ -93,12 +93,12 @@ CASES = {
         f.pad(x[None], (2, 1), "reflect"),
         f.pad(x[None], (2, 1), "replicate"), x.repeat_interleave(2, 0), x.diff(),
     ], X, Y),
-    "indexing": (lambda x, places: [
-        x[places], x[:, places], x[places, places + 1], x.index_select(1, places[0]), x.gather(1, places),
-        x.gather(0, places), f.embedding(places, x), x.scatter(1, places, x * 2), x.scatter(1, places, 9),
-        x.scatter_add(0, places, x), f.one_hot(places, 4), x.index_add(0, places[0], x), x[-1 - places],
-    ], X, PLACES),
-    "writing": (written, X, PLACES),
+    "indexing": (lambda x, indices: [
+        x[indices], x[:, indices], x[indices, indices + 1], x.index_select(1, indices[0]), x.gather(1, indices),
+        x.gather(0, indices), f.embedding(indices, x), x.scatter(1, indices, x * 2), x.scatter(1, indices, 9),
+        x.scatter_add(0, indices, x), f.one_hot(indices, 4), x.index_add(0, indices[0], x), x[-1 - indices],
+    ], X, INDICES),
+    "writing": (written, X, INDICES),
     "reductions": (lambda x: [
         *each("sum mean prod amax amin max min argmax argmin var std", x),
         *each("sum mean prod argmax argmin var", x, 1),
@@ -143,8 +143,8 @@ CASES = {
 def check(url, device, name):
     function, *inputs = CASES[name]
     compiled = torch.compile(function, backend="tensord", fullgraph=True, options={"url": url, "device": device})
-    for place, (got, expected) in enumerate(zip(compiled(*inputs), function(*inputs), strict=True)):
-        torch.testing.assert_close(got, expected, equal_nan=True, msg=lambda text, at=place: f"result {at}: {text}")
+    for number, (got, expected) in enumerate(zip(compiled(*inputs), function(*inputs), strict=True)):
+        torch.testing.assert_close(got, expected, equal_nan=True, msg=lambda text, at=number: f"result {at}: {text}")
 
 
 @pytest.mark.sampled(12)

@@ -54,7 +54,7 @@ def check(data):
 def _depth(value):
     depth, level = 0, [value]
     while level := [item for item in level if isinstance(item, list | dict)]:
-        depth, level = depth + 1, [own for item in level for own in (item if type(item) is list else item.values())]
+        depth, level = depth + 1, [child for item in level for child in (item if type(item) is list else item.values())]
     return depth
 
 

@@ -63,7 +63,7 @@ _PROGRAMS = SEEDS[:4]
 
 
 def mutate(data, chance):
-    """Change the op, add to the query, or change the JSON. Most seeds are ops, so programs get turns of their own."""
+    """Change the op, add to the query, or change the JSON. Most seeds are ops, so programs are chosen separately."""
     target, _, rest = (chance.choice(_PROGRAMS) if chance.random() < 0.1 else data).partition(b"\n")
     if (action := chance.randrange(10)) == 0:
         target = b"?".join([chance.choice([*OPS, *_SYMBOLS]).encode(), *target.split(b"?")[1:]])
@@ -73,8 +73,8 @@ def mutate(data, chance):
         value = quote((_mutate_json(b"0", chance) or b"").strip(chance.choice([b"", b'"[]'])))
         target += f"{'&' if b'?' in target else '?'}{name}={value}".encode()
     else:
-        own = {b"n": npy.mutate, b"s": safetensors.mutate}.get(rest[:1], _mutate_json)
-        rest = rest[:1] + (own(rest[1:], chance) or rest[1:])
+        mutate_body = {b"n": npy.mutate, b"s": safetensors.mutate}.get(rest[:1], _mutate_json)
+        rest = rest[:1] + (mutate_body(rest[1:], chance) or rest[1:])
     return target + b"\n" + rest
 
 

@@ -92,5 +92,9 @@ def _compare(table, cells):
             except ValueError:
                 continue
             assert (mask is not None and mask[i, j]) == math.isnan(number)
-            own = values[i, j].item()
-            assert own == number or (math.isnan(own) and math.isnan(number)) or own == float(cell.replace(".", ""))
+            parsed = values[i, j].item()
+            assert (
+                parsed == number
+                or (math.isnan(parsed) and math.isnan(number))
+                or parsed == float(cell.replace(".", ""))
+            )

@@ -86,8 +86,8 @@ def _arange_samples(draw, dtype):
 
 def _arange(start, stop=None, step=1, dtype=None):
     start, stop = (0, start) if stop is None else (start, stop)
-    own = common(start, stop, step)
-    return np.array(range(start, stop, step) if own in WHOLE else np.arange(start, stop, step), dtype or own)
+    inferred = common(start, stop, step)
+    return np.array(range(start, stop, step) if inferred in WHOLE else np.arange(start, stop, step), dtype or inferred)
 
 
 def _linspace_samples(draw, dtype):

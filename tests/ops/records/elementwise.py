@@ -96,8 +96,10 @@ def transcendental(function, dtypes=ALL, **options):
     return unary(function, dtypes, CLOSE, floating, **options)
 
 
-def binary(function, dtypes=ALL, compare=EXACT, computed=_same, result=_same, *, mend=None, more=None, refusals=()):
-    """`mend` takes a sample's operands into the op's domain, and `more` yields further samples."""
+def binary(
+    function, dtypes=ALL, compare=EXACT, computed=_same, result=_same, *, into_domain=None, more=None, refusals=()
+):
+    """`into_domain` takes a sample's operands into the op's domain, and `more` yields further samples."""
 
     def operands(draw, dtype):
         has_edges = dtype not in COMPLEX or compare is EXACT
@@ -111,11 +113,14 @@ def binary(function, dtypes=ALL, compare=EXACT, computed=_same, result=_same, *,
             yield (x, scalar) if position < len(scalars) else (scalar, x)
         for pair in _MIXTURES if dtype == (FLOAT32 if FLOAT32 in dtypes else INT32) else ():
             if set(pair) <= set(dtypes):  # with integers that bfloat16 has to round
-                yield [draw((9,), own, *((-300, 300) if own == INT32 else ())) for own in pair]
+                yield [
+                    draw((9,), operand_dtype, *((-300, 300) if operand_dtype == INT32 else ()))
+                    for operand_dtype in pair
+                ]
 
     def samples(draw, dtype):
         for pair in operands(draw, dtype):
-            yield call(*(mend(*pair) if mend else pair))
+            yield call(*(into_domain(*pair) if into_domain else pair))
         yield from more(draw, dtype) if more else ()
 
     refusals = [
@@ -245,7 +250,7 @@ def _clip(x, min=None, max=None):
     return cast(x if max is None else np.minimum(x, bounds[-1]), dtype)
 
 
-_NEXTAFTER = binary(np.nextafter, REAL, computed=floating, mend=_without_zeros)
+_NEXTAFTER = binary(np.nextafter, REAL, computed=floating, into_domain=_without_zeros)
 _NEGATIVE_POWER = fails(Invalid, "an integer to a negative power", WHOLES, WHOLES - 1)
 
 RECORDS = {
@@ -269,7 +274,7 @@ RECORDS = {
     "copysign": binary(np.copysign, REAL, EXACT, floating),
     "cos": transcendental(np.cos),
     "cosh": transcendental(np.cosh),
-    "divide": binary(np.divide, ALL, ROUNDED, floating, mend=_has_a_quotient),
+    "divide": binary(np.divide, ALL, ROUNDED, floating, into_domain=_has_a_quotient),
     "equal": comparison(operator.eq, ALL),
     "erf": transcendental(scipy.special.erf, REAL, large=True).with_gradient(
         torch.erf, lambda draw: [call(draw(*shape)) for shape in ((2, 4), (), (0, 2))]
@@ -302,7 +307,7 @@ RECORDS = {
     "nextafter": Record(REAL, _NEXTAFTER.samples, _nextafter, EXACT, _NEXTAFTER.refusals),
     "not_equal": comparison(operator.ne, ALL),
     "positive": unary(np.positive, NUMERIC),
-    "pow": binary(_power, NUMERIC, CLOSE, mend=_has_a_power, more=_roots, refusals=[_NEGATIVE_POWER]),
+    "pow": binary(_power, NUMERIC, CLOSE, into_domain=_has_a_power, more=_roots, refusals=[_NEGATIVE_POWER]),
     "reciprocal": unary(np.reciprocal, ALL, ROUNDED, floating, far=False),
     "remainder": binary(np.remainder, REAL_NUMERIC),
     "round": unary(_whole_stays(np.rint)),

@@ -13,7 +13,7 @@ from tests.support.arrays import ALL, COMPLEX, FLOATING
 
 
 def _scan(name, compare):
-    own = arrays.RECORDS[name]
+    scan = arrays.RECORDS[name]
 
     def samples(draw, dtype):
         yield call(draw.spiked((6, 5), dtype) if dtype in FLOATING else draw((6, 5), dtype, -1, 1), 1)
@@ -21,8 +21,8 @@ def _scan(name, compare):
             yield call(draw(shape, dtype, -1, 1), dim, reverse=position % 2 == 1)
         yield call(draw((3, 4), dtype, -1, 1), dim=1, dtype=COMPLEX[1] if dtype in COMPLEX else FLOATING[-1])
 
-    refusals = [refuses(error, re.sub(r"\\(.)", r"\1", pattern), **given) for given, error, pattern in own.refusals]
-    return Record(own.dtypes, samples, own.reference, compare, refusals)
+    refusals = [refuses(error, re.sub(r"\\(.)", r"\1", pattern), **given) for given, error, pattern in scan.refusals]
+    return Record(scan.dtypes, samples, scan.reference, compare, refusals)
 
 
 def _cumulative(function):

@@ -60,11 +60,11 @@ def _max_samples(draw, dtype):
 
 
 def _max_pool(x, window, **settings):
-    """By the place that PyTorch finds, since a double cannot hold every integer."""
+    """By the position that PyTorch finds, since a double cannot hold every integer."""
     ranks = double(x) if x.dtype == floating(x.dtype) else double(np.searchsorted(np.unique(x), x))
-    places = theirs("max_pool", to_torch(ranks), window, return_indices=True, **settings)[1].numpy()
-    lines, places_in_lines = (own.reshape(*own.shape[:2], np.prod(own.shape[2:])) for own in (x, places))
-    return np.take_along_axis(lines, places_in_lines, -1).reshape(places.shape)
+    positions = theirs("max_pool", to_torch(ranks), window, return_indices=True, **settings)[1].numpy()
+    lines, positions_in_lines = (array.reshape(*array.shape[:2], np.prod(array.shape[2:])) for array in (x, positions))
+    return np.take_along_axis(lines, positions_in_lines, -1).reshape(positions.shape)
 
 
 def _avg_samples(draw, dtype):

@@ -13,9 +13,9 @@ from tests.support.services import TENSORD, wait_for, wait_until_ready
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    with shared(tmp_path_factory.mktemp("stopping")) as own:
-        wait_until_ready(own.url)
-        yield own
+    with shared(tmp_path_factory.mktemp("stopping")) as service:
+        wait_until_ready(service.url)
+        yield service
 
 
 @pytest.fixture
@@ -111,9 +111,9 @@ def test_a_repeated_write_does_not_undo_a_later_one(caller):
 
 @pytest.mark.full
 def test_a_store_is_done_once_across_a_crash(tmp_path):
-    for turn in range(2):
+    for attempt in range(2):
         with shared(tmp_path) as served:
-            if not turn:
+            if not attempt:
                 served.anyone.save("count", np.zeros(1))
             increment = step("add", "y", x1={"ref": "count"}, x2=1)
             reply = served.anyone.run(increment, store={"y": "count"}, fetch=["y"], headers=once("g"))

@@ -23,8 +23,10 @@ FLAGS = {
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    with shared(tmp_path_factory.mktemp("limits"), *[f"--max-{name}={value}" for name, value in FLAGS.items()]) as own:
-        yield own.anyone
+    with shared(
+        tmp_path_factory.mktemp("limits"), *[f"--max-{name}={value}" for name, value in FLAGS.items()]
+    ) as service:
+        yield service.anyone
 
 
 def padded(size):
@@ -150,9 +152,9 @@ VALUES = st.recursive(
 
 @given(VALUES)
 def test_the_depth_of_json_is_that_of_its_value_whatever_its_strings_hold(value):
-    def depth(own):
-        inner = own.values() if isinstance(own, dict) else own
-        return 1 + max(map(depth, inner), default=0) if isinstance(own, list | dict) else 0
+    def depth(item):
+        inner = item.values() if isinstance(item, dict) else item
+        return 1 + max(map(depth, inner), default=0) if isinstance(item, list | dict) else 0
 
     text, token = json.dumps([value]).encode(), limits.current.set(limits.Limits(json_depth=depth([value])))
     try:

@@ -44,11 +44,11 @@ def call(caller, method, route, ref, name):
         "/v1/leases": [{"refs": [ref]}],
         "/v1/tensors/{name}": [{"ref": ref}, {"ref": name}],
     }
-    programs = [{"inputs": {"x": {"ref": own}}, "fetch": ["x"]} for own in (ref, name)] + [{"release": [ref]}]
+    programs = [{"inputs": {"x": {"ref": handle}}, "fetch": ["x"]} for handle in (ref, name)] + [{"release": [ref]}]
     if route == "/v2/models/{path}":
         asked = [(f"{name}/infer", {}), *[("positive/infer", {"parameters": {"x": {"ref": r}}}) for r in (ref, name)]]
         asked = asked if method == "POST" else [(name + end, None) for end in ("", "/ready", "/config")]
-        return [caller.request(method, route.format(path=own), json=body) for own, body in asked]
+        return [caller.request(method, route.format(path=target), json=body) for target, body in asked]
     listed = bodies.get(route, programs) if method in ("POST", "PUT") else [None]
     return [caller.request(method, route.format(op="positive", name=name), json=body) for body in listed]
 
@@ -79,7 +79,7 @@ def test_on_every_route_anothers_tensor_looks_like_one_that_does_not_exist(team,
 
     for method, route in routes:
         for hers, nobodys in zip(
-            *[call(bob, method, route, *own) for own in ((ref, "qqqx"), (never, "qqqz"))], strict=True
+            *[call(bob, method, route, *handles) for handles in ((ref, "qqqx"), (never, "qqqz"))], strict=True
         ):
             assert "918273" not in hers.text
             assert route in ("/openapi.json", "/v1/ops") or not re.search(r"\bann\b", hers.text)

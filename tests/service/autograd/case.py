@@ -44,8 +44,8 @@ class Draw:
     def __call__(self, *shape, low=-2.0, high=2.0, dtype="float64"):
         """One value from the middle of each of as many bins, so that no two are close."""
         count = int(np.prod(shape))
-        places = (self.rng.permutation(count) + self.rng.uniform(0.2, 0.8, count)) / max(count, 1)
-        return (low + (high - low) * places).reshape(shape).astype(dtype)
+        fractions = (self.rng.permutation(count) + self.rng.uniform(0.2, 0.8, count)) / max(count, 1)
+        return (low + (high - low) * fractions).reshape(shape).astype(dtype)
 
     def positive(self, *shape):
         return self(*shape, low=0.4)

@@ -89,7 +89,7 @@ def test_a_scan_that_is_shared_among_threads(device, op, dim):
 
 @on_devices(without=["cluster"])
 def test_no_step_reuses_the_memory_of_what_the_tape_holds(device):
-    """`c` and `a` are large, and are last named long before the way back reads them."""
+    """`c` and `a` are large, and are last named long before the backward pass reads them."""
     steps = [
         ("exp", {"x": "k"}, "c"),
         ("multiply", {"x1": "x", "x2": "c"}, "p"),

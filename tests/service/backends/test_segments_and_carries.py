@@ -51,8 +51,8 @@ def in_chunks(scan, op, x, dim, cuts, reset=None, reverse=False, relay=lambda ca
     chunks, carry = [], True
     for begin, end in list(itertools.pairwise([0, *cuts, x.shape[dim]]))[:: -1 if reverse else 1]:
         span = (*[slice(None)] * (dim % x.ndim), slice(begin, end))
-        own = {} if reset is None else {"reset": np.broadcast_to(reset, x.shape)[span]}
-        values, *indices, carry = scan(op, x[span], dim=dim, reverse=reverse, carry=carry, **own, **arguments)
+        resets = {} if reset is None else {"reset": np.broadcast_to(reset, x.shape)[span]}
+        values, *indices, carry = scan(op, x[span], dim=dim, reverse=reverse, carry=carry, **resets, **arguments)
         chunks.append([values, *[found + (begin if reverse else 0) for found in indices]])
         carry = relay(carry)
     return [np.concatenate(parts[:: -1 if reverse else 1], dim) for parts in zip(*chunks, strict=True)]
@@ -139,7 +139,7 @@ def test_segments_alone_and_chunks_alone_in_every_layout(device, layout):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", RECORDS)
-def test_sizes_that_fill_a_real_card(op):
+def test_sizes_that_fill_a_real_gpu(op):
     layouts = [((3_000_001,), 0), ((70_001, 2), 0), ((300, 4099), 1), ((2, 1280, 1280), 1), ((9, 600_001), 0)]
     with scans_on("cuda") as scan:
         for seed, ((shape, dim), reverse) in enumerate(itertools.product(layouts, [False, True])):

@@ -16,29 +16,39 @@ pytestmark = pytest.mark.full  # they start a cluster of small Dask workers
 def running(tmp_path_factory):
     flags = "--local-elements", "0", "--chunk-size", str(MiB), "--disk-quota", "50MiB"
     small = "--memory-limit", "32MiB", "--spill-limit", "32MiB", "--threads", "1"
-    with Cluster(tmp_path_factory.mktemp("cluster"), *flags, worker_flags=small, api_command=UNCOLLECTED) as own:
-        yield own
+    with Cluster(tmp_path_factory.mktemp("cluster"), *flags, worker_flags=small, api_command=UNCOLLECTED) as started:
+        yield started
 
 
 @pytest.fixture
 def cluster(running):
     yield running
-    wait_for(lambda: not any(sum(own["chunks"].values()) for own in running.roster().values() if "chunks" in own), 20)
+    wait_for(
+        lambda: (
+            not any(
+                sum(worker["chunks"].values()) for worker in running.listed_workers().values() if "chunks" in worker
+            )
+        ),
+        20,
+    )
     wait_for(lambda: used(running) == [0, 0], 20)
     wait_for(lambda: not list((running.folder / "data" / "spool").glob("*")), 20)
 
 
 @pytest.fixture
 def caller(cluster):
-    with Caller(cluster.url) as own:
-        yield own
+    with Caller(cluster.url) as client:
+        yield client
 
 
 def used(cluster):
-    return sorted(own["devices"][0].get("memory", {"used": -MiB})["used"] // MiB for own in cluster.roster().values())
+    return sorted(
+        worker["devices"][0].get("memory", {"used": -MiB})["used"] // MiB
+        for worker in cluster.listed_workers().values()
+    )
 
 
-def test_tensors_go_where_there_is_room_and_none_moves_to_where_there_is_none(cluster, caller):
+def test_tensors_go_where_there_is_free_memory_and_none_moves_to_where_there_is_none(cluster, caller):
     large, *small = [caller.keep(size * MiB) for size in (20, 15, 4)]
     assert used(cluster) == [19, 20]
 
@@ -52,7 +62,7 @@ def test_tensors_go_where_there_is_room_and_none_moves_to_where_there_is_none(cl
     caller.run(release=[large, *small])
 
 
-def test_a_program_that_one_worker_has_no_room_for_goes_to_another(cluster, caller):
+def test_a_program_that_one_worker_has_no_memory_for_goes_to_another(cluster, caller):
     kept = caller.keep(20 * MiB)
     tiny = caller.run(
         step("getitem", "y", x={"ref": kept}, key=[{"slice": [0, 2, 1]}]), step("add", "z", x1="y", x2=1), keep=["z"]
@@ -77,17 +87,17 @@ def test_a_worker_whose_disk_is_full_refuses_and_keeps_what_it_has(cluster):
             td.sync(td.arange(60 * MiB))
         assert int(x.max()) == 3 * MiB - 1
     cluster.kill("roomy")
-    assert [own.process.poll() for own in cluster.workers.values()] == [None, None]
+    assert [worker.process.poll() for worker in cluster.workers.values()] == [None, None]
 
 
-def test_gathered_ops_take_turns(cluster):
-    processes = [own.process for own in cluster.workers.values()]
+def test_gathered_ops_run_one_at_a_time(cluster):
+    processes = [worker.process for worker in cluster.workers.values()]
     with td.connect(cluster.url, device="cluster"):
         td.sync(x := td.ones(3 * MiB // 2, dtype="float32"))
         assert float(x @ x) == x.size
-        before = [peak(own, reset=True) for own in processes]
+        before = [peak(process, reset=True) for process in processes]
         assert td.stack([x @ x for _ in range(60)]).tolist() == [x.size] * 60
-    assert max(peak(own) - earlier for own, earlier in zip(processes, before, strict=True)) < 32 * MiB
+    assert max(peak(process) - earlier for process, earlier in zip(processes, before, strict=True)) < 32 * MiB
 
 
 def test_joining_an_upload_to_itself_takes_no_memory(cluster, caller):
@@ -96,7 +106,7 @@ def test_joining_an_upload_to_itself_takes_no_memory(cluster, caller):
     before = peak(api := cluster.api.process, reset=True)
     kept = caller.run(*steps, inputs={"x0": []}, keep=[f"y{n}" for n in range(500)], device="cluster").json()["kept"]
     assert peak(api) - before < 50 * MiB
-    caller.run(release=[own["ref"] for own in kept.values()])
+    caller.run(release=[entry["ref"] for entry in kept.values()])
 
 
 def test_a_named_tensor_counts_once_against_the_disk_quota(caller):
@@ -110,7 +120,7 @@ def test_a_named_tensor_counts_once_against_the_disk_quota(caller):
 
 def test_a_name_that_is_nearly_a_devices_leaves_that_device_as_it_is(caller):
     assert refusal(caller.run(step("ones", "x", shape=1), device="xla:0")) == (422, "device_unavailable")
-    listed = {own["name"]: own for own in caller.get("/v1/devices").json()["devices"]}
+    listed = {entry["name"]: entry for entry in caller.get("/v1/devices").json()["devices"]}
     steps = step("ones", "x", shape=1, device="xla"), step("to_device", "y", x="x", device="cluster")
     assert (caller.run(*steps).status_code, listed["xla"]["workers"]) == (200, ["worker-0", "worker-1"])
 
@@ -136,5 +146,5 @@ def test_a_spilled_chunk_that_is_gone_gives_an_error_and_the_worker_goes_on(clus
         with pytest.raises(td.RefLostError):
             x.numpy()
         wait_for(lambda: len(set((cluster.folder / "spill").glob("worker-*/????????")) - set(spilled)) == 1)
-        wait_for(lambda: len(cluster.roster()) == 2)
+        wait_for(lambda: len(cluster.listed_workers()) == 2)
         assert int(td.arange(3 * MiB).max()) == 3 * MiB - 1

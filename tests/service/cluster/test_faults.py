@@ -24,22 +24,22 @@ N = 1 << 25  # float32, so twice that
 def running(tmp_path_factory):
     flags = "--local-elements", "0", "--chunk-size", str(1 << 19), "--memory-limit", "160MiB"
     small = "--memory-limit", str(LIMIT), "--threads", "1"
-    with Cluster(tmp_path_factory.mktemp("cluster"), *flags, worker_flags=small) as own:
-        yield own
+    with Cluster(tmp_path_factory.mktemp("cluster"), *flags, worker_flags=small) as started:
+        yield started
 
 
 @pytest.fixture
 def cluster(running):
     for name in {"worker-0", "worker-1"} - running.workers.keys():
         running.start_worker(name, wait=False)
-    wait_for(lambda: running.roster().keys() == running.workers.keys())
+    wait_for(lambda: running.listed_workers().keys() == running.workers.keys())
     return running
 
 
 @pytest.fixture
 def caller(cluster):
-    with Caller(cluster.url) as own:
-        yield own
+    with Caller(cluster.url) as client:
+        yield client
 
 
 def sawtooth(xp, n, **where):
@@ -55,7 +55,9 @@ def assert_is_cummin(x, values, indices):
 
 
 def busy(cluster):
-    return wait_for(lambda: [name for name, own in cluster.roster().items() if own["devices"][0]["memory"]["used"]])[0]
+    return wait_for(
+        lambda: [name for name, worker in cluster.listed_workers().items() if worker["devices"][0]["memory"]["used"]]
+    )[0]
 
 
 def slow_sum(x):
@@ -69,8 +71,8 @@ def test_a_scan_larger_than_any_workers_memory_and_the_api_servers(cluster):
     with td.connect(cluster.url, device="cluster"):
         values, indices = td.cummin(td.asarray(data := sawtooth(np, N)), 0)
         td.sync(values, indices)
-        held = [own["chunks"] for own in cluster.roster().values()]
-        assert all(own["memory"] <= LIMIT // 2 and own["disk"] > LIMIT for own in held)
+        held = [worker["chunks"] for worker in cluster.listed_workers().values()]
+        assert all(chunks["memory"] <= LIMIT // 2 and chunks["disk"] > LIMIT for chunks in held)
         assert_is_cummin(data, values.numpy(), indices.numpy())
         assert repr(indices).startswith("Tensor([")
         with pytest.raises(td.TooLargeError, match=r"sort: it cannot work chunk by chunk.* has room for 67108864"):
@@ -84,7 +86,7 @@ def test_a_scan_whose_worker_is_killed_halfway(cluster, origin):
     with td.connect(cluster.url, device="cluster"), ThreadPoolExecutor() as aside:
         values, indices = td.cummin(td.asarray(data) if origin == "uploaded" else sawtooth(td, N // 2), 0)
         scanning = aside.submit(td.sync, values, indices)
-        wait_for(lambda: sum(cluster.roster()["worker-0"]["chunks"].values()) > data.nbytes * 0.7)
+        wait_for(lambda: sum(cluster.listed_workers()["worker-0"]["chunks"].values()) > data.nbytes * 0.7)
         cluster.kill("worker-0")
         assert not scanning.done()
         scanning.result()
@@ -98,7 +100,7 @@ def test_a_program_whose_worker_is_killed_runs_again_and_what_cannot_be_rebuilt_
         td.sync(computed := uploaded + 1)
         td.sync(sharded := td.arange(1 << 22, device="cluster"))
         home, summing = busy(cluster), aside.submit(slow_sum, uploaded)
-        wait_for(lambda: cluster.roster()[home]["running"])
+        wait_for(lambda: cluster.listed_workers()[home]["running"])
         cluster.kill(home)
         assert summing.result() == data.sum()
         for lost in (computed, sharded):
@@ -111,10 +113,10 @@ def test_a_worker_that_is_told_to_stop_ends_its_program_and_hands_on_its_tensors
         td.sync(computed := td.arange(200_000), large := td.ones(LIMIT * 2 // 3, dtype="uint8"))
         td.sync(sharded := td.arange(1 << 21, device="cluster"))
         home, summing = busy(cluster), aside.submit(slow_sum, computed)
-        wait_for(lambda: cluster.roster()[home]["running"])
+        wait_for(lambda: cluster.listed_workers()[home]["running"])
         (leaving := cluster.workers.pop(home).process).send_signal(signal.SIGTERM)
         assert (summing.result(), leaving.wait(60)) == (sum(range(200_000)), 0)
-        wait_for(lambda: len(cluster.roster()) == 1)
+        wait_for(lambda: len(cluster.listed_workers()) == 1)
         assert int(large[-1]) == 1
         assert (int(computed.max()), int(sharded.sum())) == (199_999, sum(range(1 << 21)))
 
@@ -133,7 +135,7 @@ def test_named_tensors_outlast_every_worker_and_the_service_outlasts_its_schedul
     wait_for(lambda: readiness() == (503, "no scheduler"))
     assert caller.load("w", index="-1").tolist() == 999
     cluster.start_scheduler()
-    wait_for(lambda: readiness() == (200, "ready") and len(cluster.roster()) == 2)
+    wait_for(lambda: readiness() == (200, "ready") and len(cluster.listed_workers()) == 2)
     assert [refusal(caller.run(inputs=kept, fetch=["x"])) for _ in range(2)] == [(410, "ref_lost")] * 2
 
     for name in [*cluster.workers]:
@@ -151,7 +153,7 @@ def test_a_device_that_only_a_worker_has_is_served(running, tmp_path):
     subprocess.run([*pip, ROOT / "examples/torch-device"], check=True, capture_output=True)
     running.start_worker("with torch", env=on_path(tmp_path))
     with td.connect(running.url, device="torch"), Caller(running.url) as caller:
-        listed = {own["name"]: own for own in caller.get("/v1/devices").json()["devices"]}
+        listed = {entry["name"]: entry for entry in caller.get("/v1/devices").json()["devices"]}
         assert listed["torch"]["workers"] == ["with torch"]
         td.sync(x := td.asarray([3.0, 1.0, 2.0]) + td.ones(3, device="cpu").to_device("torch"))
         with td.mode("trace") as trace:
@@ -165,4 +167,4 @@ def test_a_device_that_only_a_worker_has_is_served(running, tmp_path):
 def test_the_nodes_listen_on_one_port_each_and_on_loopback(running):
     for node in (running.scheduler, *running.workers.values()):
         sockets = psutil.Process(node.process.pid).net_connections()
-        assert [own.laddr.ip for own in sockets if own.status == "LISTEN"] == ["127.0.0.1"]
+        assert [entry.laddr.ip for entry in sockets if entry.status == "LISTEN"] == ["127.0.0.1"]

@@ -78,7 +78,7 @@ def test_a_worker_of_another_version_is_refused_with_the_reason(cluster, tmp_pat
     said = refusal("worker", "--scheduler", cluster.address, "--spill-dir", tmp_path, env=on_path(tmp_path))
     assert "refused this worker: the worker has tensord 0." in said
     assert ", and the scheduler has tensord 0." in said
-    assert len(cluster.roster()) == 2
+    assert len(cluster.listed_workers()) == 2
 
 
 @pytest.mark.full

@@ -24,8 +24,8 @@ def url(cluster):
 
 @pytest.fixture
 def caller(url):
-    with Caller(url) as own:
-        yield own
+    with Caller(url) as client:
+        yield client
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def worker_of(reply):
 
 
 def figure(cluster, name, key=None):
-    return {worker: own["devices"][0]["memory"][name] for worker, own in cluster.roster(key).items()}
+    return {worker: entry["devices"][0]["memory"][name] for worker, entry in cluster.listed_workers(key).items()}
 
 
 def keep_on_each(cluster, caller, sizes):
@@ -49,7 +49,7 @@ def keep_on_each(cluster, caller, sizes):
     first = caller.run(step("ones", "x", shape=sizes[0]), keep=["x"], modes=["trace"])
     ref = {"ref": first.json()["kept"]["x"]["ref"]}
     with caller.start(*endless(), inputs={"anchor": ref}):
-        wait_for(lambda: cluster.roster()[worker_of(first)]["running"])
+        wait_for(lambda: cluster.listed_workers()[worker_of(first)]["running"])
         second = caller.run(step("ones", "x", shape=sizes[1]), keep=["x"], modes=["trace"])
     return {worker_of(reply): {"ref": reply.json()["kept"]["x"]["ref"]} for reply in (first, second)}
 
@@ -130,7 +130,7 @@ def test_a_name_that_means_something_to_dask_is_only_a_name(caller, name, device
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "complex64", "bool"])
-def test_views_gaps_and_large_replies_travel_whole(service, dtype):
+def test_views_missing_values_and_large_replies_travel_whole(service, dtype):
     data = np.ma.masked_array(np.arange(90_000).reshape(300, 300) % 7, np.eye(300, dtype=bool)).astype(dtype)
     found = (td.asarray(data).T[::-1] * td.ones((), dtype=dtype)).numpy()
     assert (found.mask == data.T[::-1].mask).all()
@@ -164,7 +164,9 @@ def test_tenants_quotas_and_leases_hold_on_the_workers_and_tiny_work_stays_here(
         assert refusal(bob.run(inputs=kept, fetch=["x"])) == (404, "not_found")
 
         def held(caller):
-            return sum(own["devices"][0]["memory"]["yours"] for own in caller.get("/v1/devices").json()["workers"])
+            return sum(
+                worker["devices"][0]["memory"]["yours"] for worker in caller.get("/v1/devices").json()["workers"]
+            )
 
         wait_for(lambda: (held(ann), held(bob)) == (5 * MiB, 0))
         wait_for(lambda: held(ann) == 0)

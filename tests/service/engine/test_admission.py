@@ -18,8 +18,8 @@ LIMIT, QUOTA = 128 * MiB, 96 * MiB
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     flags = "--memory-limit", "128MiB", "--max-running", "2", "--max-queue", "4", "--max-refs", "50"
-    with shared(tmp_path_factory.mktemp("admission"), *flags, tenants=("ann", "bob", "cat")) as own:
-        yield own
+    with shared(tmp_path_factory.mktemp("admission"), *flags, tenants=("ann", "bob", "cat")) as service:
+        yield service
 
 
 @pytest.fixture
@@ -182,12 +182,12 @@ def test_the_queue_is_bounded_and_fair_and_small_calls_pass_it(team):
             assert summed.json()["outputs"]["out"]["data"] == x.sum()
         assert ann.metric("tensord_queue_length") == 4
         running.close()
-        times = [answer(own)[1]["stored"]["s"]["modified"] for own in (his, *hers)]
+        times = [answer(connection)[1]["stored"]["s"]["modified"] for connection in (his, *hers)]
         assert times == sorted(times)
     assert ann.metric("tensord_queue_seconds_count") >= 4
 
 
-def test_one_tenant_cannot_take_every_place(team):
+def test_one_tenant_cannot_take_every_slot(team):
     with team.ann.start(*endless()), team.ann.start(*endless()):
         waiting(team.ann, 1)
         assert team.bob.run(ones("a", 30 * MiB)).status_code == 200

@@ -22,14 +22,14 @@ X = np.arange(100_000.0)
 class RecordingPool(BufferPool):
     def __init__(self):
         super().__init__(0)
-        self.lent = []
+        self.guards = []
 
     def take(self, size):
-        self.lent.append(super().take(size))
-        return self.lent[-1]
+        self.guards.append(super().take(size))
+        return self.guards[-1]
 
     def holds(self, array):
-        return any(np.shares_memory(array, buffer) for buffer in self.lent)
+        return any(np.shares_memory(array, buffer) for buffer in self.guards)
 
 
 @pytest.mark.parametrize("modes", [[], [ModeSpec("no_grad")]])
@@ -38,7 +38,7 @@ def test_a_large_fetched_result_is_computed_in_the_reply_pool(runner, modes):
     fetching, pool = program({"x": X}, *steps, modes=modes), RecordingPool()
     y = runner.execute(plan_of(runner, fetching), fetching, {}, pool).outputs["y"]
     np.testing.assert_array_equal(y, np.cumsum(X) * 2 + 1)
-    assert (pool.holds(y), len(pool.lent)) == (True, 1)
+    assert (pool.holds(y), len(pool.guards)) == (True, 1)
 
 
 @pytest.mark.parametrize(

@@ -231,7 +231,7 @@ def test_workers_outlive_their_fork_server_and_a_new_one_starts_more(team):
     assert (value(total(team.bob, ref)), value(total(team.ann, team.ann.keep(5)))) == (3, 5)
 
 
-def test_idle_workers_exit_and_make_room_but_not_those_that_hold_tensors(tmp_path):
+def test_idle_workers_exit_and_free_a_slot_but_not_those_that_hold_tensors(tmp_path):
     flags = "--max-workers", "2", "--worker-idle-seconds", "2"
     with shared(tmp_path, *flags, tenants=("ann", "bob", "cat")) as team:
         hers, his = team.ann.keep(3), team.bob.keep(3)

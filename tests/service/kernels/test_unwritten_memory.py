@@ -62,7 +62,9 @@ def test_a_buffer_that_held_one_tenants_data_gives_the_next_nothing(tmp_path):
         for device in ("cpu", "xla"):
             secret = team.ann.run(step("full", "x", shape=MiB, fill_value=7.0), keep=["x"], device=device).json()
             team.ann.run(release=[secret["kept"]["x"]["ref"]])
-            pooled = {own["name"]: own["memory"].get("pooled") for own in team.ann.get("/v1/devices").json()["devices"]}
+            pooled = {
+                entry["name"]: entry["memory"].get("pooled") for entry in team.ann.get("/v1/devices").json()["devices"]
+            }
             assert pooled[device] >= 8 * MiB
             with td.connect(team.url, api_key=team.keys["bob"], device=device) as bob:
                 assert not bob.call("empty", shape=MiB).any()

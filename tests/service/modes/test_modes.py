@@ -87,8 +87,8 @@ def test_check_finite_names_the_first_step_and_the_element(device_http):
     assert (problem["step"], problem["detail"]) == (1, "subtract: out[1, 0] is nan")
     problem = run(device_http, step("cumsum", "a", x=[1, "NaN"], dim=0), modes=["check_finite"], status=422)
     assert problem["detail"] == "cumsum: out[1] is nan, and its operand x[1] is nan"
-    gaps = run(device_http, step("log", "a", x=[1.0, None]), modes=["check_finite"])
-    assert gaps["reports"] == {"check_finite": {"checked": 1}}
+    with_missing = run(device_http, step("log", "a", x=[1.0, None]), modes=["check_finite"])
+    assert with_missing["reports"] == {"check_finite": {"checked": 1}}
 
 
 @on_devices("cpu", "xla", "cluster")

@@ -15,7 +15,7 @@ from tests.support.services import wait_for
 @pytest.fixture(scope="module")
 def team(tmp_path_factory):
     flags = "--memory-limit", "128MiB", "--disk-quota", "64KiB", "--queue-seconds", "30"
-    with shared(tmp_path_factory.mktemp("hoarding"), *flags, tenants=("ann", "bob")) as served:
+    with shared(tmp_path_factory.mktemp("accounts"), *flags, tenants=("ann", "bob")) as served:
         yield served
 
 

@@ -21,7 +21,7 @@ import tensord as td
 from tests.support.callers import MiB, path, refusal, shared, step
 from tests.support.services import ROOT, TENSORD, wait_for
 
-OWN_FILES = {"lock", "index.sqlite", "index.sqlite-journal", "tensors"}
+SERVICE_FILES = {"lock", "index.sqlite", "index.sqlite-journal", "tensors"}
 
 
 def files(data):
@@ -63,7 +63,7 @@ def test_kill_9_during_writes_loses_no_answered_write_and_leaves_nothing_torn_or
         with shared(tmp_path) as served, ThreadPoolExecutor(len(sizes)) as threads:
             stored = {name: served.anyone.load(name) for name in served.anyone.names()}
             assert len(list((served.data / "tensors").iterdir())) == len(stored)
-            assert {file.name for file in served.data.iterdir()} <= OWN_FILES
+            assert {file.name for file in served.data.iterdir()} <= SERVICE_FILES
             np.testing.assert_array_equal(stored.pop("its twin", None), stored.get("pair"))
             for name, size in sizes.items():
                 version = int(stored[name][0]) if name in stored else None
@@ -230,8 +230,8 @@ def test_a_directory_of_format_2_opens_whole(tmp_path):
         reply = served.default.post("/v1/programs/model/é", json={"inputs": {"x": [[1, 0], [1, 1], [0, 0]]}})
         assert reply.json()["outputs"]["out"]["data"] == [[11, 22], [14, 26], [10, 20]]
         reply = served.ann.post("/v1/programs/low", json={"inputs": {"x": [3, 1, 2]}})
-        assert [own["data"] for own in reply.json()["outputs"].values()] == [[3, 1, 1], [0, 1, 1]]
-        assert [own["name"] for own in served.ann.get("/v1/programs").json()["programs"]] == ["low"]
+        assert [output["data"] for output in reply.json()["outputs"].values()] == [[3, 1, 1], [0, 1, 1]]
+        assert [program["name"] for program in served.ann.get("/v1/programs").json()["programs"]] == ["low"]
 
 
 @pytest.mark.full

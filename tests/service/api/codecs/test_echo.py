@@ -14,7 +14,7 @@ def test_the_input_comes_back_as_it_was_read(http, op):
     assert reply["table"]["dates"] == {"column": "Tag", "newest_first": True, "cells": cells}
 
 
-def test_the_input_keeps_its_gaps_and_a_table_may_have_no_dates(http):
+def test_the_input_keeps_its_missing_values_and_a_table_may_have_no_dates(http):
     reply = http.post("/v1/ops/cumsum?echo=true", content="a,b\n1,NA\n3,4\n", headers=CSV).json()
     assert reply["outputs"]["input"]["mask"] == [[False, True], [False, False]]
     assert reply["table"]["dates"] is None

@@ -20,8 +20,8 @@ GRID = np.arange(60.0).reshape(12, 5)
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    with shared(tmp_path_factory.mktemp("names"), "--memory-limit", "64MiB", "--disk-quota", "128MiB") as own:
-        yield own
+    with shared(tmp_path_factory.mktemp("names"), "--memory-limit", "64MiB", "--disk-quota", "128MiB") as service:
+        yield service
 
 
 @pytest.fixture
@@ -232,7 +232,7 @@ def test_the_disk_quota_counts_what_a_write_adds(caller):
     def store(name, size):
         return caller.run(step("broadcast_to", "x", x=[1.0], shape=[size * MiB // 8]), store={"x": name})
 
-    assert [store(*own).status_code for own in (("a", 100), ("a", 110), ("b", 30))] == [200, 200, 413]
+    assert [store(*case).status_code for case in (("a", 100), ("a", 110), ("b", 30))] == [200, 200, 413]
     problem = store("b", 30).json()
     assert (problem["code"], problem["needed"] // MiB, problem["allowed"]) == ("quota_exceeded", 140, 128 * MiB)
     caller.delete(path("a"))

@@ -91,7 +91,7 @@ def assert_others_get_through(connections):
     assert connections.count() <= LIMIT // 2
 
 
-def test_the_oldest_silent_connections_make_room(connections):
+def test_the_oldest_silent_connections_are_closed_for_new_ones(connections):
     established = connections.http()
     assert connections.get("/v1/tensors", "modest", established).status == 200
 

@@ -91,12 +91,12 @@ def cases(r):
 
     # The exponential of the results is finite where they are not, and is a plain sum.
     nothing, exp = -np.inf, OPS["exp"].function
-    gaps = np.array([[nothing, nothing, 1, nothing, 0.5], [0.3, nothing, nothing, 2, nothing], [nothing] * 5])
+    with_missing = np.array([[nothing, nothing, 1, nothing, 0.5], [0.3, nothing, nothing, 2, nothing], [nothing] * 5])
     for scan in (OPS["logcumsumexp"].function, functools.partial(_in_pieces, "logcumsumexp", (1, 3))):
         yield smooth(
             "logcumsumexp",
             lambda x, dim, **options: _whole("cumsum", x.exp(), dim, **options),
-            *_options(r, gaps, 1)[::2],
+            *_options(r, with_missing, 1)[::2],
             ours=lambda *args, scan=scan, **options: exp(scan(*args, **options)),
         )
     yield through("logcumsumexp", torch.logcumsumexp, call(array(-9, 9, 8.9, -5, 9.1), 0), before=lambda x: 100 * x,

@@ -72,8 +72,8 @@ def test_elementwise_ops_reductions_slices_and_scans_stay_in_chunks(service):
 
 def test_a_step_that_nothing_reads_still_fails_and_the_earliest_is_the_error(http):
     steps = [step("pow", "a", x1=[2] * 9, x2=[1] * 8 + [-1]), step("take", "b", x=[1], indices=[4])]
-    for own, code in ((steps, "invalid_argument"), (steps[::-1], "out_of_range")):
-        reply = http.post("/v1/run", json={"steps": own})
+    for ordered, code in ((steps, "invalid_argument"), (steps[::-1], "out_of_range")):
+        reply = http.post("/v1/run", json={"steps": ordered})
         assert (*refusal(reply), reply.json()["step"]) == (422, code, 0)
 
 

@@ -23,8 +23,8 @@ X = np.array([3.0, 1.0, 2.0])
 
 def device(**fields):
     """A function that runs an op on such a device, and gives its first result and its trace."""
-    cpu, own = CpuBackend(BufferPool(0), 1), PlugInDevice("mine", "my-package", Device(key="PrivateUse1", **fields))
-    runner = Runner([cpu, PlugInBackend(own, cpu)])
+    cpu, plug_in = CpuBackend(BufferPool(0), 1), PlugInDevice("mine", "my-package", Device(key="PrivateUse1", **fields))
+    runner = Runner([cpu, PlugInBackend(plug_in, cpu)])
 
     def call(op, **arguments):
         arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
@@ -32,7 +32,7 @@ def device(**fields):
         outcome = runner.run(Program(arrays, [step], None, "mine", [ModeSpec("trace")]))
         return next(iter(outcome.outputs.values())), outcome.reports["trace"][0]
 
-    call.describe = own.describe
+    call.describe = plug_in.describe
     return call
 
 
@@ -82,8 +82,10 @@ def test_a_scan_is_refused_where_its_wide_accumulator_is_missing():
 
 
 def test_more_dims_than_the_namespace_has_are_refused(numpy_with):
-    own = array_api_compat.numpy.__array_namespace_info__()
-    info = SimpleNamespace(dtypes=own.dtypes, capabilities=lambda: {**own.capabilities(), "max dimensions": 4})
+    numpy_info = array_api_compat.numpy.__array_namespace_info__()
+    info = SimpleNamespace(
+        dtypes=numpy_info.dtypes, capabilities=lambda: {**numpy_info.capabilities(), "max dimensions": 4}
+    )
     call = device(namespace=numpy_with(__array_namespace_info__=lambda: info))
     for op, arguments in [("abs", {"x": np.ones([1] * 5)}), ("zeros", {"shape": [1] * 5})]:
         with pytest.raises(td.TooLargeError, match="the device mine takes at most 4 dims, not 5"):
@@ -115,8 +117,8 @@ def test_an_elementwise_kernel_computes_half_precision_in_float32():
 
 def test_a_kernel_may_take_a_composite_or_leave_it_to_its_definition():
     call = device(namespace=NUMPY, kernels={"flip": lambda x, *, axis: x[::-1] if axis == 0 else NotImplemented})
-    (own, first), (defined, second) = call("flip", x=X, axis=0), call("flip", x=X)
-    assert own.tolist() == defined.tolist() == [2, 1, 3]
+    (direct, first), (defined, second) = call("flip", x=X, axis=0), call("flip", x=X)
+    assert direct.tolist() == defined.tolist() == [2, 1, 3]
     assert (first.get("passed_to"), second["passed_to"]) == (None, "its definition")
 
 

@@ -47,11 +47,11 @@ def test_any_key_reads_and_writes_as_on_the_cpu(device):
         found = []
         for where in (device, "cpu"):
             with on(where) as upload:
-                own = tuple(upload(entry) if isinstance(entry, np.ndarray) else entry for entry in key)
+                device_key = tuple(upload(entry) if isinstance(entry, np.ndarray) else entry for entry in key)
                 try:
-                    read = OPS["getitem"].function(upload(x), own).numpy()
+                    read = OPS["getitem"].function(upload(x), device_key).numpy()
                     value = -1 - np.arange(read.size).reshape(read.shape)
-                    found.append((read, OPS["setitem"].function(upload(x), own, upload(value)).numpy()))
+                    found.append((read, OPS["setitem"].function(upload(x), device_key, upload(value)).numpy()))
                 except td.OutOfRangeError:
                     found.append(None)
         assert (found[0] is None) == (found[1] is None), key

@@ -53,8 +53,8 @@ def test_numbers_that_python_takes_for_equal_have_plans_of_their_own(runner):
 
 def test_a_plan_is_for_one_dtype_shape_and_layout_of_its_inputs(runner):
     square = np.arange(9.0).reshape(3, 3)
-    gappy = np.ma.array(square, mask=square == 4)
-    for x in (square, square.T, square[::-1], square[:1], square.astype(np.float32), gappy) * 2:
+    random_masked = np.ma.array(square, mask=square == 4)
+    for x in (square, square.T, square[::-1], square[:1], square.astype(np.float32), random_masked) * 2:
         steps = step("add", "t", x1="x", x2=1), step("reshape", "y", x="t", shape=(-1,))
         found = runner.run(program({"x": x}, *steps, identity="known")).outputs["y"]
         assert (found.dtype, found.tolist()) == (x.dtype, (x + 1).reshape(-1).tolist())

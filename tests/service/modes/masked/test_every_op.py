@@ -1,4 +1,4 @@
-"""Each op's own samples, with gaps in one operand at a time."""
+"""Each op's own samples, with missing values in one operand at a time."""
 
 import itertools
 
@@ -24,7 +24,7 @@ NAMES = [
 
 def may_refuse(name, error):
     family, _, short = name.rpartition(".")
-    if "for a masked" in str(error):  # one argument that cannot have gaps
+    if "for a masked" in str(error):  # one argument that cannot have missing values
         return OPS[name].family == "scans" or name in ("setitem", "repeat")
     return name in WITHOUT_A_RULE or (family and short not in LINALG_WITH_A_RULE and not short.endswith("shift"))
 

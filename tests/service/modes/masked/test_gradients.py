@@ -7,7 +7,7 @@ import torch
 import tensord as td
 from tensord.spec.ops import OPS
 from tests.support.devices import on_devices
-from tests.support.masked_arrays import gappy
+from tests.support.masked_arrays import random_masked
 
 pytestmark = pytest.mark.usefixtures("service")
 MASK = np.array([1, 1, 0, 0, 1, 0, 1, 1, 0, 0, 1], bool)
@@ -35,7 +35,7 @@ FUNCTIONS = {
 @on_devices(without=["cuda", "cluster"])
 @pytest.mark.usefixtures("device_service")
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_first_and_second_derivatives_ignore_the_gaps(name):
+def test_first_and_second_derivatives_ignore_the_missing_values(name):
     def loss(xp, x):
         return xp.sum(xp.sin(FUNCTIONS[name](xp, x)))
 
@@ -59,21 +59,21 @@ def test_a_line_without_a_value_spoils_no_gradient_in_segments_or_through_a_carr
         head = scan(x[:3], 0, reset=td.asarray([[False], [False], [True]]), carry=True)
         return td.sum(head[0]) + td.sum(scan(x[3:], 0, carry=head.carry)[0])
 
-    x = gappy((7, 4))
+    x = random_masked((7, 4))
     x += np.random.default_rng(0).random(x.shape) / 2  # no ties
     slope, steps = td.grad(loss)(x).numpy(), np.eye(x.size).reshape(-1, *x.shape) * 1e-6
     changes = [(loss(td.asarray(x + step)) - loss(td.asarray(x - step))) / 2e-6 for step in steps]
     np.testing.assert_allclose(slope.ravel(), td.stack(changes).numpy(), atol=1e-6, equal_nan=False)
 
 
-def test_a_plain_operand_gets_nothing_from_the_gaps_of_the_other():
-    x = gappy((5, 4))
+def test_a_plain_operand_gets_nothing_from_the_missing_values_of_the_other():
+    x = random_masked((5, 4))
     slope = td.grad(lambda w: td.sum(td.asarray(x) * w))(np.ones(4))
     assert slope.tolist() == x.filled(0).sum(0).tolist()
 
 
 @pytest.mark.parametrize(("op", "limit"), [("min", np.inf), ("max", -np.inf)])
-def test_a_gap_takes_no_share_of_an_extreme(op, limit):
+def test_a_missing_value_takes_no_share_of_an_extreme(op, limit):
     assert td.grad(OPS[op].function)(np.ma.array([limit, 0], mask=[0, 1])).tolist() == [1, 0]
 
 

@@ -5,10 +5,10 @@ import pytest
 
 import tensord as td
 from tests.support.devices import on_devices
-from tests.support.masked_arrays import assert_same, gappy
+from tests.support.masked_arrays import assert_same, random_masked
 
 pytestmark = pytest.mark.usefixtures("service")
-A, B = gappy((4, 6), "int64"), gappy((4, 6), "int64", seed=1)[::-1, ::-1]
+A, B = random_masked((4, 6), "int64"), random_masked((4, 6), "int64", seed=1)[::-1, ::-1]
 PLAIN = np.arange(24).reshape(4, 6) % 5 < 2
 
 
@@ -26,7 +26,7 @@ PLAIN = np.arange(24).reshape(4, 6) % 5 < 2
     ],
     ids=["elementwise", "choices", "views", "indexing", "copies"],
 )
-def test_a_result_has_the_gaps_that_numpy_gives_it(expressions):
+def test_a_result_has_the_missing_values_that_numpy_gives_it(expressions):
     for got, expected in zip(expressions(td, td.asarray(A), td.asarray(B)), expressions(np.ma, A, B), strict=True):
         assert_same((got | got).numpy(), expected)  # left alone, the SDK would take a view from its own copy
 
@@ -41,7 +41,7 @@ def test_plain_and_masked_tensors_are_joined(service, axis):
 @on_devices(without=["cuda"])
 @pytest.mark.usefixtures("device_service")
 @pytest.mark.parametrize("start", [A, A.data], ids=["masked", "plain"])
-def test_a_write_closes_gaps_and_opens_them(start):
+def test_a_write_fills_and_creates_missing_values(start):
     got, expected = td.asarray(start), np.ma.array(start, mask=np.ma.getmaskarray(start), copy=True)
     for a, b in ((got, td.asarray(B)), (expected, B)):
         a[3] = 5
@@ -52,7 +52,7 @@ def test_a_write_closes_gaps_and_opens_them(start):
 
 
 @on_devices(without=["cuda", "cluster"])
-def test_a_missing_truth_selects_nothing_and_a_missing_position_gives_a_gap(device_service):
+def test_a_missing_truth_selects_nothing_and_a_missing_position_gives_a_missing_value(device_service):
     x, at = td.asarray(np.arange(6).reshape(2, 3)), td.asarray(np.ma.array([2, 99, 0], mask=[0, 1, 0]))
     assert x[:, at].numpy().tolist() == [[2, None, 0], [5, None, 3]]
     assert x[[0, 1, 1], at].numpy().tolist() == [2, None, 3]
@@ -83,7 +83,7 @@ def test_with_subclasses_disabled_ops_see_the_plain_data(service, what):
 
 
 def test_an_operand_that_is_used_again_is_not_overwritten():
-    x = gappy((64, 64), "int64")
+    x = random_masked((64, 64), "int64")
     data, mask = td.asarray(x.data) + 0, ~td.asarray(~x.mask)
     joined = td.with_mask(data, mask)
     others = data * 2, ~mask, ~td.mask_of(joined), td.filled(joined, 0) + 1
@@ -94,7 +94,7 @@ def test_an_operand_that_is_used_again_is_not_overwritten():
 
 @pytest.mark.parametrize(("op", "reference"), [("max_pool", np.max), ("avg_pool", np.mean)])
 @pytest.mark.parametrize("window", [2, 20])
-def test_a_pooled_window_with_a_gap_is_missing(service, op, reference, window):
+def test_a_pooled_window_with_a_missing_value_is_missing(service, op, reference, window):
     x = np.ma.masked_equal(np.arange(60.0).reshape(1, 1, 60), 23)
     expected = reference(x.filled(np.nan).reshape(1, 1, -1, window), axis=-1)
     np.testing.assert_array_equal(service.call(op, x=x, window=window).filled(-1), np.nan_to_num(expected, nan=-1))

@@ -8,7 +8,7 @@ import scipy.stats
 
 import tensord as td
 from tests.support.devices import on_devices
-from tests.support.masked_arrays import as_nan, assert_same, gappy
+from tests.support.masked_arrays import as_nan, assert_same, random_masked
 
 SCANS = ["cummin", "cummax", "cumsum", "cumprod", "logcumsumexp"]
 
@@ -34,7 +34,7 @@ def listed(results):
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_scan_agrees_with_pandas_along_either_dim_and_in_segments(device_service, op, dtype, reverse):
-    x = gappy((30, 8), dtype)
+    x = random_masked((30, 8), dtype)
     for reset in (None, np.arange(30) % 7 == 3):
         expected = by_pandas(op, x, reverse, np.zeros(30, bool) if reset is None else reset)
         down = device_service.call(op, x=x, dim=0, reverse=reverse, reset=None if reset is None else reset[:, None])
@@ -48,8 +48,8 @@ def test_a_scan_agrees_with_pandas_along_either_dim_and_in_segments(device_servi
 @on_devices(without=["cuda", "cluster"])
 @pytest.mark.parametrize("op", SCANS)
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
-def test_a_carry_crosses_gaps_and_a_piece_without_a_value(device_service, op, dtype):
-    x, carry, pieces = gappy((30, 8), dtype), True, []
+def test_a_carry_crosses_missing_values_and_a_piece_without_a_value(device_service, op, dtype):
+    x, carry, pieces = random_masked((30, 8), dtype), True, []
     x[10:12] = np.ma.masked
     for piece in np.split(x, [1, 10, 12, 20]):
         *results, carry = device_service.call(op, x=piece, dim=0, carry=carry)
@@ -59,7 +59,7 @@ def test_a_carry_crosses_gaps_and_a_piece_without_a_value(device_service, op, dt
 
 
 @pytest.mark.parametrize(("op", "limit"), [("min", np.inf), ("max", -np.inf), ("min", 2**63 - 1), ("max", False)])
-def test_an_index_never_points_at_a_gap_even_among_a_dtypes_limits(service, op, limit):
+def test_an_index_never_points_at_a_missing_value_even_among_a_dtypes_limits(service, op, limit):
     x = np.ma.array([limit] * 4, mask=[True, False, True, False])
     assert service.call(f"cum{op}", x=x, dim=0)[1].tolist() == [None, 1, None, 3]
     assert service.call(f"arg{op}", x=x).tolist() == 1
@@ -77,7 +77,7 @@ def test_nan_is_a_value_until_it_is_masked(service):
 @pytest.mark.parametrize("op", ["sum", "prod", "min", "max", "mean", "var", "std", "any", "all"])
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
 def test_a_reduction_agrees_with_pandas(device_service, op, dtype):
-    x, options = gappy((9, 5), dtype, share=0.6), {"correction": 1} if op in ("var", "std") else {}
+    x, options = random_masked((9, 5), dtype, share=0.6), {"correction": 1} if op in ("var", "std") else {}
     frame = pd.DataFrame(as_nan(x))
     for axis in (0, 1):
         assert_same(device_service.call(op, x=x, axis=axis, **options), getattr(frame, op)(axis=axis))
@@ -86,7 +86,7 @@ def test_a_reduction_agrees_with_pandas(device_service, op, dtype):
 
 @pytest.mark.parametrize("extreme", ["min", "max"])
 def test_a_position_agrees_with_pandas_and_is_missing_where_every_element_is(service, extreme):
-    x = gappy((9, 5))
+    x = random_masked((9, 5))
     expected = getattr(pd.DataFrame(as_nan(x)).dropna(axis=1, how="all"), f"idx{extreme}")().reindex(range(5))
     assert_same(service.call(f"arg{extreme}", x=x, axis=0), expected)
 
@@ -106,5 +106,5 @@ def test_a_position_agrees_with_pandas_and_is_missing_where_every_element_is(ser
     ],
 )
 def test_a_composite_gives_what_the_present_elements_give_alone(device_service, op, options, reference):
-    x = gappy((20,))
+    x = random_masked((20,))
     np.testing.assert_allclose(np.ma.compressed(device_service.call(op, x=x, **options)), reference(x.compressed()))

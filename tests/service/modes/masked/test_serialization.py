@@ -29,7 +29,7 @@ def visible(tensor):
         ({"shape": [2, 1], "data": [1, 2], "mask": [0, 1]}, ("int64", [[1], [None]])),
     ],
 )
-def test_a_null_or_a_mask_in_json_is_a_gap(http, x, expected):
+def test_a_null_or_a_mask_in_json_is_a_missing_value(http, x, expected):
     assert visible(http.post("/v1/ops/stop_gradient", json={"x": x}).json()["outputs"]["out"]) == expected
 
 
@@ -79,7 +79,7 @@ def test_a_numpy_masked_array_comes_back_as_it_went(service, dtype):
 
 
 @on_devices("cpu", "xla", "cluster")
-def test_a_kept_tensor_keeps_its_gaps(device_http):
+def test_a_kept_tensor_keeps_its_missing_values(device_http):
     step = {"op": "cumsum", "args": {"x": "x", "dim": 0}, "out": ["y"]}
     inputs = {"x": {"data": [1.0, None, 2.0], "requires_grad": True}}
     kept = device_http.post("/v1/run", json={"inputs": inputs, "steps": [step], "keep": ["x", "y"]}).json()["kept"]

@@ -17,7 +17,7 @@ GROWTHS = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(sorted)
 @given(st.lists(st.tuples(st.sampled_from("abc"), GROWTHS), max_size=12), st.integers(0, 12), st.randoms())
 def test_no_limit_is_ever_passed_and_every_claim_ends(requests, max_queue, chance):
     """Each request holds its memory while it asks for more, which is how deadlocks come about."""
-    queue, memory, places = (
+    queue, memory, slots = (
         AdmissionQueue(max_queue),
         Memory("cpu", 8 * GiB, 6 * GiB, NOTHING_HELD),
         Resource("", 3, 2),
@@ -25,19 +25,20 @@ def test_no_limit_is_ever_passed_and_every_claim_ends(requests, max_queue, chanc
     open_ = {queue.new_claim(tenant): [list(sizes), None] for tenant, sizes in requests}
     finished = 0
     while open_:
-        able = [claim for claim, (_, turn) in open_.items() if turn is None or turn.done()]
+        able = [claim for claim, (_, grant) in open_.items() if grant is None or grant.done()]
         assert able, "all wait for each other"
-        sizes, turn = open_[claim := chance.choice(able)]
-        if sizes and not (turn and turn.exception()):
-            open_[claim][1] = queue.request(claim, {memory: sizes.pop(0) * GiB, places: 1}, is_small=False)
+        sizes, grant = open_[claim := chance.choice(able)]
+        if sizes and not (grant and grant.exception()):
+            open_[claim][1] = queue.request(claim, {memory: sizes.pop(0) * GiB, slots: 1}, is_small=False)
         else:
-            assert not turn or isinstance(turn.exception(), BusyError | None)
-            finished += not (turn and turn.exception())
+            assert not grant or isinstance(grant.exception(), BusyError | None)
+            finished += not (grant and grant.exception())
             queue.release(claim)
             del open_[claim]
-        for resource in (memory, places):
+        for resource in (memory, slots):
             held = {
-                tenant: sum(own.granted.get(resource, 0) for own in open_ if own.tenant == tenant) for tenant in "abc"
+                tenant: sum(other.granted.get(resource, 0) for other in open_ if other.tenant == tenant)
+                for tenant in "abc"
             }
             assert sum(held.values()) == resource.claimed <= resource.limit
             assert max(held.values()) <= resource.quota
@@ -61,12 +62,12 @@ def test_a_claim_may_overtake_one_that_waits_for_what_it_holds():
     queue, memory = AdmissionQueue(9), Memory("cpu", 10 * GiB, 10 * GiB, NOTHING_HELD)
     slow, head, holder, new = (queue.new_claim(tenant) for tenant in "abcd")
     for claim, size in ((slow, 2), (holder, 3), (head, 8), (new, 1), (holder, 9)):
-        turn = queue.request(claim, {memory: size * GiB}, is_small=False)
+        grant = queue.request(claim, {memory: size * GiB}, is_small=False)
     queue.release(slow)
-    assert (turn.result(0), head.granted, new.granted) == (None, {}, {})
+    assert (grant.result(0), head.granted, new.granted) == (None, {}, {})
 
 
-def test_tenants_take_turns_and_a_large_claim_is_not_overtaken():
+def test_tenants_are_served_round_robin_and_a_large_claim_is_not_overtaken():
     queue, memory = AdmissionQueue(99), Resource("", 10, 10)
     asked = [("a", 6), *[("a", 6)] * 3, ("b", 10), ("b", 6), ("c", 3)]
     claims = [queue.new_claim(tenant) for tenant, _ in asked]

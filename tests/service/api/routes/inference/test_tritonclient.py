@@ -25,28 +25,30 @@ def connected(url):
 
 @pytest.fixture(scope="module")
 def client(url):
-    with connected(url) as own:
-        yield own
+    with connected(url) as triton:
+        yield triton
 
 
 def tensors(binary=True, **arrays):
     made = [triton.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)) for name, x in arrays.items()]
-    return [own.set_data_from_numpy(x, binary) for own, x in zip(made, arrays.values(), strict=True)]
+    return [tensor.set_data_from_numpy(x, binary) for tensor, x in zip(made, arrays.values(), strict=True)]
 
 
 def outputs(result):
-    return {own["name"]: result.as_numpy(own["name"]) for own in result.get_response()["outputs"]}
+    return {output["name"]: result.as_numpy(output["name"]) for output in result.get_response()["outputs"]}
 
 
 def test_the_server_and_its_models_describe_themselves(client, url):
     wait_until_ready(url)
     assert (client.is_server_live(), client.is_server_ready()) == (True, True)
     assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
-    assert {own["name"] for own in client.get_model_repository_index()} >= OPS.keys()
-    ready = [client.is_model_ready(*own) for own in (("linalg.qr",), ("cummin", "1"), ("cummin", "2"), ("nothing",))]
+    assert {model["name"] for model in client.get_model_repository_index()} >= OPS.keys()
+    ready = [
+        client.is_model_ready(*model) for model in (("linalg.qr",), ("cummin", "1"), ("cummin", "2"), ("nothing",))
+    ]
     assert ready == [True, True, False, False]
     described, configured = client.get_model_metadata("cummin"), client.get_model_config("cummin", "1")
-    assert [own["name"] for own in described["inputs"] + described["outputs"]] == ["x", "values", "indices"]
+    assert [tensor["name"] for tensor in described["inputs"] + described["outputs"]] == ["x", "values", "indices"]
     assert configured["output"][1] == {"name": "indices", "data_type": "TYPE_INT64", "dims": [-1]}
 
 
@@ -69,7 +71,7 @@ def test_cummin_equals_pytorchs_in_every_encoding(client, compression, binary_in
     assert (result.get_response()["id"], "data" in result.get_output("indices")) == ("é1", not binary_out)
 
 
-@pytest.mark.parametrize("dtype", [own for own in dtypes.NAMES if own not in dtypes.COMPLEXES], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in dtypes.NAMES if dtype not in dtypes.COMPLEXES], ids=str)
 def test_every_datatype_survives_at_its_limits_and_at_any_offset(client, dtype):
     limits = ml_dtypes.finfo if dtypes.is_inexact(dtype) else np.iinfo
     x = np.array([False, True] if dtype == np.bool_ else [limits(dtype).min, limits(dtype).max], dtype)
@@ -100,33 +102,35 @@ def test_a_scalar_and_an_empty_tensor(client, shape, binary):
     ],
 )
 def test_other_arguments_are_parameters_and_the_clients_own_are_not(client, model, given, parameters, expected):
-    own = {"sequence_id": 7, "sequence_start": True, "priority": 2, "timeout": 60_000_000}
-    found = client.infer(model, tensors(**given), parameters=parameters, **own).as_numpy("out")
+    standard = {"sequence_id": 7, "sequence_start": True, "priority": 2, "timeout": 60_000_000}
+    found = client.infer(model, tensors(**given), parameters=parameters, **standard).as_numpy("out")
     np.testing.assert_array_equal(found, expected)
 
 
 def test_every_op_answers_as_under_v1_and_as_its_metadata_says(client, service):
-    """`grad` needs a program, and the examples of the other two have gaps."""
+    """`grad` needs a program, and the examples of the other two have missing values."""
     for name, op in OPS.items():
         if name in ("grad", "mask_of", "filled"):
             continue
         described = client.get_model_metadata(name)
         arrays, paired = {}, []
-        for own in described["inputs"]:
-            argument, _, position = own["name"].partition(".")
+        for output_name in described["inputs"]:
+            argument, _, position = output_name["name"].partition(".")
             example = op.example[argument][int(position)] if position else op.example[argument]
             x = np.array(example["data"] if isinstance(example, dict) else example)
-            arrays[own["name"]] = x.astype(triton.triton_to_np_dtype(own["datatype"]))
-            paired += [own["name"]] * (isinstance(example, dict) and "complex" in example.get("dtype", ""))
-        listed = {own.partition(".")[0] for own in arrays}
-        parameters = {f"arg.{own}": value for own, value in op.example.items() if own not in listed}
+            arrays[output_name["name"]] = x.astype(triton.triton_to_np_dtype(output_name["datatype"]))
+            paired += [output_name["name"]] * (isinstance(example, dict) and "complex" in example.get("dtype", ""))
+        listed = {key.partition(".")[0] for key in arrays}
+        parameters = {f"arg.{key}": value for key, value in op.example.items() if key not in listed}
         parameters["complex_pairs"] = ",".join(paired) or True
         found = outputs(client.infer(name, tensors(**arrays), parameters=parameters))
         request = service._connection.send(td._http.calls.json_request(f"/v1/ops/{name}", op.example))
-        for own, expected in json.loads(bytes(request.body))["outputs"].items():
-            np.testing.assert_array_equal(found[own], np.array(expected["data"], found[own].dtype), name)
-        assert {own["name"]: own["datatype"] for own in described["outputs"]}.items() <= {
-            own: np_to_triton_dtype(x.dtype) for own, x in found.items()
+        for output_name, expected in json.loads(bytes(request.body))["outputs"].items():
+            np.testing.assert_array_equal(
+                found[output_name], np.array(expected["data"], found[output_name].dtype), name
+            )
+        assert {output["name"]: output["datatype"] for output in described["outputs"]}.items() <= {
+            key: np_to_triton_dtype(x.dtype) for key, x in found.items()
         }.items()
 
 
@@ -181,10 +185,15 @@ def test_an_error_reaches_the_client_as_text(client, model, options, status, wor
 @pytest.mark.full
 def test_keys_and_limits_hold_and_a_saved_program_answers_after_a_restart(tmp_path):
     w, x = np.arange(6, dtype=np.float32).reshape(3, 2), np.ones((4, 3), np.float32)
-    with shared(tmp_path, tenants=("ann", "bob")) as served, td.connect(served.url, api_key=served.keys["ann"]) as own:
-        own.tensors["w"] = w
+    with (
+        shared(tmp_path, tenants=("ann", "bob")) as served,
+        td.connect(served.url, api_key=served.keys["ann"]) as connection,
+    ):
+        connection.tensors["w"] = w
         for name in ("models/linear.v1", "abs"):
-            own.programs.save(name, lambda x: {"y": x @ own.tensors["w"]}, td.placeholder("x", ("B", 3), td.float32))
+            connection.programs.save(
+                name, lambda x: {"y": x @ connection.tensors["w"]}, td.placeholder("x", ("B", 3), td.float32)
+            )
         served.process.kill()
 
     limits = "--max-body-size=1MiB", "--max-inflated-size=1MiB", "--memory-limit=256MiB"
@@ -203,7 +212,7 @@ def test_keys_and_limits_hold_and_a_saved_program_answers_after_a_restart(tmp_pa
         assert client.get_model_metadata("models/linear.v1", "1", dict(key))["inputs"] == [
             {"name": "x", "datatype": "FP32", "shape": [-1, 3]}
         ]
-        assert "models/linear.v1" in [own["name"] for own in client.get_model_repository_index(dict(key))]
+        assert "models/linear.v1" in [model["name"] for model in client.get_model_repository_index(dict(key))]
         assert infer("bob", "abs", tensors(x=x)).keys() == {"out"}
         assert [infer(tenant, "models/linear.v1", tensors(x=x)) for tenant in ("bob", "eve")] == ["404", "401"]
         assert infer("ann", "abs", tensors(x=x.astype(np.float64))) == "422"

@@ -22,5 +22,5 @@ def ann(team):
 
 @pytest.fixture
 def service(team, ann):
-    with td.connect(team.url, api_key=team.keys["ann"]) as own:
-        yield own
+    with td.connect(team.url, api_key=team.keys["ann"]) as connection:
+        yield connection

@@ -70,7 +70,7 @@ def test_two_inputs_that_were_one_tensor_may_differ_later(ann):
 
 
 @pytest.mark.parametrize("device", ["cpu", "xla"])
-def test_an_input_may_have_gaps_in_a_later_call(ann, device):
+def test_an_input_may_have_missing_values_in_a_later_call(ann, device):
     program = {"inputs": {"x": {"shape": [2]}}, "steps": [step("sum", "y", x="x")], "fetch": ["y"], "device": device}
     ann.put("/v1/programs/p", json=program)
     for x, expected in (([1, 2], 3), ([None, 2], 2), ([4, 2], 6)):
@@ -90,6 +90,8 @@ def test_a_ref_is_looked_up_each_time_and_by_its_own_tenant(team, ann):
 def test_modes_report_each_time_and_a_shorter_body_is_refused(ann):
     for _ in range(2):
         body = {"steps": [step("abs", "y", x=[1])], "modes": ["trace"], "device": "xla"}
-        assert [own["op"] for own in ann.post("/v1/run?reuse=true", json=body).json()["reports"]["trace"]] == ["abs"]
+        assert [entry["op"] for entry in ann.post("/v1/run?reuse=true", json=body).json()["reports"]["trace"]] == [
+            "abs"
+        ]
     whole = send(ann, {"y": np.ones(4)}).request.content
     assert refusal(ann.post("/v1/run?reuse=true", content=whole[:-8], headers=MEDIA)) == (400, "malformed_data")

@@ -38,7 +38,7 @@ def output(reply, name="y"):
 def test_it_says_what_it_takes_and_gives(ann, saved):
     assert ann.get(URL).json() == saved
     assert saved["inputs"] == {"x": {"dtype": "float32", "shape": ["B", 3]}}
-    assert {name: own["shape"] for name, own in saved["outputs"].items()} == {"y": ["B", 2], "flat": ["2*B"]}
+    assert {name: output["shape"] for name, output in saved["outputs"].items()} == {"y": ["B", 2], "flat": ["2*B"]}
     assert (saved["tensors"], saved["device"]) == (["w"], "cpu")
     assert json.loads(ann.get(URL, params={"source": True}).content) == LINEAR
     assert ann.get("/v1/programs").json()["programs"] == [{k: saved[k] for k in ("name", "bytes", "etag", "modified")}]
@@ -82,7 +82,10 @@ def test_a_call_takes_safetensors_refs_and_modes_and_may_keep_and_store(ann, sav
     ann.save("x", X)
     call = {"inputs": {"x": {"ref": "x"}}, "keep": ["y"], "store": {"flat": "result"}, "modes": ["trace"]}
     reply = ann.post(URL, json=call).json()
-    assert (reply["outputs"], [own["op"] for own in reply["reports"]["trace"]]) == ({}, ["matmul", "add", "reshape"])
+    assert (reply["outputs"], [entry["op"] for entry in reply["reports"]["trace"]]) == (
+        {},
+        ["matmul", "add", "reshape"],
+    )
     np.testing.assert_array_equal(ann.load("result"), (X @ W + 0.5).ravel())
     kept = ann.run(inputs={"y": {"ref": reply["kept"]["y"]["ref"]}}, fetch=["y"])
     np.testing.assert_array_equal(output(kept), X @ W + 0.5)

@@ -56,8 +56,8 @@ def test_results_are_named_as_the_function_names_them(service, function, names):
     program = service.programs.save("m", function, batch(), td.placeholder("n", (), td.int32))
     found, expected = program(X, n=4), function(td.asarray(X), td.asarray(4, dtype=td.int32))
     assert (found._fields, list(program.inputs)) == (names, ["x", "n"])
-    for own, wanted in zip(found, expected.values() if isinstance(expected, dict) else expected, strict=True):
-        np.testing.assert_array_equal(own, wanted.numpy(), strict=True)
+    for result, wanted in zip(found, expected.values() if isinstance(expected, dict) else expected, strict=True):
+        np.testing.assert_array_equal(result, wanted.numpy(), strict=True)
 
 
 def test_a_call_may_choose_its_device_and_modes_and_take_a_resident_tensor(service):
@@ -72,11 +72,11 @@ def test_a_call_may_choose_its_device_and_modes_and_take_a_resident_tensor(servi
     assert "add" in [entry["op"] for entry in trace.report]
 
 
-def test_a_gradient_and_gaps_are_saved(service):
+def test_a_gradient_and_missing_values_are_saved(service):
     slope = service.programs.save("slope", td.grad(lambda x: td.sum(x**2)), batch())
     np.testing.assert_allclose(slope(X), 2 * X)
     total = service.programs.save("total", lambda x: td.sum(x, axis=0), batch(masked=True))
-    np.testing.assert_allclose(total(gappy := np.ma.masked_less(X, -0.5)), gappy.sum(0), 1e-6)
+    np.testing.assert_allclose(total(random_masked := np.ma.masked_less(X, -0.5)), random_masked.sum(0), 1e-6)
 
 
 def test_it_is_a_mapping(service):
