@@ -13,13 +13,13 @@ from tensord_service.state.storage.directory import DataDirectory
 
 T = TypeVar("T")
 
-# A task may cross to another process. So it is a module's function, or a `partial` of one with plain arguments,
-# which it must not change.
+# A task may be sent to another process. It must therefore be a module-level function, or a `partial` of one with
+# arguments that can be pickled. It must not change those arguments, since they are cached.
 Task: TypeAlias = Callable[[RequestContext, memoryview], T]
 
 
 class Execution(Protocol):
-    """A task that has been submitted. It owns the request's ticket from then on."""
+    """A task that has been submitted. It is responsible for closing the request's ticket."""
 
     async def result(self) -> Any:
         """Wait for what the task returns. The chunks of a `Reply` may come as an asynchronous iterable."""
@@ -29,7 +29,7 @@ class Execution(Protocol):
 
 
 class Executor(Protocol):
-    """Its methods are for the event loop."""
+    """Runs tasks for the API. Call its methods on the event loop."""
 
     scheduler: Scheduler
     directory: DataDirectory
@@ -44,10 +44,11 @@ class Executor(Protocol):
     def body_pool(self, tenant: str) -> BufferPool:
         """Return the pool whose buffers reach this tenant's engine without a copy."""
 
-    def submit(self, ticket: LocalTicket, task: Task[Any], body: memoryview) -> Execution: ...
+    def submit(self, ticket: LocalTicket, task: Task[Any], body: memoryview) -> Execution:
+        """Start running `task(context, body)` on the engine of the ticket's tenant."""
 
     def tick(self) -> None:
-        """Look after deadlines and idle resources. Call this every `TICK_SECONDS`."""
+        """Enforce deadlines and free idle resources. Call this every `TICK_SECONDS`."""
 
     def gauges(self) -> Sequence[tuple[str, str, float]]:
         """Return the name, description and value of each metric that only this executor has."""
@@ -60,5 +61,6 @@ class Executor(Protocol):
 
 TICK_SECONDS = 0.1
 
-# For equal arguments it gives the same object, which an executor then need not serialize again.
+# A `partial` that returns the same object for equal arguments. The busiest routes build their tasks with it, so that
+# the process executor can look up a task's pickle by identity, and not pickle it again for each request.
 cached_partial = cast(type[functools.partial[Any]], functools.lru_cache(maxsize=256)(functools.partial))

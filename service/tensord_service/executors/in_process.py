@@ -23,12 +23,14 @@ _log = logging.getLogger("tensord")
 
 
 class InProcessExecutor:
+    """Runs each task on a thread, with one engine for all tenants."""
+
     def __init__(self, engine: Engine, directory: DataDirectory, store: Store, *, warms_up: bool) -> None:
         self.engine, self.directory, self.runner = engine, directory, engine.runner
         self.scheduler, engine.store = Scheduler(engine.accounts), store
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "tensord-request")
-        self._is_warm, self._next_tidy = not warms_up, 0.0
-        self._tidying: Future[None] | None = None
+        self._is_warm, self._next_sweep = not warms_up, 0.0
+        self._sweep: Future[None] | None = None
 
     def start(self) -> None:
         if not self._is_warm:
@@ -44,9 +46,9 @@ class InProcessExecutor:
         return _Execution(self._threads, RequestContext(self.engine, ticket), ticket, task, body)
 
     def tick(self) -> None:
-        if time.monotonic() > self._next_tidy and (self._tidying is None or self._tidying.done()):
-            self._next_tidy = time.monotonic() + self.engine.settings.sweep_seconds
-            self._tidying = self._threads.submit(self.engine.sweep)
+        if time.monotonic() > self._next_sweep and (self._sweep is None or self._sweep.done()):
+            self._next_sweep = time.monotonic() + self.engine.settings.sweep_seconds
+            self._sweep = self._threads.submit(self.engine.sweep)
 
     def gauges(self) -> Sequence[tuple[str, str, float]]:
         return ()
@@ -71,6 +73,8 @@ class InProcessExecutor:
 
 
 class _Execution:
+    """A task that runs on a thread of this process."""
+
     def __init__(
         self,
         threads: ThreadPoolExecutor,
@@ -83,9 +87,10 @@ class _Execution:
         self._result: asyncio.Future[Any] | None = asyncio.wrap_future(threads.submit(context.run_task, task, body))
 
     async def result(self) -> Any:
-        waiting, self._result = self._result, None  # an error's traceback leads here, and must not lead back to it
-        assert waiting is not None
-        result = await waiting
+        # Drop the future, or it would form a cycle with an error's traceback, which refers to this frame.
+        future, self._result = self._result, None
+        assert future is not None
+        result = await future
         if isinstance(result, pipeline.Reply):
             pipeline.finish(self._context, result)
         return result

@@ -84,6 +84,7 @@ class RecordingContext(RequestContext):
     def __init__(self, engine):
         super().__init__(engine, LocalTicket(Scheduler(engine.accounts), "request", "ann", 100, lambda: False))
         self.events = []
+        self._small_until = float("inf")  # or a slow compile would make the request large, and reserve again
 
     def reserve(self, sizes, seconds=0):
         self.events.append("reserve")

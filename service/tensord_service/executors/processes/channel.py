@@ -1,6 +1,7 @@
 """Messages between a service's own processes, over a Unix socket pair. A message may bring one file descriptor.
 
-Messages are pickled. Only our own code makes them, and a caller's bytes are only ever data inside one.
+Messages are pickled. That is safe because only the service's own code creates them, and a client's bytes appear in them
+only as data.
 """
 
 import asyncio
@@ -20,7 +21,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 NO_DESCRIPTOR = -1
-_HEADER, _DESCRIPTOR = struct.Struct("q?"), struct.Struct("i")  # the first has the length, and whether one comes along
+_HEADER = struct.Struct("q?")  # a message's length, and whether a descriptor comes with it
+_DESCRIPTOR = struct.Struct("i")
 _ANCILLARY_BYTES = socket.CMSG_SPACE(8 * _DESCRIPTOR.size)
 _READ_BYTES = 1 << 18
 _TRANSIT_SECONDS = 10
@@ -28,6 +30,8 @@ _scratch = threading.local()
 
 
 class _Endpoint:
+    """One end of a channel: the framing that the blocking and the asynchronous ends share."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._unread, self._descriptors = bytearray(), deque[int]()
@@ -58,7 +62,7 @@ class _Endpoint:
             self._descriptors.extend([descriptor for (descriptor,) in _DESCRIPTOR.iter_unpack(data)])
 
     def _messages(self) -> Iterator[tuple[Any, int]]:
-        """Yield each whole message with its descriptor, which is missing if this process had no room for it."""
+        """Yield each complete message with its descriptor, which is lost if this process has too many files open."""
         while len(self._unread) >= _HEADER.size:
             length, has_descriptor = _HEADER.unpack_from(self._unread)
             if len(self._unread) < (end := _HEADER.size + length):
@@ -70,12 +74,13 @@ class _Endpoint:
 
 
 def _frame(message: Any, descriptor: int) -> bytes:
+    """Return a message's bytes, with the header in front."""
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _HEADER.pack(len(data), descriptor != NO_DESCRIPTOR) + data
 
 
 class Channel(_Endpoint):
-    """An end for one thread that sends and one that receives. Both block."""
+    """A blocking end of a channel. One thread may send while another receives."""
 
     def send(self, message: Any, descriptor: int = NO_DESCRIPTOR) -> None:
         data, sent = _frame(message, descriptor), 0
@@ -88,7 +93,7 @@ class Channel(_Endpoint):
             self._socket.sendall(memoryview(data)[sent:])
 
     def poll(self, until: float) -> None:
-        """Wait for a message without sleeping, up to a time on the monotonic clock."""
+        """Busy-wait for a message, until a time on the monotonic clock."""
         readable = select.poll()
         readable.register(self._socket, select.POLLIN)
         while not readable.poll(0) and time.monotonic() < until:
@@ -102,9 +107,10 @@ class Channel(_Endpoint):
 
 
 class AsyncChannel(_Endpoint):
-    """An end for the event loop. It never blocks, even if the other end has stopped reading.
+    """An end of a channel for the event loop. It never blocks, even if the other end has stopped reading.
 
-    `on_lost` is told whether the other end left some of what was sent to it unread.
+    `on_message` is called with each message and its descriptor. `on_lost` is called once the other end has gone, with
+    whether it left any message unread.
     """
 
     def __init__(
@@ -119,6 +125,7 @@ class AsyncChannel(_Endpoint):
 
     @property
     def is_congested(self) -> bool:
+        """Whether messages are queued here because the socket's buffer is full."""
         return bool(self._unsent)
 
     def send(self, message: Any, descriptor: int = NO_DESCRIPTOR) -> None:
@@ -126,7 +133,7 @@ class AsyncChannel(_Endpoint):
             return
         data, sent = _frame(message, descriptor), 0
         if not self._unsent:
-            with contextlib.suppress(OSError):  # the next try tells a full socket from a broken one
+            with contextlib.suppress(OSError):  # `_on_writable` tells a full socket from a broken one
                 sent = self._write(data, descriptor)
             if sent == len(data):
                 return
@@ -139,14 +146,14 @@ class AsyncChannel(_Endpoint):
         ours, theirs = socket.socketpair()
         with theirs:
             self.send(message, theirs.fileno())
-            if sys.platform == "darwin":  # it may close a socket in transit that no process has open
-                self._in_transit.add(held := theirs.dup())
-                self._loop.call_later(_TRANSIT_SECONDS, held.close)
+            if sys.platform == "darwin":  # macOS may close a socket in transit that no process has open
+                self._in_transit.add(duplicate := theirs.dup())
+                self._loop.call_later(_TRANSIT_SECONDS, duplicate.close)
         return ours
 
     def close(self) -> None:
-        for held in self._in_transit:
-            held.close()
+        for duplicate in self._in_transit:
+            duplicate.close()
         if not self.is_closed:
             self.is_closed = True
             self._loop.remove_reader(self._socket.fileno())

@@ -1,4 +1,4 @@
-"""One request on a worker process, as the API process sees it. It answers the worker's calls, and watches the clock."""
+"""The API process's side of one request on a worker process. It answers the worker's calls, and enforces deadlines."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,9 @@ import functools
 import math
 import pickle
 from collections.abc import AsyncIterator, Collection, Mapping
+from operator import attrgetter
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -17,39 +18,53 @@ from tensord.spec.wire.raw import Body
 from tensord_service.dispatch.tracebacks import clear_tracebacks
 from tensord_service.engine.pipeline import Reply
 from tensord_service.executors import Task
-from tensord_service.scheduler.scheduler import Slot
+from tensord_service.executors.processes.handle import WorkerHandle
+from tensord_service.scheduler.scheduler import Scheduler, Slot
 from tensord_service.scheduler.ticket import UNCOUNTED_BYTES, AbandonedError, LocalTicket
+from tensord_service.settings import Settings
 from tensord_service.state.storage.index import WRITES
 
-if TYPE_CHECKING:
-    from tensord_service.executors.processes.executor import ProcessExecutor
-
-_ANSWER_SECONDS = 0.25  # after which a caller gets its error, even though the worker has not stopped
-_EXPENDABLE_SECONDS = 2.0  # after which a worker that has not stopped is ended, if nothing else would be lost
-# An op is stopped at this many times --max-step-work, and a little more, since its kernel may have to be compiled.
+_ERROR_SECONDS = 0.25  # this long after a stop, the client gets its error even if the worker has not stopped
+_EXPENDABLE_SECONDS = 2.0  # this long after a stop, the worker is killed if nothing else would be lost
+# An op is stopped after this many times --max-step-work, plus the seconds that compiling its kernel may take.
 _ESTIMATE_MARGIN, _COMPILE_SECONDS = 2, 3.0
-_REMEMBERED_FILES = 1 << 12  # any others that a crash leaves are removed at the next start
+_MAX_RECENT_FILES = 1 << 12  # any older ones that a crash leaves behind are removed at the next start
 
-_pickled = functools.lru_cache(maxsize=256)(pickle.dumps)  # the busiest routes submit the same tasks again and again
+_TICKET_FIELDS = attrgetter("id", "tenant", "started", "seconds", "body_size", "waited", "idempotency", "free_bytes")
+_pickled = functools.lru_cache(maxsize=256)(pickle.dumps)  # see `cached_partial`
+
+
+class Supervisor(Protocol):
+    """What a request needs of the `ProcessExecutor`."""
+
+    settings: Settings
+    scheduler: Scheduler
+
+    def worker_for(self, tenant: str) -> WorkerHandle: ...
+    def retire(self, worker: WorkerHandle, reason: str) -> None: ...
+    async def call_index(self, method: str, arguments: tuple[Any, ...]) -> Any: ...
 
 
 class WorkerExecution:
-    """The ticket is held until the worker has finished and the reply has been sent, whichever is later."""
+    """One request on a worker process.
 
-    def __init__(self, executor: "ProcessExecutor", ticket: LocalTicket, task: Task[Any], body: memoryview) -> None:
+    Its ticket is closed once the worker has finished and the reply has been sent, whichever is later.
+    """
+
+    def __init__(self, executor: Supervisor, ticket: LocalTicket, task: Task[Any], body: memoryview) -> None:
         self._executor, self._ticket, self._loop = executor, ticket, asyncio.get_running_loop()
         self._request: tuple[Task[Any], memoryview] | None = task, body  # until the worker is known to have it
         self._result: asyncio.Future[list[tuple[Any, BaseException | None]]] = self._loop.create_future()
         self._chunks: asyncio.Queue[memoryview | BaseException | None] | None = None
         self._answering: asyncio.Task[None] | None = None
-        self._stop: tuple[float, TensordError] | None = None  # when and why the worker was told to stop
-        self._op: tuple[int | None, float] | None = None  # a long op's step, or None for a compile, and its start
+        self.stop: tuple[float, TensordError] | None = None
+        self.long_op: tuple[int | None, float] | None = None
         self._op_cpu_start, self._waited_until = math.inf, 0.0
         self._is_finished = self._is_closed = self._has_written = self._is_draining = False
         self._start()
 
     async def result(self) -> Any:
-        result, error = (await self._result).pop()  # taken out, since an error's traceback leads back to the future
+        result, error = (await self._result).pop()  # popped, to avoid a cycle through an error's traceback
         if error is not None:
             raise error
         return result
@@ -62,37 +77,38 @@ class WorkerExecution:
             self.drain()
 
     def watch(self, now: float) -> None:
-        """Tell the worker to stop if the request is no longer wanted, and end the worker if it does not."""
+        """Tell the worker to stop a request that is cancelled, late or over its work limit. Kill it if it does not."""
         if self._chunks or self._has_written:
-            return  # the request has taken effect, so its caller gets its answer
-        if self._stop is None:
+            return  # the request has taken effect, so the client must get its reply
+        if self.stop is None:
             try:
                 self._ticket.raise_if_cancelled()
-                if self._op and self._op[0] is not None and self._has_overrun(now):
+                if self.long_op and self.long_op[0] is not None and self._has_overrun(now):
                     detail = f"an op took far more than the limit of {self._executor.settings.max_step_work:g} seconds"
-                    raise TooLargeError(f"{detail}, as it can on subnormal numbers").with_fields(step=self._op[0])
+                    raise TooLargeError(f"{detail}, as it can on subnormal numbers").with_fields(step=self.long_op[0])
                 return
             except TensordError as error:
-                self._stop = now, error.with_traceback(None)
+                self.stop = now, error.with_traceback(None)
 
-        (since, reason), worker = self._stop, self._worker
-        if not worker.control.is_congested:  # again and again, since the request may not have begun there yet
-            worker.tell("cancel", self._ticket.id, reason)
-        if now - since >= _ANSWER_SECONDS:
+        (since, reason), worker = self.stop, self._worker
+        if not worker.control.is_congested:  # repeated, since the request may not have begun there yet
+            worker.notify("cancel", self._ticket.id, reason)
+        if now - since >= _ERROR_SECONDS:
             self._resolve(None, copy.copy(reason))
-        wanted = [other for other in worker.executions if not other._stop]
-        if not isinstance(reason, TooLargeError) and any(other._op or not self._op for other in wanted):
-            self._waited_until = now  # this one may only be waiting for the global lock, which the other holds
-        patience = self._executor.settings.stop_seconds
-        if not (wanted or worker.usage.leases):
-            patience = min(patience, _EXPENDABLE_SECONDS)
-        if now - max(since, self._waited_until) >= patience:
+        active = [other for other in worker.executions if not other.stop]
+        if not isinstance(reason, TooLargeError) and any(other.long_op or not self.long_op for other in active):
+            self._waited_until = now  # this request may just be waiting for the GIL, which another one holds
+        timeout = self._executor.settings.stop_seconds
+        if not (active or worker.usage.leases):
+            timeout = min(timeout, _EXPENDABLE_SECONDS)
+        if now - max(since, self._waited_until) >= timeout:
             self._executor.retire(worker, "was ended to stop an op that nobody waited for any more")
 
     def on_message(self, message: Any, descriptor: int) -> None:
+        """Handle a call from the worker. A call of one of the coroutines below gets an answer."""
         report, method, arguments = message
         self._request = None
-        self._worker.note_report(report)
+        self._worker.apply_report(report)
         if method == "write":
             self.write(arguments[0], descriptor)
         elif method in ("shrink", "shorten_deadline"):
@@ -103,9 +119,10 @@ class WorkerExecution:
             getattr(self, method)(*arguments)
 
     def on_lost(self, has_unread: bool) -> None:
+        """Handle the death of the worker: start again on a new one if the request had not begun, or else fail."""
         worker = self._worker
         self._executor.retire(worker, "crashed")
-        if has_unread and self._request and worker.pid and not self._stop:  # it died before it had read the request
+        if has_unread and self._request and worker.pid and not self.stop:  # it died before it had read the request
             worker.return_channel(self, self._channel)
             with contextlib.suppress(TensordError, OSError):
                 self._start()
@@ -113,11 +130,12 @@ class WorkerExecution:
         if self._answering:
             self._answering.cancel()
         detail = "the tenant's worker process ended during this request, and its leased tensors are lost"
-        self.finish(None, self._stop[1] if self._stop else WorkerLostError(detail))
+        self.finish(None, self.stop[1] if self.stop else WorkerLostError(detail))
 
     # The worker calls these.
 
     def finish(self, result: Any, error: BaseException | None, reply_size: int = 0) -> None:
+        """End the request with the task's result or error. A small reply stays counted until it has been sent."""
         self._worker.return_channel(self, self._channel)
         self._is_finished, self._is_draining, self._request = True, False, None
         if self._chunks:
@@ -133,13 +151,14 @@ class WorkerExecution:
         self.finish(Reply(Body(len(body), [body]), headers, status), None, len(body))
 
     def begin_reply(self, size: int, headers: list[tuple[bytes, bytes]], status: int) -> None:
+        """Start a large reply, whose chunks follow in calls of `write`."""
         self._chunks = asyncio.Queue()
         self._resolve(Reply(Body(size, self._stream(self._chunks)), headers, status), None)  # type: ignore[arg-type]
 
-    def write(self, lent: Any, descriptor: int) -> None:
+    def write(self, loan: Any, descriptor: int) -> None:
         assert self._chunks is not None
         try:
-            self._chunks.put_nowait(self._worker.replies.borrow(lent, descriptor))
+            self._chunks.put_nowait(self._worker.replies.borrow(loan, descriptor))
         except OSError as error:
             self._chunks.put_nowait(error)
 
@@ -151,17 +170,19 @@ class WorkerExecution:
             self._channel.send((None, AbandonedError("the connection closed") if self._is_closed else None))
 
     def note_files(self, files: list[str]) -> None:
-        self._worker.unsettled_files.update(dict.fromkeys(files))
-        while len(self._worker.unsettled_files) > max(_REMEMBERED_FILES, len(files)):
-            self._worker.unsettled_files.popitem(last=False)
+        """Remember files that the worker writes or replaces, so that they can be cleaned up if it crashes."""
+        self._worker.recent_files.update(dict.fromkeys(files))
+        while len(self._worker.recent_files) > max(_MAX_RECENT_FILES, len(files)):
+            self._worker.recent_files.popitem(last=False)
 
     def begin_op(self, step: int | None) -> None:
-        self._op, self._op_cpu_start = (step, monotonic()), math.inf
+        self.long_op, self._op_cpu_start = (step, monotonic()), math.inf
 
     def end_op(self) -> None:
-        self._op = None
+        self.long_op = None
 
     async def acquire(self, sizes: Mapping[str, int], slot: int, has_pins: bool) -> tuple[float, dict[str, int]]:
+        """Wait for a reservation. Return the request's time in the queue, and what is then free in each memory."""
         ticket, accounts = self._ticket, self._executor.scheduler.accounts
         await ticket.acquire_async(sizes, Slot(slot), has_pins)
         self._op_cpu_start = math.inf
@@ -172,7 +193,7 @@ class WorkerExecution:
 
     async def call_index(self, method: str, *arguments: Any) -> Any:
         if method in WRITES:
-            if self._stop or self._worker.control.is_closed:  # its new files are being removed then
+            if self.stop or self._worker.control.is_closed:  # its new files are already being removed
                 raise AbandonedError("the request has been stopped")
             self._has_written = True
         if method == "change":
@@ -184,12 +205,10 @@ class WorkerExecution:
         ticket, (task, body) = self._ticket, self._request
         self._worker = self._executor.worker_for(ticket.tenant)
         self._channel = self._worker.take_channel(self)
-        fields = ticket.id, ticket.tenant, ticket.started, ticket.seconds, ticket.body_size
-        lent, descriptor = self._worker.bodies.lend(body)
+        fields = _TICKET_FIELDS(ticket)
+        loan, descriptor = self._worker.bodies.lend(body)
         try:
-            self._channel.send(
-                ((*fields, ticket.waited, ticket.idempotency, ticket.free_bytes), _pickled(task), lent), descriptor
-            )
+            self._channel.send((fields, _pickled(task), loan), descriptor)
         except OSError:
             self._worker.return_channel(self, self._channel)
             raise
@@ -210,15 +229,18 @@ class WorkerExecution:
             yield chunk
 
     def _has_overrun(self, now: float) -> bool:
-        """An op's estimate is for one core, so it is held to the processor time that its worker takes meanwhile."""
-        assert self._op is not None
+        """Return whether the running op is far past `--max-step-work`.
+
+        That limit is in seconds of one core, so it is compared with the CPU time that the worker has used meanwhile.
+        """
+        assert self.long_op is not None
         try:
             used = sum(psutil.Process(self._worker.pid).cpu_times()[:2])
         except (psutil.Error, OSError):
             return False
         self._op_cpu_start = min(self._op_cpu_start, used)
-        most = self._executor.settings.max_step_work
-        return used - self._op_cpu_start > _ESTIMATE_MARGIN * most + _COMPILE_SECONDS and now - self._op[1] > most
+        limit = self._executor.settings.max_step_work
+        return used - self._op_cpu_start > _ESTIMATE_MARGIN * limit + _COMPILE_SECONDS and now - self.long_op[1] > limit
 
     def _resolve(self, result: Any, error: BaseException | None) -> None:
         if not self._result.done():

@@ -1,6 +1,6 @@
-"""The process that starts workers. It has no threads, CUDA or JAX, so it is safe to fork.
+"""The fork server, which starts worker processes. It has no threads, CUDA or JAX, so it is safe to fork.
 
-It imports the service and compiles the common kernels once, and its workers share those pages. When the API process has
+It imports the service and compiles the common kernels once, and the workers share those pages. When the API process has
 gone, for whatever reason, it kills its process group, so that no worker outlives the service.
 """
 
@@ -27,11 +27,15 @@ from tensord_service.executors.processes import worker
 from tensord_service.executors.processes.channel import NO_DESCRIPTOR, Channel
 
 CAN_FORK = platform.system() != "Darwin"  # on macOS, the system's libraries do not survive a fork
-_WARM_UP_PATIENCE = 3.0  # seconds, after which a worker is started even though some kernels are not yet compiled
+_WARM_UP_SECONDS = 3.0  # after this, a worker is started even though some kernels are not compiled yet
 
 
 def start() -> tuple[subprocess.Popen[bytes], socket.socket]:
-    """Start a fork server. Send it one end of a socket pair for each worker; it says `ready` once it is warm."""
+    """Start a fork server, and return its process and a socket to it.
+
+    It sends `ready` once it has compiled the common kernels. For each socket that is sent to it, it starts a worker
+    process that uses that socket as its control channel.
+    """
     ours, theirs = socket.socketpair()
     with theirs:
         # It finds its modules where this process does. In a session of its own, a terminal's Ctrl-C does not reach it.
@@ -53,7 +57,7 @@ def _serve(connection: socket.socket) -> NoReturn:
         try:
             for program in common_programs():
                 runner.run(program)
-                while time.monotonic() - started > _WARM_UP_PATIENCE and select.select([connection], [], [], 0)[0]:
+                while time.monotonic() - started > _WARM_UP_SECONDS and select.select([connection], [], [], 0)[0]:
                     _start_worker(channel)
         except (EOFError, ConnectionError):
             raise
@@ -68,6 +72,7 @@ def _serve(connection: socket.socket) -> NoReturn:
 
 
 def _start_worker(channel: Channel) -> None:
+    """Wait for the API process to send a socket, and fork a worker process for it."""
     _, descriptor = channel.receive()
     if descriptor == NO_DESCRIPTOR:
         return

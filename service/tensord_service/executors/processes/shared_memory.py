@@ -1,4 +1,7 @@
-"""Buffers that one process lends to another without a copy. A pool serves one tenant, and no other ever maps it."""
+"""Shared-memory buffers, which one process lends to another without a copy.
+
+Each pool serves one tenant, so no worker process ever maps a buffer that has held another tenant's data.
+"""
 
 import errno
 import itertools
@@ -22,12 +25,12 @@ from tensord.spec.dtypes import Array
 from tensord_service.executors.processes.channel import NO_DESCRIPTOR
 
 _MANY_SEGMENTS = 24
-_MAPPINGS = 8  # that a borrower keeps for reuse, since mapping a buffer's pages again costs as much as copying them
-_unwanted = queue.SimpleQueue[tuple[int, mmap.mmap]]()  # safe to use from a finalizer
+_CACHED_MAPPINGS = 8  # a borrower keeps these, since mapping a buffer's pages again costs as much as copying them
+_to_free = queue.SimpleQueue[tuple[int, mmap.mmap]]()  # safe to use from a finalizer
 
 
 class Loan(NamedTuple):
-    """Part of a shared segment. The borrower gives `id` back when it has no view of that part left."""
+    """Part of a shared segment that has been lent. The borrower returns `id` once it has no view of that part left."""
 
     id: int
     segment: str
@@ -42,12 +45,13 @@ class _Segment(NamedTuple):
 
 
 class SharedPool(BufferPool):
-    """A pool whose large buffers are anonymous files. A lent buffer is not reused until it has been given back.
+    """A pool whose large buffers are anonymous files. A lent buffer is not reused until its loan has ended.
 
-    Each file takes descriptors. So once it has many, a new buffer is private unless it has `always_shared_from` bytes.
+    Each file uses up descriptors. Once the pool has many, a new buffer is therefore private memory, unless it has at
+    least `always_shared_from` bytes.
     """
 
-    max_idle_buffers = _MAPPINGS
+    max_idle_buffers = _CACHED_MAPPINGS
 
     def __init__(self, limit: int, always_shared_from: float = math.inf) -> None:
         super().__init__(limit)
@@ -87,64 +91,72 @@ class SharedPool(BufferPool):
         return None
 
     def lend(self, data: bytes | memoryview) -> tuple[Any, int]:
-        """Return what to put in a message for these bytes, and the descriptor to send with it."""
-        if (found := self.locate(data)) is None:
+        """Return a loan of these bytes and the descriptor to send with it.
+
+        Bytes that are not shared are sent by value.
+        """
+        if (location := self.locate(data)) is None:
             return pickle.PickleBuffer(data), NO_DESCRIPTOR
-        (segment, offset), id = found, next(self._ids)
+        (segment, offset), id = location, next(self._ids)
         self._loans[id] = memoryview(data)
         return Loan(id, segment.name, offset, len(data)), segment.descriptor
 
-    def take_back(self, id: int) -> None:
+    def end_loan(self, id: int) -> None:
         self._loans.pop(id, None)
 
-    def take_back_all(self) -> None:
+    def end_all_loans(self) -> None:
         self._loans.clear()
 
     def _destroy(self, address: int, mapping: mmap.mmap) -> None:
-        _unwanted.put((self._segments.pop(address).descriptor, mapping))
+        _to_free.put((self._segments.pop(address).descriptor, mapping))
 
 
 class Borrower:
-    """`give_back` is called with a loan's id, on any thread and even from the garbage collector."""
+    """Maps the buffers that another process lends.
 
-    def __init__(self, give_back: Callable[[int], None]) -> None:
-        self._give_back = give_back
-        self._mappings: LRUCache[str, mmap.mmap] = LRUCache(_MAPPINGS)
+    `on_return` is called with a loan's id once its last view is gone. That can happen on any thread, and inside the
+    garbage collector.
+    """
+
+    def __init__(self, on_return: Callable[[int], None]) -> None:
+        self._on_return = on_return
+        self._mappings: LRUCache[str, mmap.mmap] = LRUCache(_CACHED_MAPPINGS)
         self._lock = threading.Lock()
 
-    def forget(self, keeping: int = 0) -> None:
-        while len(self._mappings) > keeping:
-            _unwanted.put((NO_DESCRIPTOR, self._mappings.popitem()[1]))
+    def unmap(self, keep: int = 0) -> None:
+        """Drop the least recently used mappings, until `keep` are left."""
+        while len(self._mappings) > keep:
+            _to_free.put((NO_DESCRIPTOR, self._mappings.popitem()[1]))
 
-    def borrow(self, lent: Any, descriptor: int) -> memoryview:
+    def borrow(self, loan: Any, descriptor: int) -> memoryview:
         """Return the bytes that `SharedPool.lend` described, and close the descriptor."""
-        if type(lent) is not Loan:
-            return memoryview(lent)
+        if type(loan) is not Loan:
+            return memoryview(loan)
         try:
             if descriptor == NO_DESCRIPTOR:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             with self._lock:
-                if (mapping := self._mappings.get(lent.segment)) is None:
-                    self.forget(keeping=_MAPPINGS - 1)
-                    mapping = self._mappings[lent.segment] = mmap.mmap(descriptor, 0)
+                if (mapping := self._mappings.get(loan.segment)) is None:
+                    self.unmap(keep=_CACHED_MAPPINGS - 1)
+                    mapping = self._mappings[loan.segment] = mmap.mmap(descriptor, 0)
         except OSError:
-            self._give_back(lent.id)
+            self._on_return(loan.id)
             raise
         finally:
             if descriptor != NO_DESCRIPTOR:
                 os.close(descriptor)
         # The memoryview stops NumPy from collapsing chains of bases, so every view keeps `array` itself alive.
-        array = np.frombuffer(mapping, np.uint8, lent.size, lent.offset)
-        weakref.finalize(array, self._give_back, lent.id).atexit = False
+        array = np.frombuffer(mapping, np.uint8, loan.size, loan.offset)
+        weakref.finalize(array, self._on_return, loan.id).atexit = False
         return array.data
 
 
-def start_freeing() -> None:
-    """Start the thread that frees this process's segments. A gigabyte takes it a quarter of a second."""
+def start_freeing_thread() -> None:
+    """Start the thread that frees this process's segments, since freeing a gigabyte takes a quarter of a second."""
 
     def free() -> None:
         while True:
-            descriptor, mapping = _unwanted.get()
+            descriptor, mapping = _to_free.get()
             if descriptor != NO_DESCRIPTOR:
                 os.ftruncate(descriptor, 0)  # this frees the pages, even though the borrower may still map them
                 os.close(descriptor)
@@ -154,7 +166,7 @@ def start_freeing() -> None:
 
 
 def _anonymous_file() -> int:
-    """Neither kind lies in /dev/shm, which a container limits to 64 MiB."""
+    """Create a file with no name. It is never in /dev/shm, which a container limits to 64 MiB."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("tensord")
     with tempfile.TemporaryFile() as file:

@@ -36,7 +36,7 @@ from tensord_service.engine import pipeline
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.core import Engine
 from tensord_service.executors.processes.channel import NO_DESCRIPTOR, Channel
-from tensord_service.executors.processes.shared_memory import Borrower, SharedPool, start_freeing
+from tensord_service.executors.processes.shared_memory import Borrower, SharedPool, start_freeing_thread
 from tensord_service.scheduler.accounts import HOST
 from tensord_service.scheduler.scheduler import Slot
 from tensord_service.scheduler.ticket import Ticket
@@ -46,10 +46,10 @@ from tensord_service.state.storage.files import Files
 from tensord_service.state.storage.index import Index
 from tensord_service.state.storage.store import Store
 
-FORKED_BYTES = 24 << 20  # of the fork server's pages, about so many are written to, and so become the worker's own
+FORKED_BYTES = 24 << 20  # roughly, the fork server's pages that a new worker writes to, and so must copy
 _PIECE_BYTES, _SMALL_CHUNK_BYTES = 4 << 20, 128 << 10
 _POLL_SECONDS = 0.001
-_unpickled = functools.lru_cache(maxsize=256)(pickle.loads)
+_unpickled = functools.lru_cache(maxsize=256)(pickle.loads)  # the busiest routes send the same tasks repeatedly
 _log = logging.getLogger("tensord")
 
 
@@ -63,11 +63,13 @@ class _RemoteTicket(Ticket):
         self.cancelled: TensordError | None = None
         worker.engine.host.assume_free(self.free_bytes)
 
-    def tell(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> None:
+    def notify(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> None:
+        """Call a method of the request's `WorkerExecution`, without waiting for it."""
         self._channel.send((self._worker.report(), method, arguments), descriptor)
 
-    def ask(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> Any:
-        self.tell(method, *arguments, descriptor=descriptor)
+    def call(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> Any:
+        """Call a method of the request's `WorkerExecution`, and return its result or raise its error."""
+        self.notify(method, *arguments, descriptor=descriptor)
         (result, error), _ = self._channel.receive()
         if error is not None:
             raise error
@@ -80,38 +82,38 @@ class _RemoteTicket(Ticket):
 
     def shorten_deadline(self, seconds: float) -> None:
         super().shorten_deadline(seconds)
-        self.tell("shorten_deadline", seconds)
+        self.notify("shorten_deadline", seconds)
 
     def begin_op(self, step: int | None) -> None:
-        self.tell("begin_op", step)
+        self.notify("begin_op", step)
 
     def end_op(self) -> None:
-        self.tell("end_op")
+        self.notify("end_op")
 
     def acquire(self, sizes: Mapping[str, int], slot: Slot, has_pins: bool) -> None:
-        self.waited, free = self.ask("acquire", sizes, int(slot), has_pins)
+        self.waited, free = self.call("acquire", sizes, int(slot), has_pins)
         for name, size in free.items():
             self._worker.engine.accounts[name].assume_free(size)
 
     def shrink(self, size: int, has_pins: bool) -> None:
-        self.tell("shrink", size, has_pins)
+        self.notify("shrink", size, has_pins)
 
     def require_within_quota(self, memories: Collection[str]) -> None:
-        self.ask("require_within_quota", memories)
+        self.call("require_within_quota", memories)
 
 
 class _RemoteIndex:
     """The storage index, which the API process owns. Its methods are called on the current request's channel."""
 
     def __getattr__(self, method: str) -> Any:
-        return partial(_current_ticket().ask, "call_index", method)
+        return partial(_current_ticket().call, "call_index", method)
 
 
-class _AnnouncedFiles(Files):
-    """The API process is told of each new file, so that it can remove what a crash of this worker leaves."""
+class _ReportedFiles(Files):
+    """Tensor files that are reported to the API process, so that it can remove them if this worker crashes."""
 
     def write(self, tensors: Collection[tuple[Entry, Array]], check: Callable[[], None]) -> None:
-        _current_ticket().tell("note_files", [entry.file for entry, _ in tensors])
+        _current_ticket().notify("note_files", [entry.file for entry, _ in tensors])
         super().write(tensors, check)
 
 
@@ -120,44 +122,48 @@ def _current_ticket() -> _RemoteTicket:
 
 
 class _Worker:
+    """The state of a worker process. It reads its settings from the control channel when it starts."""
+
     def __init__(self, control: Channel) -> None:
         (settings, folder, disk_quota), _ = control.receive()
         self._control, self._baseline = control, _private_bytes()
         self.engine = Engine(settings)
-        self.engine.store = Store(_AnnouncedFiles(folder), cast(Index, _RemoteIndex()), disk_quota)
+        self.engine.store = Store(_ReportedFiles(folder), cast(Index, _RemoteIndex()), disk_quota)
         logs.install(settings.log_level)  # only now, since the API process has already logged the plug-ins
 
         self._outbox = queue.SimpleQueue[tuple[str, tuple[Any, ...]]]()  # safe to use from a finalizer
         self._replies = SharedPool(settings.pool_size)
-        self._bodies = Borrower(lambda id: self._outbox.put(("take_back", (id,))))
+        self._bodies = Borrower(lambda id: self._outbox.put(("end_loan", (id,))))
         self._tickets: dict[str, _RemoteTicket] = {}
         self._writing: set[str] = set()  # the requests whose large replies are being sent
         self._overhead, self._may_poll = FORKED_BYTES, usable_cores() > 1
-        self._serial, self._reporting = itertools.count(), threading.Lock()
+        self._serial, self._report_lock = itertools.count(), threading.Lock()
 
     def serve(self) -> None:
-        start_freeing()
-        self._outbox.put(("greet", (os.getpid(),)))
+        """Run the API process's calls on the control channel, until that closes."""
+        start_freeing_thread()
+        self._outbox.put(("started", (os.getpid(),)))
         threading.Thread(target=self._send_outbox, name="tensord-outbox", daemon=True).start()
         while True:
             (method, arguments), descriptor = self._control.receive()
             getattr(self, method)(*([descriptor] if method == "open_channel" else arguments))
 
     def report(self) -> tuple[Any, ...]:
-        """Return what the worker holds, as `Usage` has it. Every message to the API process has a report."""
+        """Return a serial number and the fields of a `WorkerUsage`. Every message to the API process has a report."""
         engine = self.engine
-        with self._reporting:
+        with self._report_lock:
             memories = {
                 name: (memory.capacity, memory.resident(), engine.evictable(memory, None), engine.idle_bytes(memory))
                 for name, memory in list(engine.accounts.items())
             }
             leases = sum([len(tenant.leases) for tenant in list(engine.tenants.values())])
-            shared = self._replies.idle_bytes + self._replies.lent_bytes  # which will be idle before the next report
+            # Lent buffers count as idle, since they will be before the next report.
+            shared = self._replies.idle_bytes + self._replies.lent_bytes
             return next(self._serial), (memories, shared, self._overhead, leases, engine.compile_counts())
 
     # The API process calls these on the control channel.
 
-    def adopt(self, tenant: str, generation: Generation) -> None:
+    def assign(self, tenant: str, generation: Generation) -> None:
         _log.info("A worker process started", extra={"fields": {"tenant": tenant, "pid": os.getpid()}})
         self.engine.generation = generation
 
@@ -170,29 +176,29 @@ class _Worker:
         if ticket := self._tickets.get(id):
             ticket.cancelled = error
 
-    def take_back(self, id: int) -> None:
-        self._replies.take_back(id)
+    def end_loan(self, id: int) -> None:
+        self._replies.end_loan(id)
 
     def evict(self, name: str, target: int) -> None:
         memory = self.engine.accounts[name]
         self.engine.evict(memory, None, memory.resident() - target)
-        self._outbox.put(("note", ()))
+        self._outbox.put(("report", ()))
 
     def trim(self, name: str, limit: int) -> None:
         if name == HOST:
             self.engine.trim(self.engine.host, limit - self._replies.trim(limit))
         else:
             self.engine.free_pool(self.engine.accounts[name])
-        self._outbox.put(("note", ()))
+        self._outbox.put(("report", ()))
 
-    def tidy(self) -> None:
+    def sweep(self) -> None:
         """Free what has expired, and measure the memory that no account counts: libraries, caches and compilers."""
         engine = self.engine
         engine.sweep()
         counted = engine.host.resident() + engine.idle_bytes(engine.host)
         if not self._tickets:
             self._overhead = FORKED_BYTES + max(_private_bytes() - self._baseline - counted, 0)
-        self._outbox.put(("note", ()))
+        self._outbox.put(("report", ()))
 
     def _send_outbox(self) -> None:
         with contextlib.suppress(OSError):
@@ -201,35 +207,36 @@ class _Worker:
                 self._control.send((self.report(), method, arguments))
 
     def _serve_channel(self, channel: Channel) -> None:
+        """Run the requests that arrive on one channel, one after another."""
         with contextlib.suppress(EOFError, OSError), contextlib.closing(channel):
             pause = math.inf
             while True:
                 idle_since = time.monotonic()
-                # While a caller sends one small request after another, waking from sleep would be a sixth of each.
+                # When a client sends one small request after another, waking from sleep would be a sixth of each.
                 if pause < _POLL_SECONDS and self._may_poll and not self._tickets:
                     channel.poll(idle_since + _POLL_SECONDS)
-                (fields, task, lent), descriptor = channel.receive()
+                (fields, task, loan), descriptor = channel.receive()
                 pause = time.monotonic() - idle_since
                 ticket = self._tickets[fields[0]] = _RemoteTicket(self, channel, fields)
                 try:
-                    last_call = self._answer(ticket, task, lent, descriptor)
+                    last_call = self._run_request(ticket, task, loan, descriptor)
                 finally:
                     del self._tickets[ticket.id]
                     self._writing.discard(ticket.id)
-                ticket.tell(*last_call)
+                ticket.notify(*last_call)
 
-    def _answer(self, ticket: _RemoteTicket, task: bytes, lent: Any, descriptor: int) -> tuple[Any, ...]:
-        """Run a task, and send its reply if that is large. Returns the call that ends the request."""
+    def _run_request(self, ticket: _RemoteTicket, task: bytes, loan: Any, descriptor: int) -> tuple[Any, ...]:
+        """Run a task, and send its reply if that is large. Return the method and arguments that end the request."""
         context = RequestContext(self.engine, ticket, self._replies)
         try:
-            result = context.run_task(_unpickled(task), self._bodies.borrow(lent, descriptor))
+            result = context.run_task(_unpickled(task), self._bodies.borrow(loan, descriptor))
             if not isinstance(result, pipeline.Reply):
                 return "finish", result, None
             if result.body.size < SMALLEST_POOLED:
                 return "finish_with_reply", b"".join(result.body.chunks), result.headers, result.status
             pipeline.finish(context, result)
-            ticket.tell("begin_reply", result.body.size, result.headers, result.status)
-            self._write(ticket, result.body)
+            ticket.notify("begin_reply", result.body.size, result.headers, result.status)
+            self._send_reply(ticket, result.body)
             return "finish", None, None
         except (TensordError, MemoryError, OSError) as error:
             clear_tracebacks(error)
@@ -240,9 +247,9 @@ class _Worker:
         finally:
             context.close()
 
-    def _write(self, ticket: _RemoteTicket, body: Body) -> None:
-        """Send a reply's bytes: those in shared memory as they lie, and the others a piece at a time."""
-        # No account counts the pieces, so each further reply that is under way gets smaller ones.
+    def _send_reply(self, ticket: _RemoteTicket, body: Body) -> None:
+        """Send a large reply. Chunks in shared memory are lent in place, and others are copied a piece at a time."""
+        # No account counts the pieces, so the more replies are being sent, the smaller a new one's pieces are.
         size, copied = max(_PIECE_BYTES >> len(self._writing), _SMALL_CHUNK_BYTES), 0
         self._writing.add(ticket.id)
         for chunk in _coalesced(body.chunks):
@@ -251,13 +258,13 @@ class _Worker:
                 piece = memoryview(chunk) if is_shared else memoryview(chunk)[start : start + size]
                 if copied >= size:
                     copied = 0
-                    ticket.ask("drain")
+                    ticket.call("drain")
                 copied += 0 if is_shared else len(piece)
                 if not is_shared and len(piece) >= SMALLEST_POOLED:
                     source, piece = piece, self._replies.take(size).data[: len(piece)]
                     piece[:] = source
-                lent, descriptor = self._replies.lend(piece)
-                ticket.tell("write", lent, descriptor=descriptor)
+                loan, descriptor = self._replies.lend(piece)
+                ticket.notify("write", loan, descriptor=descriptor)
 
 
 def _coalesced(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
@@ -276,11 +283,13 @@ def _coalesced(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryv
 
 
 def _private_bytes() -> int:
+    """Return the resident memory that this process shares with no other."""
     memory = psutil.Process().memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def main(descriptor: int) -> NoReturn:
+    """Run a worker process, whose control channel is the socket with this descriptor."""
     # When the machine runs out of memory, Linux should end a worker and not the API process.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("500")
