@@ -60,16 +60,15 @@ def list_keys(path: Path) -> list[Key]:
         if match := _LINE.fullmatch(line):
             keys.append(Key(*match.groups()))
         elif line.strip() and not line.lstrip().startswith("#"):
-            _log.warning("Line %d of %s is not a key's, and is ignored", number, path)
+            _log.warning("Line %d of %s is not a valid key entry, and is ignored", number, path)
     return keys
 
 
 def add(path: Path, tenant: str) -> str:
     """Create a key for a tenant, and return it. The file gets only its hash."""
     if not re.fullmatch(_TENANT, tenant):
-        raise InvalidArgumentError(
-            f"{show(tenant)} cannot name a tenant; use up to 64 letters, digits and ._@-, from a letter or digit on"
-        )
+        advice = "use up to 64 letters, digits or ._@-, starting with a letter or digit"
+        raise InvalidArgumentError(f"{show(tenant)} cannot name a tenant; {advice}")
     key = f"{_PREFIX}{secrets.token_hex(6)}_{secrets.token_urlsafe(32)}"
     with _editing(path) as lines:
         lines.append(" ".join(Key(_id_in(key), tenant, _digest(key), datetime.now(UTC).isoformat(timespec="seconds"))))

@@ -26,9 +26,9 @@ class Inputs:
         rest = dict(entry)
         if "device" in rest:
             self.input_devices[name] = checked_text("device", rest.pop("device"))
-        if type(is_tracked := rest.pop("requires_grad", False)) is not bool:
-            raise InvalidArgumentError(f"requires_grad is {show(is_tracked)}, but should be true or false")
-        if is_tracked:
+        if type(requires_grad := rest.pop("requires_grad", False)) is not bool:
+            raise InvalidArgumentError(f"requires_grad is {show(requires_grad)}, but should be true or false")
+        if requires_grad:
             self.requires_grad.append(name)
         return rest
 
@@ -40,7 +40,8 @@ class Inputs:
             self.sources[name] = value
         elif isinstance(value, Mapping) and "ref" in value:
             if len(value) > 1:
-                raise InvalidArgumentError(f"a ref has its own data, so no {show(min(value.keys() - {'ref'}))}")
+                extra = min(value.keys() - {"ref"})
+                raise InvalidArgumentError(f"a ref has its own data, so it cannot have the field {show(extra)}")
             self.sources[name] = Ref(checked_text("ref", value["ref"]))
         elif isinstance(number := as_scalar(value), complex):
             self.sources[name] = np.asarray(number)

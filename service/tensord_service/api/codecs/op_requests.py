@@ -62,7 +62,7 @@ def op_program(
     """Build the program for one op. Its arguments come as tensors, as JSON values, and as the text of a query."""
     device, disable = options.pop("device", "cpu"), read_disable(options.pop("disable", None))
     from_query = {name.removeprefix("arg."): _QueryText(text) for name, text in options.items()}
-    # A list of tensors, or an index, names its tensors in the body; their names hold a dot, as no argument's does.
+    # A name with a dot is not an argument's. It is a tensor that a list or an index among the arguments refers to.
     nested = {name: arrays.pop(name) for name in list(arrays) if "." in name}
     for name, value in (*from_query.items(), *arrays.items()):
         if name in values:

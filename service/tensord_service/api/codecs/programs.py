@@ -155,7 +155,7 @@ class _Reader:
         return self._scalars.get(value, value) if isinstance(value, str) else value
 
     def _as_tensor(self, value: Any) -> str:
-        """Return the name of a tensor argument. One that is written in place becomes a new input."""
+        """Return the name of a tensor argument. One that is written inline becomes a new input."""
         if type(value) is str and value not in NOT_FINITE and not is_unnamed(value):
             return value
         return self.inputs.add_unnamed(value)

@@ -29,9 +29,9 @@ def check_format(call: OpCall, media: str) -> None:
     if program.fetch is not None:
         raise NotAcceptableError(f"a program's reply is {wire.JSON} or {wire.SAFETENSORS}, not {media}")
     if program.modes:
-        raise NotAcceptableError(f"{media} has no place for a mode's report; accept {wire.JSON} or {wire.SAFETENSORS}")
+        raise NotAcceptableError(f"{media} cannot hold a mode's report; accept {wire.JSON} or {wire.SAFETENSORS}")
     if call.echo is not None:
-        raise NotAcceptableError(f"{media} has no place for an echo; accept {wire.JSON} or {wire.SAFETENSORS}")
+        raise NotAcceptableError(f"{media} cannot hold an echo; accept {wire.JSON} or {wire.SAFETENSORS}")
 
 
 def content_type(media: str) -> tuple[bytes, bytes]:

@@ -159,8 +159,8 @@ class FreeSymbols(BoundSymbols):
         if str not in map(type, declared) or (name not in self._flat and len(declared) != len(actual)):
             return self._check(name, declared, actual)
         source, shape = self.inputs.sources[name], new_shape(_evaluate(declared, self.resolve))
-        described = AbstractInput(Layout.contiguous(shape), self._source(name).dtype, missing.is_masked(source))
-        self.inputs.sources[name] = source._replace(shape=shape) if isinstance(source, Ref) else described
+        abstract = AbstractInput(Layout.contiguous(shape), self._source(name).dtype, missing.is_masked(source))
+        self.inputs.sources[name] = source._replace(shape=shape) if isinstance(source, Ref) else abstract
         return None
 
 

@@ -114,7 +114,7 @@ def test_the_page_and_the_plot_follow_the_color_scheme(visit, url):
 
     for scheme, opposite in (("dark", "rgb(255, 255, 255)"), ("light", "rgb(0, 0, 0)")):
         console.page.emulate_media(color_scheme=scheme)
-        ground = style(".card", "backgroundColor")
+        ground = style(".panel", "backgroundColor")
         assert contrast(ground, opposite) > 15
         console.page.wait_for_selector(f"#plot .main-svg[style*='{ground}']")
         texts = [style("#headline", "color"), style("#scan-facts", "color"), style("#plot .xtick text", "fill")]

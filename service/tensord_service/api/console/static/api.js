@@ -4,7 +4,7 @@ import { askForKey, authorization } from "./key.js";
 
 export const SAFETENSORS = "application/x-safetensors";
 
-/** With the fields of a problem document. */
+/** An error that has the fields of the service's problem document. */
 export class Problem extends Error {
   constructor({ detail, code, step }) {
     super(detail);
@@ -14,14 +14,14 @@ export class Problem extends Error {
 
 export const absolute = (path) => new URL(path, location.origin + location.pathname).href;
 
-/** It asks for a key when the service wants one, and then tries again. */
+/** Send a request. If the service needs a key, ask the user for one and try again. */
 export async function request(path, options = {}) {
   for (;;) {
-    const sent = authorization();
-    const reply = await send(path, { ...options, headers: { ...options.headers, ...sent } });
+    const credentials = authorization();
+    const reply = await send(path, { ...options, headers: { ...options.headers, ...credentials } });
     if (reply.ok) return reply;
     const problem = await problemOf(reply);
-    if (problem.code !== "unauthorized" || !(await askForKey(sent, problem.message))) throw problem;
+    if (problem.code !== "unauthorized" || !(await askForKey(credentials, problem.message))) throw problem;
   }
 }
 
@@ -29,6 +29,7 @@ export async function getJson(path, signal) {
   return (await request(path, { signal })).json();
 }
 
+/** Read the compute time from a reply's Server-Timing header. */
 export function computeMilliseconds(reply) {
   return Number(/compute;dur=([\d.]+)/.exec(reply.headers.get("server-timing"))?.[1] ?? NaN);
 }

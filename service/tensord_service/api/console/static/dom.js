@@ -1,33 +1,33 @@
-// Building the page. A string always becomes a text node, so nothing from a file or a reply is read as markup.
+// Helpers that build the page. A string always becomes a text node, so no file or reply can inject markup.
 
 export const byId = (id) => document.getElementById(id);
 
-const present = (children) => children.flat().filter((child) => child || child === 0);
+const nonEmpty = (children) => children.flat().filter((child) => child || child === 0);
 
 export function element(tag, attributes, ...children) {
-  const made = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...present(children));
-  return made;
+  const node = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...nonEmpty(children));
+  return node;
 }
 
 export function fill(id, ...children) {
-  byId(id).replaceChildren(...present(children));
+  byId(id).replaceChildren(...nonEmpty(children));
 }
 
-/** For what is refreshed: it keeps the focus, the selection and the scroll position unless something has changed. */
+/** Fill an element only if its content has changed, so that a refresh keeps the focus, selection and scrolling. */
 export function update(id, ...children) {
-  const [old, made] = [byId(id).childNodes, present(children)];
-  if (old.length !== made.length || made.some((child, at) => !child.isEqualNode(old[at]))) fill(id, made);
+  const [old, fresh] = [byId(id).childNodes, nonEmpty(children)];
+  if (old.length !== fresh.length || fresh.some((child, index) => !child.isEqualNode(old[index]))) fill(id, fresh);
 }
 
-/** `kind` is "error" or "warning". */
+/** Build a message box, whose `kind` is "error" or "warning". */
 export function message(kind, text) {
   const label = element("strong", {}, kind === "error" ? "Error" : "Warning");
   return element("p", { class: `message ${kind}` }, label, " ", text);
 }
 
-/** A column is [title, class]. A row is its cells, or an element. `stacks` makes it a list on a narrow screen. */
+/** Build a table of [title, class] columns. A row is its cells or an element. `stacks` makes it a list if narrow. */
 export function table(label, columns, rows, { stacks = false } = {}) {
   const head = columns.map(([title, kind = ""]) => element("th", { scope: "col", class: kind }, title));
   const body = rows.map((row) => (Array.isArray(row) ? tableRow(columns, row) : row));
@@ -44,23 +44,23 @@ export function table(label, columns, rows, { stacks = false } = {}) {
 }
 
 export function tableRow(columns, cells, attributes = {}) {
-  const cell = ([title, kind = ""], at) => element("td", { class: kind, "data-title": title }, cells[at]);
+  const cell = ([title, kind = ""], index) => element("td", { class: kind, "data-title": title }, cells[index]);
   return element("tr", attributes, columns.map(cell));
 }
 
-/** Gives a function that runs one task at a time: a new one aborts the last, and so does its `stop`. */
+/** Return a function that runs one task at a time. Starting a new task, or calling its `stop`, aborts the last. */
 export function latest(busyId) {
   let current;
   async function run(task, onError) {
     current?.abort();
-    const own = (current = new AbortController());
+    const controller = (current = new AbortController());
     if (busyId) byId(busyId).setAttribute("aria-busy", "true");
     try {
-      await task(own.signal);
+      await task(controller.signal);
     } catch (error) {
-      if (!own.signal.aborted) onError(error);
+      if (!controller.signal.aborted) onError(error);
     } finally {
-      if (busyId && own === current) byId(busyId).setAttribute("aria-busy", "false");
+      if (busyId && controller === current) byId(busyId).setAttribute("aria-busy", "false");
     }
   }
   return Object.assign(run, { stop: () => current?.abort() });

@@ -1,10 +1,10 @@
-// Numbers, sizes and shapes as text.
+// Format numbers, sizes and shapes as text.
 
 export const count = (number) => number.toLocaleString("en-US");
 
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-/** A size that depends on symbols comes as an expression. */
+/** Format a size in bytes. One that depends on symbols is a string that holds its expression. */
 export function bytes(size) {
   if (typeof size === "string") return `${size} bytes`;
   if (size < 1024) return `${size} B`;
@@ -22,7 +22,7 @@ export function tensorType({ dtype, shape, masked }) {
   return `${masked ? "masked " : ""}${dtype}[${shape.join(", ")}]`;
 }
 
-export function shortened(text, most) {
-  const characters = [...text.slice(0, 2 * most + 1)];
-  return characters.length > most ? `${characters.slice(0, most - 1).join("")}…` : text;
+export function shortened(text, maxLength) {
+  const characters = [...text.slice(0, 2 * maxLength + 1)];
+  return characters.length > maxLength ? `${characters.slice(0, maxLength - 1).join("")}…` : text;
 }

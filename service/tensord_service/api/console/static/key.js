@@ -1,13 +1,13 @@
-// The API key: asking for it, and keeping it for as long as the tab lives.
+// Ask the user for an API key, and keep it for as long as the tab is open.
 
 import { byId, fill, message } from "./dom.js";
 
 // Several services may share one origin, under a proxy's paths.
-const ITEM = `tensord key for ${location.pathname}`;
+const STORAGE_KEY = `tensord key for ${location.pathname}`;
 const dialog = byId("key-dialog");
 
-let key = withStorage((storage) => storage.getItem(ITEM));
-let asking = null;
+let key = withStorage((storage) => storage.getItem(STORAGE_KEY));
+let pendingDialog = null;
 let isDeclined = false;
 
 /** Fires "change" when a key is accepted or refused. */
@@ -17,20 +17,20 @@ export const hasKey = () => Boolean(key);
 
 export const authorization = () => (key ? { authorization: `Bearer ${key}` } : {});
 
-/** For a request that was refused with the headers `sent`. Gives whether there is now another key to try. */
+/** Handle a request that was refused with the headers `sent`. Return whether there is now another key to try. */
 export async function askForKey(sent, reason) {
   if (key && sent.authorization !== authorization().authorization) return true;
   if (key) {
-    keep(null);
+    setKey(null);
     fill("key-messages", message("error", reason));
   }
   return isDeclined ? false : ask();
 }
 
 function ask() {
-  asking ??= new Promise((resolve) => {
+  pendingDialog ??= new Promise((resolve) => {
     const closed = () => {
-      [asking, isDeclined, byId("key").value] = [null, !key, ""];
+      [pendingDialog, isDeclined, byId("key").value] = [null, !key, ""];
       fill("key-messages");
       showButton();
       resolve(hasKey());
@@ -38,39 +38,40 @@ function ask() {
     dialog.addEventListener("close", closed, { once: true });
     dialog.showModal();
   });
-  return asking;
+  return pendingDialog;
 }
 
 async function submit(event) {
   event.preventDefault();
-  const given = byId("key").value.trim();
-  const refusal = await refusalOf(given);
+  const candidate = byId("key").value.trim();
+  const refusal = await refusalOf(candidate);
   if (refusal) {
     fill("key-messages", message("error", refusal));
     byId("key").select();
   } else if (dialog.open) {
-    keep(given);
+    setKey(candidate);
     dialog.close();
   }
 }
 
-async function refusalOf(given) {
-  if (!/^[!-~]+$/.test(given)) return "that is not a key: a key is one word of ASCII";
+/** Try a key on the service. Return why it was refused, or null if it was accepted. */
+async function refusalOf(candidate) {
+  if (!/^[!-~]+$/.test(candidate)) return "that is not a key: a key is one word of ASCII";
   try {
-    const reply = await fetch("v1/modes", { headers: { authorization: `Bearer ${given}` }, cache: "no-store" });
+    const reply = await fetch("v1/modes", { headers: { authorization: `Bearer ${candidate}` }, cache: "no-store" });
     return reply.ok ? null : (await reply.json()).detail;
   } catch {
     return "the service did not answer";
   }
 }
 
-function keep(given) {
-  key = given;
-  withStorage((storage) => (given ? storage.setItem(ITEM, given) : storage.removeItem(ITEM)));
+function setKey(candidate) {
+  key = candidate;
+  withStorage((storage) => (candidate ? storage.setItem(STORAGE_KEY, candidate) : storage.removeItem(STORAGE_KEY)));
   keyEvents.dispatchEvent(new Event("change"));
 }
 
-/** A browser that blocks storage throws. The key then lasts until the page is loaded again. */
+/** Call `use` with the session storage. If the browser blocks that, the key lasts only until the page reloads. */
 function withStorage(use) {
   try {
     return use(sessionStorage);
@@ -88,7 +89,7 @@ byId("key-form").addEventListener("submit", submit);
 byId("key-cancel").addEventListener("click", () => dialog.close());
 byId("key-button").addEventListener("click", () => {
   if (!key) return ask();
-  withStorage((storage) => storage.removeItem(ITEM));
+  withStorage((storage) => storage.removeItem(STORAGE_KEY));
   location.reload(); // so that nothing of the tenant's stays on the page
 });
 showButton();

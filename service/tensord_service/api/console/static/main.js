@@ -10,17 +10,17 @@ import { refreshStatus } from "./status.js";
 const VIEWS = ["scan", "program", "status"];
 
 function showView() {
-  const shown = VIEWS.find((view) => location.hash === `#${view}`) ?? VIEWS[0];
+  const current = VIEWS.find((view) => location.hash === `#${view}`) ?? VIEWS[0];
   for (const view of VIEWS) {
     const link = document.querySelector(`nav a[href="#${view}"]`);
-    byId(`${view}-view`).hidden = view !== shown;
-    link.setAttribute("aria-current", view === shown ? "page" : "false");
-    if (view === shown) document.title = `${link.textContent} · tensord`;
+    byId(`${view}-view`).hidden = view !== current;
+    link.setAttribute("aria-current", view === current ? "page" : "false");
+    if (view === current) document.title = `${link.textContent} · tensord`;
   }
   refreshStatus();
 }
 
-/** This is also how the page learns, before anything is uploaded, whether the service needs a key. */
+/** Load the list of devices. This also finds out whether the service needs a key, before anything is uploaded. */
 async function connect() {
   try {
     offerDevices((await getJson("v1/devices")).devices.map((device) => device.name));

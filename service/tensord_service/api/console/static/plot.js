@@ -1,5 +1,5 @@
-// The plot. Its x is the row, since dates stay the text that they are. plotly reads tags in any text that it is given,
-// so the legend and the readout are the page's own, and only the ticks' dates reach it, escaped.
+// The plot. Its x axis is the row number, because dates are never parsed. plotly interprets HTML tags in any text, so
+// the page draws the legend and the readout itself, and escapes the dates that it gives plotly as tick labels.
 
 import { byId, element, fill } from "./dom.js";
 import { shortened } from "./format.js";
@@ -10,7 +10,7 @@ const plot = byId("plot");
 
 let loading = null;
 let series = null;
-let view = null; // the first and the last row in sight
+let view = null; // the first and the last visible row
 let cursor = null;
 
 export function loadPlotly() {
@@ -26,14 +26,14 @@ export function loadPlotly() {
   return loading;
 }
 
-/** After `loadPlotly`. */
-export async function showPlot(shown) {
-  [series, view, cursor] = [shown, [0, shown.length - 1], null];
+/** Plot a series. `loadPlotly` must have finished. */
+export async function showPlot(newSeries) {
+  [series, view, cursor] = [newSeries, [0, newSeries.length - 1], null];
   const entry = (kind, text) => element("li", { class: kind }, element("bdi", {}, text));
   fill(
     "legend",
     entry("series", shortened(series.column, 60)),
-    entry("running", series.name + (hasOwnAxis() ? " (right axis)" : "")),
+    entry("running", series.name + (usesRightAxis() ? " (right axis)" : "")),
     series.records && entry("record", "Records"),
   );
   plot.setAttribute("aria-label", `Plot of ${series.column} and its ${series.name.toLowerCase()}`);
@@ -41,12 +41,12 @@ export async function showPlot(shown) {
   await draw();
 }
 
-const hasOwnAxis = () => series.op === "cumsum" || series.op === "cumprod";
+const usesRightAxis = () => series.op === "cumsum" || series.op === "cumprod";
 
-/** Time runs to the right, even in a table that has its newest row first. */
+/** Return -1 if the table has its newest row first, so that time still runs to the right, and otherwise 1. */
 const direction = () => (series.dates?.newest_first ? -1 : 1);
 
-const clamped = (value, least, most) => Math.min(Math.max(value, least), most);
+const clamped = (value, min, max) => Math.min(Math.max(value, min), max);
 
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
@@ -64,10 +64,11 @@ async function draw() {
 function traces(color) {
   const input = linePoints(series.input, ...view);
   const running = linePoints(series.running, ...view, { bridges: true });
-  const yaxis = hasOwnAxis() ? "y2" : "y";
-  const shape = !series.records ? "linear" : series.reverse ? "vh" : "hv";
+  const yaxis = usesRightAxis() ? "y2" : "y";
+  const stairs = series.reverse ? "vh" : "hv";
+  const shape = series.records ? stairs : "linear";
   const dots = (name) => ({ mode: "markers", marker: { color: color(name), size: 5 } });
-  const record = { color: color("record"), size: 8, line: { color: color("card"), width: 1 } };
+  const record = { color: color("record"), size: 8, line: { color: color("panel"), width: 1 } };
   const width = input.x.length > 300 ? 1 : 1.75;
   return [
     { name: "series", ...input, mode: "lines", line: { color: color("series"), width } },
@@ -90,8 +91,8 @@ function layout(color, family) {
     height: plot.clientHeight,
     margin: { l: 36, r: 28, t: 10, b: 30 },
     font: { family, size: 12, color: color("quiet") },
-    paper_bgcolor: color("card"),
-    plot_bgcolor: color("card"),
+    paper_bgcolor: color("panel"),
+    plot_bgcolor: color("panel"),
     showlegend: false,
     hovermode: "x",
     hoverdistance: -1,
@@ -114,7 +115,7 @@ function layout(color, family) {
       spikecolor: color("quiet"),
     },
     yaxis,
-    ...(hasOwnAxis() && {
+    ...(usesRightAxis() && {
       yaxis2: { ...yaxis, overlaying: "y", side: "right", tickmode: "auto", showgrid: false, color: color("accent") },
     }),
     shapes: cursor === null ? [] : [{ type: "line", x0: cursor, x1: cursor, yref: "paper", y0: 0, y1: 1, line }],
@@ -124,25 +125,26 @@ function layout(color, family) {
 function ticks() {
   const [first, last] = view;
   const label = (row) => (series.dates ? shortened(series.date(row), 20) : `row ${row}`);
-  const room = 8 * Math.max(label(first).length, label(last).length, 6) + 36;
-  const least = Math.max((last - first) / Math.max(Math.floor((plot.clientWidth - 60) / room), 1), 1);
-  const unit = 10 ** Math.floor(Math.log10(least));
-  const step = unit * [1, 2, 3, 4, 5, 10].find((factor) => factor * unit >= least);
+  const labelWidth = 8 * Math.max(label(first).length, label(last).length, 6) + 36;
+  const maxTicks = Math.max(Math.floor((plot.clientWidth - 60) / labelWidth), 1);
+  const minStep = Math.max((last - first) / maxTicks, 1);
+  const unit = 10 ** Math.floor(Math.log10(minStep));
+  const step = unit * [1, 2, 3, 4, 5, 10].find((factor) => factor * unit >= minStep);
   const tickvals = [];
   for (let row = Math.ceil(first / step) * step; row <= last; row += step) tickvals.push(row);
   return { tickmode: "array", tickvals, ticktext: tickvals.map((row) => escaped(label(row))) };
 }
 
 function listen() {
-  plot.on("plotly_hover", ({ points }) => read(points[0].x));
-  plot.on("plotly_doubleclick", () => look(0, series.length));
+  plot.on("plotly_hover", ({ points }) => showReadout(points[0].x));
+  plot.on("plotly_doubleclick", () => showRange(0, series.length));
   plot.on("plotly_relayout", (change) => {
     const ends = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-    if (ends.every(Number.isFinite)) look(Math.min(...ends), Math.abs(ends[1] - ends[0]));
+    if (ends.every(Number.isFinite)) showRange(Math.min(...ends), Math.abs(ends[1] - ends[0]));
   });
 }
 
-function look(first, span) {
+function showRange(first, span) {
   const rows = Math.min(Math.max(Math.round(span), 2), series.length - 1);
   const start = clamped(Math.round(first), 0, series.length - 1 - rows);
   view = [start, start + rows];
@@ -152,38 +154,38 @@ function look(first, span) {
 
 function zoom(factor) {
   const span = (view[1] - view[0]) * factor;
-  look((cursor ?? (view[0] + view[1]) / 2) - span / 2, span);
+  showRange((cursor ?? (view[0] + view[1]) / 2) - span / 2, span);
 }
 
-function read(row) {
-  const fact = (name, value) => element("span", {}, element("bdi", {}, name), " ", element("strong", {}, value), " ");
+function showReadout(row) {
+  const field = (name, value) => element("span", {}, element("bdi", {}, name), " ", element("strong", {}, value), " ");
   fill(
     "readout",
-    fact("Row", String(row)),
-    series.dates && fact(shortened(series.dates.column, 40), shortened(series.date(row), 64)),
-    fact(shortened(series.column, 40), series.input.text(row)),
-    fact(series.name, series.running.text(row)),
+    field("Row", String(row)),
+    series.dates && field(shortened(series.dates.column, 40), shortened(series.date(row), 64)),
+    field(shortened(series.column, 40), series.input.text(row)),
+    field(series.name, series.running.text(row)),
   );
 }
 
-function move(row) {
+function moveCursor(row) {
   const span = view[1] - view[0];
   cursor = clamped(row, 0, series.length - 1);
-  read(cursor);
-  look(clamped(view[0], cursor - span, cursor), span);
+  showReadout(cursor);
+  showRange(clamped(view[0], cursor - span, cursor), span);
 }
 
 plot.addEventListener("keydown", (event) => {
   const [left, right] = direction() > 0 ? [0, series.length - 1] : [series.length - 1, 0];
-  const step = (rows) => move(cursor === null ? view[direction() > 0 ? 0 : 1] : cursor + rows * direction());
+  const step = (rows) => moveCursor(cursor === null ? view[direction() > 0 ? 0 : 1] : cursor + rows * direction());
   const page = Math.ceil((view[1] - view[0]) / 10);
   const action = {
     ArrowLeft: () => step(-1),
     ArrowRight: () => step(1),
     PageUp: () => step(-page),
     PageDown: () => step(page),
-    Home: () => move(left),
-    End: () => move(right),
+    Home: () => moveCursor(left),
+    End: () => moveCursor(right),
     "+": () => zoom(0.5),
     "-": () => zoom(2),
   }[event.key];
@@ -193,6 +195,6 @@ plot.addEventListener("keydown", (event) => {
 });
 byId("zoom-in").addEventListener("click", () => zoom(0.5));
 byId("zoom-out").addEventListener("click", () => zoom(2));
-byId("zoom-reset").addEventListener("click", () => look(0, series.length));
+byId("zoom-reset").addEventListener("click", () => showRange(0, series.length));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
 new ResizeObserver(draw).observe(plot);

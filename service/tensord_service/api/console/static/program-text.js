@@ -1,10 +1,10 @@
-// A program as the user typed it. It is sent as that text, since JSON.parse would round an int64 and drop a ".0".
+// Work on a program as the text that the user typed, since JSON.parse would round an int64 and drop a ".0".
 
 const STRING = String.raw`"[^"\\]*(?:\\.[^"\\]*)*"`;
 
 export const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
 
-/** For looking at, never for sending. Null if it is not an object in JSON; the service will say why. */
+/** Parse a program for display, never for sending. Return null if it is not a JSON object; the service says why. */
 export function outline(text) {
   const quoted = (token) => (token.startsWith('"') ? token : `"${token}"`);
   try {
@@ -20,21 +20,21 @@ export function lacksData(program) {
   return isObject(program.inputs) && Object.values(program.inputs).some(isDescribed);
 }
 
-/** The text with `modes` on top of its own stack. `program` is its outline. */
+/** Return the text with `modes` added on top of the program's mode stack. `program` is the text's outline. */
 export function withModes(text, program, modes) {
   const added = JSON.stringify(modes).slice(1, -1);
-  const own = program.modes;
-  if (own === undefined) {
+  const existing = program.modes;
+  if (existing === undefined) {
     const end = text.lastIndexOf("}");
     return `${text.slice(0, end)}${Object.keys(program).length ? "," : ""}"modes":[${added}]}`;
   }
-  if (own !== null && !Array.isArray(own)) return text;
+  if (existing !== null && !Array.isArray(existing)) return text;
   const [start, end] = spanOf(text, "modes");
-  const kept = own?.length ? `${text.slice(start, end).trimEnd().slice(0, -1)},` : "[";
-  return `${text.slice(0, start)}${kept}${added}]${text.slice(end)}`;
+  const prefix = existing?.length ? `${text.slice(start, end).trimEnd().slice(0, -1)},` : "[";
+  return `${text.slice(0, start)}${prefix}${added}]${text.slice(end)}`;
 }
 
-/** Where the value of one of the outermost object's fields starts and ends. */
+/** Find where the value of a top-level field starts and ends. */
 function spanOf(text, field) {
   let [depth, previous, start] = [0, null, null];
   for (const { 0: token, index } of text.matchAll(new RegExp(`${STRING}|[{}[\\]:,]`, "g"))) {

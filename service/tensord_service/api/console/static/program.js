@@ -1,4 +1,4 @@
-// The program view.
+// The program view, which runs or explains a program and shows its steps.
 
 import { SAFETENSORS, computeMilliseconds, request } from "./api.js";
 import { byId, element, fill, latest, message, table } from "./dom.js";
@@ -21,8 +21,8 @@ const EXAMPLES = {
 // Ids keep these apart from the program's own modes. profile is below trace, so that it does not time the tracing.
 const [PROFILE, TRACE] = ["console.profile", "console.trace"];
 const MODES = [{ name: "profile", id: PROFILE }, { name: "trace", id: TRACE }];
-const MOST_ELEMENTS = 24;
-const MOST_OUTPUTS = 100;
+const MAX_ELEMENTS = 24;
+const MAX_OUTPUTS = 100;
 
 const editor = byId("program-text");
 const run = latest("program-output");
@@ -45,26 +45,26 @@ function post(path, body, accept, signal) {
 async function execute(text, program, signal) {
   const reply = await post("v1/run", program ? withModes(text, program, MODES) : text, SAFETENSORS, signal);
   const { outputs, kept = {}, stored = {}, reports = {} } = await readReply(reply);
-  const { [TRACE]: trace = [], [PROFILE]: profile, ...own } = reports;
+  const { [TRACE]: trace = [], [PROFILE]: profile, ...programReports } = reports;
   const results = [
     ...[...outputs].map(([name, tensor]) => [name, tensor, () => elementsText(tensor)]),
     ...Object.entries(kept).map(([name, entry]) => [name, entry, () => `kept as ${entry.ref}`]),
     ...Object.entries(stored).map(([name, entry]) => [name, entry, () => `stored as ${entry.name}`]),
   ];
-  const facts = `Ran ${counted(program?.steps?.length ?? 0, "step")} in ${duration(computeMilliseconds(reply))}`;
+  const caption = `Ran ${counted(program?.steps?.length ?? 0, "step")} in ${duration(computeMilliseconds(reply))}`;
   const caveat = "A time includes compiling a kernel at its first use. Timing each step keeps xla from fusing them.";
   show(
-    facts,
-    card("Steps", facts, stepsOfRun(program ?? {}, trace, profile?.traceEvents ?? []), note(caveat)),
-    results.length > 0 && card("Outputs", "", resultsTable(results)),
-    Object.keys(own).length > 0 && card("Reports", "", Object.entries(own).map(report)),
+    caption,
+    panel("Steps", caption, stepsOfRun(program ?? {}, trace, profile?.traceEvents ?? []), note(caveat)),
+    results.length > 0 && panel("Outputs", "", resultsTable(results)),
+    Object.keys(programReports).length > 0 && panel("Reports", "", Object.entries(programReports).map(report)),
   );
 }
 
 async function explain(text, program, signal) {
   const reply = await post("v1/explain", text, "application/json", signal);
   const plan = JSON.parse(await reply.text(), keepLargeIntegers);
-  const facts = `Explained ${counted(plan.steps.length, "step")}; nothing ran`;
+  const caption = `Explained ${counted(plan.steps.length, "step")}; nothing ran`;
   const bounds = Object.entries(plan.symbols).map(([name, { step, max }]) => `${name} <= ${max}, from step ${step}`);
   const rows = [
     ["Peak memory", bytes(plan.peak_bytes)],
@@ -74,9 +74,9 @@ async function explain(text, program, signal) {
   ].filter(Boolean);
   const terms = rows.flatMap(([name, value]) => [element("dt", {}, name), element("dd", { class: "code" }, value)]);
   show(
-    facts,
-    card("Steps", facts, stepsOfExplanation(program, plan)),
-    card("What it needs", "", element("dl", { class: "terms" }, terms), plan.ir && report(["XLA graph", plan.ir])),
+    caption,
+    panel("Steps", caption, stepsOfExplanation(program, plan)),
+    panel("What it needs", "", element("dl", { class: "terms" }, terms), plan.ir && report(["XLA graph", plan.ir])),
   );
 }
 
@@ -85,20 +85,20 @@ function showFailure(program, error) {
     show("");
     return fill("program-messages", message("error", error.message));
   }
-  const facts = `Step ${error.step} failed, so nothing was kept or stored`;
-  show(`${facts}: ${error.message}`, card("Steps", facts, stepsOfFailure(program, error)));
+  const caption = `Step ${error.step} failed, so nothing was kept or stored`;
+  show(`${caption}: ${error.message}`, panel("Steps", caption, stepsOfFailure(program, error)));
   document.querySelector(".failed.reason").scrollIntoView({ block: "nearest" });
 }
 
-function show(summary, ...cards) {
+function show(summary, ...panels) {
   byId("stop").hidden = true;
   fill("program-summary", summary);
-  fill("program-output", cards);
+  fill("program-output", panels);
 }
 
-function card(title, facts, ...children) {
-  const head = element("div", {}, element("h2", {}, title), facts && element("p", { class: "quiet" }, facts));
-  return element("div", { class: "card" }, head, ...children);
+function panel(title, caption, ...children) {
+  const head = element("div", {}, element("h2", {}, title), caption && element("p", { class: "quiet" }, caption));
+  return element("div", { class: "panel" }, head, ...children);
 }
 
 const note = (text) => element("p", { class: "notes" }, text);
@@ -109,20 +109,20 @@ function report([name, content]) {
 }
 
 function resultsTable(results) {
-  const rows = results.slice(0, MOST_OUTPUTS).map(([name, type, text]) => [name, tensorType(type), text()]);
+  const rows = results.slice(0, MAX_OUTPUTS).map(([name, type, text]) => [name, tensorType(type), text()]);
   return [
     table("Outputs", [["Name", "code"], ["Type", "code"], ["Value", "code wide"]], rows, { stacks: true }),
     results.length > rows.length && note(`And ${counted(results.length - rows.length, "other")}.`),
   ];
 }
 
-/** Nested as in JSON, and cut off after the first elements. */
+/** Format a tensor's first elements as nested lists. */
 function elementsText(tensor) {
   let at = 0;
   function nested([size, ...inner]) {
     if (size === undefined) return tensor.text(at++);
     const items = [];
-    while (items.length < size && at < MOST_ELEMENTS) items.push(nested(inner));
+    while (items.length < size && at < MAX_ELEMENTS) items.push(nested(inner));
     return `[${items.join(", ")}${items.length < size ? ", …" : ""}]`;
   }
   return tensor.size ? nested(tensor.shape) : "[]";

@@ -1,4 +1,4 @@
-// Replies in safetensors. Unlike JSON.parse, this keeps every int64, and a large tensor costs only its bytes.
+// Decode safetensors replies. Unlike JSON, they keep every int64 exact, and a large tensor costs only its bytes.
 
 const TYPES = {
   BOOL: ["bool", Uint8Array],
@@ -17,7 +17,7 @@ const TYPES = {
   C64: ["complex64", Float32Array],
 };
 
-/** Gives the reply's JSON fields, and `outputs`, a Map of tensors by name. */
+/** Return the reply's JSON fields, and `outputs`, a Map of tensors by name. */
 export async function readReply(reply) {
   const buffer = await reply.arrayBuffer();
   const start = 8 + Number(new DataView(buffer).getBigUint64(0, true));
@@ -31,20 +31,20 @@ export async function readReply(reply) {
     const isPairs = complex128.includes(name);
     outputs.set(name, new Tensor(isPairs ? "complex128" : dtype, isPairs ? shape.slice(0, -1) : shape, data));
   }
-  for (const [name, own] of Object.entries(masks)) {
-    outputs.get(name).mask = outputs.get(own).data;
-    outputs.delete(own);
+  for (const [name, maskName] of Object.entries(masks)) {
+    outputs.get(name).mask = outputs.get(maskName).data;
+    outputs.delete(maskName);
   }
   return { ...rest, outputs };
 }
 
-/** A reviver that leaves as text an integer that a double would round, in a browser that gives its source. */
+/** A JSON.parse reviver that keeps an integer as text if a double would round it, where the browser allows that. */
 export function keepLargeIntegers(_, value, context) {
   const isRounded = typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source);
   return isRounded ? context.source : value;
 }
 
-/** Its elements go by their position in row-major order. */
+/** A tensor whose methods take an element's position in row-major order. */
 class Tensor {
   mask = null;
 
@@ -56,29 +56,30 @@ class Tensor {
     return this.mask !== null;
   }
 
-  isMissing(at) {
-    return this.mask?.[at] === 1;
+  isMissing(index) {
+    return this.mask?.[index] === 1;
   }
 
-  /** The nearest double, or NaN for a missing element. */
-  number(at) {
-    return this.isMissing(at) ? NaN : Number(this.data[at]);
+  /** Return the nearest double, or NaN for a missing element. */
+  number(index) {
+    return this.isMissing(index) ? NaN : Number(this.data[index]);
   }
 
-  text(at) {
+  text(index) {
     const { dtype, data } = this;
-    if (this.isMissing(at)) return "missing";
-    if (dtype === "bool") return String(data[at] !== 0);
-    if (dtype === "float16") return floatText(fromHalf(data[at], 10, 15), 11);
-    if (dtype === "bfloat16") return floatText(fromHalf(data[at], 7, 127), 8);
+    if (this.isMissing(index)) return "missing";
+    if (dtype === "bool") return String(data[index] !== 0);
+    if (dtype === "float16") return floatText(fromHalf(data[index], 10, 15), 11);
+    if (dtype === "bfloat16") return floatText(fromHalf(data[index], 7, 127), 8);
     const bits = data instanceof Float32Array ? 24 : 53;
-    if (dtype.startsWith("float")) return floatText(data[at], bits);
-    if (!dtype.startsWith("complex")) return String(data[at]);
-    const [real, imaginary] = [floatText(data[2 * at], bits), floatText(data[2 * at + 1], bits)];
+    if (dtype.startsWith("float")) return floatText(data[index], bits);
+    if (!dtype.startsWith("complex")) return String(data[index]);
+    const [real, imaginary] = [floatText(data[2 * index], bits), floatText(data[2 * index + 1], bits)];
     return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
   }
 }
 
+/** Decode a 16-bit float. */
 function fromHalf(word, fractionBits, bias) {
   const sign = word >> 15 ? -1 : 1;
   const [exponent, fraction] = [(word & 0x7fff) >> fractionBits, (word % 2 ** fractionBits) / 2 ** fractionBits];
@@ -86,7 +87,7 @@ function fromHalf(word, fractionBits, bias) {
   return sign * (exponent ? 1 + fraction : 2 * fraction) * 2 ** (exponent - bias);
 }
 
-/** The fewest digits that tell the value from its neighbours, in a float with so many significant bits. */
+/** Format a float that has `bits` significant bits, with the fewest digits that tell it from its neighbours. */
 function floatText(value, bits) {
   if (value === 0) return Object.is(value, -0) ? "-0" : "0";
   if (bits < 53 && Number.isFinite(value)) {

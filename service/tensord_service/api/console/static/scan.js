@@ -1,4 +1,4 @@
-// The scan view. The service reads the table; the page only sends its bytes.
+// The scan view. The page only uploads the file, and the service parses the table.
 
 import { SAFETENSORS, computeMilliseconds, request } from "./api.js";
 import { byId, element, fill, latest, message, table } from "./dom.js";
@@ -12,28 +12,28 @@ import { curlSnippet, pythonSnippet } from "./snippets.js";
 const SAMPLE = { name: "seattle-weather.csv", path: "console/seattle-weather.csv", column: "temp_min" };
 const LAYOUT = ["delimiter", "decimal", "header", "skip"];
 const NUMERIC = "not asked for"; // the reason for leaving out a column that could be scanned
-const MOST_ROWS = 100;
+const MAX_ROWS = 100;
 const run = latest("scan-output");
 
 let source = null; // its `name`, a promise of its `content`, the `column` last chosen, and for the sample a `path`
-let columns = null; // those that can be scanned, once the service has said
+let columns = null; // the columns that can be scanned, once the service has reported them
 
 export function offerDevices(names) {
-  const chosen = byId("device").value;
-  fill("device", names.map((name) => new Option(name, name, false, name === chosen)));
+  const selected = byId("device").value;
+  fill("device", names.map((name) => new Option(name, name, false, name === selected)));
 }
 
 export function retryScan() {
   if (source && byId("scan-result").hidden) run(scan, showError);
 }
 
-function open(described, read) {
+function open(description, read) {
   for (const id of [...LAYOUT, "dtype", "typed-column"]) byId(id).value = "";
   offerColumns(null);
-  fill("file-name", element("strong", {}, described.name));
+  fill("file-name", element("strong", {}, description.name));
   // A copy, since a browser refuses to send a file that has been saved again since it was chosen.
   const content = read().then((buffer) => new Blob([buffer]));
-  source = { ...described, content };
+  source = { ...description, content };
   run(scan, showError);
 }
 
@@ -60,14 +60,15 @@ async function scan(signal) {
   if (!columns) {
     // Any op reports the columns. This one's result is a single number, and with its dtype no integer is too large.
     const typed = byId("typed-column").value.trim();
-    const reply = await post("sum", { dtype: "float64", ...(typed && { columns: listed(typed) }), ...chosen(LAYOUT) });
+    const selection = typed && { columns: quotedName(typed) };
+    const reply = await post("sum", { dtype: "float64", ...selection, ...controlValues(LAYOUT) });
     const { columns: read, left_out } = (await readReply(reply)).table;
     signal.throwIfAborted();
     offerColumns([...read, ...Object.keys(left_out).filter((name) => left_out[name] === NUMERIC)]);
   }
   source.column = byId("column").value;
-  const query = { columns: listed(source.column), ...(reverse && { reverse: "true" }) };
-  Object.assign(query, chosen(["device", "dtype", ...LAYOUT]));
+  const query = { columns: quotedName(source.column), ...(reverse && { reverse: "true" }) };
+  Object.assign(query, controlValues(["device", "dtype", ...LAYOUT]));
   const reply = await post(op, { ...query, echo: "true" });
   const result = await readReply(reply);
   signal.throwIfAborted();
@@ -81,13 +82,13 @@ async function scan(signal) {
   await showPlot(series);
 }
 
-/** The controls that are set, each under its id, which is its name in the query. */
-function chosen(ids) {
+/** Return the values of the controls that are set. A control's id is the name of its query parameter. */
+function controlValues(ids) {
   return Object.fromEntries(ids.map((id) => [id, byId(id).value]).filter(([, value]) => value));
 }
 
-/** One name as a list of columns, which is a row of CSV. */
-function listed(name) {
+/** Quote a column's name for the `columns` parameter, which is a row of CSV. */
+function quotedName(name) {
   return /[",]/.test(name) ? `"${name.replaceAll('"', '""')}"` : name;
 }
 
@@ -114,12 +115,12 @@ function showSummary(series, timing) {
     fill("headline", `${word} `, element("strong", {}, series.running.text(row)), `${date}, at row ${row}`);
   }
   const records = series.records && counted(series.records.length, "record");
-  const facts = [counted(series.length, "row"), series.running.dtype, records, timing];
-  fill("scan-facts", facts.filter(Boolean).join(" · "));
+  const details = [counted(series.length, "row"), series.running.dtype, records, timing];
+  fill("scan-facts", details.filter(Boolean).join(" · "));
 }
 
 function showReport(series, { notes, warnings, left_out }) {
-  fill("scan-messages", warnings.map((text) => advised("warning", text)));
+  fill("scan-messages", warnings.map((text) => messageWithFix("warning", text)));
   const others = Object.entries(left_out).filter(([name, why]) => why !== NUMERIC && name !== series.dates?.column);
   const named = others.slice(0, 20).map(([name, reason]) => `${shortened(name, 60)} (${reason})`);
   if (others.length > named.length) named.push(`and ${count(others.length - named.length)} more`);
@@ -134,7 +135,7 @@ function showReport(series, { notes, warnings, left_out }) {
 
 function showRows(series) {
   const total = series.records?.length ?? series.length;
-  const rows = Array.from({ length: Math.min(total, MOST_ROWS) }, (_, back) =>
+  const rows = Array.from({ length: Math.min(total, MAX_ROWS) }, (_, back) =>
     series.records ? series.records[total - 1 - back] : series.rowAt(total - 1 - back),
   );
   const parts = [
@@ -164,11 +165,11 @@ function showSnippets(call) {
   );
 }
 
-/** The service's remedies name flags of the command line. Each has its control here. */
-function advised(kind, text) {
+/** Build a message. If it suggests a command-line flag, add a button that leads to the matching control. */
+function messageWithFix(kind, text) {
   const [, flag] = /--(?:no-)?(reverse|dtype|delimiter|decimal|header|skip)\b/.exec(text) ?? [];
-  const shown = message(kind, text);
-  if (!flag) return shown;
+  const box = message(kind, text);
+  if (!flag) return box;
   const label = { reverse: "Reverse the scan", dtype: "Use float64" }[flag] ?? "Show that option";
   const button = element("button", { type: "button", class: "small" }, label);
   button.addEventListener("click", () => {
@@ -179,13 +180,13 @@ function advised(kind, text) {
     else return;
     run(scan, showError);
   });
-  shown.append(button);
-  return shown;
+  box.append(button);
+  return box;
 }
 
 function showError(error) {
   byId("scan-empty").hidden = byId("scan-result").hidden = true;
-  fill("scan-messages", advised("error", error.message));
+  fill("scan-messages", messageWithFix("error", error.message));
   // One column's bad cell fails the whole table, and then no list of columns comes back.
   if (!columns && /\bcolumn/.test(error.message)) askForColumn(true);
 }
@@ -207,7 +208,7 @@ byId("scan-form").addEventListener("submit", (event) => event.preventDefault());
 byId("scan-form").addEventListener("change", ({ target }) => {
   if (target.id === "file") {
     if (target.files.length) openFile(target.files[0]);
-    target.value = ""; // or choosing the same file again, once it is mended, would do nothing
+    target.value = ""; // or choosing the same file again, once it is fixed, would do nothing
   } else if (source) {
     if ([...LAYOUT, "typed-column"].includes(target.id)) columns = null;
     run(scan, showError);
@@ -217,7 +218,7 @@ byId("choose").addEventListener("click", () => byId("file").click());
 byId("sample").addEventListener("click", () => open(SAMPLE, async () => (await request(SAMPLE.path)).arrayBuffer()));
 for (const button of document.querySelectorAll("[data-copies]")) button.addEventListener("click", () => copy(button));
 
-// The whole page takes a drop, since a near miss would make the browser leave it for the file.
+// The whole page accepts a drop, since after a near miss the browser would navigate to the file.
 for (const type of ["dragover", "dragleave", "drop"]) {
   addEventListener(type, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;

@@ -1,4 +1,4 @@
-// One column and its scan: the records, and the points that are worth drawing.
+// One column and its scan. A record is a row that sets or equals the running minimum or maximum.
 
 const NAMES = {
   cummin: "Running minimum",
@@ -12,15 +12,15 @@ const BUCKETS = 1500; // about one for each pixel of a wide plot
 const isDrawable = (value) => Math.abs(value) <= 1e304; // plotly leaves a larger one out of its axis's range
 
 export class Series {
-  /** `reply` is that of a scan of one column, with `echo`. */
+  /** Take the reply to a scan of one column, which was requested with `echo`. */
   constructor({ outputs, table }, op, reverse) {
     Object.assign(this, { op, reverse, name: NAMES[op], column: table.columns[0], dates: table.dates });
     this.input = outputs.get("input");
     this.running = outputs.get("values") ?? outputs.get("out");
     this.length = this.input.size;
-    this.records = null; // the rows that their own index points at, in the scan's order
+    this.records = null; // for cummin and cummax, the rows that are records, in the scan's order
     this.last = null; // the last row of the scan that has a value
-    this.undrawn = 0;
+    this.undrawn = 0; // how many rows are NaN or too large to draw
 
     const indices = outputs.get("indices");
     if (indices) this.records = [];
@@ -41,7 +41,7 @@ export class Series {
     return this.dates?.cells[row] ?? "";
   }
 
-  /** The records from row `first` to row `last`; of those that would fall on one pixel, the best. */
+  /** Return the records from row `first` to row `last`. Of those that fall on one pixel, only the best is kept. */
   recordPoints(first, last) {
     const [width, best] = [bucketWidth(first, last), new Map()];
     for (const row of this.records ?? []) {
@@ -58,8 +58,8 @@ function bucketWidth(first, last) {
 }
 
 /**
- * A line through the rows from `first` to `last`. Where many rows share a pixel it keeps their ends and their extremes,
- * so no spike is lost. A null breaks the line. With `bridges`, missing rows do not: a scan goes on over them.
+ * Return a line through the rows from `first` to `last`. Where many rows share a pixel it keeps their ends and their
+ * extremes, so no spike is lost. A null breaks the line. With `bridges` a missing row does not, as a scan skips it.
  */
 export function linePoints(tensor, first, last, { bridges = false } = {}) {
   const [width, x, y] = [bucketWidth(first, last), [], []];
@@ -88,7 +88,7 @@ export function linePoints(tensor, first, last, { bridges = false } = {}) {
   return { x, y };
 }
 
-/** The points with a break on both sides, which a line does not show. */
+/** Return the points with a break on both sides, which a line does not show. */
 export function lonePoints({ x, y }) {
   const isLone = (_, at) => y[at] !== null && (y[at - 1] ?? null) === null && (y[at + 1] ?? null) === null;
   return { x: x.filter(isLone), y: y.filter(isLone) };

@@ -1,10 +1,10 @@
-// The curl and the Python that make the same request as the page. They name the key's variable, never the key.
+// Write a curl command and Python code that repeat the page's request. They read the key from the environment.
 
 import { absolute } from "./api.js";
 
 const CONTROL = /[\0-\x1f\x7f]/g;
 
-/** `source` has the `name` of a file, or else the `path` that the service has it under. */
+/** Write the curl command. `source` has the `name` of a local file, or the sample's `path` on the service. */
 export function curlSnippet({ op, query, source, needsKey }) {
   const file = source.name === "-" ? "./-" : source.name; // curl takes a lone hyphen for its standard input
   const lines = [
@@ -17,7 +17,7 @@ export function curlSnippet({ op, query, source, needsKey }) {
 }
 
 export function pythonSnippet({ op, query, source, needsKey }) {
-  const text = JSON.stringify; // a string in JSON is one in Python
+  const text = JSON.stringify; // a JSON string is also a Python string literal
   const parameters = Object.entries(query).map(([name, value]) => `${text(name)}: ${text(value)}`);
   const table = source.path
     ? `httpx.get(${text(absolute(source.path))}).content`
@@ -40,9 +40,9 @@ rows = list(csv.DictReader(io.StringIO(reply.text)))
 print(rows[${query.reverse ? 0 : -1}])`;
 }
 
-/** A control character is spelled out, since a terminal would act on it as it is pasted. */
+/** Quote text for the shell. Control characters are escaped, since a terminal would act on them when pasted. */
 function shellWord(text) {
   if (/^[\w@./-]+$/.test(text)) return text;
-  const spelled = (character) => `'$'\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}''`;
-  return `'${text.replaceAll("'", () => "'\\''").replace(CONTROL, spelled)}'`;
+  const escaped = (character) => `'$'\\x${character.charCodeAt(0).toString(16).padStart(2, "0")}''`;
+  return `'${text.replaceAll("'", () => "'\\''").replace(CONTROL, escaped)}'`;
 }

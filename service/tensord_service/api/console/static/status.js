@@ -1,4 +1,4 @@
-// The status view: devices, memory, the queue, workers and stored tensors. It asks only while it is in sight.
+// The status view: devices, memory, the queue, workers and stored tensors. It polls only while it is visible.
 
 import { getJson } from "./api.js";
 import { byId, element, fill, latest, message, table, update } from "./dom.js";
@@ -11,21 +11,21 @@ const MEMORY = { live: "Live tensors", peak: "Peak", yours: "Yours", quota: "You
 const run = latest();
 
 let timer = null;
-let pages = [""]; // the name that each page so far comes after
+let pages = [""]; // the `after` parameter of each page up to the present one
 let next = null;
 
 export function refreshStatus() {
   clearTimeout(timer);
   if (byId("status-view").hidden || document.hidden) return run.stop();
-  const again = () => (timer = setTimeout(refreshStatus, REFRESH_MILLISECONDS));
+  const schedule = () => (timer = setTimeout(refreshStatus, REFRESH_MILLISECONDS));
   run(
-    (signal) => load(signal).then(again),
+    (signal) => load(signal).then(schedule),
     (error) => {
       clear();
       // The page says once, at its top, that it lacks a key.
       if (error.code === "unauthorized") return;
       update("status-messages", message("error", error.message));
-      again();
+      schedule();
     },
   );
 }
@@ -43,16 +43,16 @@ async function load(signal) {
 
 function clear() {
   for (const id of ["devices", "tensors", "stored-bytes"]) fill(id);
-  byId("workers-card").hidden = byId("pages").hidden = true;
+  byId("workers-panel").hidden = byId("pages").hidden = true;
 }
 
-function tile(title, subtitle, gauge, facts) {
+function tile(title, subtitle, gauge, figures) {
   return element(
     "section",
-    { class: "card", "aria-label": title },
+    { class: "panel", "aria-label": title },
     element("div", { class: "title" }, element("h2", {}, title), element("span", { class: "quiet" }, subtitle)),
     gauge,
-    element("dl", {}, facts.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)])),
+    element("dl", {}, figures.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)])),
   );
 }
 
@@ -61,20 +61,20 @@ function gauge(label, value, max, text) {
   return element("div", {}, figure, element("meter", { value, max, "aria-label": label }));
 }
 
-/** Which figures a device has depends on its kind. */
+/** Build a device's tile. Which figures it has depends on the kind of device. */
 function deviceTile({ name, model, platform, threads, package: plugIn, workers, executables, memory = {} }) {
   const kind = model ?? plugIn ?? (platform && `on ${platform}`) ?? (threads && counted(threads, "thread"));
-  const facts = Object.entries(MEMORY)
+  const figures = Object.entries(MEMORY)
     .filter(([key]) => Number.isFinite(memory[key]))
     .map(([key, title]) => [title, bytes(memory[key])]);
-  if (executables) facts.push(["Executables", `${count(executables.count)} of ${count(executables.capacity)}`]);
-  if (workers) facts.push(["Workers", workers.join(", ") || "none"]);
-  return tile(name, kind, memory.limit > 0 && gauge("used", memory.used, memory.limit, bytes), facts);
+  if (executables) figures.push(["Executables", `${count(executables.count)} of ${count(executables.capacity)}`]);
+  if (workers) figures.push(["Workers", workers.join(", ") || "none"]);
+  return tile(name, kind, memory.limit > 0 && gauge("used", memory.used, memory.limit, bytes), figures);
 }
 
 function queueTile({ running, waiting, limit }) {
-  const facts = [["Running", count(running)], ["Waiting", count(waiting)]];
-  return tile("Queue", "all tenants", gauge("waiting", waiting, limit, count), facts);
+  const figures = [["Running", count(running)], ["Waiting", count(waiting)]];
+  return tile("Queue", "all tenants", gauge("waiting", waiting, limit, count), figures);
 }
 
 function showWorkers(workers) {
@@ -88,7 +88,7 @@ function showWorkers(workers) {
     bytes(worker.disk),
     count(worker.running),
   ]);
-  byId("workers-card").hidden = !workers.length;
+  byId("workers-panel").hidden = !workers.length;
   update("workers", table("Workers", columns, rows, { stacks: true }));
 }
 
@@ -109,16 +109,16 @@ function showTensors(page) {
   byId("next-page").setAttribute("aria-disabled", next === null);
 }
 
-function turnTo(wanted) {
-  [pages, next] = [wanted, null];
+function goToPage(newPages) {
+  [pages, next] = [newPages, null];
   refreshStatus();
 }
 
-byId("prefix").addEventListener("input", () => turnTo([""]));
-byId("previous-page").addEventListener("click", () => pages.length > 1 && turnTo(pages.slice(0, -1)));
-byId("next-page").addEventListener("click", () => next !== null && turnTo([...pages, next]));
+byId("prefix").addEventListener("input", () => goToPage([""]));
+byId("previous-page").addEventListener("click", () => pages.length > 1 && goToPage(pages.slice(0, -1)));
+byId("next-page").addEventListener("click", () => next !== null && goToPage([...pages, next]));
 document.addEventListener("visibilitychange", refreshStatus);
 keyEvents.addEventListener("change", () => {
   clear();
-  turnTo([""]);
+  goToPage([""]);
 });

@@ -10,22 +10,22 @@ const TIME = ["Time", "number"];
 
 const line = (...parts) => element("div", {}, ...parts);
 const quiet = (text) => element("span", { class: "quiet" }, text);
-const asList = (value) => (Array.isArray(value) ? value : value === undefined || value === null ? [] : [value]);
+const asList = (value) => [value ?? []].flat();
 
-/** `trace` and `events` are the reports of the modes trace and profile. */
+/** Build the table for a run. `trace` and `events` are the reports of the trace and profile modes. */
 export function stepsOfRun(program, trace, events) {
   const [entries, spans] = [byStep(trace, (entry) => entry.step), byStep(events, (event) => event.args.step)];
   const microseconds = (at) => spans.get(at).reduce((sum, event) => sum + event.dur, 0);
-  const longest = [...spans.keys()].reduce((most, at) => Math.max(most, microseconds(at)), 0);
+  const longest = [...spans.keys()].reduce((max, at) => Math.max(max, microseconds(at)), 0);
   return pagedTable([...COLUMNS, TIME], program, (step, at) => {
     // A step's own modes are above ours, and may pass on more ops than one, such as casts.
     const entry = entries.get(at)?.findLast(({ op }) => op === step.op) ?? entries.get(at)?.at(-1);
     if (!entry) return [namesOf(step), asList(step.out).map((name) => line(name)), quiet("hidden from modes"), ""];
-    const operands = Object.entries(entry.inputs).flatMap(([argument, found]) => {
+    const operands = Object.entries(entry.inputs).flatMap(([argument, types]) => {
       const names = asList(step.args?.[argument]);
-      const isNamed = names.length === asList(found).length;
+      const isNamed = names.length === asList(types).length;
       const nameAt = (k) => (isNamed && typeof names[k] === "string" ? names[k] : argument);
-      return asList(found).map((type, k) => typed(nameAt(k), type));
+      return asList(types).map((type, k) => typed(nameAt(k), type));
     });
     const results = Object.entries(entry.outputs).map(([name, type], k) => typed(asList(step.out)[k] ?? name, type));
     const share = element("meter", { value: microseconds(at), max: longest, "aria-hidden": true });
@@ -36,12 +36,12 @@ export function stepsOfRun(program, trace, events) {
 export function stepsOfExplanation(program, { steps, values }) {
   return pagedTable(COLUMNS, program, (step, at) => {
     const known = (name) => typeof name === "string" && Object.hasOwn(values, name);
-    const described = (names) => names.filter(known).map((name) => typed(name, values[name]));
-    return [described(Object.values(step.args ?? {}).flat()), described(steps[at].out), dispatch(steps[at])];
+    const typedLines = (names) => names.filter(known).map((name) => typed(name, values[name]));
+    return [typedLines(Object.values(step.args ?? {}).flat()), typedLines(steps[at].out), dispatch(steps[at])];
   });
 }
 
-/** A failed request has no reports, so this shows only what the program says. */
+/** Build the table for a failure. That has no reports, so the table shows only what the program says. */
 export function stepsOfFailure(program, problem) {
   const cells = (step) => [namesOf(step), asList(step.out).map((name) => line(brief(name)))];
   return pagedTable(COLUMNS.slice(0, 4), program, cells, problem);
@@ -55,7 +55,7 @@ function byStep(items, stepOf) {
 
 const typed = (name, type) => line(name, " ", quiet(tensorType(type)));
 
-/** Data is not spelled out: its numbers have been through JSON.parse. */
+/** Abbreviate an argument. Long data and large integers are left out, since JSON.parse may have rounded them. */
 function brief(value) {
   if (typeof value === "string") return shortened(value, 60);
   if (typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER) return "…";
@@ -64,8 +64,8 @@ function brief(value) {
 }
 
 function namesOf(step) {
-  const given = Object.entries(isObject(step.args) ? step.args : {});
-  return given.map(([name, value]) => line(quiet(`${name}=`), brief(value)));
+  const args = Object.entries(isObject(step.args) ? step.args : {});
+  return args.map(([name, value]) => line(quiet(`${name}=`), brief(value)));
 }
 
 function dispatch({ dispatch: keys, kernel, path, worker, casts }) {
@@ -77,10 +77,10 @@ function dispatch({ dispatch: keys, kernel, path, worker, casts }) {
   ];
 }
 
-/** A long program is shown a page at a time, starting with the page of the step that failed. */
+/** Build a table that shows a page of steps at a time, starting with the page of any step that failed. */
 function pagedTable(columns, program, cellsOf, problem) {
   const steps = asList(program.steps).map((step) => (isObject(step) ? step : {}));
-  const [shown, place] = [element("div", {}), element("span", { class: "quiet" })];
+  const [container, position] = [element("div", {}), element("span", { class: "quiet" })];
   let start = PAGE * Math.floor((problem?.step ?? 0) / PAGE);
 
   function rowsOf(step, offset) {
@@ -91,21 +91,21 @@ function pagedTable(columns, program, cellsOf, problem) {
     return [tableRow(columns, cells, { class: "failed" }), element("tr", { class: "failed reason" }, reason)];
   }
 
-  function turn(pages) {
+  function changePage(pages) {
     if (start + pages * PAGE >= 0 && start + pages * PAGE < steps.length) start += pages * PAGE;
     const page = steps.slice(start, start + PAGE);
-    shown.replaceChildren(table("Steps", columns, page.flatMap(rowsOf), { stacks: true }));
-    place.textContent = `Steps ${count(start)} to ${count(start + page.length - 1)}, of ${count(steps.length)}`;
+    container.replaceChildren(table("Steps", columns, page.flatMap(rowsOf), { stacks: true }));
+    position.textContent = `Steps ${count(start)} to ${count(start + page.length - 1)}, of ${count(steps.length)}`;
   }
 
   function button(label, pages) {
-    const made = element("button", { type: "button", class: "small" }, label);
-    made.addEventListener("click", () => turn(pages));
-    return made;
+    const control = element("button", { type: "button", class: "small" }, label);
+    control.addEventListener("click", () => changePage(pages));
+    return control;
   }
 
   if (!steps.length) return [];
-  turn(0);
-  const pager = element("div", { class: "buttons" }, button("Previous", -1), button("Next", 1), place);
-  return steps.length > PAGE ? [pager, shown] : [shown];
+  changePage(0);
+  const pager = element("div", { class: "buttons" }, button("Previous", -1), button("Next", 1), position);
+  return steps.length > PAGE ? [pager, container] : [container];
 }
