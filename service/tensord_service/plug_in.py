@@ -1,4 +1,4 @@
-"""All that a package imports to add a device. Unlike the rest of the service, it stays as it is across releases."""
+"""The public API for a package that adds a device. Unlike the rest of the service, it is stable across releases."""
 
 from tensord_service.backends.plug_ins.declaration import Device
 

@@ -1,4 +1,4 @@
-"""The backends: each registers kernels at its key, and has devices that hold tensors."""
+"""The backends. Each one registers kernels at its dispatch key, and provides the devices that hold its tensors."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -12,44 +12,48 @@ from tensord_service.dispatch.tensor import Tensor
 
 
 class Device(Protocol):
-    """A device that derives from this gets the methods of an eager one that holds no memory of its own."""
+    """A device that holds tensors. The default methods suit an eager device whose tensors are in host memory."""
 
     name: str
     keys: DispatchKeySet
 
     def upload(self, array: Array) -> Tensor:
-        """A tensor on this device. It may share the array's memory."""
+        """Return an array as a tensor on this device. The tensor may share the array's memory."""
 
     def materialize(self, tensors: Sequence[Tensor]) -> None:
-        """All that a program fetches or keeps here. A lazy device computes them now, together."""
+        """Compute the tensors that a program fetches or keeps. A lazy device computes them all together."""
         return
 
-    def download(self, tensor: Tensor) -> Array: ...
+    def download(self, tensor: Tensor) -> Array:
+        """Return a tensor's values as a NumPy array, which may share its memory."""
 
     def retain(self, tensor: Tensor) -> Tensor:
-        """The tensor, fit to outlive its request."""
+        """Return a tensor that can safely outlive its request, copying this one if needed."""
         return tensor
 
     def describe(self) -> dict[str, Any]:
-        """The device's entry in `/v1/devices`."""
+        """Return the device's entry in `/v1/devices`."""
 
     def capacity(self) -> int | None:
-        """The bytes of its own memory, or None if its tensors count as the host's."""
+        """Return the bytes of the device's memory, or None if its tensors count as host memory."""
         return None
 
     def trim(self, limit: int) -> int:
-        """Give back idle buffers, down to this many bytes. Gives how many are left."""
+        """Free idle pooled buffers until at most `limit` bytes are left, and return how many are left."""
         return 0
 
 
 class Backend(Protocol):
-    def register(self, dispatcher: Dispatcher) -> None: ...
+    """A set of kernels, and the devices on which they run."""
+
+    def register(self, dispatcher: Dispatcher) -> None:
+        """Register the backend's kernels at its dispatch key."""
 
     def devices(self) -> Sequence[Device]:
-        """Those that work here."""
+        """Return the devices that are available on this machine."""
 
     def find(self, name: str) -> Device | None:
-        """None for a name that is not this backend's, and an error for one of its own that does not work here."""
+        """Return the named device, or None if it is another backend's. Raise an error if it is not available."""
 
     def close(self) -> None:
         return None
@@ -59,6 +63,6 @@ def move_to_target(results: Sequence[Tensor], device: Device, host: Device, targ
     """Move an op's result through the host to the device that its `device` argument names, if that is another one."""
     if target in (None, device.name):
         return results
-    here = host.upload(device.download(results[0]))
+    on_host = host.upload(device.download(results[0]))
     with state.isolated():
-        return (here,) if target == host.name else OPS["to_device"].bind({"x": here, "device": target})
+        return (on_host,) if target == host.name else OPS["to_device"].bind({"x": on_host, "device": target})

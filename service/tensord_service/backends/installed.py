@@ -1,4 +1,4 @@
-"""The backends of a service."""
+"""Creates the backends of a service: the built-in ones, and those of the installed plug-ins."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Where compiled kernels are kept: with the user, and not in the service's data directory."""
+"""The directory of compiled kernels, which belongs to the user and not to a service's data directory."""
 
 import functools
 import logging
@@ -11,7 +11,7 @@ import platformdirs
 
 @functools.cache
 def cache_directory(name: str) -> Path | None:
-    """None if it cannot be written."""
+    """Create and return a subdirectory of the kernel cache, or return None if it cannot be written."""
     directory = Path(os.environ.get("TENSORD_CACHE_DIR") or platformdirs.user_cache_path("tensord")) / name
     try:
         directory.mkdir(parents=True, exist_ok=True)

@@ -75,9 +75,7 @@ def _is_exact_scalar(dtype: DType, scalar: Scalar) -> bool:
     if isinstance(scalar, bool | SymInt):
         return True
     if isinstance(scalar, complex):
-        return (
-            dtypes.is_inexact(dtype) and _is_exact_scalar(dtype, scalar.real) and _is_exact_scalar(dtype, scalar.imag)
-        )
+        return dtypes.is_inexact(dtype) and all(_is_exact_scalar(dtype, part) for part in (scalar.real, scalar.imag))
     if not dtypes.is_inexact(dtype):
         low, high = _integer_range(dtype)
         return isinstance(scalar, int) and low <= scalar <= high

@@ -151,12 +151,12 @@ def test_sizes_that_fill_a_real_gpu(op):
 
 
 _THRESHOLDS = {
-    "PARALLEL_FROM": [1, 1, 1, 1 << 18],
-    "STREAM_FROM": [1, 1 << 21],
+    "MIN_PARALLEL_SIZE": [1, 1, 1, 1 << 18],
+    "MIN_STREAMED_SIZE": [1, 1 << 21],
     "TASK_SIZE": [64, 1000, 1 << 21],
     "BLOCK_SIZE": [50, 1000, 1 << 16],
-    "WIDEST": [7, 300, 1 << 12],
-    "NARROWEST": [1, 20, 1 << 9],
+    "MAX_TILE_WIDTH": [7, 300, 1 << 12],
+    "MIN_TILE_WIDTH": [1, 20, 1 << 9],
 }
 
 

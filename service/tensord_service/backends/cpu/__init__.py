@@ -1,1 +1,1 @@
-"""The CPU backend: NumPy arrays, and Numba kernels on our own threads."""
+"""The CPU backend, which uses NumPy arrays, and runs Numba kernels on a thread pool."""

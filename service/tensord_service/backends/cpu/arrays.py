@@ -1,4 +1,4 @@
-"""NumPy as the CPU's array library. Large elementwise work is shared among the threads, and fills pooled buffers."""
+"""NumPy as the CPU's array library. Large elementwise ops are split among the threads, and fill pooled buffers."""
 
 import functools
 import math
@@ -24,15 +24,20 @@ from tensord_service.shapes.ordering import stride_order
 T = TypeVar("T")
 
 KEYS = DispatchKeySet(DispatchKey.CPU)
-_OWN_UFUNCS = {"erf": erf}  # which NumPy lacks
-PARALLEL_FROM = 1 << 18  # elements; below this, waking a thread costs more than it saves
-BLOCK_SIZE = 1 << 18  # at most, so that what a cast needs on the side stays in the cache
+_EXTRA_UFUNCS = {"erf": erf}  # NumPy lacks these.
+MIN_PARALLEL_SIZE = 1 << 18  # In elements. Below this, waking a thread costs more than it saves.
+BLOCK_SIZE = 1 << 18  # The most elements in a block, so that the temporaries of a cast stay in the cache.
 
 
 @functools.lru_cache(maxsize=4096)
 def _meta(shape: Shape, strides: Shape, itemsize: int, start: int) -> ShapeMeta:
-    """Tensors with the same layout, given here in bytes, share their metadata, so its flags are computed once."""
+    """Return the metadata for a layout in bytes. Equal layouts share it, so its flags are computed once."""
     return ShapeMeta(shape, tuple([stride // itemsize for stride in strides]), start // itemsize)
+
+
+def unbroadcast(x: Array) -> Array:
+    """Return a view of `x` in which each broadcast dim has size 1."""
+    return x[(*[slice(None if stride else 1) for stride in x.strides], ...)]
 
 
 class NumpyArrays(Arrays):
@@ -41,7 +46,7 @@ class NumpyArrays(Arrays):
 
     @functools.cached_property
     def xp(self) -> Any:
-        import array_api_compat.numpy  # slow to import
+        import array_api_compat.numpy  # It is slow to import.
 
         return array_api_compat.numpy
 
@@ -62,39 +67,40 @@ class NumpyArrays(Arrays):
                 meta = _meta(array.shape, array.strides, size, start)
                 return Tensor(array, array.dtype, meta, "cpu", KEYS, source.allocation)
         meta = _meta(array.shape, array.strides, size, 0)
-        if not array.size and array.base is not None:  # it shares no element, yet would keep its base alive
+        if not array.size and array.base is not None:  # An empty view shares no element, but would keep its base alive.
             array = array.copy()
         return Tensor(array, array.dtype, meta, "cpu", KEYS, Allocation(self.usage, array.nbytes, is_borrowed))
 
     @property
     def result_pool(self) -> BufferPool:
+        """The pool for results. While a reply is computed, it may be memory that is shared with the API process."""
         return reply_pool.get() or self.pool
 
     def empty(self, shape: Shape, dtype: DType) -> Array:
         return self.result_pool.take(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def ufunc(self, name: str, dtype: DType) -> Any:
-        return _OWN_UFUNCS.get(name) or getattr(np, name)
+        return _EXTRA_UFUNCS.get(name) or getattr(np, name)
 
     def map(
         self, function: Pointwise, operands: Sequence[Any], shape: Shape, dtype: DType, out: Any, block_size: int = 0
     ) -> Any:
         count = math.prod(shape)
         is_for_reply = out is None and reply_pool.get() is not None and count * dtype.itemsize >= SMALLEST_POOLED
-        if count < PARALLEL_FROM and not is_for_reply:
+        if count < MIN_PARALLEL_SIZE and not is_for_reply:
             return function(*operands, out=out)
-        whole = [np.broadcast_to(operand, shape) if operand.ndim else operand for operand in operands]
+        expanded = [np.broadcast_to(operand, shape) if operand.ndim else operand for operand in operands]
         # Walk memory in the order that NumPy would give the result.
-        leading = [x for x in whole if x.ndim] if out is None else [out]
-        steps = [[stride * (size > 1) for size, stride in zip(shape, x.strides, strict=True)] for x in leading]
-        order = stride_order([0] * len(shape), *steps)
-        walked = [operand.transpose(order) if operand.ndim else operand for operand in whole]
+        leading = [x for x in expanded if x.ndim] if out is None else [out]
+        strides = [[stride * (size > 1) for size, stride in zip(shape, x.strides, strict=True)] for x in leading]
+        order = stride_order([0] * len(shape), *strides)
+        permuted = [operand.transpose(order) if operand.ndim else operand for operand in expanded]
         target = self.empty(tuple([shape[dim] for dim in order]), dtype) if out is None else out.transpose(order)
 
         def fill(slices: tuple[slice, ...]) -> None:
             hooks.request.get().check()
-            with np.errstate(all="ignore"):  # each thread has its own
-                function(*[operand[slices] if operand.ndim else operand for operand in walked], out=target[slices])
+            with np.errstate(all="ignore"):  # Each thread has its own error state.
+                function(*[operand[slices] if operand.ndim else operand for operand in permuted], out=target[slices])
 
         block = min(block_size or BLOCK_SIZE, -(-count // self.threads.count))
         self.threads.run(functools.partial(fill, box.slices) for box in boxes(target.shape, block))

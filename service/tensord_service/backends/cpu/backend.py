@@ -1,4 +1,4 @@
-"""The `cpu` device."""
+"""The CPU backend, which is also its one device, `cpu`."""
 
 import mmap
 from collections.abc import Sequence
@@ -11,8 +11,9 @@ import psutil
 from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
+from tensord_service.backends import Device
 from tensord_service.backends.cpu import moments, reductions, scan_kernels, scans, scatter
-from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays
+from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays, unbroadcast
 from tensord_service.backends.cpu.threads import Threads
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.dispatcher import Dispatcher
@@ -21,7 +22,7 @@ from tensord_service.dispatch.table import Kernel
 from tensord_service.dispatch.tensor import Tensor
 
 
-class CpuBackend:
+class CpuBackend(Device):
     name, keys = "cpu", KEYS
 
     def __init__(self, pool: BufferPool, threads: int | None = None) -> None:
@@ -49,41 +50,36 @@ class CpuBackend:
             array = array.copy()
         return self.arrays.wrap(array, is_borrowed=True)
 
-    def materialize(self, tensors: Sequence[Tensor]) -> None:
-        pass
-
     def download(self, tensor: Tensor) -> Array:
         array: Array = tensor.data
         return array
 
     def retain(self, tensor: Tensor) -> Tensor:
-        """Copy an input out of its request's body if it is a lesser part of that, which it would keep alive.
+        """Copy an input out of its request's body if keeping it there would keep a larger body alive.
 
-        A body in shared memory is copied too, where there is room: private memory has huge pages, and needs no file.
+        An input in shared memory is copied too if there is free memory, because private memory has huge pages and needs
+        no file descriptor.
         """
         allocation, array = tensor.allocation, tensor.data
         if not (allocation and allocation.is_borrowed):
             return tensor
-        size, is_shared = _body_of(array)
+        size, is_shared = _base_buffer(array)
         if not (
             is_worth_copying_out(allocation.size, size) or (is_shared and hooks.request.get().has_free_memory(size))
         ):
             return tensor
-        distinct = array[(*[slice(None if stride else 1) for stride in array.strides], ...)]
-        copy = self.arrays.wrap(self.arrays.map(_copied, [distinct], distinct.shape, array.dtype, None))
+        distinct = unbroadcast(array)
+        copy = self.arrays.wrap(self.arrays.map(_copy, [distinct], distinct.shape, array.dtype, None))
         return copy if copy.shape == array.shape else self.arrays.wrap(np.broadcast_to(copy.data, array.shape), [copy])
 
     def describe(self) -> dict[str, Any]:
         memory, usage = psutil.virtual_memory(), self.arrays.usage
-        figures = {"total": memory.total, "available": memory.available, "pooled": self.arrays.pool.idle_bytes}
+        statistics = {"total": memory.total, "available": memory.available, "pooled": self.arrays.pool.idle_bytes}
         return {
             "name": self.name,
             "threads": self.arrays.threads.count,
-            "memory": {**figures, "live": usage.live, "peak": usage.peak},
+            "memory": {**statistics, "live": usage.live, "peak": usage.peak},
         }
-
-    def capacity(self) -> None:
-        return None
 
     def trim(self, limit: int) -> int:
         return self.arrays.pool.trim(limit)
@@ -92,22 +88,23 @@ class CpuBackend:
         self.arrays.threads.close()
 
 
-def _copied(x: Array, out: Array | None = None) -> Array:
+def _copy(x: Array, out: Array | None = None) -> Array:
     if out is None:
         return np.array(x)
     out[...] = x
     return out
 
 
-def is_worth_copying_out(size: int, whole: int) -> bool:
-    return 8 * size < 7 * whole
+def is_worth_copying_out(size: int, body_size: int) -> bool:
+    """Whether an input is so much smaller than its request's body that copying it saves memory."""
+    return 8 * size < 7 * body_size
 
 
-def _body_of(holder: Any) -> tuple[int, bool]:
-    """Return the size of what an array is a view of, as far as NumPy sees it, and whether that is shared memory."""
+def _base_buffer(view: Any) -> tuple[int, bool]:
+    """Return the size of the buffer that an array is a view of, and whether that buffer is shared memory."""
     size = 0
-    while (base := holder.obj if isinstance(holder, memoryview) else getattr(holder, "base", None)) is not None:
-        size, holder = getattr(holder, "nbytes", size), base
-    if isinstance(holder, np.ndarray):
-        return holder.nbytes, False
-    return len(holder) if isinstance(holder, bytes | bytearray) else size, isinstance(holder, mmap.mmap)
+    while (base := view.obj if isinstance(view, memoryview) else getattr(view, "base", None)) is not None:
+        size, view = getattr(view, "nbytes", size), base
+    if isinstance(view, np.ndarray):
+        return view.nbytes, False
+    return len(view) if isinstance(view, bytes | bytearray) else size, isinstance(view, mmap.mmap)

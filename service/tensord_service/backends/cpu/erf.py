@@ -13,13 +13,13 @@ from tensord_service.kernels.overrides.arrays import write_result
 def erf(x: Array, out: Array | None = None) -> Array:
     result = np.array(x, order="K")
     _loop(x.dtype)(result.ravel("K"))
-    done: Array = write_result(out, result, x.dtype)
-    return done
+    output: Array = write_result(out, result, x.dtype)
+    return output
 
 
 @functools.cache
 def _loop(dtype: DType) -> Callable[..., None]:
-    import numba  # slow to import
+    import numba  # Numba is slow to import.
 
     from tensord_service.backends.cpu.jit import compile_kernel
 

@@ -1,6 +1,7 @@
-"""What the scan loops need and Numba cannot say: raw pointers, the order of half-precision bits, and SIMD.
+"""Numba intrinsics for what the scan loops cannot write in Python: raw pointers, half-precision order, and SIMD.
 
-This is LLVM IR on generic vectors, so LLVM picks the instructions for whatever processor it runs on.
+They emit LLVM IR on generic vectors, so LLVM picks the instructions for whatever processor it runs on. A "record" is an
+element that becomes the new running extreme.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +20,7 @@ _typed: Callable[[Callable[..., Any]], Any] = intrinsic(prefer_literal=True)
 
 @_typed
 def row(typing: Any, array: Any, outer: Any, position: Any) -> Any:
-    """A pointer to `array[outer, position, 0]`. Through it LLVM sees a stride of 1, and vectorizes."""
+    """Return a pointer to `array[outer, position, 0]`. Through it LLVM sees a stride of 1, and can vectorize."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         fields = context.make_array(array)(context, builder, args[0])
@@ -28,15 +29,15 @@ def row(typing: Any, array: Any, outer: Any, position: Any) -> Any:
     return types.CPointer(array.dtype)(array, types.int64, types.int64), generate
 
 
-class _Order:
-    """Emits the rule of cummin or cummax, for scalars and vectors alike.
+class _ExtremeRule:
+    """Emits the comparisons of cummin or cummax, for scalars and vectors alike.
 
-    Half precision comes as int16 bits, with `infinity` the bits of its infinity; for other dtypes that is 0.
+    Half precision is passed as int16 bits, and `infinity` has the bits of its infinity. For other dtypes, that is 0.
     """
 
-    def __init__(self, builder: Any, element: Any, smallest: Any, infinity: Any) -> None:
+    def __init__(self, builder: Any, element: Any, is_min: Any, infinity: Any) -> None:
         self._builder, self._element = builder, element
-        self._better = "<" if smallest.literal_value else ">"
+        self._better = "<" if is_min.literal_value else ">"
         self._infinity = infinity.literal_value
         self.has_nan = bool(self._infinity) or isinstance(element, types.Float)
 
@@ -47,7 +48,7 @@ class _Order:
         return b.or_(self.is_nan(later), as_good) if self.has_nan else as_good
 
     def pick(self, later: Any, earlier: Any) -> Any:
-        """The winner, where neither is NaN. Written so, it is one instruction on x86, signed zeros included."""
+        """Select the winner of two values that are not NaN. In this form it is one x86 instruction, even for zeros."""
         return self._builder.select(self._compare(self._better, earlier, later), earlier, later)
 
     def pick_with_nan(self, later: Any, earlier: Any) -> Any:
@@ -70,24 +71,24 @@ class _Order:
         return self._builder.and_(bits, bits.type(0x7FFF))
 
     def _rank(self, bits: Any) -> Any:
-        """An integer that sorts as the half does, with both zeros equal."""
+        """Map half-precision bits to an integer that sorts as the float does, with both zeros equal."""
         b, magnitude = self._builder, self._magnitude(bits)
         return b.select(b.icmp_signed("<", bits, bits.type(0)), b.sub(bits.type(0), magnitude), magnitude)
 
 
 @_typed
-def wins(typing: Any, smallest: Any, infinity: Any, later: Any, earlier: Any) -> Any:
+def wins(typing: Any, is_min: Any, infinity: Any, later: Any, earlier: Any) -> Any:
     """Whether `later` replaces `earlier` as the running extreme."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _Order(builder, later, smallest, infinity).wins(args[2], args[3])
+        return _ExtremeRule(builder, later, is_min, infinity).wins(args[2], args[3])
 
-    return types.boolean(smallest, infinity, later, earlier), generate
+    return types.boolean(is_min, infinity, later, earlier), generate
 
 
 @_typed
 def pointer_to(typing: Any, array: Any, position: Any) -> Any:
-    """A pointer into a contiguous array."""
+    """Return a pointer to an element of a contiguous array."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
@@ -97,7 +98,7 @@ def pointer_to(typing: Any, array: Any, position: Any) -> Any:
 
 @_typed
 def any_set(typing: Any, flags: Any, offset: Any) -> Any:
-    """Whether any of LANES bytes is not zero, from `offset` up."""
+    """Whether any of the LANES bytes from `offset` on is not zero."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lanes = _Lanes(builder, args[1])
@@ -109,7 +110,7 @@ def any_set(typing: Any, flags: Any, offset: Any) -> Any:
 
 @_typed
 def lane_of(typing: Any, pointer: Any) -> Any:
-    """How many elements `pointer` lies past the last address that is a whole number of vectors."""
+    """Return how many elements `pointer` lies past the last address that is aligned for a vector."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         elements = builder.udiv(builder.ptrtoint(args[0], _I64), _I64(pointer.dtype.bitwidth // 8))
@@ -130,7 +131,7 @@ def fence(typing: Any) -> Any:
 
 
 class _Lanes:
-    """Emits moves of LANES elements, at one offset from each pointer."""
+    """Emits operations on vectors of LANES elements. Loads and stores are at one fixed offset from their pointer."""
 
     def __init__(self, builder: Any, offset: Any) -> None:
         self._builder, self._offset = builder, offset
@@ -140,7 +141,7 @@ class _Lanes:
             source, source if more is None else more, ir.VectorType(_I32, LANES)(list(lanes))
         )
 
-    def spread(self, scalar: Any) -> Any:
+    def splat(self, scalar: Any) -> Any:
         vector = self._builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _I32(0))
         return self.shuffle(vector, [0] * LANES)
 
@@ -149,20 +150,20 @@ class _Lanes:
         return self._builder.icmp_unsigned("!=", bits, bits.type(0))
 
     def prefixes(self, vector: Any, pick: Callable[[Any, Any], Any], backward: bool) -> Any:
-        """Each lane's winner among itself and the lanes before it, in log2(LANES) steps."""
+        """Return each lane's winner among itself and the lanes before it, in log2(LANES) steps."""
         for step in range(LANES.bit_length() - 1):
             distance = 1 << step if backward else -(1 << step)
-            # A lane with nothing that far before it meets itself, which changes nothing.
+            # A lane with nothing that far before it is compared with itself, which changes nothing.
             before = [i + distance if 0 <= i + distance < LANES else i for i in range(LANES)]
             vector = pick(vector, self.shuffle(vector, before))
         return vector
 
     def latest(self, flags: Any, backward: bool) -> tuple[Any, Any]:
-        """For each lane, the nearest one so far whose flag is set, and whether there is one."""
+        """For each lane, return the nearest lane up to it whose flag is set, and whether there is one."""
         b, words = self._builder, ir.VectorType(_I32, LANES)
         so_far = words([(1 << LANES) - (1 << i) if backward else (2 << i) - 1 for i in range(LANES)])
-        seen = b.and_(self.spread(b.zext(b.bitcast(flags, ir.IntType(LANES)), _I32)), so_far)
-        nearest = b.and_(seen, b.sub(words(0), seen)) if backward else seen  # backward, it is the lowest bit
+        seen = b.and_(self.splat(b.zext(b.bitcast(flags, ir.IntType(LANES)), _I32)), so_far)
+        nearest = b.and_(seen, b.sub(words(0), seen)) if backward else seen  # Going backward, it is the lowest bit.
         # The highest bit's position is the exponent as a float. Unlike a count of zeros, every SIMD unit has that.
         exponent = b.lshr(b.bitcast(b.sitofp(nearest, ir.VectorType(ir.FloatType(), LANES)), words), words(23))
         return b.sub(exponent, words(127)), b.icmp_unsigned("!=", seen, words(0))
@@ -179,7 +180,7 @@ class _Lanes:
         self._builder.store(vector, self._address(pointer), align=1)
 
     def store_result(self, vector: Any, pointer: Any, element: Any, stream: Any) -> None:
-        """A streamed store goes around the cache, and so spares the read of the line that it overwrites."""
+        """Store a vector. A streamed store bypasses the cache, which avoids reading the cache line first."""
         b = self._builder
         with b.if_else(b.and_(stream, self.is_aligned(pointer, element))) as (streamed, cached):
             with streamed:
@@ -200,7 +201,7 @@ def _alignment(element: Any) -> int:
 def _first_case(
     builder: Any, cases: Sequence[tuple[Callable[[], Any], Callable[[], list[Any]]]], otherwise: Callable[[], list[Any]]
 ) -> list[Any]:
-    """Emit `if`, `elif` and `else`. Each case is two emitters: of its condition, and of the values that it gives."""
+    """Emit an if/elif/else. Each case is a pair of functions, which emit its condition and its values."""
     if not cases:
         return otherwise()
     (condition, values), *rest = cases
@@ -218,82 +219,89 @@ def _first_case(
 
 @_typed
 def lanes_along(
-    typing: Any, smallest: Any, infinity: Any, backward: Any, pointers: Any, offset: Any, first: Any, store: Any,
-    stream: Any, best: Any, at: Any,
+    typing: Any, is_min: Any, infinity: Any, backward: Any, pointers: Any, offset: Any, first: Any, store: Any,
+    stream: Any, best: Any, index: Any,
 ) -> Any:  # fmt: skip
-    """Scan LANES elements of a line, from `offset` up. `pointers` are to x, values and indices. Gives `best, at`.
+    """Scan the LANES elements of a line from `offset` on, and return the new `best` and `index`.
 
-    A scalar loop is a chain of dependent compares, or of branches that noisy data mispredicts. Here a vector with no
-    new record is one compare, one with nothing but records is two, and any other is scanned in registers.
+    `pointers` point to x, the values and the indices. A scalar loop is a chain of dependent compares, or of branches
+    that noisy data mispredicts. Here a vector with no record takes one compare, a vector of only records takes two, and
+    any other is scanned in registers.
     """
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
         x, values, indices = cgutils.unpack_tuple(b, args[3])
-        start, first_index, stores, streams, carried, carried_at = args[4:]
-        order, lanes = _Order(b, best, smallest, infinity), _Lanes(b, start)
+        start, first_index, stores, streams, carried, carried_index = args[4:]
+        rule, lanes = _ExtremeRule(b, best, is_min, infinity), _Lanes(b, start)
         is_backward = backward.literal_value
-        last, base = _I32(0 if is_backward else LANES - 1), lanes.spread(b.add(first_index, start))
-        run, held, held_at = lanes.load(x), lanes.spread(carried), lanes.spread(carried_at)
+        last, base = _I32(0 if is_backward else LANES - 1), lanes.splat(b.add(first_index, start))
+        vector, previous, previous_indices = lanes.load(x), lanes.splat(carried), lanes.splat(carried_index)
 
-        def ended(extremes: Any, at: Any, scanned: Any, found_at: Any) -> list[Any]:
-            # The last lane has seen the record, so the next vector's `held` need not wait for this one's.
-            return [extremes, at, b.extract_element(scanned, last), b.extract_element(found_at, last)]
+        def with_carry(extremes: Any, index: Any, scanned: Any, record_indices: Any) -> list[Any]:
+            # The last lane has seen the record, so the next vector's `previous` need not wait for this one's.
+            return [extremes, index, b.extract_element(scanned, last), b.extract_element(record_indices, last)]
 
         def all_records() -> list[Any]:
-            own_at = b.add(base, base.type(list(range(LANES))))
-            return ended(run, own_at, run, own_at)
+            lane_indices = b.add(base, base.type(list(range(LANES))))
+            return with_carry(vector, lane_indices, vector, lane_indices)
 
         def some_records(pick: Callable[[Any, Any], Any]) -> list[Any]:
-            scanned = lanes.prefixes(run, pick, is_backward)
-            extremes = pick(scanned, held)
-            lane, is_found = lanes.latest(order.wins(run, extremes), is_backward)
-            found_at = b.add(base, b.zext(lane, base.type))
-            return ended(extremes, b.select(is_found, found_at, held_at), scanned, found_at)
+            scanned = lanes.prefixes(vector, pick, is_backward)
+            extremes = pick(scanned, previous)
+            lane, is_found = lanes.latest(rule.wins(vector, extremes), is_backward)
+            record_indices = b.add(base, b.zext(lane, base.type))
+            return with_carry(extremes, b.select(is_found, record_indices, previous_indices), scanned, record_indices)
 
-        previous = [*range(1, LANES + 1)] if is_backward else [LANES, *range(LANES - 1)]  # LANES is `held`'s first
-        cases = [
-            (lambda: b.not_(lanes.any(order.wins(run, held))), lambda: [held, held_at, carried, carried_at]),
-            (lambda: b.not_(lanes.any(b.not_(order.wins(run, lanes.shuffle(run, previous, held))))), all_records),
+        # Lane LANES is the first of `previous`.
+        neighbours = [*range(1, LANES + 1)] if is_backward else [LANES, *range(LANES - 1)]
+        unchanged = [previous, previous_indices, carried, carried_index]
+
+        def has_only_records() -> Any:
+            return b.not_(lanes.any(b.not_(rule.wins(vector, lanes.shuffle(vector, neighbours, previous)))))
+
+        cases: list[tuple[Callable[[], Any], Callable[[], list[Any]]]] = [
+            (lambda: b.not_(lanes.any(rule.wins(vector, previous))), lambda: unchanged),
+            (has_only_records, all_records),
         ]
-        if order.has_nan:
-            cases.append((lambda: lanes.any(order.is_nan(run)), lambda: some_records(order.pick_with_nan)))
-        result, result_at, *carry = _first_case(b, cases, otherwise=lambda: some_records(order.pick))
+        if rule.has_nan:
+            cases.append((lambda: lanes.any(rule.is_nan(vector)), lambda: some_records(rule.pick_with_nan)))
+        result, result_indices, *carry = _first_case(b, cases, otherwise=lambda: some_records(rule.pick))
         with b.if_then(stores):
             lanes.store_result(result, values, best, streams)
-            lanes.store_result(result_at, indices, types.int64, streams)
+            lanes.store_result(result_indices, indices, types.int64, streams)
         return context.make_tuple(b, signature.return_type, carry)
 
-    whole, flag = types.int64, types.boolean
-    arguments = (smallest, infinity, backward, pointers, whole, whole, flag, flag, best, whole)
-    return types.Tuple((best, whole))(*arguments), generate
+    integer, flag = types.int64, types.boolean
+    arguments = (is_min, infinity, backward, pointers, integer, integer, flag, flag, best, integer)
+    return types.Tuple((best, integer))(*arguments), generate
 
 
 @_typed
 def lanes_across(
-    typing: Any, smallest: Any, infinity: Any, pointers: Any, carries: Any, offset: Any, position: Any, store: Any,
+    typing: Any, is_min: Any, infinity: Any, pointers: Any, carries: Any, offset: Any, position: Any, store: Any,
     stream: Any,
 ) -> Any:  # fmt: skip
-    """Move LANES columns on by the row at `position`.
+    """Advance LANES columns by the row at `position`.
 
-    `carries` point to the columns' extremes and their indices, and perhaps to what each adds to `position`.
+    `carries` point to the columns' extremes, their indices, and optionally the base that each adds to `position`.
     """
     element = pointers[0].dtype
 
     def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
         x, values, indices = cgutils.unpack_tuple(b, args[2])
-        carry, carry_at, *bases = cgutils.unpack_tuple(b, args[3])
-        start, index, stores, streams = args[4:]
+        carry, carry_indices, *bases = cgutils.unpack_tuple(b, args[3])
+        start, row_index, stores, streams = args[4:]
         lanes = _Lanes(b, start)
-        new, held, held_at = lanes.load(x), lanes.load(carry), lanes.load(carry_at)
-        records = _Order(b, element, smallest, infinity).wins(new, held)
-        new_at = b.add(lanes.spread(index), lanes.load(*bases)) if bases else lanes.spread(index)
-        result, result_at = b.select(records, new, held), b.select(records, new_at, held_at)
+        new, previous, previous_indices = lanes.load(x), lanes.load(carry), lanes.load(carry_indices)
+        records = _ExtremeRule(b, element, is_min, infinity).wins(new, previous)
+        new_indices = b.add(lanes.splat(row_index), lanes.load(*bases)) if bases else lanes.splat(row_index)
+        result, result_indices = b.select(records, new, previous), b.select(records, new_indices, previous_indices)
         lanes.store(result, carry)
-        lanes.store(result_at, carry_at)
+        lanes.store(result_indices, carry_indices)
         with b.if_then(stores):
             lanes.store_result(result, values, element, streams)
-            lanes.store_result(result_at, indices, types.int64, streams)
+            lanes.store_result(result_indices, indices, types.int64, streams)
         return context.get_dummy_value()
 
-    whole, flag = types.int64, types.boolean
-    return types.none(smallest, infinity, pointers, carries, whole, whole, flag, flag), generate
+    integer, flag = types.int64, types.boolean
+    return types.none(is_min, infinity, pointers, carries, integer, integer, flag, flag), generate

@@ -1,4 +1,4 @@
-"""Compile a function with Numba, and keep the machine code in the user's cache directory."""
+"""Compiles functions with Numba, and keeps the machine code in the user's cache directory."""
 
 import contextlib
 import functools
@@ -18,19 +18,23 @@ _lock = threading.Lock()
 
 @functools.cache
 def _directory() -> Path | None:
-    """Named by this folder's source, because Numba notices a change only in the file of the kernel itself."""
+    """Return a cache directory named by a hash of this package, since Numba only watches the kernel's own file."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return cache_directory(f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}")
 
 
 def compile_kernel(function: Callable[..., None], name: str, signature: Any) -> Callable[..., None]:
-    """`name` is the cache's file name. With one kernel to a file, processes that compile at once cannot mix them up."""
+    """Compile a function for one signature, so that it releases the GIL.
+
+    `name` is its file name in the cache. With one kernel in each file, processes that compile at the same time cannot
+    overwrite each other's entries.
+    """
     function.__qualname__ = name
     with _lock:
         directory = _directory()
         try:
             return _compile(function, signature, directory)
-        except (OSError, EOFError, pickle.UnpicklingError):  # a full disk, or a cached file that was cut short
+        except (OSError, EOFError, pickle.UnpicklingError):  # The disk is full, or a cached file is truncated.
             for damaged in directory.rglob(f"*.{name}-*") if directory else ():
                 with contextlib.suppress(OSError):
                     damaged.unlink()
@@ -38,12 +42,12 @@ def compile_kernel(function: Callable[..., None], name: str, signature: Any) -> 
 
 
 def _compile(function: Callable[..., None], signature: Any, directory: Path | None) -> Callable[..., None]:
-    theirs = numba.config.CACHE_DIR  # an embedded service shares Numba with its host
+    previous_directory = numba.config.CACHE_DIR  # An embedded service shares Numba's settings with its caller.
     numba.config.CACHE_DIR = str(directory)
     try:
         kernel = numba.njit(nogil=True, cache=directory is not None, error_model="numpy")(function)
     finally:
-        numba.config.CACHE_DIR = theirs
+        numba.config.CACHE_DIR = previous_directory
     kernel.compile(signature)
     kernel.disable_compile()
     return cast(Callable[..., None], kernel)

@@ -28,6 +28,7 @@ _TINY_SQUARES, _TINY_CENTRE = 2.0**-900, 2.0**-400
 
 
 def supports(arguments: Arguments) -> bool:
+    """Whether this kernel can compute a call. Norms other than the Euclidean one use their composite definition."""
     return bool(arguments.get("ord", 2) == 2)
 
 
@@ -53,7 +54,7 @@ def run(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments)
 
 
 def _statistic(lines: Lines, *, length: int | None, divisor: float, is_root: bool, is_double: bool) -> Array:
-    """Return the sum of squares over `divisor`, or its root. With a `length`, the squares are about the mean."""
+    """Return the sum of squares over `divisor`, or its root. With a `length`, the mean is subtracted first."""
     scale = np.ones(lines.count)
     squares, centre = _sum_of_squares(lines, scale, length, is_double)
     if is_double:
@@ -66,6 +67,7 @@ def _statistic(lines: Lines, *, length: int | None, divisor: float, is_root: boo
 
 
 def _sum_of_squares(lines: Lines, scale: Array, length: int | None, is_double: bool) -> tuple[Array, Array]:
+    """Return each line's sum of squares, and the centre that was subtracted from its scaled elements."""
     centre = np.zeros(lines.count)
     if length is None:
         return lines.sum(Terms(scale, centre, True)), centre
@@ -73,7 +75,7 @@ def _sum_of_squares(lines: Lines, scale: Array, length: int | None, is_double: b
     centre = lines.sum(Terms(scale, centre, False) if is_double else None) / length
     squares = lines.sum(Terms(scale, centre, True))
     if is_double:
-        # The mean has been rounded, and its error would count as spread.
+        # The mean has been rounded, and that error must not count as variance.
         error = lines.sum(Terms(scale, centre, False)) / length
         squares = np.maximum(squares - length * error * error, 0)
     return squares, centre

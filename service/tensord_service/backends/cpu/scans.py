@@ -1,4 +1,4 @@
-"""The scans' entry on the CPU."""
+"""The entry points of the CPU's scans, for the dispatcher and for plans."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.scan_lines import check_carry, lines_of
 
-_lines_of = functools.lru_cache(maxsize=1024)(lines_of)  # tensors of one layout share their `meta`
+_lines_of = functools.lru_cache(maxsize=1024)(lines_of)  # Tensors with the same layout share their `meta`.
 
 
 def scan(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
@@ -27,7 +27,7 @@ def specialize(
     """Return the kernel for operands of these dtypes and shapes."""
     dim, reverse, dtype = arguments["dim"], arguments["reverse"], types[0].dtype
     names = [name for name in op.tensor_parameters if isinstance(arguments[name], Tensor)]
-    starts_a_carry, kernel = arguments["carry"] is True, scan_kernels.kernel_for(op.name, dtype)
+    starts_new_carry, kernel = arguments["carry"] is True, scan_kernels.kernel_for(op.name, dtype)
 
     def run(operands: Sequence[Tensor]) -> Sequence[Tensor]:
         x, resets, carry = operands[0], None, None
@@ -37,13 +37,13 @@ def specialize(
         if "carry" in names:
             carry = operands[names.index("carry")].data
             check_carry(op.name, carry, lines.order[lines.dim])
-        elif starts_a_carry:
+        elif starts_new_carry:
             carry = np.broadcast_to(np.zeros((), types[-1].dtype), types[-1].shape)
 
-        planned = scan_plan.Scan(kernel, x.data, lines, dtype, reverse, arrays.result_pool, resets, carry)
-        planned.run(arrays.threads)
+        scan_call = scan_plan.Scan(kernel, x.data, lines, dtype, reverse, arrays.result_pool, resets, carry)
+        scan_call.run(arrays.threads)
         if tracing.is_active():
-            tracing.annotate(op, path=lines.path, casts=planned.casts())
-        return [arrays.wrap(result) for result in planned.results]
+            tracing.annotate(op, path=lines.path, casts=scan_call.casts())
+        return [arrays.wrap(result) for result in scan_call.results]
 
     return run

@@ -1,8 +1,8 @@
-"""The Numba loops of `scatter_add`, over tiles of [outer, n, inner] with any strides. The positions are along n.
+"""The Numba loops of `scatter_add`, over tiles of shape [outer, n, inner] with any strides. The indices are along n.
 
-A scan's indices come in runs. So a loop holds the sum for the current position, in double precision, and checks the
-bounds and touches `out` only when the position changes. It sets a flag in `status` and stops at a position that is out
-of range, or with `must_ascend` at one that is lower than the one before it.
+The indices of cummin and cummax come in runs. So a loop keeps the sum for the current index in double precision, and
+checks the bounds and touches `out` only when the index changes. It sets a flag in `status` and stops at an index that
+is out of range or, with `must_ascend`, lower than the one before it.
 """
 
 from collections.abc import Callable
@@ -14,16 +14,16 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 
-OUT_OF_RANGE, NOT_ASCENDING = 0, 1  # the flags in `status`, which the caller unpacks in this order
+OUT_OF_RANGE, NOT_ASCENDING = 0, 1  # The flags in `status`, which the caller unpacks in this order.
 
 
 def signature(dtype: DType, src_dtype: DType) -> tuple[Any, ...]:
-    given = [numba.types.Array(kind, 3, "A", readonly=True) for kind in (numba.int64, numba.from_dtype(src_dtype))]
-    return numba.from_dtype(dtype)[:, :, :], *given, numba.boolean, numba.uint8[::1]
+    inputs = [numba.types.Array(each, 3, "A", readonly=True) for each in (numba.int64, numba.from_dtype(src_dtype))]
+    return numba.from_dtype(dtype)[:, :, :], *inputs, numba.boolean, numba.uint8[::1]
 
 
 def along(dtype: DType) -> Callable[..., None]:
-    """For tiles of one column."""
+    """Return the loop for tiles that have one column."""
     accumulator = dtypes.to_double(dtype).type
 
     def loop(out: Array, index: Array, src: Array, must_ascend: bool, status: Array) -> None:
@@ -31,24 +31,25 @@ def along(dtype: DType) -> Callable[..., None]:
         for o in range(index.shape[0]):
             i, n, previous = 0, index.shape[1], 0
             while i < n:
-                at = index[o, i, 0]
-                if at < -size or at >= size:
+                target = index[o, i, 0]
+                if target < -size or target >= size:
                     status[OUT_OF_RANGE] = 1
                     return
-                if must_ascend and at < previous:
+                if must_ascend and target < previous:
                     status[NOT_ASCENDING] = 1
                     return
-                total, previous = accumulator(out[o, at, 0]), at
-                while i < n and index[o, np.uint64(i), 0] == at:  # unsigned, so that Numba does not test for wrapping
+                total, previous = accumulator(out[o, target, 0]), target
+                # The index is unsigned, so that Numba does not test for a negative one.
+                while i < n and index[o, np.uint64(i), 0] == target:
                     total += src[o, np.uint64(i), 0]
                     i += 1
-                out[o, at, 0] = total
+                out[o, target, 0] = total
 
     return loop
 
 
 def across(dtype: DType) -> Callable[..., None]:
-    """Row by row, with a position and a sum for each column."""
+    """Return the loop for wider tiles. It goes row by row, with a current index and a sum for each column."""
     accumulator = dtypes.to_double(dtype).type
 
     def loop(out: Array, index: Array, src: Array, must_ascend: bool, status: Array) -> None:
@@ -56,24 +57,24 @@ def across(dtype: DType) -> Callable[..., None]:
         if size == 0:
             status[OUT_OF_RANGE] = 1
             return
-        held, totals = np.empty(width, np.int64), np.empty(width, accumulator)
+        current, totals = np.empty(width, np.int64), np.empty(width, accumulator)
         for o in range(index.shape[0]):
             for j in range(width):
-                held[j], totals[j] = 0, out[o, 0, j]
+                current[j], totals[j] = 0, out[o, 0, j]
             for i in range(index.shape[1]):
                 for j in range(width):
-                    at = index[o, i, j]
-                    if at != held[j]:
-                        if at < -size or at >= size:
+                    target = index[o, i, j]
+                    if target != current[j]:
+                        if target < -size or target >= size:
                             status[OUT_OF_RANGE] = 1
                             return
-                        if must_ascend and at < held[j]:
+                        if must_ascend and target < current[j]:
                             status[NOT_ASCENDING] = 1
                             return
-                        out[o, held[j], j] = totals[j]
-                        held[j], totals[j] = at, out[o, at, j]
+                        out[o, current[j], j] = totals[j]
+                        current[j], totals[j] = target, out[o, target, j]
                     totals[j] += src[o, i, j]
             for j in range(width):
-                out[o, held[j], j] = totals[j]
+                out[o, current[j], j] = totals[j]
 
     return loop

@@ -1,6 +1,6 @@
-"""Kernels for calls whose operands' dtypes and shapes are known, so that no rule and no check has to run again.
+"""Kernels that are specialized for known dtypes and shapes, so that a plan can skip the op's rule and checks.
 
-A specialized kernel takes a sequence of the op's tensors. A call that has none goes through the dispatcher.
+A specialized kernel takes a sequence of the op's tensors. A call without such a kernel goes through the dispatcher.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ Specialized: TypeAlias = Callable[[Sequence[Any]], Sequence[Tensor]]
 
 
 def pointwise_op(arrays: NumpyArrays, op: Op, arguments: Arguments, result: Tensor) -> PointwiseOp | None:
-    """Return None for an op that is no pointwise primitive."""
+    """Resolve a pointwise primitive for these arguments, or return None for any other op."""
     function: Any
     if isinstance(op.rule, elementwise.Elementwise):
         function, dtype = functions.resolve(arrays, op, arguments)
@@ -49,16 +49,18 @@ def pointwise_op(arrays: NumpyArrays, op: Op, arguments: Arguments, result: Tens
 
 
 def _view(arrays: NumpyArrays, op: Op, arguments: Arguments, function: Callable[[Array], Array]) -> Specialized:
-    metas: tuple[Any, Any] = None, None  # of the last operand and of its view, since finding an offset is slow
+    """Return the kernel of a view op, which applies `function` to its operand's array."""
+    # The metadata of the last operand and of its view are cached, since finding a view's offset is slow.
+    metas: tuple[Any, Any] = None, None
 
     def kernel(operands: Sequence[Tensor]) -> Sequence[Tensor]:
         nonlocal metas
-        [x], (known, meta) = operands, metas
-        if x.meta is known:
+        [x], (operand_meta, meta) = operands, metas
+        if x.meta is operand_meta:
             return (Tensor(function(x.data), x.dtype, meta, "cpu", KEYS, x.allocation),)
         try:
             view = arrays.wrap(function(x.data), operands)
-        except ValueError:  # NumPy chose another layout than the plan foresaw, and this reshape must copy
+        except ValueError:  # NumPy chose a layout that the plan did not predict, so this reshape must copy.
             with state.isolated():
                 return op.bind({**arguments, "x": x})
         if view.allocation is x.allocation:
@@ -69,7 +71,7 @@ def _view(arrays: NumpyArrays, op: Op, arguments: Arguments, function: Callable[
 
 
 def _basic_key(key: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """None for a key that has a tensor. With a `...`, NumPy gives a 0-d view where it would give a scalar."""
+    """Return the key with `...` added, so that NumPy returns a view and never a scalar, or None if it has a tensor."""
     if any(isinstance(entry, Tensor) for entry in key):
         return None
     return key if Ellipsis in key else (*key, ...)
@@ -116,6 +118,7 @@ def _reduction(arrays: NumpyArrays, op: Op, arguments: Arguments, types: Sequenc
     return reductions.Reduction(arrays, op, arguments, types[0])
 
 
+# For each op, the function that returns its specialized kernel, or None if it has none for those arguments.
 RULES: dict[Op, Callable[[NumpyArrays, Op, Arguments, Sequence[TensorType]], Specialized | None]] = {
     op_of(indexing.getitem): _getitem,
     op_of(indexing.setitem): _setitem,

@@ -20,8 +20,8 @@ from tensord.spec.dtypes import Array, DType
 _inlined: Callable[[Callable[..., Any]], Any] = numba.njit(error_model="numpy", forceinline=True)
 _intrinsic: Callable[[Callable[..., Any]], Any] = intrinsic
 
-_SEQUENTIAL_BLOCK = 16  # terms that are added one after another
-_TILE_WIDTH = 4096  # columns whose partial sums stay in the cache
+_SEQUENTIAL_BLOCK = 16  # The number of terms that are added one after another.
+_TILE_WIDTH = 4096  # The number of columns whose partial sums stay in the cache.
 
 
 def signature(dtype: DType) -> tuple[Any, ...]:
@@ -32,7 +32,7 @@ def signature(dtype: DType) -> tuple[Any, ...]:
 
 @_intrinsic
 def _add_in_any_order(typing: Any, total: Any, term: Any) -> Any:
-    """An addition that LLVM may reorder with others like it. Numba's `fastmath` would loosen every operation."""
+    """Emit an addition that LLVM may reorder with others like it. Numba's `fastmath` would loosen every operation."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.fadd(*args, flags=("reassoc", "nsz"))
@@ -54,19 +54,20 @@ def _offset(position: int, dims: Array) -> int:
 def _compensated_add(total: float, error: float, term: float) -> tuple[float, float]:
     """Add a term to `total`, and that addition's rounding error to `error`. This is Knuth's TwoSum."""
     new_total = total + term
-    taken = new_total - total
-    return new_total, error + ((total - (new_total - taken)) + (term - taken))
+    added = new_total - total
+    return new_total, error + ((total - (new_total - added)) + (term - added))
 
 
 @_inlined
 def _corrected(total: float, error: float) -> float:
-    """The error of an infinite total is NaN, and must not replace it."""
+    """Add the rounding error back. The error of an infinite total is NaN, and must not replace it."""
     return total + error if np.isfinite(total) else total
 
 
 @_inlined
 def _read(memory: Array, position: int) -> Any:
-    return np.float64(memory[np.uint64(position)])  # unsigned, so that Numba does not test for a negative index
+    # The index is unsigned, so that Numba does not test for a negative one.
+    return np.float64(memory[np.uint64(position)])
 
 
 @_inlined
@@ -77,7 +78,7 @@ def _term(element: float, is_centred: bool, scale: float, centre: float, is_squa
 
 def along(dtype: DType, is_centred: bool) -> Callable[..., None]:
     """Return the loop for a tensor whose fastest dim is reduced."""
-    # A vectorized block has many partial sums, and a narrower dtype has digits to spare.
+    # A vectorized block has many partial sums, and a narrower dtype has precision left over in float64.
     vector_block = 256 if dtype.itemsize == 8 else 4096
 
     def loop(
@@ -94,14 +95,14 @@ def along(dtype: DType, is_centred: bool) -> Callable[..., None]:
                 line_start = base + _offset(position, reduced)
                 line_length = min(length - position % length, stop - position)
                 for done in range(0, line_length, block):
-                    at, count, partial = line_start + done * stride, min(block, line_length - done), 0.0
+                    offset, count, partial = line_start + done * stride, min(block, line_length - done), 0.0
                     if stride == 1:
                         for i in range(count):
-                            term = _term(_read(memory, at + i), is_centred, scale, centre, is_squared)
+                            term = _term(_read(memory, offset + i), is_centred, scale, centre, is_squared)
                             partial = _add_in_any_order(partial, term)
                     else:
                         for i in range(count):
-                            partial += _term(_read(memory, at + i * stride), is_centred, scale, centre, is_squared)
+                            partial += _term(_read(memory, offset + i * stride), is_centred, scale, centre, is_squared)
                     total, error = _compensated_add(total, error, partial)
                 position += line_length
             out[result] = _corrected(total, error)
@@ -114,7 +115,7 @@ def _add_four_rows(
     partials: Array, width: int, memory: Array, rows: tuple[int, int, int, int], stride: int,
     is_centred: bool, scales: Array, centres: Array, is_squared: bool,
 ) -> None:  # fmt: skip
-    """Four rows at once need a quarter of the loads and stores of the partial sums."""
+    """Add four rows to the partial sums at once, which needs a quarter of the loads and stores."""
     a, b, c, d = rows
     for j in range(width):
         scale, centre = (scales[j], centres[j]) if is_centred else (1.0, 0.0)
@@ -148,14 +149,14 @@ def across(dtype: DType, is_centred: bool) -> Callable[..., None]:
                         base + _offset(row, reduced), base + _offset(row + 1, reduced),
                         base + _offset(row + 2, reduced), base + _offset(row + 3, reduced),
                     )  # fmt: skip
-                    if stride == 1:  # as a constant, so that this call is vectorized
+                    if stride == 1:  # Pass the stride as a constant, so that this call is vectorized.
                         _add_four_rows(partials, width, memory, rows, 1, is_centred, scale, centre, is_squared)
                     else:
                         _add_four_rows(partials, width, memory, rows, stride, is_centred, scale, centre, is_squared)
                 for row in range(bottom - (bottom - top) % 4, bottom):
-                    at = base + _offset(row, reduced)
+                    offset = base + _offset(row, reduced)
                     for j in range(width):
-                        element = _read(memory, at + j * stride)
+                        element = _read(memory, offset + j * stride)
                         partials[j] += _term(element, True, scale[j], centre[j], is_squared) if is_centred else element
                 for j in range(width):
                     totals[j], errors[j] = _compensated_add(totals[j], errors[j], partials[j])

@@ -18,13 +18,13 @@ from tensord_service.kernels.overrides.arrays import cast
 from tensord_service.shapes.ordering import stride_order
 from tensord_service.shapes.traversal import merged_dims
 
-_COMPILED_FROM = 1 << 13  # elements; fewer are not worth compiling a loop for
-TASK_SIZE = 1 << 20  # elements
-MAX_PARTS = 16  # into which the terms of one result are divided among the threads
+_MIN_COMPILED_SIZE = 1 << 13  # In elements. Fewer are not worth compiling a loop for.
+TASK_SIZE = 1 << 20  # In elements.
+MAX_PARTS = 16  # The most parts into which one result's terms are split among the threads.
 MAX_RESULTS_PER_TASK = 1 << 13
-_WIDE_ROW = 4096  # results; narrower tiles of a wide matrix would read memory in short pieces
-_SHORT_LINE = 16  # elements; below this, a loop over many results at once is faster
-_NARROW_ROW = 3  # results; below this, a loop along each line is faster
+_WIDE_ROW = 4096  # In results. Narrower tiles of a wide matrix would read memory in short pieces.
+_SHORT_LINE = 16  # In elements. Below this, a loop over many results at once is faster.
+_NARROW_ROW = 3  # In results. Below this, a loop along each line is faster.
 _UNUSED = np.empty(0)
 
 
@@ -37,7 +37,7 @@ class Terms(NamedTuple):
 
 
 class Lines(Protocol):
-    """The elements of a tensor that belong to some of a reduction's results."""
+    """Some lines of a tensor, where a line is all the elements that are reduced to one result."""
 
     @property
     def count(self) -> int:
@@ -56,11 +56,11 @@ def reduce(
     x = x.transpose(order)
 
     out = arrays.empty((count,), dtype)
-    if x.size > _COMPILED_FROM:
-        _Walk(arrays, x, kept_rank).fill(out, statistic)
+    if x.size > _MIN_COMPILED_SIZE:
+        _Traversal(arrays, x, kept_rank).fill(out, statistic)
     else:
         matrix = np.ascontiguousarray(x.reshape(count, length), np.float64)
-        for first in range(0, count, MAX_RESULTS_PER_TASK):  # an empty tensor can have many results
+        for first in range(0, count, MAX_RESULTS_PER_TASK):  # Even an empty tensor can have many results.
             rows = slice(first, first + MAX_RESULTS_PER_TASK)
             out[rows] = statistic(_SmallLines(matrix[rows]))
     return out.reshape(shape).transpose(inverse)
@@ -68,7 +68,7 @@ def reduce(
 
 @functools.lru_cache(maxsize=1024)
 def _arrangement(shape: Shape, strides: Shape, axes: Shape) -> tuple[Shape, int, int, int, Shape, Shape]:
-    """Order the dims for the walk: first the kept ones and then the reduced ones, each as they lie in memory.
+    """Order the dims for the traversal: first the kept ones and then the reduced ones, each as they lie in memory.
 
     Return that order, the number of kept dims, the number of results and of the terms in each, the results' shape in
     that order, and the order that undoes it.
@@ -85,7 +85,7 @@ def reduce_parts(
     arrays: NumpyArrays, x: Array, axes: Sequence[int], dtype: DType, statistic: Callable[[Lines], Array]
 ) -> Array:
     """Compute a statistic of a complex tensor's real and imaginary parts, as the two parts of a complex result."""
-    if x.ndim == MAX_RANK:  # there is no room for one more dim
+    if x.ndim == MAX_RANK:  # NumPy allows no further dim.
         result = reduce(arrays, x.real, axes, dtype, statistic)
         result.imag = reduce(arrays, x.imag, axes, dtypes.real_of(dtype), statistic)
         return result
@@ -94,7 +94,7 @@ def reduce_parts(
 
 
 class _SmallLines:
-    """Rows that are too few to wait for a compiler. NumPy adds each contiguous row pairwise."""
+    """Lines that are too small to be worth compiling a loop for. NumPy adds each contiguous row pairwise."""
 
     def __init__(self, matrix: Array) -> None:
         self._matrix, self.count = matrix, len(matrix)
@@ -108,8 +108,8 @@ class _SmallLines:
         return totals
 
 
-class _Walk:
-    """How the compiled loops walk a tensor whose first `kept_rank` dims are kept and whose others are reduced."""
+class _Traversal:
+    """Runs the compiled loops over a tensor whose first `kept_rank` dims are kept and whose others are reduced."""
 
     def __init__(self, arrays: NumpyArrays, x: Array, kept_rank: int) -> None:
         self._threads, self._dtype = arrays.threads, x.dtype
@@ -122,7 +122,7 @@ class _Walk:
 
         def fill_from(first: int) -> None:
             results = out[first : first + step]
-            with np.errstate(all="ignore"):  # each thread has its own error state
+            with np.errstate(all="ignore"):  # Each thread has its own error state.
                 results[...] = statistic(_LargeLines(self, first, len(results)))
 
         self._threads.run(functools.partial(fill_from, first) for first in range(0, len(out), step))
@@ -143,11 +143,11 @@ class _Walk:
 
 
 class _LargeLines:
-    def __init__(self, walk: _Walk, first: int, count: int) -> None:
-        self._walk, self._first, self.count = walk, first, count
+    def __init__(self, traversal: _Traversal, first: int, count: int) -> None:
+        self._traversal, self._first, self.count = traversal, first, count
 
     def sum(self, terms: Terms | None = None) -> Array:
-        return self._walk.sum(self._first, self.count, terms)
+        return self._traversal.sum(self._first, self.count, terms)
 
 
 @functools.lru_cache(maxsize=256)
@@ -176,11 +176,8 @@ def _storage(x: Array, dims: Sequence[tuple[int, int]]) -> tuple[Array, int]:
 
 @functools.cache
 def _loop(dtype: DType, is_along: bool, is_centred: bool) -> Callable[..., None]:
-    from tensord_service.backends.cpu import (
-        jit,  # Numba is slow to import
-        sum_loops,  # Numba is slow to import
-    )
+    from tensord_service.backends.cpu import jit, sum_loops  # Numba is slow to import.
 
-    make = sum_loops.along if is_along else sum_loops.across
-    name = f"sum_{dtype.name}_{make.__name__}{'_centred' if is_centred else ''}"
-    return jit.compile_kernel(make(dtype, is_centred), name, sum_loops.signature(dtype))
+    build_loop = sum_loops.along if is_along else sum_loops.across
+    name = f"sum_{dtype.name}_{build_loop.__name__}{'_centred' if is_centred else ''}"
+    return jit.compile_kernel(build_loop(dtype, is_centred), name, sum_loops.signature(dtype))

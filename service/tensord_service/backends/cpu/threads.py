@@ -1,6 +1,5 @@
-"""Our own threads for kernels that release the GIL. Numba's parallel layer aborts when two requests enter it."""
+"""A thread pool for kernels that release the GIL. Numba's parallel layer would abort when two requests entered it."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,33 +12,35 @@ Task: TypeAlias = Callable[[], None]
 
 
 class Threads:
-    """The caller works too, so its tasks finish even when every helper is busy with another request."""
+    """Runs tasks in parallel. The calling thread takes part, so it makes progress even if the pool is busy."""
 
     def __init__(self, count: int | None = None) -> None:
         self.count = count or usable_cores()
-        self._helpers = ThreadPoolExecutor(max(self.count - 1, 1), "tensord-kernel")
+        self._pool = ThreadPoolExecutor(max(self.count - 1, 1), "tensord-kernel")
 
     def run(self, tasks: Iterable[Task]) -> None:
-        queue, caller = deque(tasks), hooks.request.get()
+        """Run the tasks, and return when all have finished. After an error, the remaining ones are dropped."""
+        queue, request = deque(tasks), hooks.request.get()
         if len(queue) == 1:
             return queue[0]()
-        helping = [self._helpers.submit(_help, queue, caller) for _ in range(min(self.count, len(queue)) - 1)]
+        extra_threads = min(self.count, len(queue)) - 1
+        futures = [self._pool.submit(_drain_for_request, queue, request) for _ in range(extra_threads)]
         try:
             _drain(queue)
         finally:
             queue.clear()
-            started = [future for future in helping if not future.cancel()]
+            started = [future for future in futures if not future.cancel()]
             wait(started)
         for future in started:
             future.result()
         return None
 
     def close(self) -> None:
-        self._helpers.shutdown()
+        self._pool.shutdown()
 
 
-def _help(queue: deque[Task], caller: hooks.RequestHooks) -> None:
-    token = hooks.request.set(caller)  # so that a long task stops at the request's deadline
+def _drain_for_request(queue: deque[Task], request: hooks.RequestHooks) -> None:
+    token = hooks.request.set(request)  # This lets a long task stop at the request's deadline.
     try:
         _drain(queue)
     finally:
@@ -48,8 +49,8 @@ def _help(queue: deque[Task], caller: hooks.RequestHooks) -> None:
 
 def _drain(queue: deque[Task]) -> None:
     while queue:
-        task = None
-        with contextlib.suppress(IndexError):  # another thread took the last one
+        try:
             task = queue.popleft()
-        if task is not None:
-            task()
+        except IndexError:  # Another thread took the last one.
+            return
+        task()

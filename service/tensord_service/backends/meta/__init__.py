@@ -1,1 +1,4 @@
-"""The Meta key: tensors with a layout and a count of bytes, and no data. No device has it; `explain` runs on it."""
+"""The Meta backend, whose tensors have a layout and a size in bytes but no data.
+
+It is not a device that a caller can choose. Dry runs and `explain` use it.
+"""

@@ -1,4 +1,7 @@
-"""One kernel for every primitive. Its rule gives the shapes; memory is taken, shared and reused as on the CPU."""
+"""The one Meta kernel, which serves every primitive.
+
+The op's rule gives the shapes. Memory is allocated, shared by views and donated just as it would be on the CPU.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,75 +34,80 @@ def register(dispatcher: Dispatcher) -> None:
 
 
 def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
-    own, types, operands = memory.current.get(), op.infer(arguments), op.operands(arguments)
-    assert own is not None
+    context, types, operands = memory.current.get(), op.infer(arguments), op.operands(arguments)
+    assert context is not None
     if types and type(types[0]) is DependsOnData:
-        types = resolve_shapes(op, arguments, types, own.count)
-    for kind in types:
-        check_limits(kind.shape)
-    device = own.find(operands[0].device if operands else arguments["device"]).name
-    key = own.key_of(device)
+        types = resolve_shapes(op, arguments, types, context.count)
+    for result_type in types:
+        check_limits(result_type.shape)
+    device = context.find(operands[0].device if operands else arguments["device"]).name
+    key = context.key_of(device)
     if is_identity(op, operands, types[0]):
         results = operands
     elif key in STRIDED:
         if tracing.is_active():
             tracing.annotate(op, casts=_casts(op, arguments, types[0]))
-        results = [_strided(own, op, arguments, kind, device) for kind in types]
+        results = [_strided_result(context, op, arguments, result_type, device) for result_type in types]
     else:
         nodes: Sequence[Any] = ir.apply(op, arguments, types) if key is DispatchKey.XLA else [WRITABLE] * len(types)
         results = [
-            own.tensor(Layout.contiguous(kind.shape), kind.dtype, device, None, node)
-            for kind, node in zip(types, nodes, strict=True)
+            context.tensor(Layout.contiguous(result_type.shape), result_type.dtype, device, None, node)
+            for result_type, node in zip(types, nodes, strict=True)
         ]
-    if (target := own.find(arguments.get("device") or device).name) == device:
+    if (target := context.find(arguments.get("device") or device).name) == device:
         return results
-    return [own.input_tensor(Layout.contiguous(x.shape), x.dtype, target, None) for x in results]
+    return [context.input_tensor(Layout.contiguous(x.shape), x.dtype, target, None) for x in results]
 
 
 def is_identity(op: Op, operands: Sequence[Tensor], result: TensorType) -> bool:
+    """Whether an op returns its operand unchanged for these dtypes."""
     if op.function in (casts.astype, casts.to_device):
         return operands[0].dtype == result.dtype
     return bool(operands) and promotion.is_identity(op, operands[0].dtype)
 
 
-def _strided(own: MetaContext, op: Op, arguments: Arguments, kind: TensorType, device: str) -> Tensor:
-    if (view := layouts.view_layout(op, arguments, kind.shape)) is not None:
+def _strided_result(context: MetaContext, op: Op, arguments: Arguments, result_type: TensorType, device: str) -> Tensor:
+    """Create a result on a device with strides, as a view, in a donated operand or in new memory."""
+    if (view := layouts.view_layout(op, arguments, result_type.shape)) is not None:
         x = arguments["x"]
         data = READ_ONLY if op.function in (views.broadcast_to, linalg.diagonal) else x.data
-        return own.tensor(view, kind.dtype, device, x.allocation, data)
+        return context.tensor(view, result_type.dtype, device, x.allocation, data)
     if op.function is views.reshape and is_symbolic(*arguments["x"].shape, *arguments["x"].meta.strides):
-        allocation = CopyOrView(own.memory_log, kind.nbytes)
+        allocation = CopyOrView(context.memory_log, result_type.nbytes)
         allocation.base = arguments["x"].allocation
-        return own.tensor(Layout.contiguous(kind.shape), kind.dtype, device, allocation, WRITABLE)
-    if (spare := donated_operand(op, arguments, kind)) is not None:
-        if (kind.size >= MIN_DONATED_SIZE) is not True and type(kind.size) is not int:  # a small one is not reused
-            Allocation(own.memory_log, size_where(kind.size < MIN_DONATED_SIZE, kind.nbytes, 0))
-        return own.tensor(layouts.layout_of(spare), kind.dtype, device, spare.allocation, WRITABLE)
-    return own.tensor(layouts.new_layout(op, arguments, kind.shape), kind.dtype, device, None, WRITABLE)
+        return context.tensor(Layout.contiguous(result_type.shape), result_type.dtype, device, allocation, WRITABLE)
+    if (donated := donated_operand(op, arguments, result_type)) is not None:
+        # A small operand is not reused, so a symbolic size may need a new allocation after all.
+        if (result_type.size >= MIN_DONATED_SIZE) is not True and type(result_type.size) is not int:
+            Allocation(context.memory_log, size_where(result_type.size < MIN_DONATED_SIZE, result_type.nbytes, 0))
+        return context.tensor(layouts.layout_of(donated), result_type.dtype, device, donated.allocation, WRITABLE)
+    layout = layouts.new_layout(op, arguments, result_type.shape)
+    return context.tensor(layout, result_type.dtype, device, None, WRITABLE)
 
 
 def donated_operand(op: Op, arguments: Arguments, result: TensorType) -> Tensor | None:
+    """Return the donated operand whose memory the op's kernel would reuse for its result, if there is one."""
     operands = op.operands(arguments)
     if op.function is indexing.setitem:
         operands = operands[:1] * (sum(x is operands[0] for x in operands) == 1)
     elif not isinstance(op.rule, Elementwise):
         return None
-    fitting = [
+    candidates = [
         x for x in operands if x.is_donated and x.dtype == result.dtype and statically_equal(x.shape, result.shape)
     ]
-    if fitting and result.ndim > 1 and op.function is not indexing.setitem:  # its layout must not depend on this choice
-        fitting = [
-            x
-            for x in fitting
-            if statically_equal(x.meta.strides, layouts.new_layout(op, arguments, result.shape).strides)
-        ]
-    return fitting[-1] if fitting else None
+    if candidates and result.ndim > 1 and op.function is not indexing.setitem:
+        # The result's layout must not depend on whether an operand is reused.
+        strides = layouts.new_layout(op, arguments, result.shape).strides
+        candidates = [x for x in candidates if statically_equal(x.meta.strides, strides)]
+    return candidates[-1] if candidates else None
 
 
 def _casts(op: Op, arguments: Arguments, result: TensorType) -> list[dict[str, str]]:
+    """Describe the casts that the CPU's kernel would make, for the trace."""
     if isinstance(op.rule, Elementwise):
         return promotion.elementwise_casts(op, arguments)
     if Tag.SCAN not in op.tags:
         return []
-    given, inner = arguments["x"].dtype, kernel_for(op.name, result.dtype).dtype
-    return cast_entries([("x", given, result.dtype), ("x", result.dtype, inner), ("out", inner, result.dtype)])
+    input_dtype, kernel_dtype = arguments["x"].dtype, kernel_for(op.name, result.dtype).dtype
+    input_casts = [("x", input_dtype, result.dtype), ("x", result.dtype, kernel_dtype)]
+    return cast_entries([*input_casts, ("out", kernel_dtype, result.dtype)])

@@ -1,4 +1,4 @@
-"""The layouts that the CPU's kernels give their results."""
+"""Predicts the layouts that the CPU's kernels give their results."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ def layout_of(x: Tensor) -> Layout:
 
 
 def view_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
-    """None if the result has memory of its own."""
+    """Return the layout of a result that is a view of the operand, or None if the result needs new memory."""
     x = arguments.get("x")
     if not isinstance(x, Tensor):
         return None
@@ -38,24 +38,24 @@ def view_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
 
 
 def new_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout:
-    order = _fresh_order(op, arguments, shape) if len(shape) > 1 else None
+    """Return the layout of a result that is allocated in new memory."""
+    order = _dim_order(op, arguments, shape) if len(shape) > 1 else None
     if order is None:
         return Layout.contiguous(shape)
-    packed = Layout.contiguous(tuple([shape[dim] for dim in order]))
-    return packed.permuted(tuple([order.index(dim) for dim in range(len(shape))]), shape)
+    contiguous = Layout.contiguous(tuple([shape[dim] for dim in order]))
+    return contiguous.permuted(tuple([order.index(dim) for dim in range(len(shape))]), shape)
 
 
-def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | None:
-    """None is row-major."""
+def _dim_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | None:
+    """Return the order of a new result's dims in memory, slowest first, or None for row-major."""
     x, operands = arguments.get("x"), op.operands(arguments)
     if isinstance(op.rule, elementwise.Elementwise) or op.function in (casts.astype, elementwise.where):
-        return stride_order([0] * len(shape), *[_steps(x, len(shape)) for x in operands])
+        return stride_order([0] * len(shape), *[_broadcast_strides(x, len(shape)) for x in operands])
     if op.function is joining.concat:
-        return concat_order(
-            *[_steps(x, x.ndim) for x in [x for x in operands if not statically_equal(x.size, 0)] or operands]
-        )
+        parts = [x for x in operands if not statically_equal(x.size, 0)] or operands
+        return concat_order(*[_broadcast_strides(x, x.ndim) for x in parts])
     if op.function is products.matmul or Tag.FACTORIZATION in op.tags:
-        return _stacked_order(operands, len(shape))
+        return _batched_order(operands, len(shape))
     if x is None:
         return None
     if op.function is casts.contiguous:
@@ -63,37 +63,37 @@ def _fresh_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | 
     if op.function is indexing.getitem:
         return _gathered_order(x, arguments["key"], shape)
     if Tag.REDUCTION in op.tags and Tag.SELECTS_INDEX not in op.tags:
-        axes = wrap_axes(arguments["axis"], x.ndim)
-        return stride_order(
-            [step for dim, step in enumerate(_steps(x, x.ndim)) if arguments["keepdims"] or dim not in axes]
-        )
+        axes, strides = wrap_axes(arguments["axis"], x.ndim), _broadcast_strides(x, x.ndim)
+        return stride_order([stride for dim, stride in enumerate(strides) if arguments["keepdims"] or dim not in axes])
     is_dense_scan = Tag.SCAN in op.tags and x.meta.is_non_overlapping_and_dense is True
     follows_x = is_dense_scan or Tag.FOURIER in op.tags or op.function in (sorting.sort, indexing.scatter_add)
-    return stride_order(_steps(x, x.ndim)) if follows_x else None
+    return stride_order(_broadcast_strides(x, x.ndim)) if follows_x else None
 
 
-def _stacked_order(operands: Sequence[Tensor], rank: int) -> list[int]:
-    """Each result is row-major, and their stack follows the operands' stacks."""
-    widest = max([x.ndim for x in operands])
-    stack = stride_order(*[_steps(x, widest)[:-2] for x in operands])
-    return [*stack, *range(len(stack), rank)]
+def _batched_order(operands: Sequence[Tensor], rank: int) -> list[int]:
+    """Order the dims of a batch of matrices. Each matrix is row-major, and the batch dims follow the operands."""
+    max_rank = max([x.ndim for x in operands])
+    batch_order = stride_order(*[_broadcast_strides(x, max_rank)[:-2] for x in operands])
+    return [*batch_order, *range(len(batch_order), rank)]
 
 
 def _gathered_order(x: Tensor, key: Key, shape: Shape) -> list[int]:
-    """NumPy puts the gathered dims slowest in memory, wherever they stand in the shape."""
+    """Order the dims of an advanced index's result. NumPy makes the gathered dims the slowest in memory."""
     strides: list[int] = []
-    places = []
+    gather_entries = []
     for position, (entry, dims) in enumerate(zip((*key, ...), indexing.indexed_dims(x.shape, key), strict=True)):
         if entry is None or entry is Ellipsis or isinstance(entry, slice):
             strides += (1,) if entry is None else x.meta.strides[dims.start : dims.stop]
         else:
-            places.append((position, len(strides)))
-    at, count = places[0][1] if places[-1][0] - places[0][0] == len(places) - 1 else 0, len(shape) - len(strides)
-    return [*range(at, at + count), *[dim + count * (dim >= at) for dim in stride_order(strides)]]
+            gather_entries.append((position, len(strides)))
+
+    are_adjacent = gather_entries[-1][0] - gather_entries[0][0] == len(gather_entries) - 1
+    start = gather_entries[0][1] if are_adjacent else 0
+    count = len(shape) - len(strides)
+    return [*range(start, start + count), *[dim + count * (dim >= start) for dim in stride_order(strides)]]
 
 
-def _steps(x: Tensor, rank: int) -> list[int]:
-    """Its strides in a broadcast to this rank."""
-    return [0] * (rank - x.ndim) + [
-        0 if is_broadcast_size(n) else s for n, s in zip(x.shape, x.meta.strides, strict=True)
-    ]
+def _broadcast_strides(x: Tensor, rank: int) -> list[int]:
+    """Return the strides that `x` would have if it were broadcast to this rank."""
+    strides = [0 if is_broadcast_size(size) else stride for size, stride in zip(x.shape, x.meta.strides, strict=True)]
+    return [0] * (rank - x.ndim) + strides

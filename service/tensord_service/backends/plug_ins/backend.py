@@ -1,4 +1,4 @@
-"""One plug-in, as a backend."""
+"""The backend of one plug-in device."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A plug-in's device, and the tensors on it."""
+"""The device of a plug-in, which moves arrays to and from the plug-in's library and wraps them as tensors."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ from tensord.spec.layouts import Layout
 from tensord.spec.ops.definition import Op
 from tensord_service import backends
 from tensord_service.backends.plug_ins.declaration import Device
-from tensord_service.backends.plug_ins.library import Library, require_held
+from tensord_service.backends.plug_ins.library import Library, require_dtype
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import SINGLE_PRECISION_DEVICES, Tensor
@@ -32,18 +32,18 @@ class PlugInDevice(backends.Device):
 
     def upload(self, array: Array) -> Tensor:
         library = self.library()
-        require_held(self.name, array.dtype, library.dtypes)
+        require_dtype(self.name, array.dtype, library.dtypes)
         if library.namespace:
             library.namespace.require_rank(array.shape)
-        with library.failures():
+        with library.translate_errors():
             return self.wrap(library.from_host(np.array(array, order="C")), array.dtype)
 
     def download(self, tensor: Tensor) -> Array:
         library = self.library()
-        with library.failures():
+        with library.translate_errors():
             array = np.asarray(library.to_host(tensor.data))
         if (array.dtype, array.shape) != (tensor.dtype, tensor.shape):
-            raise RuntimeError(f"{self.package} gave {array.dtype} {array.shape} for {tensor.dtype} {tensor.shape}")
+            raise RuntimeError(f"{self.package} returned {array.dtype} {array.shape} for {tensor.dtype} {tensor.shape}")
         return array
 
     def describe(self) -> dict[str, Any]:
@@ -61,6 +61,7 @@ class PlugInDevice(backends.Device):
             self._fallbacks[op.name] += 1
 
     def library(self) -> Library:
+        """Return the plug-in's array library. The first call imports it."""
         if self._library is None:
             with self._lock:
                 try:
@@ -78,7 +79,7 @@ class PlugInDevice(backends.Device):
         return library
 
     def wrap(self, array: Native, dtype: DType, shared: Allocation | None = None) -> Tensor:
-        """The standard has no strides, so every tensor counts as contiguous."""
+        """Wrap an array as a tensor. The standard has no strides, so every tensor counts as contiguous."""
         shape = tuple(map(int, array.shape))
         tensor = Tensor(array, dtype, ShapeMeta(*Layout.contiguous(shape)), self.name, self.keys)
         tensor.allocation = shared or Allocation(self._usage, tensor.nbytes)

@@ -1,4 +1,4 @@
-"""Find the installed devices, and check what can be checked without importing their libraries."""
+"""Finds the installed plug-in devices, and checks their declarations without importing their array libraries."""
 
 import importlib.util
 import logging
@@ -24,29 +24,30 @@ _log = logging.getLogger("tensord")
 
 def load(cpu: CpuBackend) -> list[PlugInBackend]:
     loaded: list[PlugInDevice] = []
-    for point in sorted(entry_points(group=ENTRY_POINTS), key=lambda point: point.name):
-        package = point.dist.name if point.dist else point.module
+    for entry_point in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry_point: entry_point.name):
+        package = entry_point.dist.name if entry_point.dist else entry_point.module
         try:
-            declared = point.load()
+            declared = entry_point.load()
             _check_declaration(declared)
-            _check_claims(point.name, declared.key, loaded)
+            _check_name_and_key(entry_point.name, declared.key, loaded)
         except Exception as error:
             raise StartupError(
-                f"cannot load the device {point.name} from {point.value}: {error}; "
-                f"mend or uninstall the package {package}"
+                f"cannot load the device {entry_point.name} from {entry_point.value}: {error}; "
+                f"fix or uninstall the package {package}"
             ) from error
-        loaded.append(PlugInDevice(point.name, package, declared))
-        _log.info("The device %s comes from %s", point.name, package)
+        loaded.append(PlugInDevice(entry_point.name, package, declared))
+        _log.info("The device %s comes from %s", entry_point.name, package)
     return [PlugInBackend(device, cpu) for device in loaded]
 
 
-def _check_claims(name: str, key: str, others: Sequence[PlugInDevice]) -> None:
+def _check_name_and_key(name: str, key: str, others: Sequence[PlugInDevice]) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
-        raise ValueError("a name is a small letter, and then such letters, digits and _")
+        raise ValueError("a name must start with a lowercase letter, and have only lowercase letters, digits and _")
     if name in _BUILT_IN:
-        raise ValueError("a device of tensord's own has that name")
+        raise ValueError("a built-in device has that name")
     if len(others) == len(_KEYS):
-        raise ValueError(f"there is room for three devices, which {', '.join(o.package for o in others)} have taken")
+        packages = ", ".join(other.package for other in others)
+        raise ValueError(f"there are three keys for plug-in devices, which {packages} have taken")
     for other in others:
         if name == other.name or key == other.key.name:
             raise ValueError(f"the package {other.package} has taken {'that name' if name == other.name else key}")
@@ -69,7 +70,9 @@ def _check_declaration(declared: object) -> None:
             raise ValueError(f"it has a kernel for {show(name)}, which is no op")
         if not may_have_a_kernel(OPS[name]):
             raise ValueError(f"it has a kernel for {name}, which the service runs itself")
-    transfers = {name: given for name in ("from_numpy", "to_numpy") if (given := getattr(declared, name)) is not None}
+    transfers = {
+        name: converter for name in ("from_numpy", "to_numpy") if (converter := getattr(declared, name)) is not None
+    }
     for name, function in {**declared.kernels, **transfers}.items():
         if not callable(function):
             raise TypeError(f"its {name} is {show(function)}, not a function")

@@ -120,13 +120,13 @@ class XlaDevice:
 
     def _platform(self) -> tuple[str, dict[str, int]]:
         """Return the platform and its memory. Without a plug-in JAX has only the CPU, so it need not be imported."""
-        if (
-            self._runtime
-            or importlib.util.find_spec(_JAX_PLUG_INS)
-            or importlib.metadata.entry_points(group=_JAX_PLUG_INS)
-        ):
+        if self._runtime or _has_jax_plug_in():
             return self.start().platform, self.start().memory()
         return "cpu", {}
+
+
+def _has_jax_plug_in() -> bool:
+    return bool(importlib.util.find_spec(_JAX_PLUG_INS) or importlib.metadata.entry_points(group=_JAX_PLUG_INS))
 
 
 def _aligned_copy(array: Array) -> Array:

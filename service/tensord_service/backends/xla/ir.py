@@ -70,17 +70,8 @@ class Node:
     """One call of an op. Its attributes are the op's arguments, with a `Slot` in place of each operand."""
 
     __slots__ = (
-        "_types",
-        "attributes",
-        "collectors",
-        "count",
-        "has_run",
-        "number",
-        "op",
-        "operands",
-        "outputs",
-        "step",
-    )
+        "_types", "attributes", "collectors", "count", "has_run", "number", "op", "operands", "outputs", "step",
+    )  # fmt: skip
 
     def __init__(self, op: Op, operands: Sequence[Value], attributes: Arguments, count: int) -> None:
         self.op, self.operands, self.attributes, self.count = op, tuple(operands), attributes, count
@@ -228,11 +219,9 @@ def map_argument(function: Callable[[Any], Any], argument: Any) -> Any:
     """
     if type(argument) is slice:
         return slice(function(argument.start), function(argument.stop), argument.step)
-    return (
-        tuple([map_argument(function, item) for item in argument])
-        if type(argument) in (tuple, list)
-        else function(argument)
-    )
+    if type(argument) in (tuple, list):
+        return tuple([map_argument(function, item) for item in argument])
+    return function(argument)
 
 
 def is_scalar(value: Value) -> bool:
@@ -287,9 +276,8 @@ def text(values: Iterable[Value]) -> str:
         names.update({output: _Text(f"%{next(numbers)}") for output in outputs})
         types = [known_type.get(output, node._types[output[1]] if node._types else None) for output in outputs]
         call = "input" if type(node) is Leaf else _format_call(node, [names[v.node, v.index] for v in node.operands])
-        typed = (
-            f" : {', '.join(map(_format_type, types))}" if any(output_type is not None for output_type in types) else ""
-        )
+        has_types = any(output_type is not None for output_type in types)
+        typed = f" : {', '.join(map(_format_type, types))}" if has_types else ""
         lines.append(f"{', '.join([names[output] for output in outputs])} = {call}{typed}")
     return "\n".join([*lines, f"return {', '.join([names[value.node, value.index] for value in values])}".rstrip()])
 

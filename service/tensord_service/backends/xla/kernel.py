@@ -46,7 +46,7 @@ def _needs_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> bo
         masks = [entry for entry in key if isinstance(entry, Tensor) and entry.dtype == dtypes.bool_]
         is_where = len(key) == len(masks) == 1 and masks[0].size and not getattr(value, "shape", ())
         return bool(masks) and not is_where
-    return Tag.HOST_GENERATED in op.tags or any(type(kind) is DependsOnData for kind in types)
+    return Tag.HOST_GENERATED in op.tags or any(type(result_type) is DependsOnData for result_type in types)
 
 
 def _run_on_host(device: XlaDevice, host: Device, op: Op, arguments: Arguments) -> list[Tensor]:

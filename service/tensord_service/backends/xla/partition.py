@@ -10,19 +10,19 @@ from collections.abc import Sequence
 
 from tensord_service.backends.xla.ir import Node
 
-LONGEST = 1024  # The most nodes in a piece.
-SHORTEST = 256  # The fewest nodes in any piece but the last.
+MAX_NODES = 1024
+MIN_NODES = 256  # The last piece may have fewer.
 _MASK = (1 << 64) - 1
 
 
 def pieces(nodes: Sequence[Node]) -> deque[list[Node]]:
-    if len(nodes) <= LONGEST:
+    if len(nodes) <= MAX_NODES:
         return deque([list(nodes)])
     result: deque[list[Node]] = deque([[]])
     rolling_hash, cuts = 0, set()
     for node in nodes:
         piece = result[-1]
-        if len(piece) == LONGEST or (len(piece) >= SHORTEST and rolling_hash in cuts):
+        if len(piece) == MAX_NODES or (len(piece) >= MIN_NODES and rolling_hash in cuts):
             cuts.add(rolling_hash)
             result.append(piece := [])
         piece.append(node)

@@ -36,9 +36,7 @@ def call_by_name(ns: Namespace, op: Op, operands: Sequence[Native]) -> Native:
 
 
 def correction_for(corrections: Corrections, op: Op, dtype: DType) -> Callable[..., Native] | None:
-    return next(
-        (function for corrected_dtypes, function in corrections.get(op.name, ()) if dtype in corrected_dtypes), None
-    )
+    return next((function for covered, function in corrections.get(op.name, ()) if dtype in covered), None)
 
 
 def _valid_shifts(ns: Namespace, count: Native) -> tuple[Native, int]:

@@ -176,9 +176,8 @@ def _write_ranges(ns: Namespace, x: Native, ranges: Sequence[range], value: Nati
     ascending = _ascending(selected)
     inner = inner if ascending == selected else xp.flip(inner, axis=dim)
     if ascending.step == 1:
-        return xp.concat(
-            [_slice_dim(x, dim, 0, ascending[0]), inner, _slice_dim(x, dim, ascending[-1] + 1, size)], axis=dim
-        )
+        before, after = _slice_dim(x, dim, 0, ascending[0]), _slice_dim(x, dim, ascending[-1] + 1, size)
+        return xp.concat([before, inner, after], axis=dim)
     indices = ns.arange(size)
     is_new = (indices >= ascending[0]) & (indices <= ascending[-1]) & ((indices - ascending[0]) % ascending.step == 0)
     sources = xp.where(is_new, (indices - ascending[0]) // ascending.step + size, indices)
@@ -193,9 +192,8 @@ def _scatter_add(ns: Namespace, result: TensorType, x: Native, dim: int, index: 
     targets = checked_indices(ns, index, dim, x.shape[dim]) * math.prod(x.shape[dim + 1 :])
     for d, size in enumerate(shape):
         if d != dim:
-            targets = targets + xp.reshape(
-                ns.arange(size) * math.prod(x.shape[d + 1 :]), with_size((1,) * x.ndim, d, size)
-            )
+            offsets = ns.arange(size) * math.prod(x.shape[d + 1 :])
+            targets = targets + xp.reshape(offsets, with_size((1,) * x.ndim, d, size))
     order = xp.argsort(ns.flatten(targets), stable=True)
     targets = xp.take(ns.flatten(targets), order)
     terms = xp.take(ns.flatten(xp.broadcast_to(ns.to_sum_dtype(src, dtypes.compute_dtype(result.dtype)), shape)), order)

@@ -43,9 +43,9 @@ def _flatten_and_promote(ns: Namespace, *operands: Any) -> list[Native]:
 
 def _searchsorted(ns: Namespace, result: TensorType, x1: Native, x2: Any, side: str, sorter: Native) -> Native:
     xp = ns.xp
-    ordered, queries = _flatten_and_promote(
-        ns, x1 if sorter is None else xp.take(x1, checked_indices(ns, sorter, 0, x1.shape[0])), x2
-    )
+    if sorter is not None:
+        x1 = xp.take(x1, checked_indices(ns, sorter, 0, x1.shape[0]))
+    ordered, queries = _flatten_and_promote(ns, x1, x2)
     if ns.dtype_of(ordered) not in dtypes.FLOATS:
         return xp.reshape(xp.searchsorted(ordered, queries, side=side), result.shape)
     non_nan_count, is_nan = int(xp.count_nonzero(ordered == ordered)), xp.isnan(queries)

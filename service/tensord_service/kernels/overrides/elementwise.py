@@ -105,10 +105,8 @@ def _loop(arrays: Arrays, op: Op, operand_dtypes: tuple[DType | None, ...], comp
         return _Loop(None, computed, False)
     working = working_dtype(op, computed)
     declared = _KernelDtypes((working,) * len(operand_dtypes), (working if dtype == computed else dtype,))
-    casts = needs_dynamic_casting(
-        declared,
-        Operands([working if operand_dtype is None else operand_dtype for operand_dtype in operand_dtypes], (dtype,)),
-    )
+    actual = Operands([working if each is None else each for each in operand_dtypes], (dtype,))
+    casts = needs_dynamic_casting(declared, actual)
 
     ufunc: Any
     correction: Callable[..., Native] | None
@@ -143,9 +141,8 @@ def _copy_result(ns: Arrays, kernel: Any, *operands: Native) -> Native:
 
 def _can_cast_inside(op: Op, operand_dtypes: tuple[DType | None, ...], computed: DType, dtype: DType) -> bool:
     """Whether the ufunc's own casting gives the right result, so that the operands need no cast copies."""
-    is_direct = all(
-        operand_dtype is None or operand_dtype == computed or computed == working_dtype(op, computed)
-        for operand_dtype in operand_dtypes
+    is_direct = computed == working_dtype(op, computed) or all(
+        each is None or each == computed for each in operand_dtypes
     )
     return is_direct and dtype == computed != dtypes.bool_ and op.function not in (erf, nextafter)
 

@@ -16,21 +16,21 @@ from tensord_service.backends.cpu import scan_plan
 from tensord_service.backends.cpu.backend import CpuBackend
 from tensord_service.backends.cpu.intrinsics import LANES
 from tensord_service.backends.cpu.scan_kernels import kernel_for
-from tensord_service.backends.cpu.scan_loops import ALIGN_FROM, NARROW_ROWS
+from tensord_service.backends.cpu.scan_loops import MIN_ALIGNED_LENGTH, NARROW_ROWS
 from tensord_service.engine.runner import Runner
 from tests.support.arrays import RECORDS, assert_right
 from tests.support.scans import LAYOUTS, around, check, dtypes_of, each_dtype, run, sample
 
-SIZES = st.sampled_from([0, 1, 2, 3, 5, 7, 40, *around(LANES, 2 * LANES, NARROW_ROWS, ALIGN_FROM), 700])
+SIZES = st.sampled_from([0, 1, 2, 3, 5, 7, 40, *around(LANES, 2 * LANES, NARROW_ROWS, MIN_ALIGNED_LENGTH), 700])
 SHAPES = st.lists(SIZES, max_size=5).filter(lambda shape: math.prod(filter(None, shape)) <= 30_000).map(tuple)
 TINY_THRESHOLDS = st.fixed_dictionaries(
     {
-        "PARALLEL_FROM": st.sampled_from([1, 1, 1, 1 << 18]),
-        "STREAM_FROM": st.sampled_from([1, 1 << 21]),
+        "MIN_PARALLEL_SIZE": st.sampled_from([1, 1, 1, 1 << 18]),
+        "MIN_STREAMED_SIZE": st.sampled_from([1, 1 << 21]),
         "TASK_SIZE": st.sampled_from([64, 1000, 1 << 21]),
         "BLOCK_SIZE": st.sampled_from([50, 1000, 1 << 16]),
-        "WIDEST": st.sampled_from([7, 300, 1 << 12]),
-        "NARROWEST": st.sampled_from([1, 20, 1 << 9]),
+        "MAX_TILE_WIDTH": st.sampled_from([7, 300, 1 << 12]),
+        "MIN_TILE_WIDTH": st.sampled_from([1, 20, 1 << 9]),
     }
 )
 
@@ -51,8 +51,8 @@ def test_any_scan_agrees_with_pytorch_whatever_the_thresholds(op, data, shape, t
 @pytest.mark.sampled(3)
 @each_dtype
 def test_every_dtype_in_both_loops_and_directions(op, dtype, monkeypatch):
-    monkeypatch.setattr(scan_plan, "PARALLEL_FROM", 1)
-    monkeypatch.setattr(scan_plan, "STREAM_FROM", 1)
+    monkeypatch.setattr(scan_plan, "MIN_PARALLEL_SIZE", 1)
+    monkeypatch.setattr(scan_plan, "MIN_STREAMED_SIZE", 1)
     layouts = [
         ((), 0),
         ((0, 3), 0),
@@ -68,11 +68,11 @@ def test_every_dtype_in_both_loops_and_directions(op, dtype, monkeypatch):
 
 
 _REAL_THRESHOLDS = [
-    *[((n,), 0) for n in around(scan_plan.BLOCK_SIZE, scan_plan.PARALLEL_FROM, scan_plan.STREAM_FROM)],
-    *[((70, n), 0) for n in around(scan_plan.WIDEST)],
-    *[((600, n), 0) for n in around(scan_plan.NARROWEST)],
+    *[((n,), 0) for n in around(scan_plan.BLOCK_SIZE, scan_plan.MIN_PARALLEL_SIZE, scan_plan.MIN_STREAMED_SIZE)],
+    *[((70, n), 0) for n in around(scan_plan.MAX_TILE_WIDTH)],
+    *[((600, n), 0) for n in around(scan_plan.MIN_TILE_WIDTH)],
     *[((n, 1024), 1) for n in around(2 * scan_plan.TASK_SIZE // 1024)],
-    *[((8300, n), dim) for n in around(ALIGN_FROM) for dim in (0, 1)],
+    *[((8300, n), dim) for n in around(MIN_ALIGNED_LENGTH) for dim in (0, 1)],
 ]
 
 

@@ -28,7 +28,7 @@ def scattered(x, dim, index, src):
 
 
 def assert_as_numpy(x, dim, index, src):
-    assert index.size >= scatter.COMPILED_FROM
+    assert index.size >= scatter.MIN_COMPILED_SIZE
     key = list(np.indices(index.shape, sparse=True))
     key[dim] = index
     expected, before = x.astype(dtypes.to_double(x.dtype)), x.tobytes()

@@ -45,25 +45,25 @@ def refusal(tmp_path, monkeypatch):
         ("a", declaring(rest="namespace='numpy', kernels={'grad': abs}"), "grad, which the service runs itself"),
         ("a", declaring(rest="namespace='numpy', kernels={'abs': 1}"), "its abs is 1, not a function"),
         ("a", declaring(rest="namespace='numpy', dtypes=['float8']"), "'float8' is not a dtype"),
-        *[(name, declaring(), "a device of tensord's own has that name") for name in ("cpu", "cuda", "xla")],
-        ("cuda:1", declaring(), "a name is a small letter"),
+        *[(name, declaring(), "a built-in device has that name") for name in ("cpu", "cuda", "xla")],
+        ("cuda:1", declaring(), "a name must start with a lowercase letter"),
     ],
 )
 def test_a_broken_package_is_named(tmp_path, refusal, name, source, reason):
     install(tmp_path, "broken", source, **{name: "device"})
     message = refusal()
     assert reason in message
-    assert message.endswith("mend or uninstall the package broken")
+    assert message.endswith("fix or uninstall the package broken")
 
 
 @pytest.mark.parametrize(
     ("claims", "reason"),
     [
-        (["a1", "b1"], "the package package0 has taken PrivateUse1; mend or uninstall the package package1"),
+        (["a1", "b1"], "the package package0 has taken PrivateUse1; fix or uninstall the package package1"),
         (["a1", "a2"], "has taken that name"),
         (
             ["a1", "b2", "c3", "d1"],
-            "which package0, package1, package2 have taken; mend or uninstall the package package3",
+            "which package0, package1, package2 have taken; fix or uninstall the package package3",
         ),
     ],
 )

@@ -124,9 +124,9 @@ def test_the_pieces_of_a_loop_are_few_kinds(period):
     nodes = (body * 25_000)[:25_000]
     pieces = partition.pieces(nodes)
     assert [node for piece in pieces for node in piece] == nodes
-    assert max(map(len, pieces)) <= partition.LONGEST
+    assert max(map(len, pieces)) <= partition.MAX_NODES
     distinct = {tuple(node.kind for node in piece) for piece in pieces}
-    assert sum(map(len, distinct)) <= 3 * partition.LONGEST + 2 * period
+    assert sum(map(len, distinct)) <= 3 * partition.MAX_NODES + 2 * period
 
 
 def test_the_ir_and_a_service_that_never_uses_xla_import_no_jax():

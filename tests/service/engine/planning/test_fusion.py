@@ -26,8 +26,8 @@ SCALARS = [True, 0, 1, 3, -2, 0.5, 2.0, -0.0, 0.1, 1e300, float("nan")]
 @pytest.fixture
 def small_blocks(monkeypatch):
     for name, size in {
-        "arrays.PARALLEL_FROM": 512,
-        "pointwise.PARALLEL_FROM": 512,
+        "arrays.MIN_PARALLEL_SIZE": 512,
+        "pointwise.MIN_PARALLEL_SIZE": 512,
         "pointwise.BLOCK_BYTES": 1000,
         "reductions.SLAB_SIZE": 256,
     }.items():

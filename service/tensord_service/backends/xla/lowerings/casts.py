@@ -33,10 +33,8 @@ def to_double(x: Any) -> Any:
     limits, sign_bit, raw = dtypes.finfo(x.dtype), 8 * x.dtype.itemsize - 1, bits(x).astype(uint64)
     magnitude, fraction = raw & ((1 << sign_bit) - 1), raw & ((1 << limits.nmant) - 1)
     exponent, max_exponent = magnitude >> limits.nmant, (1 << limits.nexp) - 1
-    normal = (
-        jnp.where(exponent == max_exponent, 0x7FF, exponent + (1023 - max_exponent // 2)) << 52
-        | fraction << 52 - limits.nmant
-    )
+    wide_exponent = jnp.where(exponent == max_exponent, 0x7FF, exponent + (1023 - max_exponent // 2))
+    normal = wide_exponent << 52 | fraction << 52 - limits.nmant
     subnormal = bits(fraction.astype(float64) * float(limits.smallest_subnormal))
     return lax.bitcast_convert_type(raw >> sign_bit << 63 | jnp.where(exponent == 0, subnormal, normal), float64)
 
@@ -46,10 +44,8 @@ def from_double(x: Any, dtype: DType) -> Any:
     if dtype == float64:
         return x
     limits, sign_bit, raw = dtypes.finfo(dtype), 8 * dtype.itemsize - 1, bits(x)
-    exponent_unit, magnitude = (
-        1 << limits.nmant,
-        bits(cast(x.astype(float32), dtype)).astype(uint64) & ((1 << sign_bit) - 1),
-    )
+    exponent_unit = 1 << limits.nmant
+    magnitude = bits(cast(x.astype(float32), dtype)).astype(uint64) & ((1 << sign_bit) - 1)
     if dtype != dtypes.float16:  # The subnormal numbers of float16 are normal in float32.
         steps = jnp.rint(jnp.abs(x) / float(limits.smallest_subnormal))
         magnitude = jnp.where(steps < exponent_unit, steps.astype(uint64), magnitude)

@@ -44,11 +44,8 @@ def _nextafter(a: Native, b: Native) -> Native:
     """Step on the bits, so that the subnormal neighbours of zero are not flushed."""
     raw, other, largest = bits(a, "i"), bits(b, "i"), (1 << 8 * a.dtype.itemsize - 1) - 1
     source_rank, target_rank = (jnp.where(x < 0, -(x & largest), x) for x in (raw, other))
-    stepped = jnp.where(
-        source_rank == 0,
-        other & ~largest | 1,
-        jnp.where((source_rank < target_rank) == (source_rank > 0), raw + 1, raw - 1),
-    )
+    moves_away_from_zero = (source_rank < target_rank) == (source_rank > 0)
+    stepped = jnp.where(source_rank == 0, other & ~largest | 1, jnp.where(moves_away_from_zero, raw + 1, raw - 1))
     neighbour = lax.bitcast_convert_type(jnp.where(source_rank == target_rank, other, stepped), a.dtype)
     return jnp.where(jnp.isnan(a) | jnp.isnan(b), math.nan, neighbour)
 

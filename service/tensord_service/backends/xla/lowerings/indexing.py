@@ -21,7 +21,7 @@ from tensord.spec.tensor import Tensor, TensorType
 from tensord_service.backends.xla.lowerings.base import Lowering, Result, as_parameter
 from tensord_service.backends.xla.lowerings.casts import cast
 from tensord_service.kernels.accumulation import scatter_accumulator
-from tensord_service.kernels.namespace import Native
+from tensord_service.kernels.namespace import Native, is_array
 
 
 def checked_indices(result: Result, positions: Native, dim: int, size: int) -> Native:
@@ -60,9 +60,7 @@ def _stage(result: TensorType, arguments: dict[str, Any]) -> Arguments:
 
 def _checked_key(result: Result, x: Native, key: tuple[Any, ...], dims: tuple[int, ...]) -> tuple[Any, ...]:
     pairs = zip(key, dims, strict=True)
-    return tuple(
-        [checked_indices(result, entry, d, x.shape[d]) if hasattr(entry, "dtype") else entry for entry, d in pairs]
-    )
+    return tuple([checked_indices(result, entry, d, x.shape[d]) if is_array(entry) else entry for entry, d in pairs])
 
 
 def _starts(corner: tuple[Any, ...]) -> list[Native]:
@@ -90,7 +88,7 @@ def _setitem(
     if 0 in selected or not x.size:
         return x
     value = jnp.broadcast_to(value.reshape(value.shape[max(value.ndim - len(selected), 0) :]), selected)
-    if any(hasattr(entry, "dtype") or (isinstance(entry, slice) and entry.step != 1) for entry in key):
+    if any(is_array(entry) or (isinstance(entry, slice) and entry.step != 1) for entry in key):
         value = _slice_window(x, corner, window).at[key].set(value)
     value = value.reshape(window)
     if window == x.shape:

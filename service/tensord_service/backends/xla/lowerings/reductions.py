@@ -24,9 +24,8 @@ from tensord_service.kernels.overrides.arrays import cast_summand
 def _sum(result: Result, x: Native, dtype: DType | None, axis: Axes, keepdims: bool) -> Native:
     if not dtypes.is_inexact(result.dtype):
         return jnp.sum(cast(x, result.dtype), axis, result.dtype, keepdims=keepdims)
-    return double_sum(cast_summand(x, result.dtype), wrap_axes(axis, x.ndim), dtypes.to_double(result.dtype)).reshape(
-        result.shape
-    )
+    terms, accumulator = cast_summand(x, result.dtype), dtypes.to_double(result.dtype)
+    return double_sum(terms, wrap_axes(axis, x.ndim), accumulator).reshape(result.shape)
 
 
 def double_sum(x: Native, axes: Sequence[int], accumulator: DType) -> Native:

@@ -39,9 +39,8 @@ def _scan(
 
     rows = _exact_cast(_exact_cast(fold(x.reshape(shape)), result.dtype), result.dtype if is_indexed else wide)
     if carry is not False:
-        carried = (
-            jnp.zeros((CARRY_SIZE, rows.shape[1]), wide) if carry is True else _checked_carry(op, result, fold(carry))
-        )
+        carry_shape = CARRY_SIZE, rows.shape[1]
+        carried = jnp.zeros(carry_shape, wide) if carry is True else _checked_carry(op, result, fold(carry))
     if not x.size:
         empty = [jnp.zeros(x.shape, result.dtype), jnp.zeros(x.shape, int64)][: 1 + is_indexed]
         return empty if carry is False else [*empty, unfold(carried)]
@@ -67,9 +66,8 @@ def _scan(
     values = rule.from_state(state)
     if op.function is cumsum and x.ndim and dtypes.is_inexact(wide):
         values += 0.0  # A sum starts from 0.0, so it is never -0.0.
-    results = [
-        unfold(orient(part)).reshape(x.shape) for part in (_exact_cast(values, result.dtype), *state[-1:] * is_indexed)
-    ]
+    outputs = [_exact_cast(values, result.dtype), *state[-1:] * is_indexed]
+    results = [unfold(orient(output)).reshape(x.shape) for output in outputs]
     if carry is not False:
         index = state[-1][-1] if is_indexed else jnp.zeros(rows.shape[1], int64)
         counts = [cast(count, wide) for count in (index, cast(carried[2].real, int64) + n)]
@@ -91,9 +89,8 @@ def _checked_carry(op: Op, result: Result, carry: Native) -> Native:
     if carry.size:
         real = cast(carry.real, dtypes.float64)
         is_count = (real >= 0) & (real < COUNT_LIMIT) & (carry == cast(jnp.floor(real), carry.dtype))
-        result.defer_check(
-            partial(check_carry, op.name, dim=0), jnp.take_along_axis(carry, is_count.argmin(1, keepdims=True), 1)
-        )
+        first_invalid = jnp.take_along_axis(carry, is_count.argmin(1, keepdims=True), 1)
+        result.defer_check(partial(check_carry, op.name, dim=0), first_invalid)
     return carry
 
 
