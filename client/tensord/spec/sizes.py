@@ -167,7 +167,7 @@ def wrap_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
         return tuple(range(rank))
     wrapped = tuple([wrap_axis(axis, rank) for axis in as_tuple(axes)])
     if len(set(wrapped)) < len(wrapped):
-        raise InvalidArgumentError(f"the axes {show(axes)} name one of them twice")
+        raise InvalidArgumentError(f"the axes {show(axes)} name the same dim twice")
     return wrapped
 
 

@@ -52,7 +52,7 @@ from tests.support.arrays import ALL, BFLOAT16, COMPLEX, FLOATING, WHOLE, from_t
 REAL_NUMERIC = INTEGERS + FLOATING
 _SCALARS = [True, 3, 0.3, 1.5 - 2j]  # one of each kind
 _MIXTURES = [(INT32, BFLOAT16), (FLOAT16, INT64), (FLOAT16, BFLOAT16), (UINT8, INT8), (FLOAT64, COMPLEX64)]
-_REASONS = {0: "bool has no such arithmetic", 2: "it takes integers or bool", 3: "has no order"}
+_REASONS = {0: "bool does not support this arithmetic", 2: "it takes integers or bool", 3: "has no order"}
 
 
 def _same(dtype):

@@ -289,7 +289,7 @@ _RECORDS = {
         [call([9, 3], [9, 3]), call([3], [3]), call([2, 1, 3], [4, 3]), call([3, 2], [3, 1], axis=-2),
          call([3, 2], [3, 2], axis=0), call([0, 3], [3])],
         [*bad_axis(MATRIX, MATRIX), refuses(Invalid, "must have size 3", VECTOR, VECTOR[:2]),
-         refuses(WrongDType, "bool has no such arithmetic", VECTOR > 0, VECTOR > 0)],
+         refuses(WrongDType, "bool does not support this arithmetic", VECTOR > 0, VECTOR > 0)],
         NUMERIC,
     ),
     "matrix_power": Record(

@@ -31,7 +31,7 @@ RECORDS = {
         [call([3, 4], [4, 5]), call([4], [4]), call([4], [2, 4, 3]), call([2, 3, 4], [4]), call([2, 3, 4], [4, 2]),
          call([2, 1, 3, 4], [3, 4, 2]), call([3, 0], [0, 2]), call([0, 3], [3, 2]), call([0, 2, 3], [3, 2]),
          call([0], [0]), call([5, 300], [300, 4])],
-        [refuses(Invalid, "do not meet: 3 columns, 2 rows", MATRIX, MATRIX),
+        [refuses(Invalid, "cannot be multiplied: 3 columns, 2 rows", MATRIX, MATRIX),
          refuses(Invalid, "a 0-d tensor has no rows", SCALAR, VECTOR),
          refuses(Invalid, "do not broadcast", np.ones((2, 1, 1)), np.ones((3, 1, 1))),
          refuses(WrongDType, "no integer dtype holds both", WHOLES, WHOLES.astype("uint64"))],

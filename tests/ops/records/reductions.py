@@ -42,8 +42,8 @@ EVERY_AXIS = ONE_AXIS + MANY_AXES + NO_ELEMENTS
 BAD_AXES = [*bad_axis(MATRIX), refuses(OutOfRange, "it has no axes", SCALAR, axis=0)]
 _UNORDERED = [
     refuses(WrongDType, "has no order", COMPLEXES),
-    refuses(Invalid, "has no element to choose", MATRIX[:0], axis=0),
-    refuses(Invalid, "has no element to choose", VECTOR[:0]),
+    refuses(Invalid, "has no elements to reduce", MATRIX[:0], axis=0),
+    refuses(Invalid, "has no elements to reduce", VECTOR[:0]),
 ]
 BAD_DTYPES = [
     refuses(WrongDType, "bool has no arithmetic", VECTOR, dtype="bool"),

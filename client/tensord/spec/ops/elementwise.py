@@ -36,7 +36,7 @@ def _any(dtype: DType) -> DType:
 
 def _numeric(dtype: DType) -> DType:
     if dtype == dtypes.bool_:
-        raise DTypeError("bool has no such arithmetic; use the logical ops, or cast with astype")
+        raise DTypeError("bool does not support this arithmetic; use the logical ops, or cast with astype")
     return dtype
 
 

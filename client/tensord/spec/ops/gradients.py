@@ -24,7 +24,9 @@ def _grad(y: Tensor, wrt: Sequence[Tensor], cotangent: Tensor | None, create_gra
         require(y.size == 1, lambda: f"y has shape {y.shape}, but must be one number; sum it first")
     else:
         check_cast("cotangent", cotangent.dtype, y.dtype)
-        require(are_equal(cotangent.shape, y.shape), lambda: f"cotangent has shape {cotangent.shape}, and y {y.shape}")
+        require(
+            are_equal(cotangent.shape, y.shape), lambda: f"cotangent has shape {cotangent.shape}, but y has {y.shape}"
+        )
     if not wrt:
         raise InvalidArgumentError("wrt is empty; name at least one tensor")
     for position, x in enumerate(wrt):

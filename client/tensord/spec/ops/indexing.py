@@ -161,7 +161,7 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, src: Operand) -> tuple[Tens
         fits &= (d == axis) | (index_size <= size)
     require(fits, lambda: f"index has shape {index.shape}, but must fit {x.shape} in every dim but {axis}")
     if x.dtype == dtypes.bool_:
-        raise DTypeError("x is bool, which has no sums; use an integer dtype")
+        raise DTypeError("x is bool, which cannot be summed; use an integer dtype")
     if isinstance(src, Tensor):
         require_broadcasts_to("src", src.shape, index.shape)
         if not is_same_kind_or_lower(src.dtype, x.dtype):

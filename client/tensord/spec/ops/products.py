@@ -20,7 +20,9 @@ def _matmul(x1: Tensor, x2: Tensor) -> tuple[TensorType]:
     a, b = x1.shape, x2.shape
     if not (a and b):
         raise InvalidArgumentError(f"the shapes are {a} and {b}, and a 0-d tensor has no rows; use multiply")
-    require(a[-1] == b[-2:][0], lambda: f"the shapes {a} and {b} do not meet: {a[-1]} columns, {b[-2:][0]} rows")
+    require(
+        a[-1] == b[-2:][0], lambda: f"the shapes {a} and {b} cannot be multiplied: {a[-1]} columns, {b[-2:][0]} rows"
+    )
     shape = (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
     return (TensorType(shape, promote(x1.dtype, x2.dtype)),)
 

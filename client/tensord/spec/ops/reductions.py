@@ -50,7 +50,7 @@ def _reduction(result_dtype: Callable[..., DType], *, needs_elements: bool = Fal
     def rule(x: Tensor, axis: Axes, keepdims: bool, **dtype: DType | None) -> tuple[TensorType]:
         result = TensorType(reduced_shape(x.shape, axis, keepdims), result_dtype(x.dtype, *dtype.values()))
         if needs_elements:
-            require(reduced_count(x.shape, axis) > 0, lambda: f"shape {x.shape} has no element to choose")
+            require(reduced_count(x.shape, axis) > 0, lambda: f"shape {x.shape} has no elements to reduce")
         return (result,)
 
     return rule

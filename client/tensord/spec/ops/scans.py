@@ -67,7 +67,7 @@ def _carry_type(values: TensorType, dim: int, passed: Tensor | bool) -> TensorTy
         require(
             passed.dtype == carry.dtype and are_equal(passed.shape, carry.shape),
             lambda: (
-                f"carry is {NAMES[passed.dtype]} of shape {passed.shape}, but this scan leaves {NAMES[carry.dtype]} of "
+                f"carry is {NAMES[passed.dtype]} of shape {passed.shape}, but this scan needs {NAMES[carry.dtype]} of "
                 f"shape {carry.shape}; pass the carry that an earlier call returned, or true to begin"
             ),
         )

@@ -80,7 +80,7 @@ def _searchsorted(x1: Tensor, x2: Operand, side: str, sorter: Tensor | None) -> 
     if sorter is not None:
         if sorter.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"sorter must be integers, not {NAMES[sorter.dtype]}")
-        require(are_equal(sorter.shape, x1.shape), lambda: f"sorter has shape {sorter.shape}, and x1 {x1.shape}")
+        require(are_equal(sorter.shape, x1.shape), lambda: f"sorter has shape {sorter.shape}, but x1 has {x1.shape}")
     return (TensorType(_shape(x2), dtypes.int64),)
 
 

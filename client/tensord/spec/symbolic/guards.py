@@ -36,7 +36,9 @@ class Guards:
                 continue
             earlier = self._by_variable.get(variable, a.TRUE)
             if (combined := a.all_of([earlier, part])) is a.FALSE:
-                raise InvalidArgumentError(f"it needs {a.to_text(part)}, and the program so far {a.to_text(earlier)}")
+                raise InvalidArgumentError(
+                    f"it needs {a.to_text(part)}, but the program already needs {a.to_text(earlier)}"
+                )
             self._by_variable[variable] = combined
 
     def simplified(self, value: Any) -> Any:
@@ -50,7 +52,7 @@ class Guards:
             needs = " and ".join(
                 [f"({SymBool(condition)})" for condition in (*self._by_variable.values(), *self._conditions)]
             )
-            raise InvalidArgumentError(f"no sizes meet all that the program needs: {needs[:1000]}")
+            raise InvalidArgumentError(f"no sizes satisfy all of the program's guards: {needs[:1000]}")
         conditions = (*map(SymBool, self._by_variable.values()), *simplified)
         return list({str(condition): None for condition in conditions if condition is not True})
 

@@ -27,7 +27,7 @@ def item_count(shape: Shape) -> int:
 def count_reply_items(shapes: Iterable[Shape]) -> int:
     """Return the total `item_count` of a reply, or raise an error if it is too large to send as text."""
     if (items := sum(map(item_count, shapes))) > MAX_TEXT_ITEMS:
-        raise NotAcceptableError(f"as text, a reply holds {MAX_TEXT_ITEMS} items, not {items}; accept {SAFETENSORS}")
+        raise NotAcceptableError(f"a text reply has at most {MAX_TEXT_ITEMS} items, not {items}; accept {SAFETENSORS}")
     return items
 
 

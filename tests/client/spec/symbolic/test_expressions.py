@@ -158,7 +158,7 @@ def test_a_branch_takes_the_side_of_large_sizes_and_guards_it():
     guards, n = Guards(), symbol("N")
     with guards.collecting():
         assert (decide(n == 1), decide(n > 0)) == (False, True)
-        with pytest.raises(td.InvalidArgumentError, match="needs N == 1, and the program so far N >= 2"):
+        with pytest.raises(td.InvalidArgumentError, match="needs N == 1, but the program already needs N >= 2"):
             guard(n == 1)
     assert (guards.to_strings(), guards.simplified(n > 1)) == (["N >= 2"], True)
 

@@ -195,7 +195,7 @@ def test_it_allocates_nothing_and_releases_nothing(alone):  # noqa: F811
         (
             {"shape": ["B"]},
             [step("reshape", n, x="x", shape=int(n)) for n in "23"],
-            "needs B == 3, and the program so far B == 2",
+            "needs B == 3, but the program already needs B == 2",
         ),
     ],
 )

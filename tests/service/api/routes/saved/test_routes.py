@@ -59,7 +59,9 @@ def test_a_call_sees_the_present_weights_whatever_their_shape(ann, saved, device
         reply = ann.post(URL, json={"inputs": {"x": X.tolist()}, "device": device})
         np.testing.assert_array_equal(output(reply), X @ w + 0.5, strict=True)
     ann.save("w", np.ones((4, 2), np.float32))
-    assert "do not meet" in ann.post(URL, json={"inputs": {"x": X.tolist()}, "device": device}).json()["detail"]
+    assert (
+        "cannot be multiplied" in ann.post(URL, json={"inputs": {"x": X.tolist()}, "device": device}).json()["detail"]
+    )
     ann.delete("/v1/tensors/w")
     reply = ann.post(URL, json={"inputs": {"x": X.tolist()}, "device": device})
     assert (*refusal(reply), reply.json()["input"]) == (404, "not_found", "w")
@@ -123,7 +125,7 @@ def test_a_gradient_can_be_saved(ann):
         ({"steps": [step("cummin", "y flat", x="x", dim=2)]}, 422, "dim 2 is out of range"),
         ({"steps": [step("ones", "y", shape="K")], "fetch": ["y"]}, 422, "the symbol K"),
         ({"inputs": {**LINEAR["inputs"], "x": {"shape": ["2*B", 3]}}, "steps": [], "fetch": ["x"]}, 422, "symbol B"),
-        ({"inputs": {**LINEAR["inputs"], "x": {"shape": ["B", 4]}}}, 422, "do not meet"),
+        ({"inputs": {**LINEAR["inputs"], "x": {"shape": ["B", 4]}}}, 422, "cannot be multiplied"),
         ({"inputs": {**LINEAR["inputs"], "w": {"ref": "gone"}}}, 404, "no stored tensor 'gone'"),
     ],
 )
