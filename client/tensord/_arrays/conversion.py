@@ -1,4 +1,4 @@
-"""Whatever a caller gives as a tensor, as a NumPy array that shares its memory where it can."""
+"""Convert whatever a caller passes as a tensor to a NumPy array, sharing its memory where possible."""
 
 import ctypes
 from typing import Any
@@ -13,7 +13,7 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.promotion import check_cast, is_same_kind_or_lower
 from tensord.spec.tensor import Tensor
 
-_DLPACK_CPU_DEVICES = (1, 3, 11)  # plain memory, and that pinned for CUDA or ROCm
+_DLPACK_CPU_DEVICES = (1, 3, 11)  # Ordinary memory, and memory pinned for CUDA or ROCm.
 
 
 def is_array(value: object) -> bool:
@@ -21,6 +21,7 @@ def is_array(value: object) -> bool:
 
 
 def to_array(value: Any) -> Array:
+    """Convert an array, a tensor, a data frame, a series or nested lists to a NumPy array of a supported dtype."""
     if isinstance(value, np.ndarray):
         data, mask = missing.split(value)
         dtypes.native(data.dtype)
@@ -40,24 +41,28 @@ def to_array(value: Any) -> Array:
 
 
 def snapshot_of(value: Any, dtype: DType | None) -> Array:
-    """A row-major copy in native byte order, which nothing else holds."""
+    """Return a private copy of the data, row-major and in native byte order, cast to `dtype` if that is given."""
     if dtype is not None and isinstance(value, int | float | list | tuple | range):
         return read_list(value, dtype)
     array, mask = missing.split(read_frame(value, dtype) if is_frame_or_series(value) else to_array(value))
-    given = dtypes.native(array.dtype)
-    check_cast("the data", given, given if dtype is None else dtype)
+    source = dtypes.native(array.dtype)
+    target = source if dtype is None else dtype
+    check_cast("the data", source, target)
     with np.errstate(all="ignore"):
-        array = np.array(array, given if dtype is None else dtype, order="C")
+        array = np.array(array, target, order="C")
     return missing.join(array, None if mask is None else mask.copy())
 
 
-def as_dtype(given: Any, dtype: DType | None, whose: str) -> Array:
-    """Cast to a declared dtype, but never from a higher kind, as from a float to an integer, nor out of range."""
-    array = to_array(given)
+def cast_input(value: Any, dtype: DType | None, declared_by: str) -> Array:
+    """Convert an input to its declared dtype. `declared_by` names the declaration in the error message.
+
+    It raises an error for a value that is out of range, and for a cast to a lower kind, such as float to integer.
+    """
+    array = to_array(value)
     if dtype is None or array.dtype == dtype:
         return array
-    if array.size and not is_same_kind_or_lower(found := dtypes.native(array.dtype), dtype):
-        raise DTypeError(f"it is {dtypes.NAMES[found]}, and {whose} {dtypes.NAMES[dtype]}")
+    if array.size and not is_same_kind_or_lower(source := dtypes.native(array.dtype), dtype):
+        raise DTypeError(f"it is {dtypes.NAMES[source]}, and {declared_by} {dtypes.NAMES[dtype]}")
     exact.require_in_range(array, dtype)
     return snapshot_of(array, dtype)
 
@@ -73,7 +78,7 @@ def _from_dlpack(value: Any) -> Array:
     try:
         if value.__dlpack_device__()[0] not in _DLPACK_CPU_DEVICES:
             raise BufferError("it is not in the CPU's memory")
-        if hasattr(value, "resolve_neg"):  # PyTorch negates and conjugates lazily, and DLPack cannot say so
+        if hasattr(value, "resolve_neg"):  # PyTorch negates and conjugates lazily, which DLPack cannot express.
             value = value.resolve_neg().resolve_conj()
         try:
             return np.from_dlpack(value)
@@ -84,7 +89,7 @@ def _from_dlpack(value: Any) -> Array:
 
 
 class _DLTensor(ctypes.Structure):
-    """The start of DLPack's struct."""
+    """The leading fields of DLPack's `DLTensor` struct."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -96,7 +101,7 @@ class _DLTensor(ctypes.Structure):
 
 
 class _Bfloat16Bits:
-    """NumPy's DLPack reader lacks bfloat16, so relabel the export as uint16."""
+    """A wrapper that exports a bfloat16 array as uint16, because NumPy's DLPack reader lacks bfloat16."""
 
     _UINT, _BFLOAT = 1, 4
 

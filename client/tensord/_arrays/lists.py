@@ -26,11 +26,11 @@ def first_tensor(value: object, depth: int = 0) -> Tensor | None:
     """Return the first tensor in nested lists, or None if they hold none."""
     if not isinstance(value, SEQUENCES):
         return value if isinstance(value, Tensor) else None
-    _require_shallow(depth)
+    _check_depth(depth)
     if _scalar_kinds(value) is None:
         for row in value:
-            if (found := first_tensor(row, depth + 1)) is not None:
-                return found
+            if (tensor := first_tensor(row, depth + 1)) is not None:
+                return tensor
     return None
 
 
@@ -38,21 +38,24 @@ def read_list(value: Any, dtype: DType | None = None) -> Array:
     """Return a number or nested lists as an array. The lists may hold arrays, series, tensors and missing values."""
     kinds = _leaf_kinds(value)
     if _MAY_BE_MISSING not in kinds:
-        return _infer(value, kinds) if dtype is None else _convert(value, dtype)
+        return _infer_array(value, kinds) if dtype is None else _convert_to_dtype(value, dtype)
 
     masked_leaves: list[object] = []
-    data, mask = _split(value, dtype, masked_leaves.append)
+    data, mask = _split_mask(value, dtype, masked_leaves.append)
     array = read_list(data, dtype)
     return missing.join(array, np.array(mask, bool) if masked_leaves else None)
 
 
-def _require_shallow(depth: int) -> None:
+def _check_depth(depth: int) -> None:
     if depth == MAX_RANK:
         raise InvalidArgumentError(f"the data is nested too deeply; a tensor has at most {MAX_RANK} dims")
 
 
 def _scalar_kinds(rows: Iterable[Any]) -> set[str] | None:
-    """Return the kinds in a list of numbers, or in a list of such lists, without a Python call for each. Else None."""
+    """Return the dtype kinds in a list of numbers or in a list of such lists, or None for any other list.
+
+    This is the fast path: it makes no Python call for each number.
+    """
     types = set(map(type, rows))
     if types.issubset(SEQUENCES):
         types = set(map(type, itertools.chain.from_iterable(rows)))
@@ -60,9 +63,10 @@ def _scalar_kinds(rows: Iterable[Any]) -> set[str] | None:
 
 
 def _leaf_kinds(value: object, depth: int = 0) -> set[str]:
+    """Return the dtype kinds of all the leaves of nested lists."""
     if not isinstance(value, SEQUENCES):
         return {_leaf_kind(value)}
-    _require_shallow(depth)
+    _check_depth(depth)
     if (kinds := _scalar_kinds(value)) is not None:
         return kinds
     kinds = set()
@@ -88,15 +92,18 @@ def _leaf_kind(leaf: object) -> str:
     return _UNKNOWN if dtype is None else _SCALAR_KINDS.get(dtype.type, _UNKNOWN)
 
 
-def _split(value: Any, dtype: DType | None, found_masked: Callable[[object], None]) -> tuple[Any, Any]:
-    """Return nested lists of the data and of its mask. False replaces a missing number, since it promotes nothing."""
+def _split_mask(value: Any, dtype: DType | None, on_masked: Callable[[object], None]) -> tuple[Any, Any]:
+    """Return nested lists of the data and of its mask.
+
+    A missing number is replaced by False, because a bool does not change the promoted dtype.
+    """
     if isinstance(value, SEQUENCES):
-        rows = [_split(row, dtype, found_masked) for row in value]
+        rows = [_split_mask(row, dtype, on_masked) for row in value]
         return [data for data, _ in rows], [mask for _, mask in rows]
     if type(value) in _SCALAR_KINDS:
         return value, False
     if frames.is_missing_scalar(value) or value is np.ma.masked:
-        found_masked(value)
+        on_masked(value)
         return False, True
 
     if isinstance(value, Tensor):
@@ -106,11 +113,12 @@ def _split(value: Any, dtype: DType | None, found_masked: Callable[[object], Non
     data, mask = missing.split(value)
     if mask is None:
         return data, np.zeros(np.shape(data), bool)
-    found_masked(value)
+    on_masked(value)
     return np.where(mask, np.zeros((), data.dtype), data), mask  # A hidden value must not fail a check.
 
 
-def _infer(value: Any, kinds: set[str]) -> Array:
+def _infer_array(value: Any, kinds: set[str]) -> Array:
+    """Convert to the dtype that NumPy infers, unless that would round an integer."""
     try:
         array = np.asarray(value)
     except ValueError:
@@ -134,8 +142,8 @@ def _infer(value: Any, kinds: set[str]) -> Array:
     return exact.from_numbers(leaves).reshape(array.shape)
 
 
-def _convert(value: Any, dtype: DType) -> Array:
-    """Read straight into the dtype, so that a number which does not fit it is noticed."""
+def _convert_to_dtype(value: Any, dtype: DType) -> Array:
+    """Convert straight to the dtype, so that a number which does not fit it raises an error."""
     try:
         with np.errstate(over="ignore"):
             return np.array(value, dtype)

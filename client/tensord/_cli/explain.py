@@ -11,7 +11,6 @@ import typer
 from tensord._cli import completion, display, terminal
 from tensord._cli.options import AsJson, UrlOrEmbedded, connected_or_embedded
 from tensord._display.explanations import explanation_blocks
-from tensord._http import calls
 from tensord._namespace.explanation import Explanation
 from tensord.spec.errors import (
     InvalidArgumentError,
@@ -46,14 +45,14 @@ def explain(
         if device or program.get("device") in (None, ""):
             program["device"] = service.device
         try:
-            reply = calls.decode_json(service._connection.send(calls.json_request("/v1/explain", program)))
+            reply = service._connection.send_json("/v1/explain", program)
         except TensordError as error:
             if error.step is not None:
                 prefix_error(error, f"step {error.step}")
             is_the_programs = error.status in _ABOUT_THE_PROGRAM and not isinstance(error, ServiceError)
             raise prefix_error(error, source) if is_the_programs else error from None
     try:
-        plan = Explanation._of(reply, {})
+        plan = Explanation._from_json(reply, {})
         reply = (_at(plan, sizes) if sizes else plan)._reply
         blocks = explanation_blocks(reply, {})
     except TensordError:

@@ -68,7 +68,7 @@ def _survey(service: Service, found: dict[str, Any]) -> tuple[list[Block], Tenso
 
 def _ask(service: Service, found: dict[str, Any]) -> None:
     def get(target: str) -> dict[str, Any]:
-        return calls.decode_json(service._connection.send(calls.json_request(target)))
+        return service._connection.send_json(target)
 
     health = service._connection.send(calls.json_request("/readyz"))
     is_unready = health.status == 503 and health.headers.get(b"content-type") == b"application/json"

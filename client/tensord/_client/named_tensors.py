@@ -14,7 +14,7 @@ import numpy as np
 from tensord._arrays.conversion import to_array
 from tensord._arrays.lists import SEQUENCES, first_tensor
 from tensord._http import calls
-from tensord._http.resources import Named, NoSuchNameError, conditions
+from tensord._http.resources import NoSuchNameError, ResourceCollection, precondition_headers
 from tensord._lazy import placeholders
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Session
@@ -44,13 +44,13 @@ class TensorInfo:
     masked: bool
 
     @classmethod
-    def _of(cls, entry: Mapping[str, Any]) -> Self:
+    def _from_json(cls, entry: Mapping[str, Any]) -> Self:
         dtype, shape, modified = dtypes.from_name(entry["dtype"]), tuple(entry["shape"]), entry["modified"]
         masked = entry.get("masked", False)
         return cls(entry["name"], dtype, shape, entry["bytes"], entry["etag"], datetime.fromisoformat(modified), masked)
 
 
-class StoredTensors(Named, MutableMapping[str, Any]):
+class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
     """`service.tensors`: the tenant's named tensors, which outlive the connection and a restart."""
 
     _kind, _noun = "tensors", "stored tensor"
@@ -60,9 +60,9 @@ class StoredTensors(Named, MutableMapping[str, Any]):
         self._session, self._device = session, device
 
     def __getitem__(self, name: str) -> Tensor:
-        """The present version, which stays on the service. A write to either does not change the other."""
+        """Return the current version as a tensor on the service. Writing to it does not change what is stored."""
         session = self._session()
-        with self._looking_up(name):
+        with self._lookup(name):
             return RemoteTensor(session.load(name, session.device(self._device)), is_array=True)
 
     def __setitem__(self, name: str, x: Any) -> None:
@@ -73,42 +73,42 @@ class StoredTensors(Named, MutableMapping[str, Any]):
             with contextlib.suppress(NoSuchNameError):
                 self.delete(name)
 
-    def update(self, other: Any = (), /, **more: Any) -> None:
-        """Store all of them, or none."""
-        self._store(dict(other, **more))
+    def update(self, other: Any = (), /, **named: Any) -> None:
+        """Store several tensors atomically: either all of them are stored, or none."""
+        self._store(dict(other, **named))
 
     def info(self, name: str) -> TensorInfo:
-        """What is stored under a name, without loading it."""
+        """Describe the tensor that is stored under a name, without loading it."""
         if (entry := self._entry(name)) is None:
-            raise self._missing(name)
-        return TensorInfo._of(entry)
+            raise self._not_found(name)
+        return TensorInfo._from_json(entry)
 
     def list(self, prefix: str = "") -> builtins.list[TensorInfo]:
-        """Those whose names start with `prefix`, in the order of the names."""
+        """Describe the tensors whose names start with `prefix`, sorted by name."""
         if prefix != "":
             validate_name(prefix)
-        return [TensorInfo._of(entry) for entry in self._entries(prefix)]
+        return [TensorInfo._from_json(entry) for entry in self._entries(prefix)]
 
     def read(self, name: str, index: Any = None, *, if_match: str | None = None) -> Array:
-        """Download it, or just the part at a basic index such as `np.s_[-5:, 3]`."""
-        with self._looking_up(name):
+        """Download a stored tensor, or only the part at a basic index such as `np.s_[-5:, 3]`."""
+        with self._lookup(name):
             query = "" if index is None else "?" + urlencode({"index": _index_text(index)})
             request = calls.Request(
-                self._path(name) + query, Body.from_chunks([]), wire.SAFETENSORS, "GET", conditions(if_match)
+                self._path(name) + query, Body.from_chunks([]), wire.SAFETENSORS, "GET", precondition_headers(if_match)
             )
-            [array] = calls.decode_tensors(self._send(request))[0].values()
+            [array] = calls.decode_tensors(self._connection.send(request))[0].values()
         return array
 
     def put(self, name: str, x: Any, *, if_match: str | None = None, overwrite: bool = True) -> TensorInfo:
         """Store an array, nested lists or a tensor. It is durable when this returns.
 
-        With `if_match`, the stored version must have that `etag`. Without `overwrite`, there must be none.
+        With `if_match`, the stored version must have that `etag`. With `overwrite=False`, the name must not exist yet.
         """
         validate_name(name)
-        headers, session = conditions(if_match, overwrite), self._session()
+        headers, session = precondition_headers(if_match, overwrite), self._session()
 
         def put(body: Body, media: str = wire.SAFETENSORS) -> TensorInfo:
-            return TensorInfo._of(self._put(name, body, media, headers))
+            return TensorInfo._from_json(self._put(name, body, media, headers))
 
         if first_tensor(x) is None:
             with error_prefix(show(name)):
@@ -119,32 +119,35 @@ class StoredTensors(Named, MutableMapping[str, Any]):
                 if error.limit is None:
                     raise
                 session.sender.lower_cap(error.limit)
+
         if not headers:
             return self._store({name: x})[name]
-        # A program's `store` takes no conditions, so make the tensor resident on the host, and put its ref.
+
+        # A program's `store` takes no preconditions, so keep the tensor on the service's CPU, and PUT its ref.
         value, host = _as_value(x, session), session.device("cpu")
         if value.device is not host:
             value = session.emit("to_device", host, x=value, device=host)
         session.sync([value])
-        if value.lease is None:  # one element, which lives here
+        if value.lease is None:  # A single element is held only on the client.
             return put(safetensors.encode({"x": session.read(value)}, {}))
         return put(Body.from_chunks([calls.to_json({"ref": value.lease.ref}).encode()]), wire.JSON)
 
     def _store(self, tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
+        """Store tensors through one program, whose uploads can be split if they are too large for one request."""
         session, values, seen = self._session(), {}, set()
         for name, x in tensors.items():
             validate_name(name)
             with error_prefix(show(name)):
                 value = _as_value(x, session)
-            if value.name in seen:  # a program stores each of its results under one name
+            if value.name in seen:  # A program can store each of its results under only one name.
                 value = session.emit("reshape", value.device, x=value, shape=value.shape)
             seen.add(value.name)
             values[name] = value
-        return {entry["name"]: TensorInfo._of(entry) for entry in (session.store(values) if values else ())}
+        return {entry["name"]: TensorInfo._from_json(entry) for entry in (session.store(values) if values else ())}
 
 
 def _as_value(x: Any, session: Session) -> Value:
-    """An array is sent from its own memory, since the caller waits until it is stored."""
+    """Return the value to store for `x`. An array is not copied, since the caller waits until it is stored."""
     host = session.device("cpu")
     if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
         x = uploaded(x, host)
@@ -156,7 +159,9 @@ def _as_value(x: Any, session: Session) -> Value:
 
 
 def _index_text(index: Any) -> str:
-    def number(value: Any) -> str:
+    """Format a basic index as the `index` query parameter, such as `-5:,3`."""
+
+    def integer_text(value: Any) -> str:
         if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
             raise InvalidArgumentError(
                 f"read: an index holds integers, slices, ... and None, not {show(value)}; "
@@ -164,9 +169,11 @@ def _index_text(index: Any) -> str:
             )
         return str(operator.index(value))
 
-    def text(entry: Any) -> str:
+    def entry_text(entry: Any) -> str:
         if isinstance(entry, slice):
-            return ":".join("" if end is None else number(end) for end in (entry.start, entry.stop, entry.step))
-        return "..." if entry is Ellipsis else "None" if entry is None else number(entry)
+            return ":".join("" if end is None else integer_text(end) for end in (entry.start, entry.stop, entry.step))
+        if entry is Ellipsis:
+            return "..."
+        return "None" if entry is None else integer_text(entry)
 
-    return ",".join(map(text, index if isinstance(index, tuple) else (index,))) or "..."
+    return ",".join(map(entry_text, index if isinstance(index, tuple) else (index,))) or "..."

@@ -1,15 +1,15 @@
-"""The programs that a service keeps under names."""
+"""The programs that a service stores under names."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from tensord._arrays.conversion import as_dtype
+from tensord._arrays.conversion import cast_input
 from tensord._arrays.lists import SEQUENCES, first_tensor
 from tensord._http import calls
 from tensord._http.calls import Modes, Reply
-from tensord._http.resources import Named, conditions
+from tensord._http.resources import ResourceCollection, precondition_headers
 from tensord._lazy import export, scopes
 from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SavedProgram:
-    """A saved program, as it was when it was looked up. A call runs the version that its name has then.
+    """A saved program, described as it was when it was looked up. A call always runs the latest version.
 
-    `inputs` and `outputs` have each one's `dtype` and `shape`. `tensors` names the stored tensors that it uses.
+    `inputs` and `outputs` map names to a `dtype` and a `shape`. `tensors` names the stored tensors that it uses.
     """
 
     name: str
@@ -38,19 +38,23 @@ class SavedProgram:
     device: str
     etag: str
     modified: datetime
-    _owner: "SavedPrograms" = field(repr=False, compare=False)
+    _collection: "SavedPrograms" = field(repr=False, compare=False)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        """Run it in one request. One result comes back as a NumPy array, and several as a named tuple of them."""
-        given = dict(zip(self.inputs, inputs, strict=False))
-        if len(given) < len(inputs) or given.keys() & named.keys():
+        """Run the program in one request. Return one result as a NumPy array, and several as a named tuple."""
+        positional = dict(zip(self.inputs, inputs, strict=False))
+        if len(positional) < len(inputs) or positional.keys() & named.keys():
             raise InvalidArgumentError(f"{self.name}: it takes {', '.join(self.inputs) or 'no input'}, each once")
-        return calls.results(self.request(given | named))
+        return calls.unpack_outputs(self.request(positional | named))
 
     def request(self, inputs: Mapping[str, Any], *, device: str | None = None, modes: Modes = ()) -> Reply:
-        """Like a call, on another device or with modes, and with the whole reply. A tensor stays on the service."""
-        session, scope = self._owner._session(), scopes.current()
-        arrays, refs, held = {}, {}, []
+        """Run the program, optionally on another device or with modes, and return the whole reply.
+
+        An input that is a tensor on the service is passed by ref, without a download.
+        """
+        session, scope = self._collection._session(), scopes.current()
+        arrays, refs = {}, {}
+        live_values = []  # These keep their leases alive until the request has been sent.
         for name, x in inputs.items():
             with error_prefix(self.name), error_prefix(name):
                 dtype = dtypes.from_name(self.inputs[name]["dtype"]) if name in self.inputs else None
@@ -58,18 +62,21 @@ class SavedProgram:
                     x = uploaded(x, session.device(device or self.device))
                 if isinstance(x, RemoteTensor):
                     check_same_service(session.device("cpu"), x.device)
-                    held.append(value := x._current_value())
+                    live_values.append(value := x._current_value())
                     session.sync([value])
                     if value.lease is not None:
                         refs[name] = {"ref": value.lease.ref, "device": device or self.device}
                         continue
-                arrays[name] = as_dtype(x, dtype, "the program's input")
+                arrays[name] = cast_input(x, dtype, "the program's input")
+
         fields = {"inputs": refs, "device": device, "disable": scope.disable if scope else None}
-        body = safetensors.encode(arrays, calls.to_json({**fields, "modes": calls.stack(modes, scope)}))
-        return calls.decode_reply(session.connection.send(calls.Request(self._owner._path(self.name), body)), scope)
+        body = safetensors.encode(arrays, calls.to_json({**fields, "modes": calls.mode_stack(modes, scope)}))
+        return calls.decode_reply(
+            session.connection.send(calls.Request(self._collection._path(self.name), body)), scope
+        )
 
 
-class SavedPrograms(Named, Mapping[str, SavedProgram]):
+class SavedPrograms(ResourceCollection, Mapping[str, SavedProgram]):
     """`service.programs`: the tenant's saved programs, which outlive the connection and a restart."""
 
     _kind, _noun = "programs", "saved program"
@@ -79,8 +86,8 @@ class SavedPrograms(Named, Mapping[str, SavedProgram]):
         self._session = session
 
     def __getitem__(self, name: str) -> SavedProgram:
-        with self._looking_up(name):
-            return self._program(calls.decode_json(self._send(calls.json_request(self._path(name)))))
+        with self._lookup(name):
+            return self._from_json(self._connection.send_json(self._path(name)))
 
     def save(
         self,
@@ -91,18 +98,18 @@ class SavedPrograms(Named, Mapping[str, SavedProgram]):
         if_match: str | None = None,
         overwrite: bool = True,
     ) -> SavedProgram:
-        """Call the function on the placeholders, and save what it does to them. It is durable when this returns.
+        """Trace the function on the placeholders, and save the resulting program. It is durable when this returns.
 
-        The function gives a tensor, or a tuple or dict of them. A tensor from `service.tensors` is used by its name;
-        any other goes into the program with its present values. `if_match` and `overwrite` are as for `tensors.put`.
+        The function returns a tensor, or a tuple or dict of them. A tensor from `service.tensors` is referred to by
+        name, and any other is saved as a constant. `if_match` and `overwrite` are as for `tensors.put`.
         """
         validate_name(name, self._noun)
-        headers = conditions(if_match, overwrite)
+        headers = precondition_headers(if_match, overwrite)
         with error_prefix(show(name)):
             traced, body = export.trace(self._session(), function, placeholders)
         with traced.locating():
-            return self._program(self._put(name, body, wire.SAFETENSORS, headers))
+            return self._from_json(self._put(name, body, wire.SAFETENSORS, headers))
 
-    def _program(self, entry: Mapping[str, Any]) -> SavedProgram:
-        plain = [entry[own] for own in ("name", "inputs", "outputs", "guards", "tensors", "device", "etag")]
-        return SavedProgram(*plain, datetime.fromisoformat(entry["modified"]), self)  # type: ignore[call-arg]
+    def _from_json(self, entry: Mapping[str, Any]) -> SavedProgram:
+        fields = [entry[name] for name in ("name", "inputs", "outputs", "guards", "tensors", "device", "etag")]
+        return SavedProgram(*fields, datetime.fromisoformat(entry["modified"]), self)  # type: ignore[call-arg]

@@ -1,4 +1,7 @@
-"""A service as its callers see it. httpx loads on the first connection: `import tensord` needs no web package."""
+"""The blocking and async service objects, and the choice of the current service.
+
+httpx is imported only when the first connection is made, so that `import tensord` stays fast.
+"""
 
 import contextlib
 import os
@@ -18,25 +21,27 @@ from tensord.spec.errors import InvalidArgumentError, show
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 DEFAULT_TIMEOUT = 300.0
-DEFAULT_RETRIES = 10  # their waits add up to 15 seconds, which rides out a restart
-_VARIABLES = ("TENSORD_URL", "TENSORD_API_KEY", "TENSORD_DEVICE", "TENSORD_EAGER")
+DEFAULT_RETRIES = 10  # The waits add up to 15 seconds, which is enough for a restart.
+_ENVIRONMENT_VARIABLES = ("TENSORD_URL", "TENSORD_API_KEY", "TENSORD_DEVICE", "TENSORD_EAGER")
 
-_entered: ContextVar[tuple["Service", ...]] = ContextVar("services of with blocks", default=())
-_entered_anywhere: list["Service"] = []
-_from_environment: dict[tuple[str | None, ...], "Service"] = {}
+# The services whose `with` blocks are open, in this context and in the whole process.
+_context_services: ContextVar[tuple["Service", ...]] = ContextVar("services of with blocks", default=())
+_process_services: list["Service"] = []
+_default_services: dict[tuple[str | None, ...], "Service"] = {}  # Keyed by the values of the environment variables.
 
 
-class _Base:
+class _BaseService:
     url: str
     device: str
 
     def _configure(self, url: str | None, api_key: str | None, device: str | None) -> str:
+        """Set the URL and the device from the arguments or the environment, and return the API key."""
         self.url = url or os.environ.get("TENSORD_URL") or DEFAULT_URL
         self.device = device or os.environ.get("TENSORD_DEVICE") or "cpu"
         return os.environ.get("TENSORD_API_KEY", "") if api_key is None else api_key
 
 
-class Service(_Base):
+class Service(_BaseService):
     """A connection to a service, from `connect` or `embedded`. Threads may share it.
 
     Inside its `with` block, new tensors go to it.
@@ -59,13 +64,14 @@ class Service(_Base):
         key = self._configure(url, api_key, device)
         self._connection = Connection(self.url, key, timeout, retries, deadline, may_proxy=_may_proxy)
         self._cleanup = contextlib.ExitStack()
-        is_eager = os.environ.get("TENSORD_EAGER", "").lower() not in ("", "0", "false") if eager is None else eager
-        aside = partial(Connection, self.url, key, may_proxy=_may_proxy)
-        self._new_session = partial(Session, self._connection, aside, eager=is_eager)
+        if eager is None:
+            eager = os.environ.get("TENSORD_EAGER", "").lower() not in ("", "0", "false")
+        connect_for_leases = partial(Connection, self.url, key, may_proxy=_may_proxy)
+        self._new_session = partial(Session, self._connection, connect_for_leases, eager=eager)
         self._sessions = {os.getpid(): self._new_session()}
 
     def _session(self) -> Session:
-        """A forked child starts its own, and leaves its parent's tensors alone."""
+        """Return this process's session. A forked child gets a new one, and leaves its parent's tensors alone."""
         process = os.getpid()
         return self._sessions.get(process) or self._sessions.setdefault(process, self._new_session())
 
@@ -76,16 +82,16 @@ class Service(_Base):
 
     @property
     def programs(self) -> SavedPrograms:
-        """The programs that the service keeps under names."""
+        """The programs that the service stores under names."""
         return SavedPrograms(self._connection, self._session)
 
     def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
         """Run one op in one request.
 
-        A tensor may be a NumPy array, nested lists, or a CPU array that speaks DLPack. One result comes back as a
-        writable NumPy array, and several as a named tuple of them.
+        A tensor argument may be a NumPy array, nested lists, or a CPU array that supports DLPack. One result is
+        returned as a writable NumPy array, and several as a named tuple of them.
         """
-        return calls.results(self.request(op, arguments, device=device))
+        return calls.unpack_outputs(self.request(op, arguments, device=device))
 
     def request(
         self,
@@ -96,41 +102,47 @@ class Service(_Base):
         modes: Modes = (),
         progress: Callable[[str, int, int | None], None] | None = None,
     ) -> Reply:
-        """Like `call`, with modes, and the whole reply.
+        """Run one op like `call`, optionally with modes, and return the whole reply.
 
-        A mode is a name, or a dict of its `name` and settings. They go on top of those of the open `td.mode` blocks.
-        `progress` is called with `"upload"` or `"download"`, the bytes done, and the bytes in all if that is known.
+        A mode is a name, or a dict of its `name` and settings. These modes go on top of those of the open `td.mode`
+        blocks. `progress` is called with `"upload"` or `"download"`, the bytes done, and the total if that is known.
         """
         scope = scopes.current()
         request = calls.encode_call(op, arguments, device or self.device, modes, scope)
         return calls.decode_reply(self._connection.send(request, progress), scope)
 
     def close(self) -> None:
-        """Give back every tensor, and close the connection."""
+        """Release every tensor, and close the connection."""
         with self._cleanup, contextlib.closing(self._connection):
             self._session().close()
 
     def __enter__(self) -> Self:
-        _entered.set((*_entered.get(), self))
-        _entered_anywhere.append(self)
+        _context_services.set((*_context_services.get(), self))
+        _process_services.append(self)
         return self
 
-    def __exit__(self, *raised: object) -> None:
-        _entered.set(tuple([service for service in _entered.get() if service is not self]))
-        _entered_anywhere.remove(self)
+    def __exit__(self, *exc_info: object) -> None:
+        _context_services.set(tuple([service for service in _context_services.get() if service is not self]))
+        _process_services.remove(self)
         self.close()
 
 
 def current_service() -> Service:
-    """The innermost `with` block's. A thread starts outside any, so it takes the latest that is open in the process."""
-    for service in reversed(_entered.get() or _entered_anywhere[-1:]):
+    """Return the service of the innermost `with` block, or else the one that the environment variables name.
+
+    A new thread starts outside any block, so it uses the block that was opened most recently in the process.
+    """
+    for service in reversed(_context_services.get() or _process_services[-1:]):
         return service
-    settings = tuple(map(os.environ.get, _VARIABLES))
-    return _from_environment.get(settings) or _from_environment.setdefault(settings, connect())
+    settings = tuple(map(os.environ.get, _ENVIRONMENT_VARIABLES))
+    return _default_services.get(settings) or _default_services.setdefault(settings, connect())
 
 
 def resolve_device(name: str | None, like: Device | None = None) -> Device:
-    """On the service of `like`, or else the current one. None is `like` itself, or else the default."""
+    """Turn a `device` argument into a `Device` on the service of `like`, or else on the current service.
+
+    None means `like` itself, or else the service's default device.
+    """
     if isinstance(name, Device):
         if like is not None:
             check_same_service(like, name)
@@ -144,8 +156,8 @@ def resolve_device(name: str | None, like: Device | None = None) -> Device:
     return service._session().device(service.device if name is None else name)
 
 
-class AsyncService(_Base):
-    """`Service` for asyncio, from `connect_async`. Tasks may share it."""
+class AsyncService(_BaseService):
+    """A connection to a service for asyncio, from `connect_async`. Tasks may share it."""
 
     def __init__(
         self,
@@ -164,7 +176,7 @@ class AsyncService(_Base):
 
     async def call(self, op: str, /, *, device: str | None = None, **arguments: Any) -> Any:
         """See `Service.call`."""
-        return calls.results(await self.request(op, arguments, device=device))
+        return calls.unpack_outputs(await self.request(op, arguments, device=device))
 
     async def request(
         self, op: str, arguments: Mapping[str, Any], *, device: str | None = None, modes: Modes = ()
@@ -180,7 +192,7 @@ class AsyncService(_Base):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *raised: object) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
 
@@ -197,10 +209,10 @@ def connect(
     """Connect to a service. Nothing is sent until the first call.
 
     `url`, `api_key` and `device` default to `TENSORD_URL`, `TENSORD_API_KEY` and `TENSORD_DEVICE`, and then to
-    `http://127.0.0.1:8470`, no key and `cpu`. `timeout` is the longest silence, in seconds, that a call waits out.
-    `retries` is how often a request is sent again after a lost connection, or a 429, 502, 503 or 504. `deadline` is
-    the seconds that one request may take, retries included; the service then stops it.
-    `eager`, or `TENSORD_EAGER=1`, runs each op as it is called, so that a failure is raised on its own line.
+    `http://127.0.0.1:8470`, no key and `cpu`. `timeout` is how many seconds a call waits while nothing is sent or
+    received. `retries` is how many times a request is sent again after a lost connection, or a 429, 502, 503 or 504.
+    `deadline` is how many seconds one request may take, retries included, before the service stops it. `eager`, or
+    `TENSORD_EAGER=1`, runs each op as it is called, so that an error is raised on the line that caused it.
     """
     return Service(
         url, api_key=api_key, device=device, timeout=timeout, retries=retries, deadline=deadline, eager=eager
@@ -216,5 +228,5 @@ def connect_async(
     retries: int = DEFAULT_RETRIES,
     deadline: float | None = None,
 ) -> AsyncService:
-    """Like `connect`, for `async with` and `await service.call(...)`."""
+    """Connect like `connect`, for use with `async with` and `await service.call(...)`."""
     return AsyncService(url, api_key=api_key, device=device, timeout=timeout, retries=retries, deadline=deadline)

@@ -1,6 +1,7 @@
-"""Send a body in parts, where a reverse proxy refuses it whole. No I/O here, so both kinds of client share it.
+"""Build the requests that send a body in parts, when a reverse proxy rejects it as too large.
 
-Each part is kept on the service as a tensor of bytes. The request itself then lists their refs in place of its body.
+Each part is kept on the service as a tensor of bytes. The original request is then sent with a list of their refs in
+place of its body. This module does no I/O, so the blocking and the async client share it.
 """
 
 from collections.abc import Iterator
@@ -14,19 +15,19 @@ from tensord.spec.errors import TooLargeError
 from tensord.spec.wire import safetensors
 from tensord.spec.wire.raw import Body
 
-_HEADER_BYTES = 512  # room for the safetensors header of a part
+_HEADER_BYTES = 512  # The allowance for the safetensors header of a part.
 _SMALLEST_LIMIT = 2048
 
 
 def limit_below(size: int) -> int:
-    """Guess the limit of a proxy that refused this size. It does not state its limit, which is often a power of two."""
+    """Guess the limit of a proxy that rejected a body of this size, as the next lower power of two."""
     limit = 1 << max(size - 1, 1).bit_length() - 1
     if limit < _SMALLEST_LIMIT:
-        raise refused(size)
+        raise proxy_limit_error(size)
     return limit
 
 
-def refused(size: int) -> TooLargeError:
+def proxy_limit_error(size: int) -> TooLargeError:
     return TooLargeError(
         f"a proxy in front of the service refused a body of {size} bytes; "
         "raise its limit, which in nginx is client_max_body_size"
@@ -34,13 +35,14 @@ def refused(size: int) -> TooLargeError:
 
 
 def split(body: Body, limit: int) -> Iterator[bytearray]:
+    """Yield parts of the body that each fit in a request of `limit` bytes."""
     size, part = limit - _HEADER_BYTES, bytearray()
     for chunk in body.chunks:
-        rest = memoryview(chunk)
-        while rest:
-            room = size - len(part)
-            part += rest[:room]
-            rest = rest[room:]
+        remaining = memoryview(chunk)
+        while remaining:
+            free_bytes = size - len(part)
+            part += remaining[:free_bytes]
+            remaining = remaining[free_bytes:]
             if len(part) == size:
                 yield part
                 part = bytearray()
@@ -50,14 +52,15 @@ def split(body: Body, limit: int) -> Iterator[bytearray]:
 
 def upload_request(part: bytearray) -> Request:
     body = safetensors.encode({"part": np.frombuffer(part, np.uint8)}, calls.to_json({"keep": ["part"]}))
-    return Request("/v1/run", body, headers=(calls.new_key(), (wire.BODY_PARTS_HEADER, b"upload")))
+    return Request("/v1/run", body, headers=(calls.idempotency_header(), (wire.BODY_PARTS_HEADER, b"upload")))
 
 
-def ref_in(response: Response) -> str:
+def parse_ref(response: Response) -> str:
     return str(calls.decode_tensors(response)[1]["kept"]["part"]["ref"])
 
 
-def joining_request(request: Request, refs: list[str]) -> Request:
+def join_request(request: Request, refs: list[str]) -> Request:
+    """Return the request with its body replaced by the refs of the uploaded parts."""
     listing = Body.from_chunks([calls.to_json({"refs": refs}).encode()])
     return request._replace(body=listing, headers=(*request.headers, (wire.BODY_PARTS_HEADER, b"join")))
 

@@ -12,28 +12,31 @@ _SCHEMES = ("http", "https", "socks5", "socks5h")
 
 
 def proxy_for(url: httpx.URL) -> httpx.Proxy | None:
-    """Only the variable that applies to this URL is checked, so a fault in another one does no harm."""
+    """Return the proxy to use for a URL, or None for a direct connection.
+
+    Only the variable that applies to this URL is validated, so a mistake in another one does no harm.
+    """
     settings = urllib.request.getproxies()
-    kind = url.scheme if settings.get(url.scheme) else "all"
-    address = settings.get(kind)
+    variable = url.scheme if settings.get(url.scheme) else "all"
+    address = settings.get(variable)
     if not address or _is_exempt(url, settings.get("no", "")):
         return None
 
     scheme, _, rest = address.partition("://") if "://" in address else ("http", "", address)
     scheme = scheme.lower()
-    # To a proxy on another machine, loopback means that machine. An HTTP proxy that is named for this very scheme is
-    # still used, since that is how a debugging proxy is set up.
-    if _is_this_machine(url.host) and (kind == "all" or scheme.startswith("socks")):
+    # A proxy on another machine would take a loopback address to mean itself, so skip it. An HTTP proxy that is set for
+    # this specific scheme is still used, since that is how a debugging proxy is set up.
+    if _is_this_machine(url.host) and (variable == "all" or scheme.startswith("socks")):
         return None
 
-    scheme = "socks5" if scheme == "socks" else scheme  # as GNOME writes it
+    scheme = "socks5" if scheme == "socks" else scheme  # GNOME's settings write socks://.
     with contextlib.suppress(httpx.InvalidURL):
         parsed = httpx.URL(f"{scheme}://{rest}")
         if scheme in _SCHEMES and parsed.host and (parsed.port or 0) <= 65535:
             return httpx.Proxy(parsed)
     # The value is not quoted, because it may hold a password.
     raise InvalidArgumentError(
-        f"{kind.upper()}_PROXY is not the URL of an HTTP, HTTPS or SOCKS5 proxy, such as http://proxy:3128; "
+        f"{variable.upper()}_PROXY is not the URL of an HTTP, HTTPS or SOCKS5 proxy, such as http://proxy:3128; "
         f"correct it, or add {url.host} to NO_PROXY"
     )
 
@@ -52,12 +55,16 @@ def _is_this_machine(host: str) -> bool:
 
 
 def _is_exempt(url: httpx.URL, no_proxy: str) -> bool:
+    """Return whether NO_PROXY or the system's settings exclude this URL from proxying."""
     entries = no_proxy.lower().replace(",", " ").split()
     return any(_matches(url, entry) for entry in entries) or bool(urllib.request.proxy_bypass(url.host))
 
 
 def _matches(url: httpx.URL, entry: str) -> bool:
-    """An entry is `*`, a network, or a host with an optional scheme and port. A domain includes its subdomains."""
+    """Return whether one entry of NO_PROXY covers a URL.
+
+    An entry is `*`, a network, or a host with an optional scheme and port. A domain includes its subdomains.
+    """
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(url.host) in ipaddress.ip_network(entry, strict=False)
 

@@ -1,4 +1,4 @@
-"""What stored tensors and saved programs share: a name in a path, conditions on its version, and pages of names."""
+"""The REST operations that named tensors and saved programs share: list, look up, put and delete, with ETags."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ class NoSuchNameError(NotFoundError, KeyError):
     """Nothing is stored under this name."""
 
 
-class Named:
-    """The names under `/v1/{_kind}`."""
+class ResourceCollection:
+    """The resources under `/v1/{_kind}`, as a collection of names. Error messages call each one a `_noun`."""
 
     _kind: str
     _noun: str
-    __eq__, __hash__ = object.__eq__, object.__hash__  # a mapping's own would load every value
+    __eq__, __hash__ = object.__eq__, object.__hash__  # Mapping's equality would load every value.
 
     def __init__(self, connection: "Connection") -> None:
         self._connection = connection
@@ -50,26 +50,30 @@ class Named:
         return any(self._entries("", 1))
 
     def delete(self, name: str, *, if_match: str | None = None) -> None:
-        """Remove it. With `if_match`, the stored version must have that `etag`."""
-        with self._looking_up(name):
-            headers = (*conditions(if_match), calls.new_key())
-            calls.check(self._send(calls.Request(self._path(name), Body.from_chunks([]), wire.JSON, "DELETE", headers)))
-
-    def _send(self, request: calls.Request) -> calls.Response:
-        return self._connection.send(request)
+        """Delete what is stored under a name. With `if_match`, the stored version must have that `etag`."""
+        with self._lookup(name):
+            headers = (*precondition_headers(if_match), calls.idempotency_header())
+            calls.raise_for_status(
+                self._connection.send(
+                    calls.Request(self._path(name), Body.from_chunks([]), wire.JSON, "DELETE", headers)
+                )
+            )
 
     def _put(self, name: str, body: Body, media: str, headers: calls.Headers) -> dict[str, Any]:
-        request = calls.Request(self._path(name), body, media, "PUT", (*headers, calls.new_key()))
-        return calls.decode_json(self._send(request))
+        request = calls.Request(self._path(name), body, media, "PUT", (*headers, calls.idempotency_header()))
+        return calls.decode_json(self._connection.send(request))
 
     def _entry(self, name: str) -> dict[str, Any] | None:
-        first = next(self._entries(validate_name(name, self._noun), 1), None)  # a name sorts before all that it begins
+        """Return the listing's entry for a name, or None if the name does not exist."""
+        # A name sorts before every longer name that starts with it.
+        first = next(self._entries(validate_name(name, self._noun), 1), None)
         return first if first and first["name"] == name else None
 
-    def _entries(self, prefix: str = "", page: int | None = None) -> Iterator[dict[str, Any]]:
-        query: dict[str, Any] = {"prefix": prefix, "limit": page or PAGE}
+    def _entries(self, prefix: str = "", page_size: int | None = None) -> Iterator[dict[str, Any]]:
+        """Yield the entries whose names start with `prefix`, requesting one page at a time."""
+        query: dict[str, Any] = {"prefix": prefix, "limit": page_size or PAGE}
         while True:
-            reply = calls.decode_json(self._send(calls.json_request(f"/v1/{self._kind}?{urlencode(query)}")))
+            reply = self._connection.send_json(f"/v1/{self._kind}?{urlencode(query)}")
             yield from reply[self._kind]
             if reply["next"] is None:
                 return
@@ -78,19 +82,21 @@ class Named:
     def _path(self, name: str) -> str:
         return f"/v1/{self._kind}/{name_to_path(name)}"
 
-    def _missing(self, name: str) -> NoSuchNameError:
+    def _not_found(self, name: str) -> NoSuchNameError:
         return NoSuchNameError(f"there is no {self._noun} {show(name)}")
 
     @contextlib.contextmanager
-    def _looking_up(self, name: str) -> Iterator[None]:
+    def _lookup(self, name: str) -> Iterator[None]:
+        """Validate a name, and turn a 404 inside the block into an error that is also a `KeyError`."""
         validate_name(name, self._noun)
         try:
             yield
         except NotFoundError:
-            raise self._missing(name) from None
+            raise self._not_found(name) from None
 
 
-def conditions(etag: str | None, overwrite: bool = True) -> calls.Headers:
+def precondition_headers(etag: str | None, overwrite: bool = True) -> calls.Headers:
+    """Return the headers that make a request conditional on an ETag, or on the name not existing yet."""
     if etag is not None and not (isinstance(etag, str) and etag.strip() and etag.isascii() and etag.isprintable()):
         raise InvalidArgumentError(f"if_match is {show(etag)}; use an etag that the service gave")
     match = () if etag is None else ((b"if-match", etag.strip().encode()),)

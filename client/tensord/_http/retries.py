@@ -1,4 +1,4 @@
-"""Whether a request that failed is sent again, and when. No I/O here, so the blocking and the async client share it."""
+"""Decide whether and when to retry a request. This module does no I/O, so the blocking and async clients share it."""
 
 import email.utils
 import random
@@ -11,17 +11,20 @@ from tensord._http.calls import Response
 from tensord._http.transport import NotHTTPError
 from tensord.spec.errors import InvalidArgumentError, show
 
-LATER = (429, 503)  # the statuses that ask for another try
-BAD_GATEWAY = (502, 504)  # a proxy lost its connection to the service, or gave up waiting for it
+RETRY_LATER = (429, 503)  # These statuses ask the client to try again.
+BAD_GATEWAY = (502, 504)  # A proxy lost its connection to the service, or gave up waiting for it.
 _FIRST_WAIT, _LONGEST_WAIT = 0.05, 3.0
-_LONGEST_RETRY_AFTER = 60.0  # past this, the caller had better hear of it
-_UNREACHED_RETRIES = 3  # a wrong URL is likelier than a restart
+_LONGEST_RETRY_AFTER = 60.0  # A longer wait is reported to the caller instead.
+_UNREACHED_RETRIES = 3  # If the service was never reached, a wrong URL is more likely than a restart.
 
-_jitter = random.SystemRandom()  # the caller's seed, or a fork, must not put clients in step
+_jitter = random.SystemRandom()  # Clients that share a seed, or were forked, must not retry at the same moment.
 
 
-class Policy:
-    """One connection's. `tries` counts those that have failed, and `began` is the monotonic time of the first."""
+class RetryPolicy:
+    """One connection's retry limit and deadline, with exponential backoff and jitter.
+
+    In its methods, `tries` is the number of failed attempts, and `start_time` is the monotonic time of the first.
+    """
 
     def __init__(self, retries: int, deadline: float | None) -> None:
         if type(retries) is not int or retries < 0:
@@ -31,29 +34,33 @@ class Policy:
         self._retries, self.deadline = retries, deadline
         self.was_reached = False
 
-    def seconds_left(self, began: float) -> float:
-        return float("inf") if self.deadline is None else self.deadline - (time.monotonic() - began)
+    def seconds_left(self, start_time: float) -> float:
+        return float("inf") if self.deadline is None else self.deadline - (time.monotonic() - start_time)
 
-    def wait_after_break(self, error: httpx.RequestError, tries: int, began: float) -> float | None:
-        """Seconds until the next try, or None for no more."""
-        if not _is_lost(error):
+    def wait_after_error(self, error: httpx.RequestError, tries: int, start_time: float) -> float | None:
+        """Return the seconds to wait after a network error, or None to give up."""
+        if not _is_connection_lost(error):
             return None
         self.was_reached |= not isinstance(error, httpx.ConnectError)
-        return self._wait(0.0, tries, began) if self.was_reached or tries <= _UNREACHED_RETRIES else None
+        return self._wait(0.0, tries, start_time) if self.was_reached or tries <= _UNREACHED_RETRIES else None
 
-    def wait_after_refusal(self, response: Response, tries: int, began: float) -> float | None:
-        if response.status not in (*LATER, *BAD_GATEWAY) or (asked := _retry_after(response)) > _LONGEST_RETRY_AFTER:
+    def wait_after_status(self, response: Response, tries: int, start_time: float) -> float | None:
+        """Return the seconds to wait after an error response, or None to give up."""
+        if (
+            response.status not in (*RETRY_LATER, *BAD_GATEWAY)
+            or (retry_after := _retry_after(response)) > _LONGEST_RETRY_AFTER
+        ):
             return None
-        return self._wait(asked, tries, began)
+        return self._wait(retry_after, tries, start_time)
 
-    def _wait(self, asked: float, tries: int, began: float) -> float | None:
+    def _wait(self, retry_after: float, tries: int, start_time: float) -> float | None:
         backoff = min(_FIRST_WAIT * 2.0 ** min(tries - 1, 16), _LONGEST_WAIT)
-        wait = max(backoff * _jitter.uniform(0.75, 1.25), asked * _jitter.uniform(1, 1.5))
-        return wait if tries <= self._retries and wait < self.seconds_left(began) else None
+        wait = max(backoff * _jitter.uniform(0.75, 1.25), retry_after * _jitter.uniform(1, 1.5))
+        return wait if tries <= self._retries and wait < self.seconds_left(start_time) else None
 
 
-def _is_lost(error: httpx.RequestError) -> bool:
-    """Silence, a bad certificate and another protocol would all be the same the next time."""
+def _is_connection_lost(error: httpx.RequestError) -> bool:
+    """Return whether a retry could help. A timeout, a bad certificate or the wrong protocol would only repeat."""
     if isinstance(error, NotHTTPError) or not isinstance(error, httpx.NetworkError | httpx.RemoteProtocolError):
         return False
     cause: BaseException | None = error if isinstance(error, httpx.ConnectError) else None
@@ -63,7 +70,7 @@ def _is_lost(error: httpx.RequestError) -> bool:
 
 
 def _retry_after(response: Response) -> float:
-    """In seconds. A proxy may give a date."""
+    """Return the Retry-After header in seconds, or 0 if there is none. A proxy may send it as a date."""
     text = response.headers.get(b"retry-after", b"").strip()
     if text.isdigit():
         return float(text)

@@ -1,6 +1,6 @@
-"""One interface to a socket, blocking or on asyncio, so that the transport is written once, as coroutines.
+"""Blocking, asyncio and TLS sockets with one interface, so that the transport is written once, as coroutines.
 
-The blocking socket's coroutines never suspend, and `finish` runs one with no event loop.
+The blocking socket's coroutines never suspend, so `run_blocking` can run them without an event loop.
 """
 
 import asyncio
@@ -14,11 +14,12 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
 
-_LITTLE = 1 << 10
-_TLS_PIECE = 256 << 10  # small enough to stay in the cache between the cipher and the socket
+_PROBE_BYTES = 1 << 10
+_TLS_CHUNK_BYTES = 256 << 10  # It stays in the CPU cache between the cipher and the socket.
 
 
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine that never suspends, and return its result."""
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -27,7 +28,7 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class BlockingSocket:
-    """`timeout` bounds each wait, not a whole transfer, so that a slow link that makes progress does not fail."""
+    """A TCP socket. `timeout` limits each wait and not a whole transfer, so a slow link does not time out."""
 
     def __init__(self, raw: socket.socket, timeout: float | None) -> None:
         raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -53,7 +54,8 @@ class BlockingSocket:
         return self.raw.recv_into(buffer)
 
     def is_readable(self) -> bool:
-        if sys.platform == "win32" or not hasattr(select, "poll"):  # on Unix, select fails on a high descriptor
+        # Prefer poll, because on Unix select fails for a high file descriptor.
+        if sys.platform == "win32" or not hasattr(select, "poll"):
             return bool(select.select([self.raw], [], [], 0)[0])
         poller = select.poll()
         poller.register(self.raw, select.POLLIN)
@@ -64,6 +66,8 @@ class BlockingSocket:
 
 
 class AsyncioSocket(BlockingSocket):
+    """A non-blocking TCP socket that waits on the running event loop."""
+
     def set_timeout(self, timeout: float | None) -> None:
         self._timeout = timeout
 
@@ -73,11 +77,11 @@ class AsyncioSocket(BlockingSocket):
         async with asyncio.timeout(timeout):
             for family, kind, protocol, _, resolved in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
                 try:
-                    with contextlib.ExitStack() as unless_connected:
-                        raw = unless_connected.enter_context(socket.socket(family, kind, protocol))
+                    with contextlib.ExitStack() as cleanup:
+                        raw = cleanup.enter_context(socket.socket(family, kind, protocol))
                         raw.setblocking(False)
                         await loop.sock_connect(raw, resolved)
-                        unless_connected.pop_all()
+                        cleanup.pop_all()
                         return cls(raw, timeout)
                 except OSError as error:
                     failure = error
@@ -88,10 +92,11 @@ class AsyncioSocket(BlockingSocket):
         while view:
             try:
                 view = view[self.raw.send(view) :]
-            except BlockingIOError:  # every event loop can wait for room in this way, but not all can poll
+            except BlockingIOError:
+                # Wait until the socket is writable by sending a little, since some event loops lack `add_writer`.
                 async with asyncio.timeout(self._timeout):
-                    await asyncio.get_running_loop().sock_sendall(self.raw, view[:_LITTLE])
-                view = view[_LITTLE:]
+                    await asyncio.get_running_loop().sock_sendall(self.raw, view[:_PROBE_BYTES])
+                view = view[_PROBE_BYTES:]
 
     async def receive(self, size: int) -> bytes:
         async with asyncio.timeout(self._timeout):
@@ -109,43 +114,44 @@ class TlsSocket:
         self._inner, self.set_timeout, self.close = inner, inner.set_timeout, inner.close
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host)
-        self._encrypted = memoryview(bytearray(_TLS_PIECE))
+        self._encrypted = memoryview(bytearray(_TLS_CHUNK_BYTES))
         self._peeked = b""
 
     async def handshake(self) -> None:
-        await self._complete(self._tls.do_handshake)
+        await self._run_tls(self._tls.do_handshake)
 
     async def send_all(self, data: bytes | bytearray) -> None:
         view = memoryview(data)
         while view:
-            view = view[await self._complete(self._tls.write, view[:_TLS_PIECE]) :]
+            view = view[await self._run_tls(self._tls.write, view[:_TLS_CHUNK_BYTES]) :]
 
     async def receive(self, size: int) -> bytes:
         peeked, self._peeked = self._peeked, b""
-        with contextlib.suppress(ssl.SSLEOFError):  # many servers close without notice; HTTP tells if a reply is whole
-            return peeked or await self._complete(self._tls.read, size)
+        # Many servers close without a TLS close_notify. The HTTP layer detects a truncated reply.
+        with contextlib.suppress(ssl.SSLEOFError):
+            return peeked or await self._run_tls(self._tls.read, size)
         return b""
 
     async def receive_into(self, buffer: memoryview) -> int:
         filled = 0
         with contextlib.suppress(ssl.SSLEOFError, ssl.SSLWantReadError):
-            filled = count = await self._complete(self._tls.read, len(buffer), buffer)
-            while count and filled < len(buffer):  # each read gives one record
+            filled = count = await self._run_tls(self._tls.read, len(buffer), buffer)
+            while count and filled < len(buffer):  # Each read returns at most one TLS record.
                 filled += (count := self._tls.read(len(buffer) - filled, buffer[filled:]))
         return filled
 
     def is_readable(self) -> bool:
-        """Messages of TLS itself, such as session tickets, do not count."""
+        """Return whether application data has arrived or the peer has closed. TLS session tickets do not count."""
         try:
             if self._inner.is_readable():
                 self._feed(self._inner.raw.recv_into(self._encrypted))
-            self._peeked = self._tls.read(_TLS_PIECE)
+            self._peeked = self._tls.read(_TLS_CHUNK_BYTES)
         except OSError as error:
             return not isinstance(error, ssl.SSLWantReadError)
         return True
 
-    async def _complete(self, operation: Callable[..., Any], *arguments: Any) -> Any:
-        """Repeat an operation until it has received all that it needs, and send what it has written."""
+    async def _run_tls(self, operation: Callable[..., Any], *arguments: Any) -> Any:
+        """Retry a TLS operation until it has received all the data it needs, and send any data that it produces."""
         while True:
             try:
                 result, is_done = operation(*arguments), True
@@ -158,6 +164,7 @@ class TlsSocket:
             self._feed(await self._inner.receive_into(self._encrypted))
 
     def _feed(self, count: int) -> None:
+        """Pass the bytes just received to the TLS layer. A count of 0 means that the peer has closed."""
         if count:
             self._incoming.write(self._encrypted[:count])
         else:

@@ -95,7 +95,7 @@ class Plan:
             program[field] = steps.template if field == "template" else steps.template_id
             program["scalars"] = steps.scalars or None
             text = calls.to_json(program)
-        headers = (calls.new_key(),) if self.keep or self._storing else ()
+        headers = (calls.idempotency_header(),) if self.keep or self._storing else ()
         return calls.Request("/v1/run", safetensors.encode(arrays, text), headers=headers)
 
     def _described_inputs(self) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -133,7 +133,7 @@ class Plan:
             self._add_sources(reports)
         for _, node in self._scoped:
             if reports and node.scope is not None:
-                node.scope.take(reports)
+                node.scope.collect_reports(reports)
             node.silence()
         return fetched
 

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensord._http import calls
 from tensord.spec.errors import TensordError, from_problem
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ class Keeper:
                 return
             self.released(refs)
 
-    def make_room(self, since: float) -> bool:
+    def reclaim_memory(self, since: float) -> bool:
         """Release what is due. Gives whether any thread has released a ref since that monotonic time."""
         self.release_now()
         return self._last_release >= since
@@ -128,7 +127,7 @@ class Keeper:
 
 def _post(connection: "Connection | None", target: str, document: dict[str, list[str]]) -> dict[str, Any]:
     assert connection is not None  # there is one from the first lease on
-    return calls.decode_json(connection.send(calls.json_request(target, document)))
+    return connection.send_json(target, document)
 
 
 def _release(connection: "Connection | None", refs: list[str]) -> None:

@@ -101,8 +101,8 @@ class Scope:
         self.is_no_grad = any(mode.name == "no_grad" for mode in self.modes)
         casting = [mode for mode in reversed(self.modes) if mode.name == "autocast"]
         self.precisions = tuple([str(mode._wire.get("dtype", autocast.DEFAULT_PRECISION)) for mode in casting])
-        self.wire = [mode._silent if is_silent else mode._wire for mode in self.modes]
-        fields: dict[str, Any] = {"modes": self.wire, "disable": self.disable}
+        self.wire_modes = [mode._silent if is_silent else mode._wire for mode in self.modes]
+        fields: dict[str, Any] = {"modes": self.wire_modes, "disable": self.disable}
         self.fields = {name: value for name, value in fields.items() if value}
 
     @functools.cached_property
@@ -131,7 +131,7 @@ class Scope:
 
     def names(self, refused: str) -> bool:
         """Whether it has the mode that an error is about."""
-        return any(mode.get("id", mode["name"]) == refused for mode in self.wire)
+        return any(mode.get("id", mode["name"]) == refused for mode in self.wire_modes)
 
     def expect(self, session: _Session) -> None:
         for mode in self.modes:
@@ -141,7 +141,7 @@ class Scope:
         for mode in self.modes:
             mode._failures[id(error)] = error
 
-    def take(self, found: dict[str, Any]) -> None:
+    def collect_reports(self, found: dict[str, Any]) -> None:
         """Move the reports of these modes out of a reply's."""
         for mode in self.modes:
             if mode._wire["id"] in found:

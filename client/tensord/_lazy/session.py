@@ -57,7 +57,7 @@ class Session:
         self.is_forked = self.is_closed = self.has_abstract_values = False
         self.writing = threading.RLock()  # a write reads a tensor's value, and then replaces it
         self._leases = Keeper(connect_aside)
-        connection.make_room = self._leases.make_room
+        connection.reclaim_memory = self._leases.reclaim_memory
         self.sender = Sender(connection, self._leases)
         self._devices: dict[str, Device] = {}
         self._holders: deque[weakref.ref[Any]] = deque()  # tensors whose `_value` may be pending
@@ -208,7 +208,7 @@ class Session:
     def load(self, name: str, device: Device) -> Value:
         """The present version of a stored tensor, resident."""
         request = calls.json_request("/v1/run", {"inputs": {"x": {"ref": name}}, "keep": ["x"], "device": device})
-        request = request._replace(headers=(calls.new_key(),))
+        request = request._replace(headers=(calls.idempotency_header(),))
         try:
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
         except QuotaError:  # pending steps may be all that holds earlier ones
@@ -300,7 +300,7 @@ def raise_failure(values: Sequence[Value]) -> None:
 def _disown() -> None:
     for session in _sessions:
         session.is_forked = True
-        session.connection.make_room = None  # what the child drops, the parent may still hold
+        session.connection.reclaim_memory = None  # what the child drops, the parent may still hold
         session.writing = session._running = threading.RLock()  # a thread that held one is not in the child
 
 

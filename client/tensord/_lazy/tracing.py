@@ -49,7 +49,7 @@ class TracedProgram(Plan):
             step.update({"symbols": node.symbols} if node.symbols else {})
         self.session.check_process()
         with self.locating():
-            document = calls.decode_json(self.session.connection.send(calls.json_request("/v1/explain", program)))
+            document = self.session.connection.send_json("/v1/explain", program)
         for step, node in zip(document["steps"], self.steps, strict=True):
             step["source"] = f"{node.code.co_filename}:{node.line}"
         return document
@@ -57,7 +57,7 @@ class TracedProgram(Plan):
     def run(self, given: Mapping[str, Array], device: str = "cpu", scope: Scope | None = None) -> dict[str, Array]:
         """The text is the same each time, so the service reads it only once."""
         arrays, program = self._program
-        stack = {"modes": calls.stack((), scope), "disable": scope.disable} if scope else {}
+        stack = {"modes": calls.mode_stack((), scope), "disable": scope.disable} if scope else {}
         text = f"{calls.to_json({'device': device, **stack})[:-1]},{program[1:]}"
         self.session.check_process()
         request = calls.Request("/v1/run?reuse=true", safetensors.encode({**arrays, **given}, text))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tensord._arrays.conversion import as_dtype
+from tensord._arrays.conversion import cast_input
 from tensord._client.service import resolve_device
 from tensord._display.blocks import Heading, counted
 from tensord._display.explanations import explanation_blocks
@@ -75,7 +75,7 @@ class Explanation:
     _results: dict[str, Value] = field(repr=False, compare=False)
 
     @classmethod
-    def _of(cls, reply: Mapping[str, Any], results: dict[str, Value]) -> "Explanation":
+    def _from_json(cls, reply: Mapping[str, Any], results: dict[str, Value]) -> "Explanation":
         return cls(**{name: reply[name] for name in _FIELDS}, ir=reply.get("ir"), _results=results)
 
     @property
@@ -161,7 +161,7 @@ class Explanation:
 
 def _cast(name: str, given: Any, dtype: DType) -> Array:
     with error_prefix(name):
-        return as_dtype(given, dtype, "its placeholder")
+        return cast_input(given, dtype, "its placeholder")
 
 
 def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
@@ -185,4 +185,4 @@ def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
                 raise InvalidArgumentError(f"{name} is the name of a placeholder, and of another tensor")
     found = traced.explain()
     values = found["values"] | {name: found["values"][value.name] for name, value in results.items()}
-    return Explanation._of({**found, "values": values}, results)
+    return Explanation._from_json({**found, "values": values}, results)

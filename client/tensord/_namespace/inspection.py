@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensord._client.service import resolve_device
-from tensord._http import calls
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix, show
@@ -133,7 +132,7 @@ class Info:
 
     def devices(self) -> tuple[str, ...]:
         session = resolve_device(None).session
-        reply = calls.decode_json(session.connection.send(calls.json_request("/v1/devices")))
+        reply = session.connection.send_json("/v1/devices")
         return tuple([session.device(device["name"]) for device in reply["devices"]])
 
 
