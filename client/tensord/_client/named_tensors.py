@@ -18,7 +18,7 @@ from tensord._http.resources import NoSuchNameError, ResourceCollection, precond
 from tensord._lazy import placeholders
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Session
-from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
+from tensord._lazy.tensor import RemoteTensor, check_same_service, to_remote
 from tensord.spec import dtypes, missing, wire
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError, TooLargeError, error_prefix, show
@@ -118,7 +118,7 @@ class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
             except TooLargeError as error:
                 if error.limit is None:
                     raise
-                session.sender.lower_cap(error.limit)
+                session.sender.lower_body_limit(error.limit)
 
         if not headers:
             return self._store({name: x})[name]
@@ -150,9 +150,9 @@ def _as_value(x: Any, session: Session) -> Value:
     """Return the value to store for `x`. An array is not copied, since the caller waits until it is stored."""
     host = session.device("cpu")
     if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
-        x = uploaded(x, host)
+        x = to_remote(x, host)
     if not isinstance(x, RemoteTensor):
-        return Value.of(missing.rearrange(np.ndarray.view, to_array(x)), host)
+        return Value.from_array(missing.rearrange(np.ndarray.view, to_array(x)), host)
     check_same_service(host, x.device)
     placeholders.require_data(x._root._value, x._chain)
     return x._current_value()

@@ -12,7 +12,7 @@ from tensord._http.calls import Modes, Reply
 from tensord._http.resources import ResourceCollection, precondition_headers
 from tensord._lazy import export, scopes
 from tensord._lazy.session import Session
-from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
+from tensord._lazy.tensor import RemoteTensor, check_same_service, to_remote
 from tensord.spec import dtypes, wire
 from tensord.spec.errors import InvalidArgumentError, error_prefix, show
 from tensord.spec.names import validate_name
@@ -59,7 +59,7 @@ class SavedProgram:
             with error_prefix(self.name), error_prefix(name):
                 dtype = dtypes.from_name(self.inputs[name]["dtype"]) if name in self.inputs else None
                 if isinstance(x, SEQUENCES) and first_tensor(x) is not None:
-                    x = uploaded(x, session.device(device or self.device))
+                    x = to_remote(x, session.device(device or self.device))
                 if isinstance(x, RemoteTensor):
                     check_same_service(session.device("cpu"), x.device)
                     live_values.append(value := x._current_value())
@@ -107,7 +107,7 @@ class SavedPrograms(ResourceCollection, Mapping[str, SavedProgram]):
         headers = precondition_headers(if_match, overwrite)
         with error_prefix(show(name)):
             traced, body = export.trace(self._session(), function, placeholders)
-        with traced.locating():
+        with traced.annotate_errors():
             return self._from_json(self._put(name, body, wire.SAFETENSORS, headers))
 
     def _from_json(self, entry: Mapping[str, Any]) -> SavedProgram:

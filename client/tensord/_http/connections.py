@@ -36,7 +36,7 @@ POOL_BYTES = 256 << 20
 _CONNECT_SECONDS = 10.0
 _RELEASE_SECONDS = 3.0
 _CHUNK_BYTES = 4 << 20
-_HTTPX_CHUNK_BYTES = 256 << 10  # the httpx_request transport copies what it sends, so keep that in the cache
+_HTTPX_CHUNK_BYTES = 256 << 10  # httpx copies each chunk that it sends, so keep a chunk within the CPU cache.
 
 
 class _Upload(httpx.SyncByteStream, httpx.AsyncByteStream):

@@ -53,11 +53,8 @@ class ResourceCollection:
         """Delete what is stored under a name. With `if_match`, the stored version must have that `etag`."""
         with self._lookup(name):
             headers = (*precondition_headers(if_match), calls.idempotency_header())
-            calls.raise_for_status(
-                self._connection.send(
-                    calls.Request(self._path(name), Body.from_chunks([]), wire.JSON, "DELETE", headers)
-                )
-            )
+            request = calls.Request(self._path(name), Body.from_chunks([]), wire.JSON, "DELETE", headers)
+            calls.raise_for_status(self._connection.send(request))
 
     def _put(self, name: str, body: Body, media: str, headers: calls.Headers) -> dict[str, Any]:
         request = calls.Request(self._path(name), body, media, "PUT", (*headers, calls.idempotency_header()))

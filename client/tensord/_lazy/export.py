@@ -1,4 +1,4 @@
-"""From a Python function to the body that saves it as a program."""
+"""Trace a Python function, and encode it as the request body that saves it as a program."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,16 +19,17 @@ from tensord.spec.wire.raw import Body
 
 
 def trace(session: Session, function: Callable[..., Any], placeholders: Sequence[Tensor]) -> tuple[TracedProgram, Body]:
-    parameters = _parameters(session, placeholders)
-    session.run()  # so that what was computed earlier is a constant, whether or not it has been read
+    """Call the function on the placeholders, and return the traced program with its request body."""
+    parameters = _placeholders_by_name(session, placeholders)
+    session.run()  # Whatever was computed earlier becomes a constant, whether or not it has been read.
     with session.tracing(), scopes.suspended():
-        results = _named(session, function(*placeholders))
+        results = _named_results(session, function(*placeholders))
     traced = TracedProgram(list(results.values()))
     for name, value in traced.placeholders.items():
         if parameters.get(name) is not value:
             raise InvalidArgumentError(f"the function uses the placeholder {name}, which is not among its arguments")
-    if taken := results.keys() & parameters.keys():
-        raise InvalidArgumentError(f"{min(taken)} is the name of an input, and of an output")
+    if duplicates := results.keys() & parameters.keys():
+        raise InvalidArgumentError(f"{min(duplicates)} is the name of an input, and of an output")
 
     constants = [x for x in traced.inputs.values() if x.stored_as is None and not isinstance(x, Placeholder)]
     if (size := sum([x.nbytes for x in constants])) > MAX_SAVED_BYTES:
@@ -39,49 +40,51 @@ def trace(session: Session, function: Callable[..., Any], placeholders: Sequence
     arrays = {x.name: session.read(x) for x in constants}
     inputs = {name: {**x.entry} for name, x in parameters.items()} | {x.name: {"device": x.device} for x in constants}
     for x in traced.inputs.values():
-        if x.stored_as is not None:  # with its type, so that a call says so if that has changed
+        if x.stored_as is not None:  # Include its type, so that a call fails clearly if that has changed.
             inputs[x.name] = {"ref": x.stored_as, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
+
     steps = traced.program()[1]["steps"]
     steps += [{"op": "getitem", "args": {"x": x.name, "key": [...]}, "out": [name]} for name, x in results.items()]
     device = next(iter((parameters or results).values())).device
-    _leave_open(device, list(inputs.values()), steps)
+    _hoist_device(device, list(inputs.values()), steps)
     document = {"inputs": inputs, "steps": steps, "fetch": list(results), "device": device}
     return traced, safetensors.encode(arrays, calls.to_json(document))
 
 
-def _parameters(session: Session, placeholders: Sequence[Tensor]) -> dict[str, Placeholder]:
-    found = {}
+def _placeholders_by_name(session: Session, placeholders: Sequence[Tensor]) -> dict[str, Placeholder]:
+    by_name = {}
     for x in placeholders:
         if not (isinstance(x, RemoteTensor) and isinstance(value := x._current_value(), Placeholder)):
             raise DTypeError("after the function come its arguments, each from td.placeholder")
         check_same_service(session.device("cpu"), x.device)
-        if value.name in found:
+        if value.name in by_name:
             raise InvalidArgumentError(f"two placeholders have the name {value.name}")
-        found[value.name] = value
-    return found
+        by_name[value.name] = value
+    return by_name
 
 
-def _named(session: Session, given: Any) -> dict[str, Value]:
-    if isinstance(given, tuple | list):
-        names = getattr(given, "_fields", None) or [f"out{position}" for position in range(len(given))]
-        given = dict(zip(names, given, strict=True))
-    elif not isinstance(given, Mapping):
-        given = {"out": given}
-    if not given:
+def _named_results(session: Session, results: Any) -> dict[str, Value]:
+    """Name the function's results: by their keys or fields, as `out0`, `out1` and so on, or as `out`."""
+    if isinstance(results, tuple | list):
+        names = getattr(results, "_fields", None) or [f"out{position}" for position in range(len(results))]
+        results = dict(zip(names, results, strict=True))
+    elif not isinstance(results, Mapping):
+        results = {"out": results}
+    if not results:
         raise InvalidArgumentError("the function gives no tensor")
-    for name, x in given.items():
+    for name, x in results.items():
         if not isinstance(x, RemoteTensor):
             raise DTypeError(f"the function must give tensors, and its {name} is a {type(x).__name__}")
-        if not isinstance(name, str) or name.rstrip("_").isdecimal():  # as the values in between are called
+        if not isinstance(name, str) or name.rstrip("_").isdecimal():  # Intermediate values have numbers for names.
             raise InvalidArgumentError(f"{show(name)} cannot name an output; use text that is not a number")
         check_same_service(session.device("cpu"), x.device)
-    return {name: x._current_value() for name, x in given.items()}
+    return {name: x._current_value() for name, x in results.items()}
 
 
-def _leave_open(device: str, inputs: Sequence[dict[str, Any]], steps: Sequence[dict[str, Any]]) -> None:
-    """If all is on one device, only the program names it, so that a call may choose another."""
-    named = [entry["device"] for entry in inputs] + [step["args"].get("device") for step in steps]
-    if {device, None}.issuperset(named) and all(step["op"] != "to_device" for step in steps):
+def _hoist_device(device: str, inputs: Sequence[dict[str, Any]], steps: Sequence[dict[str, Any]]) -> None:
+    """If everything is on one device, remove it from the inputs and steps, so that a call may choose another."""
+    devices = [entry["device"] for entry in inputs] + [step["args"].get("device") for step in steps]
+    if {device, None}.issuperset(devices) and all(step["op"] != "to_device" for step in steps):
         for entry in inputs:
             del entry["device"]
         for step in steps:

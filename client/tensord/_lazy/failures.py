@@ -1,4 +1,4 @@
-"""A failure is kept with what it failed, and raised afresh each time that is read."""
+"""Errors that are stored on a failed value, and raised as a new copy each time that the value is read."""
 
 import weakref
 from typing import NoReturn
@@ -9,13 +9,14 @@ _raised: weakref.WeakSet[TensordError] = weakref.WeakSet()
 
 
 def copy_error(error: TensordError, detail: str | None = None) -> TensordError:
-    """A fresh error to keep or to raise. One that has been raised holds its frames, and so their tensors."""
-    fresh = type(error)(detail or error.detail)
-    fresh.code, fresh.status = error.code, error.status
-    return fresh.with_fields(limit=error.limit, needed=error.needed, allowed=error.allowed)
+    """Copy an error without its traceback, which would keep its frames and their tensors alive."""
+    copy = type(error)(detail or error.detail)
+    copy.code, copy.status = error.code, error.status
+    return copy.with_fields(limit=error.limit, needed=error.needed, allowed=error.allowed)
 
 
-def raise_again(error: TensordError) -> NoReturn:
+def raise_copy(error: TensordError) -> NoReturn:
+    """Raise a copy of a stored error, and remember that the caller has seen it."""
     _raised.add(error)
     raise copy_error(error)
 

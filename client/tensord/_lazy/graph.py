@@ -1,4 +1,4 @@
-"""What has been recorded: values, and the steps that will make them."""
+"""The recorded graph: immutable values, and the steps that will compute them."""
 
 import itertools
 import linecache
@@ -19,18 +19,18 @@ from tensord.spec.errors import TensordError
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor
 
-SMALL_BYTES = 64 << 10  # a value up to this size stays on the client too, once it has been here
+SMALL_BYTES = 64 << 10  # A value up to this size is also cached on the client, once it has been there.
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _numbers = itertools.count()
-next_number = _numbers.__next__  # higher than that of any step so far
+next_number = _numbers.__next__  # It returns a number higher than that of any value or step so far.
 
 
 class Value(Tensor):
-    """An immutable tensor. It is to be made by `node`, is resident under `lease`, is here in `local`, or has failed.
+    """An immutable tensor, which is pending (`node`), on the service (`lease`), on the client (`local`) or failed.
 
-    A shape that depends on data is None until the value has been made. A value that `is_abstract` comes of a
-    placeholder or a symbol, and is never made.
+    A shape that depends on data is None until the value has been computed. A value that `is_abstract` depends on a
+    placeholder or a symbolic size, and is never computed.
     """
 
     __slots__ = (
@@ -45,15 +45,15 @@ class Value(Tensor):
         self.name = f"{next_number()}"
         self.is_abstract = False
         self.lease: Lease | None = None
-        self.local: Array | None = None  # read-only
+        self.local: Array | None = None  # The array is read-only.
         self.error: TensordError | None = None
-        self.stored_as: str | None = None  # the name that it was loaded from
-        self.origin: Any = None  # for a pending element: the value that it is in, and the views that lead to it
-        self.page: Any = None  # for a large value: the views that lead to the part last read, and that part
+        self.stored_as: str | None = None  # The name of the stored tensor that it was loaded from.
+        self.origin: Any = None  # For a pending element: its base value, and the views that lead to it.
+        self.page: Any = None  # For a large value: the views that lead to the last page read, and that page.
 
     @classmethod
-    def of(cls, array: Array, device: str) -> "Value":
-        """The array becomes the value's own."""
+    def from_array(cls, array: Array, device: str) -> "Value":
+        """Wrap an array without copying it. The value takes ownership of it, and makes it read-only."""
         value = cls(array.shape, dtypes.native(array.dtype), device)
         array.flags.writeable = False
         value.local = array
@@ -61,37 +61,27 @@ class Value(Tensor):
 
     @property
     def is_client_only(self) -> bool:
-        """One element travels as cheaply as its ref would, so it lives on the client alone."""
+        """Whether it has at most one element. That costs no more to send than a ref, so the service never keeps it."""
         return self.shape is not None and (self.size <= 1) is True
 
     @property
     def upload_bytes(self) -> int:
         return self.nbytes + self.size if missing.is_masked(self.local) else self.nbytes
 
-    def settle(self, error: TensordError | None = None) -> None:
-        """Let go of the steps that led here."""
+    def finish(self, error: TensordError | None = None) -> None:
+        """Mark the value as computed or failed, and drop its references to the steps that led to it."""
         self.error = error
         self.node = self.origin = None
 
 
 class Node:
-    """One recorded op. Its results refer to it, and it knows only their names.
+    """One recorded op, which is one step of a program. Its results refer to it, while it holds only their names.
 
-    `replay` has the steps that must run in the same request as this one, even if they have run before.
+    `replay` lists the steps that must run in the same request as this one, even if they have run before.
     """
 
     __slots__ = (
-        "code",
-        "error",
-        "line",
-        "literals",
-        "number",
-        "offset",
-        "operands",
-        "out",
-        "replay",
-        "scope",
-        "signature",
+        "code", "error", "line", "literals", "number", "offset", "operands", "out", "replay", "scope", "signature",
         "symbols",
     )  # fmt: skip
 
@@ -106,9 +96,11 @@ class Node:
         self.signature, self.operands, self.literals = signature, operands, literals
         self.scope, self.replay, self.number = scope, replay, next_number()
         self.out: list[str] = []
-        self.symbols: Sequence[str] = ()  # of an abstract step's sizes that depend on data
+        self.symbols: Sequence[str] = ()  # They name an abstract step's data-dependent sizes.
         self.error: TensordError | None = None
-        frame = sys._getframe(4)  # every way here passes at least that many frames of ours
+
+        # Find the caller's line. Every path to this point has at least four frames of ours, so skip those at once.
+        frame = sys._getframe(4)
         while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
             frame = frame.f_back
         self.code: CodeType = frame.f_code
@@ -116,37 +108,37 @@ class Node:
 
     @property
     def is_watched(self) -> bool:
-        """Whether a mode waits for it. It then runs even if nothing holds its results."""
+        """Whether a mode is waiting to report on this step, which then runs even if its results are unused."""
         return self.scope is not None and self.scope.is_watched
 
-    def silence(self) -> None:
-        """It has run or failed, and its modes are to hear no more of it."""
+    def stop_reporting(self) -> None:
+        """Pass the step's error, if any, to its modes, and keep them from reporting on it if it runs again."""
         if self.scope is not None and self.scope.is_watched:
             if self.error is not None:
                 self.scope.fail(self.error)
-            self.scope = self.scope.silenced
+            self.scope = self.scope.unwatched
 
     def fail(self, error: TensordError) -> None:
-        self.error = self.located(error)
+        self.error = self.annotate_error(error)
 
-    def located(self, error: TensordError) -> TensordError:
-        """The service's error, with the caller's line in it."""
+    def annotate_error(self, error: TensordError) -> TensordError:
+        """Return a copy of the service's error that shows the line where the caller recorded this step."""
         file = self.code.co_filename
         source = linecache.getline(file, self.line).strip()
-        detail = f'{error.detail}\n  recorded in File "{file}", line {self.line}' + f"\n    {source}" * bool(source)
-        return copy_error(error, detail)
+        detail = f'{error.detail}\n  recorded in File "{file}", line {self.line}'
+        return copy_error(error, f"{detail}\n    {source}" if source else detail)
 
 
-def ancestry(last: Iterable[Node | None], *, replaying: bool = False) -> list[Node]:
-    """These steps and those that they need, in the order of their recording."""
-    found: set[Node] = set()
-    unseen = list(last)
-    while unseen:
-        node = unseen.pop()
-        if node is not None and node not in found:
-            found.add(node)
+def with_dependencies(nodes: Iterable[Node | None], *, include_replay: bool = False) -> list[Node]:
+    """Return these steps and all the pending steps that they depend on, in the order they were recorded."""
+    visited: set[Node] = set()
+    stack = list(nodes)
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
             for operand in node.operands:
-                unseen.append(operand.node)
-            if replaying:
-                unseen += node.replay
-    return sorted(found, key=operator.attrgetter("number"))
+                stack.append(operand.node)
+            if include_replay:
+                stack += node.replay
+    return sorted(visited, key=operator.attrgetter("number"))

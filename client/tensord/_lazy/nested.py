@@ -53,6 +53,7 @@ def stack(data: Sequence[Any], dtype: DType | None, device: str, upload: Callabl
 
 
 def _read_rows(data: Sequence[Any], dtype: DType | None) -> _Rows:
+    """Convert each run of rows that holds no tensor to one array, and leave the tensors as they are."""
     rows: _Rows = []
     for is_local, run in itertools.groupby(data, lambda row: first_tensor(row) is None):
         if is_local:
@@ -68,15 +69,16 @@ def _dtypes_of(rows: _Rows) -> Iterator[DType]:
 
 
 def _promote_like_numpy(a: DType, b: DType) -> DType:
-    """A list has the same dtype whether it holds tensors or arrays, so int64 and float32 meet in float64."""
+    """Promote two dtypes as NumPy does, so that a list has the same dtype whether it holds tensors or arrays."""
     if {a.kind, b.kind} == {"i", "u"}:
-        return promote(a, b)  # NumPy would round int64 and uint64 to float64
-    if a != b and dtypes.bfloat16 in (a, b):  # NumPy has few rules for bfloat16
+        return promote(a, b)  # NumPy would round int64 and uint64 to float64.
+    if a != b and dtypes.bfloat16 in (a, b):  # NumPy has few promotion rules for bfloat16.
         a, b = dtypes.compute_dtype(a), dtypes.compute_dtype(b)
     return np.promote_types(a, b)
 
 
 def _join_in_batches(op: str, tensors: list[Tensor], skipped_dims: int) -> list[Tensor]:
+    """Apply `stack` or `concat` to the tensors in groups that fit one step, and return one result per group."""
     row_shape = tensors[0].shape[skipped_dims:]
     for x in tensors:
         if x.ndim != tensors[0].ndim or are_equal(x.shape[skipped_dims:], row_shape) is False:

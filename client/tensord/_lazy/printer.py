@@ -1,4 +1,4 @@
-"""A tensor as text and as HTML. Of a large one, only the corners that are shown come here."""
+"""Format a tensor as text or HTML. For a large tensor, only the corners that are shown are downloaded."""
 
 import math
 import sys
@@ -17,23 +17,24 @@ from tensord.spec.errors import TensordError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import Tensor
 
-_MOST_PRINTED = 1 << 16
+_MAX_PRINTED_ELEMENTS = 1 << 16
 
 
 @scopes.suspended()
 def as_text(x: Tensor, separator: str, prefix: str) -> str:
-    """As NumPy prints it, but with many dims, where even the corners would be large, less of them or nothing."""
+    """Format a tensor as NumPy does. With so many dims that even the corners are large, show less or nothing."""
     options, shown, threshold = np.get_printoptions(), x, sys.maxsize
     edge = options["edgeitems"]
     if x.size > options["threshold"]:
-        most, threshold = max(_MOST_PRINTED, options["threshold"], (2 * edge + 1) ** 2), 0
-        fitting = (n for n in (edge, 1) if math.prod(min(size, 2 * n + 1) for size in x.shape) <= most)
+        max_elements, threshold = max(_MAX_PRINTED_ELEMENTS, options["threshold"], (2 * edge + 1) ** 2), 0
+        fitting = (n for n in (edge, 1) if math.prod(min(size, 2 * n + 1) for size in x.shape) <= max_elements)
         if (edge := next(fitting, -1)) < 0:
-            x[tuple(slice(1) for _ in x.shape)].numpy()  # raises its failure
+            x[tuple(slice(1) for _ in x.shape)].numpy()  # Raise the tensor's error, if it has failed.
             return "[...]"
         for dim, size in enumerate(x.shape):
             if size > 2 * edge + 1:
-                shown = _joined(shown, dim, [range(edge + 1), range(size - edge, size)])
+                shown = _concat_ranges(shown, dim, [range(edge + 1), range(size - edge, size)])
+
     (data, mask), formatter = missing.split(shown.numpy()), None
     if mask is not None:
         words = ["--" if is_missing else str(x) for x, is_missing in zip(data.flat, mask.flat, strict=True)]
@@ -49,34 +50,34 @@ def as_text(x: Tensor, separator: str, prefix: str) -> str:
 
 
 def as_html(x: Tensor, *, is_abstract: bool) -> str:
-    facts = "Tensor", x.shape, x.dtype, str(x.device)
+    metadata = "Tensor", x.shape, x.dtype, str(x.device)
     if is_abstract:
-        return to_html([heading(*facts, "no data")])
+        return to_html([heading(*metadata, "no data")])
     corners = Corners.of(x.shape)
     try:
-        taken = _read(x, corners)
+        values = _read_corners(x, corners)
     except TensordError as error:
-        return to_html([heading(*facts), failure(error)])
-    head = heading(*facts, "masked" * missing.is_masked(taken))
-    return to_html([head, corners.grid(taken)] if x.size else [head])
+        return to_html([heading(*metadata), failure(error)])
+    head = heading(*metadata, "masked" * missing.is_masked(values))
+    return to_html([head, corners.grid(values)] if x.size else [head])
 
 
 @scopes.suspended()
-def _read(x: Tensor, corners: Corners) -> Array:
-    if x.nbytes <= SMALL_BYTES:  # it stays here once it has been read
+def _read_corners(x: Tensor, corners: Corners) -> Array:
+    if x.nbytes <= SMALL_BYTES:  # A small tensor is cached once it has been read.
         return corners.taken(x.numpy()) if x.size else x.numpy()
     matrices = []
     for matrix in corners.matrices:
         shown = x[(*matrix, None)]
         for dim, runs in enumerate(corners.runs, 1):
-            shown = _joined(shown, dim, runs) if runs[1:] else shown
+            shown = _concat_ranges(shown, dim, runs) if runs[1:] else shown
         matrices.append(shown)
-    taken: Array = OPS["concat"].function(matrices).numpy()
-    return taken
+    values: Array = OPS["concat"].function(matrices).numpy()
+    return values
 
 
-def _joined(x: Tensor, dim: int, runs: Sequence[range]) -> Tensor:
-    """By slices, since a cluster gathers the whole tensor for a list of positions."""
+def _concat_ranges(x: Tensor, dim: int, runs: Sequence[range]) -> Tensor:
+    """Select ranges along a dim. It uses slices, since a cluster gathers the whole tensor for an index list."""
     parts = [x[(*[slice(None)] * dim, slice(run.start, run.stop))] for run in runs]
     joined: Tensor = OPS["concat"].function(parts, axis=dim)
     return joined

@@ -1,4 +1,4 @@
-"""Bring a view's values here in few requests: a small base comes whole, and a large one a page at a time."""
+"""Read a view in few requests. A small base is downloaded whole, and a large one a cached page at a time."""
 
 import itertools
 import math
@@ -15,49 +15,50 @@ from tensord.spec.sizes import Shape
 
 
 def read(value: Value, chain: Chain) -> Array:
-    """Read-only, unless nothing else holds it."""
+    """Return the data of a view. The array is read-only if it is cached, and otherwise belongs to the caller."""
     session = value.device.session
     session.check_process()
     placeholders.require_data(value, chain)
     if (origin := value.origin) is not None:
         value, chain = origin[0], (*origin[1], *chain)
-    if (array := at_hand(value, chain)) is not None:
+    if (array := read_cached(value, chain)) is not None:
         return array
     if not chain or value.nbytes <= SMALL_BYTES:
-        return views.applied(session.read(value), chain)
-    path, rest = _split(value, chain)
-    array = session.read(views.derived(value, path))
+        return views.apply_to_array(session.read(value), chain)
+    remote_steps, local_steps = _split_chain(value, chain)
+    array = session.read(views.record_view(value, remote_steps))
     if array.nbytes <= SMALL_BYTES:
-        array = missing.rearrange(np.copy, array)  # so that it does not hold the whole reply
+        array = missing.rearrange(np.copy, array)  # Copy it, so that it does not keep the whole reply alive.
         array.flags.writeable = False
-        value.page = path, array
-    return views.applied(array, rest)
+        value.page = remote_steps, array
+    return views.apply_to_array(array, local_steps)
 
 
-def at_hand(value: Value, chain: Chain) -> Array | None:
-    """The view's values, if they take no request."""
+def read_cached(value: Value, chain: Chain) -> Array | None:
+    """Return the data of a view if that needs no request, and otherwise None."""
     if (local := value.local) is not None:
-        return views.applied(local, chain)
+        return views.apply_to_array(local, chain)
     if (page := value.page) is not None:
-        path, rest = _split(value, chain)
-        if [step[:-1] for step in path] == [step[:-1] for step in page[0]]:  # whatever their signatures
-            return views.applied(page[1], rest)
+        remote_steps, local_steps = _split_chain(value, chain)
+        # Compare the steps without their signatures.
+        if [step[:-1] for step in remote_steps] == [step[:-1] for step in page[0]]:
+            return views.apply_to_array(page[1], local_steps)
     return None
 
 
-def _split(value: Value, chain: Chain) -> tuple[Chain, Chain]:
-    """The steps that the service takes, which end at the first that is small, and those to take here."""
+def _split_chain(value: Value, chain: Chain) -> tuple[Chain, Chain]:
+    """Split a chain into the steps for the service, up to the first with a small result, and those for NumPy."""
     limit, shape = SMALL_BYTES // value.dtype.itemsize, value.shape
     for position, step in enumerate(chain):
         if math.prod(step.shape) <= limit:
-            outer, inner = _paged(shape, step, limit)
+            outer, inner = _widen_to_page(shape, step, limit)
             return (*chain[:position], outer), (*inner, *chain[position + 1 :])
         shape = step.shape
     return chain, ()
 
 
-def _paged(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
-    """Split `x[i, j]` into `x[i, a:b]` and `[j - a]`, since a loop will ask for the neighbours next."""
+def _widen_to_page(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
+    """Split `x[i, j]` into `x[i, a:b]` and `[j - a]`, since a loop is likely to read the neighbours next."""
     key = step.setting if step.op is getitem else ()
     dim = sum(1 for _ in itertools.takewhile(lambda entry: type(entry) is int, key)) - 1
     if dim < 0:

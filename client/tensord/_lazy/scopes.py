@@ -1,4 +1,7 @@
-"""The SDK's own mode stack. It is a context variable, and a recorded op keeps the scope that it was recorded under."""
+"""The client's stack of open `td.mode` and `td.disable` blocks.
+
+The stack is a context variable. Each recorded op keeps the `Scope` under which it was recorded, since it runs later.
+"""
 
 import contextlib
 import functools
@@ -14,13 +17,13 @@ from typing import Any, Protocol, Self
 from tensord._display.blocks import Heading, failure
 from tensord._display.markup import to_html
 from tensord._display.reports import report_blocks
-from tensord._lazy.failures import raise_again, was_raised
+from tensord._lazy.failures import raise_copy, was_raised
 from tensord.spec import autocast, dtypes, reports
 from tensord.spec.errors import TensordError, TooLargeError
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.program import MAX_MODES
 
-_ONLY_WATCHING = ("trace", "profile", "check_finite", "crosscheck")
+_OBSERVING_MODES = ("trace", "profile", "check_finite", "crosscheck")  # They never change a result.
 _ids = itertools.count(1)
 
 
@@ -31,25 +34,27 @@ class _Session(Protocol):
 
 
 class Mode:
-    """A mode for the ops of a `with` block, from `td.mode`. Leaving the block runs them, and raises their failure."""
+    """A mode for the ops of a `with` block, from `td.mode`. Leaving the block runs them, and raises any error."""
 
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
         self.name = name
-        self._silent = {"name": name, **settings}
-        self._wire = {**self._silent, "id": f"#{next(_ids)}"}
+        self._config = {"name": name, **settings}
+        self._config_with_id = {**self._config, "id": f"#{next(_ids)}"}
         self._report: Any = None
         self._sessions: weakref.WeakSet[_Session] = weakref.WeakSet()
-        self._failures: dict[int, TensordError] = {}  # by identity, since one failure fails all that depends on it
+        self._errors: dict[int, TensordError] = {}  # Keyed by id, since one error fails many dependent steps.
         self._depth = 0
 
     @property
     def report(self) -> Any:
-        """What the mode has found in this block's ops, as JSON. Reading it runs those that are pending."""
+        """The mode's report on this block's ops, as JSON. Reading it runs any of them that are pending."""
         self._run()
-        return self._report if self._report is not None else [] if self.name == "trace" else {}
+        if self._report is not None:
+            return self._report
+        return [] if self.name == "trace" else {}
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the report to a JSON file. Perfetto opens that of `profile`."""
+        """Write the report to a JSON file. Perfetto can open the report of `profile`."""
         Path(path).write_text(json.dumps(self.report), "utf-8")
 
     def __enter__(self) -> Self:
@@ -57,15 +62,15 @@ class Mode:
         self._depth += 1
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *raised: object) -> None:
+    def __exit__(self, exc_type: type[BaseException] | None, *exc_info: object) -> None:
         leave(self)
         self._depth -= 1
-        if kind is None:
+        if exc_type is None:
             self._run()
-            failures, self._failures = self._failures, {}
-            for error in failures.values():
+            errors, self._errors = self._errors, {}
+            for error in errors.values():
                 if not was_raised(error):
-                    raise_again(error)
+                    raise_copy(error)
 
     def __repr__(self) -> str:
         return f"<mode {self.name}>"
@@ -80,78 +85,86 @@ class Mode:
         for session in list(self._sessions):
             session.run_watched()
 
-    def _add(self, report: Any) -> None:
+    def _add_report(self, report: Any) -> None:
         self._report = reports.merge(self._report, report)
         if self.name == "crosscheck":
-            top = self._wire.get("top", reports.DEFAULT_TOP)
+            top = self._config_with_id.get("top", reports.DEFAULT_TOP)
             self._report["differences"] = reports.largest_differences(self._report["differences"], top)
 
 
 class Scope:
-    """`entries` are the open blocks, outermost first: a `Mode`, or the word for what is disabled.
+    """An immutable snapshot of the open blocks.
 
-    A scope is watched while its modes want their reports. An op that runs a second time does so under `silenced`.
+    `entries` has a `Mode` or a `td.disable` option for each block, outermost first. A scope is watched if its modes are
+    waiting for reports. `wire_modes` and `fields` are its JSON in a request.
     """
 
-    def __init__(self, entries: tuple[Mode | str, ...], *, is_silent: bool = False) -> None:
+    def __init__(self, entries: tuple[Mode | str, ...], *, is_unwatched: bool = False) -> None:
         self.entries = entries
-        self.disable = "all" if "all" in entries else "subclasses" if "subclasses" in entries else None
+        self.disable = "subclasses" if "subclasses" in entries else None
+        if "all" in entries:
+            self.disable = "all"
         self.modes = [entry for entry in entries if isinstance(entry, Mode) and self.disable != "all"]
-        self.is_watched = bool(self.modes) and not is_silent
+        self.is_watched = bool(self.modes) and not is_unwatched
         self.is_no_grad = any(mode.name == "no_grad" for mode in self.modes)
-        casting = [mode for mode in reversed(self.modes) if mode.name == "autocast"]
-        self.precisions = tuple([str(mode._wire.get("dtype", autocast.DEFAULT_PRECISION)) for mode in casting])
-        self.wire_modes = [mode._silent if is_silent else mode._wire for mode in self.modes]
+        autocast_modes = [mode for mode in reversed(self.modes) if mode.name == "autocast"]
+        self.precisions = tuple(
+            [str(mode._config_with_id.get("dtype", autocast.DEFAULT_PRECISION)) for mode in autocast_modes]
+        )
+        self.wire_modes = [mode._config if is_unwatched else mode._config_with_id for mode in self.modes]
         fields: dict[str, Any] = {"modes": self.wire_modes, "disable": self.disable}
         self.fields = {name: value for name, value in fields.items() if value}
 
     @functools.cached_property
-    def silenced(self) -> "Scope | None":
-        left = [entry for entry in self.entries if isinstance(entry, str) or entry.name not in _ONLY_WATCHING]
-        return Scope(tuple(left), is_silent=True) if left else None
+    def unwatched(self) -> "Scope | None":
+        """The scope for an op that runs a second time: only what affects its result, with no reports."""
+        remaining = [entry for entry in self.entries if isinstance(entry, str) or entry.name not in _OBSERVING_MODES]
+        return Scope(tuple(remaining), is_unwatched=True) if remaining else None
 
     @functools.cached_property
     def for_views(self) -> "Scope | None":
-        """A view is derived anew at each use, under only what changes its result."""
+        """The scope for a view's steps, which are recorded again at each use: only what affects their result."""
         return _for_views(self.is_no_grad, bool(self.disable))
 
     @functools.cached_property
     def with_grad(self) -> "Scope":
+        """The same scope without `no_grad`."""
         return Scope(tuple([entry for entry in self.entries if isinstance(entry, str) or entry.name != "no_grad"]))
 
     @property
     def is_open(self) -> bool:
         return any(mode._depth for mode in self.modes)
 
-    def retyped(self, op: Op, arguments: Arguments) -> Arguments:
-        """The arguments as they will reach the op."""
+    def apply_autocast(self, op: Op, arguments: Arguments) -> Arguments:
+        """Return the arguments with the dtypes that the open `autocast` blocks will give them."""
         for precision in self.precisions:
             arguments = autocast.cast_types(op, arguments, dtypes.from_name(precision))
         return arguments
 
-    def names(self, refused: str) -> bool:
-        """Whether it has the mode that an error is about."""
-        return any(mode.get("id", mode["name"]) == refused for mode in self.wire_modes)
+    def has_mode(self, name_or_id: str) -> bool:
+        """Return whether this scope has the mode that an error names."""
+        return any(mode.get("id", mode["name"]) == name_or_id for mode in self.wire_modes)
 
-    def expect(self, session: _Session) -> None:
+    def add_session(self, session: _Session) -> None:
+        """Tell the modes that this session has pending ops of theirs, which must run before they can report."""
         for mode in self.modes:
             mode._sessions.add(session)
 
     def fail(self, error: TensordError) -> None:
         for mode in self.modes:
-            mode._failures[id(error)] = error
+            mode._errors[id(error)] = error
 
-    def collect_reports(self, found: dict[str, Any]) -> None:
-        """Move the reports of these modes out of a reply's."""
+    def collect_reports(self, reply_reports: dict[str, Any]) -> None:
+        """Move these modes' reports from a reply to the `Mode` objects."""
         for mode in self.modes:
-            if mode._wire["id"] in found:
-                mode._add(found.pop(mode._wire["id"]))
+            if mode._config_with_id["id"] in reply_reports:
+                mode._add_report(reply_reports.pop(mode._config_with_id["id"]))
 
 
 @functools.cache
-def _for_views(no_grad: bool, is_plain: bool) -> Scope | None:
-    entries: tuple[Any, ...] = (*[Mode("no_grad", {})] * no_grad, *["subclasses"] * is_plain)
-    return Scope(entries, is_silent=True) if entries else None
+def _for_views(no_grad: bool, disables_subclasses: bool) -> Scope | None:
+    entries: tuple[Any, ...] = (*[Mode("no_grad", {})] * no_grad, *["subclasses"] * disables_subclasses)
+    return Scope(entries, is_unwatched=True) if entries else None
 
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -167,7 +180,7 @@ def enter(entry: Mode | str) -> None:
 
 
 def leave(entry: Mode | str) -> None:
-    """Generators may leave their blocks in any order."""
+    """Close a block. It need not be the innermost one, since generators may leave their blocks in any order."""
     scope = current()
     entries = list(reversed(scope.entries if scope else ()))
     if entry in entries:
@@ -177,7 +190,7 @@ def leave(entry: Mode | str) -> None:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """For the SDK's own ops, which no mode is to see."""
+    """Hide the open blocks, for ops that the SDK runs for itself and that no mode should see."""
     token = _current.set(None)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The requests that run what is pending: split to fit the service, and sent again without what failed."""
+"""Send batches of pending steps, splitting them to fit the service's limits and resending them without failed steps."""
 
 import contextlib
 import math
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from tensord._http import calls
 from tensord._lazy import chunks
-from tensord._lazy.batches import Plan, StepsField, Storing
+from tensord._lazy.batches import Batch, StepsField, StoreRequest
 from tensord._lazy.failures import copy_error
 from tensord._lazy.graph import Node, Value
-from tensord._lazy.leases import BATCH, Keeper
+from tensord._lazy.leases import MAX_REFS_PER_REQUEST, LeaseManager
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
     TRANSIENT_ERRORS,
@@ -28,160 +28,177 @@ from tensord.spec.wire.safetensors import MAX_HEADER_BYTES
 if TYPE_CHECKING:
     from tensord._http.connections import Connection
 
-_MAX_BYTES = 256 << 20  # of a request, unless the service's cap is lower
-_FEW_STEPS, _FEW_BYTES = 8, 1 << 20  # not worth splitting
+_MAX_BODY_BYTES = 256 << 20  # It is lowered if the service has a lower limit.
+_FEW_STEPS, _FEW_BYTES = 8, 1 << 20  # A batch this small is not worth splitting.
 _MAX_TEMPLATES = 4096
 
 
 class Sender:
-    """It learns the service's limits from its refusals. For one thread at a time."""
+    """Sends one session's batches, and learns the service's limits from its errors. It is not thread-safe."""
 
-    def __init__(self, connection: "Connection", keeper: Keeper) -> None:
-        self._connection, self._leases = connection, keeper
-        self._cap, self._most_steps = _MAX_BYTES, MAX_STEPS
-        self._most_together = sys.maxsize  # bytes of several uploads, once the service has had no memory for more
-        self._templates: dict[str, StepsField] = {}  # by the id of steps that have run, how to send them next
+    def __init__(self, connection: "Connection", leases: LeaseManager) -> None:
+        self._connection, self._leases = connection, leases
+        self._max_body_bytes, self._max_steps = _MAX_BODY_BYTES, MAX_STEPS
+        self._max_combined_upload_bytes = sys.maxsize  # It is lowered when the service runs out of memory.
+        self._templates: dict[str, StepsField] = {}  # How to send each template that has run, by its id.
 
-    def lower_cap(self, limit: int) -> None:
-        self._cap = min(self._cap, limit)
+    def lower_body_limit(self, limit: int) -> None:
+        self._max_body_bytes = min(self._max_body_bytes, limit)
 
     def run(
-        self, held: list[Value], read: Value | None, watched: Sequence[Node] = (), storing: Storing | None = None
+        self, live: list[Value], read: Value | None, watched: Sequence[Node] = (), store: StoreRequest | None = None
     ) -> Array | None:
-        """A request that fails has changed nothing. So leave out what failed, or make room, and send the rest again.
+        """Send the `Batch` of these arguments in as many requests as it takes, and return the data of `read`.
 
-        Once several steps have failed, the rest goes in halves, or each further failure would cost all the steps again.
+        A failed request changes nothing on the service, so it is sent again without the failed step, or in smaller
+        parts. After several steps have failed, the rest goes in halves, so that each further failure does not rerun
+        every step.
         """
         failures = 0
-        while not (plan := Plan(held, read, watched, storing)).is_empty:
-            if failures > 1 and len(plan.fresh) > _FEW_STEPS:
+        while not (batch := Batch(live, read, watched, store)).is_empty:
+            if failures > 1 and len(batch.pending_steps) > _FEW_STEPS:
                 failures = 1
-                self._send_first_half(plan)
+                self._send_first_half(batch)
                 continue
             try:
-                outputs = self._send(plan)
+                outputs = self._send(batch)
             except TensordError as error:
-                if not self._recover(plan, error, held):
+                if not self._recover(batch, error, live):
                     raise
                 failures += error.step is not None
             else:
                 if outputs is None:
-                    self._send_ahead(plan)
-                elif len(outputs) < len(plan.fetch):  # the reply to a retry may lack some, so those are made again
-                    storing = None
+                    self._send_part(batch)
+                elif len(outputs) < len(batch.fetch):  # The reply to a retry may lack some, so compute those again.
+                    store = None
                 else:
                     return None if read is None else outputs.get(read.name)
         return None
 
-    def _send(self, plan: Plan) -> dict[str, Array] | None:
-        """Gives what was fetched, or None if the plan must be split first."""
-        riders = min(BATCH, self._cap // 1000)  # they fit in what `room` leaves
-        self._leases.release_now(leaving=riders)
-        release = self._leases.due(riders)
-        field = self._templates.get(plan.text.template_id, "steps") if plan.steps else "steps"
-        if field == "template_id" and not plan.may_refer:
+    def _send(self, batch: Batch) -> dict[str, Array] | None:
+        """Send a batch in one request, and return the fetched arrays. Return None if it must be split first."""
+        max_releases = min(
+            MAX_REFS_PER_REQUEST, self._max_body_bytes // 1000
+        )  # This many fit in the margin of `max_upload_bytes`.
+        self._leases.release_now(max_pending=max_releases)
+        release = self._leases.pending_releases(max_releases)
+        field = self._templates.get(batch.encoded.template_id, "steps") if batch.steps else "steps"
+        if field == "template_id" and not batch.can_use_template_id:
             field = "template"
-        request = plan.encode(list(release.values()), field)
-        if field == "template" and self._is_too_large(plan, request):  # the plain form is shorter
-            request = plan.encode(list(release.values()), field := "steps")
-        if (self._is_too_large(plan, request) or self._is_crowded(plan)) and self._can_split(plan):
+        request = batch.encode(list(release.values()), field)
+        if field == "template" and self._is_too_large(batch, request):  # Plain steps are shorter.
+            request = batch.encode(list(release.values()), field := "steps")
+        if (self._is_too_large(batch, request) or self._uploads_too_much(batch)) and self._can_split(batch):
             return None
+
         try:
-            outputs, rest = calls.decode_tensors(self._connection.send(request))
+            outputs, metadata = calls.decode_tensors(self._connection.send(request))
         except (KeyboardInterrupt, ConnectionFailedError, DeadlineError):
-            for _, key in request.headers if plan.keep else ():  # it may have kept tensors whose refs never came
-                self._leases.lease(
-                    KEPT_BY_PREFIX + key.decode(), math.inf
-                )  # nothing holds this lease, so it is due at once
+            # The service may have kept tensors whose refs never arrived. Nothing holds the lease made here for the
+            # request's idempotency key, so they will be released with the next request.
+            for _, key in request.headers if batch.keep else ():
+                self._leases.lease(KEPT_BY_PREFIX + key.decode(), math.inf)
             raise
-        self._leases.released(release)
+
+        self._leases.mark_released(release)
         if len(self._templates) >= _MAX_TEMPLATES:
             self._templates.clear()
-        # The service is asked to remember only steps that have come twice, since most others never come again.
-        self._templates[plan.text.template_id] = "template" if field == "steps" else "template_id"
-        return plan.settle(outputs, rest, self._leases)
+        # Ask the service to cache only steps that were sent twice, since most others never repeat.
+        self._templates[batch.encoded.template_id] = "template" if field == "steps" else "template_id"
+        return batch.apply_reply(outputs, metadata, self._leases)
 
-    def _recover(self, plan: Plan, error: TensordError, held: list[Value]) -> bool:
+    def _recover(self, batch: Batch, error: TensordError, live: list[Value]) -> bool:
+        """Adjust the limits or mark what failed, and return whether the rest of the batch can be sent again."""
         if isinstance(error, UnknownTemplateError):
-            self._templates[plan.text.template_id] = "template"
+            self._templates[batch.encoded.template_id] = "template"
             return True
-        if error.limit is not None and error.limit < self._cap:
-            self._cap = error.limit
+        if error.limit is not None and error.limit < self._max_body_bytes:
+            self._max_body_bytes = error.limit
             return True
-        if error.needed and _several_uploads(plan) and plan.upload_bytes > max(error.needed // 4, _FEW_BYTES):
-            self._most_together = plan.upload_bytes // 2
+        if error.needed and _has_several_uploads(batch) and batch.upload_bytes > max(error.needed // 4, _FEW_BYTES):
+            self._max_combined_upload_bytes = batch.upload_bytes // 2
             return True
         if isinstance(error, TRANSIENT_ERRORS):
             return False
         if isinstance(error, TooLargeError) and (error.step, error.input, error.mode, error.needed) == (None,) * 4:
-            if len(plan.fresh) > 1 and error.limit is None:  # the service takes fewer steps
-                self._most_steps = len(plan.steps) - 1
+            if len(batch.pending_steps) > 1 and error.limit is None:  # The service allows fewer steps.
+                self._max_steps = len(batch.steps) - 1
                 return True
-            if len(plan.fresh) == 1:  # even by itself, so a plan's length may never have been the cause
-                error.step, self._most_steps = len(plan.steps) - 1, MAX_STEPS
-        if (named := plan.input_of(error)) is None:
-            return plan.blame(error)
-        if not isinstance(error, NotFoundError) or named.lease is None:
-            named.settle(copy_error(error))
+            # One step is too large by itself, so the number of steps may never have been the cause.
+            if len(batch.pending_steps) == 1:
+                error.step, self._max_steps = len(batch.steps) - 1, MAX_STEPS
+
+        if (failed := batch.failed_input(error)) is None:
+            return batch.mark_failed_steps(error)
+        if not isinstance(error, NotFoundError) or failed.lease is None:
+            failed.finish(copy_error(error))
             return True
-        gone: dict[str, TensordError] = {named.lease.ref: error}
+
+        # A ref is gone. Upload the value again if the client has a copy, and otherwise fail it.
+        gone: dict[str, TensordError] = {failed.lease.ref: error}
         with contextlib.suppress(TensordError):
-            gone = self._leases.renew() | gone  # all at once, since a restart loses them all
-        for value in plan.inputs.values():
+            gone = self._leases.renew() | gone  # Find all lost refs at once, since a restart loses them all.
+        for value in batch.inputs.values():
             if value.lease is not None and (reason := gone.get(value.lease.ref)):
                 value.lease = None
                 if value.local is None:
-                    value.settle(copy_error(reason))
+                    value.finish(copy_error(reason))
                 else:
-                    held.append(value)
+                    live.append(value)
         return True
 
-    def _is_too_large(self, plan: Plan, request: calls.Request) -> bool:
+    def _is_too_large(self, batch: Batch, request: calls.Request) -> bool:
         size = request.body.size
-        return size > self._cap or size - plan.upload_bytes > MAX_HEADER_BYTES or len(plan.steps) > self._most_steps
+        header_bytes = size - batch.upload_bytes
+        return size > self._max_body_bytes or header_bytes > MAX_HEADER_BYTES or len(batch.steps) > self._max_steps
 
-    def _is_crowded(self, plan: Plan) -> bool:
-        return plan.upload_bytes > self._most_together and _several_uploads(plan)
+    def _uploads_too_much(self, batch: Batch) -> bool:
+        return batch.upload_bytes > self._max_combined_upload_bytes and _has_several_uploads(batch)
 
-    def _can_split(self, plan: Plan) -> bool:
-        uploads = [value for value in plan.uploads if not value.is_client_only]
-        return len(plan.fresh) > 1 or len(uploads) > 1 or any(plan.steps or x.upload_bytes > self.room for x in uploads)
+    def _can_split(self, batch: Batch) -> bool:
+        uploads = [value for value in batch.uploads if not value.is_client_only]
+        if len(batch.pending_steps) > 1 or len(uploads) > 1:
+            return True
+        return any(batch.steps or x.upload_bytes > self.max_upload_bytes for x in uploads)
 
     @property
-    def room(self) -> int:
-        return max(self._cap - 1024, 512) * 15 // 16
+    def max_upload_bytes(self) -> int:
+        """The bytes of tensor data that fit in one request, with a margin for its header."""
+        return max(self._max_body_bytes - 1024, 512) * 15 // 16
 
-    def _send_ahead(self, plan: Plan) -> None:
-        """Make part of a plan that is too large resident, in requests of its own."""
-        uploads = [value for value in plan.uploads if not value.is_client_only]
-        # In halves, an upload that only some steps read need never be resident.
-        is_passing = len(uploads) > 1 and any(value.name not in plan.wanted for value in uploads)
-        if not uploads or (len(plan.fresh) > 1 and (plan.upload_bytes < self._cap // 2 or is_passing)):
-            self._send_first_half(plan)
+    def _send_part(self, batch: Batch) -> None:
+        """Send part of a batch that is too large: either the first half of its steps, or its uploads."""
+        uploads = [value for value in batch.uploads if not value.is_client_only]
+        # If the batch is sent in halves, an upload that only some steps read never has to be resident.
+        has_temporary_uploads = len(uploads) > 1 and any(value.name not in batch.targets for value in uploads)
+        prefers_halves = batch.upload_bytes < self._max_body_bytes // 2 or has_temporary_uploads
+        if not uploads or (len(batch.pending_steps) > 1 and prefers_halves):
+            self._send_first_half(batch)
             return
-        batches: list[list[Value]] = [[]]
-        size, together = 0, min(self.room, self._most_together)
+
+        groups: list[list[Value]] = [[]]
+        size, max_group_bytes = 0, min(self.max_upload_bytes, self._max_combined_upload_bytes)
         for value in uploads:
-            if value.upload_bytes > self.room:
-                self._upload_in_pieces(value)
-            elif (size := size + value.upload_bytes + 512) > together or len(batches[-1]) == BATCH:
-                batches.append([value])
+            if value.upload_bytes > self.max_upload_bytes:
+                self._upload_in_chunks(value)
+            elif (size := size + value.upload_bytes + 512) > max_group_bytes or len(groups[-1]) == MAX_REFS_PER_REQUEST:
+                groups.append([value])
                 size = value.upload_bytes + 512
             else:
-                batches[-1].append(value)
-        for batch in batches:
-            self.run(batch, None)
+                groups[-1].append(value)
+        for group in groups:
+            self.run(group, None)
 
-    def _send_first_half(self, plan: Plan) -> None:
-        held, watched = plan.first_half()
-        self.run(held, None, watched)
+    def _send_first_half(self, batch: Batch) -> None:
+        live, watched = batch.first_half()
+        self.run(live, None, watched)
 
-    def _upload_in_pieces(self, value: Value) -> None:
+    def _upload_in_chunks(self, value: Value) -> None:
         assert value.local is not None
-        whole = chunks.upload(self.run, value.local, value.dtype, value.device, self.room)
+        whole = chunks.upload(self.run, value.local, value.dtype, value.device, self.max_upload_bytes)
         value.lease, value.local = whole.lease, None
-        value.settle(whole.error)
+        value.finish(whole.error)
 
 
-def _several_uploads(plan: Plan) -> bool:
-    return sum([not value.is_client_only for value in plan.uploads]) > 1
+def _has_several_uploads(batch: Batch) -> bool:
+    return sum([not value.is_client_only for value in batch.uploads]) > 1

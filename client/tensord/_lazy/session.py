@@ -1,4 +1,4 @@
-"""The tensors of one connection: what is pending, and when it runs."""
+"""The session, which tracks one connection's pending steps and decides when they run."""
 
 import atexit
 import contextlib
@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from tensord._http import calls
 from tensord._lazy import chunks, placeholders, signatures
-from tensord._lazy.batches import Plan, Storing
-from tensord._lazy.failures import raise_again
+from tensord._lazy.batches import Batch, StoreRequest
+from tensord._lazy.failures import raise_copy
 from tensord._lazy.graph import Node, Value
-from tensord._lazy.leases import Connect, Keeper
+from tensord._lazy.leases import Connect, LeaseManager
 from tensord._lazy.scopes import Scope
 from tensord._lazy.sender import Sender
 from tensord._lazy.signatures import Literals, Signature
@@ -33,14 +33,15 @@ from tensord.spec.tensor import DependsOnData
 if TYPE_CHECKING:
     from tensord._http.connections import Connection
 
-MAX_PENDING = 2048  # steps and uploads; this many run without waiting for a read
-MAX_PENDING_BYTES = 256 << 20  # of snapshots, likewise
+# The pending work runs without waiting for a read once it has this many steps and uploads, or this many bytes.
+MAX_PENDING = 2048
+MAX_PENDING_BYTES = 256 << 20
 
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 
 
 class Device(str):
-    """A device's name. It also knows its service, so `device=x.device` puts a new tensor beside `x`."""
+    """A device's name that also knows its session, so `device=x.device` puts a new tensor on the service of `x`."""
 
     __slots__ = ("session",)
     session: "Session"
@@ -50,27 +51,31 @@ class Device(str):
 
 
 class Session:
-    """Recording takes no lock, so it never waits for a request. Requests take turns."""
+    """The lazy tensors of one connection in one process.
 
-    def __init__(self, connection: "Connection", connect_aside: Connect, *, eager: bool) -> None:
+    Threads may share it. Requests run one at a time, but recording takes no lock, so it never waits for a request.
+    """
+
+    def __init__(self, connection: "Connection", connect_for_leases: Connect, *, eager: bool) -> None:
         self.connection, self.is_eager = connection, eager
         self.is_forked = self.is_closed = self.has_abstract_values = False
-        self.writing = threading.RLock()  # a write reads a tensor's value, and then replaces it
-        self._leases = Keeper(connect_aside)
+        self.write_lock = threading.RLock()  # A write reads a tensor's value and then replaces it.
+        self._leases = LeaseManager(connect_for_leases)
         connection.reclaim_memory = self._leases.reclaim_memory
         self.sender = Sender(connection, self._leases)
         self._devices: dict[str, Device] = {}
-        self._holders: deque[weakref.ref[Any]] = deque()  # tensors whose `_value` may be pending
-        self._shelved: list[weakref.ref[Any]] = []  # those of a request that failed as a whole, or was interrupted
-        self._watched: deque[Node] = deque()  # steps that a mode waits for
-        self._tracers: list[None] = []  # a count, for any thread
+        self._tracked: deque[weakref.ref[Any]] = deque()  # Tensors whose value may be pending.
+        self._deferred: list[weakref.ref[Any]] = []  # Tensors whose request failed as a whole, or was interrupted.
+        self._watched: deque[Node] = deque()  # Steps that a mode is waiting for.
+        self._tracers: list[None] = []  # A thread-safe count of the open `tracing` blocks.
         self.tapes: tuple[Tape, ...] = ()
-        self._recorded = self._snapshot_bytes = 0
-        self._cut: Hashable = None  # the caller's instruction after which a long run of ops was last sent
-        self._running = threading.RLock()
+        self._pending_count = self._snapshot_bytes = 0
+        self._flush_site: Hashable = None  # The caller's bytecode instruction at the last automatic flush.
+        self._run_lock = threading.RLock()
         _sessions.add(self)
 
     def device(self, name: str) -> Device:
+        """Return this session's single `Device` for a name, so that devices can be compared by identity."""
         name = "cuda" if name == "cuda:0" else str(name)
         if name not in self._devices:
             device = Device(name)
@@ -87,46 +92,49 @@ class Session:
         scope: Scope | None,
         replay: Sequence[Node] = (),
     ) -> list[Value]:
+        """Add a step to the graph, and return its results as pending values."""
         node, values = Node(signature, operands, literals, scope, replay), []
-        for kind in signature.results:
-            value = Value(None if type(kind) is DependsOnData else kind.shape, kind.dtype, device, node)  # type: ignore[arg-type]
+        for result_type in signature.results:
+            shape: Any = None if type(result_type) is DependsOnData else result_type.shape
+            value = Value(shape, result_type.dtype, device, node)
             values.append(value)
             node.out.append(value.name)
-        self._recorded += 1
+        self._pending_count += 1
         if signature.is_symbolic or (self.has_abstract_values and any(x.is_abstract for x in operands)):
             self.has_abstract_values = True
-            placeholders.mark(node, values)
+            placeholders.mark_abstract(node, values)
         elif scope is not None and scope.is_watched:
-            scope.expect(self)
+            scope.add_session(self)
             self._watched.append(node)
         for tape in self.tapes:
-            tape.follow(node, values)
+            tape.record(node, values)
         return values
 
-    def step(
-        self, name: str, device: Device, scope: Scope | None, given: dict[str, Any], replay: Sequence[Node] = ()
+    def record_op(
+        self, name: str, device: Device, scope: Scope | None, arguments: dict[str, Any], replay: Sequence[Node] = ()
     ) -> list[Value]:
-        """Record an op whose arguments are values and plain settings."""
+        """Record an op by name, with arguments that are values or plain settings."""
         op = OPS[name]
-        return self.record(*signatures.resolve(op, op.complete(given), device, None), device, scope, replay)
+        return self.record(*signatures.resolve(op, op.complete(arguments), device, None), device, scope, replay)
 
-    def emit(self, name: str, device: Device, scope: Scope | None = None, /, **given: Any) -> Value:
-        """`step`, for an op of one result."""
-        return self.step(name, device, scope, given)[0]
+    def emit(self, name: str, device: Device, scope: Scope | None = None, /, **arguments: Any) -> Value:
+        """Record an op that has one result, and return that result."""
+        return self.record_op(name, device, scope, arguments)[0]
 
     @contextlib.contextmanager
-    def taping(self, tape: Tape) -> Iterator[None]:
-        with self.writing:
+    def record_to(self, tape: Tape) -> Iterator[None]:
+        """Record the steps of this block on a gradient tape too."""
+        with self.write_lock:
             self.tapes = (*self.tapes, tape)
         try:
             yield
         finally:
-            with self.writing:
+            with self.write_lock:
                 self.tapes = tuple([other for other in self.tapes if other is not tape])
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
-        """Nothing runs unasked, so that what is recorded does not depend on how much was pending."""
+        """Turn off automatic flushes, so that the traced graph does not depend on how much was pending."""
         self._tracers.append(None)
         try:
             yield
@@ -137,81 +145,88 @@ class Session:
         return bool(self.tapes) and any(value in tape for tape in self.tapes)
 
     def snapshot(self, array: Array, device: Device) -> Value:
-        self._recorded += 1
+        """Wrap an array that nothing else holds as a value, to be uploaded with the next request."""
+        self._pending_count += 1
         self._snapshot_bytes += array.nbytes
-        return Value.of(array, device)
+        return Value.from_array(array, device)
 
     def upload_now(self, array: Array, dtype: DType, device: Device) -> Value:
-        """In place of a snapshot, which would be as large as the array."""
+        """Upload a large array at once, in chunks, to avoid the copy that a snapshot would need."""
         self.run()
-        with self._running:
-            value = chunks.upload(self.sender.run, array, dtype, device, min(self.sender.room, chunks.CLUSTER_BYTES))
-        raise_failure([value])
+        with self._run_lock:
+            value = chunks.upload(
+                self.sender.run, array, dtype, device, min(self.sender.max_upload_bytes, chunks.CLUSTER_BYTES)
+            )
+        raise_first_error([value])
         return value
 
-    def hold(self, tensor: Any) -> None:
-        """The next request keeps this tensor's value, if the caller still holds the tensor then."""
-        self._holders.append(weakref.ref(tensor))
+    def track(self, tensor: Any) -> None:
+        """Have the next request keep this tensor's value on the service, if the tensor is still alive then."""
+        self._tracked.append(weakref.ref(tensor))
 
-    def catch_up(self, last: Node | None = None) -> None:
-        """After an op: run what is pending if that has grown large, or if each op is to run at once."""
+    def flush_if_needed(self, last: Node | None = None) -> None:
+        """Run the pending steps if there are too many, or if the session is eager. It is called after each op."""
         if self._tracers:
             return
         if self.is_eager:
-            ran = self.run()[1]
+            computed = self.run()[1]
             self._leases.release_now()
-            raise_failure(ran)
+            raise_first_error(computed)
         elif (
-            (self._recorded >= MAX_PENDING and self._cuts_after(last))
-            or len(self._holders) >= 8 * MAX_PENDING
+            (self._pending_count >= MAX_PENDING and self._is_flush_site(last))
+            or len(self._tracked) >= 8 * MAX_PENDING
             or self._snapshot_bytes >= MAX_PENDING_BYTES
         ):
             self.run()
 
-    def _cuts_after(self, last: Node | None) -> bool:
-        """Cut a long loop at the same place each time, so that its parts are one program that the service knows."""
-        place = None if last is None else (last.code, last.offset)
-        if self._cut in (None, place) or self._recorded >= 2 * MAX_PENDING:
-            self._cut = place
+    def _is_flush_site(self, last: Node | None) -> bool:
+        """Return whether to flush after this step.
+
+        A long loop is flushed at the same instruction each time, so that its requests repeat one cached template.
+        """
+        site = None if last is None else (last.code, last.offset)
+        if self._flush_site in (None, site) or self._pending_count >= 2 * MAX_PENDING:
+            self._flush_site = site
             return True
         return False
 
     def sync(self, values: Sequence[Value] | None = None) -> None:
-        """Run what is pending, and raise the first failure among `values`, or among all that ran."""
+        """Run the pending steps, and raise the first error among `values`, or else among all that ran."""
         for value in values or ():
             placeholders.require_data(value)
-        with self._running:
+        with self._run_lock:
             if values is None:
-                self._holders.extend(self._shelved)
-                self._shelved = []
-            ran = self.run(values or ())[1]
+                self._tracked.extend(self._deferred)
+                self._deferred = []
+            computed = self.run(values or ())[1]
             self._leases.release_now()
-        raise_failure(ran if values is None else values)
+        raise_first_error(computed if values is None else values)
 
     def run_watched(self) -> None:
-        with self._running:  # another thread's request may have them
+        """Run the pending steps if a mode is waiting for any of them."""
+        with self._run_lock:  # Another thread's request may be running them.
             if self._watched and not self.is_forked:
                 self.run()
 
     def read(self, value: Value) -> Array:
-        """Read-only if the value keeps it."""
+        """Return a value's data, running or downloading it if needed. The array is read-only if the value caches it."""
         self.check_process()
         placeholders.require_data(value)
         array = value.local
         if array is None and value.error is None:
             is_large = value.shape is not None and chunks.is_large(value.device, value.nbytes)
-            array = self._read_in_pieces(value) if is_large else self.run(read=value)[0]
-        raise_failure([value])
+            array = self._read_in_chunks(value) if is_large else self.run(read=value)[0]
+        raise_first_error([value])
         assert array is not None
         return array
 
     def load(self, name: str, device: Device) -> Value:
-        """The present version of a stored tensor, resident."""
+        """Return the current version of a named tensor as a resident value."""
         request = calls.json_request("/v1/run", {"inputs": {"x": {"ref": name}}, "keep": ["x"], "device": device})
         request = request._replace(headers=(calls.idempotency_header(),))
         try:
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
-        except QuotaError:  # pending steps may be all that holds earlier ones
+        except QuotaError:  # Pending steps may be all that keeps earlier tensors alive.
             self.run()
             self._leases.release_now()
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
@@ -220,53 +235,59 @@ class Session:
         return value
 
     def store(self, values: Mapping[str, Value]) -> list[dict[str, Any]]:
-        """Store distinct values under names, all or none. Gives their entries."""
-        self.run(storing=(storing := Storing(values, [])))
-        raise_failure(list(values.values()))
-        return storing.entries
+        """Store distinct values atomically under names, and return the service's description of each."""
+        store = StoreRequest(values, [])
+        self.run(store=store)
+        raise_first_error(list(values.values()))
+        return store.entries
 
     def run(
-        self, also: Sequence[Value] = (), read: Value | None = None, storing: Storing | None = None
+        self, extra: Sequence[Value] = (), read: Value | None = None, store: StoreRequest | None = None
     ) -> tuple[Array | None, list[Value]]:
-        """Run and keep every pending value that a tensor holds. Gives what was read, and those values.
+        """Compute and keep every pending value of a live tensor. Return the data of `read`, and those values.
 
-        If that fails, any of them may be why. So they are shelved: each runs only once something needs it.
+        If the request fails as a whole, any of them may be the cause. They are then deferred, and each runs only when
+        something needs it.
         """
         self.check_process()
-        with self._running:
+        with self._run_lock:
             if self.is_closed:
                 raise ConnectionFailedError("this tensor's connection is closed; read it before the `with` block ends")
-            if read is not None and (local := read.local) is not None:  # another thread has just read it
+            if read is not None and (local := read.local) is not None:  # Another thread has just read it.
                 return local, []
-            self._recorded = self._snapshot_bytes = 0
-            holders = [self._holders.popleft() for _ in range(len(self._holders))]
+
+            self._pending_count = self._snapshot_bytes = 0
+            tensor_refs = [self._tracked.popleft() for _ in range(len(self._tracked))]
             watched = [self._watched.popleft() for _ in range(len(self._watched))]
             try:
-                held = [value for value in (*also, *_values(holders)) if not value.is_abstract]
-                if self._shelved:
-                    held += self._needed_from_shelf(Plan(held, read, watched, storing))
-                return self.sender.run(held, read, watched, storing), held
+                live = [value for value in (*extra, *_live_values(tensor_refs)) if not value.is_abstract]
+                if self._deferred:
+                    live += self._deferred_in_batch(Batch(live, read, watched, store))
+                return self.sender.run(live, read, watched, store), live
             except BaseException:
-                self._shelved += holders
+                self._deferred += tensor_refs
                 raise
 
-    def _read_in_pieces(self, value: Value) -> Array:
-        with self._running:
+    def _read_in_chunks(self, value: Value) -> Array:
+        with self._run_lock:
             self.run([value])
-            raise_failure([value])
-            found = chunks.download(self.sender.run, value)
-        if isinstance(found, Value):
-            raise_failure([found])
-        assert not isinstance(found, Value)
-        return found
+            raise_first_error([value])
+            result = chunks.download(self.sender.run, value)
+        if isinstance(result, Value):
+            raise_first_error([result])
+        assert not isinstance(result, Value)
+        return result
 
-    def _needed_from_shelf(self, plan: Plan) -> list[Value]:
-        """What the plan makes or uploads anyway is worth keeping."""
-        self._shelved = [holder for holder in self._shelved if any(map(_is_pending, _values([holder])))]
-        steps = set(plan.fresh)
-        return [value for value in _values(self._shelved) if value.node in steps or value.name in plan.inputs]
+    def _deferred_in_batch(self, batch: Batch) -> list[Value]:
+        """Return the deferred values that this batch computes or uploads anyway, which are worth keeping."""
+        self._deferred = [
+            tensor_ref for tensor_ref in self._deferred if any(map(_is_pending, _live_values([tensor_ref])))
+        ]
+        steps = set(batch.pending_steps)
+        return [value for value in _live_values(self._deferred) if value.node in steps or value.name in batch.inputs]
 
     def check_process(self) -> None:
+        """Raise an error if this session was inherited through a fork."""
         if self.is_forked:
             raise ForkError(
                 "this tensor belongs to the parent process; read it with numpy() before the fork, "
@@ -275,33 +296,35 @@ class Session:
 
     def close(self) -> None:
         if not (self.is_closed or self.is_forked):
-            if any(node.scope and node.scope.is_open for node in list(self._watched)):  # its block ends after this
+            # A mode's block that ends after the connection closes still needs its report.
+            if any(node.scope and node.scope.is_open for node in list(self._watched)):
                 with contextlib.suppress(TensordError):
                     self.run()
             self.is_closed = True
             self._leases.close()
 
 
-def _values(holders: Iterable[weakref.ref[Any]]) -> list[Value]:
-    return [tensor._value for holder in holders if (tensor := holder()) is not None]
+def _live_values(tensor_refs: Iterable[weakref.ref[Any]]) -> list[Value]:
+    return [tensor._value for tensor_ref in tensor_refs if (tensor := tensor_ref()) is not None]
 
 
 def _is_pending(value: Value) -> bool:
-    is_here_for_good = value.is_client_only and value.local is not None
-    return value.lease is None and value.error is None and not (is_here_for_good or value.is_abstract)
+    is_local_for_good = value.is_client_only and value.local is not None
+    return value.lease is None and value.error is None and not (is_local_for_good or value.is_abstract)
 
 
-def raise_failure(values: Sequence[Value]) -> None:
+def raise_first_error(values: Sequence[Value]) -> None:
     for value in values:
         if value.error is not None:
-            raise_again(value.error)
+            raise_copy(value.error)
 
 
-def _disown() -> None:
+def _reset_after_fork() -> None:
     for session in _sessions:
         session.is_forked = True
-        session.connection.reclaim_memory = None  # what the child drops, the parent may still hold
-        session.writing = session._running = threading.RLock()  # a thread that held one is not in the child
+        session.connection.reclaim_memory = None  # The parent may still use a ref that the child drops.
+        # A thread that held one of the locks does not exist in the child.
+        session.write_lock = session._run_lock = threading.RLock()
 
 
 @atexit.register
@@ -311,4 +334,4 @@ def _close_all() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -12,13 +12,15 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.symbolic.values import SymInt, symbol, symbols_in_use
 from tensord.spec.tensor import Tensor, TensorType
 
-NAME, LITERAL = "\0", "\1"  # the blanks in a step's text; JSON itself never holds a raw control character
+# The markers for a value's name and for a literal in a step's JSON. JSON never holds a raw control character.
+NAME, LITERAL = "\0", "\1"
 
 _MAX_SIGNATURES = 4096
 _MAX_KEY_ITEMS = 128
-_EXACT = frozenset({int, str, type(None), type(Ellipsis)})  # the types whose values equal none of another type here
+# A value of these types can be its own cache key, because it equals no value of another type in a key.
+_PLAIN_KEY_TYPES = frozenset({int, str, type(None), type(Ellipsis)})
 
-Literals: TypeAlias = tuple[int | float, ...]  # the Python numbers that a pointwise op takes as operands
+Literals: TypeAlias = tuple[int | float, ...]  # The Python numbers that a pointwise op takes as operands.
 
 _signatures: dict[tuple[Hashable, ...], "Signature"] = {}
 
@@ -30,15 +32,15 @@ class Signature:
 
     def __init__(self, op: Op, arguments: Arguments, scope: Scope | None) -> None:
         self.op = op
-        self.results = op.infer(arguments if scope is None else scope.retyped(op, arguments))
+        self.results = op.infer(arguments if scope is None else scope.apply_autocast(op, arguments))
         self.arguments = op.replace(arguments, lambda x: TensorType(x.shape, x.dtype))
-        if "device" in arguments:  # a `Device` would keep its session alive
+        if "device" in arguments:  # A `Device` would keep its session alive.
             self.arguments["device"] = str(arguments["device"])
         self.is_symbolic = has_symbolic_size(tuple(self.arguments.values()))
         self._text = ""
 
     def text(self) -> str:
-        """The step as JSON, with a blank for each operand, each literal, and each result."""
+        """Return the step as JSON, with a marker in place of each operand, literal and result."""
         if self._text:
             return self._text
         op, fields = self.op, []
@@ -47,13 +49,13 @@ class Signature:
             if type(value) in (int, float) and name in op.pointwise_operands:
                 fields.append(f'"{name}":{LITERAL}')
             elif name not in op.defaults or value is not op.defaults[name]:
-                fields.append(f'"{name}":{_text_of(value)}')
-        self._text = f'{{"op":"{op.name}","args":{{{",".join(fields)}}},"out":{_text_of(tuple(self.results))}}}'
+                fields.append(f'"{name}":{_json_of(value)}')
+        self._text = f'{{"op":"{op.name}","args":{{{",".join(fields)}}},"out":{_json_of(tuple(self.results))}}}'
         return self._text
 
 
 def has_symbolic_size(setting: Any) -> bool:
-    """Whether a setting, or a tuple of them, holds a symbolic size."""
+    """Return whether a setting, or a tuple of settings, holds a symbolic size."""
     if not symbols_in_use():
         return False
     if type(setting) is slice:
@@ -61,38 +63,38 @@ def has_symbolic_size(setting: Any) -> bool:
     return any(map(has_symbolic_size, setting)) if isinstance(setting, tuple) else type(setting) is SymInt
 
 
-def _text_of(value: Any) -> str:
+def _json_of(value: Any) -> str:
     if isinstance(value, Tensor):
         return f'"{NAME}"'
     if type(value) is tuple:
-        return f"[{','.join(map(_text_of, value))}]"
+        return f"[{','.join(map(_json_of, value))}]"
     return str(value) if type(value) is int else to_json(value)
 
 
 def resolve(
     op: Op, arguments: Arguments, device: str, scope: Scope | None, as_tensor: Callable[[Any, Any], Any] | None = None
 ) -> tuple[Signature, list[Any], Literals]:
-    """Split a call into its signature, its tensors, and its literals.
+    """Split a call into its signature, its tensors and its literals.
 
-    A caller's arguments come with `as_tensor`, which puts an operand on the device. Signatures are stored only under
-    converted arguments, so a call that finds one needs no conversion.
+    Pass `as_tensor`, which puts an operand on the device, if the arguments come from a caller and may need conversion.
+    Signatures are cached only under converted arguments, so a call that hits the cache needs none.
     """
     key: list[Hashable] = [op, scope.precisions if scope else ()]
     operands: list[Any] = []
     literals: Literals = ()
     for name in op.parameter_types:
         value = arguments[name]
-        kind = type(value)
-        if isinstance(value, Tensor) and value.device is device:  # the commonest case of `_key_of`, without a call
+        value_type = type(value)
+        if isinstance(value, Tensor) and value.device is device:  # The common case of `_key_of`, inlined.
             key += value.shape, value.dtype
             operands.append(value)
-        elif kind is float and name in op.pointwise_operands:
+        elif value_type is float and name in op.pointwise_operands:
             key.append(float)
             literals += (value,)
-        elif kind is int and name in op.pointwise_operands:  # a rule asks only which dtypes hold it
+        elif value_type is int and name in op.pointwise_operands:  # Only the dtypes that can hold it matter.
             key.append((int, value < 0, max(value, ~value).bit_length()))
             literals += (value,)
-        elif kind is tuple or (kind is list and len(value) <= _MAX_KEY_ITEMS):
+        elif value_type is tuple or (value_type is list and len(value) <= _MAX_KEY_ITEMS):
             key.append((tuple, len(value)))
             for item in value:
                 key.append(_key_of(item, device, operands))
@@ -111,20 +113,23 @@ def resolve(
 
 
 def _key_of(value: Any, device: str, operands: list[Any]) -> Hashable:
-    """Tell apart what Python takes to be equal, such as 1, 1.0 and True, or 0.0 and -0.0. Tensors go to `operands`."""
-    kind = type(value)
+    """Return the cache key of one argument, and append it to `operands` if it is a tensor.
+
+    The key distinguishes values that Python treats as equal, such as 1, 1.0 and True, or 0.0 and -0.0.
+    """
+    value_type = type(value)
     if isinstance(value, Tensor):
         operands.append(value)
         if value.device is device:
             return value.shape, value.dtype
-    elif kind is slice:
+    elif value_type is slice:
         start, stop, step = value.start, value.stop, value.step
-        if type(start) in _EXACT and type(stop) in _EXACT and type(step) in _EXACT:
+        if type(start) in _PLAIN_KEY_TYPES and type(stop) in _PLAIN_KEY_TYPES and type(step) in _PLAIN_KEY_TYPES:
             return slice, start, stop, step
-    elif kind in _EXACT or isinstance(value, np.dtype):
+    elif value_type in _PLAIN_KEY_TYPES or isinstance(value, np.dtype):
         return value  # type: ignore[no-any-return]
-    elif kind in (bool, float, complex):
-        return kind.__name__, repr(value)
+    elif value_type in (bool, float, complex):
+        return value_type.__name__, repr(value)
     elif isinstance(value, str):
         return str(value)
-    return object()  # it equals nothing, so the call is converted and checked each time
+    return object()  # It matches no other key, so the call is converted and checked every time.

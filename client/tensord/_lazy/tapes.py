@@ -1,4 +1,7 @@
-"""The steps of a function inside `td.grad`. The service's tape lives for one request, so they may have to run again."""
+"""The client's gradient tape, which records the steps of a function inside `td.grad`.
+
+The service's tape lasts for only one request, so steps that have already run must be replayed with the `grad` step.
+"""
 
 from tensord._lazy.graph import Node, Value
 from tensord.spec import dtypes
@@ -6,30 +9,33 @@ from tensord.spec.ops.gradients import stop_gradient
 
 
 class Tape:
-    """It follows the data, not the context, so it also has what the function records on other threads."""
+    """The steps that depend on the watched leaves. It follows the data, so it includes steps from other threads."""
 
     def __init__(self) -> None:
-        self._makers: dict[str, Node] = {}
+        self._producers: dict[str, Node] = {}
 
     def __contains__(self, value: Value) -> bool:
-        return value.name in self._makers
+        return value.name in self._producers
 
     def watch(self, leaf: Value) -> None:
         assert leaf.node is not None
-        self._makers[leaf.name] = leaf.node
+        self._producers[leaf.name] = leaf.node
 
-    def follow(self, node: Node, results: list[Value]) -> None:
-        is_cut = node.signature.op.function is stop_gradient or (node.scope is not None and node.scope.is_no_grad)
-        if not is_cut and any(operand in self for operand in node.operands):
-            self._makers.update({value.name: node for value in results if dtypes.is_inexact(value.dtype)})
+    def record(self, node: Node, results: list[Value]) -> None:
+        """Add a step if a gradient flows through it."""
+        stops_gradient = node.signature.op.function is stop_gradient or (
+            node.scope is not None and node.scope.is_no_grad
+        )
+        if not stops_gradient and any(operand in self for operand in node.operands):
+            self._producers.update({value.name: node for value in results if dtypes.is_inexact(value.dtype)})
 
-    def steps_to(self, ends: list[Value]) -> list[Node]:
-        """The steps that lead from the leaves to these values."""
-        found: dict[int, Node] = {}
-        unseen = list(ends)
-        while unseen:
-            node = self._makers.get(unseen.pop().name)
-            if node is not None and node.number not in found:
-                found[node.number] = node
-                unseen += node.operands
-        return list(found.values())
+    def steps_to(self, outputs: list[Value]) -> list[Node]:
+        """Return the steps that lead from the leaves to these values."""
+        steps: dict[int, Node] = {}
+        stack = list(outputs)
+        while stack:
+            node = self._producers.get(stack.pop().name)
+            if node is not None and node.number not in steps:
+                steps[node.number] = node
+                stack += node.operands
+        return list(steps.values())

@@ -1,4 +1,4 @@
-"""The SDK's tensor: a handle to a value, or a view of another handle. Writes behave as in NumPy."""
+"""The SDK's tensor, which is a mutable handle to an immutable value. Views and writes behave as in NumPy."""
 
 import operator
 from typing import Any
@@ -36,28 +36,24 @@ _OPERATORS = {
 
 
 def _read_only(name: str, advice: str) -> Any:
-    """An attribute that describes the data, and so cannot be assigned apart from it."""
+    """Return a property that rejects assignment, with an error that names the method to use instead."""
 
-    def refuse(tensor: Tensor, value: object) -> None:
+    def reject(tensor: Tensor, value: object) -> None:
         raise AttributeError(f"a tensor's {name} cannot be assigned; use x = x.{advice}(...)")
 
-    return property(operator.attrgetter(f"_{name}"), refuse)
+    return property(operator.attrgetter(f"_{name}"), reject)
 
 
 class RemoteTensor(Tensor):
-    """A 0-d result stands for what NumPy would give as a scalar, so `+=` rebinds it, unless it `is_array`."""
+    """A tensor whose data is on a service. A write replaces its `_value` with a new one.
+
+    A view has no value: it has a `_base` tensor, and a `_chain` of view steps that is applied at each use. A 0-d result
+    acts as a NumPy scalar, so `+=` rebinds it instead of writing to it, unless `is_array` is true.
+    """
 
     __slots__ = (
-        "__weakref__",
-        "_acts_as_scalar",
-        "_base",
-        "_chain",
-        "_device",
-        "_dtype",
-        "_rebound_from",
-        "_shape",
-        "_value",
-    )
+        "__weakref__", "_acts_as_scalar", "_base", "_chain", "_device", "_dtype", "_rebound_from", "_shape", "_value",
+    )  # fmt: skip
 
     shape: Shape = _read_only("shape", "reshape")
     dtype: DType = _read_only("dtype", "astype")
@@ -69,9 +65,9 @@ class RemoteTensor(Tensor):
         self._base: RemoteTensor | None = None
         self._chain: Chain = ()
         self._acts_as_scalar = value.shape == () and not is_array
-        self._rebound_from: DType | None = None  # the dtype of the scalar whose augmented assignment gave this
+        self._rebound_from: DType | None = None  # If this is the result of `scalar += y`, that scalar's dtype.
         if value.local is None or not value.is_client_only:
-            value.device.session.hold(self)
+            value.device.session.track(self)
 
     @property
     def _root(self) -> "RemoteTensor":
@@ -79,33 +75,34 @@ class RemoteTensor(Tensor):
 
     def _view(self, step: ViewStep, dtype: DType) -> "RemoteTensor":
         if (scope := scopes.current()) is not None:
-            if scope.is_watched:  # its modes see it now, and not at each use
-                views.derived(self._current_value(), (step._replace(scope=scope),))
+            if scope.is_watched:  # Its modes see the view once, now, and not at each use.
+                views.record_view(self._current_value(), (step._replace(scope=scope),))
             step = step._replace(scope=scope.for_views)
         # As in NumPy, a view of a scalar is a view of a copy.
         root = RemoteTensor(self._root._value) if self._acts_as_scalar else self._root
         view = object.__new__(RemoteTensor)
         view._shape, view._dtype, view._device = step.shape, dtype, self._device
         view._acts_as_scalar = self._acts_as_scalar and not step.shape and step.op not in (getitem, broadcast_to)
-        view._base, view._chain, view._rebound_from = root, views.extended(root.shape, self._chain, step), None
+        view._base, view._chain, view._rebound_from = root, views.append_step(root.shape, self._chain, step), None
         return view
 
     def _current_value(self) -> Value:
-        return self._value if self._base is None else views.derived(self._base._value, self._chain)
+        """Return the value that this tensor has now. For a view, that records its steps on the base's value."""
+        return self._value if self._base is None else views.record_view(self._base._value, self._chain)
 
     @property
     def _is_abstract(self) -> bool:
-        return placeholders.is_view(self._root._value, self._chain)
+        return placeholders.is_abstract_view(self._root._value, self._chain)
 
     @property
     def _has_gradient(self) -> bool:
-        """Whether a running `td.grad` would follow a use of it here."""
+        """Whether a running `td.grad` would differentiate through a use of this tensor here."""
         if not self.device.session.is_taped(self._root._value):
             return False
         return not any(scope and scope.is_no_grad for scope in (scopes.current(), *[s.scope for s in self._chain]))
 
-    def _keep_gradient(self, caller: str) -> None:
-        """Refuse a read that the caller did not ask for, since the gradient would be wrong without a word."""
+    def _check_implicit_read(self, caller: str) -> None:
+        """Reject an implicit download inside `td.grad`, which would silently make the gradient wrong."""
         if self._has_gradient:
             raise InvalidArgumentError(
                 f"{caller} reads this tensor, so td.grad would lose its gradient; use td's ops on it, "
@@ -113,56 +110,55 @@ class RemoteTensor(Tensor):
             )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        self._keep_gradient("NumPy")
+        self._check_implicit_read("NumPy")
         return super().__array__(dtype, copy)
 
     def ravel(self) -> Tensor:
-        flat = views.layout(self._root.shape, self._chain).reshaped((self.size,))
-        is_part = self.dtype != self._root.dtype  # real or imaginary parts lie between the others
-        is_contiguous = (self.size < 2) is True or (
-            flat is not None and statically_equal(flat.strides, (1,)) and not is_part
-        )
+        flat = views.layout_of(self._root.shape, self._chain).reshaped((self.size,))
+        is_part = self.dtype != self._root.dtype  # Real and imaginary parts are interleaved.
+        has_unit_stride = flat is not None and statically_equal(flat.strides, (1,)) and not is_part
+        is_contiguous = (self.size < 2) is True or has_unit_stride
         return self.reshape(-1) if is_contiguous else self.flatten()
 
     def numpy(self) -> Array:
         array = reader.read(self._root._value, self._chain)
-        return (
-            array if array.flags.writeable and array.flags.c_contiguous else missing.rearrange(np.ndarray.copy, array)
-        )
+        if array.flags.writeable and array.flags.c_contiguous:
+            return array
+        return missing.rearrange(np.ndarray.copy, array)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         device, session = self._device, self._device.session
         session.check_process()
-        if isinstance(value, (list, tuple)):  # as NumPy does, read the numbers straight into this dtype
-            value = uploaded(value, device, self.dtype)
+        if isinstance(value, (list, tuple)):  # As in NumPy, read the numbers straight into this dtype.
+            value = to_remote(value, device, self.dtype)
         elif type(value) is RemoteTensor and value._rebound_from is not None and value._rebound_from == self.dtype:
-            with error_prefix(
-                "setitem"
-            ):  # this is the end of `x[i] += y`, which must not truncate any more than `x += y`
-                self._require_holds(value.dtype)
-        given = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
-        signature, operands, _ = signatures.resolve(OPS["setitem"], given, device, None, beside)
-        with session.writing:
-            written = self._write(signature, [x._current_value() for x in operands[1:]])
-        session.catch_up(written.node)
+            # This completes `x[i] += y`, which must reject a truncating cast just as `x += y` does.
+            with error_prefix("setitem"):
+                self._check_can_cast(value.dtype)
+        arguments = {"x": self, "key": key if isinstance(key, tuple) else (key,), "value": value}
+        signature, operands, _ = signatures.resolve(OPS["setitem"], arguments, device, None, operand_on)
+        with session.write_lock:
+            new_value = self._write(signature, [x._current_value() for x in operands[1:]])
+        session.flush_if_needed(new_value.node)
 
     def _update(self, name: str, other: Any) -> Tensor:
+        """Apply an augmented assignment, such as `+=`, given the name of its op."""
         if self._acts_as_scalar:
             rebound: RemoteTensor = bind(OPS[name], {"x1": self, "x2": other})[0]
             rebound._rebound_from = self.dtype
             return rebound
-        with self._device.session.writing, error_prefix(name):
+        with self._device.session.write_lock, error_prefix(name):
             views.check_writable(self._chain)
             [result] = bind(OPS[name], {"x1": self, "x2": other})
             if result.shape is not self._shape and are_equal(result.shape, self.shape) is False:
                 raise InvalidArgumentError(f"the result has shape {result.shape}, so it cannot replace {self.shape}")
             if result.dtype != self._dtype:
-                self._require_holds(result.dtype)
+                self._check_can_cast(result.dtype)
                 result = result.astype(self._dtype, copy=False)
             self._write(None, [result._value])
         return self
 
-    def _require_holds(self, dtype: DType) -> None:
+    def _check_can_cast(self, dtype: DType) -> None:
         if not is_same_kind_or_lower(dtype, self.dtype):
             advice = "assign it to a new name"
             raise DTypeError(f"the result is {NAMES[dtype]}, so it cannot be written to {NAMES[self.dtype]}; {advice}")
@@ -170,31 +166,32 @@ class RemoteTensor(Tensor):
     def _write(self, setitem: Signature | None, operands: list[Value]) -> Value:
         views.check_writable(self._chain)
         root = self._root
-        root._value = value = views.written(root._value, self._chain, setitem, operands)
-        self._device.session.hold(root)
+        root._value = value = views.record_write(root._value, self._chain, setitem, operands)
+        self._device.session.track(root)
         return value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        """An operator with a NumPy operand stays on the service. Any other ufunc runs here, on a download."""
+        """Run an operator with a NumPy operand on the service. Run any other ufunc locally, on a download."""
         if method == "__call__" and not options and ufunc.__name__ in _OPERATORS:
             return OPS[_OPERATORS[ufunc.__name__]].function(*inputs)
-        if any(isinstance(x, Tensor) for x in (*options.get("out", ()), *inputs[: method == "at"])):
+        destinations = (*options.get("out", ()), *(inputs[:1] if method == "at" else ()))
+        if any(isinstance(x, Tensor) for x in destinations):
             return NotImplemented
 
         # Only a ufunc's plain call, which makes a new masked array, keeps missing values out of its result.
         keeps_masks = method == "__call__" and ufunc.signature is None and "out" not in options
 
         def download(x: Any, may_be_masked: bool) -> Any:
-            return (
-                x if not isinstance(x, Tensor) else x.numpy() if may_be_masked else missing.require_complete(x.numpy())
-            )
+            if not isinstance(x, Tensor):
+                return x
+            return x.numpy() if may_be_masked else missing.require_complete(x.numpy())
 
         options = {name: download(x, False) for name, x in options.items()}
         result = getattr(ufunc, method)(*[download(x, keeps_masks) for x in inputs], **options)
         if getattr(result, "dtype", None) != dtypes.bool_:
             for x in inputs:
                 if type(x) is RemoteTensor:
-                    x._keep_gradient(f"np.{ufunc.__name__}")
+                    x._check_implicit_read(f"np.{ufunc.__name__}")
         return result
 
     def __copy__(self) -> Tensor:
@@ -204,7 +201,7 @@ class RemoteTensor(Tensor):
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, tuple[Array]]:
-        """Its values, which load as a new tensor on the default service."""
+        """Pickle the data, which is unpickled as a new tensor on the current service."""
         return self.__array_namespace__().asarray, (self.numpy(),)
 
     def __str__(self) -> str:
@@ -215,8 +212,9 @@ class RemoteTensor(Tensor):
             return f"Tensor(shape={self.shape}, dtype={NAMES[self.dtype]}, device={str(self.device)!r})"
         try:
             text = printer.as_text(self, ", ", "Tensor(")
-        except TensordError as error:  # a debugger or a traceback must be able to show it
-            text = f"<{error.detail.partition(chr(10))[0]}>"
+        except TensordError as error:  # A debugger or a traceback must be able to show a failed tensor.
+            first_line = error.detail.partition("\n")[0]
+            text = f"<{first_line}>"
         shape = "" if 0 < self.size <= np.get_printoptions()["threshold"] else f", shape={self.shape}"
         return f"Tensor({text}{shape}, dtype={NAMES[self.dtype]}, device={str(self.device)!r})"
 
@@ -224,12 +222,13 @@ class RemoteTensor(Tensor):
         return printer.as_html(self, is_abstract=self._is_abstract)
 
 
-def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
+def to_remote(data: Any, device: Device, dtype: DType | None = None) -> RemoteTensor:
+    """Return a new tensor on the device with a copy of the data. Most uploads wait for the next request."""
     if type(data) is SymInt:
         value = device.session.emit("full", device, shape=(), fill_value=data, dtype=dtype, device=device)
         return RemoteTensor(value, is_array=True)
     if isinstance(data, SEQUENCES) and first_tensor(data) is not None:
-        stacked: RemoteTensor = nested.stack(data, dtype, device, lambda array: uploaded(array, device))
+        stacked: RemoteTensor = nested.stack(data, dtype, device, lambda array: to_remote(array, device))
         return stacked
     if is_frame_or_series(data):
         data = read_frame(data, dtype)
@@ -239,17 +238,17 @@ def uploaded(data: Any, device: Device, dtype: DType | None = None) -> RemoteTen
     return RemoteTensor(device.session.snapshot(snapshot_of(data, dtype), device), is_array=True)
 
 
-def beside(device: Device, operand: Any) -> RemoteTensor:
-    """An operand as a tensor on this device. An array or a list is uploaded to it."""
+def operand_on(device: Device, operand: Any) -> RemoteTensor:
+    """Return an operand as a tensor on this device, uploading it if it is an array or a list."""
     if type(operand) is not RemoteTensor:
-        return uploaded(operand, device)
+        return to_remote(operand, device)
     if operand.device is not device:
         check_same_service(device, operand.device)
         raise DeviceError(f"the operands are on {device} and {operand.device}; move one with to_device")
     return operand
 
 
-def check_same_service(one: Device, other: Device) -> None:
+def check_same_service(device: Device, other: Device) -> None:
     other.session.check_process()
-    if one.session is not other.session:
+    if device.session is not other.session:
         raise DeviceError("these belong to different connections; pass a tensor across with td.asarray(x.numpy())")

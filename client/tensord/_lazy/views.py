@@ -1,7 +1,7 @@
-"""Views, on a service whose tensors are values.
+"""NumPy's view semantics, on a service whose tensors are immutable.
 
-A view is a base and a chain of steps. It records nothing until it is used, and is then derived from what the base holds
-at that time. A write goes the other way: each step puts its changed result back into its operand.
+A view is a base and a chain of steps. It records nothing until it is used, and its steps are then applied to the base's
+current value. A write goes in reverse: each step puts its changed result back into its operand.
 """
 
 import math
@@ -28,56 +28,64 @@ from tensord.spec.ops.views import broadcast_to, permute_dims, reshape
 from tensord.spec.sizes import Shape
 from tensord.spec.symbolic.values import is_symbolic
 
-MAX_CHAIN = 12  # a longer one is restated by its layout, so that a loop of views holds bounded memory
+MAX_CHAIN = 12  # A longer chain is rebuilt from its layout, so that a loop of views uses bounded memory.
 
-# The one setting of each op that is a view.
+# The name of the one setting of each view op, or "" if it has none.
 SETTINGS = {**VIEW_PARAMETERS, real: "", imag: ""}
-_GATHER = None  # no op: its setting is a `Layout` of the base, and it reads and writes by position
+# A step with no op. Its setting is a `Layout` of the base, and it reads and writes by flat index.
+_GATHER = None
 _READ_ONLY = {broadcast_to: "a broadcast", diagonal: "a diagonal"}
 
 
 class ViewStep(NamedTuple):
-    op: Any  # the op's function
+    """One view op in a chain, with its setting and the shape of its result."""
+
+    op: Any  # The op's function.
     setting: Any
     shape: Shape
     scope: Scope | None = None
-    signature: Signature | None = None  # of the op that takes this step, if the caller's call has given it already
+    signature: Signature | None = None  # The signature of the caller's call, if it can be reused.
 
 
 Chain: TypeAlias = tuple[ViewStep, ...]
 
 
-def extended(base: Shape, chain: Chain, step: ViewStep) -> Chain:
+def append_step(base: Shape, chain: Chain, step: ViewStep) -> Chain:
+    """Add a step to a chain. If the chain grows too long, replace it with a short equivalent."""
     chain = (*chain, step)
     if len(chain) <= MAX_CHAIN:
         return chain
-    found, shape = layout(base, chain), step.shape
-    if is_symbolic(*base, *shape, *found.strides, found.offset):
+    layout, shape = layout_of(base, chain), step.shape
+    if is_symbolic(*base, *shape, *layout.strides, layout.offset):
         return chain
-    flat = found.reshaped((math.prod(shape),))
+
+    flat = layout.reshaped((math.prod(shape),))
     if flat is not None and (flat.strides[0] or flat.shape[0] < 2):
         count, stride = flat.shape[0], flat.strides[0] or 1
         stop = flat.offset + count * stride
         part = slice(flat.offset, None if stop < 0 else stop, stride)
         whole = (math.prod(base),)
-        short: Chain = (ViewStep(reshape, whole, whole), ViewStep(getitem, (part,), flat.shape))
-        short = (*short, ViewStep(reshape, shape, shape))
+        shortened: Chain = (ViewStep(reshape, whole, whole), ViewStep(getitem, (part,), flat.shape))
+        shortened = (*shortened, ViewStep(reshape, shape, shape))
     else:
-        short = (ViewStep(_GATHER, found, shape),)
-    # Taking a part commutes with the other steps. A broadcast to the same shape keeps the view read-only.
-    short += tuple([ViewStep(old.op, None, shape) for old in chain if old.op in (real, imag)])
-    short += tuple([ViewStep(reshape, shape, shape, scope) for scope in {old.scope for old in chain} if scope])
-    return (*short, ViewStep(broadcast_to, shape, shape)) if any(old.op in _READ_ONLY for old in chain) else short
+        shortened = (ViewStep(_GATHER, layout, shape),)
+    # `real` and `imag` commute with the other steps. A broadcast to the same shape keeps the view read-only.
+    shortened += tuple([ViewStep(old.op, None, shape) for old in chain if old.op in (real, imag)])
+    shortened += tuple([ViewStep(reshape, shape, shape, scope) for scope in {old.scope for old in chain} if scope])
+    return (
+        (*shortened, ViewStep(broadcast_to, shape, shape)) if any(old.op in _READ_ONLY for old in chain) else shortened
+    )
 
 
-def layout(base: Shape, chain: Chain) -> Layout:
-    found: Any = Layout.contiguous(base)
+def layout_of(base: Shape, chain: Chain) -> Layout:
+    """Return the strides and the offset that the view would have if its base were contiguous."""
+    layout: Any = Layout.contiguous(base)
     for op, setting, shape, *_ in chain:
         if op in VIEW_PARAMETERS:
-            found = found.after_view(op, setting, shape)
+            layout = layout.after_view(op, setting, shape)
         elif op is _GATHER:
-            found = setting
-    result: Layout = found
+            layout = setting
+    result: Layout = layout
     return result
 
 
@@ -87,16 +95,16 @@ def check_writable(chain: Chain) -> None:
             raise InvalidArgumentError(f"a view of {_READ_ONLY[step.op]} cannot be written to; write to its copy()")
 
 
-def applied(array: Array, chain: Chain) -> Array:
-    """The view of an array that is here."""
+def apply_to_array(array: Array, chain: Chain) -> Array:
+    """Apply a chain to a NumPy array on the client, and to its mask."""
     data, mask = missing.split(array)
     if mask is None or any(step.scope and step.scope.disable for step in chain):
-        return _applied(data, chain)
-    moves = tuple([step for step in chain if step.op not in (real, imag)])
-    return missing.join(_applied(data, chain), _applied(mask, moves))
+        return _apply_steps(data, chain)
+    mask_steps = tuple([step for step in chain if step.op not in (real, imag)])
+    return missing.join(_apply_steps(data, chain), _apply_steps(mask, mask_steps))
 
 
-def _applied(array: Array, chain: Chain) -> Array:
+def _apply_steps(array: Array, chain: Chain) -> Array:
     for op, setting, shape, *_ in chain:
         if op is getitem:
             array = array[setting if any(entry is Ellipsis for entry in setting) else (*setting, ...)]
@@ -110,29 +118,33 @@ def _applied(array: Array, chain: Chain) -> Array:
     return array
 
 
-def derived(value: Value, chain: Chain) -> Value:
+def record_view(value: Value, chain: Chain) -> Value:
+    """Record a chain's steps on a value, and return the view's value."""
     for op, setting, _, scope, signature in chain:
         if signature is not None:
             [value] = value.device.session.record(signature, (value,), (), value.device, scope)
         elif op is _GATHER:
-            value = _emit(getitem, _flat(value), scope, key=(_positions(setting, value),))
+            value = _emit(getitem, _flatten(value), scope, key=(_flat_indices(setting, value),))
         else:
             value = _emit(op, value, scope, **({SETTINGS[op]: setting} if SETTINGS[op] else {}))
     return value
 
 
-def written(base: Value, chain: Chain, setitem: Signature | None, given: list[Value]) -> Value:
-    """The base after a `setitem` on its view, whose other operands are `given`.
+def record_write(base: Value, chain: Chain, setitem: Signature | None, inputs: list[Value]) -> Value:
+    """Record a `setitem` on a view, and return the base's new value. `inputs` are the other operands of `setitem`.
 
-    Without a signature, `given` holds the view's whole new value.
+    If `setitem` is None, `inputs` holds the view's whole new value.
     """
     session, operands, scope = base.device.session, [base], scopes.current()
     if scope is not None and scope.is_no_grad and session.is_taped(base):
         # Only what is written loses its gradient, and not the rest of the base.
-        scope, given = scope.with_grad, [_emit(stop_gradient, x) if dtypes.is_inexact(x.dtype) else x for x in given]
+        scope, inputs = scope.with_grad, [_emit(stop_gradient, x) if dtypes.is_inexact(x.dtype) else x for x in inputs]
+
     for step in chain[: len(chain) - (setitem is None)]:
-        operands.append(derived(operands[-1], (step._replace(scope=None),)))
-    [new] = given if setitem is None else session.record(setitem, (operands[-1], *given), (), base.device, scope)
+        operands.append(record_view(operands[-1], (step._replace(scope=None),)))
+    [new] = inputs if setitem is None else session.record(setitem, (operands[-1], *inputs), (), base.device, scope)
+
+    # Write each step's new result back into its operand, from the view to the base.
     for position in range(len(chain) - 1, -1, -1):
         (op, setting, *_), old = chain[position], operands[position]
         if op is getitem:
@@ -144,7 +156,7 @@ def written(base: Value, chain: Chain, setitem: Signature | None, given: list[Va
             new = session.emit("make_complex", old.device, scope, **parts)
         else:
             if op is _GATHER:
-                new = _emit(indexing.setitem, _flat(old), scope, key=(_positions(setting, old),), value=new)
+                new = _emit(indexing.setitem, _flatten(old), scope, key=(_flat_indices(setting, old),), value=new)
             new = _emit(reshape, new, scope, shape=old.shape)
     return new
 
@@ -154,17 +166,17 @@ def _emit(op: Any, x: Value, scope: Scope | None = None, **settings: Any) -> Val
     return session.emit(op_of(op).name, x.device, scope, x=x, **settings)
 
 
-def _flat(value: Value) -> Value:
+def _flatten(value: Value) -> Value:
     return _emit(reshape, value, shape=(value.size,))
 
 
-def _positions(where: Layout, like: Value) -> Value:
+def _flat_indices(layout: Layout, like: Value) -> Value:
+    """Record the steps that compute each element's index in the flattened base."""
     device = like.device
     session: Session = device.session
-    positions = session.emit("full", device, shape=(), fill_value=where.offset, dtype=dtypes.int64, device=device)
-    for size, stride in zip(where.shape, where.strides, strict=True):
-        steps = session.emit(
-            "multiply", device, x1=session.emit("arange", device, start=size, device=device), x2=stride
-        )
-        positions = session.emit("add", device, x1=_emit(getitem, positions, key=(..., None)), x2=steps)
-    return positions
+    indices = session.emit("full", device, shape=(), fill_value=layout.offset, dtype=dtypes.int64, device=device)
+    for size, stride in zip(layout.shape, layout.strides, strict=True):
+        counter = session.emit("arange", device, start=size, device=device)
+        offsets = session.emit("multiply", device, x1=counter, x2=stride)
+        indices = session.emit("add", device, x1=_emit(getitem, indices, key=(..., None)), x2=offsets)
+    return indices

@@ -143,7 +143,7 @@ class Explanation:
         if constants:  # so that they are made, and sent, only once
             traced.session.run(constants)
             traced = TracedProgram(results)
-        with traced.locating():
+        with traced.annotate_errors():
             outputs = traced.run(given)
         return {name: outputs[value.name] for name, value in self._results.items()}
 

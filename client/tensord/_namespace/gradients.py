@@ -11,7 +11,7 @@ from tensord._lazy import scopes
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Session
 from tensord._lazy.tapes import Tape
-from tensord._lazy.tensor import RemoteTensor, check_same_service, uploaded
+from tensord._lazy.tensor import RemoteTensor, check_same_service, to_remote
 from tensord.spec import dtypes
 from tensord.spec.errors import DTypeError, InvalidArgumentError, TooLargeError, error_prefix, show
 from tensord.spec.ops.gradients import require_real
@@ -66,7 +66,7 @@ def _differentiated(function: Callable[..., Any], argnums: Any, has_aux: bool) -
             trees = {n: _mapped(_checked, args[n], f"argument {n}") for n in chosen}
             leaves = _on_one_service(_leaves(trees))
         session, tape = leaves[0].device.session, Tape()
-        with session.taping(tape):
+        with session.record_to(tape):
             wrt = [_tracked(session, tape, leaf) for leaf in leaves]
             given = _rebuilt(trees, [RemoteTensor(value) for value in wrt])
             result = function(*[given.get(n, argument) for n, argument in enumerate(args)], **kwargs)
@@ -74,7 +74,7 @@ def _differentiated(function: Callable[..., Any], argnums: Any, has_aux: bool) -
         slopes = _rebuilt(trees, [RemoteTensor(value) for value in _recorded(session, tape, y, wrt)])
         if wants_value or has_aux:
             result = _mapped(lambda x, _: _released(session, tape, x), result if wants_value else (None, result[1]))
-        session.catch_up()
+        session.flush_if_needed()
         return result, slopes[argnums] if isinstance(argnums, int) else tuple(slopes.values())
 
     return run
@@ -119,7 +119,7 @@ def _on_one_service(leaves: list[Any]) -> list[RemoteTensor]:
     if not leaves:
         raise InvalidArgumentError("the argument holds no tensor")
     device = next((x.device for x in leaves if isinstance(x, RemoteTensor)), None) or resolve_device(None)
-    tensors = [x if isinstance(x, RemoteTensor) else uploaded(x, device) for x in leaves]
+    tensors = [x if isinstance(x, RemoteTensor) else to_remote(x, device) for x in leaves]
     for x in tensors:
         check_same_service(device, x.device)
     return tensors
@@ -147,7 +147,7 @@ def _number(result: Any, has_aux: bool, like: RemoteTensor) -> Value:
 
 def _recorded(session: Session, tape: Tape, y: Value, wrt: list[Value]) -> list[Value]:
     arguments = {"y": y, "wrt": tuple(wrt), "create_graph": session.is_taped(y)}
-    slopes = session.step("grad", y.device, scopes.current(), arguments, tape.steps_to([y, *wrt]))
+    slopes = session.record_op("grad", y.device, scopes.current(), arguments, tape.steps_to([y, *wrt]))
     for slope, x in zip(slopes, wrt, strict=True):
         slope.device = x.device
     return slopes

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensord._arrays.lists import first_tensor
 from tensord._client.service import current_service, resolve_device
-from tensord._lazy.tensor import RemoteTensor, uploaded
+from tensord._lazy.tensor import RemoteTensor, to_remote
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix
@@ -34,8 +34,8 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
         target = resolve_device(device)
         if isinstance(first := first_tensor(obj), RemoteTensor) and first.device.session is not target.session:
             target = resolve_device(device, like=first.device)
-        result = uploaded(obj, target, dtype)
-    target.session.catch_up()
+        result = to_remote(obj, target, dtype)
+    target.session.flush_if_needed()
     return result
 
 

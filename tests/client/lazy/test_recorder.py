@@ -192,7 +192,7 @@ def test_an_interrupt_between_the_results_of_one_op_loses_neither(monkeypatch):
         raise KeyboardInterrupt
 
     values, indices = td.cummin(td.arange(3.0, 0.0, -1), dim=0)
-    monkeypatch.setattr(graph.Value, "settle", settle_and_interrupt)
+    monkeypatch.setattr(graph.Value, "finish", settle_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         td.sync()
     assert (values * indices).tolist() == [0, 2, 2]
@@ -262,7 +262,7 @@ x = td.arange(3) + 1
 td.sync()
 inside, forked = threading.Event(), threading.Event()
 def write_and_run():
-    with x.device.session.writing, x.device.session._running:
+    with x.device.session.write_lock, x.device.session._run_lock:
         inside.set()
         forked.wait()
 threading.Thread(target=write_and_run).start()

@@ -132,7 +132,7 @@ def test_a_step_that_fits_the_cap_only_in_full_runs_each_time(connection, progra
     x = td.ones(2)
     td.sync()
     assert float(td.concat([x] * 500).sum()) == 1000
-    connection._session().sender.lower_cap(programs[-1].size + 256)
+    connection._session().sender.lower_body_limit(programs[-1].size + 256)
     assert [float(td.concat([x] * 500).sum()) for _ in range(2)] == [1000] * 2
     assert sent_as(programs[1:]) == ["steps"] * 3
 
