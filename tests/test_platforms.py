@@ -15,7 +15,7 @@ import pytest
 import safetensors.numpy
 
 import tensord as td
-from tensord._cli.outputs import replacing
+from tensord._cli.outputs import atomic_write
 from tensord.spec import durability
 from tensord_service import process
 from tensord_service.auth import certificates, keys
@@ -90,7 +90,7 @@ def test_on_macos_a_stored_tensor_and_its_index_are_fully_synced(macos, tmp_path
 def test_on_macos_keys_certificates_and_output_files_are_fully_synced(macos, tmp_path):
     keys.add(tmp_path / "keys", "ann")
     certificates.create(tmp_path / "tls")
-    with replacing(tmp_path / "out") as file:
+    with atomic_write(tmp_path / "out") as file:
         file.write(b"data")
     synced = [path.suffix or path for path in macos.full]
     assert synced == [".new", tmp_path, ".pem", ".pem", ".pem", tmp_path / "tls", ".partial", tmp_path]

@@ -1,4 +1,4 @@
-"""The one place where the client reaches the service's package."""
+"""The only module of the client that imports the service's package, which it does only when a command needs it."""
 
 import contextlib
 import os
@@ -11,12 +11,20 @@ from types import ModuleType
 from tensord._client.service import Service
 from tensord.spec.errors import StartupError
 
-# Whatever the environment says, an embedded service is for its own process, which has no key.
-_EMBEDDED = {"host": "127.0.0.1", "port": 0, "keys_file": None, "tls_cert": None, "tls_key": None, "scheduler": None}
+# These override the environment, because an embedded service serves only this process and has no API key.
+_EMBEDDED_SETTINGS = {
+    "host": "127.0.0.1",
+    "port": 0,
+    "keys_file": None,
+    "tls_cert": None,
+    "tls_key": None,
+    "scheduler": None,
+}
 
 
 @contextlib.contextmanager
-def _needing(extra: typing.Literal["service", "cluster"]) -> Iterator[None]:
+def _requiring_extra(extra: typing.Literal["service", "cluster"]) -> Iterator[None]:
+    """Turn a missing import inside the block into an error that says which extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -27,51 +35,54 @@ def _needing(extra: typing.Literal["service", "cluster"]) -> Iterator[None]:
 
 
 def serve(flags: Sequence[str]) -> None:
-    with _needing("service"):
+    with _requiring_extra("service"):
         from tensord_service import server
     server.serve(flags)
 
 
-def schedule(flags: Sequence[str]) -> None:
-    with _needing("cluster"):
+def run_scheduler(flags: Sequence[str]) -> None:
+    with _requiring_extra("cluster"):
         from tensord_service.cluster import scheduler
     scheduler.main(flags)
 
 
-def work(flags: Sequence[str]) -> None:
-    with _needing("cluster"):
+def run_worker(flags: Sequence[str]) -> None:
+    with _requiring_extra("cluster"):
         from tensord_service.cluster import worker
     worker.main(flags)
 
 
 def flags(command: str) -> list[tuple[str, str, tuple[str, ...] | None]]:
-    """Those of `serve`, `scheduler` or `worker`: each with its help, and its choices, or None if it takes no value."""
+    """Describe the flags of `serve`, `scheduler` or `worker`, for shell completion.
+
+    Each has its name, its help text, and its choices, which are None if it takes no value.
+    """
     try:
         from tensord_service.settings import Settings
 
         fields = Settings.model_fields
-        if command != "serve":  # these import Dask, which a service may lack
+        if command != "serve":  # These import Dask, which may not be installed.
             from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
 
             fields = WorkerOptions.model_fields if command == "worker" else SchedulerOptions.model_fields
     except ModuleNotFoundError:
         return []
-    found = []
+    descriptions = []
     for name, field in fields.items():
         choices = tuple(word for word in typing.get_args(field.annotation) if isinstance(word, str))
-        about = field.description or ""
-        found.append((f"--{name.replace('_', '-')}", about, None if field.annotation is bool else choices))
-    return found
+        help_text = field.description or ""
+        descriptions.append((f"--{name.replace('_', '-')}", help_text, None if field.annotation is bool else choices))
+    return descriptions
 
 
 def keys() -> ModuleType:
-    with _needing("service"):
+    with _requiring_extra("service"):
         from tensord_service.auth import keys
     return keys
 
 
 def make_certificates(folder: Path) -> bool:
-    with _needing("cluster"):
+    with _requiring_extra("cluster"):
         from tensord_service.auth import certificates
 
         return certificates.create(folder)
@@ -85,12 +96,12 @@ def embedded(
     Closing the connection stops it. Its data goes in a temporary directory unless `data_dir` is given.
     It needs the `service` extra.
     """
-    with _needing("service"):
+    with _requiring_extra("service"):
         from tensord_service.server import Server
     with contextlib.ExitStack() as cleanup:
         if data_dir is None:
             data_dir = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tensord-"))
-        server = Server({**_EMBEDDED, "data_dir": data_dir}, embedded=True)
+        server = Server({**_EMBEDDED_SETTINGS, "data_dir": data_dir}, embedded=True)
         server.start()
         cleanup.callback(server.stop)
         service = Service(server.url, api_key="", device=device, timeout=None, eager=eager, _may_proxy=False)

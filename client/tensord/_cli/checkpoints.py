@@ -1,4 +1,4 @@
-"""`tensord push` and `pull`: a safetensors file to and from named tensors, in bounded memory."""
+"""`tensord push` and `tensord pull`, which copy a safetensors file to and from named tensors in bounded memory."""
 
 import contextlib
 import json
@@ -14,8 +14,9 @@ import typer
 from rich.filesize import decimal
 
 from tensord._cli import display
+from tensord._cli.inputs import map_file
 from tensord._cli.options import Url
-from tensord._cli.outputs import replacing
+from tensord._cli.outputs import atomic_write
 from tensord._client.named_tensors import StoredTensors, TensorInfo
 from tensord._client.service import Service, connect
 from tensord._display.progress import transfer_progress
@@ -34,7 +35,8 @@ from tensord.spec.names import validate_name
 from tensord.spec.wire import json_text, safetensors
 from tensord.spec.wire.raw import array_chunks
 
-METADATA = "__metadata__"  # no tensor of a file has this name, so the file's metadata is stored under it
+# A file's metadata is stored under this name, which no tensor in a safetensors file can have.
+METADATA = "__metadata__"
 _PIECE_BYTES = 16 << 20
 
 
@@ -45,16 +47,16 @@ def push(
 ) -> None:
     """Store the tensors of a checkpoint on a service."""
     with error_prefix(str(file)):
-        mapped = _mapped(file)
+        mapped = _map_checkpoint(file)
         tensors, metadata = safetensors.open_file(memoryview(mapped))
         if not tensors:
             raise MalformedDataError("it holds no tensor")
-        for name in [*tensors, *[METADATA] * bool(metadata)]:
+        for name in [*tensors, METADATA] if metadata else tensors:
             validate_name(prefix + name)
     done, total = 0, sum(array.nbytes for array in tensors.values())
 
     def show_sent(count: int) -> None:
-        # Otherwise every page that was sent would stay in this process.
+        # Otherwise every page that was sent would stay in this process's resident memory.
         if sys.platform != "win32" and hasattr(mmap, "MADV_DONTNEED"):
             mapped.madvise(mmap.MADV_DONTNEED)
         progress("push", done + count, total)
@@ -66,9 +68,9 @@ def push(
             done += array.nbytes
         if metadata:
             service.tensors[prefix + METADATA] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
-        elif prefix + METADATA in service.tensors:  # an earlier file's
+        elif prefix + METADATA in service.tensors:  # It belongs to an earlier file.
             del service.tensors[prefix + METADATA]
-    display.say(f"pushed {_amount(len(tensors), total)}")
+    display.say(f"pushed {_format_total(len(tensors), total)}")
 
 
 def pull(
@@ -77,61 +79,60 @@ def pull(
     url: Url = None,
 ) -> None:
     """Write a service's stored tensors to a checkpoint."""
-    with replacing(file) as out, connect(url) as service, transfer_progress() as progress:
-        found = {info.name.removeprefix(prefix): info for info in service.tensors.list(prefix)}
-        described = found.pop(METADATA, None)
-        if not found:
+    with atomic_write(file) as out, connect(url) as service, transfer_progress() as progress:
+        infos = {info.name.removeprefix(prefix): info for info in service.tensors.list(prefix)}
+        metadata_info = infos.pop(METADATA, None)
+        if not infos:
             which = f"whose name starts with {show(prefix)}" if prefix else "at all"
             raise NotFoundError(f"the service has no stored tensor {which}, so {file} was not written")
-        types = {name: (info.dtype, info.shape, info.masked) for name, info in found.items()}
-        head, places = safetensors.lay_out_file(types, _metadata(service.tensors, described) if described else {})
-        out.write(head)
-        done, total = 0, sum(math.prod(info.shape) * info.dtype.itemsize for info in found.values())
-        for name, info in found.items():
-            for first, piece in _pieces(service.tensors, info):
+        types = {name: (info.dtype, info.shape, info.masked) for name, info in infos.items()}
+        header, offsets = safetensors.lay_out_file(
+            types, _read_metadata(service.tensors, metadata_info) if metadata_info else {}
+        )
+        out.write(header)
+        done, total = 0, sum(math.prod(info.shape) * info.dtype.itemsize for info in infos.values())
+        for name, info in infos.items():
+            for first, piece in _read_pieces(service.tensors, info):
                 parts = (np.asarray(piece), np.ma.getmaskarray(piece)) if info.masked else (piece,)
-                for part, place in zip(parts, places[name], strict=True):
-                    out.seek(place + first * part.itemsize)
+                for part, offset in zip(parts, offsets[name], strict=True):
+                    out.seek(offset + first * part.itemsize)
                     out.writelines(array_chunks(part))
                 progress("pull", done := done + piece.nbytes, total)
-    display.say(f"pulled {_amount(len(found), total)} into {file}")
+    display.say(f"pulled {_format_total(len(infos), total)} into {file}")
 
 
-def _amount(count: int, size: int) -> str:
+def _format_total(count: int, size: int) -> str:
     return f"{count} tensor{'s' * (count != 1)} ({decimal(size)})"
 
 
-def _mapped(path: Path) -> mmap.mmap:
+def _map_checkpoint(path: Path) -> mmap.mmap:
     try:
         if path.exists() and not path.is_file():
             raise InvalidArgumentError("it is a folder or a pipe; name a safetensors file")
-        if not path.stat().st_size:
-            raise MalformedDataError("the file is empty")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return map_file(path)
     except OSError as error:
         raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
 
 
 def _put(service: Service, name: str, array: Array, show_sent: Callable[[int], None]) -> None:
-    """A tensor may take several requests, and each counts its bytes from 0."""
-    earlier = latest = 0
+    """Store one array, and report its bytes sent. It may take several requests, each of which counts from 0."""
+    finished_bytes = current_bytes = 0
 
-    def follow(direction: str, count: int, size: int | None) -> None:
-        nonlocal earlier, latest
+    def on_progress(direction: str, count: int, size: int | None) -> None:
+        nonlocal finished_bytes, current_bytes
         if direction == "upload":
-            earlier, latest = (earlier + count, 0) if count == size else (earlier, count)
-            show_sent(min(earlier + latest, array.nbytes))
+            finished_bytes, current_bytes = (finished_bytes + count, 0) if count == size else (finished_bytes, count)
+            show_sent(min(finished_bytes + current_bytes, array.nbytes))
 
-    service._connection.progress = follow
+    service._connection.progress = on_progress
     try:
         service.tensors[name] = array
     finally:
         service._connection.progress = None
 
 
-def _pieces(stored: StoredTensors, info: TensorInfo) -> Iterator[tuple[int, Array]]:
-    """Parts of one version, each with the row-major position of its first element."""
+def _read_pieces(stored: StoredTensors, info: TensorInfo) -> Iterator[tuple[int, Array]]:
+    """Yield the pieces of one version of a stored tensor, each with the flat index of its first element."""
     for box in boxes(info.shape, _PIECE_BYTES // info.dtype.itemsize) if math.prod(info.shape) else ():
         try:
             yield box.flat.start, stored.read(info.name, box.slices, if_match=info.etag)
@@ -139,10 +140,10 @@ def _pieces(stored: StoredTensors, info: TensorInfo) -> Iterator[tuple[int, Arra
             raise PreconditionError(f"{show(info.name)} was changed or deleted during the pull; pull again") from None
 
 
-def _metadata(stored: StoredTensors, info: TensorInfo) -> Mapping[str, str]:
+def _read_metadata(stored: StoredTensors, info: TensorInfo) -> Mapping[str, str]:
     with contextlib.suppress(MalformedDataError):
         if info.dtype == dtypes.uint8 and info.nbytes <= safetensors.MAX_FILE_HEADER_BYTES:
-            text = b"".join(missing.split(piece)[0].tobytes() for _, piece in _pieces(stored, info))
+            text = b"".join(missing.split(piece)[0].tobytes() for _, piece in _read_pieces(stored, info))
             metadata = json_text.parse_object(text)
             if all(isinstance(value, str) for value in metadata.values()):
                 return metadata

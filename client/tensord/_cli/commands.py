@@ -1,4 +1,4 @@
-"""The commands and their flags."""
+"""The entry point of the `tensord` command, with its subcommands and their flags."""
 
 import sys
 from functools import partial
@@ -28,31 +28,31 @@ app.command()(status.status)
 app.command()(explain.explain)
 
 
-# The flags are made from the service's settings, which the base install cannot import.
-_passing_on = partial(
+# These commands pass their flags to the service's package, which defines them and which the base install lacks.
+_passthrough_command = partial(
     app.command,
-    cls=completion.PassingOn,
+    cls=completion.PassthroughCommand,
     add_help_option=False,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )
 
 
-@_passing_on()
+@_passthrough_command()
 def serve(context: typer.Context) -> None:
     """Start the service."""
     _launcher.serve(context.args)
 
 
-@_passing_on()
+@_passthrough_command()
 def scheduler(context: typer.Context) -> None:
     """Start the scheduler of a cluster."""
-    _launcher.schedule(context.args)
+    _launcher.run_scheduler(context.args)
 
 
-@_passing_on()
+@_passthrough_command()
 def worker(context: typer.Context) -> None:
-    """Start a worker, which joins a scheduler."""
-    _launcher.work(context.args)
+    """Start a Dask worker, which joins a scheduler."""
+    _launcher.run_worker(context.args)
 
 
 @app.command()
@@ -97,15 +97,17 @@ def run(
         outputs.check_destination(out, file)
     if plot is not None:
         plots.check(plot, file)
+
     with error_prefix(str(file)):
-        wanted, grouping = (",".join(names) if names else None for names in (columns, by))
-        choices = inputs.Choices(wanted, decimal, delimiter, header, skip, tensor, grouping, dtype)
-        x, table = inputs.read_input(file, choices)
+        selected, grouping = (",".join(names) if names else None for names in (columns, by))
+        options = inputs.InputOptions(selected, decimal, delimiter, header, skip, tensor, grouping, dtype)
+        x, table = inputs.read_input(file, options)
         if plot is not None:
             plots.check_input(x)
     arguments = {"dim": dim, "reverse": reverse, "dtype": dtype}
     if table is not None:
         display.describe_table(table.report(op, arguments))
+
     with connected_or_embedded(url, device) as service:
         if table is None:
             result = outputs.Result(op, scans.scan_array(service, op, x, arguments), dim, reverse, None, None)
@@ -122,10 +124,10 @@ def run(
         outputs.write_file(out, result)
         display.say(f"wrote {out}")
     try:
-        if plot is not None:  # before the printing, which a reader such as `head` ends early
+        if plot is not None:  # Plot before printing, because a reader such as `head` ends the process early.
             plots.write(plot, file, x, result)
     except TensordError:
-        if out is None:  # the input may have been a pipe, which cannot be read again
+        if out is None:  # Print the result anyway, since the input may be a pipe that cannot be read again.
             display.print_result(result)
         raise
     if out is None:

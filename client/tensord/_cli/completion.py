@@ -1,4 +1,4 @@
-"""What the shell offers at Tab. Nothing here asks a service."""
+"""Shell completion. Nothing here makes a request to a service."""
 
 import functools
 from typing import Any
@@ -26,14 +26,14 @@ def dtypes() -> list[str]:
 
 
 def devices() -> list[str]:
-    """Those that a service may have, and the plug-ins that are installed here."""
-    from importlib.metadata import entry_points  # slow to import
+    """Return the built-in devices, and the plug-in devices that are installed on this machine."""
+    from importlib.metadata import entry_points  # It is slow to import.
 
     return ["cpu", "cuda", "xla", "cluster", *sorted(entry_points(group="tensord.devices").names)]
 
 
-class PassingOn(TyperCommand):
-    """A command whose flags the service's package reads. Typer hears of them only while it completes one."""
+class PassthroughCommand(TyperCommand):
+    """A command whose flags are parsed by the service's package. Typer is told about them only for completion."""
 
     def get_params(self, ctx: Any) -> list[Any]:
         return list(self._flags) if ctx.resilient_parsing else super().get_params(ctx)
@@ -43,9 +43,9 @@ class PassingOn(TyperCommand):
         return [
             TyperOption(
                 param_decls=[name],
-                help=about,
+                help=help_text,
                 is_flag=values is None,
-                autocompletion=functools.partial(lambda own, *_: own, values or ()),
+                autocompletion=functools.partial(lambda choices, *_: choices, values or ()),
             )
-            for name, about, values in (*_launcher.flags(str(self.name)), ("--help", "show the flags", None))
+            for name, help_text, values in (*_launcher.flags(str(self.name)), ("--help", "show the flags", None))
         ]

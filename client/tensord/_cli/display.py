@@ -1,4 +1,4 @@
-"""What the command shows. Results go to standard output, and everything else to standard error."""
+"""Print the results and messages of the CLI. Results go to standard output, and everything else to standard error."""
 
 import itertools
 import sys
@@ -21,10 +21,11 @@ from tensord.spec.tables.results import Column, csv_chunks
 from tensord.spec.wire import json_encoder
 
 _EDGE_ROWS = 10
-_MOST_NAMED, _MOST_COLUMNS = 12, 48
+_MAX_SUMMARY_LINES, _MAX_COLUMNS = 12, 48
 
 
 def say(text: str) -> None:
+    """Print a message to standard error."""
     print(f"tensord: {printable(text)}", file=sys.stderr, flush=True)
 
 
@@ -38,7 +39,7 @@ def describe_table(report: Mapping[str, Any]) -> None:
 
 
 def print_result(result: Result) -> None:
-    """A terminal gets the first and last rows. A pipe gets everything: a table as CSV, and a tensor as JSON."""
+    """Print the first and last rows to a terminal, or everything to a pipe: a table as CSV, and a tensor as JSON."""
     if not sys.stdout.isatty():
         if result.table is None:
             sys.stdout.buffer.writelines(json_encoder.reply_chunks(result.outputs, {}))
@@ -65,10 +66,11 @@ def _print_columns(columns: list[Column]) -> None:
     def width(block: list[Column]) -> int:
         return sum(max(cell.cell_len for cell in cells(column)) + 3 for column in block)
 
-    # What does not fit goes on in a block below, so that no number is cut short. An index stays with its date.
+    # Columns that do not fit the terminal go in another table below, so that no number is cut short. A column of
+    # indices stays next to its dates.
     numbers = Column("row", np.arange(count))
     blocks = [[numbers]]
-    for _, grouped in itertools.groupby(columns[:_MOST_COLUMNS], lambda column: column.source or column.name):
+    for _, grouped in itertools.groupby(columns[:_MAX_COLUMNS], lambda column: column.source or column.name):
         group = list(grouped)
         if len(blocks[-1]) > 1 and width(blocks[-1] + group) > console.width:
             blocks.append([numbers])
@@ -81,22 +83,22 @@ def _print_columns(columns: list[Column]) -> None:
         for row in rows:
             table.add_row(*row)
         console.print(table)
-    if len(spans) > 1 or len(columns) > _MOST_COLUMNS:
+    if len(spans) > 1 or len(columns) > _MAX_COLUMNS:
         say(f"this is part of {count} rows and {len(columns)} columns; -o FILE.csv writes them all")
 
 
 def summarize(result: Result) -> None:
-    """For the running extremes of a table's columns: where each ended, in each group, at its last value."""
+    """Print each column's final lowest or highest value and its row, by group, for `cummin` or `cummax` of a table."""
     table = result.table
     if table is None or "indices" not in result.outputs or result.dim % 2:
         return
     groups, (_, mask) = table.groups, missing.split(table.data)
     spans = {"": np.arange(len(table.data))}
     if groups:
-        named = range(min(len(groups), max(_MOST_NAMED // len(table.scanned), 1)))
-        spans = {f" for {groups.label(group)}": groups.rows(group) for group in named}
+        shown = range(min(len(groups), max(_MAX_SUMMARY_LINES // len(table.scanned), 1)))
+        spans = {f" for {groups.label(group)}": groups.rows(group) for group in shown}
     word = "lowest" if OPS[result.op].function is scans.cummin else "highest"
-    for (j, name), (group, rows) in itertools.product(enumerate(table.scanned[:_MOST_NAMED]), spans.items()):
+    for (j, name), (group, rows) in itertools.product(enumerate(table.scanned[:_MAX_SUMMARY_LINES]), spans.items()):
         present = rows if mask is None else rows[~mask[rows, j]]
         if not len(present):
             say(f"{name}{group}: every value is missing")

@@ -1,24 +1,24 @@
-"""Fewer points for the same picture: of those that share a sliver of the width, only some can be seen."""
+"""Downsample a series for a plot without changing how it looks, by keeping a few points in each narrow bucket of x."""
 
 import numpy as np
 
 from tensord.spec.dtypes import Array
 
-SLIVERS = 2000  # more than a panel has pixels
+BUCKETS = 2000  # This is more than a panel's width in pixels.
 
 
-def _starts(x: Array, slivers: int) -> Array:
-    """The first point in each sliver that has any. `x` runs one way."""
+def _bucket_starts(x: Array, buckets: int) -> Array:
+    """Return the index of the first point in each non-empty bucket. `x` must be monotonic."""
     along = x if x[0] <= x[-1] else -x
-    edges = np.linspace(along[0], along[-1], slivers, endpoint=False)
+    edges = np.linspace(along[0], along[-1], buckets, endpoint=False)
     return np.unique(np.searchsorted(along, edges))
 
 
-def thinned_line(x: Array, y: Array) -> tuple[Array, Array]:
-    """Each sliver keeps its first, lowest, highest and last value, so no spike is lost. NaN is a break."""
-    if len(x) <= 4 * SLIVERS:
+def downsample_line(x: Array, y: Array) -> tuple[Array, Array]:
+    """Keep each bucket's first, lowest, highest and last value, so that no spike is lost. NaN breaks the line."""
+    if len(x) <= 4 * BUCKETS:
         return x, y
-    first = _starts(x, SLIVERS)
+    first = _bucket_starts(x, BUCKETS)
     last = np.append(first[1:], len(x)) - 1
     low, high = np.fmin.reduceat(y, first), np.fmax.reduceat(y, first)
     opening, closing = (np.where(np.isnan(y[end]), low, y[end]) for end in (first, last))
@@ -26,11 +26,11 @@ def thinned_line(x: Array, y: Array) -> tuple[Array, Array]:
     return np.stack(xs, axis=1).ravel(), np.stack(ys, axis=1).ravel()
 
 
-def thinned_marks(x: Array, is_marked: Array) -> Array:
-    """The positions of the marks: of many, the first and the last in each sliver."""
+def downsample_marks(x: Array, is_marked: Array) -> Array:
+    """Return the indices of the marked points. If there are many, keep only the first and last in each bucket."""
     marked = np.flatnonzero(is_marked)
-    if len(marked) <= 2 * SLIVERS:
+    if len(marked) <= 2 * BUCKETS:
         return marked
-    first = _starts(x[marked], SLIVERS)
+    first = _bucket_starts(x[marked], BUCKETS)
     kept: Array = marked[np.union1d(first, np.append(first[1:], len(marked)) - 1)]
     return kept

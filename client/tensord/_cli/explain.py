@@ -1,4 +1,4 @@
-"""`tensord explain`."""
+"""`tensord explain`, which describes a program in a JSON file without running it."""
 
 import re
 import sys
@@ -24,7 +24,7 @@ from tensord.spec.errors import (
 from tensord.spec.wire import json_text
 
 _SIZE = re.compile(r"\s*(\w+)\s*=\s*([0-9](?:_?[0-9]){0,18})\s*")
-_ABOUT_THE_PROGRAM = (400, 404, 410, 413, 422)
+_PROGRAM_ERROR_STATUSES = (400, 404, 410, 413, 422)
 
 
 def explain(
@@ -38,9 +38,9 @@ def explain(
     as_json: AsJson = False,
 ) -> None:
     """Say what a program will do, without running it."""
-    sizes, source = _sizes(at or ()), "standard input" if str(file) == "-" else str(file)
+    sizes, source = _parse_sizes(at or ()), "standard input" if str(file) == "-" else str(file)
     with error_prefix(source):
-        program = _read(file)
+        program = _read_program(file)
     with connected_or_embedded(url, device) as service:
         if device or program.get("device") in (None, ""):
             program["device"] = service.device
@@ -49,11 +49,12 @@ def explain(
         except TensordError as error:
             if error.step is not None:
                 prefix_error(error, f"step {error.step}")
-            is_the_programs = error.status in _ABOUT_THE_PROGRAM and not isinstance(error, ServiceError)
-            raise prefix_error(error, source) if is_the_programs else error from None
+            is_program_error = error.status in _PROGRAM_ERROR_STATUSES and not isinstance(error, ServiceError)
+            raise prefix_error(error, source) if is_program_error else error from None
+
     try:
-        plan = Explanation._from_json(reply, {})
-        reply = (_at(plan, sizes) if sizes else plan)._reply
+        explanation = Explanation._from_json(reply, {})
+        reply = (_substitute_sizes(explanation, sizes) if sizes else explanation)._reply
         blocks = explanation_blocks(reply, {})
     except TensordError:
         raise
@@ -65,28 +66,30 @@ def explain(
         terminal.print_blocks(blocks)
 
 
-def _sizes(given: Sequence[str]) -> dict[str, int]:
+def _parse_sizes(flags: Sequence[str]) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    for pair in (pair for text in given for pair in text.split(",")):
-        if not (found := _SIZE.fullmatch(pair)):
+    for pair in (pair for text in flags for pair in text.split(",")):
+        if not (match := _SIZE.fullmatch(pair)):
             raise InvalidArgumentError(f"--at takes a symbol and a whole number, such as B=32, not {show(pair)}")
-        if sizes.setdefault(found[1], int(found[2])) != int(found[2]):
-            raise InvalidArgumentError(f"--at gives {found[1]} two sizes")
+        if sizes.setdefault(match[1], int(match[2])) != int(match[2]):
+            raise InvalidArgumentError(f"--at gives {match[1]} two sizes")
     return sizes
 
 
-def _at(plan: Explanation, sizes: dict[str, int]) -> Explanation:
+def _substitute_sizes(explanation: Explanation, sizes: dict[str, int]) -> Explanation:
     try:
-        fixed = plan.at(**sizes)
+        result = explanation.at(**sizes)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"--at: {error.detail.removeprefix('at: ')}") from None
-    for name, new in plan.symbols.items():
-        if name not in fixed.symbols and name not in sizes:
-            display.say(f"{name} depends on the data of step {new['step']}, and is taken at its bound, {new['max']}")
-    return fixed
+    for name, symbol in explanation.symbols.items():
+        if name not in result.symbols and name not in sizes:
+            display.say(
+                f"{name} depends on the data of step {symbol['step']}, and is taken at its bound, {symbol['max']}"
+            )
+    return result
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read_program(file: Path) -> dict[str, Any]:
     try:
         data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
     except OSError as error:

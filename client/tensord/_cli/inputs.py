@@ -1,4 +1,4 @@
-"""Read the file that `tensord run` is given."""
+"""Read the input file of `tensord run`."""
 
 import json
 import mmap
@@ -16,10 +16,12 @@ from tensord.spec.tables.table import Table, make_table, split_names
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.json_decoder import read_tensor
 
-_NOT_READ = (".xls", ".xlsx", ".ods", ".parquet", ".feather", ".gz", ".zip", ".pt", ".pth", ".pkl", ".h5")
+_UNSUPPORTED_SUFFIXES = (".xls", ".xlsx", ".ods", ".parquet", ".feather", ".gz", ".zip", ".pt", ".pth", ".pkl", ".h5")
 
 
-class Choices(NamedTuple):
+class InputOptions(NamedTuple):
+    """The flags that say how to read the input."""
+
     columns: str | None = None
     decimal: str | None = None
     delimiter: str | None = None
@@ -30,93 +32,99 @@ class Choices(NamedTuple):
     dtype: str | None = None
 
 
-def read_input(path: Path, choices: Choices) -> tuple[Array, Table | None]:
-    """The format follows the name's ending. Any other file, a pipe too, is taken for CSV."""
+def read_input(path: Path, options: InputOptions) -> tuple[Array, Table | None]:
+    """Return the file's data, and its table if it is one.
+
+    The suffix decides the format. A file with an unknown suffix, or a pipe, is read as CSV.
+    """
     suffix = path.suffix.lower()
-    if suffix in _NOT_READ:
+    if suffix in _UNSUPPORTED_SUFFIXES:
         raise InvalidArgumentError(f"{suffix} files are not read; save it as CSV, JSON, npy, npz or safetensors")
     try:
-        found = _read(path, suffix, choices)
+        data = _read(path, suffix, options)
     except OSError as error:
         raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
 
-    if isinstance(found, Cells):
-        if choices.tensor is not None:
+    if isinstance(data, Cells):
+        if options.tensor is not None:
             raise InvalidArgumentError("this is a table: choose with --columns, not --tensor")
-        wanted, by = (None if names is None else split_names(names) for names in (choices.columns, choices.by))
-        table = make_table(found, wanted, choices.decimal, by, choices.dtype)
+        columns, by = (None if names is None else split_names(names) for names in (options.columns, options.by))
+        table = make_table(data, columns, options.decimal, by, options.dtype)
         return table.data, table
     for flag in ("columns", "by", "decimal", "delimiter", "header", "skip"):
-        if getattr(choices, flag) is not None:
+        if getattr(options, flag) is not None:
             raise InvalidArgumentError(f"--{flag} is for a table, and this is a tensor")
-    return found, None
+    return data, None
 
 
-def _read(path: Path, suffix: str, choices: Choices) -> Array | Cells:
+def _read(path: Path, suffix: str, options: InputOptions) -> Array | Cells:
     if suffix == ".npy":
-        return npy.decode(_mapped(path))
+        return npy.decode(memoryview(map_file(path)))
     if suffix == ".safetensors":
-        tensors, _ = safetensors.decode(_mapped(path))
-        return tensors[_choose(tensors, choices.tensor)]
+        tensors, _ = safetensors.decode(memoryview(map_file(path)))
+        return tensors[_choose(tensors, options.tensor)]
     if suffix == ".npz":
-        return _read_npz(path, choices.tensor)
+        return _read_npz(path, options.tensor)
     if suffix == ".json":
-        return _read_json(json_text.parse(path.read_bytes()), choices.tensor)
-    return read_cells(path.read_bytes(), CsvOptions(choices.delimiter, choices.header, choices.skip))
+        return _read_json(json_text.parse(path.read_bytes()), options.tensor)
+    return read_cells(path.read_bytes(), CsvOptions(options.delimiter, options.header, options.skip))
 
 
-def _mapped(path: Path) -> memoryview:
+def map_file(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         if not path.stat().st_size:
             raise MalformedDataError("the file is empty")
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _choose(names: Collection[str], wanted: str | None) -> str:
-    if wanted is None and len(names) == 1:
+def _choose(names: Collection[str], requested: str | None) -> str:
+    """Return the name of the tensor to read: the one that --tensor names, or else the file's only one."""
+    if requested is None and len(names) == 1:
         return next(iter(names))
-    if wanted is not None and wanted in names:
-        return wanted
+    if requested is not None and requested in names:
+        return requested
     if not names:
         raise MalformedDataError("it holds no tensor")
-    problem = "it holds several tensors" if wanted is None else f"it has no tensor {show(wanted)}"
+    problem = "it holds several tensors" if requested is None else f"it has no tensor {show(requested)}"
     raise InvalidArgumentError(f"{problem}; choose with --tensor from {', '.join(map(show, list(names)[:20]))}")
 
 
-def _read_npz(path: Path, wanted: str | None) -> Array:
-    """An array `A.mask` is the mask of `A`."""
+def _read_npz(path: Path, requested: str | None) -> Array:
+    """Read one array of an npz file. An array named `A.mask` is the mask of `A`."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            masks = {f"{name}.mask" for name in members} - {wanted}
-            name = _choose([name for name in members if name not in masks], wanted)
-            found = {own: archive.read(members[own]) for own in (name, f"{name}.mask") if own in members}
+            masks = {f"{name}.mask" for name in members} - {requested}
+            name = _choose([name for name in members if name not in masks], requested)
+            contents = {key: archive.read(members[key]) for key in (name, f"{name}.mask") if key in members}
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise MalformedDataError(f"not a valid npz file: {error}") from None
-    arrays = {own: npy.decode(memoryview(member)) for own, member in found.items()}
+    arrays = {key: npy.decode(memoryview(member)) for key, member in contents.items()}
     data, mask = arrays[name], arrays.get(f"{name}.mask")
     if mask is not None and (mask.dtype, mask.shape) != (dtypes.bool_, data.shape):
         raise MalformedDataError(f"{show(name + '.mask')} is the mask of {show(name)}, and must be bool of its shape")
     return missing.join(data, mask)
 
 
-def _read_json(document: Any, wanted: str | None) -> Array | Cells:
-    """A tensor, tensors by name (a reply too), or a table as a list of records."""
+def _read_json(document: Any, requested: str | None) -> Array | Cells:
+    """Read JSON that holds a tensor, tensors by name (as in a reply), or a table as a list of records."""
     if isinstance(document, list) and document and all(isinstance(record, dict) for record in document):
-        return _records(document)
+        return _read_records(document)
     if not isinstance(document, dict) or "data" in document:
         return read_tensor(document)
     tensors = document["outputs"] if isinstance(document.get("outputs"), dict) else document
     if tensors and all(isinstance(value, dict) and "data" not in value for value in tensors.values()):
         raise MalformedDataError('a table in JSON is a list of records; from pandas, use to_json(orient="records")')
-    name = _choose(tensors, wanted)
+    name = _choose(tensors, requested)
     with error_prefix(show(name)):
         return read_tensor(tensors[name])
 
 
-def _records(records: list[dict[str, Any]]) -> Cells:
+def _read_records(records: list[dict[str, Any]]) -> Cells:
     def cell(value: Any) -> str:
-        return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value)
+        if value is None:
+            return ""
+        return value.strip() if isinstance(value, str) else json.dumps(value)
 
     names = list(dict.fromkeys(name for record in records for name in record))
     if not names:

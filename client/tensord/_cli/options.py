@@ -1,4 +1,4 @@
-"""The flags that several commands share, and the service that they choose."""
+"""The flags that several commands share, and the connection to the service that they name."""
 
 from typing import Annotated
 

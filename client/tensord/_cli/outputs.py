@@ -1,4 +1,4 @@
-"""Write a file whole or not at all, and the result of `tensord run` to one."""
+"""Write files atomically, and write the result of `tensord run` to a file."""
 
 import contextlib
 import os
@@ -21,32 +21,34 @@ SUFFIXES = (".csv", ".json", ".npz", ".safetensors")
 
 
 class Result(NamedTuple):
+    """The outputs of `tensord run`, with the options and the table that they came from."""
+
     op: str
     outputs: dict[str, Array]
     dim: int
     reverse: bool
     table: Table | None
-    report: dict[str, Any] | None  # the table's
-    integers: Mapping[int, Array] = {}  # the table's columns whose results stay integers in a float64 output
+    report: dict[str, Any] | None  # How the table was read.
+    integers: Mapping[int, Array] = {}  # The columns whose results stay integers in a float64 output.
 
     def columns(self) -> list[Column]:
         return result_columns(self.op, self.outputs, self.dim, self.table, self.integers)
 
-    def rest(self) -> dict[str, Any]:
-        """What a reply holds beside its outputs."""
+    def metadata(self) -> dict[str, Any]:
+        """Return the fields that a reply has besides its outputs."""
         return {} if self.report is None else {"table": self.report}
 
 
 def check_destination(path: Path, source: Path, what: str = "output", suffixes: Sequence[str] = SUFFIXES) -> None:
-    """Before the work, so that a slip in the name costs nothing."""
+    """Validate an output path before any work is done, so that a mistake in it wastes no time."""
     if path.suffix.lower() not in suffixes:
         raise InvalidArgumentError(f"{path}: the {what}'s name must end in one of {', '.join(suffixes)}")
-    _target(path)
+    _resolve_target(path)
     if path.exists() and source.exists() and path.samefile(source):
         raise InvalidArgumentError(f"{path}: this is the input, which the result would replace; choose another name")
 
 
-def _target(path: Path) -> Path:
+def _resolve_target(path: Path) -> Path:
     target = path.resolve()
     if not target.parent.is_dir():
         raise InvalidArgumentError(f"{path}: there is no folder {path.parent}")
@@ -56,9 +58,9 @@ def _target(path: Path) -> Path:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all, and a failure leaves an earlier one as it was."""
-    target = _target(path)
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Open a temporary file that replaces `path` when the block succeeds. On failure, `path` is left as it was."""
+    target = _resolve_target(path)
     partial = target.with_name(f".tensord-{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
@@ -67,9 +69,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         if target.exists():
             partial.chmod(target.stat().st_mode)
         os.replace(partial, target)
-        with contextlib.suppress(OSError):  # the folder may be unreadable, or its file system unable to sync one
+        with contextlib.suppress(OSError):  # The folder may be unreadable, or not support syncing.
             sync_directory(target.parent)
-    except TensordError:  # a lost connection is an OSError too
+    except TensordError:  # A lost connection is an OSError too, but not a failure to write.
         raise
     except OSError as error:
         raise TensordError(f"{path}: cannot write it: {error.strerror}") from None
@@ -79,7 +81,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_file(path: Path, result: Result) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         if (suffix := path.suffix.lower()) == ".npz":
             arrays, _ = missing.split_all(result.outputs)
             for array in arrays.values():
@@ -93,5 +95,5 @@ def _chunks(suffix: str, result: Result) -> Iterable[bytes | memoryview]:
     if suffix == ".csv":
         return csv_chunks(result.columns())
     if suffix == ".json":
-        return json_encoder.reply_chunks(result.outputs, result.rest())
-    return safetensors.encode(result.outputs, result.rest()).chunks
+        return json_encoder.reply_chunks(result.outputs, result.metadata())
+    return safetensors.encode(result.outputs, result.metadata()).chunks

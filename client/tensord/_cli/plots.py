@@ -1,4 +1,4 @@
-"""`tensord run --plot`: what is checked before the work, and the file that is written after it."""
+"""`tensord run --plot`: the checks before the scan runs, and the writing of the plot afterwards."""
 
 import importlib
 import warnings
@@ -12,6 +12,7 @@ SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def check(path: Path, source: Path) -> None:
+    """Validate the plot's path, and check that matplotlib is installed."""
     outputs.check_destination(path, source, "plot", SUFFIXES)
     try:
         importlib.import_module("tensord._cli.figures")
@@ -31,7 +32,7 @@ def write(path: Path, source: Path, x: Array, result: outputs.Result) -> None:
     from tensord._cli import figures
 
     selection = series.select(x, result)
-    with warnings.catch_warnings(record=True) as warned, outputs.replacing(path) as file:
+    with warnings.catch_warnings(record=True) as warned, outputs.atomic_write(path) as file:
         warnings.simplefilter("always")
         figures.save(file, path.suffix.lower()[1:], selection, result, source.name)
     display.say(f"wrote {path}")

@@ -1,4 +1,4 @@
-"""Cut the input and the result of `tensord run` into the series that a plot shows, one to a panel."""
+"""Split the input and the result of `tensord run` into the series that a plot shows, one in each panel."""
 
 import itertools
 import math
@@ -14,55 +14,55 @@ from tensord.spec.dtypes import Array
 from tensord.spec.tables.numbers import is_missing
 from tensord.spec.tables.table import Table
 
-MOST = 12
+MAX_SERIES = 12
 
 
 class Series(NamedTuple):
-    """Its arrays are in the order of the file, and may have gaps."""
+    """One series and its scan. The arrays are in the order of the file, and may have missing values."""
 
     name: str
     group: str
-    places: Array  # each element's row, or its index along the dim
-    given: Array
+    positions: Array  # Each element's row, or its index along the dim.
+    inputs: Array
     scanned: Array
-    indices: Array | None  # which count as `places` do
+    indices: Array | None  # The indices of `cummin` or `cummax`, in the same terms as `positions`.
 
 
 class Axis(NamedTuple):
-    """Both sequences go by place."""
+    """The x axis of a plot. `labels` and `times` are indexed by position."""
 
     name: str
     labels: Sequence[str] | None = None
     times: Array | None = None
-    unit: str = "index"  # what a place is
+    unit: str = "index"  # The word for a position.
 
-    def where(self, place: int) -> str:
-        if self.labels is None or is_missing(self.labels[place]):
-            return f"at {self.unit} {place}"
-        return f"{'in' if self.unit == 'column' else 'on'} {self.labels[place]}"
+    def describe(self, position: int) -> str:
+        if self.labels is None or is_missing(self.labels[position]):
+            return f"at {self.unit} {position}"
+        return f"{'in' if self.unit == 'column' else 'on'} {self.labels[position]}"
 
 
 class Selection(NamedTuple):
     axis: Axis
     series: list[Series]
-    total: int  # of all the series, shown or not
+    total: int  # The number of series, including those that are not shown.
 
 
 def select(x: Array, result: Result) -> Selection:
     table, values = result.table, next(iter(result.outputs.values()))
     if table is not None and result.dim % 2 == 0:
-        axis, series, count = _columns(table, values, result.outputs.get("indices"))
+        axis, series, count = _select_columns(table, values, result.outputs.get("indices"))
     else:
-        axis, series, count = _lines(x, values, result)
+        axis, series, count = _select_along_dim(x, values, result)
     if values.dtype.kind == "c":
-        series, count = [part for own in series for part in _parts(own)][:MOST], 2 * count
+        series, count = [part for one_series in series for part in _complex_parts(one_series)][:MAX_SERIES], 2 * count
     return Selection(axis, series, count)
 
 
-def _columns(table: Table, values: Array, indices: Array | None) -> Selection:
-    names, groups, spans = table.scanned[:MOST], table.groups, [("", np.arange(len(values)))]
+def _select_columns(table: Table, values: Array, indices: Array | None) -> Selection:
+    names, groups, spans = table.scanned[:MAX_SERIES], table.groups, [("", np.arange(len(values)))]
     if groups:
-        spans = [(groups.label(n), groups.rows(n)) for n in range(min(len(groups), MOST // len(names)))]
+        spans = [(groups.label(n), groups.rows(n)) for n in range(min(len(groups), MAX_SERIES // len(names)))]
     series = [
         Series(name, label, rows, table.data[rows, j], values[rows, j], None if indices is None else indices[rows, j])
         for (label, rows), (j, name) in itertools.product(spans, enumerate(names))
@@ -74,25 +74,25 @@ def _columns(table: Table, values: Array, indices: Array | None) -> Selection:
     return Selection(axis, series, len(table.scanned) * (len(groups) if groups else 1))
 
 
-def _lines(x: Array, values: Array, result: Result) -> Selection:
-    """Along one dim of a tensor, or across a table's columns."""
+def _select_along_dim(x: Array, values: Array, result: Result) -> Selection:
+    """Return the series that run along one dim of a tensor, or across a table's columns."""
     shape, table = x.shape or (1,), result.table
     dim, indices = result.dim % len(shape), result.outputs.get("indices")
-    others, places = shape[:dim] + shape[dim + 1 :], np.arange(shape[dim])
+    others, positions = shape[:dim] + shape[dim + 1 :], np.arange(shape[dim])
     series = []
-    for number in range(min(count := math.prod(others), MOST)):
-        at = [int(place) for place in np.unravel_index(number, others)]
+    for number in range(min(count := math.prod(others), MAX_SERIES)):
+        at = [int(position) for position in np.unravel_index(number, others)]
         key: tuple[Any, ...] = (*at[:dim], slice(None), *at[dim:]) if x.shape else (None,)
         name = f"x[{', '.join([*map(str, at[:dim]), ':', *map(str, at[dim:])])}]" if at else "x"
         if table is not None:
             name = f"row {number}" + (f", {table.other_columns[table.date][number]}" if table.date else "")
-        series.append(Series(name, "", places, x[key], values[key], None if indices is None else indices[key]))
+        series.append(Series(name, "", positions, x[key], values[key], None if indices is None else indices[key]))
     if table is not None:
         return Selection(Axis("column", table.scanned, unit="column"), series, count)
     return Selection(Axis(f"index along dim {dim}" if others else "index"), series, count)
 
 
-def _parts(series: Series) -> Iterator[Series]:
+def _complex_parts(series: Series) -> Iterator[Series]:
     for word, part in (("real", np.real), ("imaginary", np.imag)):
-        given, scanned = (missing.rearrange(part, array) for array in (series.given, series.scanned))
-        yield series._replace(name=f"{series.name}, {word} part", given=given, scanned=scanned)
+        inputs, scanned = (missing.rearrange(part, array) for array in (series.inputs, series.scanned))
+        yield series._replace(name=f"{series.name}, {word} part", inputs=inputs, scanned=scanned)

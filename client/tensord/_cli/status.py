@@ -1,4 +1,4 @@
-"""`tensord status`."""
+"""`tensord status`, which shows a service's readiness, queue, devices, workers and storage."""
 
 import contextlib
 import re
@@ -11,14 +11,14 @@ import typer
 from tensord._cli import terminal
 from tensord._cli.options import AsJson, Url
 from tensord._client.service import Service, connect
-from tensord._display.blocks import Block, Facts, Sheet, byte_size, counted
+from tensord._display.blocks import Block, KeyValues, TextTable, byte_size, format_count
 from tensord._http import calls
 from tensord.spec.errors import NotFoundError, ServiceError, TensordError
 
 _PAGE = 10_000
 _FIELDS = ("version", "devices", "workers", "queue", "tensors")
 _MEMORY = ("used", "limit", "yours", "quota", "live", "peak")
-_ABOUT = {"model": "", "platform": "platform ", "package": "from "}
+_DEVICE_DETAILS = {"model": "", "platform": "platform ", "package": "from "}
 _REASONS = {
     "compiling": "it is compiling its kernels; if that does not end, see its log",
     "stopping": "it is stopping",
@@ -34,10 +34,10 @@ def status(
 ) -> None:
     """Show whether a service is ready, and how full."""
     with connect(url, timeout=timeout, retries=0) as service:
-        found = {"url": _without_password(service.url), "ready": False, "status": None, **dict.fromkeys(_FIELDS)}
-        blocks, error = _survey(service, found)
+        report = {"url": _without_password(service.url), "ready": False, "status": None, **dict.fromkeys(_FIELDS)}
+        blocks, error = _collect_status(service, report)
     if as_json:
-        terminal.print_json({**found, "error": error and {"code": error.code, "detail": error.detail}})
+        terminal.print_json({**report, "error": error and {"code": error.code, "detail": error.detail}})
     elif blocks:
         terminal.print_blocks(blocks)
     if error is not None:
@@ -48,40 +48,42 @@ def _without_password(url: str) -> str:
     return re.sub(r"^(\w+://)?[^/]*@", r"\1", url)
 
 
-def _survey(service: Service, found: dict[str, Any]) -> tuple[list[Block], TensordError | None]:
-    """It fills in `found` as far as it gets, since a service that wants a key still tells its state and version."""
+def _collect_status(service: Service, report: dict[str, Any]) -> tuple[list[Block], TensordError | None]:
+    """Fill in `report` as far as possible, and return the blocks to print and any error.
+
+    A service that rejects the API key still reports its state and version.
+    """
     failure = None
     try:
         try:
-            _ask(service, found)
+            _query_service(service, report)
         except TensordError as error:
             failure = error
-        blocks = _blocks(found) if found["status"] else []
+        blocks = _blocks(report) if report["status"] else []
     except (LookupError, TypeError, AttributeError, ValueError):
-        found.update(dict.fromkeys(("status", *_FIELDS)), ready=False)
-        return [], ServiceError(f"the reply from {found['url']} is not tensord's; check the URL")
-    if failure is None and not found["ready"]:
-        failure = ServiceError(f"the service is not ready: {_REASONS.get(found['status'], found['status'])}")
+        report.update(dict.fromkeys(("status", *_FIELDS)), ready=False)
+        return [], ServiceError(f"the reply from {report['url']} is not tensord's; check the URL")
+    if failure is None and not report["ready"]:
+        failure = ServiceError(f"the service is not ready: {_REASONS.get(report['status'], report['status'])}")
         failure.code = "not_ready"
     return blocks, failure
 
 
-def _ask(service: Service, found: dict[str, Any]) -> None:
-    def get(target: str) -> dict[str, Any]:
-        return service._connection.send_json(target)
+def _query_service(service: Service, report: dict[str, Any]) -> None:
 
+    send_json = service._connection.send_json
     health = service._connection.send(calls.json_request("/readyz"))
     is_unready = health.status == 503 and health.headers.get(b"content-type") == b"application/json"
     state = calls.decode_json(health._replace(status=200) if is_unready else health)["status"]
-    found.update(ready=state == "ready", status=str(state))
-    with contextlib.suppress(ServiceError, NotFoundError):  # a proxy may hide the API reference
-        found["version"] = str(get("/openapi.json")["info"]["version"])
-    load = get("/v1/devices")
-    found.update({name: load[name] for name in ("devices", "workers", "queue")})
-    found["tensors"] = _stored(get)
+    report.update(ready=state == "ready", status=str(state))
+    with contextlib.suppress(ServiceError, NotFoundError):  # A proxy may hide the API reference.
+        report["version"] = str(send_json("/openapi.json")["info"]["version"])
+    load = send_json("/v1/devices")
+    report.update({name: load[name] for name in ("devices", "workers", "queue")})
+    report["tensors"] = _count_stored(send_json)
 
 
-def _stored(get: Callable[[str], dict[str, Any]]) -> dict[str, int]:
+def _count_stored(get: Callable[[str], dict[str, Any]]) -> dict[str, int]:
     count, query = 0, {"limit": _PAGE}
     while True:
         page = get(f"/v1/tensors?{urlencode(query)}")
@@ -91,32 +93,36 @@ def _stored(get: Callable[[str], dict[str, Any]]) -> dict[str, int]:
         query["after"] = page["next"]
 
 
-def _blocks(found: Mapping[str, Any]) -> list[Block]:
-    facts = [("service", found["url"]), ("status", found["status"])]
-    if found["version"]:
-        facts.append(("version", found["version"]))
-    if queue := found["queue"]:
-        facts.append(("queue", f"{queue['running']} running, {queue['waiting']} waiting (limit {queue['limit']})"))
-    if stored := found["tensors"]:
-        room = f"{byte_size(stored['bytes'])} of {byte_size(stored['quota'])}"
-        facts.append(("stored", f"{counted(stored['count'], 'tensor')}, {room}"))
-    devices = Sheet.of(("device", *_MEMORY, "about"), list(map(_device, found["devices"] or ())), _MEMORY)
+def _blocks(report: Mapping[str, Any]) -> list[Block]:
+    pairs = [("service", report["url"]), ("status", report["status"])]
+    if report["version"]:
+        pairs.append(("version", report["version"]))
+    if queue := report["queue"]:
+        pairs.append(("queue", f"{queue['running']} running, {queue['waiting']} waiting (limit {queue['limit']})"))
+    if stored := report["tensors"]:
+        usage = f"{byte_size(stored['bytes'])} of {byte_size(stored['quota'])}"
+        pairs.append(("stored", f"{format_count(stored['count'], 'tensor')}, {usage}"))
+    devices = TextTable.from_records(
+        ("device", *_MEMORY, "about"), list(map(_device_row, report["devices"] or ())), _MEMORY
+    )
     numeric = ("running", "threads", "memory", "disk")
-    workers = Sheet.of(("worker", *numeric, "devices", "state"), list(map(_worker, found["workers"] or ())), numeric)
-    return [Facts(facts), devices, workers]
+    workers = TextTable.from_records(
+        ("worker", *numeric, "devices", "state"), list(map(_worker_row, report["workers"] or ())), numeric
+    )
+    return [KeyValues(pairs), devices, workers]
 
 
-def _device(device: Mapping[str, Any]) -> dict[str, str]:
-    """A worker that did not answer in time gives only the name."""
+def _device_row(device: Mapping[str, Any]) -> dict[str, str]:
+    """Return a device's table row. If its worker did not answer in time, the device has only a name."""
     memory = device.get("memory", {})
-    about = [f"{words}{device[field]}" for field, words in _ABOUT.items() if field in device]
-    about += [counted(device["threads"], "thread")] if "threads" in device else []
-    about += [f"on {counted(len(device['workers']), 'worker')}"] if device.get("workers") else []
-    figures = {name: byte_size(memory[name]) for name in _MEMORY if memory.get(name) is not None}
-    return {"device": str(device["name"]), **figures, "about": ", ".join(about)}
+    about = [f"{prefix}{device[field]}" for field, prefix in _DEVICE_DETAILS.items() if field in device]
+    about += [format_count(device["threads"], "thread")] if "threads" in device else []
+    about += [f"on {format_count(len(device['workers']), 'worker')}"] if device.get("workers") else []
+    sizes = {name: byte_size(memory[name]) for name in _MEMORY if memory.get(name) is not None}
+    return {"device": str(device["name"]), **sizes, "about": ", ".join(about)}
 
 
-def _worker(worker: Mapping[str, Any]) -> dict[str, str]:
+def _worker_row(worker: Mapping[str, Any]) -> dict[str, str]:
     return {
         "worker": str(worker["name"]),
         **{name: str(worker[name]) for name in ("running", "threads")},

@@ -1,4 +1,4 @@
-"""Write blocks and JSON to standard output. Nothing is wrapped or cut, so a line can be copied or searched."""
+"""Write blocks and JSON to standard output. Nothing is wrapped or truncated, so lines can be copied and searched."""
 
 import json
 import sys
@@ -8,9 +8,9 @@ from typing import Any
 import typer
 from rich.cells import cell_len
 
-from tensord._display.blocks import Block, Facts, Listing, Sheet, printable
+from tensord._display.blocks import Block, KeyValues, Listing, TextTable, printable
 
-_WIDEST = 40  # a longer cell pushes on the rest of its own row alone
+_MAX_COLUMN_WIDTH = 40  # A longer cell shifts the rest of its row, and does not widen the column.
 
 
 def print_json(document: Any) -> None:
@@ -25,10 +25,10 @@ def print_blocks(blocks: Iterable[Block]) -> None:
 
 def _lines(block: Block) -> Iterator[str]:
     match block:
-        case Sheet(names, rows, numeric) if rows:
+        case TextTable(names, rows, numeric) if rows:
             head, *body = _aligned([names, *rows], [j for j, name in enumerate(names) if name in numeric])
             yield from (typer.style(head, bold=True), *body)
-        case Facts(pairs):
+        case KeyValues(pairs):
             yield from _aligned(pairs)
         case Listing(title, text):
             yield from (typer.style(printable(title), bold=True), *map(printable, text.rstrip("\n").split("\n")))
@@ -36,7 +36,10 @@ def _lines(block: Block) -> Iterator[str]:
 
 def _aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> Iterator[str]:
     cells = [list(map(printable, row)) for row in rows]
-    widths = [max([n for n in map(cell_len, own) if n <= _WIDEST], default=0) for own in zip(*cells, strict=True)]
+    widths = [
+        max([n for n in map(cell_len, column) if n <= _MAX_COLUMN_WIDTH], default=0)
+        for column in zip(*cells, strict=True)
+    ]
     for row in cells:
         padded = [(cell, " " * (width - cell_len(cell))) for cell, width in zip(row, widths, strict=True)]
         yield "  ".join(pad + cell if j in right else cell + pad for j, (cell, pad) in enumerate(padded)).rstrip()

@@ -1,4 +1,4 @@
-"""Read a table's dates as times, for a plot's axis, where they can mean only one thing."""
+"""Parse a table's dates as times for a plot's x axis, if their format is unambiguous."""
 
 import re
 from collections.abc import Sequence
@@ -15,37 +15,38 @@ _DATE = re.compile(
 
 
 def read_times(cells: Sequence[str], series: Sequence[Array]) -> Array | None:
-    """The time of each row in `series`, which each list their rows. A time zone is left aside.
+    """Return the time of each row, ignoring time zones. Each item of `series` lists the rows of one series.
 
-    There are none unless the dates run one way in each, without a repeat: the line would double back or hide rows.
+    Return None unless the dates of every series are strictly monotonic, since its line would otherwise double back or
+    hide rows.
     """
     rows = np.concatenate(series)
-    own = [cells[row] for row in rows.tolist()]
-    readings = []
-    for day_first in (False,) if own[0][:4].isdigit() else (False, True):
+    dates = [cells[row] for row in rows.tolist()]
+    candidates = []
+    for day_first in (False,) if dates[0][:4].isdigit() else (False, True):
         times = np.zeros(len(cells), "datetime64[us]")
         try:
-            times[rows] = np.array([_iso(cell, day_first) for cell in own], times.dtype)
+            times[rows] = np.array([_to_iso(cell, day_first) for cell in dates], times.dtype)
         except ValueError:
             continue
-        if all(_runs_one_way(times[part]) for part in series):
-            readings.append(times)
-    return readings[0] if readings and np.array_equal(readings[0], readings[-1]) else None
+        if all(_is_strictly_monotonic(times[part]) for part in series):
+            candidates.append(times)
+    return candidates[0] if candidates and np.array_equal(candidates[0], candidates[-1]) else None
 
 
-def _iso(cell: str, day_first: bool) -> str:
-    if not (found := _DATE.fullmatch(cell)):
+def _to_iso(cell: str, day_first: bool) -> str:
+    if not (match := _DATE.fullmatch(cell)):
         raise ValueError(cell)
-    first, _, second, third, hour, rest = found.groups()
+    first, _, second, third, hour, rest = match.groups()
     if len(first) == 4:
         year, month, day = first, second, third
     else:
         year, month, day = (third, second, first) if day_first else (third, first, second)
-    if len(year) < 4 or not "1000" <= year < "9000":  # such as 9999-12-31 for "never", past which no axis can go
+    if len(year) < 4 or not "1000" <= year < "9000":  # For example 9999-12-31 for "never", which an axis cannot show.
         raise ValueError(cell)
     return f"{year}-{month:0>2}-{day:0>2}" + (f"T{hour:0>2}{rest}" if hour else "")
 
 
-def _runs_one_way(times: Array) -> bool:
+def _is_strictly_monotonic(times: Array) -> bool:
     steps = np.diff(times.view(np.int64))
     return bool((steps > 0).all() or (steps < 0).all())

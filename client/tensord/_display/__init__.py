@@ -1,1 +1,1 @@
-"""What a terminal and a notebook show of tensors, reports and explanations. Nothing here makes a request."""
+"""The display of tensors, reports and explanations in a terminal or a notebook. Nothing here makes a request."""

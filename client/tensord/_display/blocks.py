@@ -1,4 +1,4 @@
-"""The parts of a display, as plain text. `markup.py` writes them as HTML, and the command line to a terminal."""
+"""The building blocks of a display, as plain text. `markup.py` renders them as HTML, and the CLI for a terminal."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -6,14 +6,16 @@ from typing import Any, NamedTuple, TypeAlias
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
 
-class Sheet(NamedTuple):
+class TextTable(NamedTuple):
     names: Sequence[str]
     rows: Sequence[Sequence[str]]
-    numeric: Collection[str] = ()  # the names of the columns that are set to the right
+    numeric: Collection[str] = ()  # The names of the right-aligned columns.
 
     @classmethod
-    def of(cls, names: Sequence[str], records: Sequence[Mapping[str, str]], numeric: Collection[str] = ()) -> "Sheet":
-        """Without the columns that no record fills."""
+    def from_records(
+        cls, names: Sequence[str], records: Sequence[Mapping[str, str]], numeric: Collection[str] = ()
+    ) -> "TextTable":
+        """Build a table from one dict for each row, leaving out the columns that are empty in every row."""
         filled = [name for name in names if any(record.get(name) for record in records)]
         return cls(filled, [[record.get(name, "") for name in filled] for record in records], numeric)
 
@@ -25,14 +27,16 @@ class Grid(NamedTuple):
     rows: Sequence[tuple[str, Sequence[str]]]
 
 
-class Facts(NamedTuple):
+class KeyValues(NamedTuple):
     pairs: Sequence[tuple[str, str]]
 
 
 class Listing(NamedTuple):
+    """Preformatted text under a title."""
+
     title: str
     text: str
-    is_open: bool = False  # in a notebook, without a click
+    is_open: bool = False  # Whether a notebook shows it expanded.
 
 
 class Heading(NamedTuple):
@@ -40,35 +44,35 @@ class Heading(NamedTuple):
     remark: str = ""
 
 
-Block: TypeAlias = Sheet | Grid | Facts | Listing | Heading
+Block: TypeAlias = TextTable | Grid | KeyValues | Listing | Heading
 
 
-def failure(error: Exception) -> Listing:
+def error_block(error: Exception) -> Listing:
     return Listing(type(error).__name__, str(error), is_open=True)
 
 
 def printable(text: str) -> str:
-    """A file's or a service's text must not steer the terminal, or hide or reorder what is beside it."""
+    """Escape control characters, so that text from a file or a service cannot control the terminal or hide output."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def byte_size(count: int) -> str:
-    """In the units that the service's settings take."""
+    """Format a number of bytes in the binary units that the service's settings accept."""
     for power, unit in enumerate(_UNITS, 1):
-        if count >= 1024 and count * 100 < 102_395 << 10 * power:  # or 1023.99 would be rounded to 1024.0
+        if count >= 1024 and count * 100 < 102_395 << 10 * power:  # Otherwise 1023.99 would print as 1024.0.
             return f"{count / 1024**power:.1f} {unit}"
     return f"{count} B"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     return f"{seconds * 1000:,.3f} ms"
 
 
-def listed(sizes: Iterable[Any]) -> str:
+def format_sizes(sizes: Iterable[Any]) -> str:
     return f"[{', '.join(map(str, sizes))}]"

@@ -1,21 +1,21 @@
-"""Blocks as HTML for a notebook. It sets no colour, so the theme's own hold, and has no script or style sheet."""
+"""Render blocks as HTML for a notebook. It has no scripts or style sheets, and inherits the theme's colours."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from tensord._display.blocks import Block, Facts, Grid, Heading, Listing, Sheet, counted, printable
+from tensord._display.blocks import Block, Grid, Heading, KeyValues, Listing, TextTable, format_count, printable
 
-_EDGE_ROWS, _MOST_ROWS = 50, 200
+_EDGE_ROWS, _MAX_ROWS = 50, 200
 _CELL = "padding:0.15em 0.6em;vertical-align:top;"
 _LEFT, _RIGHT = "text-align:left;", "text-align:right;"
-_UNBROKEN = "white-space:nowrap;"
+_NO_WRAP = "white-space:nowrap;"
 _NUMBER = "text-align:right;white-space:pre;font-family:monospace;"
 _PRE = '<pre style="white-space:pre-wrap">'
 _FAINT = "font-weight:normal;opacity:0.7;"
 
 
 def to_html(blocks: Iterable[Block]) -> str:
-    # Without these classes, Jupyter would typeset what stands between two dollar signs.
+    # Without these classes, Jupyter would typeset text between two dollar signs as maths.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{"".join(map(_block, blocks))}</div>'
 
 
@@ -26,11 +26,11 @@ def _block(block: Block) -> str:
         case Listing(title, text):
             lines = escape("\n".join(map(printable, text.split("\n"))))
             return f"<details{' open' * block.is_open}>{_tag('summary', title, '')}{_PRE}{lines}</pre></details>"
-        case Facts(pairs):
+        case KeyValues(pairs):
             rows = [_tag("th", name, _CELL + _LEFT + _FAINT) + _tag("td", text, _CELL + _LEFT) for name, text in pairs]
             return _table("", rows)
         case Grid(columns, body):
-            label = _CELL + _RIGHT + _UNBROKEN + _FAINT
+            label = _CELL + _RIGHT + _NO_WRAP + _FAINT
             is_labelled = any(name for name, _ in body)
             head = "".join(_tag("th", name, label) for name in [*[""] * is_labelled, *columns])
             rows = [
@@ -38,24 +38,25 @@ def _block(block: Block) -> str:
                 for name, cells in body
             ]
             return _table(head, rows)
-        case Sheet():
-            return _sheet(block)
+        case TextTable():
+            return _text_table(block)
 
 
-def _sheet(sheet: Sheet) -> str:
-    styles = [_CELL + (_RIGHT if name in sheet.numeric else _LEFT) for name in sheet.names]
+def _text_table(table: TextTable) -> str:
+    """Render a table. A long one shows only its first and last rows."""
+    styles = [_CELL + (_RIGHT if name in table.numeric else _LEFT) for name in table.names]
 
     def row(cells: Sequence[str], tag: str = "td") -> str:
         return "".join(
-            _tag(tag, cell, style + _UNBROKEN * (len(cell) < 50)) for cell, style in zip(cells, styles, strict=True)
+            _tag(tag, cell, style + _NO_WRAP * (len(cell) < 50)) for cell, style in zip(cells, styles, strict=True)
         )
 
-    if len(sheet.rows) <= _MOST_ROWS:
-        return _table(row(sheet.names, "th"), list(map(row, sheet.rows)))
-    note = counted(len(sheet.rows) - 2 * _EDGE_ROWS, "more row")
+    if len(table.rows) <= _MAX_ROWS:
+        return _table(row(table.names, "th"), list(map(row, table.rows)))
+    note = format_count(len(table.rows) - 2 * _EDGE_ROWS, "more row")
     between = f'<td colspan="{len(styles)}" style="{_CELL}{_LEFT}{_FAINT}">{note}</td>'
-    rows = [*map(row, sheet.rows[:_EDGE_ROWS]), between, *map(row, sheet.rows[-_EDGE_ROWS:])]
-    return _table(row(sheet.names, "th"), rows)
+    rows = [*map(row, table.rows[:_EDGE_ROWS]), between, *map(row, table.rows[-_EDGE_ROWS:])]
+    return _table(row(table.names, "th"), rows)
 
 
 def _table(head: str, rows: Sequence[str]) -> str:

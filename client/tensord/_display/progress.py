@@ -1,4 +1,4 @@
-"""The progress bar of the command and of the SDK. Rich is slow to import, so the SDK imports this only when needed."""
+"""The progress bar of the CLI and the SDK. Rich is slow to import, so the SDK imports this module only when needed."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,16 +12,16 @@ _LONG_BYTES, _LONG_SECONDS = 16 << 20, 1.0
 
 @contextmanager
 def transfer_progress() -> Iterator[Callable[[str, int, int | None], None]]:
-    """A bar on the terminal, for a transfer that is large or turns out slow."""
+    """Yield a progress callback, which shows a bar on the terminal if a transfer is large or turns out to be slow."""
     console = Console(stderr=True)
     columns = ("{task.description}", BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
     bars = Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
     tasks: dict[str, TaskID] = {}
-    began: dict[str, float] = {}
+    start_times: dict[str, float] = {}
 
     def update(direction: str, done: int, total: int | None) -> None:
         if direction not in tasks:
-            waited = time.monotonic() - began.setdefault(direction, time.monotonic())
+            waited = time.monotonic() - start_times.setdefault(direction, time.monotonic())
             if (total or done) < _LONG_BYTES and waited < _LONG_SECONDS:
                 return
             bars.start()

@@ -1,10 +1,10 @@
-"""The cells that a trace and an explanation have in common."""
+"""The table cells that a trace and an explanation have in common."""
 
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from tensord._display.blocks import listed
+from tensord._display.blocks import format_sizes
 
 
 def dtype_of(tensor: Mapping[str, Any]) -> str:
@@ -12,12 +12,12 @@ def dtype_of(tensor: Mapping[str, Any]) -> str:
 
 
 def layout_of(tensor: Mapping[str, Any]) -> str:
-    """Nothing for the usual one. A flag that is an expression is not known to hold."""
+    """Describe a tensor's layout, or return "" if it is contiguous. A symbolic flag is not known to be true."""
     if tensor["is_contiguous"] is True:
         return ""
     if tensor["is_channels_last_contiguous"] is True or tensor["is_channels_last_3d_contiguous"] is True:
         return "channels last"
-    return f"strides {listed(tensor['strides'])}"
+    return f"strides {format_sizes(tensor['strides'])}"
 
 
 def step_cells(step: Mapping[str, Any]) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensord._display.blocks import failure
+from tensord._display.blocks import error_block
 from tensord._display.markup import to_html
 from tensord._display.tensors import Corners, heading
 from tensord._lazy import scopes
@@ -53,11 +53,11 @@ def as_html(x: Tensor, *, is_abstract: bool) -> str:
     metadata = "Tensor", x.shape, x.dtype, str(x.device)
     if is_abstract:
         return to_html([heading(*metadata, "no data")])
-    corners = Corners.of(x.shape)
+    corners = Corners.from_shape(x.shape)
     try:
         values = _read_corners(x, corners)
     except TensordError as error:
-        return to_html([heading(*metadata), failure(error)])
+        return to_html([heading(*metadata), error_block(error)])
     head = heading(*metadata, "masked" * missing.is_masked(values))
     return to_html([head, corners.grid(values)] if x.size else [head])
 
@@ -65,19 +65,19 @@ def as_html(x: Tensor, *, is_abstract: bool) -> str:
 @scopes.suspended()
 def _read_corners(x: Tensor, corners: Corners) -> Array:
     if x.nbytes <= SMALL_BYTES:  # A small tensor is cached once it has been read.
-        return corners.taken(x.numpy()) if x.size else x.numpy()
+        return corners.select(x.numpy()) if x.size else x.numpy()
     matrices = []
     for matrix in corners.matrices:
         shown = x[(*matrix, None)]
-        for dim, runs in enumerate(corners.runs, 1):
-            shown = _concat_ranges(shown, dim, runs) if runs[1:] else shown
+        for dim, ranges in enumerate(corners.ranges, 1):
+            shown = _concat_ranges(shown, dim, ranges) if ranges[1:] else shown
         matrices.append(shown)
     values: Array = OPS["concat"].function(matrices).numpy()
     return values
 
 
-def _concat_ranges(x: Tensor, dim: int, runs: Sequence[range]) -> Tensor:
+def _concat_ranges(x: Tensor, dim: int, ranges: Sequence[range]) -> Tensor:
     """Select ranges along a dim. It uses slices, since a cluster gathers the whole tensor for an index list."""
-    parts = [x[(*[slice(None)] * dim, slice(run.start, run.stop))] for run in runs]
+    parts = [x[(*[slice(None)] * dim, slice(span.start, span.stop))] for span in ranges]
     joined: Tensor = OPS["concat"].function(parts, axis=dim)
     return joined

@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from tensord._display.blocks import Heading, failure
+from tensord._display.blocks import Heading, error_block
 from tensord._display.markup import to_html
 from tensord._display.reports import report_blocks
 from tensord._lazy.failures import raise_copy, was_raised
@@ -79,7 +79,7 @@ class Mode:
         try:
             return to_html(report_blocks(self.name, self.report))
         except TensordError as error:
-            return to_html([Heading(self.name), failure(error)])
+            return to_html([Heading(self.name), error_block(error)])
 
     def _run(self) -> None:
         for session in list(self._sessions):

@@ -1,4 +1,4 @@
-"""Ask what a program will do, before there is any data."""
+"""`td.placeholder` and `td.explain`, which describe what a program will do before there is any data."""
 
 import copy
 import math
@@ -10,7 +10,7 @@ from typing import Any
 
 from tensord._arrays.conversion import cast_input
 from tensord._client.service import resolve_device
-from tensord._display.blocks import Heading, counted
+from tensord._display.blocks import Heading, format_count
 from tensord._display.explanations import explanation_blocks
 from tensord._display.markup import to_html
 from tensord._lazy.graph import Value
@@ -28,7 +28,7 @@ from tensord.spec.tensor import Tensor
 
 _SIZES = ParameterType(Size | Sequence[Size])
 _FIELDS = ("values", "guards", "symbols", "steps", "peak_bytes", "resident_bytes")
-_WORDS = ("dtype", "device")  # the fields of a value whose text is no expression
+_NON_EXPRESSION_FIELDS = ("dtype", "device")
 
 
 def placeholder(
@@ -40,30 +40,33 @@ def placeholder(
     strides: Sequence[int | str] | None = None,
     masked: bool = False,
 ) -> Tensor:
-    """A tensor without data, float64 by default, for `explain`. A size may be a symbol's name, or an expression."""
+    """Create a tensor without data, for `explain` or a saved program. Its dtype is float64 by default.
+
+    A size may be a number, a symbol's name, or an expression such as `"2*N"`.
+    """
     with error_prefix("placeholder"):
         sizes = new_shape(_SIZES.convert("shape", shape, str, symbol))
         value = Placeholder(sizes, dtypes.float64 if dtype is None else dtypes.as_dtype(dtype), resolve_device(device))
         value.name, value.is_abstract = validate_symbol_name(name), True
         value.entry = {
             "dtype": NAMES[value.dtype],
-            "shape": _plain(sizes),
+            "shape": _sizes_to_json(sizes),
             "device": value.device,
             "masked": bool(masked),
         }
         if strides is not None:
-            value.entry["strides"] = _plain(as_tuple(_SIZES.convert("strides", strides, str, symbol)))
+            value.entry["strides"] = _sizes_to_json(as_tuple(_SIZES.convert("strides", strides, str, symbol)))
     value.device.session.has_abstract_values = True
     return RemoteTensor(value, is_array=True)
 
 
-def _plain(sizes: Sequence[Size]) -> list[int | str]:
+def _sizes_to_json(sizes: Sequence[Size]) -> list[int | str]:
     return [size if type(size) is int else str(size) for size in sizes]
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """What `POST /v1/explain` answered. A string in place of a number or a truth is an expression over the symbols."""
+    """The reply of `POST /v1/explain`. A string in place of a number or a bool is an expression over the symbols."""
 
     values: dict[str, dict[str, Any]]
     guards: list[str]
@@ -83,38 +86,44 @@ class Explanation:
         return {name: getattr(self, name) for name in _FIELDS} | ({} if self.ir is None else {"ir": self.ir})
 
     @property
-    def _names(self) -> list[str]:
+    def _symbol_names(self) -> list[str]:
         keys = "shape", "strides", "storage_offset"
         texts = [self.guards, *[[value[key] for key in keys] for value in self.values.values()]]
         return sorted(set(re.findall(r"\b[A-Za-z_]\w*", str(texts))) - {"min", "max", "and", "or"})
 
     def at(self, /, **sizes: int) -> "Explanation":
-        """With numbers for these symbols. One that depends on data, and is not given, is taken at its bound."""
-        known: dict[str, Any] = {name: operator.index(size) for name, size in sizes.items()}
+        """Return the explanation with numbers substituted for these symbols.
 
-        def fixed(given: Any) -> Any:
-            if type(given) is not str:
-                return list(map(fixed, given)) if type(given) is list else given
-            found = evaluate(given, lambda name: known[name] if name in known else symbol(name), max_length=math.inf)
-            return found if isinstance(found, int) else str(found)
+        A symbol that depends on data is set to its upper bound, unless it is given.
+        """
+        bindings: dict[str, Any] = {name: operator.index(size) for name, size in sizes.items()}
+
+        def substitute(item: Any) -> Any:
+            if type(item) is not str:
+                return list(map(substitute, item)) if type(item) is list else item
+            result = evaluate(
+                item, lambda name: bindings[name] if name in bindings else symbol(name), max_length=math.inf
+            )
+            return result if isinstance(result, int) else str(result)
 
         with error_prefix("at"):
-            for name, size in known.items():
-                if name not in self._names:
+            for name, size in bindings.items():
+                if name not in self._symbol_names:
                     raise InvalidArgumentError(
-                        f"there is no symbol {show(name)}; it has {', '.join(self._names) or 'none'}"
+                        f"there is no symbol {show(name)}; it has {', '.join(self._symbol_names) or 'none'}"
                     )
                 if size < 0:
                     raise InvalidArgumentError(f"{name} is {size}, and a size is 0 or more")
-            for name, new in self.symbols.items():
-                if type(most := fixed(new["max"])) is int:
-                    known.setdefault(name, most)
-            guards = [(guard, fixed(guard)) for guard in self.guards]
+            for name, entry in self.symbols.items():
+                if type(bound := substitute(entry["max"])) is int:
+                    bindings.setdefault(name, bound)
+
+            guards = [(guard, substitute(guard)) for guard in self.guards]
             for guard, holds in guards:
                 if holds is False:
                     raise InvalidArgumentError(f"the explanation holds only where {guard}")
             values = {
-                name: {key: item if key in _WORDS else fixed(item) for key, item in value.items()}
+                name: {key: item if key in _NON_EXPRESSION_FIELDS else substitute(item) for key, item in value.items()}
                 for name, value in self.values.items()
             }
             return replace(
@@ -122,11 +131,13 @@ class Explanation:
                 values=values,
                 guards=[holds for _, holds in guards if holds is not True],
                 symbols={
-                    name: {**new, "max": fixed(new["max"])} for name, new in self.symbols.items() if name not in known
+                    name: {**entry, "max": substitute(entry["max"])}
+                    for name, entry in self.symbols.items()
+                    if name not in bindings
                 },
                 steps=copy.deepcopy(self.steps),
-                peak_bytes=fixed(self.peak_bytes),
-                resident_bytes=fixed(self.resident_bytes),
+                peak_bytes=substitute(self.peak_bytes),
+                resident_bytes=substitute(self.resident_bytes),
             )
 
     def run(self, /, **arrays: Any) -> dict[str, Array]:
@@ -135,46 +146,47 @@ class Explanation:
         traced = TracedProgram(results)
         with error_prefix("run"):
             if arrays.keys() != traced.placeholders.keys():
-                takes = ", ".join(traced.placeholders) or "none"
-                raise InvalidArgumentError(f"it takes an array for each placeholder, by name: {takes}")
-            given = {name: _cast(name, array, traced.placeholders[name].dtype) for name, array in arrays.items()}
+                names = ", ".join(traced.placeholders) or "none"
+                raise InvalidArgumentError(f"it takes an array for each placeholder, by name: {names}")
+            inputs = {name: _cast(name, array, traced.placeholders[name].dtype) for name, array in arrays.items()}
+
         operands = [x for node in traced.steps for x in node.operands]
         constants = [x for x in operands if not (x.is_abstract or x.lease or x.is_client_only)]
-        if constants:  # so that they are made, and sent, only once
+        if constants:  # Keep them on the service, so that they are computed and uploaded only once.
             traced.session.run(constants)
             traced = TracedProgram(results)
         with traced.annotate_errors():
-            outputs = traced.run(given)
+            outputs = traced.run(inputs)
         return {name: outputs[value.name] for name, value in self._results.items()}
 
     def __str__(self) -> str:
-        def typed(name: str) -> str:
+        def format_type(name: str) -> str:
             return f"{self.values[name]['dtype']}[{', '.join(map(str, self.values[name]['shape']))}]"
 
-        lines = [f"{step['op']}: {', '.join(map(typed, step['out']))}" for step in self.steps]
+        lines = [f"{step['op']}: {', '.join(map(format_type, step['out']))}" for step in self.steps]
         return "\n".join([*lines, *[f"if {guard}" for guard in self.guards], f"peak bytes: {self.peak_bytes}"])
 
     def _repr_html_(self) -> str:
         blocks = explanation_blocks(self._reply, {name: value.name for name, value in self._results.items()})
-        return to_html([Heading("Explanation", counted(len(self.steps), "step")), *blocks])
+        return to_html([Heading("Explanation", format_count(len(self.steps), "step")), *blocks])
 
 
-def _cast(name: str, given: Any, dtype: DType) -> Array:
+def _cast(name: str, value: Any, dtype: DType) -> Array:
     with error_prefix(name):
-        return cast_input(given, dtype, "its placeholder")
+        return cast_input(value, dtype, "its placeholder")
 
 
 def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
-    """What the steps that lead to these tensors will do. Nothing runs, and no data is sent.
+    """Describe the steps that lead to these tensors. Nothing runs, and no data is sent.
 
-    A tensor has its keyword for a name, or else `out`; of several, `out0`, `out1` and so on.
+    A keyword argument is named by its keyword. A positional one is named `out`, or `out0`, `out1` and so on.
     """
     with error_prefix("explain"):
-        wanted = {f"out{n}" if tensors[1:] else "out": x for n, x in enumerate(tensors)}
-        if not (wanted or named) or wanted.keys() & named.keys():
+        positional = {f"out{n}" if tensors[1:] else "out": x for n, x in enumerate(tensors)}
+        if not (positional or named) or positional.keys() & named.keys():
             raise InvalidArgumentError("it takes one tensor or more, each with a name of its own")
         results: dict[str, Value] = {}
-        for name, x in (wanted | named).items():
+        for name, x in (positional | named).items():
             if not isinstance(x, RemoteTensor):
                 raise DTypeError(f"it takes tensors, not a {type(x).__name__}; call a function on placeholders first")
             results[name] = x._current_value()
@@ -183,6 +195,7 @@ def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
         for name in results.keys() & traced.placeholders.keys():
             if results[name] is not traced.placeholders[name]:
                 raise InvalidArgumentError(f"{name} is the name of a placeholder, and of another tensor")
-    found = traced.explain()
-    values = found["values"] | {name: found["values"][value.name] for name, value in results.items()}
-    return Explanation._from_json({**found, "values": values}, results)
+
+    reply = traced.explain()
+    values = reply["values"] | {name: reply["values"][value.name] for name, value in results.items()}
+    return Explanation._from_json({**reply, "values": values}, results)

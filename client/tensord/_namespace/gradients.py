@@ -1,4 +1,4 @@
-"""Gradients of Python functions. The function runs here, once, and its ops are differentiated on the service."""
+"""`td.grad` and `td.value_and_grad`. The function runs once on the client, and the service differentiates its ops."""
 
 import copy
 import functools
@@ -17,24 +17,24 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError, TooLargeError,
 from tensord.spec.ops.gradients import require_real
 from tensord.spec.tensor import TensorType
 
-_MAX_DEPTH = 100  # of lists and dicts in an argument
+_MAX_DEPTH = 100  # The limit on nested lists and dicts in an argument.
 
 
 def grad(
     function: Callable[..., Any], /, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that gives the gradient of `function`'s one number, with respect to its argument at `argnums`.
+    """Return a function that computes the gradient of `function`'s scalar result.
 
-    That argument may be a tensor, an array, a float, or lists, tuples and dicts of these; the gradient has the same
-    structure. Several `argnums` give a tuple. With `has_aux`, `function` gives `(number, aux)`, and the new one
-    `(gradient, aux)`.
+    The gradient is with respect to the argument at `argnums`, and has its structure: a tensor, an array, a float, or
+    lists, tuples and dicts of these. Several `argnums` give a tuple of gradients. With `has_aux`, `function` returns
+    `(scalar, aux)`, and the new function returns `(gradient, aux)`.
     """
-    run = _differentiated(function, argnums, has_aux)
+    run = _differentiate(function, argnums, has_aux)
 
     @functools.wraps(function)
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        result, slopes = run(args, kwargs, False)
-        return (slopes, result[1]) if has_aux else slopes
+        result, gradients = run(args, kwargs, False)
+        return (gradients, result[1]) if has_aux else gradients
 
     return gradient
 
@@ -42,71 +42,75 @@ def grad(
 def value_and_grad(
     function: Callable[..., Any], /, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """Like `grad`, but the new function gives `(what function gave, gradient)`."""
-    run = _differentiated(function, argnums, has_aux)
+    """Return a function like that of `grad`, but which returns `(function's result, gradient)`."""
+    run = _differentiate(function, argnums, has_aux)
 
     @functools.wraps(function)
-    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         return run(args, kwargs, True)
 
-    return both
+    return value_and_gradient
 
 
-def _differentiated(function: Callable[..., Any], argnums: Any, has_aux: bool) -> Callable[..., tuple[Any, Any]]:
+def _differentiate(function: Callable[..., Any], argnums: Any, has_aux: bool) -> Callable[..., tuple[Any, Any]]:
+    """Validate the options, and return a function that calls `function` and records its backward pass."""
     if not callable(function):
         raise DTypeError(f"grad: it takes a function, not a {type(function).__name__}; write td.grad(f)(x)")
-    chosen = list(argnums) if isinstance(argnums, list | tuple | range) else [argnums]
-    if not chosen or not all(type(n) is int and n >= 0 for n in chosen) or len(set(chosen)) < len(chosen):
+    positions = list(argnums) if isinstance(argnums, list | tuple | range) else [argnums]
+    if not positions or not all(type(n) is int and n >= 0 for n in positions) or len(set(positions)) < len(positions):
         raise InvalidArgumentError(f"grad: argnums is {show(argnums)}; use positions from 0 up, each once")
 
     def run(args: tuple[Any, ...], kwargs: dict[str, Any], wants_value: bool) -> tuple[Any, Any]:
         with error_prefix("grad"):
-            if max(chosen) >= len(args):
-                raise InvalidArgumentError(f"argnums has {max(chosen)}, but {len(args)} arguments came by position")
-            trees = {n: _mapped(_checked, args[n], f"argument {n}") for n in chosen}
-            leaves = _on_one_service(_leaves(trees))
+            if max(positions) >= len(args):
+                raise InvalidArgumentError(f"argnums has {max(positions)}, but {len(args)} arguments came by position")
+            trees = {n: _tree_map(_check_leaf, args[n], f"argument {n}") for n in positions}
+            leaves = _to_one_service(_tree_leaves(trees))
+
         session, tape = leaves[0].device.session, Tape()
         with session.record_to(tape):
-            wrt = [_tracked(session, tape, leaf) for leaf in leaves]
-            given = _rebuilt(trees, [RemoteTensor(value) for value in wrt])
-            result = function(*[given.get(n, argument) for n, argument in enumerate(args)], **kwargs)
-            y = _number(result, has_aux, leaves[0])
-        slopes = _rebuilt(trees, [RemoteTensor(value) for value in _recorded(session, tape, y, wrt)])
+            wrt = [_track(session, tape, leaf) for leaf in leaves]
+            tracked_args = _tree_unflatten(trees, [RemoteTensor(value) for value in wrt])
+            result = function(*[tracked_args.get(n, argument) for n, argument in enumerate(args)], **kwargs)
+            y = _scalar_output(result, has_aux, leaves[0])
+
+        gradients = _tree_unflatten(trees, [RemoteTensor(value) for value in _record_grad(session, tape, y, wrt)])
         if wants_value or has_aux:
-            result = _mapped(lambda x, _: _released(session, tape, x), result if wants_value else (None, result[1]))
+            result = _tree_map(lambda x, _: _detach(session, tape, x), result if wants_value else (None, result[1]))
         session.flush_if_needed()
-        return result, slopes[argnums] if isinstance(argnums, int) else tuple(slopes.values())
+        return result, gradients[argnums] if isinstance(argnums, int) else tuple(gradients.values())
 
     return run
 
 
-def _mapped(function: Callable[[Any, str], Any], tree: Any, path: str = "", depth: int = 0) -> Any:
-    """The same lists, tuples and dicts around other leaves. None is no leaf."""
+def _tree_map(function: Callable[[Any, str], Any], tree: Any, path: str = "", depth: int = 0) -> Any:
+    """Apply a function to each leaf of nested lists, tuples and dicts, and to its path. None is not a leaf."""
     if depth > _MAX_DEPTH:
         raise TooLargeError(f"lists and dicts may be nested {_MAX_DEPTH} deep")
     if isinstance(tree, dict):
         new = copy.copy(tree)
         for key, item in tree.items():
-            new[key] = _mapped(function, item, f"{path}[{key!r}]", depth + 1)
+            new[key] = _tree_map(function, item, f"{path}[{key!r}]", depth + 1)
         return new
     if isinstance(tree, list | tuple):
-        items = [_mapped(function, item, f"{path}[{n}]", depth + 1) for n, item in enumerate(tree)]
+        items = [_tree_map(function, item, f"{path}[{n}]", depth + 1) for n, item in enumerate(tree)]
         return getattr(tree, "_make", type(tree))(items)
     return None if tree is None else function(tree, path)
 
 
-def _leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    _mapped(lambda leaf, _: found.append(leaf), tree)
-    return found
+def _tree_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _tree_map(lambda leaf, _: leaves.append(leaf), tree)
+    return leaves
 
 
-def _rebuilt(tree: Any, leaves: list[RemoteTensor]) -> Any:
-    left = iter(leaves)
-    return _mapped(lambda *_: next(left), tree)
+def _tree_unflatten(tree: Any, leaves: list[RemoteTensor]) -> Any:
+    """Return the structure of `tree` with these leaves."""
+    remaining = iter(leaves)
+    return _tree_map(lambda *_: next(remaining), tree)
 
 
-def _checked(leaf: Any, path: str) -> Any:
+def _check_leaf(leaf: Any, path: str) -> Any:
     if not isinstance(leaf, RemoteTensor):
         with error_prefix(path):
             leaf = to_array(leaf)
@@ -114,8 +118,8 @@ def _checked(leaf: Any, path: str) -> Any:
     return leaf
 
 
-def _on_one_service(leaves: list[Any]) -> list[RemoteTensor]:
-    """An array goes beside the first tensor."""
+def _to_one_service(leaves: list[Any]) -> list[RemoteTensor]:
+    """Upload the leaves that are arrays to the device of the first tensor, and check that all share a service."""
     if not leaves:
         raise InvalidArgumentError("the argument holds no tensor")
     device = next((x.device for x in leaves if isinstance(x, RemoteTensor)), None) or resolve_device(None)
@@ -125,36 +129,40 @@ def _on_one_service(leaves: list[Any]) -> list[RemoteTensor]:
     return tensors
 
 
-def _tracked(session: Session, tape: Tape, x: RemoteTensor) -> Value:
+def _track(session: Session, tape: Tape, x: RemoteTensor) -> Value:
     leaf = session.emit("track", x.device, scopes.current(), x=x._current_value())
     tape.watch(leaf)
     return leaf
 
 
-def _number(result: Any, has_aux: bool, like: RemoteTensor) -> Value:
+def _scalar_output(result: Any, has_aux: bool, like: RemoteTensor) -> Value:
+    """Return the value to differentiate from the function's result."""
     with error_prefix("grad"):
         if has_aux and not (isinstance(result, list | tuple) and len(result) == 2):
             raise DTypeError(f"with has_aux the function must give a pair, not a {type(result).__name__}")
         y = result[0] if has_aux else result
         if not isinstance(y, RemoteTensor):
-            advice = (
-                "set has_aux to give more" if isinstance(y, tuple) else "a value that has been read has no gradient"
-            )
+            advice = "a value that has been read has no gradient"
+            if isinstance(y, tuple):
+                advice = "set has_aux to give more"
             raise DTypeError(f"the function gave a {type(y).__name__}, but must give a tensor; {advice}")
         check_same_service(like.device, y.device)
     return y._current_value()
 
 
-def _recorded(session: Session, tape: Tape, y: Value, wrt: list[Value]) -> list[Value]:
+def _record_grad(session: Session, tape: Tape, y: Value, wrt: list[Value]) -> list[Value]:
     arguments = {"y": y, "wrt": tuple(wrt), "create_graph": session.is_taped(y)}
-    slopes = session.record_op("grad", y.device, scopes.current(), arguments, tape.steps_to([y, *wrt]))
-    for slope, x in zip(slopes, wrt, strict=True):
-        slope.device = x.device
-    return slopes
+    gradients = session.record_op("grad", y.device, scopes.current(), arguments, tape.steps_to([y, *wrt]))
+    for gradient, x in zip(gradients, wrt, strict=True):
+        gradient.device = x.device
+    return gradients
 
 
-def _released(session: Session, tape: Tape, x: Any) -> Any:
-    """Cut from the service's tape, which would hold its tensors until the request ends. An outer `grad` needs it."""
+def _detach(session: Session, tape: Tape, x: Any) -> Any:
+    """Detach a result from the service's tape, unless an outer `grad` needs it.
+
+    Otherwise the tape would keep its saved tensors until the request ends.
+    """
     if not isinstance(x, RemoteTensor) or x._root._value not in tape or session.is_taped(x._root._value):
         return x
     return RemoteTensor(session.emit("stop_gradient", x.device, x=x._current_value()))

@@ -1,4 +1,4 @@
-"""What the standard lets a caller ask about dtypes, shapes and devices."""
+"""The Array API standard's functions for inspecting dtypes, shapes and devices."""
 
 import functools
 from dataclasses import dataclass
@@ -51,32 +51,30 @@ class IntegerInfo:
     dtype: DType
 
 
-def _dtype_of(given: Any) -> DType:
-    return dtypes.as_dtype(given.dtype if isinstance(given, Tensor | np.ndarray | np.generic) else given)
+def _dtype_of(value: Any) -> DType:
+    return dtypes.as_dtype(value.dtype if isinstance(value, Tensor | np.ndarray | np.generic) else value)
 
 
 def finfo(type: DType | Tensor, /) -> FloatInfo:
-    """The limits of a floating dtype, or of a complex one's parts."""
+    """Return the limits of a floating dtype, or of the parts of a complex dtype."""
     dtype = dtypes.real_of(_dtype_of(type))
     if dtype not in dtypes.FLOATS:
         raise DTypeError(f"finfo: {NAMES[dtype]} is not a floating dtype")
-    found = dtypes.finfo(dtype)
-    return FloatInfo(
-        found.bits, float(found.eps), float(found.max), float(found.min), float(found.smallest_normal), dtype
-    )
+    info = dtypes.finfo(dtype)
+    return FloatInfo(info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype)
 
 
 def iinfo(type: DType | Tensor, /) -> IntegerInfo:
-    """The limits of an integer dtype."""
+    """Return the limits of an integer dtype."""
     dtype = _dtype_of(type)
     if dtype not in dtypes.INTEGERS:
         raise DTypeError(f"iinfo: {NAMES[dtype]} is not an integer dtype")
-    found = np.iinfo(dtype)
-    return IntegerInfo(found.bits, found.max, found.min, dtype)
+    info = np.iinfo(dtype)
+    return IntegerInfo(info.bits, info.max, info.min, dtype)
 
 
 def isdtype(dtype: DType, kind: Kind) -> bool:
-    """Whether `dtype` is this dtype, or of this kind, such as `"real floating"`; or is any in a tuple of those."""
+    """Return whether `dtype` matches `kind`: a dtype, a name such as `"real floating"`, or a tuple of these."""
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)
     if isinstance(kind, str) and kind not in _KINDS:
@@ -85,35 +83,35 @@ def isdtype(dtype: DType, kind: Kind) -> bool:
 
 
 def result_type(*arrays_and_dtypes: Tensor | Scalar | DType) -> DType:
-    """The dtype in which these would meet."""
+    """Return the dtype to which these tensors, scalars and dtypes promote."""
     with error_prefix("result_type"):
         if not arrays_and_dtypes:
             raise InvalidArgumentError("give at least one tensor or dtype")
-        scalars: list[Any] = [given for given in arrays_and_dtypes if isinstance(given, np.generic)]
-        others = [given for given in arrays_and_dtypes if not isinstance(given, np.generic)]
-        kinds = [kind if (kind := type(as_scalar(given))) in SCALAR_DTYPES else _dtype_of(given) for given in others]
+        scalars: list[Any] = [value for value in arrays_and_dtypes if isinstance(value, np.generic)]
+        others = [value for value in arrays_and_dtypes if not isinstance(value, np.generic)]
+        kinds = [kind if (kind := type(as_scalar(value))) in SCALAR_DTYPES else _dtype_of(value) for value in others]
         if all(isinstance(kind, type) for kind in kinds):
             return common_dtype(*kinds, *map(_dtype_of, scalars))
         return functools.reduce(promote_with_numpy_scalar, scalars, common_dtype(*kinds))
 
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> bool:
-    """Whether `to` is what the two promote to, and so `from_` would be cast to it without being asked."""
-    own, asked = _dtype_of(from_), dtypes.as_dtype(to)
+    """Return whether `from_` is cast to `to` implicitly, which is when the two promote to `to`."""
+    source, target = _dtype_of(from_), dtypes.as_dtype(to)
     try:
-        return promote(own, asked) == asked
+        return promote(source, target) == target
     except DTypeError:
         return False
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """The shape to which these broadcast."""
+    """Return the shape to which these shapes broadcast."""
     with error_prefix("broadcast_shapes"):
         return broadcast(*map(new_shape, shapes))
 
 
 class Info:
-    """What the current service offers."""
+    """The capabilities, dtypes and devices of the current service."""
 
     def capabilities(self) -> dict[str, Any]:
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": MAX_RANK}
@@ -126,7 +124,7 @@ class Info:
         return {**floating, "integral": dtypes.int64, "indexing": dtypes.int64}
 
     def dtypes(self, *, device: str | None = None, kind: Kind | None = None) -> dict[str, DType]:
-        """Those that the standard names. Every device also has float16 and bfloat16."""
+        """Return the dtypes that the standard names. Every device also has float16 and bfloat16."""
         standard = [dtype for dtype in NAMES if dtype not in dtypes.HALVES]
         return {NAMES[dtype]: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
@@ -137,5 +135,5 @@ class Info:
 
 
 def __array_namespace_info__() -> Info:
-    """The standard's inspection functions."""
+    """Return the object that has the standard's inspection methods."""
     return Info()

@@ -1,4 +1,4 @@
-"""`with` blocks that change how their ops run."""
+"""`td.mode` and `td.disable`, whose `with` blocks change how the ops inside them run."""
 
 import contextlib
 import typing
@@ -25,10 +25,11 @@ def mode(name: str, /, **settings: Any) -> Mode:
     with error_prefix("mode"):
         if not isinstance(name, str):
             raise InvalidArgumentError(f"{show(name)} is not a mode's name; the service runs only modes of its own")
-        if taken := settings.keys() & {"name", "id"}:
-            raise InvalidArgumentError(f"no mode has the setting {min(taken)}")
+        if reserved := settings.keys() & {"name", "id"}:
+            raise InvalidArgumentError(f"no mode has the setting {min(reserved)}")
         settings = {setting: as_setting(setting, value) for setting, value in settings.items()}
-        precisions = typing.get_args(autocast.Precision)  # shapes and dtypes are known at once, so this is too
+        # The client infers dtypes as it records ops, so it must validate this setting itself.
+        precisions = typing.get_args(autocast.Precision)
         if name == "autocast" and settings.get("dtype", autocast.DEFAULT_PRECISION) not in precisions:
             raise InvalidArgumentError(f"autocast's dtype is {show(settings['dtype'])}; use {', '.join(precisions)}")
     return Mode(name, settings)
@@ -36,7 +37,7 @@ def mode(name: str, /, **settings: Any) -> Mode:
 
 @contextlib.contextmanager
 def disable(what: Literal["subclasses", "all"], /) -> Iterator[None]:
-    """In a `with` block, ops see a masked tensor's plain data. With `"all"`, no mode sees them either."""
+    """Make the ops of a `with` block see a masked tensor's plain data. `"all"` also hides them from every mode."""
     if what not in DISABLE_OPTIONS:
         raise InvalidArgumentError(f"disable: it takes {' or '.join(map(repr, DISABLE_OPTIONS))}, not {show(what)}")
     scopes.enter(what)

@@ -1,4 +1,4 @@
-"""Getting data to a service, and waiting for it."""
+"""The functions that send data to a service, and that wait for pending ops."""
 
 from collections import deque
 from typing import Any
@@ -14,12 +14,12 @@ from tensord.spec.tensor import Tensor
 
 
 def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """A tensor from an array, nested lists, a number, or a data frame or series of pandas, Polars or Arrow.
+    """Create a tensor from an array, nested lists, a number, or a data frame or series of pandas, Polars or Arrow.
 
-    What is missing in a frame or a series, NaN included, is masked. Tensors in a list are stacked on their service.
+    Missing values in a frame or a series, including NaN, are masked. Tensors in a list are stacked on their service.
 
-    It takes a snapshot, so changing `obj` afterwards changes nothing. The upload rides on the next request. A tensor
-    comes back as it is, unless `copy` is true or its dtype or device changes.
+    The data is copied, so changing `obj` afterwards does not affect the tensor, and is uploaded with the next request.
+    A tensor is returned as it is, unless `copy` is true or its dtype or device changes.
     """
     with error_prefix("asarray"):
         dtype = None if dtype is None else dtypes.as_dtype(dtype)
@@ -27,7 +27,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
             result = astype(obj, obj.dtype if dtype is None else dtype, copy=bool(copy), device=device)
             if copy is False and result is not obj:
                 raise InvalidArgumentError("copy is False, but another dtype or device takes a copy")
-            return result if result is obj or result.ndim else result[...]  # an array, even from a scalar
+            return result if result is obj or result.ndim else result[...]  # A scalar becomes a 0-d array.
         if copy is False:
             raise InvalidArgumentError("copy is False, but a service cannot share this machine's memory")
         obj = list(obj) if isinstance(obj, deque) else obj
@@ -40,7 +40,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
 
 
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
-    """`asarray` of an array in this machine's memory that speaks DLPack."""
+    """Create a tensor, as `asarray` does, from an array in this machine's memory that supports DLPack."""
     if not hasattr(x, "__dlpack__"):
         raise AttributeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack; use asarray")
     if copy is False and not isinstance(x, Tensor):
@@ -49,10 +49,10 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
 
 
 def sync(*tensors: Tensor) -> None:
-    """Run what is pending without downloading it, and give back what is no longer held.
+    """Run the pending ops without downloading their results, and release the tensors that are no longer used.
 
-    It raises the first failure among `tensors`. Without any, it is for the current service, and raises the first
-    failure among the tensors that it ran.
+    It raises the first error among `tensors`. With no arguments, it applies to the current service, and raises the
+    first error among the tensors that it ran.
     """
     if not tensors:
         current_service()._session().sync()
