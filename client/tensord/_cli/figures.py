@@ -18,16 +18,10 @@ from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS, scans
 
-_INPUT_COLOR, _SCAN_COLOR, _EXTREME_COLOR, _NON_FINITE_COLOR, _FAINT_COLOR = (
-    "#9aa5b1",
-    "#0b63b6",
-    "#d95f02",
-    "#7b3294",
-    "#52606d",
-)
+_INPUT_COLOR, _SCAN_COLOR, _FAINT_COLOR = "#9aa5b1", "#0b63b6", "#52606d"
+_EXTREME_COLOR, _NON_FINITE_COLOR = "#d95f02", "#7b3294"
 _STYLE: dict[str, Any] = {
-    # A column may have dollar signs in its name.
-    "text.parse_math": False,
+    "text.parse_math": False,  # A column may have dollar signs in its name.
     "svg.fonttype": "none",
     "pdf.fonttype": 42,
     "figure.constrained_layout.h_pad": 0.09,
@@ -78,9 +72,9 @@ def _figure(selection: Selection, result: Result, source: str) -> Figure:
     figure.suptitle(title, x=0.01, ha="left", fontsize=12, fontweight="bold")
 
     names = {one_series.name for one_series in series}
-    input_label = (_shorten(series[0].name) if len(names) == 1 else _INPUT) + " (right scale)" * _needs_second_axis(
-        result
-    )
+    input_label = _shorten(series[0].name) if len(names) == 1 else _INPUT
+    if _needs_second_axis(result):
+        input_label += " (right scale)"
     legend = figure.legend(
         handles.values(), list(handles), loc="outside lower center", ncols=len(handles), frameon=False
     )
@@ -107,6 +101,7 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: 
     (inputs, mask), exact = missing.split(series.inputs[order]), missing.split(series.scanned[order])[0]
     is_present = np.ones(len(x), bool) if mask is None else ~mask
     inputs, scanned = np.where(is_present, inputs.astype(np.float64), np.nan), exact[is_present].astype(np.float64)
+    present_x = x[is_present]
     # Include missing values at either end in the x range.
     panel.update_datalim([(x[0], 0), (x[-1], 0)], updatey=False)
     panel.grid()
@@ -125,7 +120,7 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: 
     handles = {
         _INPUT: _draw_line(input_panel, x, input_y, color=_INPUT_COLOR, linewidth=0.8),
         # The scan skips missing values, so its line does too.
-        result.op: _draw_line(panel, x[is_present], scan_y, color=_SCAN_COLOR, linewidth=1.7, drawstyle=drawstyle),
+        result.op: _draw_line(panel, present_x, scan_y, color=_SCAN_COLOR, linewidth=1.7, drawstyle=drawstyle),
     }
 
     remark = "every value is missing"
@@ -133,30 +128,26 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: 
         last = np.flatnonzero(is_present)[-1]
         remark = f"ends at {_format_number(exact[last])}"
         if series.indices is not None:
-            extreme_label, new_extreme_label = _EXTREME_LABELS[result.op]
+            label, new_label = _EXTREME_LABELS[result.op]
             position = int(series.indices[order][last])
-            remark = f"{extreme_label} {_format_number(exact[last])} {_shorten(axis.describe(position))}"
+            remark = f"{label} {_format_number(exact[last])} {_shorten(axis.describe(position))}"
             values = exact[is_present]  # In float64, two large integers could look equal.
             is_new = np.append(True, values[1:] != values[:-1]) & np.isfinite(scan_y)
-            if len(new_extremes := downsample_marks(x[is_present], is_new)):
-                size = 4.5 if len(new_extremes) <= 200 else 2
-                [handles[new_extreme_label]] = panel.plot(
-                    x[is_present][new_extremes], scan_y[new_extremes], "o", color=_EXTREME_COLOR, ms=size, mew=0
+            if len(marks := downsample_marks(present_x, is_new)):
+                size = 4.5 if len(marks) <= 200 else 2
+                [handles[new_label]] = panel.plot(
+                    present_x[marks], scan_y[marks], "o", color=_EXTREME_COLOR, ms=size, mew=0
                 )
             if np.isfinite(scan_y[-1]):
                 at = x[series.positions[order] == position]
-                [handles[extreme_label]] = panel.plot(
-                    at, scan_y[-1:], "o", color=_EXTREME_COLOR, ms=10, mfc="none", mew=1.3
-                )
+                [handles[label]] = panel.plot(at, scan_y[-1:], "o", color=_EXTREME_COLOR, ms=10, mfc="none", mew=1.3)
 
-    handles |= _mark_non_finite(panel, x[is_present], inputs[is_present], scanned)
+    handles |= _mark_non_finite(panel, present_x, inputs[is_present], scanned)
     if len(missing_points := downsample_marks(x, ~is_present)):
         handles["missing"] = _mark_at_edge(panel, x[missing_points], 0, "s", _FAINT_COLOR, mfc="none", mew=0.7)
-    name = (
-        f"{_shorten(series.name, 36)} for {_shorten(series.group, 36)}"
-        if series.group
-        else _shorten(series.name, title_width)
-    )
+    name = _shorten(series.name, title_width)
+    if series.group:
+        name = f"{_shorten(series.name, 36)} for {_shorten(series.group, 36)}"
     panel.set_title(name + "\n" * (len(name + remark) > title_width), loc="left")
     panel.set_title(remark, loc="right", color=_FAINT_COLOR, fontsize=9)
     return handles
@@ -229,8 +220,5 @@ def _format_number(value: Any) -> str:
 def _shorten(text: str, max_length: int = 40) -> str:
     """Shorten a long label by removing its middle, since long names often differ only at their ends."""
     text = printable(text)
-    return (
-        text
-        if len(text) <= max_length
-        else f"{text[: max_length // 2]}\N{HORIZONTAL ELLIPSIS}{text[1 - max_length // 2 :]}"
-    )
+    half = max_length // 2
+    return text if len(text) <= max_length else f"{text[:half]}\N{HORIZONTAL ELLIPSIS}{text[1 - half :]}"

@@ -70,7 +70,6 @@ def _collect_status(service: Service, report: dict[str, Any]) -> tuple[list[Bloc
 
 
 def _query_service(service: Service, report: dict[str, Any]) -> None:
-
     send_json = service._connection.send_json
     health = service._connection.send(calls.json_request("/readyz"))
     is_unready = health.status == 503 and health.headers.get(b"content-type") == b"application/json"
@@ -83,10 +82,10 @@ def _query_service(service: Service, report: dict[str, Any]) -> None:
     report["tensors"] = _count_stored(send_json)
 
 
-def _count_stored(get: Callable[[str], dict[str, Any]]) -> dict[str, int]:
+def _count_stored(send_json: Callable[[str], dict[str, Any]]) -> dict[str, int]:
     count, query = 0, {"limit": _PAGE}
     while True:
-        page = get(f"/v1/tensors?{urlencode(query)}")
+        page = send_json(f"/v1/tensors?{urlencode(query)}")
         count += len(page["tensors"])
         if page["next"] is None:
             return {"count": count, "bytes": page["bytes"], "quota": page["quota"]}
@@ -102,13 +101,12 @@ def _blocks(report: Mapping[str, Any]) -> list[Block]:
     if stored := report["tensors"]:
         usage = f"{byte_size(stored['bytes'])} of {byte_size(stored['quota'])}"
         pairs.append(("stored", f"{format_count(stored['count'], 'tensor')}, {usage}"))
-    devices = TextTable.from_records(
-        ("device", *_MEMORY, "about"), list(map(_device_row, report["devices"] or ())), _MEMORY
-    )
+
+    device_rows = [_device_row(device) for device in report["devices"] or ()]
+    devices = TextTable.from_records(("device", *_MEMORY, "about"), device_rows, _MEMORY)
     numeric = ("running", "threads", "memory", "disk")
-    workers = TextTable.from_records(
-        ("worker", *numeric, "devices", "state"), list(map(_worker_row, report["workers"] or ())), numeric
-    )
+    worker_rows = [_worker_row(worker) for worker in report["workers"] or ()]
+    workers = TextTable.from_records(("worker", *numeric, "devices", "state"), worker_rows, numeric)
     return [KeyValues(pairs), devices, workers]
 
 

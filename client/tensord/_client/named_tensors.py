@@ -118,7 +118,7 @@ class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
             except TooLargeError as error:
                 if error.limit is None:
                     raise
-                session.sender.lower_body_limit(error.limit)
+                session.sender.lower_body_limit(error.limit)  # Go on to store it in several requests.
 
         if not headers:
             return self._store({name: x})[name]

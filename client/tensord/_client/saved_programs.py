@@ -71,9 +71,8 @@ class SavedProgram:
 
         fields = {"inputs": refs, "device": device, "disable": scope.disable if scope else None}
         body = safetensors.encode(arrays, calls.to_json({**fields, "modes": calls.mode_stack(modes, scope)}))
-        return calls.decode_reply(
-            session.connection.send(calls.Request(self._collection._path(self.name), body)), scope
-        )
+        request = calls.Request(self._collection._path(self.name), body)
+        return calls.decode_reply(session.connection.send(request), scope)
 
 
 class SavedPrograms(ResourceCollection, Mapping[str, SavedProgram]):

@@ -70,9 +70,9 @@ def byte_size(count: int) -> str:
     return f"{count} B"
 
 
-def format_duration(seconds: float) -> str:
+def format_ms(seconds: float) -> str:
     return f"{seconds * 1000:,.3f} ms"
 
 
-def format_sizes(sizes: Iterable[Any]) -> str:
+def format_list(sizes: Iterable[Any]) -> str:
     return f"[{', '.join(map(str, sizes))}]"

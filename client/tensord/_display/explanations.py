@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensord._display.blocks import Block, KeyValues, Listing, TextTable, byte_size, format_sizes
+from tensord._display.blocks import Block, KeyValues, Listing, TextTable, byte_size, format_list
 from tensord._display.steps import dtype_of, layout_of, step_cells
 
 _COLUMNS = ("step", "op", "name", "dtype", "shape", "layout", "device", "dispatch", "casts", "source")
@@ -22,7 +22,7 @@ def explanation_blocks(reply: Mapping[str, Any], aliases: Mapping[str, str]) -> 
         return {
             "name": ", ".join(names),
             "dtype": dtype_of(value),
-            "shape": format_sizes(value["shape"]),
+            "shape": format_list(value["shape"]),
             "layout": layout_of(value),
             "device": value["device"] if devices[1:] else "",
         }

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensord._display.blocks import Block, Heading, format_duration
+from tensord._display.blocks import Block, Heading, format_ms
 from tensord._display.reports import report_blocks
 from tensord._display.tensors import array_blocks
 from tensord.spec.dtypes import Array
@@ -18,6 +18,6 @@ def reply_blocks(outputs: Mapping[str, Array], reports: Mapping[str, Any], timin
     blocks += [block for name, report in reports.items() for block in report_blocks(name, report)]
     if timings:
         blocks.append(
-            Heading("timings", ", ".join(f"{name} {format_duration(seconds)}" for name, seconds in timings.items()))
+            Heading("timings", ", ".join(f"{name} {format_ms(seconds)}" for name, seconds in timings.items()))
         )
     return blocks

@@ -13,8 +13,8 @@ from tensord._display.blocks import (
     TextTable,
     byte_size,
     format_count,
-    format_duration,
-    format_sizes,
+    format_list,
+    format_ms,
 )
 from tensord._display.steps import dtype_of, layout_of, step_cells
 
@@ -38,7 +38,7 @@ def report_blocks(name: str, report: Any) -> list[Block]:
 
 def _trace(entries: Sequence[Mapping[str, Any]]) -> TextTable:
     def format_type(tensor: Mapping[str, Any]) -> str:
-        return f"{dtype_of(tensor)}{format_sizes(tensor['shape'])} {layout_of(tensor)}".rstrip()
+        return f"{dtype_of(tensor)}{format_list(tensor['shape'])} {layout_of(tensor)}".rstrip()
 
     def describe(tensors: Mapping[str, Any]) -> list[str]:
         lines = [
@@ -64,14 +64,14 @@ def _profile(name: str, ops: Mapping[str, Mapping[str, Any]]) -> list[Block]:
         [
             op,
             f"{totals['count']:,}",
-            format_duration(totals["seconds"]),
+            format_ms(totals["seconds"]),
             f"{totals['seconds'] / (seconds or 1):.0%}",
             *[byte_size(totals[f"{kind}_bytes"]) for kind in ("input", "output", "allocated")],
         ]
         for op, totals in sorted(ops.items(), key=lambda item: -item[1]["seconds"])
     ]
     return [
-        Heading(name, f"{format_count(count, 'op')} in {format_duration(seconds)}"),
+        Heading(name, f"{format_count(count, 'op')} in {format_ms(seconds)}"),
         TextTable(_PROFILE_COLUMNS, rows, _PROFILE_COLUMNS[1:]),
     ]
 

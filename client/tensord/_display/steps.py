@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from tensord._display.blocks import format_sizes
+from tensord._display.blocks import format_list
 
 
 def dtype_of(tensor: Mapping[str, Any]) -> str:
@@ -17,7 +17,7 @@ def layout_of(tensor: Mapping[str, Any]) -> str:
         return ""
     if tensor["is_channels_last_contiguous"] is True or tensor["is_channels_last_3d_contiguous"] is True:
         return "channels last"
-    return f"strides {format_sizes(tensor['strides'])}"
+    return f"strides {format_list(tensor['strides'])}"
 
 
 def step_cells(step: Mapping[str, Any]) -> dict[str, str]:

@@ -192,7 +192,9 @@ def as_setting(name: str, value: Any) -> Any:
         return as_setting(name, value.tolist())
     if isinstance(value, list | tuple):
         return [as_setting(name, item) for item in value]
-    raise InvalidArgumentError(f"a {type(value).__name__} cannot be sent as this argument")
+    raise InvalidArgumentError(
+        f"a {type(value).__name__} cannot be sent as this argument; use numbers, strings or lists"
+    )
 
 
 def raise_for_status(response: Response) -> None:

@@ -46,12 +46,10 @@ class RetryPolicy:
 
     def wait_after_status(self, response: Response, tries: int, start_time: float) -> float | None:
         """Return the seconds to wait after an error response, or None to give up."""
-        if (
-            response.status not in (*RETRY_LATER, *BAD_GATEWAY)
-            or (retry_after := _retry_after(response)) > _LONGEST_RETRY_AFTER
-        ):
+        if response.status not in (*RETRY_LATER, *BAD_GATEWAY):
             return None
-        return self._wait(retry_after, tries, start_time)
+        retry_after = _retry_after(response)
+        return None if retry_after > _LONGEST_RETRY_AFTER else self._wait(retry_after, tries, start_time)
 
     def _wait(self, retry_after: float, tries: int, start_time: float) -> float | None:
         backoff = min(_FIRST_WAIT * 2.0 ** min(tries - 1, 16), _LONGEST_WAIT)

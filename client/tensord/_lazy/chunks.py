@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensord._arrays.conversion import snapshot_of
-from tensord._lazy.graph import Value
+from tensord._lazy.graph import Value, raise_first_error
 from tensord.spec import missing
 from tensord.spec.boxes import Box, boxes
 from tensord.spec.dtypes import Array, DType
@@ -40,13 +40,14 @@ def upload(run: Run, array: Array, dtype: DType, device: Any, max_bytes: int) ->
     return whole
 
 
-def download(run: Run, value: Value) -> Array | Value:
-    """Download a resident value in chunks. Return the array, or the value of the chunk that failed."""
+def download(run: Run, value: Value) -> Array:
+    """Download a resident value in chunks, and raise the error of any chunk that fails."""
     data, mask = np.empty(value.shape, value.dtype), None
     for box in _boxes_with_progress("download", value.shape, value.dtype.itemsize, CLUSTER_BYTES):
-        chunk: Value = value.device.session.emit("getitem", value.device, x=value, key=box.slices)
-        if (array := run([], chunk)) is None:
-            return chunk
+        chunk = value.device.session.emit("getitem", value.device, x=value, key=box.slices)
+        array = run([], chunk)
+        raise_first_error([chunk])
+        assert array is not None
         data[box.slices], part_mask = missing.split(array)
         if part_mask is not None:
             mask = np.empty(value.shape, bool) if mask is None else mask

@@ -34,7 +34,7 @@ def trace(session: Session, function: Callable[..., Any], placeholders: Sequence
     constants = [x for x in traced.inputs.values() if x.stored_as is None and not isinstance(x, Placeholder)]
     if (size := sum([x.nbytes for x in constants])) > MAX_SAVED_BYTES:
         raise TooLargeError(
-            f"the function uses {size} bytes of tensors that have no name, and a program may have {MAX_SAVED_BYTES}; "
+            f"the function uses {size} bytes of unnamed tensors, and a program may have at most {MAX_SAVED_BYTES}; "
             "store them in service.tensors, and take them from there"
         )
     arrays = {x.name: session.read(x) for x in constants}

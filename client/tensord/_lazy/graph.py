@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any
 
-from tensord._lazy.failures import copy_error
+from tensord._lazy.failures import copy_error, raise_copy
 from tensord._lazy.leases import Lease
 from tensord._lazy.scopes import Scope
 from tensord._lazy.signatures import Literals, Signature
@@ -142,3 +142,9 @@ def with_dependencies(nodes: Iterable[Node | None], *, include_replay: bool = Fa
             if include_replay:
                 stack += node.replay
     return sorted(visited, key=operator.attrgetter("number"))
+
+
+def raise_first_error(values: Sequence[Value]) -> None:
+    for value in values:
+        if value.error is not None:
+            raise_copy(value.error)

@@ -53,7 +53,7 @@ class LeaseManager:
         """Start to manage a ref whose lease lasts `seconds`."""
         lease = Lease(ref)
         with self._lock:
-            # The callback is not Python code, in which Ctrl-C would be swallowed and the ref never released.
+            # A callback written in Python would swallow a Ctrl-C, and the ref would never be released.
             self._refs[weakref.ref(lease, self._dropped.add)] = ref
             self._interval = min(seconds / 4, _MAX_RENEWAL_SECONDS) if seconds < math.inf else self._interval
             if self._thread is None:

@@ -58,7 +58,7 @@ def as_html(x: Tensor, *, is_abstract: bool) -> str:
         values = _read_corners(x, corners)
     except TensordError as error:
         return to_html([heading(*metadata), error_block(error)])
-    head = heading(*metadata, "masked" * missing.is_masked(values))
+    head = heading(*metadata, "masked" if missing.is_masked(values) else "")
     return to_html([head, corners.grid(values)] if x.size else [head])
 
 

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from tensord._lazy import placeholders, reader, scopes, signatures, views
-from tensord._lazy.graph import Value
-from tensord._lazy.session import Device, raise_first_error
+from tensord._lazy.graph import Value, raise_first_error
+from tensord._lazy.session import Device
 from tensord._lazy.signatures import Signature
 from tensord._lazy.tensor import RemoteTensor, operand_on
 from tensord._lazy.views import ViewStep
@@ -69,9 +69,9 @@ def _returns_array(op: Op, operands: list[RemoteTensor]) -> bool:
     """Return whether NumPy's function would return a 0-d result as an array, and not as a scalar."""
     if Tag.CONVERSION in op.tags or op.function is imag:
         return not operands[0]._acts_as_scalar
-    return op.function is not getitem and (
-        op.function in (where, setitem) or not op.tags.isdisjoint(_TAGS_OF_ARRAY_RESULTS)
-    )
+    if op.function is getitem:
+        return False
+    return op.function in (where, setitem) or not op.tags.isdisjoint(_TAGS_OF_ARRAY_RESULTS)
 
 
 def _check_settings(op: Op, arguments: Arguments) -> None:
@@ -100,6 +100,7 @@ def _view(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
 
 
 def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> RemoteTensor | None:
+    """Return a view for a basic index, a copy for a single element, and None for an advanced index."""
     key, [result] = signature.arguments["key"], signature.results
     if tensors:
         if any(entry.shape or entry.dtype == dtypes.bool_ for entry in tensors) or not result.shape:

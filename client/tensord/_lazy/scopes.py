@@ -88,7 +88,7 @@ class Mode:
     def _add_report(self, report: Any) -> None:
         self._report = reports.merge(self._report, report)
         if self.name == "crosscheck":
-            top = self._config_with_id.get("top", reports.DEFAULT_TOP)
+            top = self._config.get("top", reports.DEFAULT_TOP)
             self._report["differences"] = reports.largest_differences(self._report["differences"], top)
 
 
@@ -108,9 +108,7 @@ class Scope:
         self.is_watched = bool(self.modes) and not is_unwatched
         self.is_no_grad = any(mode.name == "no_grad" for mode in self.modes)
         autocast_modes = [mode for mode in reversed(self.modes) if mode.name == "autocast"]
-        self.precisions = tuple(
-            [str(mode._config_with_id.get("dtype", autocast.DEFAULT_PRECISION)) for mode in autocast_modes]
-        )
+        self.precisions = tuple([str(mode._config.get("dtype", autocast.DEFAULT_PRECISION)) for mode in autocast_modes])
         self.wire_modes = [mode._config if is_unwatched else mode._config_with_id for mode in self.modes]
         fields: dict[str, Any] = {"modes": self.wire_modes, "disable": self.disable}
         self.fields = {name: value for name, value in fields.items() if value}
@@ -175,7 +173,7 @@ def enter(entry: Mode | str) -> None:
     scope = current()
     entries = (*(scope.entries if scope else ()), entry)
     if sum(isinstance(entry, Mode) for entry in entries) > MAX_MODES:
-        raise TooLargeError(f"mode: a stack may have {MAX_MODES} modes")
+        raise TooLargeError(f"mode: a stack may have at most {MAX_MODES} modes")
     _current.set(Scope(entries))
 
 

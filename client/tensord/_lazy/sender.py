@@ -34,7 +34,7 @@ _MAX_TEMPLATES = 4096
 
 
 class Sender:
-    """Sends one session's batches, and learns the service's limits from its errors. It is not thread-safe."""
+    """The sender of one session's batches. It learns the service's limits from its errors, and is not thread-safe."""
 
     def __init__(self, connection: "Connection", leases: LeaseManager) -> None:
         self._connection, self._leases = connection, leases
@@ -77,9 +77,8 @@ class Sender:
 
     def _send(self, batch: Batch) -> dict[str, Array] | None:
         """Send a batch in one request, and return the fetched arrays. Return None if it must be split first."""
-        max_releases = min(
-            MAX_REFS_PER_REQUEST, self._max_body_bytes // 1000
-        )  # This many fit in the margin of `max_upload_bytes`.
+        # This many refs fit in the margin that `max_upload_bytes` leaves.
+        max_releases = min(MAX_REFS_PER_REQUEST, self._max_body_bytes // 1000)
         self._leases.release_now(max_pending=max_releases)
         release = self._leases.pending_releases(max_releases)
         field = self._templates.get(batch.encoded.template_id, "steps") if batch.steps else "steps"

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tensord._http import calls
 from tensord._lazy import chunks, placeholders, signatures
 from tensord._lazy.batches import Batch, StoreRequest
-from tensord._lazy.failures import raise_copy
-from tensord._lazy.graph import Node, Value
+from tensord._lazy.graph import Node, Value, raise_first_error
 from tensord._lazy.leases import Connect, LeaseManager
 from tensord._lazy.scopes import Scope
 from tensord._lazy.sender import Sender
@@ -21,12 +20,7 @@ from tensord._lazy.signatures import Literals, Signature
 from tensord._lazy.tapes import Tape
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import (
-    ConnectionFailedError,
-    ForkError,
-    QuotaError,
-    TensordError,
-)
+from tensord.spec.errors import ConnectionFailedError, ForkError, QuotaError, TensordError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import DependsOnData
 
@@ -142,6 +136,7 @@ class Session:
             self._tracers.pop()
 
     def is_taped(self, value: Value) -> bool:
+        """Return whether the tape of a running `td.grad` includes this value."""
         return bool(self.tapes) and any(value in tape for tape in self.tapes)
 
     def snapshot(self, array: Array, device: Device) -> Value:
@@ -154,9 +149,8 @@ class Session:
         """Upload a large array at once, in chunks, to avoid the copy that a snapshot would need."""
         self.run()
         with self._run_lock:
-            value = chunks.upload(
-                self.sender.run, array, dtype, device, min(self.sender.max_upload_bytes, chunks.CLUSTER_BYTES)
-            )
+            max_bytes = min(self.sender.max_upload_bytes, chunks.CLUSTER_BYTES)
+            value = chunks.upload(self.sender.run, array, dtype, device, max_bytes)
         raise_first_error([value])
         return value
 
@@ -257,32 +251,26 @@ class Session:
                 return local, []
 
             self._pending_count = self._snapshot_bytes = 0
-            tensor_refs = [self._tracked.popleft() for _ in range(len(self._tracked))]
+            weak_refs = [self._tracked.popleft() for _ in range(len(self._tracked))]
             watched = [self._watched.popleft() for _ in range(len(self._watched))]
             try:
-                live = [value for value in (*extra, *_live_values(tensor_refs)) if not value.is_abstract]
+                live = [value for value in (*extra, *_live_values(weak_refs)) if not value.is_abstract]
                 if self._deferred:
                     live += self._deferred_in_batch(Batch(live, read, watched, store))
                 return self.sender.run(live, read, watched, store), live
             except BaseException:
-                self._deferred += tensor_refs
+                self._deferred += weak_refs
                 raise
 
     def _read_in_chunks(self, value: Value) -> Array:
         with self._run_lock:
             self.run([value])
             raise_first_error([value])
-            result = chunks.download(self.sender.run, value)
-        if isinstance(result, Value):
-            raise_first_error([result])
-        assert not isinstance(result, Value)
-        return result
+            return chunks.download(self.sender.run, value)
 
     def _deferred_in_batch(self, batch: Batch) -> list[Value]:
         """Return the deferred values that this batch computes or uploads anyway, which are worth keeping."""
-        self._deferred = [
-            tensor_ref for tensor_ref in self._deferred if any(map(_is_pending, _live_values([tensor_ref])))
-        ]
+        self._deferred = [weak_ref for weak_ref in self._deferred if any(map(_is_pending, _live_values([weak_ref])))]
         steps = set(batch.pending_steps)
         return [value for value in _live_values(self._deferred) if value.node in steps or value.name in batch.inputs]
 
@@ -304,19 +292,13 @@ class Session:
             self._leases.close()
 
 
-def _live_values(tensor_refs: Iterable[weakref.ref[Any]]) -> list[Value]:
-    return [tensor._value for tensor_ref in tensor_refs if (tensor := tensor_ref()) is not None]
+def _live_values(weak_refs: Iterable[weakref.ref[Any]]) -> list[Value]:
+    return [tensor._value for weak_ref in weak_refs if (tensor := weak_ref()) is not None]
 
 
 def _is_pending(value: Value) -> bool:
     is_local_for_good = value.is_client_only and value.local is not None
     return value.lease is None and value.error is None and not (is_local_for_good or value.is_abstract)
-
-
-def raise_first_error(values: Sequence[Value]) -> None:
-    for value in values:
-        if value.error is not None:
-            raise_copy(value.error)
 
 
 def _reset_after_fork() -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from tensord._http import calls
 from tensord._lazy.batches import Batch
-from tensord._lazy.graph import Value
+from tensord._lazy.graph import Value, raise_first_error
 from tensord._lazy.placeholders import Placeholder
 from tensord._lazy.scopes import Scope
-from tensord._lazy.session import Session, raise_first_error
+from tensord._lazy.session import Session
 from tensord.spec import missing
 from tensord.spec.dtypes import NAMES, Array
 from tensord.spec.errors import InvalidArgumentError, TensordError

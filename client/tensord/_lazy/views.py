@@ -60,7 +60,7 @@ def append_step(base: Shape, chain: Chain, step: ViewStep) -> Chain:
         return chain
 
     flat = layout.reshaped((math.prod(shape),))
-    if flat is not None and (flat.strides[0] or flat.shape[0] < 2):
+    if flat is not None and (flat.strides[0] or flat.shape[0] < 2):  # It is one slice of the flattened base.
         count, stride = flat.shape[0], flat.strides[0] or 1
         stop = flat.offset + count * stride
         part = slice(flat.offset, None if stop < 0 else stop, stride)
@@ -72,9 +72,9 @@ def append_step(base: Shape, chain: Chain, step: ViewStep) -> Chain:
     # `real` and `imag` commute with the other steps. A broadcast to the same shape keeps the view read-only.
     shortened += tuple([ViewStep(old.op, None, shape) for old in chain if old.op in (real, imag)])
     shortened += tuple([ViewStep(reshape, shape, shape, scope) for scope in {old.scope for old in chain} if scope])
-    return (
-        (*shortened, ViewStep(broadcast_to, shape, shape)) if any(old.op in _READ_ONLY for old in chain) else shortened
-    )
+    if any(old.op in _READ_ONLY for old in chain):
+        shortened += (ViewStep(broadcast_to, shape, shape),)
+    return shortened
 
 
 def layout_of(base: Shape, chain: Chain) -> Layout:
@@ -140,7 +140,7 @@ def record_write(base: Value, chain: Chain, setitem: Signature | None, inputs: l
         # Only what is written loses its gradient, and not the rest of the base.
         scope, inputs = scope.with_grad, [_emit(stop_gradient, x) if dtypes.is_inexact(x.dtype) else x for x in inputs]
 
-    for step in chain[: len(chain) - (setitem is None)]:
+    for step in chain[:-1] if setitem is None else chain:
         operands.append(record_view(operands[-1], (step._replace(scope=None),)))
     [new] = inputs if setitem is None else session.record(setitem, (operands[-1], *inputs), (), base.device, scope)
 

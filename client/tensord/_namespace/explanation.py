@@ -98,12 +98,13 @@ class Explanation:
         """
         bindings: dict[str, Any] = {name: operator.index(size) for name, size in sizes.items()}
 
+        def look_up(name: str) -> Any:
+            return bindings[name] if name in bindings else symbol(name)
+
         def substitute(item: Any) -> Any:
             if type(item) is not str:
                 return list(map(substitute, item)) if type(item) is list else item
-            result = evaluate(
-                item, lambda name: bindings[name] if name in bindings else symbol(name), max_length=math.inf
-            )
+            result = evaluate(item, look_up, max_length=math.inf)
             return result if isinstance(result, int) else str(result)
 
         with error_prefix("at"):
@@ -148,7 +149,10 @@ class Explanation:
             if arrays.keys() != traced.placeholders.keys():
                 names = ", ".join(traced.placeholders) or "none"
                 raise InvalidArgumentError(f"it takes an array for each placeholder, by name: {names}")
-            inputs = {name: _cast(name, array, traced.placeholders[name].dtype) for name, array in arrays.items()}
+            inputs = {}
+            for name, array in arrays.items():
+                with error_prefix(name):
+                    inputs[name] = cast_input(array, traced.placeholders[name].dtype, "its placeholder")
 
         operands = [x for node in traced.steps for x in node.operands]
         constants = [x for x in operands if not (x.is_abstract or x.lease or x.is_client_only)]
@@ -171,11 +175,6 @@ class Explanation:
         return to_html([Heading("Explanation", format_count(len(self.steps), "step")), *blocks])
 
 
-def _cast(name: str, value: Any, dtype: DType) -> Array:
-    with error_prefix(name):
-        return cast_input(value, dtype, "its placeholder")
-
-
 def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
     """Describe the steps that lead to these tensors. Nothing runs, and no data is sent.
 
@@ -184,7 +183,7 @@ def explain(*tensors: Tensor, **named: Tensor) -> Explanation:
     with error_prefix("explain"):
         positional = {f"out{n}" if tensors[1:] else "out": x for n, x in enumerate(tensors)}
         if not (positional or named) or positional.keys() & named.keys():
-            raise InvalidArgumentError("it takes one tensor or more, each with a name of its own")
+            raise InvalidArgumentError("it takes one tensor or more, each with a different name")
         results: dict[str, Value] = {}
         for name, x in (positional | named).items():
             if not isinstance(x, RemoteTensor):

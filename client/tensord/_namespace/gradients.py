@@ -63,7 +63,9 @@ def _differentiate(function: Callable[..., Any], argnums: Any, has_aux: bool) ->
     def run(args: tuple[Any, ...], kwargs: dict[str, Any], wants_value: bool) -> tuple[Any, Any]:
         with error_prefix("grad"):
             if max(positions) >= len(args):
-                raise InvalidArgumentError(f"argnums has {max(positions)}, but {len(args)} arguments came by position")
+                raise InvalidArgumentError(
+                    f"argnums has {max(positions)}, but {len(args)} positional arguments were given"
+                )
             trees = {n: _tree_map(_check_leaf, args[n], f"argument {n}") for n in positions}
             leaves = _to_one_service(_tree_leaves(trees))
 
@@ -86,7 +88,7 @@ def _differentiate(function: Callable[..., Any], argnums: Any, has_aux: bool) ->
 def _tree_map(function: Callable[[Any, str], Any], tree: Any, path: str = "", depth: int = 0) -> Any:
     """Apply a function to each leaf of nested lists, tuples and dicts, and to its path. None is not a leaf."""
     if depth > _MAX_DEPTH:
-        raise TooLargeError(f"lists and dicts may be nested {_MAX_DEPTH} deep")
+        raise TooLargeError(f"lists and dicts may be nested at most {_MAX_DEPTH} deep")
     if isinstance(tree, dict):
         new = copy.copy(tree)
         for key, item in tree.items():
@@ -144,8 +146,8 @@ def _scalar_output(result: Any, has_aux: bool, like: RemoteTensor) -> Value:
         if not isinstance(y, RemoteTensor):
             advice = "a value that has been read has no gradient"
             if isinstance(y, tuple):
-                advice = "set has_aux to give more"
-            raise DTypeError(f"the function gave a {type(y).__name__}, but must give a tensor; {advice}")
+                advice = "set has_aux to return a pair"
+            raise DTypeError(f"the function returned a {type(y).__name__}, but must return a tensor; {advice}")
         check_same_service(like.device, y.device)
     return y._current_value()
 

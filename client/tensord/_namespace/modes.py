@@ -24,7 +24,7 @@ def mode(name: str, /, **settings: Any) -> Mode:
     """
     with error_prefix("mode"):
         if not isinstance(name, str):
-            raise InvalidArgumentError(f"{show(name)} is not a mode's name; the service runs only modes of its own")
+            raise InvalidArgumentError(f"{show(name)} is not a mode's name; pass a string, such as 'trace'")
         if reserved := settings.keys() & {"name", "id"}:
             raise InvalidArgumentError(f"no mode has the setting {min(reserved)}")
         settings = {setting: as_setting(setting, value) for setting, value in settings.items()}

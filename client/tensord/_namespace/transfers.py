@@ -42,7 +42,7 @@ def asarray(obj: Any, /, *, dtype: DType | None = None, device: str | None = Non
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """Create a tensor, as `asarray` does, from an array in this machine's memory that supports DLPack."""
     if not hasattr(x, "__dlpack__"):
-        raise AttributeError(f"from_dlpack: a {type(x).__name__} does not speak DLPack; use asarray")
+        raise AttributeError(f"from_dlpack: a {type(x).__name__} does not support DLPack; use asarray")
     if copy is False and not isinstance(x, Tensor):
         raise BufferError("from_dlpack: copy is False, but a service cannot share this machine's memory")
     return asarray(x, device=device, copy=copy)

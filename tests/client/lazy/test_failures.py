@@ -77,7 +77,7 @@ def test_a_step_that_can_never_fit_fails_alone_with_both_figures(served):
     with td.connect(served.url):
         huge, beside = td.ones(1000 * MB), td.ones(2)
         assert beside.tolist() == [1, 1]
-        with pytest.raises(td.TooLargeError, match=r"test_recovery\.py") as raised:
+        with pytest.raises(td.TooLargeError, match=r"test_failures\.py") as raised:
             td.sync(huge)
         assert raised.value.needed >= 1000 << 20 > raised.value.allowed
 

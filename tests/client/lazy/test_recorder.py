@@ -61,9 +61,7 @@ def test_a_failed_step_names_its_line_and_fails_only_what_depends_on_it():
     after, beside = broken + 1, x + 1
     assert beside.tolist() == [1, 11, 21, 31, 41]
     for failed in (after, broken, broken * 2, broken[0]):
-        with pytest.raises(
-            IndexError, match=rf'getitem: index 7 .*\n.*test_recording.py", line {line}\n +broken, line'
-        ):
+        with pytest.raises(IndexError, match=rf'getitem: index 7 .*\n.*test_recorder.py", line {line}\n +broken, line'):
             failed.numpy()
     with pytest.raises(np.linalg.LinAlgError, match="singular"):
         td.sync(singular)
@@ -186,13 +184,13 @@ def test_releases_fit_beside_a_full_upload_and_a_step_past_the_cap_fails_alone(t
 
 
 def test_an_interrupt_between_the_results_of_one_op_loses_neither(monkeypatch):
-    def settle_and_interrupt(value):
+    def finish_and_interrupt(value):
         monkeypatch.undo()
-        value.settle()
+        value.finish()
         raise KeyboardInterrupt
 
     values, indices = td.cummin(td.arange(3.0, 0.0, -1), dim=0)
-    monkeypatch.setattr(graph.Value, "finish", settle_and_interrupt)
+    monkeypatch.setattr(graph.Value, "finish", finish_and_interrupt)
     with pytest.raises(KeyboardInterrupt):
         td.sync()
     assert (values * indices).tolist() == [0, 2, 2]

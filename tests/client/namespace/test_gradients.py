@@ -251,7 +251,7 @@ def test_the_gradient_at_a_missing_value_is_zero():
         (lambda: td.grad(td.sum)([]), ValueError, "holds no tensor"),
         (lambda: td.grad(td.sin)(X), ValueError, r"shape \(4,\), but must be one number"),
         (lambda: td.grad(td.argmax)(X), TypeError, "y is int64"),
-        (lambda: td.grad(lambda x: float(x.sum()))(X), TypeError, "gave a float.*has been read"),
+        (lambda: td.grad(lambda x: float(x.sum()))(X), TypeError, "returned a float.*has been read"),
         (lambda: td.grad(lambda x: (x.sum(), x))(X), TypeError, "set has_aux"),
         (lambda: td.grad(td.sum, has_aux=True)(X), TypeError, "must give a pair"),
     ],
