@@ -192,7 +192,7 @@ def cluster_runner(cluster, tmp_path_factory):
 
 @pytest.fixture
 def programs(monkeypatch):
-    """Each program that the SDK sends, as the fields of its JSON and its sizes. They are really sent.
+    """A list that records each program that the SDK sends, with the fields of its JSON and its sizes.
 
     `steps` is filled in even where they went as a template, and `sent_as` is the field that carried them.
     """

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from tensord_service.backends.kernel_cache import cache_directory
-from tests.deploy import reading
+from tests.deploy import config_files
 from tests.deploy.tools import tool, unavailable
 from tests.support.services import ROOT, wait_for
 
@@ -27,9 +27,9 @@ class Container:
         self._volumes, self.hosts_file, self.log = folder / "volumes", folder / f"{name}.hosts", folder / f"{name}.log"
         self.hosts_file.write_text("127.0.0.1 localhost\n")
         if "build" in service:
-            self.image = reading.image(service["build"]["target"])
+            self.image = config_files.image(service["build"]["target"])
         else:
-            self.image = reading.Image(entrypoint=[str(Path(tool("prometheus")).resolve())], user="65534:65534")
+            self.image = config_files.Image(entrypoint=[str(Path(tool("prometheus")).resolve())], user="65534:65534")
 
     def start(self):
         command = [*self.image.entrypoint, *(self.service.get("command") or self.image.command)]
@@ -139,7 +139,7 @@ class Stack:
 
     def first_key(self):
         """As curl's flags."""
-        name, command = reading.first_key_command()
+        name, command = config_files.first_key_command()
         done = self[name].exec(*command)
         assert done.returncode == 0, done.stderr
         return "--header", f"Authorization: Bearer {done.stdout.strip()}"

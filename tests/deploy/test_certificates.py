@@ -1,3 +1,5 @@
+"""The command that makes a cluster's certificates."""
+
 import subprocess
 import sys
 

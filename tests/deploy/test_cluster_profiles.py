@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tensord_service.auth import certificates
+from tests.deploy.config_files import CLUSTER, resolved
 from tests.deploy.hosts import Machine
-from tests.deploy.reading import CLUSTER, resolved
 from tests.deploy.stack import Stack
 
 pytestmark = pytest.mark.full  # they start the whole stack

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.deploy.reading import CLUSTER, image, resolved
+from tests.deploy.config_files import CLUSTER, image, resolved
 
 PROFILES = ("cluster", "gpu", "metrics")
 

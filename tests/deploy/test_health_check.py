@@ -1,3 +1,5 @@
+"""The container's health check."""
+
 import os
 import subprocess
 import sys

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import tensord as td
-from tests.deploy import engines, reading
+from tests.deploy import config_files, engines
 from tests.deploy.tools import output, works
 from tests.support.services import ROOT, wait_for
 
@@ -30,7 +30,7 @@ def test_it_answers_a_request_as_its_own_user_with_the_kernels_that_it_came_with
 
     url, (_, *health_check) = engine.start(), engine.config["Healthcheck"]["Test"]
     wait_for(lambda: subprocess.run([*engine.in_container, *health_check], capture_output=True).returncode == 0)
-    key = output(*engine.in_container, *reading.first_key_command()[1]).strip()
+    key = output(*engine.in_container, *config_files.first_key_command()[1]).strip()
     with td.connect(url, api_key=key) as service:
         assert service.call("cummin", x=[3.0, 1.0, 2.0], dim=0).indices.tolist() == [0, 1, 1]
         assert service.call("cumprod", x=[2.0, 3.0], dim=0).tolist() == [2, 6]

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.deploy.config_files import resolved
 from tests.deploy.hosts import Machine
-from tests.deploy.reading import resolved
 from tests.deploy.stack import Stack
 
 pytestmark = pytest.mark.full  # they start the whole stack

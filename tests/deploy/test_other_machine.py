@@ -5,8 +5,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.deploy.config_files import other_machine, resolved
 from tests.deploy.hosts import Machine
-from tests.deploy.reading import other_machine, resolved
 from tests.deploy.stack import Stack
 
 SETTINGS = {"TENSORD_LOCAL_ELEMENTS": 0, "TENSORD_CHUNK_SIZE": 3}

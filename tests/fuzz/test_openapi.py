@@ -52,7 +52,7 @@ def fuzz(served, folder, routes, phases, examples):
     command += ["--seed", SEED, "--phases", phases, "--max-examples", str(examples), "--request-timeout", "120"]
     command += ["--no-shrink", "--continue-on-failure", "--generation-database", "none"]
     command += ["--suppress-health-check", "all", *[f"--include-name={route}" for route in routes]]
-    variables = {"PYTHONPATH": str(ROOT), "SCHEMATHESIS_HOOKS": "tests.fuzz.steering", "PYTHONHASHSEED": "0"}
+    variables = {"PYTHONPATH": str(ROOT), "SCHEMATHESIS_HOOKS": "tests.fuzz.hooks", "PYTHONHASHSEED": "0"}
     variables |= {"FUZZ_URL": served.url, "FUZZ_SEED": SEED, "no_proxy": "*"}
     done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, check=False)
     log = folder / "replies.jsonl"

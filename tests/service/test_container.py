@@ -9,9 +9,10 @@ import pytest
 
 from tensord.spec.errors import StartupError
 from tensord_service.cluster.options import SchedulerOptions, WorkerOptions
-from tensord_service.container import usable_cores
+from tensord_service.container import default_memory_limit, usable_cores
 from tensord_service.settings import Settings
 from tests.deploy.tools import output, tool
+from tests.support.callers import MiB
 from tests.support.services import ROOT, TENSORD, running_service
 
 V1 = "3:cpuset:/other\n2:cpu,cpuacct:/pod/app\n0::/"
@@ -124,3 +125,20 @@ def test_the_service_and_its_health_check_use_the_default_port_among_service_lin
         *private_network, "sh", "-c", script, sys.executable, ROOT / "deploy/health_check.py", env=environment
     )
     assert "listening on http://127.0.0.1:8470" in printed
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": 2048}),
+        ("0::/a/b", {"a/b/memory.max": None, "a/memory.max": 2048, "other/memory.max": 1}),
+        ("4:memory:/seen/from/outside\n1:cpu:/", {"memory/memory.limit_in_bytes": 2048}),
+    ],
+)
+def test_the_default_limit_follows_the_containers(tmp_path, groups, files):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(groups + "\n")
+    for name, size in files.items():
+        (file := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{size * MiB if size else 'max'}\n")
+    assert default_memory_limit(tmp_path) == int((2048 - 384) * MiB * 0.8)

@@ -1,3 +1,5 @@
+"""Starting `tensord serve`: its settings, its kernel cache and its errors."""
+
 import signal
 import socket
 import subprocess

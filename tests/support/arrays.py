@@ -1,4 +1,4 @@
-"""One record for each op: its dtypes, its samples, an independent reference, and what it refuses."""
+"""Lists of dtypes, conversions to and from PyTorch, and the scans' samples and reference results."""
 
 import itertools
 import operator
@@ -31,11 +31,12 @@ def from_torch(tensor):
 
 
 def cast(array, dtype):
+    """Cast an array as PyTorch does."""
     return from_torch(to_torch(array).to(getattr(torch, np.dtype(dtype).name)))
 
 
 def _flipped(scan, x, dim, reverse=False, dtype=None):
-    """`reverse` is flip, scan, flip, with indices into the original."""
+    """Run a reference scan. With `reverse`, flip the input and the results, and index into the original."""
     if not reverse or not x.ndim:
         return scan(x, dim, dtype)
     values, *indices = (np.flip(result, dim) for result in scan(np.flip(x, dim), dim, dtype))
@@ -73,7 +74,7 @@ def _assert_same_bits(got, expected):
 
 
 def _assert_equal(got, expected):
-    """As bits, but any NaN will do for another."""
+    """Compare the bits of two arrays, but take any two NaNs as equal."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     if got.dtype in COMPLEX:  # PyTorch's products may be fused, which rounds otherwise
         return _assert_close(got, expected)
@@ -88,7 +89,7 @@ def _assert_close(got, expected):
 
 
 def _any_values(rng, shape, dtype, dim):
-    """Ties, records, both ends of the dtype, and for floats signed zeros, infinities and NaNs with payloads."""
+    """Draw values with ties, new extremes, the dtype's limits, signed zeros, infinities or NaNs with payloads."""
     style = rng.choice(["ties", "walk", "falling", "rising", "bits", "special"])
     if dtype == np.bool_:
         return np.asarray(rng.random(shape) < rng.choice([0.02, 0.5, 0.98]))
@@ -105,7 +106,7 @@ def _any_values(rng, shape, dtype, dim):
 
 
 def _factors(rng, shape, dtype, dim):
-    """Mostly values whose long products stay in range."""
+    """Draw values whose long products mostly stay in range."""
     if dtype in COMPLEX:
         return np.asarray(np.exp(1j * rng.random(shape))).astype(dtype)
     if dtype == np.bool_ or rng.random() < 0.2:
@@ -116,6 +117,8 @@ def _factors(rng, shape, dtype, dim):
 
 @dataclass
 class Record:
+    """What the scan tests know about one scan. tests/ops/records has the records of all ops."""
+
     dtypes: list
     sample: Callable
     reference: Callable
@@ -153,13 +156,14 @@ RECORDS = dict(
 
 
 def assert_right(op, results, x, **arguments):
+    """Check a scan's results against PyTorch's."""
     record = RECORDS[op]
     for got, expected in zip(results, record.reference(x, **arguments), strict=True):
         (_assert_same_bits if expected.dtype in WHOLE else record.assert_matches)(got, expected)
 
 
 def assert_right_in_any_order(op, results, x, **arguments):
-    """For a backend that combines floats in another order: the bound that docs/guides/gpu.md states."""
+    """Check the results of a backend that combines floats in another order, to the bound in docs/guides/gpu.md."""
     [expected, *_] = RECORDS[op].reference(x, **arguments)
     if op in ("cummin", "cummax") or expected.dtype in WHOLE:
         return assert_right(op, results, x, **arguments)

@@ -1,4 +1,4 @@
-"""Callers of a real service, by plain HTTP."""
+"""Helpers that call a real service by plain HTTP, without the SDK."""
 
 import io
 import json
@@ -19,6 +19,7 @@ NPY = "application/x-npy"
 
 
 def step(op, out, **arguments):
+    """Return one step of a JSON program. `out` holds the names of its results, separated by spaces."""
     return {"op": op, "args": arguments, "out": out.split()}
 
 
@@ -28,14 +29,18 @@ def npy(array):
 
 
 def keys(*words, file):
+    """Run `tensord keys` on a keys file."""
     return subprocess.run([*TENSORD, "keys", *words, "--keys-file", file], capture_output=True, text=True)
 
 
 def path(name):
+    """Return the URL path of a named tensor."""
     return "/v1/tensors/" + quote(name, safe="").replace(".", "%2E")
 
 
 class Caller(httpx.Client):
+    """An HTTP client with one tenant's key, and short methods for the requests that tests often make."""
+
     def __init__(self, url, key=None):
         super().__init__(base_url=url, timeout=120, headers={"authorization": f"Bearer {key}"} if key else {})
 
@@ -43,7 +48,7 @@ class Caller(httpx.Client):
         return self.post("/v1/run", json={"steps": steps, **fields}, headers=headers)
 
     def keep(self, size):
-        """A ref to so many bytes."""
+        """Make a tensor of `size` bytes on the service, and return its ref."""
         return self.run(step("ones", "x", shape=size, dtype="uint8"), keep=["x"]).json()["kept"]["x"]["ref"]
 
     def save(self, name, array, **headers):
@@ -58,23 +63,27 @@ class Caller(httpx.Client):
         return [entry["name"] for entry in self.get("/v1/tensors", params={"limit": 10_000}).json()["tensors"]]
 
     def memory(self):
+        """Return the CPU's memory figures from `/v1/devices`."""
         return self.get("/v1/devices").json()["devices"][0]["memory"]
 
     def metric(self, name, **labels):
+        """Return the sum of a metric's samples that have these labels."""
         families = text_string_to_metric_families(self.get("/metrics").text)
         samples = [s for family in families for s in family.samples if s.name == name]
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def connection(self):
+        """Open a raw socket to the service."""
         return socket.create_connection((self.base_url.host, self.base_url.port), 60)
 
     def head(self, target, length, method="POST", **headers):
+        """Return the request line and headers for a raw socket."""
         headers = {"host": "localhost", "authorization": self.headers.get("authorization", ""), **headers}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         return f"{method} {target} HTTP/1.1\r\n{lines}content-length: {length}\r\n\r\n".encode()
 
     def start(self, *steps, accept="*/*", **fields):
-        """Send a program, and give the connection without waiting for the reply."""
+        """Send a program, and return the socket without waiting for the reply."""
         body, connection = json.dumps({"steps": steps, **fields}).encode(), self.connection()
         connection.sendall(self.head("/v1/run", len(body), accept=accept) + body)
         return connection
@@ -94,7 +103,7 @@ class DeviceClient(httpx.Client):
 
 
 def answer(connection):
-    """The status and the JSON of the next reply."""
+    """Read the next reply from a socket, and return its status and JSON."""
     import http.client
 
     reply = http.client.HTTPResponse(connection)
@@ -103,7 +112,7 @@ def answer(connection):
 
 
 def endless(size=MiB):
-    """Steps that would take many minutes, in about twice so many bytes."""
+    """Return steps that would run for many minutes, and that need about twice `size` bytes."""
     steps = [step("linspace", "x0", start=0, stop=1, num=size // 8)]
     return (
         steps
@@ -113,13 +122,17 @@ def endless(size=MiB):
 
 
 def refusal(reply):
+    """Return the status and error code of a reply, which must be a problem document."""
     assert reply.headers["content-type"] == "application/problem+json", reply.text[:200]
     return reply.status_code, reply.json()["code"]
 
 
 @contextmanager
 def shared(folder, *flags, tenants=(), **options):
-    """A service, and a caller for each tenant. Without tenants it has no keys, and one caller, `anyone`."""
+    """Start a service, and yield it with a `Caller` as an attribute for each tenant.
+
+    The caller `anyone` sends no key. Without tenants, the service requires none.
+    """
     from tensord_service.auth.keys import add
 
     file = folder / "keys"

@@ -18,7 +18,7 @@ UNPREDICTED_LAYOUTS = {"sort", "nonzero", "take_along_axis", "linalg.cholesky", 
 
 @contextlib.contextmanager
 def measured_service():
-    """Gives the count of live tensor bytes on the `cpu` of an embedded service."""
+    """Start an embedded service, and yield the counter of live tensor bytes on its device `cpu`."""
     made, make = [], NumpyArrays.__init__
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(NumpyArrays, "__init__", lambda self, *given: make(self, *given) or made.append(self))
@@ -43,7 +43,7 @@ class Inputs:
 
 
 def traced_run(usage, tensors, arrays):
-    """The trace of a real run, and its peak."""
+    """Run the program that computes `tensors`, and return its trace and its peak memory."""
     traced = TracedProgram([x._current_value() for x in tensors])
     uploads, program = traced.program()
     program["inputs"].update({name: {"shape": x.entry["shape"]} for name, x in traced.placeholders.items()})
@@ -59,7 +59,7 @@ def traced_run(usage, tensors, arrays):
 
 
 def assert_as_the_run(usage, tensors, inputs, *, layouts=True):
-    """Gives the explained peak and the real one."""
+    """Check that `td.explain` describes what a real run does, and return the explained peak and the real one."""
     explanation, point = td.explain(*tensors), dict(inputs.point)
     trace, peak = traced_run(usage, tensors, inputs.arrays)
     assert [step["op"] for step in explanation.steps] == [entry["op"] for entry in trace]

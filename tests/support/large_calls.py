@@ -42,7 +42,7 @@ def _settings(name, x, rng):
 
 
 def calls(name, dtypes=DTYPES):
-    """Complete arguments, with arrays for tensors. The op may refuse some of them."""
+    """Generate complete arguments for an op, with arrays for its tensors. The op may refuse some of them."""
     op, rng = OPS[name], np.random.default_rng(0)
     for position, dtype in enumerate(dtypes):
         x = (rng.random(SHAPE) * 100 * (rng.random(SHAPE) < 0.9)).astype(dtype)
@@ -60,7 +60,7 @@ def calls(name, dtypes=DTYPES):
 
 
 def answers(service, name, dtypes=DTYPES, before=lambda: None):
-    """Each call that the op takes, with its outputs."""
+    """Yield each of `calls` that the op accepts, with its outputs."""
     found = 0
     for arguments in calls(name, dtypes):
         before()

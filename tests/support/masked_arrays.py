@@ -4,7 +4,10 @@ import numpy as np
 
 
 def random_masked(shape, dtype="float64", seed=0, share=0.4):
-    """Small values with many ties. Its first row and its first column are missing, and what is hidden is wild."""
+    """Return a masked array of small values with many ties.
+
+    Its first row and first column are missing. Extreme values lie under the mask, so that using one shows.
+    """
     rng = np.random.default_rng(seed)
     data, mask = rng.choice([-2, -1, 1, 2, 3], shape).astype(dtype), rng.random(shape) < share
     mask[0] = mask[..., 0] = True
@@ -18,7 +21,7 @@ def as_nan(x):
 
 
 def assert_same(got, expected, rtol=1e-12):
-    """`expected` is a masked array, or has NaN where it is missing."""
+    """Compare masks and visible values. `expected` is a masked array, or has NaN where a value is missing."""
     if not np.ma.isMaskedArray(expected):
         expected = np.ma.array(expected, mask=np.isnan(np.asarray(expected, float)))
     np.testing.assert_array_equal(np.ma.getmaskarray(got), np.ma.getmaskarray(expected), strict=True)

@@ -43,6 +43,7 @@ def _sample_size(item, device):
 
 
 def is_full_pass():
+    """Return whether pytest was started with `--full`."""
     return settings.get_current_profile_name() == "full"
 
 

@@ -24,7 +24,7 @@ each_device = on_devices(*DEVICES, "emulated")
 
 
 class GuardedPool(BufferPool):
-    """Buffers full of garbage, between guards. The kernels check no bounds, so a stray write shows here."""
+    """A pool whose buffers are full of garbage and lie between guard bytes, which show a write out of bounds."""
 
     def __init__(self):
         super().__init__(0)
@@ -42,7 +42,7 @@ class GuardedPool(BufferPool):
 
 @contextmanager
 def scanning(device, cores=3, driver=None):
-    """Gives a function that runs one scan on a device, or on `emulated`. `cores` are threads, or multiprocessors."""
+    """Yield a function that runs one scan on a device. `cores` counts threads, or emulated multiprocessors."""
     if device not in ("cpu", "emulated"):
         if device == "cuda" and why_no_gpu():
             pytest.skip(why_no_gpu())
@@ -64,6 +64,7 @@ def run(runner, op, x, modes=(), device="cpu", **arguments):
 
 
 def check(device, op, x, cores=3, **arguments):
+    """Run a scan on a device, and check its results against PyTorch's and that its input is unchanged."""
     before = x.tobytes()
     with scanning(device, cores) as scan:
         results = scan(op, x, **arguments).outputs.values()
@@ -72,6 +73,7 @@ def check(device, op, x, cores=3, **arguments):
 
 
 def laid_out(rng, x, layout):
+    """Return an array like `x` in one of `LAYOUTS`. All but `broadcast` keep its values."""
     if layout == "contiguous" or not x.ndim:
         return x
     if layout == "permuted":
@@ -90,6 +92,7 @@ def laid_out(rng, x, layout):
 
 
 def sample(op, shape, dim, dtype="float32", layout="contiguous", seed=0):
+    """Return a seeded input for a scan."""
     rng = np.random.default_rng(seed)
     return laid_out(rng, RECORDS[op].sample(rng, shape, np.dtype(dtype), dim), layout)
 
@@ -118,4 +121,5 @@ each_dtype = pytest.mark.parametrize(
 
 
 def around(*thresholds):
+    """Return each threshold with its two neighbours."""
     return [threshold + offset for threshold in thresholds for offset in (-1, 0, 1)]

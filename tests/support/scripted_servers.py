@@ -15,6 +15,7 @@ BODY = safetensors.numpy.save({"out": OUT})
 
 
 def sized(body=BODY, status=b"200 OK", extra=b""):
+    """Return an HTTP reply that has a Content-Length."""
     return b"HTTP/1.1 %b\r\n%bContent-Length: %d\r\n\r\n%b" % (status, extra, len(body), body)
 
 
@@ -25,7 +26,10 @@ CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\n%b\r\n%x\r
 
 @contextmanager
 def scripted(*connections, tls=None):
-    """Each connection is a list of replies, and is closed after its last. None is silence."""
+    """Start a server, and yield its URL, the requests that it gets, and a semaphore that counts closed connections.
+
+    Each argument lists the replies on one connection, which is then closed. A reply of None is never sent.
+    """
     requests, closed = [], threading.Semaphore(0)
 
     def serve():
@@ -52,7 +56,7 @@ def scripted(*connections, tls=None):
 
 
 def certified(folder):
-    """A server's TLS context, with its own certificate in the file `cert`."""
+    """Write a self-signed certificate and its key to `cert` and `key`, and return a server's TLS context."""
     options = "-x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1 -keyout key -out cert"
     subprocess.run(["openssl", "req", *options.split()], cwd=folder, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

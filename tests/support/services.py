@@ -1,4 +1,4 @@
-"""Real processes for the tests."""
+"""Start real services and clusters for the tests, and inspect their processes."""
 
 import http.client
 import json
@@ -31,7 +31,7 @@ def wait_for(condition, seconds=120, interval=0.02):
 
 
 def wait_until_ready(url):
-    """Until then, the warm-up has tensors of its own."""
+    """Wait for `/readyz`. Before that, the warm-up's tensors show in the memory figures."""
 
     def is_ready():
         with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
@@ -42,26 +42,26 @@ def wait_until_ready(url):
 
 
 def memory(url, device="cpu"):
-    """A device's figures in `/v1/devices`."""
+    """Return a device's memory figures from `/v1/devices`."""
     with urllib.request.urlopen(f"{url}/v1/devices") as reply:
         return next(entry["memory"] for entry in json.load(reply)["devices"] if entry["name"] == device)
 
 
 def peak(process, *, reset=False):
-    """The most bytes that it has had in memory."""
+    """Return a process's peak resident memory in bytes."""
     if reset:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
 
 
 def tree_memory(process):
-    """The bytes that a process and its descendants have in memory, with each shared page counted once."""
+    """Return the bytes that a process and its descendants have in memory, with each shared page counted once."""
     root = psutil.Process(process.pid)
     return sum(member.memory_full_info().pss for member in (root, *root.children(recursive=True)))
 
 
 def worker_of(served, tenant="default"):
-    """The worker process that a tenant has now, by the service's log."""
+    """Return a tenant's current worker process, which the service's log names."""
 
     def find():
         lines = [json.loads(line) for line in served.log.read_text().splitlines() if "process started" in line]
@@ -80,6 +80,7 @@ def is_alive(pid):
 
 @contextmanager
 def running_service(folder, *flags, env=None, command=(*TENSORD, "serve")):
+    """Start `tensord serve` on a free loopback port, and yield its `url`, `log` and `process`."""
     log = folder / "service.log"
     defaults = {"TENSORD_HOST": "127.0.0.1", "TENSORD_PORT": "0", "TENSORD_DATA_DIR": str(folder / "data")}
     with log.open("w") as file:
@@ -99,7 +100,7 @@ def running_service(folder, *flags, env=None, command=(*TENSORD, "serve")):
 
 
 class Cluster:
-    """A scheduler, an API server and workers, each a process of its own. `flags` are the API server's."""
+    """A Dask scheduler, Dask workers and an API server, each in a process. `flags` go to the API server."""
 
     def __init__(self, folder, *flags, workers=2, worker_flags=(), env=None, key="none", api_command=TENSORD):
         self.folder, self.workers, self._worker_flags, self._env = folder, {}, worker_flags, env or {}
@@ -143,7 +144,7 @@ class Cluster:
         process.wait()
 
     def listed_workers(self, key=None):
-        """The workers in `/v1/devices`, by name."""
+        """Return the Dask workers in `/v1/devices`, by name."""
         asking = urllib.request.Request(
             f"{self.url}/v1/devices", headers={"authorization": f"Bearer {key or self.key}"}
         )
@@ -151,7 +152,7 @@ class Cluster:
             return {worker["name"]: worker for worker in json.load(reply)["workers"]}
 
     def failures(self):
-        """The lines of any log that have a traceback."""
+        """Return the lines of the processes' logs that have a traceback."""
         lines = [line for log in self.folder.glob("*.log") for line in log.read_text().splitlines()]
         return [line for line in lines if "Traceback" in line]
 

@@ -6,11 +6,12 @@ import tomllib
 
 
 def on_path(folder):
+    """Return the environment variables that put a folder first on Python's path."""
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 def install(folder, package, source, **entries):
-    """What pip would leave of a package of one module."""
+    """Write the files that pip would install for a plug-in package of one module."""
     (info := folder / f"{package}-1.dist-info").mkdir()
     (info / "METADATA").write_text(f"Name: {package}\nVersion: 1\n")
     points = "".join(f"{name} = {package}:{attribute}\n" for name, attribute in entries.items())

@@ -1,3 +1,5 @@
+"""`tensord run`: the formats that it reads and writes, its messages, and what it shows on a terminal."""
+
 import contextlib
 import csv
 import io

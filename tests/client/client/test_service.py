@@ -1,3 +1,5 @@
+"""`Service`: single calls, their arguments and errors, and sharing a connection."""
+
 import asyncio
 import pickle
 import subprocess

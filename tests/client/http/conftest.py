@@ -8,7 +8,7 @@ import tensord as td
 
 @pytest.fixture(params=["blocking", "async"])
 def connected(request):
-    """Gives a function that makes one call, on either kind of client."""
+    """A context manager that connects either kind of client, and yields a function that makes one call."""
 
     @contextmanager
     def connect(url, **options):

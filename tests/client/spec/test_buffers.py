@@ -1,3 +1,5 @@
+"""The pool of reusable buffers."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np

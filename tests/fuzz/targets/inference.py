@@ -5,7 +5,7 @@ import json
 from tensord.spec import dtypes
 from tensord_service.api.routes.inference.datatypes import DTYPES
 from tensord_service.api.routes.inference.requests import read_request
-from tests.fuzz.mutating import json_mutator
+from tests.fuzz.mutations import json_mutator
 
 _TEXT = {"name": "x", "shape": [2, 2], "datatype": "FP32", "data": [1, 2.5, float("nan"), 4]}
 _BINARY = {"name": "y", "shape": [3], "datatype": "INT16", "parameters": {"binary_data_size": 6}}

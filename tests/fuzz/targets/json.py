@@ -7,7 +7,7 @@ import numpy as np
 from tensord.spec import dtypes, limits, missing
 from tensord.spec.errors import MalformedDataError, TooLargeError
 from tensord.spec.wire import json_decoder, json_encoder, json_text
-from tests.fuzz.mutating import json_mutator
+from tests.fuzz.mutations import json_mutator
 
 SEEDS = [
     b"7",

@@ -18,7 +18,7 @@ from tensord.spec.tensor import TensorType
 from tensord_service.api.codecs.op_requests import decode_call
 from tensord_service.api.codecs.programs import parse_program, read_program
 from tensord_service.api.codecs.symbols import BoundSymbols, FreeSymbols
-from tests.fuzz.mutating import json_mutator
+from tests.fuzz.mutations import json_mutator
 from tests.fuzz.targets import npy, safetensors
 
 algebra()  # imports it while atheris instruments

@@ -12,7 +12,7 @@ import safetensors as library
 from tensord.spec import dtypes, missing
 from tensord.spec.errors import MalformedDataError, TensordError
 from tensord.spec.wire import safetensors
-from tests.fuzz.mutating import json_mutator
+from tests.fuzz.mutations import json_mutator
 
 
 def _encoded(tensors, rest):

@@ -14,7 +14,7 @@ from tests.support.devices import runner_for
 
 @contextmanager
 def on(device):
-    """In this block, ops run on the service's tensors. It gives the function that makes one."""
+    """Run the block's ops on the service's tensors in this process, and yield a function that uploads an array."""
     runner = runner_for(device)
     token = evaluator.set(runner.dispatcher.call)
     try:
@@ -25,6 +25,8 @@ def on(device):
 
 
 class Ours:
+    """The operations that `derivatives` needs, in tensord."""
+
     def __init__(self, upload):
         self.constant, self.complex = upload, casts.make_complex
 
@@ -48,7 +50,7 @@ class Ours:
 
 
 class PyTorch:
-    """Always in double precision."""
+    """The operations that `derivatives` needs, in PyTorch and always in double precision."""
 
     complex = staticmethod(torch.complex)
 
@@ -75,7 +77,7 @@ class PyTorch:
 
 
 def point_of(case):
-    """The values of the variables. A complex array is made of two."""
+    """Return the values of a case's variables. A complex array counts as two real ones."""
     point = []
     case.sample.map(
         lambda x: point.extend([x.real, x.imag] if x.dtype.kind == "c" else [x] * dtypes.is_inexact(x.dtype))
@@ -84,12 +86,13 @@ def point_of(case):
 
 
 def direction_at(point):
+    """Return a seeded direction in which to differentiate at a point."""
     rng = np.random.default_rng(1)
     return [rng.uniform(-1, 1, x.shape) for x in point]
 
 
 def derivatives(library, case, point, order):
-    """A loss of the case's results; its gradient; and at order 2 the gradient of that one's slope in a direction.
+    """Return a loss of the case's results, its gradient, and at order 2 the gradient of a directional derivative.
 
     The loss has squares, so that the cotangents depend on the variables even where the op is linear.
     """

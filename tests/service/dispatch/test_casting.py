@@ -1,3 +1,5 @@
+"""The casts that the dispatcher applies to operands."""
+
 from types import SimpleNamespace
 
 import pytest

@@ -1,3 +1,5 @@
+"""How the dispatcher chooses a kernel, and passes a call through modes."""
+
 import itertools
 
 import pytest

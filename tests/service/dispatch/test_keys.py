@@ -1,3 +1,5 @@
+"""Dispatch keys and key sets."""
+
 import copy
 
 import pytest

@@ -1,3 +1,5 @@
+"""The dispatcher's state for each thread and task."""
+
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,3 +1,5 @@
+"""Shape metadata, against PyTorch's."""
+
 import copy
 import itertools
 import threading

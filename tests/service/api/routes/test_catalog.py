@@ -1,3 +1,5 @@
+"""The routes that describe the service and its ops."""
+
 import jsonschema
 import psutil
 import pytest

@@ -1,3 +1,5 @@
+"""The CPU backend's pool of threads."""
+
 import threading
 from contextlib import closing
 

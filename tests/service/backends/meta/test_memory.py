@@ -6,7 +6,6 @@ import pytest
 
 import tensord as td
 from tensord_service.backends.meta import memory
-from tensord_service.container import default_memory_limit
 from tensord_service.engine import interpreter
 from tensord_service.engine.meter import Meter
 from tests.support.callers import MiB
@@ -53,20 +52,3 @@ def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatc
         if taken > claimed * 9 // 8 + MiB // 2:  # the pool rounds up by an eighth
             over.append((taken, claimed, {key: getattr(x, "dtype", type(x)) for key, x in arguments.items()}))
     assert over == []
-
-
-@pytest.mark.parametrize(
-    ("groups", "files"),
-    [
-        ("0::/", {"memory.max": 2048}),
-        ("0::/a/b", {"a/b/memory.max": None, "a/memory.max": 2048, "other/memory.max": 1}),
-        ("4:memory:/seen/from/outside\n1:cpu:/", {"memory/memory.limit_in_bytes": 2048}),
-    ],
-)
-def test_the_default_limit_follows_the_containers(tmp_path, groups, files):
-    (tmp_path / "proc/self").mkdir(parents=True)
-    (tmp_path / "proc/self/cgroup").write_text(groups + "\n")
-    for name, size in files.items():
-        (file := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(f"{size * MiB if size else 'max'}\n")
-    assert default_memory_limit(tmp_path) == int((2048 - 384) * MiB * 0.8)

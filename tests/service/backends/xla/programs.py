@@ -9,11 +9,11 @@ def step(op, out, **arguments):
 
 
 def run(runner, inputs, *steps, device="xla", fetch=None, modes=(), **fields):
-    """By default it fetches the last step's results."""
+    """Run steps on xla. By default, fetch the last step's results."""
     return runner.run(Program(inputs, steps, fetch, device, [ModeSpec(name) for name in modes], **fields))
 
 
 def counts(runner):
-    """Hits and misses so far."""
+    """Return the hits and misses of the runner's cache of executables."""
     figures = runner.device("xla").describe()["executables"]
     return figures["hits"], figures["misses"]

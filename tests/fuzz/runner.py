@@ -36,7 +36,7 @@ def _findings(name, seconds):
     folder = FOLDER / name / "findings"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    code = f"from tests.fuzz.fuzzing import fuzz; fuzz({name!r}, {seconds})"
+    code = f"from tests.fuzz.runner import fuzz; fuzz({name!r}, {seconds})"
     status = subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=False).returncode
     return sorted(folder.iterdir()) or [f"{name} ended with status {status}"] * bool(status)
 

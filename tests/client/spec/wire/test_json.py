@@ -1,3 +1,5 @@
+"""Tensors in JSON."""
+
 import json
 import math
 

@@ -1,4 +1,4 @@
-"""safetensors against its library, and npy against NumPy."""
+"""The safetensors format, against its library."""
 
 import io
 import json
@@ -6,12 +6,9 @@ import json
 import numpy as np
 import pytest
 import safetensors.torch as library
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tensord as td
-from tensord.spec.wire import npy, safetensors
+from tensord.spec.wire import safetensors
 from tests.support.arrays import ALL, from_torch, to_torch
 
 
@@ -106,79 +103,3 @@ def saved(array, version=None):
     file = io.BytesIO()
     np.lib.format.write_array(file, array, version)
     return file.getvalue()
-
-
-@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
-@pytest.mark.parametrize("x", [np.array(3.5), np.zeros((0, 2), bool), np.arange(6, dtype=">u2").reshape(2, 3).T])
-def test_npy_agrees_with_numpy_both_ways(x, version):
-    ours = npy.decode(memoryview(saved(x, version)))
-    back = np.load(io.BytesIO(joined(npy.encode(ours))))
-    assert (ours.dtype.isnative, back.dtype.name, back.shape, back.tolist()) == (
-        True,
-        x.dtype.name,
-        x.shape,
-        x.tolist(),
-    )
-
-
-def npy_by_hand(header):
-    return memoryview(b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little") + header.encode() + b"\1\0\2\0")
-
-
-@pytest.mark.parametrize(
-    "header",
-    [
-        "{'descr': '<i2', 'fortran_order': False, 'shape': (1L, 2L), }  \n",  # Python 2
-        "{'descr':'<i2','fortran_order':True,'shape':(1,2,)}",
-        '{ "shape" : ( 1 , 2 ),\n\t"fortran_order": False, "descr": "int16" }\r\n',
-    ],
-)
-def test_an_npy_header_from_another_writer_is_read_without_a_warning(header):
-    assert npy.decode(npy_by_hand(header)).tolist() == [[1, 2]]
-
-
-@pytest.mark.parametrize(
-    ("descr", "shape", "error"),
-    [
-        ("'a4'", "(1,)", td.DTypeError),
-        ("'(2)i1,i1'", "(1,)", td.DTypeError),
-        ("('<i2', [('a', 'i1'), ('b', 'i1')])", "(2,)", td.MalformedDataError),
-        (r"'\d'", "(2,)", td.MalformedDataError),
-        ("'<i2'", "(2if 1else 1,)", td.MalformedDataError),
-        ("'<i2'", "(2)", td.MalformedDataError),
-        ("'<i2'", f"({'9' * 5000},)", td.MalformedDataError),
-        ("'<i2'", f"({2**64},)", td.TooLargeError),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_an_odd_npy_header_is_refused_without_a_warning(descr, shape, error, recwarn):
-    with pytest.raises(error):
-        npy.decode(npy_by_hand(f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}"))
-    assert not recwarn
-
-
-@pytest.mark.parametrize("x", [np.array([None]), np.array(["a"]), np.zeros(1, "i4,i4"), np.zeros(1, "M8[D]")])
-def test_an_npy_file_of_anything_but_numbers_is_refused(x):
-    with pytest.raises(td.DTypeError):
-        npy.decode(memoryview(saved(x)))
-
-
-@pytest.mark.parametrize(
-    ("decode", "good"),
-    [(npy.decode, saved(np.ones((2, 3)))), (safetensors.decode, library.save({"x": torch.ones(2, 3)}))],
-    ids=["npy", "safetensors"],
-)
-@given(
-    st.lists(st.tuples(st.integers(0, 80), st.sampled_from(b"\0\xff019-,:[]{}()'\"L ")), max_size=3),
-    st.none() | st.integers(0, 170),
-)
-def test_a_damaged_body_gives_a_tensor_or_a_callers_error(decode, good, changes, length):
-    body = bytearray(good)
-    for position, byte in changes:
-        body[position] = byte
-    status = 400
-    try:
-        decode(memoryview(body)[:length])
-    except td.TensordError as error:
-        status = error.status
-    assert 400 <= status < 500

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import tensord as td
-from tests.client.spec.test_tables import read, written
+from tests.client.spec.tables.test_table import read, written
 
 MARKS = ["", "NA", "N/A", "n/a", "#N/A", "#NV", "#NULL!", "<NA>", "null", "NULL", "None", "\\N", ".", "..", ":", "-"]
 _ = None
