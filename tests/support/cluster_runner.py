@@ -29,15 +29,15 @@ class _Settings:
 
 
 class _Runner(Runner):
-    def run(self, program, held=None):
+    def run(self, program, *args, **kwargs):
         largest = max([x.size for x in program.inputs.values() if isinstance(x, np.ndarray)], default=0)
         _chunk_size.set(max(largest // _MOST_CHUNKS, 2))
-        return super().run(program, held)
+        return super().run(program, *args, **kwargs)
 
 
 @contextmanager
 def cluster_runner(cluster, folder):
     with closing(Link(cluster.address, None)) as link:
-        wait_for(lambda: len(link.members) == 2)
+        wait_for(lambda: len(link.workers) == 2)
         device = ClusterDevice(link, Spool(folder, lambda tenant, size: None), _Settings())
         yield _Runner(installed.backends(BufferPool(0), cluster=device))

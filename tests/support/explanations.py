@@ -10,7 +10,7 @@ from tensord._http import calls
 from tensord._lazy.tracing import TracedProgram
 from tensord.spec.wire import safetensors
 from tensord_service.backends.cpu.arrays import NumpyArrays
-from tests.client.spec.symbolic.test_expressions import python
+from tests.support.expressions import python
 
 # The manual names these as ops whose results may lie otherwise than is explained.
 UNPREDICTED_LAYOUTS = {"sort", "nonzero", "take_along_axis", "linalg.cholesky", "linalg.qr"}

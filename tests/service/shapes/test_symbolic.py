@@ -10,8 +10,8 @@ from tensord.spec.sizes import slice_span
 from tensord.spec.symbolic.parser import evaluate
 from tensord.spec.symbolic.values import symbol
 from tensord_service.shapes.meta import FLAGS, ShapeMeta
-from tests.client.spec.symbolic.test_expressions import python
 from tests.service.shapes.test_meta import derived, pytorch
+from tests.support.expressions import python
 
 POINTS = [dict(zip("ABC", point, strict=True)) for point in itertools.product([0, 1, 2, 3, 5], repeat=3)]
 

@@ -1,6 +1,5 @@
 """Symbolic integers and their parser. Python's own evaluation of the same text is the reference."""
 
-import ast
 import itertools
 import subprocess
 import sys
@@ -14,24 +13,9 @@ import tensord as td
 from tensord.spec.symbolic.guards import Guards, decide, guard
 from tensord.spec.symbolic.parser import evaluate
 from tensord.spec.symbolic.values import symbol
+from tests.support.expressions import python
 
 POINTS = [dict(zip("ABC", point, strict=True)) for point in itertools.product([0, 1, 2, 3, 7, 50], repeat=3)]
-
-
-def python(text):
-    """A function of the symbols' values, which gives None where it divides by 0, even after an `or`."""
-    divisions = [
-        node for node in ast.walk(ast.parse(str(text))) if type(getattr(node, "op", 0)) in (ast.FloorDiv, ast.Mod)
-    ]
-    code = compile(f"[{', '.join([*map(ast.unparse, divisions), str(text)])}][-1]", "expression", "eval")
-
-    def value(point):
-        try:
-            return eval(code, {"__builtins__": {}, "min": min, "max": max}, point)  # noqa: S307
-        except ZeroDivisionError:
-            return None
-
-    return value
 
 
 def _joined(pattern, *parts):

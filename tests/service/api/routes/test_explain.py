@@ -9,9 +9,9 @@ import pytest
 import safetensors.numpy
 import torch
 
-from tests.client.spec.symbolic.test_expressions import python
 from tests.service.api.routes.test_run import SAFETENSORS, alone, data, run, step  # noqa: F401
 from tests.service.shapes.test_meta import DERIVED, pytorch
+from tests.support.expressions import python
 
 IMAGES = {"dtype": "float32", "shape": ["B", 3, "H", "W"]}
 PAIRS = [
