@@ -121,7 +121,9 @@ class RequestContext(hooks.RequestHooks):
         total, ticket = sum(needs.values()), self.ticket
         self._work_seconds += seconds
         self._is_small &= self._work_seconds <= SMALL_SECONDS and total <= SMALL_BYTES
-        slot = Slot.REMOTE if self._is_remote else Slot.SMALL if self._is_small else Slot.LARGE
+        slot = Slot.SMALL if self._is_small else Slot.LARGE
+        if self._is_remote:
+            slot = Slot.REMOTE
         is_within_allowance = slot is Slot.SMALL and len(needs) == 1 and total <= ticket.body_size + ticket.allowance
         claim = needs, slot, bool(self.entries)
         if claim != self._granted and (self._granted or self.entries or not is_within_allowance):

@@ -7,7 +7,7 @@ from typing import Any
 from tensord.spec.errors import TensordError
 from tensord.spec.tensor import DependsOnData, TensorType
 from tensord_service.engine.planning.inference import infer_types
-from tensord_service.engine.planning.plan import Instruction, Plan, Slot
+from tensord_service.engine.planning.plan import Instruction, Plan, ValueSlot
 from tensord_service.engine.planning.planner import require_names_for
 
 
@@ -36,7 +36,7 @@ class DeferredChecks:
     def _check(self, instruction: Instruction) -> Sequence[TensorType]:
         op = instruction.op
         try:
-            types = infer_types(op, op.replace(instruction.arguments, self._types.__getitem__, Slot)).types
+            types = infer_types(op, op.replace(instruction.arguments, self._types.__getitem__, ValueSlot)).types
             require_names_for(op, len(instruction.writes), len(types))
         except TensordError as error:
             raise error.with_fields(step=instruction.step) from None

@@ -2,15 +2,14 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from sys import getrefcount
-from typing import Any, TypeAlias
+from typing import Any
 
 from tensord.spec import buffers
 from tensord.spec.buffers import BufferPool
 from tensord.spec.errors import OutOfMemoryError, ServiceError, TensordError, prefix_error
-from tensord.spec.evaluation import bind
-from tensord.spec.ops.definition import Arguments, Op
+from tensord.spec.evaluation import Evaluator, bind
 from tensord.spec.ops.gradients import require_real, track
 from tensord.spec.program import Program, Step
 from tensord.spec.sizes import statically_equal
@@ -18,9 +17,7 @@ from tensord_service.dispatch import hooks, state, tracing
 from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.deferred_checks import DeferredChecks
-from tensord_service.engine.planning.plan import Instruction, Plan, Slot
-
-Call: TypeAlias = Callable[[Op, Arguments], Sequence[Tensor]]
+from tensord_service.engine.planning.plan import Instruction, Plan, ValueSlot
 
 _NO_METER = hooks.MeterHooks()
 _log = logging.getLogger("tensord")
@@ -32,7 +29,7 @@ def run_plan(
     inputs: dict[str, Tensor],
     states: Sequence[state.Snapshot],
     reply_pool: BufferPool | None = None,
-    call: Call = bind,
+    call: Evaluator = bind,
 ) -> dict[str, Tensor]:
     """Run a plan, and return the results that are fetched, kept or stored.
 
@@ -78,7 +75,11 @@ def name_failed_op(error: TensordError, steps: Sequence[Step]) -> TensordError:
 
 
 def _run_guarded(
-    instruction: Instruction, values: list[Any], states: Sequence[state.Snapshot], pool: BufferPool | None, call: Call
+    instruction: Instruction,
+    values: list[Any],
+    states: Sequence[state.Snapshot],
+    pool: BufferPool | None,
+    call: Evaluator,
 ) -> Sequence[Tensor]:
     """Run an instruction after checking the deadline, and through the meter.
 
@@ -108,9 +109,9 @@ def _run_guarded(
             buffers.reply_pool.reset(token)
 
 
-def _dispatch(instruction: Instruction, values: Sequence[Any], call: Call) -> Sequence[Tensor]:
+def _dispatch(instruction: Instruction, values: Sequence[Any], call: Evaluator) -> Sequence[Tensor]:
     op = instruction.op
-    arguments = op.replace(instruction.arguments, values.__getitem__, Slot)
+    arguments = op.replace(instruction.arguments, values.__getitem__, ValueSlot)
     results = call(op, arguments)
     if len(results) != len(instruction.writes):
         raise ValueError(f"{op.name} gave {len(results)} results, and its rule {len(instruction.writes)}")

@@ -78,8 +78,8 @@ class Meter(OpRecordMeter):
         super().__init__(context)
         self._memory_of, self._reserve, self._is_text = context.engine.memory_of, reserve, is_text
         self._memo = context.engine.plans.memo(context.tenant)
-        self._live: defaultdict[Memory, MemoryCounter]
-        self._live, self._inputs = defaultdict(MemoryCounter), MemoryCounter()
+        self._live: defaultdict[Memory, MemoryCounter] = defaultdict(MemoryCounter)
+        self._inputs = MemoryCounter()  # their memory is reserved elsewhere, so it is not in `_live`
         self._on_host, self._host_reserved = self._live[context.engine.host], 0
         self._reserved_seconds, self._checked_seconds, self._is_in_long_op = reserved_seconds, 0.0, False
         self.seconds = 0.0
@@ -155,11 +155,8 @@ class Meter(OpRecordMeter):
         else:
             results = kernel(*arguments)
         for x in results:
-            if (
-                (allocation := x.allocation) is not None
-                and allocation.size > costs.NEGLIGIBLE_BYTES
-                and allocation.account is None
-            ):
+            allocation = x.allocation
+            if allocation is not None and allocation.size > costs.NEGLIGIBLE_BYTES and allocation.account is None:
                 allocation.charge(self._on_host if x.device == "cpu" else self._live[self._memory_of(x.device)])
         return results
 
@@ -244,7 +241,7 @@ def _resolve_result_types(op: Op, arguments: Arguments, types: Sequence[TensorTy
     """
 
     def count(x: Tensor, what: Hashable, upper_bound: int) -> int:
-        if isinstance(what, tuple):
+        if isinstance(what, tuple):  # the length of a `repeat` is the sum of its counts
             return min(max(int(x.numpy().sum(dtype=float) * (int(what[1]) if x.size == 1 else 1)), 0), upper_bound)
         return int(np.count_nonzero(x.data)) if what == "nonzero" and x.device == "cpu" else upper_bound
 

@@ -113,6 +113,7 @@ class Transaction:
         cache = context.tenant_state.idempotency_cache
         if record and record.key in cache.revoked:
             raise InvalidArgumentError("what this Idempotency-Key keeps has been released; give each request its own")
+        # A client that lost a reply does not know its refs, and releases them by that request's idempotency key.
         keys = [ref.removeprefix(KEPT_BY_PREFIX) for ref in released if ref.startswith(KEPT_BY_PREFIX)]
         released = [*released, *[ref for key in keys for ref in cache.revoke(key)]]
         if self._stored:
@@ -128,9 +129,8 @@ class Transaction:
     def _charge(self, record: IdempotencyRecord | None) -> Allocation:
         """Charge the kept tensors and their idempotency record to the tenant. Return the record's allocation."""
         context, host = self._context, self._context.engine.host
-        record_memory = Allocation(
-            host.account(context.tenant), context.tenant_state.idempotency_cache.extra_bytes(record)
-        )
+        record_bytes = context.tenant_state.idempotency_cache.extra_bytes(record)
+        record_memory = Allocation(host.account(context.tenant), record_bytes)
         added = Counter({host: record_memory.size + REF_BYTES * len(self._kept)})
         for x, _ in self._kept.values():
             memory, size = tensor_registry.charge(context, x)

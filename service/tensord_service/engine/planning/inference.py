@@ -78,20 +78,20 @@ def call_key(op: Op, arguments: Arguments, floats_vary: bool, oversized: list[ob
 
 
 def _hashable(value: Any, oversized: list[object]) -> Any:
-    kind = type(value)
-    if kind is int or value is None:
+    cls = type(value)
+    if cls is int or value is None:
         return value
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.meta and value.meta.strides, value.device
-    if kind is slice:
-        return kind, value.start, value.stop, value.step
-    if kind is float or kind is complex:
-        return kind, repr(value)
-    if kind is str or kind is tuple or kind is list:
+    if cls is slice:
+        return cls, value.start, value.stop, value.step
+    if cls is float or cls is complex:
+        return cls, repr(value)
+    if cls is str or cls is tuple or cls is list:
         if len(value) > _LONGEST_MEMOIZED:
             oversized.append(value)
-        return value if kind is str else (tuple, *[_hashable(item, oversized) for item in value])
-    return kind, value
+        return value if cls is str else (tuple, *[_hashable(item, oversized) for item in value])
+    return cls, value
 
 
 def infer_types(op: Op, arguments: Arguments) -> Inferred:

@@ -15,7 +15,7 @@ from tensord_service.engine.planning.inference import Inferred
 ResolvedRefs: TypeAlias = dict[str, Tensor | AbstractInput]
 
 
-class Slot(int):
+class ValueSlot(int):
     """The position of a tensor or a scalar in the interpreter's list of values."""
 
     __slots__ = ()
@@ -27,7 +27,7 @@ class Instruction:
 
     step: int
     op: Op
-    arguments: Arguments  # with a `Slot` for each tensor and for each scalar that has one
+    arguments: Arguments  # with a `ValueSlot` for each tensor and for each scalar that has one
     reads: Sequence[int]
     writes: Sequence[int]
     inferred: Inferred | None  # None if an operand's shape depends on data, so that the rule has yet to run

@@ -23,7 +23,7 @@ from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.planning import costs
 from tensord_service.engine.planning.inference import Inferred, Memo, infer_types
-from tensord_service.engine.planning.plan import Instruction, Plan, Slot
+from tensord_service.engine.planning.plan import Instruction, Plan, ValueSlot
 from tensord_service.shapes.meta import ShapeMeta
 
 _STEP_ELEMENTS = 16  # a step's fixed cost, as a number of elements
@@ -57,7 +57,7 @@ class _Variable(Tensor):
     __slots__ = ("slot",)
 
     def __init__(self, slot: int, dtype: Any, shape: Any, meta: Any) -> None:
-        self.slot, self.dtype, self.shape, self.meta, self.device = Slot(slot), dtype, shape, meta, "cpu"
+        self.slot, self.dtype, self.shape, self.meta, self.device = ValueSlot(slot), dtype, shape, meta, "cpu"
 
 
 class _NotStaticError(Exception):
@@ -221,7 +221,9 @@ class Planner:
                 if varies:
                     plan.scalars.append((slot, self._position, name))
         writes = [x.slot for x in results]
-        plan.instructions.append(Instruction(self._position, op, slotted, op.operands(slotted, Slot), writes, inferred))
+        plan.instructions.append(
+            Instruction(self._position, op, slotted, op.operands(slotted, ValueSlot), writes, inferred)
+        )
 
     def _new_variable(self, dtype: Any, shape: Any, meta: Any) -> _Variable:
         self._plan.types.append(variable := _Variable(len(self._plan.types), dtype, shape, meta))
@@ -236,7 +238,7 @@ def require_names_for(op: Op, names: int, results: int) -> None:
         raise InvalidArgumentError(f"out has {names} names, but the op gives {results} results: {listed}")
 
 
-def _slot_of(x: _Variable) -> Slot:
+def _slot_of(x: _Variable) -> ValueSlot:
     return x.slot
 
 

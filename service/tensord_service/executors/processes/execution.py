@@ -205,10 +205,9 @@ class WorkerExecution:
         ticket, (task, body) = self._ticket, self._request
         self._worker = self._executor.worker_for(ticket.tenant)
         self._channel = self._worker.take_channel(self)
-        fields = _TICKET_FIELDS(ticket)
         loan, descriptor = self._worker.bodies.lend(body)
         try:
-            self._channel.send((fields, _pickled(task), loan), descriptor)
+            self._channel.send((_TICKET_FIELDS(ticket), _pickled(task), loan), descriptor)
         except OSError:
             self._worker.return_channel(self, self._channel)
             raise

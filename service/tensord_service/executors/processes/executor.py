@@ -91,7 +91,7 @@ class ProcessExecutor:
         overhead = sum([worker.overhead(HOST) for worker in self._workers.values()])
         return (
             ("worker_processes", "Tenants that have a worker process.", len(self._workers)),
-            ("worker_overhead_bytes", "What those take beside tensors and buffers.", overhead),
+            ("worker_overhead_bytes", "Memory of worker processes other than tensors and buffers.", overhead),
         )
 
     def compile_counts(self) -> Sequence[float]:

@@ -18,7 +18,7 @@ class Masked(TensorSubclass):
     """A tensor with missing values. Under the mask, `plain` may hold anything, even NaN. It may require a gradient."""
 
     __slots__ = ("mask", "plain")
-    rules: ClassVar[Mapping[str, Rule]]
+    rules: ClassVar[Mapping[str, Rule]]  # set by the package, since `rules.py` imports this module
 
     def __init__(self, plain: Tensor, mask: Tensor) -> None:
         super().__init__(plain.data, plain.dtype, plain.meta, plain.device, plain.keys, plain.allocation)
