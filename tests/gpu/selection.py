@@ -10,11 +10,12 @@ import pytest
 # These run whole. Of the others, the tests that are marked `full` wait until the end.
 ESSENTIAL = ("tests/ops/", "tests/service/backends/cuda/test_costs.py")
 IMPORTANT = (
+    "tests/service/backends/cuda/",
+    "tests/service/backends/test_lost_context.py",
     "tests/service/autograd/",
     "tests/service/modes/test_modes.py",
     "tests/numerics/",
     "tests/service/api/",
-    "tests/service/backends/cuda/test_requests.py",
     "tests/client/torch/",
 )
 LAST = ("tests/service/backends/",)  # the scans, which have passed on a GPU

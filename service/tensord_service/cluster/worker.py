@@ -25,6 +25,7 @@ from distributed.utils import get_ip
 
 from tensord.spec.errors import DeviceError, StartupError
 from tensord_service import logs, process
+from tensord_service.backends import lost_context
 from tensord_service.backends.cluster.tasks import ChunkRunner
 from tensord_service.cluster import nodes
 from tensord_service.cluster.options import WorkerOptions
@@ -77,6 +78,7 @@ def main(flags: Sequence[str]) -> None:
     if options.scheduler is None:
         raise StartupError("a worker needs --scheduler HOST:PORT")
     process.prepare()
+    lost_context.exit_on_loss()
     logs.install(options.log_level)
     nodes.configure()
     with _spill_folder(options.spill_dir) as folder:

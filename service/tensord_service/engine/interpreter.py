@@ -112,7 +112,7 @@ def _run_guarded(
 def _dispatch(instruction: Instruction, values: Sequence[Any], call: Evaluator) -> Sequence[Tensor]:
     op = instruction.op
     arguments = op.replace(instruction.arguments, values.__getitem__, ValueSlot)
-    results = call(op, arguments)
+    results = (instruction.call or call)(op, arguments)
     if len(results) != len(instruction.writes):
         raise ValueError(f"{op.name} gave {len(results)} results, and its rule {len(instruction.writes)}")
     return results

@@ -168,6 +168,9 @@ class Meter(OpRecordMeter):
         if is_known and any(x.is_donated for x in operands) and device != CLUSTER and cost.size:
             reused = donated_operand(op, arguments, types[0])
             cost = cost if reused is None else Cost(cost.size - reused.nbytes, cost.seconds)
+        if Tag.HOST_GENERATED in op.tags and device.startswith("cuda"):  # the GPU only gets a copy of the result
+            self.reserve(device, types[0].nbytes)
+            device, target = "cpu", None
         seconds = self._reserve_cost(device, cost)
         if not is_known and key is DispatchKey.Meta:
             raise DataDependentShape

@@ -1,1 +1,1 @@
-"""The CUDA backend: our own kernels, compiled by NVRTC and run through CuPy."""
+"""The CUDA backend. Scans and fused pointwise ops have kernels here, which NVRTC compiles; CuPy runs the other ops."""

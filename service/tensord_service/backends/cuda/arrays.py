@@ -1,8 +1,8 @@
-"""CuPy as a card's array library, for the default kernels."""
+"""CuPy as the array library of a GPU, on which the default kernels run."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,26 +15,28 @@ from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.overrides.arrays import Arrays, Pointwise
 from tensord_service.shapes.meta import ShapeMeta
 
-if TYPE_CHECKING:
-    from tensord_service.backends.cuda.device import CudaDevice
-
 T = TypeVar("T")
+
+_MAX_DIRECT_COPY_BYTES = 1 << 12
 
 
 class CupyArrays(Arrays):
-    def __init__(self, card: "CudaDevice") -> None:
+    """It converts between the tensors of one `CudaDevice` and CuPy's arrays, which share their memory."""
+
+    def __init__(self, device: Any) -> None:
         import array_api_compat.cupy
         import cupy
         import cupyx
 
-        self._card, self._cupy, self._cupyx = card, cupy, cupyx
-        self.xp = namespace.mended(array_api_compat.cupy)
+        self._gpu, self._cupy, self._cupyx = device, cupy, cupyx
+        self.xp = namespace.corrected(array_api_compat.cupy)
 
     def run(self, work: Callable[[], T]) -> T:
         try:
-            return self._card.run(work)
+            result: T = self._gpu.run(work)
         except MemoryError as error:
-            raise OutOfMemoryError(f"{self._card.name} has no room: {error}") from None
+            raise OutOfMemoryError(f"{self._gpu.name} is out of memory: {error}") from None
+        return result
 
     def unwrap(self, tensor: Tensor) -> Any:
         meta, size = tensor.meta, tensor.dtype.itemsize
@@ -53,16 +55,18 @@ class CupyArrays(Arrays):
         block, size = array.data.mem, array.itemsize
         strides = tuple([stride // size for stride in array.strides])
         meta = ShapeMeta(array.shape, strides, (array.data.ptr - block.ptr) // size)
-        for source in sources:
-            if source.data.memory.mem is block:
-                return self._card.tensor(source.data.memory, array.dtype, meta, source.allocation)
-        return self._card.tensor(self._cupy.cuda.MemoryPointer(block, 0), array.dtype, meta)
+        allocation = next((source.allocation for source in sources if source.data.memory.mem is block), None)
+        tensor: Tensor = self._gpu.tensor(self._cupy.cuda.MemoryPointer(block, 0), array.dtype, meta, allocation)
+        return tensor
 
     def empty(self, shape: Shape, dtype: DType) -> Any:
         return self._cupy.empty(shape, dtype)
 
     def from_host(self, array: Array) -> Any:
-        """CuPy makes a 0-d array by filling it, and fills in 0 for -0.0."""
+        if array.nbytes > _MAX_DIRECT_COPY_BYTES:  # CuPy would pin host memory of this size, and never release it
+            memory = self._gpu.copy_from_host(array.ravel().view(np.uint8))
+            return self._cupy.ndarray(array.shape, array.dtype, memory)
+        # CuPy makes a 0-d array by filling it, and fills in 0 for -0.0.
         return self._cupy.asarray(array if array.ndim else array[None]).reshape(array.shape)
 
     def ufunc(self, name: str, dtype: DType) -> Any:
@@ -74,7 +78,7 @@ class CupyArrays(Arrays):
         return function(*operands, out=out)
 
     def add_at(self, x: Any, key: tuple[Any, ...], values: Any) -> None:
-        """A card has atomic sums for a few dtypes only."""
+        """Add with atomic instructions, through a wider copy for the dtypes that a GPU has none for."""
         if x.dtype in dtypes.FLOATS:
             self._cupy.add.at(x, key, values)
             return

@@ -1,7 +1,7 @@
-// Gathers a carry that a caller gave into a contiguous [outer, 3, inner], and checks its counts. The plan defines Wide.
+// Copies a caller's carry into a contiguous [outer, 3, inner], and checks its counts. scan_plan.py defines Wide.
 
-struct Gathering {
-  const Wide* given;
+struct GatherJob {
+  const Wide* carry;
   Wide* gathered;
   bool* faults;  // one for each warp
   i64 outer, inner;
@@ -13,15 +13,15 @@ template <class T> __device__ bool is_count(T v) {
   else return v >= (T)0 && v < (T)(1ll << 53) && (T)(i64)v == v;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ Gathering job) {
+extern "C" __global__ void __launch_bounds__(THREADS) gather(const __grid_constant__ GatherJob job) {
   const i64 line = (i64)blockIdx.x * THREADS + threadIdx.x, row = line / job.inner * 3, column = line % job.inner;
   bool is_faulty = false;
   if (line < job.outer * job.inner) {
-    Wide own[3];
-    Column<Wide, true>(job.given, job.layout, column, job.inner).read(own, row, 1);
-    for (int u = 0; u < 3; u++) job.gathered[(row + u) * job.inner + column] = own[u];
-    is_faulty = !is_count(own[1]) || !is_count(own[2]);
+    Wide entries[3];
+    Column<Wide, true>(job.carry, job.layout, column, job.inner).read(entries, row, 1);
+    for (int u = 0; u < 3; u++) job.gathered[(row + u) * job.inner + column] = entries[u];
+    is_faulty = !is_count(entries[1]) || !is_count(entries[2]);
   }
-  const bool has_fault = __ballot_sync(ALL, is_faulty);
+  const bool has_fault = __ballot_sync(ALL_LANES, is_faulty);
   if (line % 32 == 0) job.faults[line / 32] = has_fault;
 }

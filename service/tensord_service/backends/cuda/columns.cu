@@ -1,4 +1,4 @@
-// With columns enough to fill the card, a thread walks down one of them, and needs no shared memory.
+// The scan kernel for a tensor with enough columns to fill the GPU. Each thread scans one, and needs no shared memory.
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) scan(const __grid_constant__ Job job) {
   const i64 thread = (i64)blockIdx.x * THREADS + threadIdx.x, n = job.n, inner = job.inner;

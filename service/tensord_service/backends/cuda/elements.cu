@@ -1,7 +1,11 @@
-// The element types that C++ lacks, and casts between all of them. No header is needed, so NVRTC alone compiles it.
+// What all our kernels share: the element types that C++ lacks, and casts between all types. It includes no header, so
+// that NVRTC compiles it without the CUDA toolkit.
 
 typedef long long i64;
 typedef unsigned long long u64;
+
+constexpr int THREADS = 256, WARPS = THREADS / 32;  // in a block
+constexpr unsigned ALL_LANES = 0xffffffffu;
 
 #ifdef __CUDACC__
 __device__ inline unsigned short narrow(float v) {
@@ -65,8 +69,8 @@ template <class To, class From> __device__ To cast(From v) {
 // The bits of the fraction, for the types whose NaN a cast to double would change.
 template <class T> constexpr int fraction_bits = same<T, float> ? 23 : same<T, f16> ? 10 : same<T, bf16> ? 7 : 0;
 
-// As `cast` to and from a type that holds every T, but a NaN comes back with the very bits that it had.
-template <class Wide, class T> __device__ Wide stow(T v) {
+// These two cast to and from the wider type of a carry. Unlike with `cast`, a NaN comes back with the same bits.
+template <class Wide, class T> __device__ Wide to_carry(T v) {
   if constexpr (fraction_bits<T> > 0) {
     if (v != v) {
       u64 bits = 0;
@@ -80,7 +84,7 @@ template <class Wide, class T> __device__ Wide stow(T v) {
   return cast<Wide>(v);
 }
 
-template <class T, class Wide> __device__ T unstow(Wide v) {
+template <class T, class Wide> __device__ T from_carry(Wide v) {
   if constexpr (fraction_bits<T> > 0) {
     if (v != v) {
       constexpr u64 SIGN = 1ull << (8 * sizeof(T) - 1), LEAD = 1ull << fraction_bits<T>;
@@ -88,14 +92,15 @@ template <class T, class Wide> __device__ T unstow(Wide v) {
       memcpy(&bits, &v, sizeof v);
       const u64 fraction = bits << 12 >> (64 - fraction_bits<T>);
       bits = (bits >> 63) * SIGN | (SIGN - LEAD) | (fraction ? fraction : LEAD / 2);
-      T own;
-      memcpy(&own, &bits, sizeof own);
-      return own;
+      T narrowed;
+      memcpy(&narrowed, &bits, sizeof narrowed);
+      return narrowed;
     }
   }
   return cast<T>(v);
 }
 
+// Returns a count that a carry stores in an element of any type.
 template <class T> __device__ i64 count_in(T v) {
   if constexpr (is_complex<T>) return (i64)v.re;
   else return (i64)v;

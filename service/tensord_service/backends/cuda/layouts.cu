@@ -1,30 +1,28 @@
-// Reading an operand where it lies. It is seen as outer * n rows of `inner` columns, and may have any strides.
-
-constexpr int THREADS = 256, WARPS = THREADS / 32;
-constexpr unsigned ALL = 0xffffffffu;
+// Reads an operand of a scan in place. It is seen as outer * n rows of `inner` columns, and may have any strides.
 
 struct Dim {
   i64 size, stride;
 };
 
-// The dims that make up the columns, and then those of the rows: of each at least one, from the fastest.
+// The dims that make up the columns, and then those of the rows: at least one of each, from the fastest.
 struct Layout {
   i64 column_dims, row_dims;
   Dim dims[64];
 };
 
-// The slowest dim needs no division, and most operands have no other.
+// Returns the offset of a position in these dims. The slowest dim needs no division, and most operands have no other.
 __device__ inline i64 locate(const Dim* dims, int faster, i64 slowest_stride, i64 position) {
-  i64 at = 0;
+  i64 offset = 0;
 #pragma unroll 1
   for (int d = 0; d < faster; d++) {
     const i64 rest = position / dims[d].size;
-    at += (position - rest * dims[d].size) * dims[d].stride;
+    offset += (position - rest * dims[d].size) * dims[d].stride;
     position = rest;
   }
-  return at + position * slowest_stride;
+  return offset + position * slowest_stride;
 }
 
+// One column of an operand. `faster` counts the dims of the rows, apart from the slowest.
 template <class Element, bool Strided> struct Column {
   const Element* top;
   const Dim* dims;
@@ -41,17 +39,17 @@ template <class Element, bool Strided> struct Column {
     }
   }
 
-  // Reads the first `wanted` of Count rows that lie `spacing` apart, and leaves the rest of `into` as it is.
-  template <int Count> __device__ void read(Element (&into)[Count], i64 row, int spacing, int wanted = Count) const {
+  // Reads the first `count` of Capacity rows that lie `spacing` apart, and leaves the rest of `into` as it is.
+  template <int Capacity> __device__ void read(Element (&into)[Capacity], i64 row, int spacing, int count = Capacity) const {
     if (Strided && faster) {
 #pragma unroll
-      for (int u = 0; u < Count; u++)
-        if (u < wanted) into[u] = top[locate(dims, faster, stride, row + u * spacing)];
+      for (int u = 0; u < Capacity; u++)
+        if (u < count) into[u] = top[locate(dims, faster, stride, row + u * spacing)];
     } else {
-      const Element* at = top + row * stride;
+      const Element* next = top + row * stride;
 #pragma unroll
-      for (int u = 0; u < Count; u++, at += spacing * stride)
-        if (u < wanted) into[u] = *at;
+      for (int u = 0; u < Capacity; u++, next += spacing * stride)
+        if (u < count) into[u] = *next;
     }
   }
 };

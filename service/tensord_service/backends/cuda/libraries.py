@@ -17,7 +17,7 @@ _FILE = re.compile(r"lib(nvJitLink|cudart|nvrtc|cublas|cufft|curand|cusparse|cus
 
 
 def load_matching_libraries() -> None:
-    """Call this before CuPy is imported. It does nothing unless both major versions of CUDA are installed."""
+    """Load the libraries of CUDA 12 if both major versions are installed. Call this before CuPy is imported."""
     if sys.platform != "linux":
         return
     if not (_files("cupy-cuda12x") and _files("nvidia-cuda-nvrtc")):

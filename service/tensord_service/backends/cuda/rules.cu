@@ -1,18 +1,19 @@
 // The five scans as rules. A rule is a state, with `of` for one element, an associative `then`, and `result`.
-// None needs a seed: a line starts from its first element. `accumulator` fills a carry, and `resumed` reads it.
+// None needs an identity, since a line starts from its first element.
+// `accumulator` fills a carry, and `resumed` reads it.
 
 template <class T, class Wide, class Index, bool Min> struct Extreme {
   typedef T Value;
   static constexpr bool indexed = true;
   T value;
   Index index;
-  __device__ static Extreme of(T v, Index at) { return {v, at}; }
+  __device__ static Extreme of(T v, Index index) { return {v, index}; }
   __device__ Extreme then(Extreme b) const {
     return b.value != b.value || (Min ? b.value <= value : b.value >= value) ? b : *this;
   }
   __device__ T result() const { return value; }
-  __device__ Wide accumulator() const { return stow<Wide>(value); }
-  __device__ static Extreme resumed(Wide v, Index at) { return {unstow<T>(v), at}; }
+  __device__ Wide accumulator() const { return to_carry<Wide>(value); }
+  __device__ static Extreme resumed(Wide v, Index index) { return {from_carry<T>(v), index}; }
 };
 
 template <class T, class Wide, class Op> struct Fold {
@@ -43,9 +44,9 @@ struct LogAdd {
     if (a.re != a.re || a.im != a.im || b.re != b.re || b.im != b.im) return {nan(""), nan("")};
     const c128 low = a.re <= b.re ? a : b, high = a.re <= b.re ? b : a;
     if (isinf(low.re) && low.re < 0) return high;
-    const double gap = low.re == high.re ? 0 : low.re - high.re, turn = low.im - high.im;
-    const double re = exp(gap) * cos(turn), im = exp(gap) * sin(turn);
-    const double size = gap < -1 ? 0.5 * log1p(re * (2 + re) + im * im) : log(hypot(1 + re, im));
+    const double difference = low.re == high.re ? 0 : low.re - high.re, angle = low.im - high.im;
+    const double re = exp(difference) * cos(angle), im = exp(difference) * sin(angle);
+    const double size = difference < -1 ? 0.5 * log1p(re * (2 + re) + im * im) : log(hypot(1 + re, im));
     return high + c128{size, atan2(im, 1 + re)};
   }
 };

@@ -1,7 +1,9 @@
-"""Which kernel scans a tensor, and how it is launched. Plain arithmetic, with no card in sight."""
+"""Choose the kernel that scans a tensor, and the grid that it is launched on. This needs no GPU.
+
+The tensor is seen as (outer, n, inner), and scanned along n. Each of the outer * inner sequences is called a line.
+"""
 
 import functools
-from importlib import resources
 from typing import NamedTuple
 
 from tensord.spec import dtypes
@@ -9,19 +11,13 @@ from tensord.spec.dtypes import DType
 from tensord.spec.ops import OPS
 from tensord.spec.ops.definition import Tag
 from tensord.spec.ops.scans import carry_dtype
+from tensord_service.backends.cuda.compiler import C_TYPES, THREADS, ceil_div, read_sources
 
-THREADS = 256
-PARTIAL_BYTES = 48  # room for any rule's state, and a flag
+PARTIAL_BYTES = 48  # enough for the state of any rule, and a flag
 WIDE_INDEX_FROM = 1 << 30  # a shorter line keeps its positions in 32 bits, which saves registers
-COLUMNS_PER_SM = 2048  # threads that fill a multiprocessor
+COLUMNS_PER_SM = 2048  # the threads that fill a multiprocessor
 
-_C_TYPES = {
-    dtypes.bool_: "bool",
-    dtypes.int8: "signed char", dtypes.int16: "short", dtypes.int32: "int", dtypes.int64: "i64",
-    dtypes.uint8: "unsigned char", dtypes.uint16: "unsigned short", dtypes.uint32: "unsigned", dtypes.uint64: "u64",
-    dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "float", dtypes.float64: "double",
-    dtypes.complex64: "c64", dtypes.complex128: "c128",
-}  # fmt: skip
+# The instance of a template in rules.cu that computes each op.
 RULES = {
     "cummin": "Extreme<{value}, Wide, Index, true>",
     "cummax": "Extreme<{value}, Wide, Index, false>",
@@ -32,8 +28,8 @@ RULES = {
 _INEXACT_RULES = RULES | {"cumprod": "Product<{value}, Wide>"}
 
 
-class Work(NamedTuple):
-    """What a kernel does. It reads `loaded`, and casts each element to the `dtype` that it declares."""
+class ScanSpec(NamedTuple):
+    """What a kernel computes. It reads elements of the dtype `loaded`, and casts each one to `dtype`."""
 
     op: str
     loaded: DType
@@ -44,83 +40,78 @@ class Work(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """One instance of the template."""
+    """One compiled instance of the scan kernels."""
 
-    work: Work
+    spec: ScanSpec
     wide_index: bool
-    width: int  # the columns of a tile; 0 for a thread to each column
-    items: int  # rows that a thread holds at once
+    width: int  # the columns of a tile, or 0 if each column has one thread
+    items: int  # the rows that a thread holds at once
 
     @property
     def blocks_per_sm(self) -> int:
-        """This caps a thread's registers, of which resets and carries need more."""
-        if self.work.resets or self.work.carries:
+        """The blocks that must fit on a multiprocessor. This caps the registers, of which some options need more."""
+        if self.spec.resets or self.spec.carries:
             return 2
         return 32 // self.items if self.width else 3
 
     @functools.cache  # noqa: B019  # the variants are few, and worth keeping
     def source(self) -> str:
-        """Made of our own text and numbers alone: nothing from a request gets in."""
-        work = self.work
-        rule = (_INEXACT_RULES if dtypes.is_inexact(work.dtype) else RULES)[work.op]
+        """Return the CUDA source. It is made of our text and of numbers, so no text from a request gets in."""
+        spec = self.spec
+        rule = (_INEXACT_RULES if dtypes.is_inexact(spec.dtype) else RULES)[spec.op]
         settings = f"""
-typedef {_C_TYPES[work.loaded]} In;
-typedef {_wide(work.dtype)} Wide;
+typedef {C_TYPES[spec.loaded]} In;
+typedef {_wide(spec.dtype)} Wide;
 typedef {"i64" if self.wide_index else "int"} Index;
-typedef {rule.format(value=_C_TYPES[work.dtype])} State;
+typedef {rule.format(value=C_TYPES[spec.dtype])} State;
 constexpr int C = {self.width}, ITEMS = {self.items}, BLOCKS_PER_SM = {self.blocks_per_sm};
-constexpr bool STRIDED = {int(work.strided)}, RESETS = {int(work.resets)}, CARRIES = {int(work.carries)};
+constexpr bool STRIDED = {int(spec.strided)}, RESETS = {int(spec.resets)}, CARRIES = {int(spec.carries)};
 """
         kernels = "tiles.cu" if self.width else "columns.cu"
-        return _text("elements.cu", "rules.cu", "layouts.cu") + settings + _text("job.cu", kernels)
+        return (
+            read_sources("elements.cu", "rules.cu", "layouts.cu") + settings + read_sources("scan_common.cu", kernels)
+        )
 
 
 @functools.cache
-def gathering_source(carried: DType) -> str:
-    return _text("elements.cu", "layouts.cu") + f"typedef {_C_TYPES[carried]} Wide;\n" + _text("carry.cu")
+def gather_source(carried: DType) -> str:
+    """Return the source of the kernel that packs and checks a carry of this dtype."""
+    return read_sources("elements.cu", "layouts.cu") + f"typedef {C_TYPES[carried]} Wide;\n" + read_sources("carry.cu")
 
 
 def _wide(dtype: DType) -> str:
-    """The carry's type, but integers are unsigned: those wrap, where signed overflow is undefined."""
-    return _C_TYPES[carry_dtype(dtype)] if dtypes.is_inexact(dtype) else "u64"
+    """Return the accumulator's C++ type. Integers use an unsigned one, since signed overflow is undefined."""
+    return C_TYPES[carry_dtype(dtype)] if dtypes.is_inexact(dtype) else "u64"
 
 
-def _text(*names: str) -> str:
-    return "".join(f'#line 1 "{name}"\n' + resources.files(__package__).joinpath(name).read_text() for name in names)
-
-
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     variant: Variant
     blocks: int
-    length: int  # the rows that one block walks
-    pieces: int  # of each line; more than 1 needs a first pass, which totals them
+    length: int  # the rows that one block scans
+    pieces: int  # that each line is cut into; with more than one, a first pass reduces each piece
 
 
-def plan_scan(work: Work, shape: tuple[int, int, int], multiprocessors: int) -> Plan:
+def plan_scan(spec: ScanSpec, shape: tuple[int, int, int], multiprocessors: int) -> LaunchPlan:
     outer, n, inner = shape
-    variant = Variant(work, n >= WIDE_INDEX_FROM or work.carries, 0, 8)
+    variant = Variant(spec, n >= WIDE_INDEX_FROM or spec.carries, 0, 8)
     if inner >= 32 and outer * inner >= COLUMNS_PER_SM * multiprocessors:
-        return Plan(variant, parts(outer * inner, THREADS), n, 1)
+        return LaunchPlan(variant, ceil_div(outer * inner, THREADS), n, 1)
 
     width = min(32, 1 << (inner - 1).bit_length())
-    strips = parts(inner, width)
-    has_lines_enough = 2 * outer * strips >= 3 * multiprocessors
-    # A prototype's float32 cummin, on an H200, was faster with 16 items along the last dim and in two passes, but
-    # slower elsewhere. Wider elements or indices would not fit that many into shared memory.
-    is_small = max(work.dtype.itemsize, work.loaded.itemsize) <= 4 and not variant.wide_index
-    takes_more = Tag.SELECTS_INDEX in OPS[work.op].tags and is_small and (inner == 1 or not has_lines_enough)
-    variant = variant._replace(width=width, items=16 if takes_more else 8)
+    strips = ceil_div(inner, width)
+    has_enough_lines = 2 * outer * strips >= 3 * multiprocessors
+    # float32 cummin is faster with 16 items along the last dim and in two passes, and slower in other layouts.
+    # Wider elements or indices would not fit that many into shared memory.
+    is_small = max(spec.dtype.itemsize, spec.loaded.itemsize) <= 4 and not variant.wide_index
+    takes_16_items = Tag.SELECTS_INDEX in OPS[spec.op].tags and is_small and (inner == 1 or not has_enough_lines)
+    variant = variant._replace(width=width, items=16 if takes_16_items else 8)
     tile = THREADS // width * variant.items
-    if has_lines_enough or n <= 2 * tile:  # a block takes whole lines
-        length = n * parts(4 * tile, n)
-        return Plan(variant, parts(outer * n, length) * strips, length, 1)
+    if has_enough_lines or n <= 2 * tile:  # a block takes whole lines
+        length = n * ceil_div(4 * tile, n)
+        return LaunchPlan(variant, ceil_div(outer * n, length) * strips, length, 1)
     wave = multiprocessors * variant.blocks_per_sm // (outer * strips)  # pieces whose blocks all run at once
-    if wave < 2:  # blocks of this size fill the card with one line each
-        return Plan(variant, outer * strips, n, 1)
-    length = 2 * tile * parts(n, 2 * tile * wave)  # the first pass reads two tiles at once
-    pieces = parts(n, length)
-    return Plan(variant, outer * pieces * strips, length, pieces)
-
-
-def parts(whole: int, part: int) -> int:
-    return -(-whole // part)
+    if wave < 2:  # blocks of this size fill the GPU with one line each
+        return LaunchPlan(variant, outer * strips, n, 1)
+    length = 2 * tile * ceil_div(n, 2 * tile * wave)  # the first pass reads two tiles at once
+    pieces = ceil_div(n, length)
+    return LaunchPlan(variant, outer * pieces * strips, length, pieces)

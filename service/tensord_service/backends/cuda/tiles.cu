@@ -1,17 +1,20 @@
+// The scan kernels that work on tiles in shared memory.
+//
 // The tensor is read as outer * n rows that restart every n rows. A block walks down `length` rows of C columns, a
 // tile at a time. If lines are cut into pieces, a first launch totals each piece into `partials`.
 
 constexpr int GROUPS = THREADS / C, ROWS = GROUPS * ITEMS;  // the threads of a column, and the height of a tile
 
+// The part of the tensor that this thread's block scans.
 struct Block {
   i64 inner, column, line, begin, rows;  // `begin` is in steps of the walk
   unsigned piece;
-  bool is_idle;  // this thread, which lies beyond the last column. It reads that one, and writes nothing.
+  bool is_idle;  // whether this thread lies beyond the last column. It then reads that one, and writes nothing.
 
   __device__ explicit Block(const Job& job) : inner(C == 1 ? 1 : job.inner) {
     const unsigned strips = (inner + C - 1) / C, range = blockIdx.x / strips, pieces = job.pieces;
-    const i64 own = (i64)(blockIdx.x % strips) * C + threadIdx.x % C;
-    column = min(own, inner - 1), is_idle = own >= inner;
+    const i64 assigned = (i64)(blockIdx.x % strips) * C + threadIdx.x % C;
+    column = min(assigned, inner - 1), is_idle = assigned >= inner;
     piece = range % pieces, line = pieces > 1 ? range / pieces : range * (job.length / job.n);
     begin = line * job.n + piece * job.length;
     rows = min(job.length, (pieces > 1 ? line + 1 : job.outer) * job.n - begin);
@@ -22,9 +25,9 @@ struct Block {
 };
 
 // Joins the values of a column's threads in a fixed order. Every thread gets the result.
-template <class Value, class Join> __device__ Value join_threads(Value mine, Join join) {
+template <class Value, class Join> __device__ Value join_threads(Value local, Join join) {
   __shared__ Value values[THREADS];
-  values[threadIdx.x] = mine;
+  values[threadIdx.x] = local;
   __syncthreads();
 #pragma unroll 1
   for (unsigned half = THREADS / 2; half >= C; half /= 2) {
@@ -34,8 +37,9 @@ template <class Value, class Join> __device__ Value join_threads(Value mine, Joi
   return values[threadIdx.x % C];
 }
 
-// A total needs no order: the folds commute, and an extreme knows its index. So the threads meet only at the end. They
-// walk backward, which leaves the start of the piece in the cache for the scan, and stop at its last reset.
+// The first pass, which reduces each piece. The order does not matter, since the folds commute and an extreme knows its
+// index, so the threads combine their results only at the end. They read backward, which leaves the start of the piece
+// in the cache for the second pass, and they stop at the piece's last reset.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) total(const __grid_constant__ Job job) {
   constexpr int DEPTH = sizeof(In) <= 4 ? 2 * ITEMS : ITEMS, BATCH = GROUPS * DEPTH;
   const Block block(job);
@@ -61,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) total(const
   struct Total {
     State state;
     bool exists;
-  } mine = {};
+  } local = {};
   for (Index low = last; low >= 0 && low + BATCH - GROUPS >= reset; low -= BATCH) {
     In loaded[DEPTH];
     x.read(loaded, row_of(job, block.begin + low), GROUPS * direction);
@@ -71,43 +75,44 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) total(const
       const State next = State::of(cast<T>(loaded[u]), cursor.index(cursor.position + low + u * GROUPS));
       batch = u == 0 || (RESETS && low + (u - 1) * GROUPS < reset) ? next : batch.then(next);
     }
-    mine = {mine.exists ? batch.then(mine.state) : batch, true};
+    local = {local.exists ? batch.then(local.state) : batch, true};
   }
-  mine = join_threads(mine, [direction](Total a, Total b) {
+  local = join_threads(local, [direction](Total a, Total b) {
     if (!a.exists) return b;
     if (!b.exists) return a;
     const bool swaps = (index_of(b.state) - index_of(a.state)) * direction < 0;
     return Total{swaps ? b.state.then(a.state) : a.state.then(b.state), true};
   });
   if (g || block.is_idle) return;
-  block.partial(job, block.piece) = {block.piece || reset >= 0 ? mine.state : cursor.resume(mine.state), reset >= 0};
+  block.partial(job, block.piece) = {block.piece || reset >= 0 ? local.state : cursor.resume(local.state), reset >= 0};
 }
 
 __device__ inline State shuffle_up(State state, int distance) {
   unsigned words[sizeof(State) / 4];
   memcpy(words, &state, sizeof state);
 #pragma unroll
-  for (unsigned& word : words) word = __shfl_up_sync(ALL, word, distance);
+  for (unsigned& word : words) word = __shfl_up_sync(ALL_LANES, word, distance);
   memcpy(&state, words, sizeof state);
   return state;
 }
 
-// Each thread brings the total of its rows, and whether the scan restarts among them. It gets the total of what lies
-// above them in its column, and `running` moves on to the end of the tile. A barrier must lie between calls.
-__device__ inline State scan_block(State mine, bool restarts, State& running) {
+// Scans across the block. Each thread passes the total of its rows, and whether the scan restarts among them. It gets
+// the total of the rows above them in its column, and `running` advances to the end of the tile. There must be a
+// barrier between calls.
+__device__ inline State scan_block(State local, bool restarts, State& running) {
   __shared__ State totals[WARPS][C];
   __shared__ bool restarted[WARPS][C];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, c = lane % C;
-  const unsigned column = (unsigned)(ALL / ((1ull << C) - 1)) << c;
-  const unsigned starts = __ballot_sync(ALL, restarts) & column & (ALL >> (31 - lane));
+  const unsigned column = (unsigned)(ALL_LANES / ((1ull << C) - 1)) << c;
+  const unsigned starts = __ballot_sync(ALL_LANES, restarts) & column & (ALL_LANES >> (31 - lane));
   const int reach = starts ? 31 - __clz(starts) : 0;
 #pragma unroll
   for (int d = C; d < 32; d *= 2) {
-    State above = shuffle_up(mine, d);
-    if (lane - d >= reach) mine = above.then(mine);
+    State above = shuffle_up(local, d);
+    if (lane - d >= reach) local = above.then(local);
   }
   if (lane >= 32 - C) {
-    totals[warp][c] = mine;
+    totals[warp][c] = local;
     restarted[warp][c] = starts;
   }
   __syncthreads();
@@ -118,31 +123,31 @@ __device__ inline State scan_block(State mine, bool restarts, State& running) {
     running = restarted[w][c] ? totals[w][c] : running.then(totals[w][c]);
   }
   if (C == 32) return prefix;
-  State above = shuffle_up(mine, C);
+  State above = shuffle_up(local, C);
   return lane < C ? prefix : starts & ~(1u << lane) ? above : prefix.then(above);
 }
 
-// The state before this block's piece. Idle threads come first, so that a restart hides them.
+// Returns the state before this block's piece. Idle threads come first, so that a restart hides them.
 __device__ inline State after_earlier_pieces(const Job& job, const Block& block) {
   const int g = threadIdx.x / C, each = (block.piece + GROUPS - 1) / GROUPS;
   const int stop = (int)block.piece - (GROUPS - 1 - g) * each, from = max(stop - each, 0);
-  Partial mine = block.partial(job, from);
+  Partial local = block.partial(job, from);
 #pragma unroll 8
   for (int piece = from + 1; piece < stop; piece++) {
     const Partial next = block.partial(job, piece);
-    mine = RESETS && next.restarts ? next : Partial{mine.state.then(next.state), mine.restarts};
+    local = RESETS && next.restarts ? next : Partial{local.state.then(next.state), local.restarts};
   }
   State running = {};
-  scan_block(mine.state, from == 0 || (RESETS && mine.restarts), running);
+  scan_block(local.state, from == 0 || (RESETS && local.restarts), running);
   return running;
 }
 
-// Neighbouring threads load and store neighbouring rows. In shared memory they trade them, so that each scans ITEMS
-// rows that follow each other.
+// Neighbouring threads load and store neighbouring rows. They exchange them through shared memory, so that each thread
+// scans ITEMS consecutive rows.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) scan(const __grid_constant__ Job job) {
   constexpr int CELLS = THREADS * (ITEMS + 1);
   __shared__ T tile[CELLS];
-  __shared__ Index tile_at[State::indexed ? CELLS : 1];
+  __shared__ Index tile_indices[State::indexed ? CELLS : 1];
   __shared__ bool tile_resets[RESETS ? CELLS : 1];
   const unsigned c = threadIdx.x % C, g = threadIdx.x / C;
   auto cell = [c](unsigned row) { return (row + row / ITEMS) * C + c; };  // padded against bank conflicts
@@ -168,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) scan(const 
   const Index n = job.n;
   unsigned line_starts = 0;  // a bit for each of ITEMS rows, if the first of them starts a line
   for (i64 u = 0; u < ITEMS; u += n) line_starts |= 1u << u;
-  const int height = n > ROWS ? ROWS + 1 : (int)n;  // as good as n for what lies within a tile
+  const int height = n > ROWS ? ROWS + 1 : (int)n;  // within a tile, this behaves as n does
   Index position = block.piece * job.length + g * ITEMS % height;  // of the first row that this thread scans
   i64 line = block.line + g * ITEMS / height;
   for (i64 done = 0; done < block.rows; done += ROWS, row += ROWS * direction) {
@@ -180,28 +185,28 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) scan(const 
     load(row + ROWS * direction, done + ROWS);
     __syncthreads();
 
-    unsigned own_resets = 0;
+    unsigned reset_bits = 0;
     if constexpr (RESETS) {
 #pragma unroll
-      for (int u = 0; u < ITEMS; u++) own_resets |= (unsigned)tile_resets[scanned(u)] << u;
+      for (int u = 0; u < ITEMS; u++) reset_bits |= (unsigned)tile_resets[scanned(u)] << u;
     }
     const Index to_start = position ? n - position : 0;
-    const unsigned starts = own_resets | (to_start < ITEMS ? line_starts << to_start & ((1u << ITEMS) - 1) : 0);
+    const unsigned starts = reset_bits | (to_start < ITEMS ? line_starts << to_start & ((1u << ITEMS) - 1) : 0);
 
-    State own[ITEMS];
+    State prefixes[ITEMS];
     Cursor cursor(job, block.column, line, position);
 #pragma unroll
     for (int u = 0; u < ITEMS; u++, cursor.step()) {
-      const State next = cursor.state_of(tile[scanned(u)], own_resets >> u & 1);
-      own[u] = u == 0 || starts >> u & 1 ? next : own[u ? u - 1 : 0].then(next);
+      const State next = cursor.state_of(tile[scanned(u)], reset_bits >> u & 1);
+      prefixes[u] = u == 0 || starts >> u & 1 ? next : prefixes[u ? u - 1 : 0].then(next);
     }
-    const State above = scan_block(own[ITEMS - 1], starts, running);
+    const State above = scan_block(prefixes[ITEMS - 1], starts, running);
     Cursor again(job, block.column, line, position);
 #pragma unroll
     for (int u = 0; u < ITEMS; u++, again.step()) {
-      const State state = starts & ((2u << u) - 1) ? own[u] : above.then(own[u]);
+      const State state = starts & ((2u << u) - 1) ? prefixes[u] : above.then(prefixes[u]);
       tile[scanned(u)] = state.result();
-      if constexpr (State::indexed) tile_at[scanned(u)] = index_of(state);
+      if constexpr (State::indexed) tile_indices[scanned(u)] = index_of(state);
       if ((int)g * ITEMS + u < rows_left(done)) again.leave_carry(state);
     }
     position += ROWS % height, line += ROWS / height;
@@ -214,7 +219,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) scan(const 
     for (int u = 0; u < ITEMS; u++, offset += step)
       if (u < to_move(done)) {
         job.values[offset] = tile[moved(u)];
-        if constexpr (State::indexed) job.indices[offset] = tile_at[moved(u)];
+        if constexpr (State::indexed) job.indices[offset] = tile_indices[moved(u)];
       }
   }
 }

@@ -1,28 +1,28 @@
-// The elements of the ufuncs in ufuncs.py. Plain C++, so that the tests can run it without a card.
+// The element functions of the ufuncs in ufuncs.py. This is plain C++, so that the tests can run it without a GPU.
 namespace tensord {
 
-// A card keeps only the low 32 bits of a count.
+// A GPU's shift instructions read only the low 32 bits of a count.
 template <class T> __device__ bool is_count(T count) { return (unsigned long long)count < 8 * sizeof(T); }
 template <class T> __device__ T shift_left(T x, T count) { return is_count(count) ? (unsigned long long)x << count : 0; }
 template <class T> __device__ T shift_right(T x, T count) { return is_count(count) ? x >> count : x < 0 ? -1 : 0; }
 
 // floor(a / b) is one too high where the quotient rounds up to a whole number, as in 1 // 0.1. fmod is exact.
 template <class T> __device__ T remainder(T a, T b) {
-  T left = fmod(a, b);
-  if (left == 0) return copysign(left, b);
-  return (left < 0) != (b < 0) ? left + b : left;
+  T rest = fmod(a, b);
+  if (rest == 0) return copysign(rest, b);
+  return (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 template <class T> __device__ T floor_divide(T a, T b) {
   if (b == 0) return a / b;
-  T left = fmod(a, b), quotient = (a - left) / b;  // a whole number, but for rounding
-  if (left != 0 && (left < 0) != (b < 0)) quotient -= 1;
+  T rest = fmod(a, b), quotient = (a - rest) / b;  // a whole number, but for rounding
+  if (rest != 0 && (rest < 0) != (b < 0)) quotient -= 1;
   if (quotient == 0) return copysign(quotient, a / b);
   T whole = floor(quotient);
   return quotient - whole > T(0.5) ? whole + 1 : whole;
 }
 
-// On the bits of float16 or bfloat16, which differ only in where the infinity lies.
+// This works on the bits of float16 or bfloat16, which differ only in where the infinity lies.
 __device__ inline unsigned short next_after(unsigned short x, unsigned short y, unsigned short infinity) {
   int size = x & 0x7fff, other = y & 0x7fff;
   if (size > infinity || other > infinity) return 0x7fff;
@@ -37,18 +37,18 @@ template <class Z> __device__ Z complex_expm1(Z z) {
   return Z(expm1(x) * cos(y) - 2 * half * half, y == 0 ? y : exp(x) * sin(y));
 }
 
-// The standard's special cases that CuPy misses. `found` is its result.
-template <class Z> __device__ Z complex_log(Z z, Z found, double per_unit = 1) {
+// The remaining functions fix the standard's special cases that CuPy misses. `result` is what CuPy computed.
+template <class Z> __device__ Z complex_log(Z z, Z result, double per_unit = 1) {
   typedef decltype(z.real()) T;
-  T real = isinf(z.real()) ? fabs(z.real()) : isinf(z.imag()) ? fabs(z.imag()) : found.real();
-  return Z(real * T(per_unit), found.imag() * T(per_unit));
+  T real = isinf(z.real()) ? fabs(z.real()) : isinf(z.imag()) ? fabs(z.imag()) : result.real();
+  return Z(real * T(per_unit), result.imag() * T(per_unit));
 }
 
-template <class Z> __device__ Z complex_acosh(Z z, Z found) {
-  return z.real() == 0 && isnan(z.imag()) ? Z(z.imag(), 1.5707963267948966) : found;
+template <class Z> __device__ Z complex_acosh(Z z, Z result) {
+  return z.real() == 0 && isnan(z.imag()) ? Z(z.imag(), 1.5707963267948966) : result;
 }
 
-template <class Z> __device__ Z complex_tanh(Z z, Z found) { return z.real() == 0 ? Z(z.real(), found.imag()) : found; }
-template <class Z> __device__ Z complex_tan(Z z, Z found) { return z.imag() == 0 ? Z(found.real(), z.imag()) : found; }
+template <class Z> __device__ Z complex_tanh(Z z, Z result) { return z.real() == 0 ? Z(z.real(), result.imag()) : result; }
+template <class Z> __device__ Z complex_tan(Z z, Z result) { return z.imag() == 0 ? Z(result.real(), z.imag()) : result; }
 
 }  // namespace tensord

@@ -1,4 +1,4 @@
-"""Ufuncs in place of CuPy's, for the dtypes at which those differ from NumPy's and the standard's."""
+"""Replacements for those of CuPy's ufuncs that differ from NumPy and the Array API standard in some dtypes."""
 
 import functools
 import math
@@ -29,13 +29,13 @@ ROUTINES: dict[tuple[str, DType], tuple[int, str]] = {
     **{("nextafter", dtype): (2, _next_after(infinity)) for dtype, infinity in _HALF_INFINITIES.items()},
     **{
         (name, dtype): (2, f"out0 = tensord::{function}(in0, in1)")
-        for name, function, own in (
+        for name, function, affected in (
             ("left_shift", "shift_left", dtypes.INTEGERS),
             ("right_shift", "shift_right", dtypes.INTEGERS),
             ("remainder", "remainder", (dtypes.float32, dtypes.float64)),
             ("floor_divide", "floor_divide", (dtypes.float32, dtypes.float64)),
         )
-        for dtype in own
+        for dtype in affected
     },
     **{
         (name, dtype): (1, code)
@@ -56,6 +56,7 @@ ROUTINES: dict[tuple[str, DType], tuple[int, str]] = {
 
 @functools.cache
 def find(name: str, dtype: DType) -> Any:
+    """Return the ufunc with this NumPy name for computing in this dtype: our replacement, or else CuPy's."""
     import cupy
     import cupyx.scipy.special
 

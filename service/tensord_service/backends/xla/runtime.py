@@ -18,6 +18,7 @@ from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import TensorType
 from tensord_service import descriptors
+from tensord_service.backends import lost_context
 from tensord_service.backends.xla import ir, partition, replays
 from tensord_service.backends.xla.buffer_pool import MAX_IDLE_BYTES, MIN_POOLED_BYTES, OutputPool, PooledAllocation
 from tensord_service.backends.xla.cache import Cache, Entry
@@ -254,6 +255,8 @@ def _translate_errors(step: int | None) -> Iterator[None]:
         descriptors.raise_if_ran_out(error)
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
             raise OutOfMemoryError(_NO_MEMORY).with_fields(step=step) from None
+        if lost_context.is_fatal(error):
+            raise lost_context.report("xla", error) from None
         _log.exception("A computation on xla failed")
         raise ServiceError("the service failed; its log has the cause").with_fields(step=step) from None
 

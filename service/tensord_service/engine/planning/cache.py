@@ -11,11 +11,12 @@ from tensord.spec import limits
 from tensord.spec.layouts import Layout
 from tensord.spec.program import AbstractInput, Program
 from tensord_service.backends.cpu.arrays import KEYS
+from tensord_service.backends.cuda.pointwise import Fuser
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.dispatcher import Dispatcher
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine.lru_cache import LruCache
-from tensord_service.engine.planning import fusion, liveness
+from tensord_service.engine.planning import fusion, gpu_fusion, liveness
 from tensord_service.engine.planning.inference import Memo, call_key, infer_on_cpu
 from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.engine.planning.planner import InputType, Planner, Resolver
@@ -77,6 +78,7 @@ class PlanCache:
         plan.slowest_op = seconds, -negated_step
 
         fusion.fuse(plan, self._arrays)
+        gpu_fusion.fuse(plan, Fuser(self._dispatcher))
         liveness.find_last_uses(plan, len(inputs))
         liveness.estimate_costs(plan, program)
         return plan

@@ -32,6 +32,7 @@ class Instruction:
     writes: Sequence[int]
     inferred: Inferred | None  # None if an operand's shape depends on data, so that the rule has yet to run
     kernel: Specialized | None = None
+    call: Callable[[Op, Arguments], Sequence[Tensor]] | None = None  # runs it in place of the dispatcher
     operands: Callable[[Sequence[Any]], Sequence[Any]] = list  # picks the values at the slots in `reads`
     size: int = 0  # bytes of results and temporaries
     seconds: float = 0

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from tensord.spec.errors import TensordError
+from tensord_service.backends.cuda.device import STAGING_BYTES
 from tensord_service.executors.processes.channel import AsyncChannel
 from tensord_service.executors.processes.shared_memory import Borrower, SharedPool
 from tensord_service.executors.processes.worker import FORKED_BYTES
@@ -90,7 +91,10 @@ class WorkerHandle:
 
     def overhead(self, name: str) -> int:
         """Return what the process itself takes in a memory, apart from tensors and buffers."""
-        return self.usage.overhead if name == HOST else _GPU_CONTEXT_BYTES * (name in self.usage.memories)
+        if name != HOST:
+            return _GPU_CONTEXT_BYTES * (name in self.usage.memories)
+        # The worker cannot measure its pinned buffers, which the system reports as shared memory.
+        return self.usage.overhead + 2 * STAGING_BYTES * sum([gpu.startswith("cuda") for gpu in self.usage.memories])
 
     def notify(self, method: str, *arguments: Any) -> None:
         """Call a method of the worker on the control channel, without waiting for it."""

@@ -29,6 +29,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import ServiceError, TensordError
 from tensord.spec.wire.raw import Body
 from tensord_service import logs, process
+from tensord_service.backends import lost_context
 from tensord_service.container import usable_cores
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.tracebacks import clear_tracebacks
@@ -290,6 +291,7 @@ def _private_bytes() -> int:
 
 def main(descriptor: int) -> NoReturn:
     """Run a worker process, whose control channel is the socket with this descriptor."""
+    lost_context.exit_on_loss()
     # When the machine runs out of memory, Linux should end a worker and not the API process.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("500")

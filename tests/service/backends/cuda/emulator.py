@@ -1,7 +1,7 @@
-"""A stand-in for CuPy's side of one card. The kernels' own source runs on the CPU, under the real launch plans.
+"""An emulated GPU, in place of `CupyDriver`. It runs the real source of our kernels on the CPU.
 
-Work on its stream waits until someone waits for it, so a missing wait gives wrong data. Its memory starts as rubbish,
-between guards.
+Work on its stream does not start until someone waits for it, so a missing wait gives wrong data. New memory is filled
+with a pattern, and lies between guard bytes that show a write out of bounds.
 """
 
 import ctypes
@@ -46,7 +46,7 @@ class _Memory:
 
 
 class EmulatedDriver:
-    model = "emulated"
+    model, capability = "emulated", 90
 
     def __init__(self, multiprocessors=3, capacity=1 << 30):
         self.multiprocessors, self.capacity = multiprocessors, capacity
@@ -59,6 +59,9 @@ class EmulatedDriver:
 
     def _on_its_thread(self):
         assert threading.current_thread() is self._thread
+
+    def is_context_lost(self):
+        return False
 
     def memory(self):
         self._on_its_thread()
@@ -99,7 +102,7 @@ class EmulatedDriver:
     def to_host(self, pinned, memory, offset):
         self._queue(functools.partial(np.copyto, pinned, memory.bytes[offset : offset + pinned.size]))
 
-    def compile(self, source):
+    def compile(self, source, save=True):
         return _library(source)
 
     def launch(self, compiled, name, blocks, threads, job):
@@ -112,7 +115,7 @@ class EmulatedDriver:
         self.launched.append(name)
         self._queue(run)
 
-    def mark(self):
+    def record_event(self):
         self._on_its_thread()
         marked = self._queued
 
@@ -124,3 +127,24 @@ class EmulatedDriver:
 
     def assert_guards_hold(self):
         assert all((block[:_GUARD] == 0xA5).all() and (block[-_GUARD:] == 0xA5).all() for block in self._blocks)
+
+
+class FailingDriver(EmulatedDriver):
+    """Its kernel of `logcumsumexp` destroys the context. As in CUDA, the launch succeeds and every later wait fails."""
+
+    _is_lost = False
+
+    def compile(self, source, save=True):
+        return None if "LogAdd>" in source else super().compile(source)
+
+    def launch(self, compiled, *arguments):
+        self._is_lost |= compiled is None
+        super().launch(compiled, *arguments)
+
+    def is_context_lost(self):
+        return self._is_lost
+
+    def record_event(self):
+        if self._is_lost:
+            raise RuntimeError("cudaErrorAssert: device-side assert triggered")
+        return super().record_event()

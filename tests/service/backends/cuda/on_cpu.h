@@ -11,8 +11,14 @@
 #define __grid_constant__
 
 extern "C" {
-double exp(double), log(double), log1p(double), sin(double), cos(double), fabs(double), nan(const char*);
-double hypot(double, double), atan2(double, double), fmax(double, double), ldexp(double, int), frexp(double, int*);
+// Including math.h would slow down the compilation of every kernel.
+#define UNARY(name) double name(double); float name##f(float);
+#define BINARY(name) double name(double, double); float name##f(float, float);
+UNARY(acos) UNARY(acosh) UNARY(asin) UNARY(asinh) UNARY(atan) UNARY(atanh) UNARY(ceil) UNARY(cos) UNARY(cosh) UNARY(erf)
+UNARY(exp) UNARY(expm1) UNARY(fabs) UNARY(floor) UNARY(log) UNARY(log10) UNARY(log1p) UNARY(log2) UNARY(rint) UNARY(sin)
+UNARY(sinh) UNARY(sqrt) UNARY(tan) UNARY(tanh) UNARY(trunc)
+BINARY(atan2) BINARY(copysign) BINARY(fmax) BINARY(fmin) BINARY(hypot) BINARY(pow)
+double nan(const char*), ldexp(double, int), frexp(double, int*);
 }
 inline bool isinf(double v) { return __builtin_isinf(v); }
 inline bool isfinite(double v) { return __builtin_isfinite(v); }
@@ -60,8 +66,8 @@ inline unsigned __ballot_sync(unsigned, bool v) {
   });
 }
 
-// Calls a kernel whose one parameter is a struct. Gives 1 if its threads did not all reach the same barriers.
-struct Parameter { long long words[512]; };  // a card's limit. Any struct too large for registers is passed alike.
+// Calls a kernel whose one parameter is a struct. Returns 1 if its threads did not all reach the same barriers.
+struct Parameter { long long words[512]; };  // CUDA's limit. Any struct too large for registers is passed alike.
 typedef void Kernel(Parameter);
 extern "C" int launch(Kernel* kernel, unsigned blocks, unsigned threads, const char* job, unsigned size) {
   alignas(16) static char stacks[256][1 << 14];

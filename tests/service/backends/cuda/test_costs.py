@@ -1,4 +1,4 @@
-"""The estimates of memory on a card, beside what CuPy really allocates."""
+"""The estimates of memory on a GPU, compared with what CuPy really allocates."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from tensord_service.engine.meter import Meter
 from tests.support import large_calls
 from tests.support.callers import MiB
 from tests.support.devices import why_no_gpu
+from tests.support.services import wait_for
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +38,7 @@ def figures(embedded, monkeypatch):
         def free_postprocess(self, mem_size, **rest):
             self.live -= mem_size
 
-    found, counter, run, expect, attached = [], Counter(), Dispatcher._run, Meter.reserve, CudaDevice._attached
+    found, counter, run, expect, attached = [], Counter(), Dispatcher._run, Meter.reserve, CudaDevice._run_attached
 
     def measuring(self, op, keys, arguments):
         counter.live = counter.peak = counter.claimed = 0
@@ -55,7 +56,7 @@ def figures(embedded, monkeypatch):
 
     monkeypatch.setattr(Dispatcher, "_run", measuring)
     monkeypatch.setattr(Meter, "reserve", noting)
-    monkeypatch.setattr(CudaDevice, "_attached", counting)
+    monkeypatch.setattr(CudaDevice, "_run_attached", counting)
     return found
 
 
@@ -75,3 +76,13 @@ def test_no_kernel_takes_much_more_than_was_claimed_for_it(embedded, figures, na
 def test_matrices_that_broadcast_are_covered(embedded, figures, name, stack):
     embedded.call(name, x1=np.tile(np.eye(48), (*stack, 1, 1)), x2=np.ones((300, 48, 1)))
     _assert_covered(figures)
+
+
+@pytest.mark.parametrize("shape", [(1_000_003,), (3**13,), (600, 10_007)])
+def test_a_large_fourier_transform_leaves_no_plan_in_the_gpus_memory(embedded, shape):
+    import cupy
+
+    x = np.random.default_rng(0).standard_normal(shape)
+    before = cupy.get_default_memory_pool().used_bytes()
+    np.testing.assert_allclose(embedded.call("fft.fft", x=x), np.fft.fft(x), atol=1e-7)
+    wait_for(lambda: cupy.get_default_memory_pool().used_bytes() <= before + 16 * MiB, 5)

@@ -1,3 +1,5 @@
+"""Requests for a GPU through the whole service."""
+
 import asyncio
 from functools import partial
 
@@ -17,9 +19,9 @@ from tests.support.devices import why_no_gpu
 from tests.support.services import wait_for
 
 
-def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, service):
+def test_without_a_gpu_cuda_is_not_listed_and_never_runs_on_the_cpu(http, service):
     if not why_no_gpu():
-        pytest.skip("there is a card")
+        pytest.skip("there is a GPU")
     assert [device["name"] for device in http.get("/v1/devices").json()["devices"]] == ["cpu", "xla"]
     with pytest.raises(td.DeviceError) as raised:
         service.call("cummin", x=[1], dim=0, device="cuda")
@@ -27,7 +29,7 @@ def test_without_a_card_cuda_is_not_listed_and_never_runs_on_the_cpu(http, servi
 
 
 @pytest.mark.gpu
-def test_a_request_goes_through_the_real_service_to_a_card(service):
+def test_a_request_goes_through_the_real_service_to_a_gpu(service):
     if why_no_gpu():
         pytest.skip(why_no_gpu())
     x = np.random.default_rng(0).standard_normal((3000, 1000), np.float32)
@@ -36,13 +38,13 @@ def test_a_request_goes_through_the_real_service_to_a_card(service):
     assert reply.reports["trace"][0]["dispatch"] == "DispatchKeySet(CUDA)"
 
 
-def test_the_application_serves_an_emulated_card_and_survives_its_running_full(monkeypatch, tmp_path):
-    class Held(EmulatedDriver):
+def test_the_application_serves_an_emulated_gpu_and_refuses_what_does_not_fit(monkeypatch, tmp_path):
+    class Unavailable(EmulatedDriver):
         def attach(self):
             raise td.DeviceError("another program holds it")
 
-    cards = [EmulatedDriver(capacity=1000), Held()]
-    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: cards))
+    drivers = [EmulatedDriver(capacity=1000), Unavailable()]
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: drivers))
 
     async def main():
         transport = httpx.ASGITransport(app.create_app(Settings(data_dir=tmp_path), is_embedded=True))
@@ -58,16 +60,23 @@ def test_the_application_serves_an_emulated_card_and_survives_its_running_full(m
     assert [device["name"] for device in devices.json()["devices"]] == ["cpu", "cuda", "xla"]
 
 
-def test_a_card_has_its_own_limit_and_gives_its_pool_back_when_idle(monkeypatch):
-    card = EmulatedDriver(capacity=10_000_000)
-    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: [card]))
+def test_a_gpu_has_its_own_limit_and_gives_its_pool_back_when_idle(monkeypatch):
+    driver = EmulatedDriver(capacity=10_000_000)
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: [driver]))
     monkeypatch.setattr(core, "IDLE_SECONDS", 0.1)
     monkeypatch.setenv("TENSORD_LEASE_SECONDS", "1")  # which also has it tidy often
     with td.embedded() as service:
         with pytest.raises(td.TooLargeError, match="on cuda, and the limit is 9000000") as refused:
             service.call("cummin", x=np.ones(400_000), dim=0, device="cuda")
-        assert (refused.value.needed >= 9_600_000, card.peak) == (True, 0)
+        assert (refused.value.needed >= 9_600_000, driver.peak) == (True, 0)
         assert service.call("cummin", x=np.ones(400_000), dim=0).indices[-1] == 399_999
         assert service.call("cummin", x=np.ones(9), dim=0, device="cuda").indices[-1] == 8
-        card.pooled = 1000
-        wait_for(lambda: card.pooled == 0, 20)
+        driver.pooled = 1000
+        wait_for(lambda: driver.pooled == 0, 20)
+
+
+def test_random_numbers_for_a_gpu_count_against_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: [EmulatedDriver()]))
+    monkeypatch.setenv("TENSORD_MEMORY_LIMIT", str(50 << 20))
+    with td.embedded(device="cuda"), pytest.raises(td.TooLargeError, match=f"on cpu, and the limit is {50 << 20}"):
+        td.random.normal(shape=(20 << 20,), seed=0)[0].item()

@@ -1,4 +1,4 @@
-"""What stands in for CuPy's own ufuncs, without a card: its source runs on the CPU, beside NumPy and PyTorch."""
+"""The replacements for CuPy's ufuncs. Their source runs on the CPU, and is compared with NumPy and PyTorch."""
 
 import ctypes
 import subprocess
@@ -55,12 +55,12 @@ def _values(dtype):
 def test_a_routine_gives_what_the_reference_gives(library, name, dtype):
     values, (count, _) = _values(dtype), ufuncs.ROUTINES[name, dtype]
     operands = [x.flatten() for x in np.meshgrid(*[values] * count)]
-    found = np.empty_like(operands[0])
-    addresses = [ctypes.c_void_p(x.ctypes.data) for x in (operands[0], operands[-1], found)]
-    getattr(library, f"{name}_{dtype}")(*addresses, found.size)
+    result = np.empty_like(operands[0])
+    addresses = [ctypes.c_void_p(x.ctypes.data) for x in (operands[0], operands[-1], result)]
+    getattr(library, f"{name}_{dtype}")(*addresses, result.size)
     with np.errstate(all="ignore"):
         if name == "nextafter":
             expected = from_torch(to_torch(operands[0]).nextafter(to_torch(operands[1])))
         else:
             expected = getattr(np, name)(*operands)
-        (CLOSE if dtype in dtypes.COMPLEXES else EXACT)([found], [expected])
+        (CLOSE if dtype in dtypes.COMPLEXES else EXACT)([result], [expected])

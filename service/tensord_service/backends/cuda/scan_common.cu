@@ -1,6 +1,7 @@
-// What the scan kernels are given, and a thread's place in it. The launch plan defines In, Wide, Index, State and the
-// constants of its variant before this file. The tensor is [outer, n, inner], and results are contiguous. The order of
-// combining is fixed, so floating results repeat from run to run. Index holds an index; offsets always have 64 bits.
+// The parameters of the scan kernels, and a thread's position in a line. scan_plan.py defines In, Wide, Index, State
+// and the constants of a variant before this file. The tensor is [outer, n, inner], and results are contiguous.
+// Elements are combined in a fixed order, so floating-point results repeat from run to run. An Index is a position in
+// a line; offsets in memory always have 64 bits.
 
 typedef State::Value T;
 
@@ -11,10 +12,11 @@ struct Partial {
 };
 static_assert(sizeof(Partial) <= 48 && sizeof(State) % 4 == 0, "the plan gives a partial result 48 bytes");
 
+// One launch of a kernel. scans.py packs the fields in this order.
 struct Job {
   const In* x;
   const bool* resets;
-  const Wide* earlier;  // the carry to resume from, as [outer, 3, inner]; null to start afresh
+  const Wide* earlier;  // the carry to resume from, as [outer, 3, inner]; null if there is none
   T* values;
   i64* indices;
   Wide* carry;
@@ -33,11 +35,11 @@ __device__ inline i64 row_of(const Job& job, i64 step) {
   return job.direction > 0 ? step : job.outer * job.n - 1 - step;
 }
 
-// A place in one column. `line` and `position` count in the direction of the scan, and may run past the tensor's end.
+// A position in one column. `line` and `position` count in the direction of the scan, and may run past the tensor's end.
 struct Cursor {
   const Job& job;
   i64 column, line;
-  Index position, seen;
+  Index position, seen;  // `seen` counts the line's elements in earlier calls
 
   __device__ Cursor(const Job& job, i64 column, i64 line, Index position)
       : job(job), column(column), line(line), position(position) {
@@ -56,15 +58,15 @@ struct Cursor {
     return (job.direction > 0 ? seen : (Index)job.n - 1) + (int)job.direction * at;
   }
 
-  // `start` is the state of the line's first elements, with no reset among them.
+  // Continues from the given carry. `start` is the state of the line's first elements, with no reset among them.
   __device__ State resume(State start) const {
     if (!CARRIES || !seen) return start;
     const i64 index = count_in(job.earlier[slot(1)]) + (job.direction > 0 ? 0 : job.n);
     return State::resumed(job.earlier[slot(0)], index).then(start);
   }
   __device__ State state_of(T element, bool is_reset) const {
-    const State own = State::of(element, index(position));
-    return CARRIES && !position && !is_reset ? resume(own) : own;
+    const State state = State::of(element, index(position));
+    return CARRIES && !position && !is_reset ? resume(state) : state;
   }
   __device__ void leave_carry(State state) const {
     if (!CARRIES || position != (Index)job.n - 1) return;
