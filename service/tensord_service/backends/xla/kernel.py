@@ -1,4 +1,4 @@
-"""The one kernel at the XLA key. It adds a node to the graph, unless the op has to run on the host."""
+"""The kernel at the XLA key. It adds a node to the graph, unless the op has to run on the host."""
 
 from collections.abc import Sequence
 
@@ -35,6 +35,16 @@ def run(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments
             tracing.annotate(op, casts=_casts(op, arguments, types[0]))
         results = [device.tensor(value) for value in values]
     return move_to_target(results, device, host, arguments.get("device"))
+
+
+def convolve(device: XlaDevice, host: Device, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+    """Use XLA's convolution on a GPU, for the calls that cuDNN takes, and else the op's definition."""
+    if device.start().platform == "gpu":
+        [result] = op.infer(arguments)
+        sizes = [x.size for x in (result, *op.operands(arguments))]
+        if result.dtype in dtypes.FLOATS and result.ndim <= 5 and 0 < min(sizes) <= max(sizes) < 2**31:
+            return run(device, host, op, keys, arguments)
+    return op.decompose(arguments)
 
 
 def _needs_host(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> bool:

@@ -1,0 +1,52 @@
+"""The lowerings that xla chooses on a GPU. JAX can also compile them for the CPU, so they run without one."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+from tensord.spec import dtypes
+from tests.service.engine.programs import program, step
+
+
+@pytest.fixture
+def run(runner, monkeypatch):
+    """Return a function that runs one op as on a GPU, and gives its result and the JAX primitives that it used."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(runner.device("xla").start(), "platform", "gpu")
+    graphs, jit = [], jax.jit
+
+    def recording(function, **options):
+        def traced(*arguments):
+            graphs.append(str(jax.make_jaxpr(function)(*arguments)))
+            return function(*arguments)
+
+        return jit(traced, **options)
+
+    def run(op, tensors, **settings):
+        call = step(op, "y", **{name: name for name in tensors}, **settings)
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "jit", recording)
+            return runner.run(program(tensors, call, device="xla")).outputs["y"], graphs[-1]
+
+    return run
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("settings", [{}, {"stride": 2, "padding": 1, "dilation": 2, "groups": 2}])
+def test_a_convolution_is_xlas(run, dims, settings):
+    rng = np.random.default_rng(0)
+    shapes = {"x": (2, 4, *[9] * dims), "weight": (6, 4 // settings.get("groups", 1), *[3] * dims), "bias": (6,)}
+    tensors = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    result, graph = run("convolution", tensors, **settings)
+    expected = getattr(torch, f"conv{dims}d")(*[torch.from_numpy(x).double() for x in tensors.values()], **settings)
+    np.testing.assert_allclose(result, expected, atol=3e-5)
+    assert "conv_general_dilated" in graph
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES, ids=str)
+def test_a_half_precision_product_accumulates_in_float32_without_widening_its_operands(run, dtype):
+    a, b = (np.random.default_rng(0).integers(0, 4, shape).astype(dtype) for shape in ((3, 5, 4000), (4000, 7)))
+    result, graph = run("matmul", {"x1": a, "x2": b})
+    np.testing.assert_array_equal(result, (a.astype(float) @ b.astype(float)).astype(dtype), strict=True)
+    assert "f32[4000,7]" not in graph
