@@ -1,11 +1,13 @@
-"""cummin and cumsum of 2^26 float32 on a card, beside a copy, PyTorch, JAX and CuPy. It imports no web package."""
+"""cummin and cumsum of 2^26 float32 on a GPU, compared with a copy, PyTorch, JAX and CuPy."""
 
 import contextlib
+import importlib.util
 import itertools
 import os
 import time
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from statistics import median
 from typing import Any, TypeAlias
 
@@ -27,7 +29,7 @@ SIZE = 1 << 26
 SHAPES = [(SIZE,), (8192, 8192), (SIZE // 64, 64), (64, SIZE // 64), (SIZE // 4, 4)]
 LAYOUTS = [(shape, dim) for shape in SHAPES for dim in range(len(shape))]
 OPTION_LAYOUTS = [((SIZE,), 0), ((8192, 8192), 1), ((SIZE // 64, 64), 0)]
-LIMITS = {"cummin": (1.2, 1.5), "cumsum": (1.5, 1.9)}  # times the copy, in one pass and in two
+LIMITS = {"cummin": (1.2, 1.5), "cumsum": (1.5, 1.9)}  # the targets in one pass and in two, as multiples of a copy
 
 
 def first_gpu() -> CudaDevice | None:
@@ -39,7 +41,7 @@ def first_gpu() -> CudaDevice | None:
 
 
 def _batch(start: Callable[[], Any], wait: Callable[[Any], object], count: int) -> float:
-    """Seconds for each of `count` calls in a row. The card works while the host queues the next."""
+    """Return the seconds for each of `count` calls in a row. The GPU works while the host queues the next call."""
     began = time.perf_counter()
     for _ in range(count - 1):
         start()
@@ -48,12 +50,14 @@ def _batch(start: Callable[[], Any], wait: Callable[[Any], object], count: int) 
 
 
 def _timer(start: Callable[[], Any], wait: Callable[[Any], object]) -> Timer:
+    """Return a timer for batches of 20 calls, or for single slow ones. A call of over a second is timed only once."""
     _batch(start, wait, 1)
-    return partial(_batch, start, wait, 20 if _batch(start, wait, 1) < 0.005 else 1)
+    once = _batch(start, wait, 1)
+    return (lambda: once) if once > 1 else partial(_batch, start, wait, 20 if once < 0.005 else 1)
 
 
 def _copy(op: str) -> Timer:
-    """A copy of this many floats moves the bytes that the scan must."""
+    """Return a timer for a copy that reads and writes as many bytes in all as the scan must."""
     import cupy
 
     source = cupy.zeros(2 * SIZE if op == "cummin" else SIZE, np.float32)
@@ -75,12 +79,12 @@ def _pytorch(op: str, x: Array, dim: int) -> Timer | None:
     return _timer(partial(getattr(torch, op), torch.from_numpy(x).cuda(), dim), lambda _: torch.cuda.synchronize())
 
 
-def _jax(op: str, x: Array, dim: int) -> Timer | None:
-    """`lax.cummin` gives no indices, so this is the scan that a JAX user would write."""
+@cache
+def _compile_jax(shape: tuple[int, ...], dim: int) -> Any:
+    """Compile the cummin that a JAX user would write, since `lax.cummin` gives no indices. Without a GPU, give None."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    jax.config.update("jax_enable_x64", True)
     if jax.default_backend() != "gpu":
         return None
 
@@ -89,43 +93,74 @@ def _jax(op: str, x: Array, dim: int) -> Timer | None:
         return jax.numpy.where(wins, new[0], old[0]), jax.numpy.where(wins, new[1], old[1])
 
     def scan(values: Any) -> Any:
-        return jax.lax.associative_scan(combine, (values, jax.lax.broadcasted_iota("int64", x.shape, dim)), axis=dim)
+        return jax.lax.associative_scan(combine, (values, jax.lax.broadcasted_iota("int64", shape, dim)), axis=dim)
 
-    return _timer(partial(jax.jit(scan), jax.device_put(x)), jax.block_until_ready)
+    with jax.enable_x64(True):
+        return jax.jit(scan).lower(jax.ShapeDtypeStruct(shape, np.float32)).compile()
+
+
+def _jax(op: str, x: Array, dim: int) -> Timer | None:
+    import jax
+
+    compiled = _compile_jax(x.shape, dim)
+    return compiled and _timer(partial(compiled, jax.device_put(x)), jax.block_until_ready)
 
 
 PEERS = {"cummin": {"PyTorch": _pytorch, "JAX": _jax}, "cumsum": {"PyTorch": _pytorch, "CuPy": _cupy}}
 
 
-def _ours(card: CudaDevice, op: str, x: Array, dim: int, **options: Array) -> tuple[Timer, int]:
-    """With its number of passes. A carry is checked as the scan is made, and that is not timed."""
-    tensors = {name: card.upload(array) for name, array in {"x": x, **options}.items()}
-    scan = Scan(OPS[op], OPS[op].complete({**tensors, "dim": dim}))
-    scan_cases.check(op, x, dim, [card.download(result) for result in card.run(scan.launch)], **options)
-    timer = card.run(partial(_timer, scan.launch, lambda _: card.driver.mark()()))
-    return partial(card.run, timer), 1 + (scan.plan.pieces > 1)
+def _scan(gpu: CudaDevice, op: str, x: Array, dim: int, options: dict[str, Array]) -> Scan:
+    tensors = {name: gpu.upload(array) for name, array in {"x": x, **options}.items()}
+    return Scan(OPS[op], OPS[op].complete({**tensors, "dim": dim}))
 
 
-def _segmented_and_resumed(report: Report, card: CudaDevice, walk: Array) -> None:
-    title = f"Segmented and resumed scans of 2^26 float32 on {card.driver.model}."
+def _check_and_compile(gpu: CudaDevice, walk: Array) -> None:
+    """Check every case against NumPy, and compile JAX's. This takes the CPU far longer than the timings take."""
+
+    def check(op: str, shape: tuple[int, ...], dim: int, options: dict[str, Array]) -> None:
+        x = walk.reshape(shape)
+        results = gpu.run(_scan(gpu, op, x, dim, options).launch)
+        scan_cases.check(op, x, dim, [gpu.download(result) for result in results], **options)
+
+    with ThreadPoolExecutor(max((os.cpu_count() or 1) // 2, 1)) as pool:
+        has_jax = importlib.util.find_spec("jax")
+        tasks = [pool.submit(_compile_jax, *layout) for layout in LAYOUTS if has_jax]
+        for op, (shape, dim) in itertools.product(LIMITS, LAYOUTS):
+            cases = scan_cases.options(op, shape, dim) if (shape, dim) in OPTION_LAYOUTS else {}
+            cases["plain"] = {}
+            tasks += [pool.submit(check, op, shape, dim, options) for options in cases.values()]
+        for task in tasks:
+            task.result()
+
+
+def _ours(gpu: CudaDevice, op: str, x: Array, dim: int, **options: Array) -> tuple[Timer, int]:
+    """Return a timer for our kernels, and their number of passes. The check of a carry is not timed."""
+    scan = _scan(gpu, op, x, dim, options)
+    timer = gpu.run(partial(_timer, scan.launch, lambda _: gpu.driver.record_event()()))
+    return partial(gpu.run, timer), 1 + (scan.plan.pieces > 1)
+
+
+def _segmented_and_resumed(report: Report, gpu: CudaDevice, walk: Array) -> None:
+    title = f"Segmented and resumed scans of 2^26 float32 on {gpu.driver.model}."
     report.table(title, "op", "shape", "dim", "scan", "tensord ms", "to a copy")
     for op, (shape, dim) in itertools.product(LIMITS, OPTION_LAYOUTS):
         for kind, options in scan_cases.options(op, shape, dim).items():
-            times = interleaved({"ours": _ours(card, op, walk.reshape(shape), dim, **options)[0], "copy": _copy(op)}, 7)
+            times = interleaved({"ours": _ours(gpu, op, walk.reshape(shape), dim, **options)[0], "copy": _copy(op)}, 7)
             figures = f"{1000 * median(times['ours']):.3f}", f"{ratio(times['ours'], times['copy']):.2f}x"
             report.row(op, str(shape), str(dim), kind, *figures)
 
 
 def run(report: Report) -> None:
-    if (card := first_gpu()) is None:
+    if (gpu := first_gpu()) is None:
         return
     walk = np.random.default_rng(0).standard_normal(SIZE).cumsum().astype(np.float32)
+    _check_and_compile(gpu, walk)
     for op, limits in LIMITS.items():
-        title = f"{op} of 2^26 float32 on {card.driver.model}. A peer's column is its time over tensord's."
+        title = f"{op} of 2^26 float32 on {gpu.driver.model}. A peer's column is its time over tensord's."
         report.table(title, "shape", "dim", "passes", "tensord ms", "to a copy", *PEERS[op])
         for shape, dim in LAYOUTS:
             x = walk.reshape(shape)
-            ours, passes = _ours(card, op, x, dim)
+            ours, passes = _ours(gpu, op, x, dim)
             timers: dict[str, Timer] = {"ours": ours, "copy": _copy(op)}
             for name, peer in PEERS[op].items():
                 with contextlib.suppress(ImportError):
@@ -143,4 +178,4 @@ def run(report: Report) -> None:
             report.target(to_copy <= limit, f"{case}: at most {limit}x a copy")
             for name, figure in peers.items() if op == "cummin" else ():
                 report.target(figure >= 1 / 1.05, f"{case}: behind {name} by at most 5%")
-    _segmented_and_resumed(report, card, walk)
+    _segmented_and_resumed(report, gpu, walk)

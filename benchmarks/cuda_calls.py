@@ -1,4 +1,4 @@
-"""A whole call to a card through HTTP, and where its time goes."""
+"""A whole call to a GPU through HTTP, split into decoding, copies and the kernel."""
 
 import time
 from statistics import median
@@ -20,5 +20,5 @@ def run(report: Report) -> None:
             spent = service.request("cummin", {"x": x, "dim": 0}).timings
             whole = time.perf_counter() - began
             rounds.append((whole, spent["decode"], spent["copy"], spent["compute"] - spent["copy"]))
-    report.table("cummin of 2^26 float32 on a card, over loopback.", "whole ms", "decode", "copies", "kernel")
+    report.table("cummin of 2^26 float32 on a GPU, over loopback.", "whole ms", "decode", "copies", "kernel")
     report.row(*[f"{1000 * median(times):.1f}" for times in zip(*rounds[2:], strict=True)])
