@@ -157,7 +157,7 @@ def test_an_update_stores_all_or_none(stored):
     x = td.arange(4)
     stored.update({"one": x, "same": x, "view": x[::-2], "sum": x.sum(), "list": [0.5]})
     expected = {"one": [0, 1, 2, 3], "same": [0, 1, 2, 3], "view": [3, 1], "sum": 6, "list": [0.5]}
-    with pytest.raises(td.LinAlgError, match=r"test_stored\.py"):
+    with pytest.raises(td.LinAlgError, match=r"test_named_tensors\.py"):
         stored.update({"one": x + 1, "new": [1], "bad": td.linalg.inv(td.zeros((2, 2)))})
     assert {name: tensor.tolist() for name, tensor in stored.items()} == expected
 

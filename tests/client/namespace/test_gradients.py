@@ -245,7 +245,7 @@ def test_the_gradient_at_a_missing_value_is_zero():
     [
         (lambda: td.grad(td.ones(2)), TypeError, r"takes a function.*td.grad\(f\)\(x\)"),
         (lambda: td.grad(td.sum, (0, 0)), ValueError, "each once"),
-        (lambda: td.grad(td.sum, 1)(X), ValueError, "argnums has 1, but 1 arguments"),
+        (lambda: td.grad(td.sum, 1)(X), ValueError, "argnums has 1, but 1 positional arguments"),
         (lambda: td.grad(td.sum)({"a": [X, td.arange(3)]}), TypeError, r"argument 0\['a'\]\[1\] is int64"),
         (lambda: td.grad(td.sum)({"a": "text"}), TypeError, r"argument 0\['a'\]"),
         (lambda: td.grad(td.sum)([]), ValueError, "holds no tensor"),
