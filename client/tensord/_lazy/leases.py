@@ -51,11 +51,18 @@ class LeaseManager:
 
     def lease(self, ref: str, seconds: float) -> Lease:
         """Start to manage a ref whose lease lasts `seconds`."""
+        self._interval = min(seconds / 4, _MAX_RENEWAL_SECONDS)
+        return self._track(ref)
+
+    def release_later(self, ref: str) -> None:
+        """Release a ref that no tensor holds, with the next request or else in the background."""
+        self._track(ref)  # nothing keeps the lease, so it is dropped at once
+
+    def _track(self, ref: str) -> Lease:
         lease = Lease(ref)
         with self._lock:
             # A callback written in Python would swallow a Ctrl-C, and the ref would never be released.
             self._refs[weakref.ref(lease, self._dropped.add)] = ref
-            self._interval = min(seconds / 4, _MAX_RENEWAL_SECONDS) if seconds < math.inf else self._interval
             if self._thread is None:
                 self._connection = self._connection or self._connect(_TIMEOUT, 0, None)
                 self._thread = threading.Thread(target=self._run_in_background, name="tensord-leases", daemon=True)

@@ -1,7 +1,6 @@
 """Send batches of pending steps, splitting them to fit the service's limits and resending them without failed steps."""
 
 import contextlib
-import math
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -93,10 +92,9 @@ class Sender:
         try:
             outputs, metadata = calls.decode_tensors(self._connection.send(request))
         except (KeyboardInterrupt, ConnectionFailedError, DeadlineError):
-            # The service may have kept tensors whose refs never arrived. Nothing holds the lease made here for the
-            # request's idempotency key, so they will be released with the next request.
+            # The service may have kept tensors whose refs never arrived. Release them by the request's idempotency key.
             for _, key in request.headers if batch.keep else ():
-                self._leases.lease(KEPT_BY_PREFIX + key.decode(), math.inf)
+                self._leases.release_later(KEPT_BY_PREFIX + key.decode())
             raise
 
         self._leases.mark_released(release)
