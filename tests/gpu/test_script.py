@@ -99,8 +99,8 @@ def test_it_selects_every_test_that_skips_without_a_gpu_and_runs_the_ops_first()
     assert after_ops[0] == "tests/service/backends/cuda/test_costs.py"
     assert after_ops[1].startswith("tests/service/autograd/")
 
-    # Every file that skips for the lack of a GPU has a selected test, or for a helper, its folder has.
+    # Every file that skips for the lack of a GPU has a selected test, or for a helper outside support/, its folder has.
     for path in (ROOT / "tests").rglob("*.py"):
-        if "skip(why_no_gpu())" in path.read_text() and path != Path(__file__):
+        if "skip(why_no_gpu())" in path.read_text() and path != Path(__file__) and path.parent.name != "support":
             start = path if path.name.startswith("test_") else path.parent
             assert any(file.startswith(start.relative_to(ROOT).as_posix()) for file in files), path

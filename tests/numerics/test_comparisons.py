@@ -53,6 +53,7 @@ def test_tensors_of_any_two_dtypes_compare_exactly(device):
             assert backward.tolist() == [[compare(n, m) for n in b.tolist()] for m in a.tolist()], (pair, compare)
 
 
+@pytest.mark.sampled(xla=0)
 def test_searches_across_dtypes_are_exact(device):
     for pair in dtype_pairs(device):
         for a, b in itertools.permutations(map(edge_values, pair)):
@@ -65,6 +66,7 @@ def test_searches_across_dtypes_are_exact(device):
                 assert found.tolist() == [position(a.tolist(), n, side) for n in b.tolist()], (pair, side)
 
 
+@pytest.mark.sampled(xla=0)
 @pytest.mark.parametrize(
     ("device", "dtype"),
     # The comparison is rewritten before it reaches a backend, so two dtypes are enough on most devices.

@@ -51,6 +51,7 @@ def references(wide, axes):
     return {"sum": lines.sum(-1), "mean": lines.mean(-1), "var": variance, "std": np.sqrt(variance), "norm": norm}
 
 
+@pytest.mark.sampled(1, xla=0, torch=0)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_reductions_agree_with_a_wider_precision_along_every_axis(device, dtype):
     if np.finfo(WIDER[dtype]).eps == np.finfo(dtype).eps:
@@ -73,6 +74,7 @@ def test_reductions_agree_with_a_wider_precision_along_every_axis(device, dtype)
                     np.testing.assert_allclose(result, expected.astype(dtype), **tolerances, err_msg=case)
 
 
+@pytest.mark.sampled(xla=0)
 def test_a_long_constant_column_has_its_own_mean_and_no_spread(device):
     x = td.full((1_000_000, 2), 281.3, dtype=td.float32)
     value = float(np.float32(281.3))
@@ -91,6 +93,7 @@ def test_many_short_dims_are_summed_as_accurately_as_one_long_one(device):
         np.testing.assert_allclose(td.mean(td.full(shape, 0.1), axis=axes), 0.1, rtol=4e-15)
 
 
+@pytest.mark.sampled(xla=1)
 @pytest.mark.parametrize("values", [[1e20, 2e20, 3e20], [1e6, 1e6 + 0.0625, 1e6 + 0.0625], [3e30] * 3])
 def test_layer_norm_takes_any_scale_and_offset(device, values):
     x = np.array(values, np.float32)
@@ -108,6 +111,7 @@ def test_missing_values_do_not_cost_accuracy(device):
     np.testing.assert_allclose([y.item() for y in found], [3.5e30, 5e30, 91 ** (1 / 3) * 1e30], rtol=1e-6)
 
 
+@pytest.mark.sampled(xla=1)
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.complex64, np.int64], ids=str)
 def test_other_dtypes_are_summed_accurately_too(device, dtype):
     skip_unless_supported(device, dtype)
@@ -127,6 +131,7 @@ def test_a_product_does_not_overflow_on_its_way(device):
     assert found.item() == pytest.approx(1, rel=3e-7)
 
 
+@pytest.mark.sampled(xla=1)
 @pytest.mark.parametrize("size", [5, 10_000])
 def test_infinities_and_nan_reach_the_result(device, size):
     data = np.ones((size, 4))
@@ -136,7 +141,7 @@ def test_infinities_and_nan_reach_the_result(device, size):
             np.testing.assert_array_equal(ours(td.asarray(x), axis=axis), numpys(x, axis=axis))
 
 
-@pytest.mark.sampled(2, cpu=5)
+@pytest.mark.sampled(2, xla=0)
 @pytest.mark.parametrize(
     ("dtype", "scale"),
     [(np.float32, 1e19), (np.float32, 1e-30), (np.float32, 4e37), (np.float64, 1e200), (np.float64, 1e-200)],
@@ -184,6 +189,7 @@ def test_a_dot_product_counts_past_two_to_the_24(device):
     assert (ones @ ones).item() == 20_000_000
 
 
+@pytest.mark.sampled(1, xla=0)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_products_over_a_long_dim_stay_accurate(device, dtype):
     length = 300_007

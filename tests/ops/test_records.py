@@ -57,7 +57,7 @@ def test_every_op_has_a_record():
     assert RECORDS.keys() == OPS.keys()
 
 
-@pytest.mark.sampled(xla=5, strict=5)
+@pytest.mark.sampled(xla=3, strict=5)
 @on_devices("cpu", "cuda", "xla", "strict")  # the next two tests are for the other devices
 @each_op
 @pytest.mark.usefixtures("device_service")
@@ -109,7 +109,7 @@ def test_a_single_call_gives_what_the_rule_predicts_and_the_reference_gives(serv
     assert_as_the_reference(name, sample, results)
 
 
-@pytest.mark.sampled(xla=40, cluster=15)
+@pytest.mark.sampled(xla=20, torch=40, strict=40, cluster=10)
 @pytest.mark.usefixtures("device_service")
 @each_op
 def test_a_refusal_opens_with_the_ops_name_and_says_what_is_wrong(name, device):

@@ -39,7 +39,7 @@ CASES = [
 ]
 
 
-@pytest.mark.sampled(cluster=15)
+@pytest.mark.sampled(xla=12, cluster=8)
 @on_devices(without=PLUG_INS)
 @pytest.mark.parametrize(("op", "arguments", "expected"), CASES)
 def test_a_special_case_has_the_standards_value_and_sign(device_service, op, arguments, expected):

@@ -44,6 +44,7 @@ def bash(tmp_path_factory):
     return call
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [

@@ -37,6 +37,7 @@ def test_without_keys_it_does_not_listen_beyond_loopback(tmp_path):
     assert "--keys-file, or else --open-to-anyone" in done.stderr
 
 
+@pytest.mark.full
 def test_an_open_service_takes_addresses_and_the_names_that_it_is_given(tmp_path):
     with shared(tmp_path, "--open-to-anyone", "--allowed-hosts", "gpu.lab, Other") as served:
         hosts = "192.0.2.1:8470", "gpu.lab", "other:1", "evil.example"

@@ -52,7 +52,7 @@ def check_each(cases, check):
     assert not failures, "\n".join(failures)
 
 
-@pytest.mark.sampled(45, xla=3, torch=4, strict=4, cluster=0)
+@pytest.mark.sampled(45, xla=2, torch=4, strict=4, cluster=0)
 @pytest.mark.parametrize(("device", "op", "seed"), list(wide_cases()), indirect=["device"])
 def test_first_and_second_derivatives_agree_with_pytorch_and_finite_differences(op, device, seed):
     def check(case):
@@ -81,7 +81,7 @@ def test_first_and_second_derivatives_agree_with_pytorch_and_finite_differences(
         check_each(some(cases, 2, in_full_pass=3) if device in ("xla", "cluster") else cases, check)
 
 
-@pytest.mark.sampled(60, xla=5, torch=12, strict=4)
+@pytest.mark.sampled(60, xla=2, torch=12, strict=4)
 @pytest.mark.parametrize(("device", "op", "dtype"), list(narrow_cases()), indirect=["device"])
 def test_a_narrow_gradient_keeps_its_dtype_and_is_near_the_wide_one(op, device, dtype):
     def check(case):

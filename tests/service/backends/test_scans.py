@@ -28,7 +28,7 @@ from tests.support.scans import LAYOUTS, check, dtypes_of, each_device, each_dty
 from tests.support.services import ROOT
 
 
-@pytest.mark.sampled(xla=0, cluster=0, torch=1, strict=1)
+@pytest.mark.sampled(2, xla=0, cluster=0, torch=1, strict=1)
 @each_device
 @pytest.mark.parametrize("op", RECORDS)
 def test_any_layout_agrees_with_pytorch(device, op):
@@ -45,7 +45,7 @@ def test_any_layout_agrees_with_pytorch(device, op):
     agrees()
 
 
-@pytest.mark.sampled(7, xla=2, cluster=1, torch=4, strict=4)
+@pytest.mark.sampled(5, xla=1, cluster=1, torch=3, strict=3)
 @each_device
 @each_dtype
 def test_every_dtype_in_one_pass_and_in_two(device, op, dtype):

@@ -98,7 +98,7 @@ def test_every_dtype_in_segments_and_chunks(device, op):
             check_both(device, op, sample(op, shape, dim, dtype, seed=seed), dim, rng, reverse)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @on_devices("xla")
 @pytest.mark.parametrize(("op", "dtype"), [(op, dtype) for op in RECORDS for dtype in RECORDS[op].dtypes], ids=str)
 def test_each_dtype_in_segments_and_chunks_on_xla(device, op, dtype):

@@ -33,6 +33,7 @@ def problem(response):
     return f"{response.status_code} {response.json()['code']} {response.json()['detail']}"
 
 
+@pytest.mark.sampled(xla=5, cluster=5)
 @on_devices(without=["cuda"])
 @pytest.mark.parametrize("case", [case for case in CASES if "outputs" in case], ids=lambda case: case["fault"])
 def test_a_known_fault_gives_the_right_values(device, device_http, case):

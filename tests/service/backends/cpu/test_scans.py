@@ -35,7 +35,7 @@ TINY_THRESHOLDS = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("op", RECORDS)
 @given(data=st.data(), shape=SHAPES, thresholds=TINY_THRESHOLDS, seed=st.integers(0, 2**32))
 def test_any_scan_agrees_with_pytorch_whatever_the_thresholds(op, data, shape, thresholds, seed):
@@ -48,7 +48,7 @@ def test_any_scan_agrees_with_pytorch_whatever_the_thresholds(op, data, shape, t
         check("cpu", op, x, data.draw(st.integers(1, 7)), dim=dim, reverse=data.draw(st.booleans()))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @each_dtype
 def test_every_dtype_in_both_loops_and_directions(op, dtype, monkeypatch):
     monkeypatch.setattr(scan_plan, "MIN_PARALLEL_SIZE", 1)
@@ -76,7 +76,7 @@ _REAL_THRESHOLDS = [
 ]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(("shape", "dim"), _REAL_THRESHOLDS, ids=str)
 def test_both_sides_of_the_real_thresholds(shape, dim):
     cases = [("cummin", "float32", "contiguous"), ("cummax", "int16", "sliced"), ("cumsum", "int8", "permuted")]

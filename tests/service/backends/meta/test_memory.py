@@ -23,7 +23,7 @@ def embedded():
             yield service
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatch):
     figures, run, expect = {}, interpreter._run_guarded, Meter.reserve

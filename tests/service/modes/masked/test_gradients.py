@@ -53,6 +53,7 @@ def test_first_and_second_derivatives_ignore_the_missing_values(name):
             np.testing.assert_allclose(got[~MASK], expected.detach(), atol=1e-12)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.family == "scans" and not op.is_composite])
 def test_a_line_without_a_value_spoils_no_gradient_in_segments_or_through_a_carry(name):
     def loss(x, scan=OPS[name].function):

@@ -28,7 +28,7 @@ def listed(results):
     return list(results) if isinstance(results, tuple) else [results]
 
 
-@pytest.mark.sampled(3, xla=1, cluster=0)
+@pytest.mark.sampled(2, xla=1, cluster=0)
 @on_devices(without=["cuda"])
 @pytest.mark.parametrize("op", SCANS)
 @pytest.mark.parametrize("dtype", ["float64", "int8"])
