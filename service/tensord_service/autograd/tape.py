@@ -72,10 +72,8 @@ def record(dispatcher: Dispatcher, op: Op, keys: DispatchKeySet, arguments: Argu
 
     An op that has no derivative rule is recorded too, and raises an error only if the backward pass reaches it.
     """
-    backend_results = dispatcher.redispatch(
-        op, keys, op.replace(arguments, _detach_operand), below=DispatchKey.Autograd
-    )
-    results = [x.detached() for x in backend_results]
+    detached = op.replace(arguments, _detach_operand)
+    results = [x.detached() for x in dispatcher.redispatch(op, keys, detached, below=DispatchKey.Autograd)]
     if not any(dtypes.is_inexact(x.dtype) for x in results):
         return results
     node = Node(op, len(results))

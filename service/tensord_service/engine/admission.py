@@ -51,9 +51,8 @@ def admit(context: RequestContext, plan: Plan, program: Program, refs: ResolvedR
     try:
         context.require_possible(with_loads)
     except TooLargeError as error:
-        raise name_failed_op(
-            error.with_fields(step=estimate.first_step_past(error.allowed or 0)), program.steps
-        ) from None
+        step = estimate.first_step_past(error.allowed or 0)
+        raise name_failed_op(error.with_fields(step=step), program.steps) from None
     for name, (entry, device) in unloaded.items():
         try:
             refs[name] = tensor_registry.load(context, entry, device)
@@ -88,10 +87,8 @@ def _needs_dry_run(context: RequestContext, plan: Plan, program: Program) -> boo
 
     Only a dry run on meta tensors can tell how much memory modes, autograd and devices other than the CPU will use.
     """
-    memory, rough_bytes = (
-        context.engine.memory_of(program.device),
-        plan.dynamic_bytes + sum(plan.estimate.peaks.values()),
-    )
+    memory = context.engine.memory_of(program.device)
+    rough_bytes = plan.dynamic_bytes + sum(plan.estimate.peaks.values())
     nominal_bytes = rough_bytes + plan.input_bytes + plan.elements  # a broadcast takes no memory, but the ops on it may
     is_small = nominal_bytes <= min(memory.quota // 8, _DRY_RUN_BYTES * max(len(program.steps), 1))
     return not is_small or rough_bytes > max(memory.free(context.tenant) // 2, _NEGLIGIBLE_BYTES)

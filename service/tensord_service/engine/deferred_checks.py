@@ -17,9 +17,7 @@ class DeferredChecks:
     def __init__(self, plan: Plan, values: Sequence[Any]) -> None:
         self._readers = plan.deferred_readers
         self._types = [value if planned is None else planned for planned, value in zip(plan.types, values, strict=True)]
-        self._unknown_operands = Counter(
-            [instruction.step for readers in plan.deferred_readers.values() for instruction in readers]
-        )
+        self._unknown_operands = Counter([reader.step for readers in self._readers.values() for reader in readers])
 
     def update(self, slots: Sequence[int], results: Sequence[Any]) -> None:
         """Record the shapes of an instruction's results, and check each step whose operands are now all known."""

@@ -51,9 +51,8 @@ class Explainer:
         values = self._dry_run.run(self._record_inputs, self._run_step)
         # An input that is kept may be copied out of the request's body.
         kept = [part.allocation for name in self._program.keep for part in parts(values[name])]
-        self._meta_context.memory_log.add(
-            sum([allocation.size for allocation in kept if allocation and allocation.is_borrowed])
-        )
+        copied_bytes = sum([allocation.size for allocation in kept if allocation and allocation.is_borrowed])
+        self._meta_context.memory_log.add(copied_bytes)
         return self._document()
 
     def _record_inputs(self, inputs: dict[str, Tensor]) -> None:
@@ -78,9 +77,7 @@ class Explainer:
         program, simplified = self._program, self._guards.simplified
         document = {
             "guards": self._guards.to_strings(),
-            "values": {
-                name: self._describe(summary) for name, summary in self._summaries.items() if name.isprintable()
-            },
+            "values": {name: self._describe(x) for name, x in self._summaries.items() if name.isprintable()},
             "symbols": {
                 name: {**symbol, "max": simplified(symbol["max"])}
                 for name, symbol in self._meta_context.symbols.items()
@@ -89,7 +86,7 @@ class Explainer:
             "peak_bytes": self._meta_context.memory_log.peak_bytes(simplified),
             "resident_bytes": simplified(sum([allocation.size for allocation in self._dry_run.resident.values()])),
         }
-        if any(summary.nodes for summary in self._summaries.values()):
+        if any(x.nodes for x in self._summaries.values()):
             outputs = [*(program.fetch or ()), *program.keep, *program.store]
             outputs = outputs or [name for step in program.steps[-1:] for name in step.out or ()]
             document["ir"] = ir.text([node for name in dict.fromkeys(outputs) for node in self._summaries[name].nodes])

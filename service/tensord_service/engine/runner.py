@@ -118,11 +118,8 @@ class Runner:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Send the ops in this block to the dispatcher, starting from a clean dispatch state."""
-        token, unchecked_token, previous = (
-            evaluator.set(self.dispatcher.call),
-            tracing.unchecked_ops.set({}),
-            state.snapshot(),
-        )
+        token, unchecked_token = evaluator.set(self.dispatcher.call), tracing.unchecked_ops.set({})
+        previous = state.snapshot()
         state.restore(state.CLEAN)
         try:
             with np.errstate(all="ignore"):
@@ -151,12 +148,9 @@ class Runner:
             results = run_plan(plan, program, inputs, ())
             transfers.materialize(self.device, results.values())
         stays_on_device = all(step.args.get("device") in (None, device.name) for step in program.steps)
-        if (
-            stays_on_device
-            and _are_plain(results, device)
-            and (new := recording.replay({n: x.data for n, x in results.items()}))
-        ):
-            plan.replay = scalars, new
+        is_replayable = stays_on_device and _are_plain(results, device)
+        if is_replayable and (replay := recording.replay({name: x.data for name, x in results.items()})):
+            plan.replay = scalars, replay
         return results
 
     def _find_local_device(self, name: str) -> Device:

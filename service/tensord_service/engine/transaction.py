@@ -88,11 +88,10 @@ class Transaction:
         for name, x in outcome.kept.items():
             ref = leases.new_ref()
             self._kept[ref] = x, Allocation(context.engine.host.account(context.tenant), REF_BYTES)
-            self.effects.setdefault("kept", {})[name] = (
-                {"ref": ref, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
-                | ({"masked": True} if isinstance(x, Masked) else {})
-                | {"expires_in": leases.seconds}
-            )
+            description: dict[str, Any] = {"ref": ref, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
+            if isinstance(x, Masked):
+                description["masked"] = True
+            self.effects.setdefault("kept", {})[name] = {**description, "expires_in": leases.seconds}
         for name, array in outcome.stored.items():
             entry = Entry.new(context.tenant, self._program.store[name], array)
             self._stored.append((entry, array))

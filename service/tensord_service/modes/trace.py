@@ -25,9 +25,8 @@ class Trace:
             facts["worker"] = worker
         inputs = {name: description for name in op.tensor_parameters if (description := _describe_all(arguments[name]))}
         outputs = dict(zip(op.output_names(len(results)), map(_describe, results), strict=True))
-        self._entries.append(
-            ({"op": op.name, "step": tracing.step.get()}, facts, {"inputs": inputs, "outputs": outputs})
-        )
+        head = {"op": op.name, "step": tracing.step.get()}
+        self._entries.append((head, facts, {"inputs": inputs, "outputs": outputs}))
         return results
 
     def report(self) -> list[dict[str, Any]]:

@@ -12,9 +12,8 @@ def stride_order(*operands: Sequence[int]) -> list[int]:
     As in NumPy's iterator, dims are placed from the last one on, and a dim becomes faster than another unless some
     operand has the two in row-major order.
     """
-    return _sorted(reversed(range(len(operands[0]))), operands, lambda stride, other: is_larger_stride(other, stride))[
-        ::-1
-    ]
+    dims = reversed(range(len(operands[0])))
+    return _sorted(dims, operands, lambda stride, other: is_larger_stride(other, stride))[::-1]
 
 
 def concat_order(*operands: Sequence[int]) -> list[int]:

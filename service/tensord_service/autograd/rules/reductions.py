@@ -80,9 +80,8 @@ def _vector_norm(g: Tensor, x: Tensor, out: Tensor, axis: Axes, ord: float) -> T
         return direction * _min_or_max(g, magnitudes, out, axis)
     g, out = _keepdims(g, x.shape, axis), _keepdims(out, x.shape, axis)
     is_cusp = (magnitudes == 0) | (out == 0)
-    return e.where(
-        is_cusp, 0, g * direction * (e.where(is_cusp, 1, magnitudes) / e.where(out == 0, 1, out)) ** (ord - 1)
-    )
+    ratios = e.where(is_cusp, 1, magnitudes) / e.where(out == 0, 1, out)
+    return e.where(is_cusp, 0, g * direction * ratios ** (ord - 1))
 
 
 RULES: Rules = {

@@ -113,12 +113,10 @@ def infer_on_cpu(arrays: NumpyArrays, op: Op, arguments: Arguments) -> Inferred:
         return Inferred(types, costs.NOTHING, is_identity=True)
 
     view = layouts.view_layout(op, arguments, types[0].shape)
-    results = [
-        Tensor(
-            None, result.dtype, ShapeMeta(*(view or layouts.new_layout(op, arguments, result.shape))[:2]), "cpu", KEYS
-        )
-        for result in types
-    ]
+    results = []
+    for result in types:
+        layout = view or layouts.new_layout(op, arguments, result.shape)
+        results.append(Tensor(None, result.dtype, ShapeMeta(*layout[:2]), "cpu", KEYS))
     rule = specialization.RULES.get(op) if view or Tag.VIEW not in op.tags else None
     return Inferred(
         results,

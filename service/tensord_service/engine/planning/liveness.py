@@ -30,37 +30,31 @@ def find_last_uses(plan: Plan, input_count: int) -> None:
     types, needed = plan.types, set(plan.results.values())
     for instruction in reversed(plan.instructions):
         reads, frees = instruction.reads, [slot for slot in instruction.writes if slot not in needed]
-        last_uses = [slot for slot in dict.fromkeys(reads) if slot not in needed and types[slot] is not None]
-        instruction.frees = frees + last_uses
-        if last_uses:
-            instruction.donors = _donors(instruction, last_uses, types)
+        freed = [slot for slot in dict.fromkeys(reads) if slot not in needed and types[slot] is not None]
+        instruction.frees = frees + freed
+        if freed:
+            instruction.donors = _donors(instruction, freed, types)
         needed.update(reads)
     plan.unused_inputs = [slot for slot in range(input_count) if slot not in needed]
 
 
-def _donors(instruction: Instruction, last_uses: Sequence[int], types: Sequence[Any]) -> Sequence[int]:
+def _donors(instruction: Instruction, freed: Sequence[int], types: Sequence[Any]) -> Sequence[int]:
     """Return the operands, among those at their last use, whose memory the result could take."""
     inferred = instruction.inferred
     if instruction.op.is_composite:
         return ()
     if inferred is None or inferred.cost is None:  # the dispatcher's kernel decides
-        return [
-            slot
-            for slot in last_uses
-            if types[slot].shape is None or (types[slot].size >= MIN_DONATED_SIZE) is not False
-        ]
+        return [slot for slot in freed if (x := types[slot]).shape is None or (x.size >= MIN_DONATED_SIZE) is not False]
 
     result, first = inferred.types[0], instruction.reads[0]
     if result.size < MIN_DONATED_SIZE:
         return ()
     if instruction.op.function is indexing.setitem:
-        return [first] if first in last_uses and instruction.reads.count(first) == 1 else ()
-    result_layout = result.dtype, result.shape, result.meta.strides
-    return [
-        slot
-        for slot in last_uses
-        if inferred.pointwise and ((x := types[slot]).dtype, x.shape, x.meta.strides) == result_layout
-    ]
+        return [first] if first in freed and instruction.reads.count(first) == 1 else ()
+    if not inferred.pointwise:
+        return ()
+    layout = result.dtype, result.shape, result.meta.strides
+    return [slot for slot in freed if ((x := types[slot]).dtype, x.shape, x.meta.strides) == layout]
 
 
 def estimate_costs(plan: Plan, program: Program) -> None:
@@ -76,10 +70,8 @@ def estimate_costs(plan: Plan, program: Program) -> None:
     for instruction in plan.instructions:
         inferred = instruction.inferred
         if inferred and inferred.cost:
-            instruction.kernel, instruction.operands = (
-                instruction.kernel or inferred.kernel,
-                items_getter(instruction.reads),
-            )
+            instruction.kernel = instruction.kernel or inferred.kernel
+            instruction.operands = items_getter(instruction.reads)
             instruction.size += inferred.cost.size
             instruction.seconds += inferred.cost.seconds
             plan.seconds += instruction.seconds

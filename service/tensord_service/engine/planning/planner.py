@@ -85,9 +85,8 @@ class Planner:
                 raise error.with_fields(input=name) from None
             plan.elements += elements
             plan.input_bytes += elements * dtype.itemsize
-            self._variables[name] = self._new_variable(
-                dtype, shape, None if strides is None else ShapeMeta(shape, strides)
-            )
+            meta = None if strides is None else ShapeMeta(shape, strides)
+            self._variables[name] = self._new_variable(dtype, shape, meta)
 
         self._last_grad = max(
             (n for n, step in enumerate(program.steps) if step.op.function is gradients.grad), default=-1
@@ -144,16 +143,12 @@ class Planner:
         else:
             memo = self._resolver and self._resolver.memo
             inferred = memo.get(infer_types, op, arguments) if memo else infer_types(op, arguments)
-            shapes = [
-                None if type(result_type) is DependsOnData else result_type.shape for result_type in inferred.types
-            ]
-            results = [
-                self._new_variable(result_type.dtype, shape, None)
-                for result_type, shape in zip(inferred.types, shapes, strict=True)
-            ]
-            self._plan.dynamic_bytes += sum(
-                [static_numel(x.shape) * x.dtype.itemsize for x in results if x.shape is not None]
-            )
+            results = []
+            for result_type in inferred.types:
+                shape = None if type(result_type) is DependsOnData else result_type.shape
+                results.append(self._new_variable(result_type.dtype, shape, None))
+                if shape is not None:
+                    self._plan.dynamic_bytes += static_numel(shape) * result_type.dtype.itemsize
         self._plan.is_static = False
         self._emit(op, arguments, inferred, results, is_step=True)
         for slot in unknown:
@@ -220,10 +215,8 @@ class Planner:
                 plan.constants[slot], plan.types[slot] = scalar, None
                 if varies:
                     plan.scalars.append((slot, self._position, name))
-        writes = [x.slot for x in results]
-        plan.instructions.append(
-            Instruction(self._position, op, slotted, op.operands(slotted, ValueSlot), writes, inferred)
-        )
+        reads, writes = op.operands(slotted, ValueSlot), [x.slot for x in results]
+        plan.instructions.append(Instruction(self._position, op, slotted, reads, writes, inferred))
 
     def _new_variable(self, dtype: Any, shape: Any, meta: Any) -> _Variable:
         self._plan.types.append(variable := _Variable(len(self._plan.types), dtype, shape, meta))

@@ -110,9 +110,8 @@ def _setitem(op: Op, arguments: Arguments) -> Sequence[Any]:
     (x, mask), (value, value_mask) = split_mask(arguments["x"]), split_mask(arguments["value"])
     key = tuple([_filled(entry, False) for entry in arguments["key"]])
     if mask is not None or value_mask is not None:
-        [mask] = op.bind(
-            {"x": mask_of(arguments["x"]), "key": key, "value": False if value_mask is None else value_mask}
-        )
+        written = False if value_mask is None else value_mask
+        [mask] = op.bind({"x": mask_of(arguments["x"]), "key": key, "value": written})
     return (masked(op.bind({"x": x, "key": key, "value": value})[0], mask),)
 
 
