@@ -200,8 +200,8 @@ GOOD = '{"x": [1, 2], "dim": 0}'
         ("cummin", '{"x": [1], "dim": 0, "dtype": "f8"}', {}, "422 unsupported_dtype .*dtype is 'f8'.*float64"),
         ("cummin", '{"x": [1], "dim": 0, "dtype": "\\ud800"}', {}, "422 unsupported_dtype"),
         ("cummin", "[" * 100_000, {}, "413 too_large .*nested"),
-        ("cummin", '{"x": {"shape": [99999999999, 0], "data": []}, "dim": 0}', {}, "406 not_acceptable .*as text"),
-        ("cummin", json.dumps({"x": {"shape": [2**21, *[1] * 62, 0], "data": []}, "dim": 0}), {}, "406 .*as text"),
+        ("cummin", '{"x": {"shape": [99999999999, 0], "data": []}, "dim": 0}', {}, "406 not_acceptable .*text reply"),
+        ("cummin", json.dumps({"x": {"shape": [2**21, *[1] * 62, 0], "data": []}, "dim": 0}), {}, "406 .*text reply"),
         (
             "cumsum?dim=0",
             npy(np.zeros((1, 70_000), bool)),
