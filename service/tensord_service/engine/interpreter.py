@@ -49,9 +49,9 @@ def run_plan(
 
     for instruction in plan.instructions:
         try:
-            if instruction.kernel is None or instruction.is_guarded:
+            if instruction.kernel is None or instruction.is_metered:
                 pool = reply_pool if instruction.fills_reply else None
-                results = _run_guarded(instruction, values, states, pool, call)
+                results = _run_metered(instruction, values, states, pool, call)
                 if deferred:
                     deferred.update(instruction.writes, results)
             else:
@@ -74,7 +74,7 @@ def name_failed_op(error: TensordError, steps: Sequence[Step]) -> TensordError:
     return error if error.step is None else prefix_error(error, steps[error.step].op.name)
 
 
-def _run_guarded(
+def _run_metered(
     instruction: Instruction,
     values: list[Any],
     states: Sequence[state.Snapshot],

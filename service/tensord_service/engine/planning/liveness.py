@@ -12,8 +12,8 @@ from tensord_service.dispatch.allocations import MIN_DONATED_SIZE
 from tensord_service.engine.planning import costs
 from tensord_service.engine.planning.plan import Instruction, Plan
 
-_UNGUARDED_SECONDS = 5e-4  # of estimated work between two checks of the deadline
-_UNGUARDED_BYTES = 1 << 14  # in a static plan, whose peak is all reserved; the meter counts other plans in full
+_UNMETERED_SECONDS = 5e-4  # of estimated work between two checks of the deadline
+_UNMETERED_BYTES = 1 << 14  # in a static plan, whose peak is all reserved; the meter counts other plans in full
 
 
 class _Buffer:
@@ -60,10 +60,10 @@ def _donors(instruction: Instruction, freed: Sequence[int], types: Sequence[Any]
 def estimate_costs(plan: Plan, program: Program) -> None:
     """Estimate the plan's peak memory and work, by simulating how the static instructions allocate and free.
 
-    This also gives each such instruction its kernel, and decides whether it is too small to need guarding.
+    This also gives each such instruction its kernel, and decides whether it is small enough to bypass the meter.
     """
-    types, live, unguarded_seconds = plan.types, 0, 0.0
-    unguarded_bytes = _UNGUARDED_BYTES if plan.is_static else costs.NEGLIGIBLE_BYTES
+    types, live, unmetered_seconds = plan.types, 0, 0.0
+    unmetered_bytes = _UNMETERED_BYTES if plan.is_static else costs.NEGLIGIBLE_BYTES
     # An extra user keeps an input, or a result that is not static, from being freed or overwritten here.
     buffers = [_Buffer(x.nbytes, 2) for x in types[: len(program.inputs)]]
     buffers += [_Buffer(0, len(types) + 2)] * (len(types) - len(buffers))
@@ -75,12 +75,12 @@ def estimate_costs(plan: Plan, program: Program) -> None:
             instruction.size += inferred.cost.size
             instruction.seconds += inferred.cost.seconds
             plan.seconds += instruction.seconds
-            unguarded_seconds += instruction.seconds
-            is_small = instruction.size <= unguarded_bytes and unguarded_seconds < _UNGUARDED_SECONDS
+            unmetered_seconds += instruction.seconds
+            is_small = instruction.size <= unmetered_bytes and unmetered_seconds < _UNMETERED_SECONDS
             if instruction.kernel and is_small and not instruction.donors:
-                instruction.is_guarded = False
+                instruction.is_metered = False
             else:
-                unguarded_seconds = 0
+                unmetered_seconds = 0
             live += _allocate(instruction, inferred.types, buffers, live, plan)
         for slot in instruction.frees:
             buffers[slot].users -= 1

@@ -38,7 +38,7 @@ class Instruction:
     seconds: float = 0
     donors: Sequence[int] = ()  # operands at their last use, whose memory the result may take
     frees: Sequence[int] = ()  # the slots to clear afterwards
-    is_guarded: bool = True  # False for a kernel that is too small to be worth a deadline check and the meter
+    is_metered: bool = True  # False for a kernel that is too small to be worth a deadline check and the meter
     is_fused: bool = False
     fills_reply: bool = False  # whether its result is large and fetched, and so is allocated in the reply's memory
 

@@ -26,7 +26,7 @@ def embedded():
 @pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatch):
-    figures, run, expect = {}, interpreter._run_guarded, Meter.reserve
+    figures, run, expect = {}, interpreter._run_metered, Meter.reserve
 
     def measuring(instruction, *rest):
         if instruction.op.name != name or memory.current.get():
@@ -44,7 +44,7 @@ def test_no_kernel_takes_more_than_was_claimed_for_it(embedded, name, monkeypatc
         figures["claimed"] = max(figures.get("claimed", 0), size)
         expect(self, device, size, seconds)
 
-    monkeypatch.setattr(interpreter, "_run_guarded", measuring)
+    monkeypatch.setattr(interpreter, "_run_metered", measuring)
     monkeypatch.setattr(Meter, "reserve", noting)
     over, dtypes = [], DTYPES if is_full_pass() else DTYPES[:3]
     for arguments, _ in answers(embedded, name, dtypes):
