@@ -45,13 +45,13 @@ class Scheduler(distributed.Scheduler):  # type: ignore[misc]
         for stream in (*self.stream_comms.values(), *self.client_comms.values()):
             stream.interval = nodes.BATCH_SECONDS
         workers = [
-            {"name": worker.name, "address": worker.address, "threads": worker.nthreads, **worker.extra["member"]}
+            {"name": worker.name, "address": worker.address, "threads": worker.nthreads, **worker.extra["worker_info"]}
             for worker in self.workers.values()
         ]
         return {"version": nodes.version(), "workers": workers, "tasks": len(self.tasks)}
 
     def note_leaving(self, name: str) -> None:
-        self.workers[self.aliases[name]].extra["member"]["is_leaving"] = True
+        self.workers[self.aliases[name]].extra["worker_info"]["is_leaving"] = True
 
     def keep_only_on(self, targets: Sequence[tuple[Any, str]]) -> None:
         """Drop each key's other copies. One that a task is about to read stays until the memory manager drops it."""

@@ -68,9 +68,8 @@ class SpillStore(MutableMapping[Any, object]):
     def __setitem__(self, key: Any, value: object) -> None:
         if isinstance(value, np.ndarray) and not value.flags.aligned:
             value = value.copy()  # it follows a message's header, and each task would otherwise have to copy it
-        (self._pinned if isinstance(value, ResidentTensor | ProgramResult | ProgramRequest) else self._chunks)[key] = (
-            value
-        )
+        is_pinned = isinstance(value, ResidentTensor | ProgramResult | ProgramRequest)
+        (self._pinned if is_pinned else self._chunks)[key] = value
         self._update_is_full()
 
     def __delitem__(self, key: Any) -> None:

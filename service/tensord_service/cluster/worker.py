@@ -48,7 +48,8 @@ class Worker(distributed.Worker):  # type: ignore[misc]
     def __init__(self, program_host: ProgramHost, spill_store: SpillStore, **options: Any) -> None:
         # With a limit, the scheduler would refuse a task by its operands' sizes, in which views count in full.
         super().__init__(data=spill_store, extensions={}, memory_limit=0, **options)
-        self._program_host, self._shelf, self.batched_stream.interval = program_host, spill_store, nodes.BATCH_SECONDS
+        self._program_host, self._spill_store = program_host, spill_store
+        self.batched_stream.interval = nodes.BATCH_SECONDS
         self.handlers.update(summary=self._summary, arrays=self._arrays, describe=self._describe)
         self.handlers.update(forget=program_host.forget, check_memory=program_host.check_memory)
 
@@ -69,7 +70,7 @@ class Worker(distributed.Worker):  # type: ignore[misc]
         devices = await asyncio.to_thread(self._program_host.engine.describe_devices)
         return {
             "devices": self._program_host.engine.accounts.add_usage(devices, tenant),
-            "chunks": self._shelf.describe(),
+            "chunks": self._spill_store.describe(),
         }
 
 
@@ -217,7 +218,7 @@ class _WorkerLoop:
             nthreads=options.threads or min(usable_cores(), max(self._engine.host.limit // _THREAD_BYTES, 1)),
             local_directory=str(self._folder),
             death_timeout=10,
-            startup_information={"version": lambda _: nodes.version(), "member": lambda _: worker_info},
+            startup_information={"version": lambda _: nodes.version(), "worker_info": lambda _: worker_info},
         )
 
     def _raise_unless_transient(self, cause: BaseException, has_joined: bool) -> None:

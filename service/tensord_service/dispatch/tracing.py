@@ -14,7 +14,7 @@ _collectors: ContextVar[tuple[tuple[Op, dict[str, Any], object], ...]] = Context
 step = ContextVar("the position of the step that runs", default=0)
 dask_worker = ContextVar("the name of the worker that runs the program", default="")
 # For each lazy device, the ops that could fail and that it has not computed yet. This is None outside a program.
-unchecked_ops: ContextVar[dict[str, list[Any]] | None] = ContextVar("unsettled", default=None)
+unchecked_ops: ContextVar[dict[str, list[Any]] | None] = ContextVar("unchecked ops", default=None)
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def scan(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[Te
         ]
         carries: Any = (
             add(
-                (f"{name}-given", *line.position),
+                (f"{name}-initial", *line.position),
                 scan_tasks.check_initial_carry,
                 call,
                 chunk_ref(initial[0], line.position),

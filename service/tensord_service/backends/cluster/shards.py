@@ -59,8 +59,8 @@ class PendingWork:
 
     @classmethod
     def current(cls) -> "PendingWork":
-        unsettled = tracing.unchecked_ops.get()
-        work: PendingWork = cls() if unsettled is None else unsettled.setdefault(NAME, [cls()])[0]
+        unchecked = tracing.unchecked_ops.get()
+        work: PendingWork = cls() if unchecked is None else unchecked.setdefault(NAME, [cls()])[0]
         return work
 
     def count(self, tasks: int, limit: int) -> None:

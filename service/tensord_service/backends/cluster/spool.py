@@ -73,16 +73,17 @@ def uncounted() -> Iterator[None]:
 class Spool:
     """The folder of spooled uploads.
 
-    Its callback charges bytes to a tenant's disk quota, or raises an error. A negative number refunds them.
+    `reserve_quota` charges bytes to a tenant's disk quota, or raises an error. A negative number refunds them.
     """
 
-    def __init__(self, folder: Path, lend: Callable[[str, int], None]) -> None:
-        self._folder, self._lend, self._numbers = folder, lend, itertools.count()
+    def __init__(self, folder: Path, reserve_quota: Callable[[str, int], None]) -> None:
+        self._folder, self._reserve_quota, self._numbers = folder, reserve_quota, itertools.count()
         shutil.rmtree(folder, ignore_errors=True)  # no ref outlives the service
 
     def put(self, array: Array, tenant: str) -> Spooled:
         """Write an array to a new file, which is charged to the tenant."""
-        self._lend(tenant, footprint := (-(-array.nbytes // _DISK_BLOCK) + 1) * _DISK_BLOCK * _is_counted.get())
+        footprint = (-(-array.nbytes // _DISK_BLOCK) + 1) * _DISK_BLOCK * _is_counted.get()
+        self._reserve_quota(tenant, footprint)
         spooled = Spooled(self._folder / str(next(self._numbers)), array.shape, array.dtype)
         remove = weakref.finalize(spooled, self._remove, spooled.path, tenant, footprint)
         try:
@@ -97,6 +98,6 @@ class Spool:
         return spooled
 
     def _remove(self, path: Path, tenant: str, footprint: int) -> None:
-        self._lend(tenant, -footprint)
+        self._reserve_quota(tenant, -footprint)
         with contextlib.suppress(OSError):
             path.unlink()

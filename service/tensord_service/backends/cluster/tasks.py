@@ -55,7 +55,7 @@ class TaskError(Exception):
 class ChunkRunner:
     """The CPU kernels of one Dask worker.
 
-    `admit` runs a gathered op on all the worker's threads. It joins the operands only after the op has been admitted.
+    `run_gathered` runs an op on whole operands, with all the worker's threads. It joins their chunks after admission.
     """
 
     current: ClassVar["ChunkRunner"]
@@ -64,9 +64,9 @@ class ChunkRunner:
         self,
         name: str,
         pool: BufferPool,
-        admit: Callable[[Requester, Call, int, Callable[[], list[Array]]], list[Array]],
+        run_gathered: Callable[[Requester, Call, int, Callable[[], list[Array]]], list[Array]],
     ) -> None:
-        self._name, self.cpu, self.admit = name, CpuBackend(pool, 1), admit
+        self._name, self.cpu, self.run_gathered = name, CpuBackend(pool, 1), run_gathered
         self.is_full = False  # true while neither the worker's memory nor its disk can take more chunks
         self._dispatcher = Dispatcher(OPS.values(), lambda name: self.cpu.keys)
         overrides.register(self._dispatcher, self.cpu.find)
@@ -120,7 +120,9 @@ def apply_whole(
 
     with errors_attributed_to(call):
         return ChunkRunner.current.require_space(
-            ChunkRunner.current.admit(requester, call, sum([x.nbytes for chunks in operands for x in chunks]), join)
+            ChunkRunner.current.run_gathered(
+                requester, call, sum([x.nbytes for chunks in operands for x in chunks]), join
+            )
         )
 
 

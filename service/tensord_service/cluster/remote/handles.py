@@ -22,7 +22,7 @@ Source: TypeAlias = Entry | list[Spooled]  # a named tensor, or an upload's data
 
 
 class RemoteData:
-    """The `data` of a tensor that is on a worker. `host` is that worker's last known address.
+    """The `data` of a tensor that is on a worker. `address` is that worker's last known address.
 
     If the tensor was an upload or a named tensor, `source` lets it be sent again after the worker dies.
     """
@@ -31,11 +31,8 @@ class RemoteData:
         stored_elements = math.prod(
             [size for size, stride in zip(metadata.shape, metadata.strides, strict=True) if stride]
         )
-        self.future, self.host, self.size = (
-            future,
-            "",
-            Allocation(MemoryCounter(), stored_elements * metadata.dtype.itemsize),
-        )
+        self.future, self.address = future, ""
+        self.allocation = Allocation(MemoryCounter(), stored_elements * metadata.dtype.itemsize)
         self.source: Source | None = None
 
     @property

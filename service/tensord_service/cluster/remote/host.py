@@ -224,9 +224,7 @@ class ProgramHost:
                 context.entries[name] = self._entries.setdefault(named.file, new)
             self.engine.loaded.pin([context.entries[name]])
         tensors = dict(zip(request.resident, residents, strict=True))
-        tensors |= {
-            ref: ResidentTensor(request.tenant, device, data) for ref, (device, data) in request.carried.items()
-        }
+        tensors |= {ref: ResidentTensor(request.tenant, device, data) for ref, (device, data) in request.leased.items()}
         context.tenant_state.leases.commit({ref: (tensor.tensor(context), None) for ref, tensor in tensors.items()}, ())
         inputs = {**request.program.inputs, **{name: packed.unpack() for name, packed in request.inline.items()}}
         return pipeline.execute(context, dataclasses.replace(request.program, inputs=inputs))

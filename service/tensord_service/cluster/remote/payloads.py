@@ -57,12 +57,12 @@ class ProgramRequest:
     policy: dict[str, Any]
     inline: dict[str, PackedArray]
     stored: dict[str, NamedTensor]  # by name
-    carried: dict[str, tuple[str, PackedArray]]  # by ref, the device and data of a tensor that the API server holds
-    resident: list[str]  # the refs of the task's other arguments
+    leased: dict[str, tuple[str, PackedArray]]  # by ref, the device and data of a tensor that the API server holds
+    resident: list[str]  # the refs of the tensors that are on workers, which Dask passes as task arguments
 
     @property
     def nbytes(self) -> int:
-        others = [payload.data for payload in self.stored.values()] + [data for _, data in self.carried.values()]
+        others = [payload.data for payload in self.stored.values()] + [data for _, data in self.leased.values()]
         return sum([payload.nbytes for payload in (*self.inline.values(), *others) if payload])
 
     def __sizeof__(self) -> int:

@@ -33,18 +33,18 @@ class Router:
         self._engine, self.link, self.submitter = engine, link, Submitter(link, spool)
         engine.runner.find_remote_device = self._remote_device
 
-    def run(self, context: RequestContext, plan: Plan, program: Program, held: ResolvedRefs) -> Outcome | None:
+    def run(self, context: RequestContext, plan: Plan, program: Program, refs: ResolvedRefs) -> Outcome | None:
         """Run a program that needs the workers, or is worth sending to one. Return None for any other."""
         if not (program.inputs or program.steps):
             return None
-        devices = self._devices(program, held)
+        devices = self._devices(program, refs)
         worker_only = self._worker_only(devices)
-        needs_workers = CLUSTER in devices or worker_only or any(map(remote_of, held.values()))
+        needs_workers = CLUSTER in devices or worker_only or any(map(remote_of, refs.values()))
         if not needs_workers and ((context.is_part_upload and not program.steps) or self._is_trivial(plan, program)):
             return None
 
         try:
-            return self._run(context, plan, program, held, devices, worker_only)
+            return self._run(context, plan, program, refs, devices, worker_only)
         except RefLostError as error:
             if isinstance(source := program.inputs.get(error.input or ""), Ref):
                 context.tenant_state.leases.mark_lost(source.name, error.detail)
@@ -76,37 +76,37 @@ class Router:
         context: RequestContext,
         plan: Plan,
         program: Program,
-        held: ResolvedRefs,
+        refs: ResolvedRefs,
         devices: set[str],
         worker_only: set[str],
     ) -> Outcome:
         self.link.await_workers()
         if CLUSTER not in devices and (worker_only or self.link.available(devices)):
-            return self.submitter.run(context, program, held, devices, plan.is_text)
+            return self.submitter.run(context, program, refs, devices, plan.is_text)
         if worker_only:
             raise DeviceError(
                 f"only workers have {min(worker_only)}, and a program that uses {CLUSTER} runs on the API server; "
                 "use two programs, and pass the tensors through cpu"
             )
-        self._fetch_inputs(context, held)
-        run_locally = partial(self._run_locally, context, program, held, plan.is_text)
+        self._fetch_inputs(context, refs)
+        run_locally = partial(self._run_locally, context, program, refs, plan.is_text)
         return (
-            retry_on_node_loss(partial(self._run_on_cluster_device, context, held, run_locally))
+            retry_on_node_loss(partial(self._run_on_cluster_device, context, refs, run_locally))
             if CLUSTER in devices
             else run_locally()
         )
 
-    def _run_locally(self, context: RequestContext, program: Program, held: ResolvedRefs, is_text: bool) -> Outcome:
-        plan = self._engine.plans.get_or_build(context, program, held, is_text)  # the inputs are local now
-        admit(context, plan, program, held)
-        return interpret(context, plan, program, held)
+    def _run_locally(self, context: RequestContext, program: Program, refs: ResolvedRefs, is_text: bool) -> Outcome:
+        plan = self._engine.plans.get_or_build(context, program, refs, is_text)  # the inputs are local now
+        admit(context, plan, program, refs)
+        return interpret(context, plan, program, refs)
 
     def _run_on_cluster_device(
-        self, context: RequestContext, held: ResolvedRefs, run: Callable[[], Outcome]
+        self, context: RequestContext, refs: ResolvedRefs, run: Callable[[], Outcome]
     ) -> Outcome:
         self.link.await_workers()
         self._engine.update_capacity(CLUSTER)
-        for name, x in held.items():
+        for name, x in refs.items():
             if isinstance(x, Tensor) and x.device == CLUSTER and any(part.data.is_lost for part in transfers.parts(x)):
                 raise lost_ref_error(name)
         context.reserve({}, 2 * SMALL_SECONDS)  # it waits for workers, so it must not take a small request's slot
@@ -124,16 +124,16 @@ class Router:
             step.op.function is getitem for step in program.steps
         )
 
-    def _devices(self, program: Program, held: ResolvedRefs) -> set[str]:
+    def _devices(self, program: Program, refs: ResolvedRefs) -> set[str]:
         """Return the devices that a program uses. An unknown name is skipped, and the run reports it with its step."""
         named = {
             program.device,
             *program.input_devices.values(),
-            *[x.device for x in held.values() if isinstance(x, Tensor)],
+            *[x.device for x in refs.values() if isinstance(x, Tensor)],
         }
         named.update([step.args.get("device") for step in program.steps])  # type: ignore[misc]
-        for use in (*program.modes, *[use for step in program.steps for use in step.modes]):
-            if use.name == "crosscheck" and isinstance(other := use.settings.get("device"), str):
+        for mode in (*program.modes, *[mode for step in program.steps for mode in step.modes]):
+            if mode.name == "crosscheck" and isinstance(other := mode.settings.get("device"), str):
                 named.add(other)
         devices = set()
         for name in filter(None, named):
@@ -141,12 +141,12 @@ class Router:
                 devices.add(self._engine.runner.device(name).name)
         return devices
 
-    def _fetch_inputs(self, context: RequestContext, held: ResolvedRefs) -> None:
+    def _fetch_inputs(self, context: RequestContext, refs: ResolvedRefs) -> None:
         """Replace the inputs that are on workers with local copies."""
-        for name, x in held.items():
+        for name, x in refs.items():
             if isinstance(x, Tensor) and remote_of(x):
                 context.add_overhead(self._engine.memory_of(x.device), x.nbytes)
-                held[name] = transfers.upload(
+                refs[name] = transfers.upload(
                     self._engine.runner.device(x.device), self.submitter.fetch(context, name, x)
                 )
         context.set_remote(False)

@@ -55,16 +55,16 @@ class Submitter:
         self,
         context: RequestContext,
         program: Program,
-        held: ResolvedRefs,
+        refs: ResolvedRefs,
         devices: Collection[str],
         is_text: bool = False,
     ) -> Outcome:
         """Run a program on a worker that has these devices, and start it again if that worker is lost."""
         context.set_remote(True)
-        outcome = retry_on_node_loss(partial(self._attempt, context, program, held, devices, is_text))
+        outcome = retry_on_node_loss(partial(self._attempt, context, program, refs, devices, is_text))
         for name, x in outcome.kept.items():
             if name in program.inputs and (remote := remote_of(x)):
-                remote.source = self._source(context, program.inputs[name], held.get(name))
+                remote.source = self._source(context, program.inputs[name], refs.get(name))
         return outcome
 
     def fetch(self, context: RequestContext, name: str, x: Tensor) -> Array:
@@ -77,22 +77,23 @@ class Submitter:
             self._link.broadcast("forget", files=files)
 
     def _attempt(
-        self, context: RequestContext, program: Program, held: ResolvedRefs, devices: Collection[str], is_text: bool
+        self, context: RequestContext, program: Program, refs: ResolvedRefs, devices: Collection[str], is_text: bool
     ) -> Outcome:
         """Offer a program to the best worker, and then to others if that one lacks the memory."""
-        refs = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
+        ref_names = {name: source.name for name, source in program.inputs.items() if type(source) is Ref}
         leased = {
-            ref: x for name, ref in refs.items() if ref not in context.entries and isinstance(x := held[name], Tensor)
+            ref: x
+            for name, ref in ref_names.items()
+            if ref not in context.entries and isinstance(x := refs[name], Tensor)
         }
-        for name, ref in refs.items():
+        for name, ref in ref_names.items():
             if ref in leased:
                 self._resend_if_lost(context, name, leased[ref])
         remotes = {ref: remote for ref, x in leased.items() if (remote := remote_of(x))}
-        for remote in [
-            remote for remote in remotes.values() if remote.host not in self._link.workers
-        ]:  # its worker retired
+        on_retired_workers = [remote for remote in remotes.values() if remote.address not in self._link.workers]
+        for remote in on_retired_workers:
             self.selector.note_kept(remote, self._link.run(self._link.locate(remote.future)))
-        entries = [context.entries[ref] for ref in dict.fromkeys(refs.values()) if ref not in leased]
+        entries = [context.entries[ref] for ref in dict.fromkeys(ref_names.values()) if ref not in leased]
         workers, errors = self._link.await_workers(devices), list[TensordError]()
         while workers and len(errors) < _MAX_WORKERS_TRIED:
             with self.selector.select(workers, remotes.values(), entries) as worker:
@@ -110,8 +111,10 @@ class Submitter:
     ) -> Outcome:
         """Run a program on one worker, sending the named tensors that it does not have."""
         link, entries = self._link, [context.entries[name] for name in request.stored]
-        if moving := [remote for remote in remotes if remote.host != address]:  # Dask would move them before admission
-            size = sum([remote.size.size for remote in moving])
+        if moving := [
+            remote for remote in remotes if remote.address != address
+        ]:  # Dask would move them before admission
+            size = sum([remote.allocation.size for remote in moving])
             memory_check = link.call(address, "check_memory", tenant=context.tenant, size=size)
             _raise_problem(link.run(memory_check, partial(link.require_present, address)))
         absent = [entry.name for entry in entries if not self.selector.has_named(entry, address)]
@@ -129,7 +132,7 @@ class Submitter:
                 for remote in () if summary.problem else moving:
                     self.selector.note_kept(remote, address)
                 if moving:
-                    link.run(link.keep_only_on([(remote.future.key, remote.host) for remote in moving]))
+                    link.run(link.keep_only_on([(remote.future.key, remote.address) for remote in moving]))
                 _raise_problem(summary.problem, summary.waited)
                 return self._outcome(context, address, summary, futures, is_text)
 
@@ -142,7 +145,7 @@ class Submitter:
             program = Program({name: _read(context, remote.source)}, [], [], x.device, keep=[name])
             resent = self._attempt(context, program, {}, [x.device], False).kept[name].data
             remote.future = resent.future
-            self.selector.note_kept(remote, resent.host)
+            self.selector.note_kept(remote, resent.address)
 
     def _request(
         self, context: RequestContext, program: Program, leased: dict[str, Tensor], entries: list[Entry]
@@ -170,7 +173,7 @@ class Submitter:
         """
         link, futures = self._link, []
         check = partial(link.require_present, address)
-        [payload] = link.run(link.scatter({address: {new_name("order"): request}}), check).values()
+        [payload] = link.run(link.scatter({address: {new_name("payload"): request}}), check).values()
         try:
             main = Task(new_name("program"), host.run, *[TaskRef(future.key) for future in (payload, *inputs)])
             picks = [Task(new_name("kept"), host.pick, main.ref(), n) for n in range(len(request.program.keep))]
@@ -211,14 +214,14 @@ class Submitter:
         context.reply_bytes = meter.reply_bytes
         return Outcome(fetched, summary.reports, kept, stored, summary.copy_seconds)
 
-    def _source(self, context: RequestContext, source: object, held: object) -> Source | None:
+    def _source(self, context: RequestContext, source: object, resolved: object) -> Source | None:
         """Return the place from which a kept input can be sent again, spooling it to disk if necessary."""
         if isinstance(source, Ref) and source.name in context.entries:
             return context.entries[source.name]
-        if isinstance(held, Tensor):
-            if remote := remote_of(held):
+        if isinstance(resolved, Tensor):
+            if remote := remote_of(resolved):
                 return remote.source
-            source = _download(context, held)
+            source = _download(context, resolved)
         assert isinstance(source, np.ndarray)
         return [self._spool.put(part, context.tenant) for part in missing.split(source) if part is not None]
 

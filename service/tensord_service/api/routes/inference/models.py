@@ -58,7 +58,7 @@ def program_for(context: RequestContext, name: str, request: InferenceRequest) -
     model, parameters = _find_model(context, name), dict(request.parameters)
     if isinstance(model, str):
         require_known_fields("a saved program's parameters", parameters, ("device", "mode", "disable"))
-        modes = [{"name": use.name, "id": use.id, **use.settings} for use in _modes(parameters.pop("mode", []))]
+        modes = [{"name": mode.name, "id": mode.id, **mode.settings} for mode in _modes(parameters.pop("mode", []))]
         arrays = _with_masks(request.arrays, json.loads(model)["inputs"])
         return decode_saved_call(context, name, arrays, {**parameters, "modes": modes}, Condition())
 
