@@ -89,11 +89,8 @@ def create_app(settings: Settings, *, is_embedded: bool = False) -> Application:
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
-        telemetry={
-            "tracing": False,
-            "metrics": False,
-            "logs": False,
-        },  # or FastAPI looks for a provider on each request
+        # Otherwise FastAPI looks for a telemetry provider on each request.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.lifecycle, app.executor = lifecycle, executor
     # These come first, since the router tries the routes in order.

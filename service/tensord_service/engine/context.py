@@ -42,7 +42,7 @@ class RequestContext(hooks.RequestHooks):
         self.fetched: set[Allocation] = set()  # the tensors' memory that the reply refers to
         self.reply_bytes = 0  # what the reply takes in addition to `fetched`
         self.idempotency_key: IdempotencyKey | None = None
-        self.is_part_upload = False  # it keeps part of a later request's body, so it must run in this process
+        self.is_part_upload = False  # whether it uploads one part of a large body, which must stay in this process
         self._overhead = {engine.host: ticket.body_size}  # memory other than tensors, such as the body
         self._reserved: dict[Memory, int] = {}  # memory for the program's tensors
         self._granted: tuple[dict[str, int], Slot, bool] | None = None  # what the scheduler last granted

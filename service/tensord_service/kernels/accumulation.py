@@ -50,7 +50,7 @@ def split(xp: Any, x: Native, axis: int, count: int, size: int) -> tuple[Native,
 
 
 def scatter_accumulator(dtype: DType, terms: int) -> DType:
-    """Return the dtype in which `scatter_add` adds up to `terms` terms, one after another, to an element of `dtype`."""
+    """Return the dtype in which `scatter_add` accumulates, if an element of `dtype` gets at most `terms` terms."""
     return dtypes.compute_dtype(dtype) if terms <= FAN_IN else dtypes.to_double(dtype)
 
 

@@ -12,7 +12,7 @@ HOST = "cpu"
 
 
 class MemoryAccounts(dict[str, Memory]):
-    """The account of each memory, by the name of its device."""
+    """The `Memory` of the host and of each device with its own memory, by the device's name."""
 
     def __init__(self, settings: Settings, reclaimer: Reclaimer) -> None:
         self.settings, self._reclaimer = settings, reclaimer

@@ -52,7 +52,10 @@ class Ticket(ABC):
         self.seconds = min(seconds, self.seconds)
 
     def begin_op(self, step: int | None) -> None:  # noqa: B027
-        """Report the start of a long op in this step, or with None of a compile, which a worker process can stop."""
+        """Report the start of a long op in `step`, or of a compile if `step` is None.
+
+        Neither can be interrupted, so the API process may have to kill the worker process to stop it.
+        """
 
     def end_op(self) -> None:  # noqa: B027
         """Report the end of the long op."""

@@ -19,7 +19,7 @@ _SEE_JSON = "a reply in JSON has them all"
 
 
 def read_table(body: memoryview, options: dict[str, str]) -> Table:
-    """Parse a CSV body. The query parameters that describe the table, but for `dtype`, are removed from `options`."""
+    """Parse a CSV body. The query parameters that describe the table, except `dtype`, are removed from `options`."""
     header, skip, columns = pop_flag(options, "header"), options.pop("skip", None), options.pop("columns", None)
     if skip is not None and not (skip.isdecimal() and len(skip) < 10):
         raise InvalidArgumentError(f"skip is {show(skip)}; use a number of lines")

@@ -58,12 +58,12 @@ def paths() -> Schema:
     reuse = parameter("reuse", "query", {"type": "boolean"}, "Cache the program, to send it again with other data.")
 
     symbolic = {**_EXAMPLE, "inputs": {"price": {"dtype": "float32", "shape": ["N"]}}}
-    question, explanation = request_body(ref("Program"), symbolic, {}), reply("The explanation.", ref("Explanation"))
+    to_explain, explanation = request_body(ref("Program"), symbolic, {}), reply("The explanation.", ref("Explanation"))
 
     refs = {"required": True, "content": {wire.JSON: {"schema": object_schema({"refs": NAMES}, "refs")}}}
     renewed = object_schema({"expires_in": NUMBER, "gone": {"type": "object", "additionalProperties": ref("Problem")}})
     return {
         "/v1/run": _post("run_program", "Run a program.", program, results, reuse, IDEMPOTENCY_KEY, DEADLINE),
-        "/v1/explain": _post("explain_program", "Explain a program without running it.", question, explanation),
+        "/v1/explain": _post("explain_program", "Explain a program without running it.", to_explain, explanation),
         "/v1/leases": _post("renew_leases", "Renew the leases of refs.", refs, reply("Renewed.", renewed)),
     }

@@ -1,4 +1,4 @@
-"""The routes that run a program. They are plain ASGI, since FastAPI would cost a small call more than its work."""
+"""The routes that run a program. They are plain ASGI, since FastAPI's overhead exceeds a small call's work."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from tensord_service.engine.runner import Outcome
 from tensord_service.executors import cached_partial
 
 ROUTE_PATH = "tensord.route"  # the ASGI scope's key for the pattern of the route that `RunRoute.match` found
-_TABLE_COPIES = 3  # the second operand, the first result while the second is computed, and the two combined
+_TABLE_COPIES = 3  # in an overflow check: the operand in another dtype, the first result, and the combined one
 ReadProgram = Callable[[RequestContext, bytes, str, memoryview], Program]  # from the query, the format and the body
 
 
@@ -70,29 +70,29 @@ def _decode_program(
         if transaction.earlier_record(context) is None:
             raise
         program = transaction.RETRY_PLACEHOLDER
-    return _make_call(OpCall(program, None), reply_format)
+    return _with_encoder(OpCall(program, None), reply_format)
 
 
 def _decode_op(
     name: str, query: bytes, format: str, reply_format: str, context: RequestContext, body: memoryview
 ) -> DecodedRequest:
-    request = decode_call(OPS[name], query, format, body)
-    call = _make_call(request, reply_format)
-    return _with_overflow_check(context, request, call, reply_format) if request.table else call
+    call = decode_call(OPS[name], query, format, body)
+    decoded = _with_encoder(call, reply_format)
+    return _with_overflow_check(context, call, decoded, reply_format) if call.table else decoded
 
 
-def _make_call(request: OpCall, reply_format: str) -> DecodedRequest:
-    check_format(request, reply_format)
+def _with_encoder(call: OpCall, reply_format: str) -> DecodedRequest:
+    check_format(call, reply_format)
     return DecodedRequest(
-        request.program, partial(encode_reply, request, reply_format), reply_format in (wire.JSON, wire.CSV)
+        call.program, partial(encode_reply, call, reply_format), reply_format in (wire.JSON, wire.CSV)
     )
 
 
 def _with_overflow_check(
-    context: RequestContext, request: OpCall, call: DecodedRequest, reply_format: str
+    context: RequestContext, call: OpCall, decoded: DecodedRequest, reply_format: str
 ) -> DecodedRequest:
     """Extend a call on a table so that, if its integers could overflow, it runs a second time in another dtype."""
-    program, table, [step] = request.program, request.table, request.program.steps
+    program, table, [step] = call.program, call.table, call.program.steps
     assert table is not None
     operand = overflow.second_operand(table, step.op.name, step.args)  # now, since a kernel may write over the table
     if operand is not None:
@@ -102,8 +102,8 @@ def _with_overflow_check(
         results = overflow.TableResults(outcome.outputs)
         if operand is not None:
             inputs = {**program.inputs, step.args[step.op.tensor_parameters[0]]: operand}
-            second = pipeline.execute(context, dataclasses.replace(program, inputs=inputs, modes=()), call.is_text)
+            second = pipeline.execute(context, dataclasses.replace(program, inputs=inputs, modes=()), decoded.is_text)
             results = overflow.reconcile(table, step.op.name, step.args, outcome.outputs, second.outputs)
-        return encode_reply(request, reply_format, outcome, {}, results)
+        return encode_reply(call, reply_format, outcome, {}, results)
 
-    return call._replace(encode=encode)
+    return decoded._replace(encode=encode)

@@ -21,7 +21,7 @@ from tensord_service.dispatch import hooks
 def gather(device: ClusterDevice, op: Op, arguments: Arguments, types: Sequence[TensorType]) -> list[DaskArray]:
     """Add the tasks of a gathered op.
 
-    They run at once if a result's shape depends on data, or only some workers fit.
+    They run immediately if a result's shape depends on data, or if only some of the workers have enough memory.
     """
     call, operands = task_call(op, arguments)
     known = [result_type for result_type in types if type(result_type) is not DependsOnData]

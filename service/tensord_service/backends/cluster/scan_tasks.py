@@ -23,7 +23,7 @@ _MAX_EXPONENT = 1 << 13  # scaling by this overflows or underflows every float64
 
 
 class Total(NamedTuple):
-    """The carry after a chunk that starts with none. A product is its accumulator times `2 ** exponent`."""
+    """The carry from scanning one chunk by itself. A product's value is its accumulator times `2 ** exponent`."""
 
     carry: Array
     restarts: Array | np.bool_ | bool

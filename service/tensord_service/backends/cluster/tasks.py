@@ -119,11 +119,8 @@ def apply_whole(
         return [joined(shape, *chunks) for shape, chunks in zip(shapes, operands, strict=True)]
 
     with errors_attributed_to(call):
-        return ChunkRunner.current.require_space(
-            ChunkRunner.current.run_gathered(
-                requester, call, sum([x.nbytes for chunks in operands for x in chunks]), join
-            )
-        )
+        size = sum([x.nbytes for chunks in operands for x in chunks])
+        return ChunkRunner.current.require_space(ChunkRunner.current.run_gathered(requester, call, size, join))
 
 
 def joined(shape: Shape, *parts: Array) -> Array:

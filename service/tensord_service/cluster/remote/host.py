@@ -132,10 +132,10 @@ class ProgramHost:
         self.engine.loaded.drop(gone)
 
     def check_memory(self, tenant: str, size: int) -> dict[str, Any] | None:
-        """Return a problem document if this many more bytes of a tenant's would not fit, and otherwise None."""
+        """Return a problem document if the tenant cannot have `size` more bytes here, and otherwise None."""
         host = self.engine.host
         for owner in (tenant, None):
-            host.evict_to_fit(owner, size, False)  # which evicts named tensors
+            host.evict_to_fit(owner, size, False)  # called only to evict named tensors
         return to_problem(error) if (error := host.shortage_error(tenant, size)) else None
 
     def run(self, request: ProgramRequest, residents: Sequence[ResidentTensor]) -> ProgramResult:

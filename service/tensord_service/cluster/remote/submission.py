@@ -111,9 +111,8 @@ class Submitter:
     ) -> Outcome:
         """Run a program on one worker, sending the named tensors that it does not have."""
         link, entries = self._link, [context.entries[name] for name in request.stored]
-        if moving := [
-            remote for remote in remotes if remote.address != address
-        ]:  # Dask would move them before admission
+        moving = [remote for remote in remotes if remote.address != address]
+        if moving:  # check the worker's memory first, because Dask moves these tensors before admission
             size = sum([remote.allocation.size for remote in moving])
             memory_check = link.call(address, "check_memory", tenant=context.tenant, size=size)
             _raise_problem(link.run(memory_check, partial(link.require_present, address)))

@@ -24,8 +24,8 @@ from tensord_service.scheduler.ticket import UNCOUNTED_BYTES, AbandonedError, Lo
 from tensord_service.settings import Settings
 from tensord_service.state.storage.index import WRITES
 
-_ERROR_SECONDS = 0.25  # this long after a stop, the client gets its error even if the worker has not stopped
-_EXPENDABLE_SECONDS = 2.0  # this long after a stop, the worker is killed if nothing else would be lost
+_ERROR_SECONDS = 0.25  # this long after a cancellation, the client gets its error even if the op is still running
+_EXPENDABLE_SECONDS = 2.0  # this long after a cancellation, the worker is killed if nothing else would be lost
 # An op is stopped after this many times --max-step-work, plus the seconds that compiling its kernel may take.
 _ESTIMATE_MARGIN, _COMPILE_SECONDS = 2, 3.0
 _MAX_RECENT_FILES = 1 << 12  # any older ones that a crash leaves behind are removed at the next start

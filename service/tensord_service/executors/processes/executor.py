@@ -39,12 +39,12 @@ _log = logging.getLogger("tensord")
 class ProcessExecutor:
     """Starts, supervises and ends the worker processes.
 
-    Its memory accounts mirror what the workers report. It is their `Reclaimer`, and passes their requests to evict
-    tensors or to free buffers on to the workers.
+    Its memory accounts mirror what the workers report. As the accounts' `Reclaimer`, it tells the workers to evict
+    tensors or to free buffers when memory is short.
     """
 
     def __init__(self, settings: Settings, directory: DataDirectory) -> None:
-        # Every worker must take the same limit.
+        # Resolve the default memory limit here, so that every worker uses the same one.
         self.settings = settings.model_copy(update={"memory_limit": settings.memory_limit or default_memory_limit()})
         self.directory, self.runner = directory, create_runner(settings, BufferPool(0))
         self.scheduler = Scheduler(MemoryAccounts(self.settings, self))

@@ -45,7 +45,7 @@ class RunningRequest(Protocol):
     """A request that a worker process is running. `WorkerExecution` implements this."""
 
     stop: tuple[float, TensordError] | None  # when and why the worker was told to stop it
-    long_op: tuple[int | None, float] | None  # its running long op's step (None for a compile), and when that began
+    long_op: tuple[int | None, float] | None  # the step of the running long op (None for a compile), and its start
 
     def on_message(self, message: Any, descriptor: int) -> None: ...
     def on_lost(self, has_unread: bool) -> None: ...

@@ -1,4 +1,4 @@
-"""One kernel for each primitive, written against the Array API standard alone.
+"""Portable kernels for the primitives, written against the Array API standard alone.
 
 To add a kernel, write a function `(ns, result, **arguments)` in its family's module and list it in that module's
 `FUNCTIONS`. Every backend then runs it, unless the backend has a faster one.

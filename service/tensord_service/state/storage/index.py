@@ -98,7 +98,7 @@ class Index:
         return [_saved(*row) for row in rows]
 
     def programs_named(self, tenant: str, names: Collection[str]) -> set[str]:
-        """Return those of these names that a saved program has."""
+        """Return the subset of `names` under which the tenant has saved a program."""
         query = f"SELECT name FROM programs WHERE tenant = ? AND name IN ({', '.join('?' * len(names))})"
         return {name.decode() for (name,) in self._database.execute(query, [tenant, *map(str.encode, names)])}
 

@@ -46,7 +46,7 @@ class Store:
             return self._index.used(tenant)
 
     def shadowed_ops(self, tenant: str) -> set[str]:
-        """Return the names of the ops that a saved program of the tenant has too."""
+        """Return the op names that are also the names of the tenant's saved programs."""
         with self._lock, _storage_errors():
             if tenant not in self._shadowed_ops:
                 self._shadowed_ops[tenant] = self._index.programs_named(tenant, list(OPS))

@@ -19,10 +19,10 @@ from tensord_service.kernels.namespace import Native
 
 
 class ScanRule(NamedTuple):
-    """How one scan runs: `to_state` converts elements to states, `reducer` combines them, and `from_state` converts
-    back.
+    """How one scan runs.
 
-    For cummin and cummax, the caller appends the indices to the state.
+    `to_state` converts elements to states, `reducer` combines them, and `from_state` converts back. For cummin and
+    cummax, the caller appends the indices to the state.
     """
 
     reducer: Reducer
