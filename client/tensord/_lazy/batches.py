@@ -26,8 +26,9 @@ class StoreRequest(NamedTuple):
 
 
 class Batch:
-    """The program that makes the `live` values resident, downloads `read`, runs the `watched` steps, and stores.
+    """The program that keeps the `live` values on the service, downloads `read`, and stores the values of `store`.
 
+    It also runs the `unreported` steps, whose modes have yet to report on them, even if their results are unused.
     Anything that depends on a failed step is left out. `steps` are all the steps of the request, and `pending_steps`
     are the same without those that are only replayed for a gradient.
     """
@@ -35,14 +36,18 @@ class Batch:
     _renumbers_values = True
 
     def __init__(
-        self, live: Sequence[Value], read: Value | None, watched: Sequence[Node] = (), store: StoreRequest | None = None
+        self,
+        live: Sequence[Value],
+        read: Value | None,
+        unreported: Sequence[Node] = (),
+        store: StoreRequest | None = None,
     ) -> None:
         stored = list(store.values.values()) if store else []
         targets = [*live, *([] if read is None else [read]), *stored]
-        self._collect_steps(targets, watched)
+        self._collect_steps(targets, unreported)
         if any(node.error for node in self.steps) or any(value.error for value in self._sources):
             _propagate_errors(self.steps, targets)
-            self._collect_steps(targets, watched)
+            self._collect_steps(targets, unreported)
 
         self._store = None if stored and any(value.error for value in stored) else store
         self.targets = {value.name: value for value in targets if value.error is None}
@@ -64,9 +69,9 @@ class Batch:
         self.upload_bytes = sum([value.upload_bytes for value in self.uploads])
         self.encoded = EncodedSteps(self.steps, self.inputs, renumber=self._renumbers_values)
 
-    def _collect_steps(self, targets: list[Value], watched: Sequence[Node]) -> None:
-        self._watched = [node for node in watched if node.is_watched]
-        last = [*[value.node for value in targets], *self._watched]
+    def _collect_steps(self, targets: list[Value], unreported: Sequence[Node]) -> None:
+        self._unreported = [node for node in unreported if node.needs_report]
+        last = [*[value.node for value in targets], *self._unreported]
         self.steps = self.pending_steps = with_dependencies(last)
         if [node for node in self.pending_steps if node.replay]:
             self.steps = with_dependencies(last, include_replay=True)
@@ -75,7 +80,7 @@ class Batch:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.keep or self.fetch or self._watched or self._store)
+        return not (self.keep or self.fetch or self._unreported or self._store)
 
     @property
     def can_use_template_id(self) -> bool:
@@ -84,7 +89,7 @@ class Batch:
         If the service has lost the template, the whole request must be sent again. That must not repeat a large upload,
         nor a store or a mode's steps that already ran in a request whose reply was lost.
         """
-        return self.upload_bytes <= SMALL_BYTES and not (self._store or self._watched)
+        return self.upload_bytes <= SMALL_BYTES and not (self._store or self._unreported)
 
     def encode(self, release: list[str], field: StepsField) -> calls.Request:
         """Build the request, which also releases the refs in `release`."""
@@ -175,11 +180,11 @@ class Batch:
         return True
 
     def first_half(self) -> tuple[list[Value], list[Node]]:
-        """Return the values that the first half of the steps must keep for the rest, and that half's watched steps."""
+        """Return the values that the first half of the steps must keep for the rest, and its unreported steps."""
         later = self.pending_steps[len(self.pending_steps) // 2 :]
         boundary = later[0].number
         needed = (*[operand for node in later for operand in node.operands], *self.targets.values())
-        early = [node for node in self._watched if node.number < boundary]
+        early = [node for node in self._unreported if node.number < boundary]
         return [value for value in needed if value.node and value.node.number < boundary], early
 
 

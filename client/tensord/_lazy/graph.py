@@ -107,16 +107,16 @@ class Node:
         self.line, self.offset = frame.f_lineno, frame.f_lasti
 
     @property
-    def is_watched(self) -> bool:
+    def needs_report(self) -> bool:
         """Whether a mode is waiting to report on this step, which then runs even if its results are unused."""
-        return self.scope is not None and self.scope.is_watched
+        return self.scope is not None and self.scope.needs_report
 
     def stop_reporting(self) -> None:
         """Pass the step's error, if any, to its modes, and keep them from reporting on it if it runs again."""
-        if self.scope is not None and self.scope.is_watched:
+        if self.scope is not None and self.scope.needs_report:
             if self.error is not None:
                 self.scope.fail(self.error)
-            self.scope = self.scope.unwatched
+            self.scope = self.scope.without_reports
 
     def fail(self, error: TensordError) -> None:
         self.error = self.annotate_error(error)

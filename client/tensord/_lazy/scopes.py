@@ -30,7 +30,7 @@ _ids = itertools.count(1)
 class _Session(Protocol):
     """The part of a `Session` that a mode uses to run its pending ops."""
 
-    def run_watched(self) -> None: ...
+    def run_unreported(self) -> None: ...
 
 
 class Mode:
@@ -83,7 +83,7 @@ class Mode:
 
     def _run(self) -> None:
         for session in list(self._sessions):
-            session.run_watched()
+            session.run_unreported()
 
     def _add_report(self, report: Any) -> None:
         self._report = reports.merge(self._report, report)
@@ -95,29 +95,29 @@ class Mode:
 class Scope:
     """An immutable snapshot of the open blocks.
 
-    `entries` has a `Mode` or a `td.disable` option for each block, outermost first. A scope is watched if its modes are
-    waiting for reports. `wire_modes` and `fields` are its JSON in a request.
+    `entries` has a `Mode` or a `td.disable` option for each block, outermost first. `needs_report` says whether its
+    modes are waiting to report on its ops. `wire_modes` and `fields` are its JSON in a request.
     """
 
-    def __init__(self, entries: tuple[Mode | str, ...], *, is_unwatched: bool = False) -> None:
+    def __init__(self, entries: tuple[Mode | str, ...], *, skips_reports: bool = False) -> None:
         self.entries = entries
         self.disable = "subclasses" if "subclasses" in entries else None
         if "all" in entries:
             self.disable = "all"
         self.modes = [entry for entry in entries if isinstance(entry, Mode) and self.disable != "all"]
-        self.is_watched = bool(self.modes) and not is_unwatched
+        self.needs_report = bool(self.modes) and not skips_reports
         self.is_no_grad = any(mode.name == "no_grad" for mode in self.modes)
         autocast_modes = [mode for mode in reversed(self.modes) if mode.name == "autocast"]
         self.precisions = tuple([str(mode._config.get("dtype", autocast.DEFAULT_PRECISION)) for mode in autocast_modes])
-        self.wire_modes = [mode._config if is_unwatched else mode._config_with_id for mode in self.modes]
+        self.wire_modes = [mode._config if skips_reports else mode._config_with_id for mode in self.modes]
         fields: dict[str, Any] = {"modes": self.wire_modes, "disable": self.disable}
         self.fields = {name: value for name, value in fields.items() if value}
 
     @functools.cached_property
-    def unwatched(self) -> "Scope | None":
+    def without_reports(self) -> "Scope | None":
         """The scope for an op that runs a second time: only what affects its result, with no reports."""
         remaining = [entry for entry in self.entries if isinstance(entry, str) or entry.name not in _OBSERVING_MODES]
-        return Scope(tuple(remaining), is_unwatched=True) if remaining else None
+        return Scope(tuple(remaining), skips_reports=True) if remaining else None
 
     @functools.cached_property
     def for_views(self) -> "Scope | None":
@@ -162,7 +162,7 @@ class Scope:
 @functools.cache
 def _for_views(no_grad: bool, disables_subclasses: bool) -> Scope | None:
     entries: tuple[Any, ...] = (*[Mode("no_grad", {})] * no_grad, *["subclasses"] * disables_subclasses)
-    return Scope(entries, is_unwatched=True) if entries else None
+    return Scope(entries, skips_reports=True) if entries else None
 
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)

@@ -45,7 +45,7 @@ class Sender:
         self._max_body_bytes = min(self._max_body_bytes, limit)
 
     def run(
-        self, live: list[Value], read: Value | None, watched: Sequence[Node] = (), store: StoreRequest | None = None
+        self, live: list[Value], read: Value | None, unreported: Sequence[Node] = (), store: StoreRequest | None = None
     ) -> Array | None:
         """Send the `Batch` of these arguments in as many requests as it takes, and return the data of `read`.
 
@@ -54,7 +54,7 @@ class Sender:
         every step.
         """
         failures = 0
-        while not (batch := Batch(live, read, watched, store)).is_empty:
+        while not (batch := Batch(live, read, unreported, store)).is_empty:
             if failures > 1 and len(batch.pending_steps) > _FEW_STEPS:
                 failures = 1
                 self._send_first_half(batch)
@@ -187,8 +187,8 @@ class Sender:
             self.run(group, None)
 
     def _send_first_half(self, batch: Batch) -> None:
-        live, watched = batch.first_half()
-        self.run(live, None, watched)
+        live, unreported = batch.first_half()
+        self.run(live, None, unreported)
 
     def _upload_in_chunks(self, value: Value) -> None:
         assert value.local is not None

@@ -60,7 +60,7 @@ class Session:
         self._devices: dict[str, Device] = {}
         self._tracked: deque[weakref.ref[Any]] = deque()  # Tensors whose value may be pending.
         self._deferred: list[weakref.ref[Any]] = []  # Tensors whose request failed as a whole, or was interrupted.
-        self._watched: deque[Node] = deque()  # Steps that a mode is waiting for.
+        self._unreported: deque[Node] = deque()  # Steps that a mode is waiting to report on.
         self._tracers: list[None] = []  # A thread-safe count of the open `tracing` blocks.
         self.tapes: tuple[Tape, ...] = ()
         self._pending_count = self._snapshot_bytes = 0
@@ -97,9 +97,9 @@ class Session:
         if signature.is_symbolic or (self.has_abstract_values and any(x.is_abstract for x in operands)):
             self.has_abstract_values = True
             placeholders.mark_abstract(node, values)
-        elif scope is not None and scope.is_watched:
+        elif scope is not None and scope.needs_report:
             scope.add_session(self)
-            self._watched.append(node)
+            self._unreported.append(node)
         for tape in self.tapes:
             tape.record(node, values)
         return values
@@ -196,10 +196,10 @@ class Session:
             self._leases.release_now()
         raise_first_error(computed if values is None else values)
 
-    def run_watched(self) -> None:
-        """Run the pending steps if a mode is waiting for any of them."""
+    def run_unreported(self) -> None:
+        """Run the pending steps if a mode is waiting to report on any of them."""
         with self._run_lock:  # Another thread's request may be running them.
-            if self._watched and not self.is_forked:
+            if self._unreported and not self.is_forked:
                 self.run()
 
     def read(self, value: Value) -> Array:
@@ -252,12 +252,12 @@ class Session:
 
             self._pending_count = self._snapshot_bytes = 0
             weak_refs = [self._tracked.popleft() for _ in range(len(self._tracked))]
-            watched = [self._watched.popleft() for _ in range(len(self._watched))]
+            unreported = [self._unreported.popleft() for _ in range(len(self._unreported))]
             try:
                 live = [value for value in (*extra, *_live_values(weak_refs)) if not value.is_abstract]
                 if self._deferred:
-                    live += self._deferred_in_batch(Batch(live, read, watched, store))
-                return self.sender.run(live, read, watched, store), live
+                    live += self._deferred_in_batch(Batch(live, read, unreported, store))
+                return self.sender.run(live, read, unreported, store), live
             except BaseException:
                 self._deferred += weak_refs
                 raise
@@ -285,7 +285,7 @@ class Session:
     def close(self) -> None:
         if not (self.is_closed or self.is_forked):
             # A mode's block that ends after the connection closes still needs its report.
-            if any(node.scope and node.scope.is_open for node in list(self._watched)):
+            if any(node.scope and node.scope.is_open for node in list(self._unreported)):
                 with contextlib.suppress(TensordError):
                     self.run()
             self.is_closed = True
