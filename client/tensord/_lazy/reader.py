@@ -59,7 +59,7 @@ def _split_chain(value: Value, chain: Chain) -> tuple[Chain, Chain]:
 
 def _widen_to_page(shape: Shape, step: ViewStep, limit: int) -> tuple[ViewStep, Chain]:
     """Split `x[i, j]` into `x[i, a:b]` and `[j - a]`, since a loop is likely to read the neighbours next."""
-    key = step.setting if step.op is getitem else ()
+    key = step.argument if step.op is getitem else ()
     dim = sum(1 for _ in itertools.takewhile(lambda entry: type(entry) is int, key)) - 1
     if dim < 0:
         return step, ()

@@ -95,8 +95,8 @@ def _device_of_operands(op: Op, arguments: Arguments) -> Device | None:
 
 def _view(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
     function, [result] = signature.op.function, signature.results
-    setting = signature.arguments.get(views.SETTINGS[function])
-    return x._view(ViewStep(function, setting, result.shape, None, signature), result.dtype)
+    argument = signature.arguments.get(views.PARAMETER_NAMES[function])
+    return x._view(ViewStep(function, argument, result.shape, None, signature), result.dtype)
 
 
 def _getitem(signature: Signature, x: RemoteTensor, *tensors: RemoteTensor) -> RemoteTensor | None:
@@ -159,7 +159,7 @@ def _conversion(signature: Signature, x: RemoteTensor) -> RemoteTensor | None:
 
 # The ops whose result may be a view or the operand itself. A rule returns None if a step must be recorded after all.
 _VIEW_RULES: dict[Op, Callable[..., RemoteTensor | None]] = {
-    **{op_of(function): _view for function in views.SETTINGS},
+    **{op_of(function): _view for function in views.PARAMETER_NAMES},
     OPS["getitem"]: _getitem,
     OPS["reshape"]: _reshape,
     OPS["real"]: _real,

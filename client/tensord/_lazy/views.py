@@ -30,18 +30,18 @@ from tensord.spec.symbolic.values import is_symbolic
 
 MAX_CHAIN = 12  # A longer chain is rebuilt from its layout, so that a loop of views uses bounded memory.
 
-# The name of the one setting of each view op, or "" if it has none.
-SETTINGS = {**VIEW_PARAMETERS, real: "", imag: ""}
-# A step with no op. Its setting is a `Layout` of the base, and it reads and writes by flat index.
+# For each view op, the name of its one parameter besides the tensor, or "" if it has none.
+PARAMETER_NAMES = {**VIEW_PARAMETERS, real: "", imag: ""}
+# A step with no op. Its argument is a `Layout` of the base, and it reads and writes by flat index.
 _GATHER = None
 _READ_ONLY = {broadcast_to: "a broadcast", diagonal: "a diagonal"}
 
 
 class ViewStep(NamedTuple):
-    """One view op in a chain, with its setting and the shape of its result."""
+    """One view op in a chain, with the argument that describes the view, such as the key, and the result's shape."""
 
     op: Any  # The op's function.
-    setting: Any
+    argument: Any
     shape: Shape
     scope: Scope | None = None
     signature: Signature | None = None  # The signature of the caller's call, if it can be reused.
@@ -80,11 +80,11 @@ def append_step(base: Shape, chain: Chain, step: ViewStep) -> Chain:
 def layout_of(base: Shape, chain: Chain) -> Layout:
     """Return the strides and the offset that the view would have if its base were contiguous."""
     layout: Any = Layout.contiguous(base)
-    for op, setting, shape, *_ in chain:
+    for op, argument, shape, *_ in chain:
         if op in VIEW_PARAMETERS:
-            layout = layout.after_view(op, setting, shape)
+            layout = layout.after_view(op, argument, shape)
         elif op is _GATHER:
-            layout = setting
+            layout = argument
     result: Layout = layout
     return result
 
@@ -105,28 +105,28 @@ def apply_to_array(array: Array, chain: Chain) -> Array:
 
 
 def _apply_steps(array: Array, chain: Chain) -> Array:
-    for op, setting, shape, *_ in chain:
+    for op, argument, shape, *_ in chain:
         if op is getitem:
-            array = array[setting if any(entry is Ellipsis for entry in setting) else (*setting, ...)]
+            array = array[argument if any(entry is Ellipsis for entry in argument) else (*argument, ...)]
         elif op is diagonal:
-            array = array.diagonal(max(min(setting, array.shape[-1]), -array.shape[-2]), -2, -1)
+            array = array.diagonal(max(min(argument, array.shape[-1]), -array.shape[-2]), -2, -1)
         elif op is _GATHER:
-            strides = [stride * array.itemsize for stride in setting.strides]
-            array = np.ndarray(shape, array.dtype, array.reshape(-1).copy(), setting.offset * array.itemsize, strides)
+            strides = [stride * array.itemsize for stride in argument.strides]
+            array = np.ndarray(shape, array.dtype, array.reshape(-1).copy(), argument.offset * array.itemsize, strides)
         else:
-            array = getattr(np, op.__name__)(array, *([setting] if SETTINGS[op] else []))
+            array = getattr(np, op.__name__)(array, *([argument] if PARAMETER_NAMES[op] else []))
     return array
 
 
 def record_view(value: Value, chain: Chain) -> Value:
     """Record a chain's steps on a value, and return the view's value."""
-    for op, setting, _, scope, signature in chain:
+    for op, argument, _, scope, signature in chain:
         if signature is not None:
             [value] = value.device.session.record(signature, (value,), (), value.device, scope)
         elif op is _GATHER:
-            value = _emit(getitem, _flatten(value), scope, key=(_flat_indices(setting, value),))
+            value = _emit(getitem, _flatten(value), scope, key=(_flat_indices(argument, value),))
         else:
-            value = _emit(op, value, scope, **({SETTINGS[op]: setting} if SETTINGS[op] else {}))
+            value = _emit(op, value, scope, **({PARAMETER_NAMES[op]: argument} if PARAMETER_NAMES[op] else {}))
     return value
 
 
@@ -146,24 +146,24 @@ def record_write(base: Value, chain: Chain, setitem: Signature | None, inputs: l
 
     # Write each step's new result back into its operand, from the view to the base.
     for position in range(len(chain) - 1, -1, -1):
-        (op, setting, *_), old = chain[position], operands[position]
+        (op, argument, *_), old = chain[position], operands[position]
         if op is getitem:
-            new = _emit(indexing.setitem, old, scope, key=setting, value=new)
+            new = _emit(indexing.setitem, old, scope, key=argument, value=new)
         elif op is permute_dims:
-            new = _emit(op, new, scope, axes=tuple(np.argsort([axis % len(setting) for axis in setting]).tolist()))
+            new = _emit(op, new, scope, axes=tuple(np.argsort([axis % len(argument) for axis in argument]).tolist()))
         elif op in (real, imag):
             parts = {"real": new, "imag": _emit(imag, old)} if op is real else {"real": _emit(real, old), "imag": new}
             new = session.emit("make_complex", old.device, scope, **parts)
         else:
             if op is _GATHER:
-                new = _emit(indexing.setitem, _flatten(old), scope, key=(_flat_indices(setting, old),), value=new)
+                new = _emit(indexing.setitem, _flatten(old), scope, key=(_flat_indices(argument, old),), value=new)
             new = _emit(reshape, new, scope, shape=old.shape)
     return new
 
 
-def _emit(op: Any, x: Value, scope: Scope | None = None, **settings: Any) -> Value:
+def _emit(op: Any, x: Value, scope: Scope | None = None, **arguments: Any) -> Value:
     session: Session = x.device.session
-    return session.emit(op_of(op).name, x.device, scope, x=x, **settings)
+    return session.emit(op_of(op).name, x.device, scope, x=x, **arguments)
 
 
 def _flatten(value: Value) -> Value:
