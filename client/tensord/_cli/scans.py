@@ -17,7 +17,7 @@ def scan_array(service: Service, op: str, x: Array, arguments: Mapping[str, Any]
 
 
 def scan_table(service: Service, op: str, table: Table, arguments: Mapping[str, Any]) -> TableResults:
-    """Scan each of the table's groups, and a second time in another dtype if its integers could overflow."""
+    """Scan a table, by group if it has groups. If its integers could overflow, scan it in both int64 and float64."""
 
     def scan(data: Array) -> dict[str, Array]:
         if table.groups is None:
@@ -26,6 +26,6 @@ def scan_table(service: Service, op: str, table: Table, arguments: Mapping[str, 
         return table.groups.restore_order(scan_array(service, op, gathered, {**arguments, "reset": reset}))
 
     outputs = scan(table.data)
-    if (second := overflow.second_operand(table, op, arguments)) is None:
+    if (second := overflow.second_run_input(table, op, arguments)) is None:
         return TableResults(outputs)
     return overflow.reconcile(table, op, arguments, outputs, scan(second))

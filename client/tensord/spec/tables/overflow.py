@@ -57,8 +57,8 @@ class TableResults:
                 )
 
 
-def second_operand(table: Table, op: str, arguments: Mapping[str, Any]) -> Array | None:
-    """Return the table's numbers in the other of int64 and float64, or None if one run of the op is enough."""
+def second_run_input(table: Table, op: str, arguments: Mapping[str, Any]) -> Array | None:
+    """Return an int64 table as float64, or a float64 table's integer columns as int64, or None if one run is enough."""
     if op not in _GROWTH or arguments.get("dtype") is not None:
         return None
     data, mask = missing.split(table.data)
@@ -77,7 +77,7 @@ def second_operand(table: Table, op: str, arguments: Mapping[str, Any]) -> Array
 def reconcile(
     table: Table, op: str, arguments: Mapping[str, Any], first: dict[str, Array], second: dict[str, Array]
 ) -> TableResults:
-    """Combine the outputs for the table's own numbers with those for its `second_operand`."""
+    """Combine the outputs for the table's own numbers with those for its `second_run_input`."""
     is_all_integers = table.data.dtype == dtypes.int64
     as_integers, as_floats = (first, second) if is_all_integers else (second, first)
     if as_integers["out"].dtype != dtypes.int64:  # Another operand has made the result floating.

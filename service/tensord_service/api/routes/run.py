@@ -94,7 +94,7 @@ def _with_overflow_check(
     """Extend a call on a table so that, if its integers could overflow, it runs a second time in another dtype."""
     program, table, [step] = call.program, call.table, call.program.steps
     assert table is not None
-    operand = overflow.second_operand(table, step.op.name, step.args)  # now, since a kernel may write over the table
+    operand = overflow.second_run_input(table, step.op.name, step.args)  # now, since a kernel may write over the table
     if operand is not None:
         context.add_overhead(context.engine.host, _TABLE_COPIES * operand.nbytes)
 
