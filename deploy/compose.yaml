@@ -15,7 +15,7 @@ x-once: &once
   network_mode: none
   healthcheck: {disable: true}
 
-# The scheduler and the workers serve no HTTP. The API's /readyz speaks for them.
+# The scheduler and the workers serve no HTTP. The API's /readyz reports on them.
 x-node: &node
   <<: *cpu-image
   environment:
@@ -55,7 +55,7 @@ services:
   certs:
     <<: *once
     profiles: [cluster, gpu]
-    # A profile cannot change the API's settings. So stop here, rather than start workers that it would never use.
+    # A profile cannot change the API's settings. So fail here, rather than start workers that it would never use.
     command:
       - sh
       - -ec

@@ -6,13 +6,13 @@ import ssl
 import sys
 
 host, setting = os.environ["TENSORD_HOST"], os.environ["TENSORD_PORT"]
-port = 8470 if "://" in setting else int(setting)  # the service ignores a service link too
+port = 8470 if "://" in setting else int(setting)  # Kubernetes may set it to tcp://..., which tensord ignores
 host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 # Not urllib, which would go through a proxy that the environment names.
 connection = http.client.HTTPConnection(host, port, timeout=5)
 if os.environ.get("TENSORD_TLS_CERT"):
-    # The certificate has the name that callers use, and no secret is sent.
+    # Skip verification: the certificate is for the public name, not this address, and no secret is sent.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     connection = http.client.HTTPSConnection(host, port, timeout=5, context=context)

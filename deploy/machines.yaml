@@ -1,5 +1,5 @@
-# Laid over compose.yaml, for workers on other machines. Every node must reach every other, so the scheduler and the
-# workers leave Docker's own network, and listen on this machine's address in a private one.
+# An override of compose.yaml, for workers on other machines. Every node must reach every other, so the scheduler and
+# the workers use the host's network, and listen on this machine's address in a private network.
 x-on-the-host: &on-the-host
   network_mode: host
   networks: !reset []

@@ -1,9 +1,9 @@
-"""Train a small classifier on scikit-learn's digits. The data and the weights stay on the service; a step is a request.
+"""Train a small classifier on scikit-learn's digits. Data and weights stay on the service; each step is one request.
 
     pip install '.[examples]'
     python examples/digits.py --steps 200
 
-The service is that of TENSORD_URL, or else the one on this machine. The digits are by E. Alpaydin and C. Kaynak, from
+It uses the service at TENSORD_URL, or else the one on this machine. The digits are by E. Alpaydin and C. Kaynak, from
 the UCI Machine Learning Repository.
 """
 
@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 import tensord as td
 
 Weights = dict[str, td.Tensor]
-TRAINING, BATCH, RATE = 1500, 100, 0.5
+TRAIN_SIZE, BATCH_SIZE, LEARNING_RATE = 1500, 100, 0.5
 
 
 def initial(hidden: int = 32) -> Weights:
@@ -36,14 +36,15 @@ def loss(weights: Weights, images: td.Tensor, labels: td.Tensor) -> td.Tensor:
 
 
 def train(weights: Weights, images: td.Tensor, labels: td.Tensor, steps: int) -> Iterator[float]:
-    """Updates `weights`, and gives the loss before each step."""
+    """Update `weights` in place, and yield the loss before each step."""
     td.sync(*weights.values(), images, labels)  # so that the first step is like the others, and xla compiles once
     for step in range(steps):
-        start = step * BATCH % TRAINING
-        value, slopes = td.value_and_grad(loss)(weights, images[start : start + BATCH], labels[start : start + BATCH])
+        start = step * BATCH_SIZE % TRAIN_SIZE
+        batch = slice(start, start + BATCH_SIZE)
+        value, gradients = td.value_and_grad(loss)(weights, images[batch], labels[batch])
         for name in weights:
-            weights[name] -= RATE * slopes.pop(name)
-        yield float(value)  # this read is the request
+            weights[name] -= LEARNING_RATE * gradients.pop(name)
+        yield float(value)  # reading the loss sends the whole step as one request
 
 
 def main() -> None:
@@ -57,7 +58,7 @@ def main() -> None:
         for step, value in enumerate(train(weights, images, labels, options.steps)):
             if not step % 20:
                 print(f"step {step}: loss {value:.4f}")
-        is_right = logits(weights, images[TRAINING:]).argmax(axis=1) == labels[TRAINING:]
+        is_right = logits(weights, images[TRAIN_SIZE:]).argmax(axis=1) == labels[TRAIN_SIZE:]
         print(f"{is_right.mean():.1%} of the {len(is_right)} held-out digits are right")
 
 

@@ -1,9 +1,9 @@
-"""distilgpt2 in tensord ops: the weights go up once, and each token takes one request.
+"""distilgpt2 in tensord ops: the weights are uploaded once, and each token takes one request.
 
     pip install '.[examples]'
     python examples/distilgpt2.py "The weather in Seattle" --tokens 20 --device cuda
 
-The service is that of TENSORD_URL, or else the one on this machine. The model is Hugging Face's, under Apache 2.0.
+It uses the service at TENSORD_URL, or else the one on this machine. The model is Hugging Face's, under Apache 2.0.
 """
 
 import argparse
@@ -25,23 +25,23 @@ class GPT2:
         self.weights = {
             name.removeprefix("transformer."): td.asarray(array)
             for name, array in weights.items()
-            if not name.endswith((".attn.bias", "lm_head.weight"))  # a stored mask, and the embedding again
+            if not name.endswith((".attn.bias", "lm_head.weight"))  # the causal mask, and the tied embedding
         }
         td.sync()
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
-        """Greedy. The keys and values of the tokens so far stay on the service."""
+        """Yield `count` tokens by greedy decoding. The KV cache stays on the service."""
         if not 0 < len(prompt) <= self.config["n_positions"] - count:
             raise ValueError(f"the prompt needs a token, and with the new ones may have {self.config['n_positions']}")
         cache: dict[int, tuple[td.Tensor, td.Tensor]] = {}
         new, start = list(prompt), 0
         for _ in range(count):
-            token = int(td.argmax(self.logits(td.asarray(new), start, cache)))  # this read is the request
+            token = int(td.argmax(self.logits(td.asarray(new), start, cache)))  # reading it sends one request
             yield token
             new, start = [token], start + len(new)
 
     def logits(self, tokens: td.Tensor, start: int, cache: dict[int, tuple[td.Tensor, td.Tensor]]) -> td.Tensor:
-        """For the token after `tokens`, the first of which has position `start`."""
+        """Return the logits of the token that follows `tokens`, the first of which has position `start`."""
         embedding, stop = self.weights["wte.weight"], start + tokens.shape[0]
         x = embedding[tokens] + self.weights["wpe.weight"][start:stop]
         is_visible = td.arange(stop) <= td.arange(start, stop)[:, None]
@@ -80,14 +80,14 @@ def main() -> None:
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=20)
     parser.add_argument("--device")
-    given = parser.parse_args()
+    options = parser.parse_args()
 
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    with td.connect(device=given.device):
+    with td.connect(device=options.device):
         model = GPT2(config, load_file(hf_hub_download(MODEL, "model.safetensors")))
-        prompt = tokenizer.encode(given.prompt).ids
-        print(tokenizer.decode([*prompt, *model.generate(prompt, given.tokens)], skip_special_tokens=False))
+        prompt = tokenizer.encode(options.prompt).ids
+        print(tokenizer.decode([*prompt, *model.generate(prompt, options.tokens)], skip_special_tokens=False))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python examples/drawdown.py [TABLE]
 
 The table has a date and then a price for each holding. A day on which a price is missing is skipped. The prices in
-prices.csv are made up. The service is that of TENSORD_URL, or else the one on this machine.
+prices.csv are made up. The script uses the service at TENSORD_URL, or else the one on this machine.
 """
 
 import argparse
@@ -18,7 +18,7 @@ MISSING = ("", "NA", "null", "#N/A")
 
 
 def drawdown(shares: td.Tensor, prices: td.Tensor) -> tuple[td.Tensor, tuple[td.Tensor, td.Tensor]]:
-    """The largest fall from an earlier peak, as a part of that peak; and the rows of the peak and of the trough."""
+    """Return the largest fall from an earlier peak, as a fraction of it, and the rows of that peak and the trough."""
     is_incomplete = td.mask_of(prices).any(axis=1)
     worth = td.with_mask((prices * shares).sum(axis=1), is_incomplete)
     peak, peak_at = td.cummax(worth, dim=0)
@@ -35,15 +35,15 @@ def main() -> None:
     dates = [row[0] for row in rows]
     prices = td.asarray([[None if cell.strip() in MISSING else float(cell) for cell in row[1:]] for row in rows])
 
-    with_slopes = td.value_and_grad(drawdown, argnums=(0, 1), has_aux=True)
-    (worst, (peak, trough)), (by_shares, by_price) = with_slopes(td.ones(len(names)), prices)
+    value_and_gradients = td.value_and_grad(drawdown, argnums=(0, 1), has_aux=True)
+    (worst, (peak, trough)), (by_shares, by_price) = value_and_gradients(td.ones(len(names)), prices)
 
     print(f"one share of each fell by {worst:.2%}, from {dates[peak]} to {dates[trough]}")
-    for name, slope in zip(names, by_shares.tolist(), strict=True):
-        print(f"per share of {name}: {slope:+.6f}")
-    for (row, column), slope in np.ndenumerate(by_price.numpy()):
-        if slope:
-            print(f"per unit of {names[column]}'s price on {dates[row]}: {slope:+.6f}")
+    for name, derivative in zip(names, by_shares.tolist(), strict=True):
+        print(f"per share of {name}: {derivative:+.6f}")
+    for (row, column), derivative in np.ndenumerate(by_price.numpy()):
+        if derivative:
+            print(f"per unit of {names[column]}'s price on {dates[row]}: {derivative:+.6f}")
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def test_the_classifiers_losses_follow_pytorchs_at_one_request_a_step(url, progr
         assert [(program.uploaded, len(program.fetch)) for program in programs] == [(0, 1)] * 100
         assert len({len(program.steps) for program in programs}) == 1
 
-    expected, optimizer = [], torch.optim.SGD(reference, digits.RATE)
+    expected, optimizer = [], torch.optim.SGD(reference, digits.LEARNING_RATE)
     for step in range(100):
         rows = slice(step % 15 * 100, step % 15 * 100 + 100)
         logits = torch.relu(torch.tensor(images[rows] / 16) @ w1 + b1) @ w2 + b2

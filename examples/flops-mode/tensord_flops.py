@@ -1,4 +1,4 @@
-"""A plug-in mode. Install it beside the service, with `pip install examples/flops-mode`, and restart that."""
+"""A plug-in mode. Run `pip install examples/flops-mode` where the service is installed, and restart it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import tensord as td
 
 
 class Flops:
-    """Counts the multiplications and additions of `matmul`, and refuses a request that would pass `limit`."""
+    """Counts the multiplications and additions of `matmul`, and refuses a request that would exceed `limit`."""
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit, self._flops = limit, 0

@@ -1,4 +1,4 @@
-"""Display a tensor as a grid of numbers, which for a large tensor has only its corners."""
+"""Display a tensor as a grid of numbers, which for a large tensor has only its first and last rows and columns."""
 
 import math
 import sys

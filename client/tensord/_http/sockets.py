@@ -15,7 +15,7 @@ from typing import Any, Self, TypeAlias, TypeVar, cast
 T = TypeVar("T")
 
 _PROBE_BYTES = 1 << 10
-_TLS_CHUNK_BYTES = 256 << 10  # It stays in the CPU cache between the cipher and the socket.
+_TLS_CHUNK_BYTES = 256 << 10  # A chunk of this size stays in the CPU cache between the cipher and the socket.
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -17,7 +17,7 @@ from tensord._http.sockets import BlockingSocket, Socket, TlsSocket
 
 _READ_BYTES = 64 << 10
 _MAX_HEAD_BYTES = 256 << 10
-# This is less than the service's 75 seconds, so that it does not close a socket just as we reuse it.
+# This is below the service's keep-alive timeout of 75 seconds, so that it does not close a socket just as we reuse it.
 _IDLE_SECONDS = 60.0
 
 

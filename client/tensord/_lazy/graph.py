@@ -19,7 +19,7 @@ from tensord.spec.errors import TensordError
 from tensord.spec.sizes import Shape
 from tensord.spec.tensor import Tensor
 
-SMALL_BYTES = 64 << 10  # A value up to this size is also cached on the client, once it has been there.
+SMALL_BYTES = 64 << 10  # The client keeps its copy of a value up to this size after uploading or downloading it.
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _numbers = itertools.count()
@@ -48,8 +48,8 @@ class Value(Tensor):
         self.local: Array | None = None  # The array is read-only.
         self.error: TensordError | None = None
         self.stored_as: str | None = None  # The name of the stored tensor that it was loaded from.
-        self.origin: Any = None  # For a pending element: its base value, and the views that lead to it.
-        self.page: Any = None  # For a large value: the views that lead to the last page read, and that page.
+        self.origin: Any = None  # For a pending `x[i, j]`: the value of `x`'s base, and the view steps from there.
+        self.page: Any = None  # For a large value: the view steps of the last small part read, and that part's data.
 
     @classmethod
     def from_array(cls, array: Array, device: str) -> "Value":
@@ -96,7 +96,7 @@ class Node:
         self.signature, self.operands, self.literals = signature, operands, literals
         self.scope, self.replay, self.number = scope, replay, next_number()
         self.out: list[str] = []
-        self.symbols: Sequence[str] = ()  # They name an abstract step's data-dependent sizes.
+        self.symbols: Sequence[str] = ()  # For a step on placeholders: the symbols of its data-dependent sizes.
         self.error: TensordError | None = None
 
         # Find the caller's line. Every path to this point has at least four frames of ours, so skip those at once.

@@ -56,7 +56,7 @@ class LeaseManager:
 
     def release_later(self, ref: str) -> None:
         """Release a ref that no tensor holds, with the next request or else in the background."""
-        self._track(ref)  # nothing keeps the lease, so it is dropped at once
+        self._track(ref)  # Nothing holds the lease, so it is dropped at once.
 
     def _track(self, ref: str) -> Lease:
         lease = Lease(ref)

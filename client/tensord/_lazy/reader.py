@@ -1,4 +1,8 @@
-"""Read a view in few requests. A small base is downloaded whole, and a large one a cached page at a time."""
+"""Read a view in few requests.
+
+A small base is downloaded whole. A large one is read a page at a time: a small slice around the requested element,
+which is cached until the next page is read.
+"""
 
 import itertools
 import math

@@ -68,7 +68,7 @@ class Sender:
             else:
                 if outputs is None:
                     self._send_part(batch)
-                elif len(outputs) < len(batch.fetch):  # The reply to a retry may lack some, so compute those again.
+                elif len(outputs) < len(batch.fetch):  # A retry's reply may lack outputs, so compute those again.
                     store = None
                 else:
                     return None if read is None else outputs.get(read.name)

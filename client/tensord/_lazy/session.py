@@ -27,7 +27,7 @@ from tensord.spec.tensor import DependsOnData
 if TYPE_CHECKING:
     from tensord._http.connections import Connection
 
-# The pending work runs without waiting for a read once it has this many steps and uploads, or this many bytes.
+# Pending work is flushed, without waiting for a read, at this many steps and uploads, or this many bytes to upload.
 MAX_PENDING = 2048
 MAX_PENDING_BYTES = 256 << 20
 
@@ -107,7 +107,7 @@ class Session:
     def record_op(
         self, name: str, device: Device, scope: Scope | None, arguments: dict[str, Any], replay: Sequence[Node] = ()
     ) -> list[Value]:
-        """Record an op by name, with arguments that are values or plain settings."""
+        """Record an op by name. Its tensor arguments must be `Value`s, and no argument is converted."""
         op = OPS[name]
         return self.record(*signatures.resolve(op, op.complete(arguments), device, None), device, scope, replay)
 
@@ -297,8 +297,8 @@ def _live_values(weak_refs: Iterable[weakref.ref[Any]]) -> list[Value]:
 
 
 def _is_pending(value: Value) -> bool:
-    is_local_for_good = value.is_client_only and value.local is not None
-    return value.lease is None and value.error is None and not (is_local_for_good or value.is_abstract)
+    stays_on_client = value.is_client_only and value.local is not None
+    return value.lease is None and value.error is None and not (stays_on_client or value.is_abstract)
 
 
 def _reset_after_fork() -> None:

@@ -26,7 +26,7 @@ _signatures: dict[tuple[Hashable, ...], "Signature"] = {}
 
 
 class Signature:
-    """An op with its settings, and the shapes and dtypes of its operands and results. It holds no tensor's data."""
+    """An op with its non-tensor arguments, and the shapes and dtypes of its operands and results. It holds no data."""
 
     __slots__ = ("_text", "arguments", "is_symbolic", "op", "results")
 
@@ -54,13 +54,13 @@ class Signature:
         return self._text
 
 
-def has_symbolic_size(setting: Any) -> bool:
-    """Return whether a setting, or a tuple of settings, holds a symbolic size."""
+def has_symbolic_size(argument: Any) -> bool:
+    """Return whether a non-tensor argument, or a tuple of them, holds a symbolic size."""
     if not symbols_in_use():
         return False
-    if type(setting) is slice:
-        setting = setting.start, setting.stop
-    return any(map(has_symbolic_size, setting)) if isinstance(setting, tuple) else type(setting) is SymInt
+    if type(argument) is slice:
+        argument = argument.start, argument.stop
+    return any(map(has_symbolic_size, argument)) if isinstance(argument, tuple) else type(argument) is SymInt
 
 
 def _json_of(value: Any) -> str:

@@ -9,7 +9,7 @@ from tensord.spec.ops.gradients import stop_gradient
 
 
 class Tape:
-    """The steps that depend on the watched leaves. It follows the data, so it includes steps from other threads."""
+    """The steps that depend on the leaves passed to `watch`, whichever thread recorded them."""
 
     def __init__(self) -> None:
         self._producers: dict[str, Node] = {}

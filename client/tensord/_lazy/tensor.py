@@ -75,7 +75,7 @@ class RemoteTensor(Tensor):
 
     def _view(self, step: ViewStep, dtype: DType) -> "RemoteTensor":
         if (scope := scopes.current()) is not None:
-            if scope.needs_report:  # Its modes see the view once, now, and not at each use.
+            if scope.needs_report:  # Show the view op to the modes now, and not again each time the view is used.
                 views.record_view(self._current_value(), (step._replace(scope=scope),))
             step = step._replace(scope=scope.for_views)
         # As in NumPy, a view of a scalar is a view of a copy.

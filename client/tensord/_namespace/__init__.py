@@ -1,1 +1,1 @@
-"""The functions of the Array API namespace that are not ops: they run on the client."""
+"""The public functions that are not ops, such as `asarray`, `grad` and `explain`. They run on the client."""

@@ -66,7 +66,7 @@ def read_frame(value: Any, dtype: DType | None = None) -> Array:
 
 
 def _columns_of(value: Any, library: str | None) -> list[tuple[Any, Any]] | None:
-    """Return a frame's names and columns, or None for a series. Narwhals would refuse names that repeat."""
+    """Return a frame's names and columns, or None for a series. It avoids Narwhals, which rejects repeated names."""
     if not hasattr(type(value), "columns"):
         return None
     if library == "pandas":

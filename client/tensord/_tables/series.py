@@ -13,8 +13,8 @@ from tensord.spec.errors import DTypeError
 
 def read_series(column: Any, *, allow_nested: bool = True) -> Array:
     """Return the column as an array of the same dtype. With `allow_nested`, fixed-size lists become further dims."""
-    values = getattr(column, "dtype", None)
-    is_numpy_backed = isinstance(values, np.dtype) and values.kind in "biufc"
+    dtype = getattr(column, "dtype", None)
+    is_numpy_backed = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
     array = np.asarray(column) if is_numpy_backed else _read_with_nulls(_as_series(column), allow_nested)
 
     data, mask = missing.split(array)

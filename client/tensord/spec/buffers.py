@@ -1,4 +1,4 @@
-"""A bounded pool of large buffers. Reuse matters because the page faults of a new buffer cost more than scanning it."""
+"""A bounded pool of large buffers. Reuse matters because a new buffer's page faults cost more than a pass over it."""
 
 import math
 import threading

@@ -14,7 +14,7 @@ FLOAT64_INTEGERS = 2**53  # float64 holds every integer up to this one.
 
 
 def is_number_type(cls: type) -> bool:
-    """Return whether this is a Python or NumPy number. NumPy derives its timedelta64 from its integers."""
+    """Return whether this is a Python or NumPy number type. timedelta64 is not, though it subclasses `np.integer`."""
     is_number = issubclass(cls, int | float | complex | np.number | np.bool_ | dtypes.bfloat16.type)
     return is_number and not issubclass(cls, np.timedelta64)
 

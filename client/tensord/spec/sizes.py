@@ -92,7 +92,7 @@ def _broadcast_sizes(a: Size, b: Size) -> Size | None:
     a, b = sorted((a, b), key=lambda size: (is_broadcast_size(size), isinstance(size, SymInt), len(str(size))))
     if (fits := _can_broadcast(b, a)) is False:
         return None
-    require(fits, str)
+    require(fits, str)  # This can only record a guard, so it needs no message.
     return a
 
 

@@ -155,7 +155,10 @@ class Tensor:
         return _call("imag", self)
 
     def transpose(self, *axes: int | Sequence[int] | None) -> "Tensor":
-        """Return a view with the dims in the given order, or reversed if no order is given."""
+        """Return a view with the dims in the given order, or reversed if no order is given.
+
+        This is NumPy's `transpose` and PyTorch's `permute`: it takes the order of all dims, not two dims to swap.
+        """
         has_order = bool(axes) and axes[0] is not None
         return _call("permute_dims", self, _sizes(axes) if has_order else tuple(reversed(range(self.ndim))))
 
@@ -184,7 +187,7 @@ class Tensor:
         return self.astype(self.dtype)
 
     def contiguous(self, memory_format: str = "contiguous") -> "Tensor":
-        """Return a copy that the service holds in the layout `contiguous`, `channels_last` or `channels_last_3d`."""
+        """Return the same values, stored on the service in the layout that `memory_format` names."""
         return _call("contiguous", self, memory_format=memory_format)
 
     def to_device(self, device: str, /, *, stream: None = None) -> "Tensor":

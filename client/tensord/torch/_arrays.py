@@ -20,7 +20,7 @@ def dtype_of(torch_dtype: torch.dtype) -> DType:
 
 
 def to_numpy(x: torch.Tensor) -> Array:
-    """Return an array over the tensor's memory. Unlike `Tensor.numpy`, DLPack leaves the tensor resizable."""
+    """Return an array over the tensor's memory. It uses DLPack, since `Tensor.numpy` makes a tensor non-resizable."""
     plain = x.detach().cpu().resolve_conj().resolve_neg()
     if plain.numel() and torch._C._is_cow_tensor(plain):  # exporting it would count as a write
         return memory_at(plain.const_data_ptr(), plain).view(dtype_of(x.dtype))

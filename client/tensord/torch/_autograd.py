@@ -1,4 +1,4 @@
-"""Keeps a compiled graph from losing a gradient. It has no backward pass, so whatever needs one raises an error."""
+"""Raise an error wherever a gradient would be lost silently, since a compiled graph has no backward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _INFERENCE_ONLY = 'torch.compile(backend="tensord") is for inference'
 
 
 def refuse_tracked_writes(module: GraphModule, inputs: Sequence[Any]) -> None:
-    """Refuse a graph that changes an input's autograd history. Dynamo has run it on examples, which show that."""
+    """Refuse a graph that changes an input's autograd history. Dynamo's example values show whether it does."""
     for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = node.meta.get("example_value")
         if getattr(example, "grad_fn", None) is not None and (x.grad_fn is None or example._version > x._version):
@@ -35,7 +35,7 @@ def refuse_unfinished_transforms(module: GraphModule) -> None:
 
 
 def detach_results(module: GraphModule) -> list[int]:
-    """Detach the results that require a gradient, so that PyTorch builds no backward graph. Returns their positions.
+    """Detach the results that require a gradient, so that PyTorch builds no backward graph. Return their positions.
 
     Gradients stay enabled inside the graph, where `torch.func.grad` and its relatives need them.
     """

@@ -31,19 +31,19 @@ def backend(
 
     `mode` tunes PyTorch's own compiler, and means nothing here.
     """
-    find_cache = _destination(options or {})
+    find_cache = _cache_finder(options or {})
 
-    def compiler(core: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    def compiler(aten_graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         # PyTorch merges inputs that overlap, and would later reuse that graph for inputs that overlap differently.
-        sources = [node.meta.get("desc") for node in core.graph.find_nodes(op="placeholder")]
+        sources = [node.meta.get("desc") for node in aten_graph.graph.find_nodes(op="placeholder")]
         if any(isinstance(source, SyntheticBaseAOTInput | ViewBaseAOTInput) for source in sources):
             raise overlap_error()
 
-        check_graph(core.graph)
+        check_graph(aten_graph.graph)
         metadata = torch._guards.TracingContext.get().fw_metadata
         written = {position for position, info in enumerate(metadata.input_info) if info.mutates_data}
         weights = set(metadata.static_input_indices) - written
-        return make_boxed_func(RemoteGraph(core, weights, written, find_cache))
+        return make_boxed_func(RemoteGraph(aten_graph, weights, written, find_cache))
 
     refuse_tracked_writes(graph, example_inputs)
     refuse_unfinished_transforms(graph)
@@ -53,7 +53,7 @@ def backend(
     return GradientGuard(compiled, graph, detached)
 
 
-def _destination(options: Mapping[str, str | None]) -> Callable[[], WeightCache]:
+def _cache_finder(options: Mapping[str, str | None]) -> Callable[[], WeightCache]:
     """Check the options, and return a function that finds the weight cache of the service and device they name."""
     for name, value in options.items():
         if name not in _OPTIONS:

@@ -1,4 +1,4 @@
-"""Detects that a tensor has changed, however it was written to.
+"""Detect that a tensor has changed, however it was written to.
 
 PyTorch's version counter misses writes through `.data` or NumPy, by fused optimizers, and under `inference_mode`. A
 checksum sees them all, but reads the whole tensor. So a large storage is also marked copy-on-write, a mark that PyTorch
@@ -48,7 +48,7 @@ class Fingerprint:
 def _watch(x: torch.Tensor) -> tuple[Any, ...] | None:
     """Mark the storage of `x` and return its stamp, or return None if a mark could miss the next write.
 
-    It comes before the checksum, so that a write by another thread in between is seen at the next call.
+    Call this before taking the checksum, so that a write by another thread in between is seen at the next call.
     """
     if x.nbytes < _MIN_MARKED_BYTES or not x.is_cpu:
         return None

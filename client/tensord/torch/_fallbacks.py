@@ -1,4 +1,4 @@
-"""Logs a warning when PyTorch runs code on the caller's machine that was compiled for a service.
+"""Log a warning when PyTorch falls back to the caller's machine for code that was meant to run on a service.
 
 The backend is never called for such code, so this listens to PyTorch's process-wide hooks, and ignores what concerns
 other backends. It logs, because a Python warning that a filter turns into an exception would corrupt Dynamo's state.

@@ -23,7 +23,7 @@ from tensord.torch._overlap import refuse_overlapping_writes
 from tensord.torch._views import SharedBases, base_of
 from tensord.torch._weights import Weight, WeightCache
 
-_MAX_SIZES = 64  # the programs that are remembered for one model; each takes about a kilobyte for a step
+_MAX_PROGRAMS = 64  # the most programs cached for one model; each takes about a kilobyte per step
 _SMALL_BYTES = 64 << 10
 
 
@@ -37,7 +37,7 @@ class RemoteGraph:
         written: Collection[int],
         find_cache: Callable[[], WeightCache],
     ) -> None:
-        """`weights` and `written` are the positions of the arguments that stay on the service, and that it changes."""
+        """`weights` has the positions of the arguments to keep on the service, and `written` of those it mutates."""
         arguments = module.graph.find_nodes(op="placeholder")
         attributes = module.graph.find_nodes(op="get_attr")
         self._find_cache = find_cache
@@ -54,7 +54,7 @@ class RemoteGraph:
 
         strided = module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default)
         bases = {base_of(node) for node in strided if node.args[3:] and node.args[3] is not None}
-        self._addressed = [position for position, node in enumerate(arguments) if node in bases]
+        self._as_strided_bases = [position for position, node in enumerate(arguments) if node in bases]
 
         # Nodes that depend only on weights are computed once. Those that read no tensor are cheaper to recompute.
         constant, self.foldable = constant_nodes(module.graph, self.weights)
@@ -66,7 +66,8 @@ class RemoteGraph:
     def __call__(self, *arguments: Any) -> list[Any]:
         if self._written:
             refuse_overlapping_writes(arguments, self._written)
-        if any(arguments[position].storage_offset() for position in self._addressed):  # Dynamo has no guard for it
+        # Dynamo has no guard on a storage offset.
+        if any(arguments[position].storage_offset() for position in self._as_strided_bases):
             raise MissingKernelError("tensord lacks as_strided of a part of a tensor; clone the part first")
 
         cache = self._find_cache()
@@ -85,7 +86,7 @@ class RemoteGraph:
             model = self.models.get((cache, weights)) or _Model(self, cache, weights)
             program = model.programs.pop(sizes, None) or _Program(self, cache, model.folded, inputs)
             model.programs[sizes] = program
-            if len(model.programs) > _MAX_SIZES:
+            if len(model.programs) > _MAX_PROGRAMS:
                 del model.programs[next(iter(model.programs))]
         return program.run(inputs)
 
@@ -167,7 +168,7 @@ class _Program:
                 verify(outputs[value.name])
             for node, result in self._fetched.items():
                 array = outputs[name := result.value.name]
-                values[node] = result.restored(array.copy() if name in seen else array)  # as after `clone`
+                values[node] = result.restored(array.copy() if name in seen else array)  # results must not share memory
                 seen.add(name)
             values |= {node: view(values[base]) for node, (base, view) in self._views.items()}
         return [values[result] if isinstance(result, Node) else result for result in self._results]
@@ -184,10 +185,7 @@ class _Program:
 
 
 class _Result:
-    """A fetched result.
-
-    It is sent with its dims in PyTorch's memory order, so that a later `view` works as in eager.
-    """
+    """A result to download. Its dims are sent in PyTorch's memory order, so that `view` works as in eager mode."""
 
     def __init__(self, x: RemoteTensor, example: torch.Tensor) -> None:
         order = dim_order(example)

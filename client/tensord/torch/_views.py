@@ -1,4 +1,4 @@
-"""Results that are views of one tensor. Where they overlap, a write to one must show in the others."""
+"""Restore the aliasing of results that are overlapping views of one tensor, so a write to one shows in the others."""
 
 import itertools
 import operator

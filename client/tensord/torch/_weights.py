@@ -22,12 +22,12 @@ _caches: dict[tuple[int, str], "WeightCache"] = {}
 class Weight:
     """One version of a tensor on the service. `users` are the models built from it, which are dropped with it."""
 
-    def __init__(self, x: torch.Tensor, device: Device, retire: Callable[[Any], None]) -> None:
+    def __init__(self, x: torch.Tensor, device: Device, on_freed: Callable[[Any], None]) -> None:
         self.fingerprint = Fingerprint(x)
         self.remote: Tensor = asarray(to_numpy(x), device=device)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
-        # A later tensor may get this one's id. Watching the storage frees the service's copy as soon as it is replaced.
-        self._watches = weakref.ref(x, retire), weakref.ref(x.untyped_storage(), retire)
+        # Evict the weight when the tensor is freed, since its id may be reused, and also when its storage is replaced.
+        self._weak_refs = weakref.ref(x, on_freed), weakref.ref(x.untyped_storage(), on_freed)
 
 
 class WeightCache:
@@ -42,7 +42,7 @@ class WeightCache:
         """Return the service's copies of these tensors, first uploading those that are new or have changed."""
         stale = {id(x): x for x in tensors if not self._is_current(x)}
         for key in stale:  # the old versions go first, so that a model never needs memory for two
-            self.retire(key)
+            self.evict(key)
         self._upload(stale)
         return tuple([self._by_id[id(x)] for x in tensors])
 
@@ -54,14 +54,14 @@ class WeightCache:
         batch: dict[int, Weight] = {}
         size = 0
         for remaining, (key, x) in zip(reversed(range(len(tensors))), tensors.items(), strict=True):
-            batch[key] = Weight(x, self.device, lambda _, key=key: self.retire(key))  # type: ignore[misc]
+            batch[key] = Weight(x, self.device, lambda _, key=key: self.evict(key))  # type: ignore[misc]
             size += x.nbytes
             if size >= _BATCH_BYTES or not remaining:
                 sync(*[weight.remote for weight in batch.values()])
                 self._by_id |= batch
                 batch, size = {}, 0
 
-    def retire(self, key: int) -> None:
+    def evict(self, key: int) -> None:
         """Drop a weight and the models that use it. The garbage collector also calls this, so it takes no lock."""
         if weight := self._by_id.pop(key, None):
             for user in list(weight.users):
@@ -69,7 +69,7 @@ class WeightCache:
 
     def clear(self) -> None:
         for key in list(self._by_id):
-            self.retire(key)
+            self.evict(key)
 
 
 def cache_of(device: Device) -> WeightCache:

@@ -1,4 +1,4 @@
-"""A plug-in device. Install it beside the service, with `pip install examples/torch-device`, and restart that."""
+"""A plug-in device. Run `pip install examples/torch-device` where the service is installed, and restart it."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128
 def from_numpy(array: NDArray[Any]) -> "Tensor":
     import torch
 
-    if array.dtype == td.bfloat16:  # NumPy's is an extension, which PyTorch does not know
+    if array.dtype == td.bfloat16:  # it comes from ml_dtypes, which PyTorch does not know
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -29,7 +29,7 @@ def to_numpy(x: "Tensor") -> Any:
 
 
 def cummin(x: "Tensor", dim: int, *, reverse: bool, dtype: np.dtype[Any], reset: Any, carry: Any) -> Any:
-    """PyTorch has the plain scan. The others are left to the namespace."""
+    """Use PyTorch's kernel for a plain scan. With any option, fall back to tensord's Array API kernel."""
     is_plain = not reverse and reset is None and carry is False and str(x.dtype) == f"torch.{dtype}"
     return x.cummin(dim) if is_plain else NotImplemented
 

@@ -1,4 +1,4 @@
-"""array-api-compat's namespace for PyTorch, with the few functions mended whose results are not IEEE 754's."""
+"""array-api-compat's namespace for PyTorch, with fixes for the few functions that depart from IEEE 754."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,21 +13,24 @@ def __getattr__(name: str) -> Any:
 
 
 def _by_parts(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """PyTorch adds complex numbers as `a + 1 * b`, which turns an infinity into NaN, and loses the signs of zeros."""
+    """Apply a function to the real and imaginary parts separately.
 
-    def mended(*operands: Tensor) -> Tensor:
+    PyTorch adds complex numbers as `a + 1 * b`, which turns an infinity into NaN, and loses the signs of zeros.
+    """
+
+    def fixed(*operands: Tensor) -> Tensor:
         if not operands[0].is_complex():
             return function(*operands)
         return torch.complex(function(*[x.real for x in operands]), function(*[x.imag for x in operands]))
 
-    return mended
+    return fixed
 
 
 add, subtract, negative, round = map(_by_parts, (torch.add, torch.subtract, torch.negative, torch.round))
 
 
 def sqrt(x: Tensor) -> Tensor:
-    """PyTorch's real root may be off by one in the last place. Its complex one is not."""
+    """Take real roots in complex128, since PyTorch's real `sqrt` may be off by one in the last place."""
     return x.sqrt() if x.is_complex() else x.to(torch.complex128).sqrt().real.to(x.dtype).where(x > 0, x.sqrt())
 
 

@@ -74,7 +74,7 @@ def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = 
 
 @composite(Tag.FACTORY, x=VECTOR)
 def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: str | None = None) -> Tensor:
-    """Return a tensor like `empty` does, with the shape of `x`, and by default its dtype and device."""
+    """Return a tensor to write into, with the shape of `x`, and by default its dtype and device. It holds zeros."""
     return zeros_like(x, dtype=dtype, device=device)
 
 

@@ -91,11 +91,11 @@ def selected_shape(shape: Shape, key: Key) -> Shape | None:
     return None if has_mask else tuple(sizes)
 
 
-def _check_mask(mask: Shape, masked: Shape) -> None:
+def _check_mask(mask: Shape, indexed: Shape) -> None:
     fits = True
-    for index_size, size in zip(mask, masked, strict=True):
+    for index_size, size in zip(mask, indexed, strict=True):
         fits &= (index_size == size) | statically_equal(index_size, 0)
-    require(fits, lambda: f"a mask of shape {mask} does not fit dims of shape {masked}", OutOfRangeError)
+    require(fits, lambda: f"a mask of shape {mask} does not fit dims of shape {indexed}", OutOfRangeError)
 
 
 def _getitem(x: Tensor, key: Key) -> tuple[TensorType]:

@@ -23,7 +23,7 @@ class UndecidedError(InvalidArgumentError):
 
 @functools.cache
 def algebra() -> Any:
-    """Return the names of the `_sympy` modules in one namespace. SymPy is slow to import, so it waits until now."""
+    """Return the names of the `_sympy` modules in one namespace. They are imported late, since SymPy is slow."""
     from tensord.spec.symbolic._sympy import arithmetic, expressions, logic, printer
 
     return SimpleNamespace(**vars(expressions) | vars(printer) | vars(logic) | vars(arithmetic))

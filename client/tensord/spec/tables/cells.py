@@ -11,7 +11,7 @@ from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TooLar
 from tensord.spec.tables.header import find_start, is_header
 from tensord.spec.tables.rows import SAMPLE_ROWS, Row, find_delimiter, read_rows
 
-_DECLARATION = re.compile(r'"?sep=(.)"?[\t;|,]*(?=[\r\n])', re.IGNORECASE)  # Excel names the delimiter so.
+_DECLARATION = re.compile(r'"?sep=(.)"?[\t;|,]*(?=[\r\n])', re.IGNORECASE)  # Excel's first line, such as sep=;
 _COMMENT = re.compile(r"#(?: +[^\d\s]|#|$)")  # This does not match values such as #1001 or #DIV/0!
 _MAX_NOTES_PER_KIND = 5
 
@@ -35,8 +35,8 @@ class Cells:
     row_unit: str = "line"  # what messages call a row
     notes: list[str] = field(default_factory=list)
     note_counts: Counter[str | None] = field(default_factory=Counter)
-    typed_columns: frozenset[int] = frozenset()  # the columns whose numbers are known to have decimal points
-    empty_rows: dict[int, int] = field(default_factory=dict)  # by a row's index, how many were dropped above it
+    typed_columns: frozenset[int] = frozenset()  # the columns of JSON numbers, whose decimal mark is a point
+    empty_rows: dict[int, int] = field(default_factory=dict)  # by a row's index, the empty rows dropped above it
 
     def with_empty_rows(self) -> "Cells":
         """Return a copy in which the empty rows between other rows are restored."""

@@ -9,7 +9,7 @@ aten = torch.ops.aten
 
 
 def constant_nodes(graph: Graph, weights: Collection[Node]) -> tuple[set[Node], set[Node]]:
-    """Return the nodes that read no input, and those among them that read a weight."""
+    """Return the nodes that depend on no input other than weights, and those among them that depend on a weight."""
     constant, foldable = set(weights), set(weights)
     for node in graph.nodes:
         if node.op == "call_function" and constant.issuperset(node.all_input_nodes):

@@ -26,7 +26,7 @@ _NOT_DECOMPOSED = (
     aten.std,
     aten.std_mean,
 )
-# Core ATen keeps these whole, but we decompose them.
+# These are Core ATen ops, but we have no lowering for them, so they are decomposed too.
 _ALSO_DECOMPOSED = (
     aten._adaptive_avg_pool2d, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional,
     aten.native_group_norm,
@@ -54,23 +54,23 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def _without_negative_index(
     decompose: Callable[..., Any], x: Any, dim: int, index: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """PyTorch's decomposition counts a negative index from the end, where its kernel raises an error."""
+    """Reject a negative index, as PyTorch's kernel does. Its decomposition would count it from the end."""
     return decompose(x, dim, checked_index(index, x.shape[dim] if x.ndim else 1, dim % max(x.ndim, 1)), *args, **kwargs)
 
 
 def _with_wrapped_index(decompose: Callable[..., Any], x: Any, dim: int, index: Any, value: Any) -> Any:
-    """`index_fill` takes a negative index, but is decomposed into `index_copy`, which does not."""
+    """Make the indices of `index_fill` non-negative, since it decomposes into `index_copy`, which requires that."""
     positions = torch.arange(x.shape[dim] if x.ndim else 1, device=x.device)
     return decompose(x, dim, positions[index.reshape(-1)], value)
 
 
 def _unpool(decompose: Callable[..., Any], x: Any, indices: Any, output_size: Any, *rest: Any) -> Any:
-    """PyTorch's decomposition lets an index that is out of range write into another channel."""
+    """Reject an index that is out of range, which PyTorch's decomposition would let write into another channel."""
     return decompose(x, checked_index(indices, math.prod(output_size)), output_size, *rest)
 
 
 def _linspace(decompose: Callable[..., Any], start: Any, end: Any, steps: int, **options: Any) -> Any:
-    """For integers, PyTorch's kernel steps in float64 and its decomposition in float32, so they cut differently."""
+    """Compute an integer `linspace` in float64, as PyTorch's kernel does. Its decomposition truncates from float32."""
     dtype = options.get("dtype")
     if dtype is None or dtype.is_floating_point or dtype.is_complex:
         return decompose(start, end, steps, **options)
@@ -106,7 +106,7 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     def attend(x: Any) -> Any:
         query, key, value = functional.linear(x, *in_projection).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
         scores = (query * (width // heads) ** -0.5) @ key.mT  # scaled first, or half precision might overflow
-        if mask is not None:  # type 1 has the padding of each sequence
+        if mask is not None:  # a mask of type 1 is a key padding mask
             scores = scores.masked_fill((mask[:, None, None] if mask_type == 1 else mask) != 0, -torch.inf)
         return functional.linear((scores.softmax(-1) @ value).transpose(1, 2).flatten(2), *out_projection)
 

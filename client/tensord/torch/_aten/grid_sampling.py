@@ -1,4 +1,4 @@
-"""`grid_sample`, in the steps of PyTorch's CPU kernel.
+"""A decomposition of `grid_sample` that follows the arithmetic of PyTorch's CPU kernel.
 
 PyTorch's decomposition rounds coordinates differently, so it picks another nearest pixel at a tie. It also reads the
 first pixel, with a weight of 0, for every point outside the image, which spreads a NaN or an infinity from there.

@@ -1,4 +1,4 @@
-"""Ops that read and write by index."""
+"""Lowerings of the ops that read and write by index."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from tensord.spec.tensor import Tensor
 from tensord.torch._aten.table import Output, lowers
 
 
-def _along(x: Tensor, dim: int, entry: object) -> Any:
+def _dim_key(x: Tensor, dim: int, entry: object) -> Any:
     return axis_key(wrap_dim(dim, x.shape), entry)
 
 
@@ -20,7 +20,7 @@ def _at_least_1d(x: Tensor) -> Tensor:
     return x if x.ndim else x[None]
 
 
-def _not_negative(out: Output, index: Tensor, size: int) -> Tensor:
+def _require_non_negative(out: Output, index: Tensor, size: int) -> Tensor:
     """Return `index`, and fail the call if it holds a number below 0, which our ops would count from the end."""
 
     def find_error(lowest: int) -> OutOfRangeError | None:
@@ -35,24 +35,24 @@ def _not_negative(out: Output, index: Tensor, size: int) -> Tensor:
 
 @lowers("slice.Tensor")
 def _slice(out: Output, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
-    return x[_along(x, dim, slice(start, end, step))]
+    return x[_dim_key(x, dim, slice(start, end, step))]
 
 
 @lowers("select.int")
 def _select(out: Output, x: Tensor, dim: int, index: int) -> Tensor:
-    return x[_along(x, dim, index)]
+    return x[_dim_key(x, dim, index)]
 
 
 @lowers("slice_scatter")
 def _slice_scatter(
     out: Output, x: Tensor, source: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
-    return td.setitem(x, _along(x, dim, slice(start, end, step)), source)
+    return td.setitem(x, _dim_key(x, dim, slice(start, end, step)), source)
 
 
 @lowers("select_scatter")
 def _select_scatter(out: Output, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
-    return td.setitem(x, _along(x, dim, index), source)
+    return td.setitem(x, _dim_key(x, dim, index), source)
 
 
 @lowers("diagonal_scatter")
@@ -65,18 +65,18 @@ def _diagonal_scatter(out: Output, x: Tensor, source: Tensor, offset: int = 0, d
 
 @lowers("embedding")
 def _embedding(out: Output, weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
-    return td.take(weight, _not_negative(out, indices, weight.shape[0]), axis=0)
+    return td.take(weight, _require_non_negative(out, indices, weight.shape[0]), axis=0)
 
 
 @lowers("index_select")
 def _index_select(out: Output, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    line = _at_least_1d(x)
-    taken = td.take(line, _not_negative(out, index.reshape(-1), line.shape[dim]), axis=dim)
+    operand = _at_least_1d(x)
+    taken = td.take(operand, _require_non_negative(out, index.reshape(-1), operand.shape[dim]), axis=dim)
     return taken if x.ndim else taken.reshape(())
 
 
 def _is_mask(index: Tensor | None) -> bool:
-    """PyTorch takes an index of uint8 as a mask too."""
+    """Return whether an index is a mask. PyTorch treats uint8 as one too."""
     return index is not None and index.dtype in (dtypes.bool_, dtypes.uint8)
 
 
@@ -105,9 +105,9 @@ def _index_put(out: Output, x: Tensor, indices: Sequence[Any], values: Tensor, a
 
 
 def _gather_key(out: Output, x: Tensor, dim: int, index: Tensor) -> Any:
-    """Return the index of `gather` and `scatter`. Unlike in `take_along_axis`, `index` may be shorter in any dim."""
+    """Return the key for `gather` or `scatter`. Unlike in `take_along_axis`, `index` may be shorter in any dim."""
     others = [td.arange(size, device=out.device)[:, *[None] * (x.ndim - 1 - d)] for d, size in enumerate(index.shape)]
-    others[dim] = _not_negative(out, index, x.shape[dim])
+    others[dim] = _require_non_negative(out, index, x.shape[dim])
     return tuple(others)
 
 
@@ -119,23 +119,23 @@ def _cropped(source: Tensor, index: Tensor) -> Tensor:
 def _gather(out: Output, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if not index.size:
         return td.zeros(index.shape, dtype=out.dtype, device=out.device)
-    line = _at_least_1d(x)
-    return line[_gather_key(out, line, dim, _at_least_1d(index))].reshape(index.shape)
+    operand = _at_least_1d(x)
+    return operand[_gather_key(out, operand, dim, _at_least_1d(index))].reshape(index.shape)
 
 
 @lowers("scatter.src scatter.value")
 def _scatter(out: Output, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     if not index.size:
         return x
-    line, index = _at_least_1d(x), _at_least_1d(index)
+    operand, index = _at_least_1d(x), _at_least_1d(index)
     value = _cropped(_at_least_1d(source), index) if isinstance(source, Tensor) else out.number(source)
-    return td.setitem(line, _gather_key(out, line, dim, index), value).reshape(x.shape)
+    return td.setitem(operand, _gather_key(out, operand, dim, index), value).reshape(x.shape)
 
 
 @lowers("scatter_add")
 def _scatter_add(out: Output, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if not index.size:
         return x
-    line, index = _at_least_1d(x), _at_least_1d(index)
-    index = _not_negative(out, index, line.shape[dim])
-    return td.scatter_add(line, dim, index, _cropped(_at_least_1d(source), index)).reshape(x.shape)
+    operand, index = _at_least_1d(x), _at_least_1d(index)
+    index = _require_non_negative(out, index, operand.shape[dim])
+    return td.scatter_add(operand, dim, index, _cropped(_at_least_1d(source), index)).reshape(x.shape)

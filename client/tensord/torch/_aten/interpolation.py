@@ -1,4 +1,4 @@
-"""`interpolate`, reading the same source pixels as PyTorch's CPU kernels. Its own decompositions read others.
+"""Decompositions of `interpolate` that read the same source pixels as PyTorch's CPU kernels, unlike PyTorch's own.
 
 A pixel's position depends on how each step is rounded, so the steps are done in float64 and rounded one by one. Sizes
 are compared as tensors, since a branch on a size that varies would make Dynamo compile the function again.
@@ -69,7 +69,7 @@ def _axes(x: Tensor, sizes: Sequence[int], factors: Sequence[float | None]) -> d
 
 
 def _uses_channels_last_kernel(x: Tensor, axes: dict[int, _Axis]) -> Tensor:
-    """PyTorch has two kernels for the nearest and linear modes, which differ in the pixels and weights they use."""
+    """Return whether PyTorch would use its channels-last kernel, whose pixels and weights differ from the other's."""
     number = axes[2].number
     layout = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim)
     is_channels_last = layout is not None and x.is_contiguous(memory_format=layout)
@@ -113,7 +113,7 @@ def _cubic_taps(axis: _Axis, dtype: torch.dtype, align_corners: bool) -> list[tu
 
 
 def cubic_weights(fraction: Tensor) -> tuple[Tensor, ...]:
-    """Keys' weights for four pixels in a row, at a point `fraction` of the way from the second to the third."""
+    """Return the cubic convolution weights of four adjacent pixels, at `fraction` from the second to the third."""
 
     def inner(distance: Tensor) -> Tensor:
         return (distance - 1) * ((_CUBIC_SLOPE + 2) * distance * distance - distance - 1)
@@ -138,7 +138,7 @@ def _weighted(
     axes, result = _axes(x, sizes, factors), x.to(dtype)
     for dim, axis in reversed(axes.items()):
         taps = [(index, weight.to(x.dtype).to(dtype)) for index, weight in find_taps(axis, x.dtype, align_corners)]
-        if find_taps is _linear_taps and dtype != x.dtype:  # one kernel does not round its weights to half precision
+        if find_taps is _linear_taps and dtype != x.dtype:  # the channels-last kernel keeps its weights in float32
             is_wide = _uses_channels_last_kernel(x, axes)
             pairs = zip(find_taps(axis, dtype, align_corners), taps, strict=True)
             taps = [(index, torch.where(is_wide, wide.to(dtype), rounded)) for (index, wide), (_, rounded) in pairs]
@@ -150,7 +150,7 @@ def _weighted(
 
 
 def _by_size_or_factors(resample: Callable[..., Tensor], x: Tensor, sizes: Sequence[int] | None, *rest: Any) -> Tensor:
-    """The `vec` overload of an op, whose last argument is a list of scale factors or None."""
+    """Run `resample` for an op's `vec` overload, whose last argument is a list of scale factors or None."""
     *options, factors = rest
     return resample(x, upsample_compute_output_size(x.shape, sizes, factors), *options, *(factors or ()))
 

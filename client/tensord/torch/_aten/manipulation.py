@@ -1,4 +1,4 @@
-"""Ops that make tensors, view them and join them."""
+"""Lowerings of the ops that create, view and join tensors."""
 
 import itertools
 import math
@@ -45,7 +45,7 @@ def _new_empty(out: Output, x: Tensor, size: Sequence[int], *_: Any, **__: Any) 
 
 @lowers("arange.start_step")
 def _arange(out: Output, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
-    """For an integer dtype, PyTorch truncates the start and the step. Below int64, it counts the elements first."""
+    """For an integer dtype, truncate the start and step as PyTorch does: after counting, unless it is int64."""
     start, end, step = (int(x) if isinstance(x, bool) or out.dtype == dtypes.int64 else x for x in (start, end, step))
     if out.dtype in dtypes.INTEGERS and any(isinstance(x, float) for x in (start, end, step)):
         return td.arange(math.ceil((end - start) / step), device=out.device) * int(step) + int(start)
@@ -120,7 +120,7 @@ def _unfold(out: Output, x: Tensor, dimension: int, size: int, step: int) -> Ten
 def _as_strided(
     out: Output, x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
 ) -> Tensor:
-    """This op addresses the storage, whose contents we know only if `x` covers all of it."""
+    """Gather the elements by their storage offsets. The storage's contents are known only if `x` covers all of it."""
     example = out.node.args[0].meta["val"]
     is_whole = example.untyped_storage().nbytes() == example.numel() * example.element_size()
     if not (is_whole and is_non_overlapping_and_dense_or_false(example)):

@@ -1,4 +1,4 @@
-"""Products, convolution, pooling and normalization."""
+"""Lowerings of matrix products, convolution, pooling and normalization."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def _matmul(out: Output, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("addmm")
 def _addmm(out: Output, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    """In half precision only the sum is rounded, since the product alone may overflow."""
+    """Compute half precision in float32 and round only the sum, since the product alone may overflow."""
     wide = out.widened
     product = wide.cast(a) @ wide.cast(b)
     if alpha != 1:
@@ -41,7 +41,7 @@ def _log_softmax(out: Output, x: Tensor, dim: int, half_to_float: bool) -> Tenso
 
 @lowers("native_layer_norm")
 def _layer_norm(out: Output, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Tensor]:
-    """Also record the mean and the reciprocal deviation, which are not sent unless the graph uses them."""
+    """Return the result, the mean and the reciprocal standard deviation. The last two run only if they are used."""
     axes, wide = tuple(range(-len(shape), 0)), x.astype(dtypes.compute_dtype(x.dtype), copy=False)
     moments = td.mean(wide, axis=axes, keepdims=True), td.rsqrt(td.var(wide, axis=axes, keepdims=True) + eps)
     return [td.layer_norm(x, weight, bias, axis=axes, eps=eps), *moments]
@@ -98,7 +98,7 @@ def _max_pool(
     pooled = td.max_pool(
         _batched(out, x), kernel_size, stride=stride or None, padding=padding, dilation=dilation, ceil_mode=ceil_mode
     )
-    return [pooled if pooled.ndim == x.ndim else pooled[0]] * 2  # `check_graph` has seen that the indices are unused
+    return [pooled if pooled.ndim == x.ndim else pooled[0]] * 2  # `check_graph` ensures that the indices are unused
 
 
 @lowers("adaptive_max_pool2d adaptive_max_pool3d")

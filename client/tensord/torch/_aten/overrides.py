@@ -1,4 +1,4 @@
-"""Replacements for decompositions that differ from eager PyTorch, and that it applies before it consults ours."""
+"""Replace the built-in decompositions that differ from eager PyTorch, and that run before our table is consulted."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ def checked_index(index: torch.Tensor, size: int, dim: int = 0) -> torch.Tensor:
 
 
 def _one_hot(index: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """PyTorch's decomposition gives a row of zeros for a class that is out of range."""
+    """Reject a class that is out of range, for which PyTorch's decomposition gives a row of zeros."""
     classes = torch.arange(num_classes, device=index.device)
     return (checked_index(index, num_classes)[..., None] == classes).long()
 
@@ -28,7 +28,10 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {**INTERPOLATIONS, torch.ops.aten.one
 
 @contextlib.contextmanager
 def composite_overrides() -> Iterator[None]:
-    """Put `OVERRIDES` into the Python dispatcher, which only tracing uses. Dynamo compiles one graph at a time."""
+    """Put `OVERRIDES` into PyTorch's Python dispatcher for the duration of the block.
+
+    This global change is safe, because only tracing uses that dispatcher, and Dynamo compiles one graph at a time.
+    """
     saved = {op: dict(op.py_kernels) for op in OVERRIDES}
     try:
         for op, function in OVERRIDES.items():

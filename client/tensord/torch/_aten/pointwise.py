@@ -59,7 +59,7 @@ for _name, _overloads in _COMPARISONS.items():
 
 
 def _factors(out: Output, a: Any, b: Any) -> tuple[Any, Any]:
-    """Cast the operands of a product or a quotient. Beside half precision, a single number `b` stays in float32."""
+    """Cast the operands of a product or a quotient. If the result is half precision, a scalar `b` stays float32."""
     is_single = not isinstance(b, Tensor) or (b.size == 1 and b.dtype != out.dtype)
     return (out.widened.cast(out.cast(a)), out.widened.cast(b)) if is_single else (out.cast(a), out.cast(b))
 
@@ -94,7 +94,7 @@ def _mul(out: Output, a: Any, b: Any) -> Any:
 
 
 def _refuse_zero_divisor(out: Output, divisor: Any) -> None:
-    """PyTorch raises an error for an integer division by zero, where our ops give 0."""
+    """Raise an error for an integer division by zero, as PyTorch does. Our ops would give 0."""
     if dtypes.is_inexact(out.dtype):
         return
     message = "integer division by zero"
@@ -115,7 +115,7 @@ def _div(out: Output, a: Any, b: Any, *, rounding_mode: str | None = None) -> An
 
 
 def _floor_divide(out: Output, a: Any, b: Any) -> Any:
-    """At an infinity, PyTorch follows Python and our op the Array API."""
+    """Divide and round down. For an infinite operand, follow Python as PyTorch does, and not the Array API."""
     _refuse_zero_divisor(out, b)
     quotient = td.floor_divide(a, b)
     if not dtypes.is_inexact(out.dtype):
@@ -142,7 +142,7 @@ def _fmod(out: Output, a: Any, b: Any) -> Tensor:
 
 @lowers("pow.Tensor_Scalar")
 def _pow_by_number(out: Output, x: Tensor, exponent: Any) -> Any:
-    """PyTorch has these special cases too, except for float16. NumPy's cube is 40 times as slow as two products."""
+    """Use the same special cases for the exponent as PyTorch. NumPy's `x**3` is 40 times as slow as `x * x * x`."""
     x = out.cast(x)
     if exponent == 2:
         return x * x
@@ -168,7 +168,7 @@ def _pow(out: Output, x: Any, exponent: Tensor) -> Any:
 
 @lowers("sign")
 def _sign(out: Output, x: Tensor) -> Any:
-    """PyTorch's sign of NaN is 0."""
+    """Return the sign, which for NaN is 0, as in PyTorch."""
     return x if out.dtype == dtypes.bool_ else out.cast(x > 0) - out.cast(x < 0)
 
 
@@ -216,7 +216,7 @@ def _relu(out: Output, x: Tensor) -> Tensor:
 
 @lowers("_to_copy prims::convert_element_type alias clone lift_fresh_copy")
 def converted(out: Output, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    """Prepare `x` for the cast that every result gets. Values never change, so a copy needs no step."""
+    """Prepare `x` for the cast that `evaluate` applies to every result. Values are immutable, so a copy is free."""
     if x.dtype in dtypes.FLOATS and out.dtype in dtypes.INTEGERS and out.dtype.itemsize < 4:
         return x.astype(dtypes.int64)  # so that 300.0 wraps around in uint8 as in PyTorch, where XLA would clamp it
     return td.real(x) if x.dtype in dtypes.COMPLEXES and out.dtype not in (*dtypes.COMPLEXES, dtypes.bool_) else x
@@ -228,5 +228,5 @@ def _assert(out: Output, condition: Tensor, message: str) -> None:
 
 
 @lowers("_assert_scalar")
-def _checked_already(out: Output, *_: Any, **__: Any) -> None:
+def _assert_scalar(out: Output, *_: Any, **__: Any) -> None:
     """Do nothing. The assertion is about sizes, which Dynamo's guards have checked."""

@@ -1,4 +1,4 @@
-"""Reductions, scans and sorting."""
+"""Lowerings of reductions, scans and sorting."""
 
 import functools
 from collections.abc import Sequence

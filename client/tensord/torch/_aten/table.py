@@ -21,6 +21,7 @@ from tensord.torch._arrays import dtype_of
 F = TypeVar("F", bound=Callable[..., Any])
 
 _TABLE: dict[Any, Callable[..., Any]] = {}
+# The lowerings of these ops do not compute their second result, the indices.
 _WITHOUT_INDICES = [
     getattr(torch.ops.aten, name.format(dims)).default
     for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d")
@@ -36,7 +37,7 @@ class Check(NamedTuple):
 
 
 class Output(NamedTuple):
-    """What a node's first result must be, and the list that collects the program's checks."""
+    """A lowering's context: its node, the dtype and device of that node's first result, and the program's checks."""
 
     dtype: DType
     device: str
@@ -49,14 +50,14 @@ class Output(NamedTuple):
         return self._replace(dtype=dtypes.compute_dtype(self.dtype))
 
     def cast(self, x: Any) -> Any:
-        """Convert an operand to the dtype. As in PyTorch, a Python number is rounded or wraps around."""
+        """Convert an operand to the result's dtype. As in PyTorch, a Python number is rounded or wraps around."""
         if isinstance(x, Tensor):
             return x.astype(self.dtype, copy=False)
         with np.errstate(all="ignore"):
             return np.asarray(x).astype(dtypes.compute_dtype(self.dtype)).astype(self.dtype).item()
 
     def number(self, value: Any) -> Any:
-        """Convert a fill value or a bound. PyTorch refuses an integer that overflows, but takes -1 as unsigned."""
+        """Convert a fill value or a bound. As in PyTorch, overflow is an error, but -1 wraps in an unsigned dtype."""
         if self.dtype.kind in "iu" and math.isfinite(value):
             value = int(value)
             check_scalar("the value", abs(value) if self.dtype.kind == "u" else value, self.dtype)
