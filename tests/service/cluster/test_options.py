@@ -73,7 +73,7 @@ def test_the_api_servers_host_and_port_are_not_the_other_nodes(monkeypatch):
 @pytest.mark.full
 def test_a_worker_of_another_version_is_refused_with_the_reason(cluster, tmp_path):
     shutil.copytree(ROOT / "service/tensord_service", tmp_path / "tensord_service")
-    with (tmp_path / "tensord_service/keys.py").open("a") as file:
+    with (tmp_path / "tensord_service/auth/keys.py").open("a") as file:
         file.write("# changed\n")
     said = refusal("worker", "--scheduler", cluster.address, "--spill-dir", tmp_path, env=on_path(tmp_path))
     assert "refused this worker: the worker has tensord 0." in said

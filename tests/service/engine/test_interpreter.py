@@ -57,6 +57,18 @@ def test_a_kept_result_never_lies_in_the_reply_pool(runner, steps):
     assert not pool.holds(runner.execute(plan_of(runner, keeping), keeping, {}, pool).kept["k"].data)
 
 
+@pytest.mark.parametrize("other", [np.s_[:, :], np.s_[0], np.s_[:, :1]], ids=["matrix", "row", "column"])
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+def test_reusing_an_operand_does_not_change_the_layout_of_a_result(runner, orders, other):
+    a, b = (np.array(X.reshape(250, 400), order=order) for order in orders)
+    # The planner cannot resolve the steps after stop_gradient, so the kernel decides what to reuse.
+    steps = step("stop_gradient", "s", x="a"), step("negative", "n", x="s"), step("add", "y", x1="n", x2="b")
+    y = runner.run(program({"a": a, "b": b[other]}, *steps)).outputs["y"]
+    expected = np.add(np.negative(a), b[other])
+    np.testing.assert_array_equal(y, expected)
+    assert y.strides == expected.strides
+
+
 def test_a_loop_writes_in_place_and_changes_nothing_that_is_held(runner):
     start = np.random.default_rng(0).random((64, 64))
     held = runner.run(program({"x": start}, step("abs", "u0", x="x"), fetch=[], keep=["u0"])).kept

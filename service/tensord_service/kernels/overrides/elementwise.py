@@ -14,7 +14,7 @@ from tensord.spec.dtypes import DType
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import erf, nextafter
 from tensord.spec.promotion import SCALAR_DTYPES
-from tensord.spec.sizes import broadcast
+from tensord.spec.sizes import Shape, broadcast
 from tensord_service.dispatch import tracing
 from tensord_service.dispatch.casting import Operands, needs_dynamic_casting
 from tensord_service.dispatch.keys import DispatchKeySet
@@ -24,6 +24,7 @@ from tensord_service.kernels.array_api.elementwise import Corrections, correctio
 from tensord_service.kernels.namespace import Native, round_scalar
 from tensord_service.kernels.overrides.arrays import Arrays, Pointwise, cast, write_result
 from tensord_service.kernels.promotion import describe_casts, is_identity, is_rounded_first, signature, working_dtype
+from tensord_service.shapes.ordering import stride_order
 
 # Each op's ufunc, where that has another name than the op or replaces the op's Array API kernel.
 _UFUNC_NAMES = {
@@ -66,11 +67,25 @@ def run(find_device: Callable[[str], Any], op: Op, keys: DispatchKeySet, argumen
                 natives.append(round_scalar(operand, working))
             else:
                 natives.append(arrays.unwrap(operand))
-                if operand.is_donated and operand.dtype == dtype and operand.shape == shape:
+                if operand.is_donated and operand.dtype == dtype and _has_result_layout(operand, tensors, shape):
                     out, donated = natives[-1], (operand,)
         return (arrays.wrap(arrays.map(function, natives, shape, dtype, out), donated),)
 
     return arrays.run(work)
+
+
+def _has_result_layout(x: Tensor, operands: Sequence[Tensor], shape: Shape) -> bool:
+    """Return whether `x` has the shape and dim order of a new result. Reusing it must not change the layout."""
+    if x.shape != shape:
+        return False
+    if len(shape) < 2 or all(other.meta.strides == x.meta.strides for other in operands):
+        return True
+
+    def order(*tensors: Tensor) -> list[int]:
+        strides = [[stride * (size > 1) for size, stride in zip(y.shape, y.meta.strides, strict=True)] for y in tensors]
+        return stride_order(*[[0] * (len(shape) - len(each)) + each for each in strides])
+
+    return order(*operands) == order(x)
 
 
 def resolve(arrays: Arrays, op: Op, arguments: Arguments) -> tuple[Pointwise | None, DType]:
