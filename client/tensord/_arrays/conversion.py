@@ -27,6 +27,7 @@ def to_array(value: Any) -> Array:
         dtypes.native(data.dtype)
         return missing.join(np.asarray(data), mask)
     if isinstance(value, Tensor):
+        value._check_implicit_read("the call")
         array = value.numpy()
     elif is_frame_or_series(value):
         array = read_frame(value)
@@ -62,7 +63,7 @@ def cast_input(value: Any, dtype: DType | None, declared_by: str) -> Array:
     if dtype is None or array.dtype == dtype:
         return array
     if array.size and not is_same_kind_or_lower(source := dtypes.native(array.dtype), dtype):
-        raise DTypeError(f"it is {dtypes.NAMES[source]}, and {declared_by} {dtypes.NAMES[dtype]}")
+        raise DTypeError(f"it is {dtypes.NAMES[source]}, but {declared_by} is {dtypes.NAMES[dtype]}")
     exact.require_in_range(array, dtype)
     return snapshot_of(array, dtype)
 

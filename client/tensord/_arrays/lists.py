@@ -107,6 +107,7 @@ def _split_mask(value: Any, dtype: DType | None, on_masked: Callable[[object], N
         return False, True
 
     if isinstance(value, Tensor):
+        value._check_implicit_read("the call")
         value = value.numpy()
     elif frames.is_frame_or_series(value):
         value = frames.read_frame(value, dtype)

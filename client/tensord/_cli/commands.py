@@ -56,7 +56,9 @@ def worker(context: typer.Context) -> None:
 
 
 @app.command()
-def certs(folder: Annotated[Path, typer.Argument(metavar="DIR", help="What --cluster-tls will name.")]) -> None:
+def certs(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to create, for --cluster-tls.")],
+) -> None:
     """Make a cluster's certificates, unless the folder has them."""
     is_new = _launcher.make_certificates(folder.expanduser())
     display.say(f"wrote certificates to {folder}" if is_new else f"{folder} has its certificates already")

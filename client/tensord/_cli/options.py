@@ -8,7 +8,9 @@ from tensord import _launcher
 from tensord._client.service import DEFAULT_URL, Service, connect
 
 Url = Annotated[str | None, typer.Option(help=f"The service; TENSORD_URL or {DEFAULT_URL} by default.")]
-UrlOrEmbedded = Annotated[str | None, typer.Option(envvar="TENSORD_URL", help="A service; else one is embedded.")]
+UrlOrEmbedded = Annotated[
+    str | None, typer.Option(envvar="TENSORD_URL", help="The service's URL. Without one, an embedded service is used.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for a script.")]
 
 

@@ -62,6 +62,7 @@ class SavedProgram:
                     x = to_remote(x, session.device(device or self.device))
                 if isinstance(x, RemoteTensor):
                     check_same_service(session.device("cpu"), x.device)
+                    x._check_implicit_read("the saved program")
                     live_values.append(value := x._current_value())
                     session.sync([value])
                     if value.lease is not None:

@@ -55,7 +55,7 @@ def _placeholders_by_name(session: Session, placeholders: Sequence[Tensor]) -> d
     by_name = {}
     for x in placeholders:
         if not (isinstance(x, RemoteTensor) and isinstance(value := x._current_value(), Placeholder)):
-            raise DTypeError("after the function come its arguments, each from td.placeholder")
+            raise DTypeError("each argument after the function must come from td.placeholder")
         check_same_service(session.device("cpu"), x.device)
         if value.name in by_name:
             raise InvalidArgumentError(f"two placeholders have the name {value.name}")
@@ -71,7 +71,7 @@ def _named_results(session: Session, results: Any) -> dict[str, Value]:
     elif not isinstance(results, Mapping):
         results = {"out": results}
     if not results:
-        raise InvalidArgumentError("the function gives no tensor")
+        raise InvalidArgumentError("the function returns no tensor")
     for name, x in results.items():
         if not isinstance(x, RemoteTensor):
             raise DTypeError(f"the function must give tensors, and its {name} is a {type(x).__name__}")

@@ -109,10 +109,6 @@ class RemoteTensor(Tensor):
                 "or pass it through td.stop_gradient"
             )
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        self._check_implicit_read("NumPy")
-        return super().__array__(dtype, copy)
-
     def ravel(self) -> Tensor:
         flat = views.layout_of(self._root.shape, self._chain).reshaped((self.size,))
         is_part = self.dtype != self._root.dtype  # Real and imaginary parts are interleaved.

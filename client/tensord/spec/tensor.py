@@ -257,9 +257,13 @@ class Tensor:
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.shape else super().__format__(spec)
 
+    def _check_implicit_read(self, caller: str) -> None:
+        """Raise an error if `caller` must not read the values behind the user's back. The SDK's tensors override it."""
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise InvalidArgumentError("a tensor lives on a service, so NumPy can only have a copy of it")
+        self._check_implicit_read("NumPy")
         return np.asarray(missing.require_complete(self.numpy()), dtype)
 
     def __dlpack__(
@@ -268,6 +272,7 @@ class Tensor:
         """Export a copy in this machine's memory."""
         if copy is False:
             raise BufferError("a tensor lives on a service, so DLPack can only have a copy of it")
+        self._check_implicit_read("DLPack")
         return missing.require_complete(self.numpy()).__dlpack__(
             stream=stream, max_version=max_version, dl_device=dl_device
         )

@@ -72,7 +72,7 @@ def test_a_traced_program_runs_at_every_length_and_sends_its_constants_once(prog
         plan.run(x=np.ones((2, 3)))
     with pytest.raises(td.InvalidArgumentError, match="for each placeholder, by name: x"):
         plan.run(z=[1])
-    with pytest.raises(td.DTypeError, match="x: it is complex128, and its placeholder float32"):
+    with pytest.raises(td.DTypeError, match="x: it is complex128, but its placeholder is float32"):
         plan.run(x=[[1j]])
 
 

@@ -179,6 +179,7 @@ def test_tensors_in_a_list_keep_their_gradients():
     [
         np.sin,
         np.asarray,
+        np.from_dlpack,
         np.add.reduce,
         lambda x: np.concatenate([x, x]),
         lambda x: td.linspace(x[0], 1, 3),
@@ -199,6 +200,21 @@ def test_a_hidden_read_is_an_error_unless_the_gradient_has_been_cut(use):
         return x.sum()
 
     close(td.grad(function)(X), [1] * 4)
+
+
+@recorded_only
+def test_a_call_that_would_drop_a_gradient_is_an_error(connection):
+    connection.programs.save("gradients/cumsum", lambda x: td.cumsum(x, 0), td.placeholder("x", (4,), td.float64))
+    calls = [
+        lambda x: connection.call("cumsum", x=x, dim=0),
+        lambda x: connection.call("cumsum", x=list(x), dim=0),
+        connection.programs["gradients/cumsum"],
+    ]
+    for call in calls:
+        with pytest.raises(td.InvalidArgumentError, match="would lose its gradient"):
+            td.grad(lambda x, call=call: (x * call(x)).sum())(X)
+        close(td.grad(lambda x, call=call: (x * call(td.stop_gradient(x))).sum())(X), np.cumsum(X))
+    del connection.programs["gradients/cumsum"]
 
 
 def test_a_function_may_record_on_other_threads_and_threads_may_take_gradients_at_once():

@@ -92,6 +92,7 @@ CASES = {
         f.pad(x, (1, 2, 0, 1), value=3.5), f.pad(x, (-1, 2)), f.pad(x, (0, -1, -1, 0)),
         f.pad(x[None], (2, 1), "reflect"),
         f.pad(x[None], (2, 1), "replicate"), x.repeat_interleave(2, 0), x.diff(),
+        x.sum().unfold(0, 1, 1), x.sum().unfold(-1, 0, 1),
     ], X, Y),
     "indexing": (lambda x, indices: [
         x[indices], x[:, indices], x[indices, indices + 1], x.index_select(1, indices[0]), x.gather(1, indices),

@@ -34,7 +34,7 @@ _MANY_AXES = [
 _BAD_NORM = refuses(Invalid, "norm is 'none'", VECTOR, norm="none")
 _BAD_ONE = [*bad_axis(MATRIX), refuses(Invalid, "at least one point, not 0", VECTOR, n=0), _BAD_NORM]
 _BAD_MANY = [
-    refuses(Invalid, "they need one length", MATRIX, s=(2,), axes=(0, 1)),
+    refuses(Invalid, "both need the same length", MATRIX, s=(2,), axes=(0, 1)),
     refuses(Invalid, "twice", MATRIX, axes=(0, 0)),
     refuses(Invalid, "at least one point", MATRIX, s=(0, 2), axes=(0, 1)),
     _BAD_NORM,

@@ -94,7 +94,7 @@ def _plan_transforms(x: Tensor, s: Sizes, axes: Dims) -> list[tuple[int | None, 
     """
     dims = wrap_axes(range(-len(s), 0) if axes is None and s is not None else axes, x.ndim)
     if not dims or (s is not None and len(s) != len(dims)):
-        raise InvalidArgumentError(f"s is {show(s)} and the axes are {dims}; they need one length, of 1 or more")
+        raise InvalidArgumentError(f"s is {show(s)} and the axes are {dims}; both need the same length, at least 1")
     return [
         (None if s is None else x.shape[dim] if statically_equal(s[i], -1) else s[i], dim) for i, dim in enumerate(dims)
     ]

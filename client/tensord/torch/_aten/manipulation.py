@@ -111,6 +111,8 @@ def _split(out: Output, x: Tensor, split_sizes: Sequence[int], dim: int = 0) -> 
 
 @lowers("unfold")
 def _unfold(out: Output, x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if not x.ndim:
+        return x[None][:size]
     dim = wrap_dim(dimension, x.shape)
     starts = td.arange(0, x.shape[dim] - size + 1, step, device=out.device)
     return td.moveaxis(x[axis_key(dim, starts[:, None] + td.arange(size, device=out.device))], dim + 1, -1)

@@ -147,9 +147,7 @@ def _svd(gs: Any, out: Any) -> Tensor:
 def _qr(gs: Any, out: Any, x: Tensor, mode: str) -> Tensor:
     q, r, (rows, columns) = _require_real(out[0]), out[1], x.shape[-2:]
     if mode == "complete" and decide(rows > columns):
-        raise MissingKernelError(
-            "the last columns of a complete Q are arbitrary, with no gradient; use mode reduced"
-        )
+        raise MissingKernelError("the last columns of a complete Q are arbitrary, with no gradient; use mode reduced")
     gq, gr = (zeros(result) if g is None else g for g, result in zip(gs, out, strict=True))
     # Treat a wide matrix as a square one plus extra columns, which R expresses in the basis Q.
     count = size_min(rows, columns)

@@ -97,7 +97,7 @@ def test_it_is_a_mapping(service):
     ("function", "words"),
     [
         (lambda x: 3, "must give tensors, and its out is a int"),
-        (lambda x: (), "gives no tensor"),
+        (lambda x: (), "returns no tensor"),
         (lambda x: {"x": x}, "x is the name of an input, and of an output"),
         (lambda x: {"7": x}, "cannot name an output"),
         (lambda x: x + td.placeholder("y", 3), "the placeholder y, which is not among its arguments"),
@@ -117,7 +117,7 @@ def test_a_wrong_call_says_why(service):
         (lambda: program([1], [2]), "it takes x, each once"),
         (lambda: program([1], x=[2]), "it takes x, each once"),
         (lambda: program(y=[2]), "'x' is missing"),
-        (lambda: program([1.5]), "x: it is float64, and the program's input int8"),
+        (lambda: program([1.5]), "x: it is float64, but the program's input is int8"),
         (lambda: program([300]), "does not fit int8"),
         (lambda: service.programs.save("m", td.abs, X), "each from td.placeholder"),
     ]:
