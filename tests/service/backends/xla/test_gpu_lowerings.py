@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tensord.spec import dtypes
+from tests.ops.record import EXACT
 from tests.service.engine.programs import program, step
 
 
@@ -50,3 +51,12 @@ def test_a_half_precision_product_accumulates_in_float32_without_widening_its_op
     result, graph = run("matmul", {"x1": a, "x2": b})
     np.testing.assert_array_equal(result, (a.astype(float) @ b.astype(float)).astype(dtype), strict=True)
     assert "f32[4000,7]" not in graph
+
+
+@pytest.mark.parametrize("op", ["divide", "reciprocal", "sqrt"])
+def test_float32_quotients_and_roots_are_correctly_rounded(run, op):
+    rng = np.random.default_rng(0)
+    values = np.concatenate([rng.uniform(-9, 9, 700), [0, -0.0, 3, np.inf, -np.inf, np.nan]]).astype(np.float32)
+    operands = dict(zip(("x1", "x2"), np.meshgrid(values, values), strict=True)) if op == "divide" else {"x": values}
+    with np.errstate(all="ignore"):
+        EXACT([run(op, operands)[0]], [getattr(np, op)(*operands.values())])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import jax
 from jax import lax
 from jax import numpy as jnp
 
@@ -25,6 +26,20 @@ def _zero_if_by_zero(function: Callable[..., Native]) -> Callable[..., Native]:
     return lambda a, b: jnp.where(b == 0, 0, function(a, b))
 
 
+def _is_approximate(x: Native) -> bool:
+    """Whether XLA would not round a quotient or a square root of this operand correctly."""
+    return bool(x.dtype == dtypes.float32 and jax.default_backend() == "gpu")
+
+
+def _divide(a: Native, b: Native) -> Native:
+    """Divide with IEEE 754's rounding. LLVM would turn a plain float64 division back into the approximate one."""
+    return (a.astype(float) * (1 / b.astype(float))).astype(a.dtype) if _is_approximate(a) else a / b
+
+
+def _sqrt(x: Native) -> Native:
+    return jnp.sqrt(x.astype(float)).astype(x.dtype) if _is_approximate(x) else jnp.sqrt(x)
+
+
 def _remainder(a: Native, b: Native) -> Native:
     rest = lax.rem(a, b)
     return jnp.where(rest == 0, jnp.copysign(rest, b), jnp.where((rest < 0) != (b < 0), rest + b, rest))
@@ -32,8 +47,8 @@ def _remainder(a: Native, b: Native) -> Native:
 
 def _floor_divide(a: Native, b: Native) -> Native:
     """Floor-divide as Python does, consistently with the remainder. An infinity or a zero divisor gives `a / b`."""
-    rest, quotient = lax.rem(a, b), a / b
-    exact = (a - rest) / b
+    rest, quotient = lax.rem(a, b), _divide(a, b)
+    exact = _divide(a - rest, b)
     exact = jnp.where((rest != 0) & ((rest < 0) != (b < 0)), exact - 1, exact)
     floor = jnp.floor(exact)
     floor = jnp.where(exact == 0, jnp.copysign(exact, quotient), jnp.where(exact - floor > 0.5, floor + 1, floor))
@@ -105,14 +120,17 @@ FOR_FLOATS: dict[str, Callable[..., Native]] = {
     "atan": _atan,
     "atanh": lambda x: (log1p(x) - log1p(-x)) / 2,
     "cosh": _cosh,
+    "divide": _divide,
     "erf": lax.erf,
     "floor_divide": _floor_divide,
     "log1p": log1p,
     "logaddexp": log_add,
     "nextafter": _nextafter,
+    "reciprocal": lambda x: _divide(jnp.ones_like(x), x),
     "remainder": _remainder,
     "round": jnp.rint,
     "sinh": _sinh,
+    "sqrt": _sqrt,
 }
 FOR_COMPLEX: dict[str, Callable[..., Native]] = {
     "abs": lambda x: jnp.where(jnp.isinf(x), math.inf, jnp.abs(x)),
