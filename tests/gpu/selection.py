@@ -1,13 +1,17 @@
 """A pytest plug-in that keeps the tests that need a GPU, and puts the most valuable first.
 
-A test needs a GPU if `cuda` is one of its parameters or a word of its id, or if it has the marker `gpu`.
+A test needs a GPU if `cuda` is one of its parameters or a word of its id, or if it has the marker `gpu`. If JAX has a
+plug-in for GPUs, the tests that `scripts/test` runs on xla are kept too, with all of the ops' records.
 """
 
+import importlib.util
 import re
 
 import pytest
 
-# These run whole. Of the others, the tests that are marked `full` wait until the end.
+from tests.support.sampling import device_of
+
+# On cuda, every case of these runs first. Of the other tests, the cases that are marked `full` wait until the end.
 ESSENTIAL = ("tests/ops/", "tests/service/backends/cuda/test_costs.py")
 IMPORTANT = (
     "tests/service/backends/cuda/",
@@ -18,10 +22,16 @@ IMPORTANT = (
     "tests/service/api/",
     "tests/client/torch/",
 )
-LAST = ("tests/service/backends/",)  # the scans, which have passed on a GPU
+HAS_JAX_PLUG_IN = importlib.util.find_spec("jax_plugins") is not None
+
+
+def is_on_xla(item):
+    return device_of(item) == "xla" or item.nodeid.startswith("tests/service/backends/xla/")
 
 
 def needs_gpu(item):
+    if HAS_JAX_PLUG_IN and is_on_xla(item):
+        return item.nodeid.startswith(ESSENTIAL) or not item.get_closest_marker("full")
     if item.get_closest_marker("gpu"):
         return True
     if not (call := getattr(item, "callspec", None)):
@@ -32,9 +42,9 @@ def needs_gpu(item):
 
 def priority(item):
     order = (*ESSENTIAL, *IMPORTANT)
-    unlisted = len(order) + item.nodeid.startswith(LAST)
-    position = next((index for index, start in enumerate(order) if item.nodeid.startswith(start)), unlisted)
-    return position >= len(ESSENTIAL) and bool(item.get_closest_marker("full")), position
+    position = next((index for index, start in enumerate(order) if item.nodeid.startswith(start)), len(order))
+    is_essential = position < len(ESSENTIAL) and not is_on_xla(item)
+    return not is_essential and bool(item.get_closest_marker("full")), is_on_xla(item), position
 
 
 def pytest_sessionstart(session):

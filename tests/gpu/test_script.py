@@ -97,7 +97,7 @@ def test_it_selects_every_test_that_skips_without_a_gpu_and_runs_the_ops_first()
     after_ops = [file for file in files if not file.startswith("tests/ops/")]
     assert files[-len(after_ops) :] == after_ops != files
     assert after_ops[0] == "tests/service/backends/cuda/test_costs.py"
-    assert after_ops[1].startswith("tests/service/autograd/")
+    assert after_ops[1].startswith("tests/service/backends/cuda/")
 
     # Every file that skips for the lack of a GPU has a selected test, or for a helper outside support/, its folder has.
     for path in (ROOT / "tests").rglob("*.py"):
