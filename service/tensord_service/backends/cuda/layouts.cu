@@ -39,16 +39,16 @@ template <class Element, bool Strided> struct Column {
     }
   }
 
-  // Reads the first `count` of Capacity rows that lie `spacing` apart, and leaves the rest of `into` as it is.
-  template <int Capacity> __device__ void read(Element (&into)[Capacity], i64 row, int spacing, int count = Capacity) const {
+  // Reads the first `count` of Size rows that lie `spacing` apart, and leaves the rest of `into` as it is.
+  template <int Size> __device__ void read(Element (&into)[Size], i64 row, int spacing, int count = Size) const {
     if (Strided && faster) {
 #pragma unroll
-      for (int u = 0; u < Capacity; u++)
+      for (int u = 0; u < Size; u++)
         if (u < count) into[u] = top[locate(dims, faster, stride, row + u * spacing)];
     } else {
       const Element* next = top + row * stride;
 #pragma unroll
-      for (int u = 0; u < Capacity; u++, next += spacing * stride)
+      for (int u = 0; u < Size; u++, next += spacing * stride)
         if (u < count) into[u] = *next;
     }
   }

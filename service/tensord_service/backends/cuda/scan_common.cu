@@ -35,7 +35,7 @@ __device__ inline i64 row_of(const Job& job, i64 step) {
   return job.direction > 0 ? step : job.outer * job.n - 1 - step;
 }
 
-// A position in one column. `line` and `position` count in the direction of the scan, and may run past the tensor's end.
+// A position in one column. `line` and `position` count in the direction of the scan, and may pass the tensor's end.
 struct Cursor {
   const Job& job;
   i64 column, line;

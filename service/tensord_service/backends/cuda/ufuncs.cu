@@ -3,7 +3,9 @@ namespace tensord {
 
 // A GPU's shift instructions read only the low 32 bits of a count.
 template <class T> __device__ bool is_count(T count) { return (unsigned long long)count < 8 * sizeof(T); }
-template <class T> __device__ T shift_left(T x, T count) { return is_count(count) ? (unsigned long long)x << count : 0; }
+template <class T> __device__ T shift_left(T x, T count) {
+  return is_count(count) ? (unsigned long long)x << count : 0;
+}
 template <class T> __device__ T shift_right(T x, T count) { return is_count(count) ? x >> count : x < 0 ? -1 : 0; }
 
 // floor(a / b) is one too high where the quotient rounds up to a whole number, as in 1 // 0.1. fmod is exact.
@@ -48,7 +50,11 @@ template <class Z> __device__ Z complex_acosh(Z z, Z result) {
   return z.real() == 0 && isnan(z.imag()) ? Z(z.imag(), 1.5707963267948966) : result;
 }
 
-template <class Z> __device__ Z complex_tanh(Z z, Z result) { return z.real() == 0 ? Z(z.real(), result.imag()) : result; }
-template <class Z> __device__ Z complex_tan(Z z, Z result) { return z.imag() == 0 ? Z(result.real(), z.imag()) : result; }
+template <class Z> __device__ Z complex_tanh(Z z, Z result) {
+  return z.real() == 0 ? Z(z.real(), result.imag()) : result;
+}
+template <class Z> __device__ Z complex_tan(Z z, Z result) {
+  return z.imag() == 0 ? Z(result.real(), z.imag()) : result;
+}
 
 }  // namespace tensord
