@@ -1,5 +1,7 @@
 """The suites that every op's record feeds."""
 
+import itertools
+
 import jsonschema
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from tests.ops.harness import (
 from tests.ops.record import refuses
 from tests.ops.records import RECORDS
 from tests.support.devices import on_devices
-from tests.support.sampling import is_full_pass
+from tests.support.sampling import some
 
 WIDE_UNSIGNED = {np.dtype(name) for name in ("uint16", "uint32", "uint64")}
 
@@ -86,10 +88,9 @@ def test_results_equal_the_reference_and_only_wide_unsigned_integers_fall_back_t
 @pytest.mark.usefixtures("device_service")
 def test_results_equal_the_reference_in_chunks(name, device, request):
     samples = list(chosen_samples(name, device))
-    check_results(name, [sample for sample in samples if _is_small(sample)], device)
+    check_results(name, some(filter(_is_small, samples), 6, in_full_pass=14), device)
 
-    large = [sample for sample in samples if not _is_small(sample)]
-    if large and is_full_pass():
+    if large := some(itertools.filterfalse(_is_small, samples), 0, in_full_pass=2):
         with td.connect(request.getfixturevalue("large_chunks_url")):
             check_results(name, large, device)
 

@@ -44,7 +44,7 @@ def test_every_mode_and_scale(remote, mode, dims, align_corners):
     close(remote(function, fullgraph=True)(x), function(x))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_the_pixel_follows_the_kernel_that_pytorch_picks_for_a_size_and_layout(remote, mode):
     def function(x):

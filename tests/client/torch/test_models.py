@@ -38,6 +38,7 @@ def images(count, side):
     return {"pixel_values": torch.randn(count, 3, side, side)}
 
 
+@pytest.mark.full
 def test_a_small_resnet(url, sent):
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=5)
     check(url, sent, "xla", transformers.ResNetForImageClassification(config), images(2, 32))

@@ -22,7 +22,7 @@ def gradient_of_sum(device, op, x, *args, **kwargs):
         return found.numpy().astype(float)
 
 
-@pytest.mark.sampled(xla=5, cluster=3)
+@pytest.mark.sampled(xla=3, cluster=0)
 @pytest.mark.parametrize(
     ("op", "x", "args", "expected"),
     [

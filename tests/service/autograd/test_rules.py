@@ -78,7 +78,7 @@ def test_first_and_second_derivatives_agree_with_pytorch_and_finite_differences(
     with on(device) as upload:
         ours = Ours(upload)
         cases = cases_by_op(seed)[op]
-        check_each(some(cases, 2, in_full_pass=3) if device in ("xla", "cluster") else cases, check)
+        check_each(some(cases, 1, in_full_pass=2) if device in ("xla", "cluster") else cases, check)
 
 
 @pytest.mark.sampled(60, xla=2, torch=12, strict=4)

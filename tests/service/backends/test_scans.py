@@ -55,7 +55,10 @@ def test_every_dtype_in_one_pass_and_in_two(device, op, dtype):
         return
 
     layouts = [((), 0), ((0, 3), 0), ((3, 0), 0), ((40, 37), 1), ((9001,), 0)]
-    for seed, ((shape, dim), reverse) in enumerate(itertools.product(layouts, [False, True])):
+    cases = list(itertools.product(layouts, [False, True]))
+    if device in ("xla", "cluster"):
+        cases = cases[::3]  # there, each costs a compilation or a graph of tasks
+    for seed, ((shape, dim), reverse) in enumerate(cases):
         check(device, op, sample(op, shape, dim, dtype, seed=seed), dim=dim, reverse=reverse)
 
 

@@ -83,6 +83,7 @@ def test_too_many_chunks_are_refused_before_any_task_is_made(http):
     assert "2000000 tasks" in reply.json()["detail"]
 
 
+@pytest.mark.full
 def test_the_manuals_example_gives_what_it_shows(url):
     [code] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guides/sharded-tensors.md").read_text(), re.DOTALL)
     shown = subprocess.check_output([sys.executable, "-c", code], env={**os.environ, "TENSORD_URL": url}, text=True)

@@ -41,6 +41,7 @@ def test_the_cache_works_on_a_system_without_proc(monkeypatch, tmp_path):
     assert cache.describe()["hits"] == 1
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory mappings")
 def test_many_shapes_stay_under_the_limit_of_mappings_and_an_evicted_program_runs_again(monkeypatch):
     caches = []
