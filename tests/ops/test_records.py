@@ -60,7 +60,7 @@ def test_every_op_has_a_record():
 
 
 @pytest.mark.sampled(xla=3, strict=5)
-@on_devices("cpu", "cuda", "xla", "strict")  # the next two tests are for the other devices
+@on_devices(without=["torch", "cluster"])  # the next two tests are for those
 @each_op
 @pytest.mark.usefixtures("device_service")
 def test_results_equal_the_reference_and_have_the_predicted_shapes_and_dtypes(name, device):

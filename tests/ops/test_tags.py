@@ -47,6 +47,16 @@ def test_the_ops_that_take_an_axis_and_keepdims_are_the_reductions():
     assert tagged(Tag.REDUCTION) == taking("axis", "keepdims")
 
 
+@pytest.mark.parametrize("name", tagged(Tag.SPLITTABLE))
+def test_a_splittable_reduction_of_its_parts_results_is_the_whole_result(name):
+    def reduced(x):
+        [result] = reference(name, x)
+        return x[result] if Tag.SELECTS_INDEX in OPS[name].tags else result
+
+    for x in np.array([[3.0, 1.5, 4.0, 0.5, 9.0], [0.0, 0.0, 2.0, -1.0, 5.0]]):
+        assert reduced(np.array([reduced(x[:2]), reduced(x[2:])])) == reduced(x)
+
+
 @pytest.mark.parametrize("name", tagged(Tag.SCAN))
 def test_a_scan_of_a_prefix_is_the_prefix_of_the_scan(name):
     x = np.array([3.0, 1.0, 4.0, 0.5, 9.0])

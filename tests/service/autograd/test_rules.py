@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tensord.spec import dtypes
+from tests.ops.records import RECORDS
 from tests.service.autograd.cases import cases_by_op
 from tests.service.autograd.harness import Ours, PyTorch, derivatives, direction_at, on, point_of
 from tests.support.devices import DEVICES, PLUG_INS, supports
@@ -15,6 +16,7 @@ STEP = 1e-6
 NARROW = ["float32", "float16", "bfloat16"]
 # One op for each kind of task graph. The rules are made of ops, so they are the same on every device.
 ON_CLUSTER = ["cummin", "cumsum", "max", "getitem", "concat", "broadcast_to", "where", "matmul"]
+ON_CLUSTER += [name for name, record in RECORDS.items() if record.gradient]
 
 
 def wide_cases():

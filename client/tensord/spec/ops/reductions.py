@@ -66,7 +66,7 @@ _min_max_rule = _reduction(elementwise.ordered, needs_elements=True)
 _index_rule = _reduction(_index_dtype, needs_elements=True)
 
 
-@primitive(_sum_rule, Tag.REDUCTION, x=MATRIX, axis=0)
+@primitive(_sum_rule, Tag.REDUCTION, Tag.SPLITTABLE, x=MATRIX, axis=0)
 def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """Return the sum of the elements along `axis`.
 
@@ -74,7 +74,7 @@ def sum(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims
     """
 
 
-@primitive(_sum_rule, Tag.REDUCTION, x=MATRIX, axis=0)
+@primitive(_sum_rule, Tag.REDUCTION, Tag.SPLITTABLE, x=MATRIX, axis=0)
 def prod(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
     """Return the product of the elements along `axis`.
 
@@ -82,17 +82,17 @@ def prod(x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdim
     """
 
 
-@primitive(_min_max_rule, Tag.REDUCTION, x=MATRIX, axis=0)
+@primitive(_min_max_rule, Tag.REDUCTION, Tag.SPLITTABLE, x=MATRIX, axis=0)
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the largest element along `axis`, or NaN if there is a NaN among them."""
 
 
-@primitive(_min_max_rule, Tag.REDUCTION, x=MATRIX, axis=0)
+@primitive(_min_max_rule, Tag.REDUCTION, Tag.SPLITTABLE, x=MATRIX, axis=0)
 def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return the smallest element along `axis`, or NaN if there is a NaN among them."""
 
 
-@primitive(_index_rule, Tag.REDUCTION, Tag.SELECTS_INDEX, x=MATRIX, axis=1)
+@primitive(_index_rule, Tag.REDUCTION, Tag.SPLITTABLE, Tag.SELECTS_INDEX, x=MATRIX, axis=1)
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Return the index of the first largest element along `axis`, or that of the first NaN.
 
@@ -100,7 +100,7 @@ def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> 
     """
 
 
-@primitive(_index_rule, Tag.REDUCTION, Tag.SELECTS_INDEX, x=MATRIX, axis=1)
+@primitive(_index_rule, Tag.REDUCTION, Tag.SPLITTABLE, Tag.SELECTS_INDEX, x=MATRIX, axis=1)
 def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """Return the index of the first smallest element along `axis`, or that of the first NaN.
 
@@ -108,12 +108,12 @@ def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> 
     """
 
 
-@primitive(_bool_rule, Tag.REDUCTION, x=[True, False])
+@primitive(_bool_rule, Tag.REDUCTION, Tag.SPLITTABLE, x=[True, False])
 def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return whether any element along `axis` is nonzero."""
 
 
-@primitive(_bool_rule, Tag.REDUCTION, x=[True, False])
+@primitive(_bool_rule, Tag.REDUCTION, Tag.SPLITTABLE, x=[True, False])
 def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Return whether every element along `axis` is nonzero."""
 

@@ -12,6 +12,12 @@ class Tag(StrEnum):
     REDUCTION = auto()
     """The op combines the elements of `x` along `axis`, and takes `keepdims`."""
 
+    SPLITTABLE = auto()
+    """A primitive reduction that can run in parts, because reducing the parts' results with it gives the whole result.
+
+    If it selects an index, this holds for the selected elements. A sum of squares, for example, is not splittable.
+    """
+
     SCAN = auto()
     """Each element of the result combines all the elements of `x` up to it along one dim."""
 

@@ -52,7 +52,7 @@ def _builder(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Build
         build = _pointwise
     elif op.function is creation.arange:
         build = _arange
-    elif Tag.SCAN in op.tags or Tag.REDUCTION in op.tags:
+    elif Tag.SCAN in op.tags or Tag.SPLITTABLE in op.tags:
         if not (arguments["x"].size and arguments["x"].ndim):
             return None
         build = scans.scan if Tag.SCAN in op.tags else reductions.reduce

@@ -86,6 +86,9 @@ def _scan(call: _Call) -> tuple[int, float]:
 
 
 def _reduction(call: _Call) -> tuple[int, float]:
+    if not (call.op.is_composite or Tag.SPLITTABLE in call.op.tags):  # its kernel may not work in blocks
+        return _general(call, operands=2)
+
     x, result = call.operands[0], call.types[0]
     halves = x.dtype in dtypes.HALVES or result.dtype in dtypes.HALVES
     bytes_per_element = 4 * halves

@@ -7,16 +7,20 @@ import pytest
 
 import tensord as td
 from tensord.spec.ops import OPS
+from tensord.spec.ops.tags import Tag
 from tests.ops.harness import as_list, assert_as_the_reference, draw_for, dtypes_in, main_dtype
 from tests.ops.records import RECORDS
 from tests.ops.samples import edges
 from tests.support.devices import on_devices, supports
 
-WITHOUT_A_RULE = {
-    "full", "full_like", "scatter_add", "sort", "argsort", "topk", "searchsorted", "isin", "nonzero", "unique_values",
-    "unique_counts", "unique_inverse", "unique_all", "matmul", "tensordot", "vecdot", "einsum", "convolution",
+COMPOSITES_WITHOUT_A_RULE = {"full_like", "topk", "tensordot", "vecdot", "einsum", "convolution"}
+# Any other primitive may refuse missing values, unless it is pointwise.
+PRIMITIVES_WITH_A_RULE = {
+    "cummin", "cummax", "cumsum", "cumprod", "logcumsumexp", "to_device", "contiguous", "reshape", "permute_dims",
+    "broadcast_to", "concat", "repeat", "getitem", "setitem", "sum", "prod", "max", "min", "argmax", "argmin", "any",
+    "all", "linalg.diagonal", "track", "stop_gradient",
 }  # fmt: skip
-LINALG_WITH_A_RULE = {"diagonal", "trace", "outer", "cross", "vector_norm"}
+LINALG_WITH_A_RULE = {"trace", "outer", "cross", "vector_norm"}
 NAMES = [
     name for name, op in OPS.items() if op.tensor_parameters and op.family not in ("masks", "random") and name != "grad"
 ]
@@ -26,7 +30,11 @@ def may_refuse(name, error):
     family, _, short = name.rpartition(".")
     if "for a masked" in str(error):  # one argument that cannot have missing values
         return OPS[name].family == "scans" or name in ("setitem", "repeat")
-    return name in WITHOUT_A_RULE or (family and short not in LINALG_WITH_A_RULE and not short.endswith("shift"))
+    if not (OPS[name].is_composite or Tag.POINTWISE in OPS[name].tags):
+        return name not in PRIMITIVES_WITH_A_RULE
+    return name in COMPOSITES_WITHOUT_A_RULE or (
+        family and short not in LINALG_WITH_A_RULE and not short.endswith("shift")
+    )
 
 
 def calls(name, device):
