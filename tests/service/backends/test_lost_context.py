@@ -56,3 +56,17 @@ def test_an_embedded_service_says_what_happened_and_goes_on_serving_the_cpu(monk
             with pytest.raises(td.DeviceError, match=r"lost its CUDA context .*; restart the process"):
                 service.call(op, x=[1, 2], dim=0, device="cuda")
         assert service.call("cumsum", x=[1, 2], dim=0).tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [("CUDA_ERROR_ILLEGAL_ADDRESS", td.DeviceError), ("CUDA_ERROR_INVALID_VALUE", td.ServiceError)],
+)
+def test_on_xla_only_a_fatal_cuda_error_counts_as_a_lost_context(monkeypatch, code, expected):
+    def fail(results):
+        raise RuntimeError(f"INTERNAL: failed to synchronize the stream: {code}")
+
+    monkeypatch.setattr("jax.block_until_ready", fail)
+    with td.embedded(device="xla") as service, pytest.raises(td.TensordError) as raised:
+        service.call("negative", x=[1.0])
+    assert type(raised.value) is expected

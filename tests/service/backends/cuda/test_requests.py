@@ -80,3 +80,17 @@ def test_random_numbers_for_a_gpu_count_against_the_hosts_memory(monkeypatch):
     monkeypatch.setenv("TENSORD_MEMORY_LIMIT", str(50 << 20))
     with td.embedded(device="cuda"), pytest.raises(td.TooLargeError, match=f"on cpu, and the limit is {50 << 20}"):
         td.random.normal(shape=(20 << 20,), seed=0)[0].item()
+
+
+def test_the_sdks_pointwise_ops_are_fused_and_their_memory_is_counted(monkeypatch):
+    driver = EmulatedDriver(capacity=10_000_000)
+    monkeypatch.setattr(installed, "CudaBackend", partial(CudaBackend, find=lambda: [driver]))
+    values = np.random.default_rng(0).standard_normal((300, 200), np.float32)
+    with td.embedded(device="cuda"):
+        result = td.relu(td.asarray(values) * td.asarray(values[0]) + 1)
+        np.testing.assert_array_equal(result.numpy(), np.maximum(values * values[0] + 1, 0))
+        assert driver.launched == ["pointwise"]
+
+        column = td.asarray(np.ones((2000, 1), np.float32))
+        with pytest.raises(td.TooLargeError, match="on cuda"):
+            (column * td.asarray(np.ones(2000, np.float32)) + 1).numpy()
