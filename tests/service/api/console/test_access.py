@@ -47,6 +47,7 @@ def proxied(url):
         server.shutdown()
 
 
+@pytest.mark.full
 def test_the_keyboard_alone_is_enough(console, tmp_path):
     page, press = console.page, console.page.keyboard.press
 
@@ -86,6 +87,7 @@ def test_the_keyboard_alone_is_enough(console, tmp_path):
     assert "Queue" in console.text("#devices")
 
 
+@pytest.mark.full
 def test_no_view_scrolls_sideways_at_360_pixels(visit, url):
     console, long = visit(f"{url}/", width=360), "long" * 50
 
@@ -105,6 +107,7 @@ def test_no_view_scrolls_sideways_at_360_pixels(visit, url):
     assert overflow() == 0
 
 
+@pytest.mark.full
 def test_the_page_and_the_plot_follow_the_color_scheme(visit, url):
     console = visit(f"{url}/", scheme="dark")
     console.upload("x\n2\n1\n")

@@ -44,6 +44,7 @@ def test_the_sample_shows_the_record_low_and_its_snippets_run(console, tmp_path)
     assert_array_equal(console.plotted("running")[1], np.minimum.accumulate(DAYS["wind"]))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_every_scan_is_plotted(console, reverse):
     series = np.random.default_rng(0).normal(size=40).round(2)
@@ -68,6 +69,7 @@ def test_the_chosen_device_runs_the_scan(console):
     assert_array_equal(console.plotted("running")[1], np.minimum.accumulate(DAYS["temp_min"]))
 
 
+@pytest.mark.full
 def test_a_file_dropped_on_any_view_is_read_as_a_german_spreadsheet_saved_it(visit, url):
     console = visit(f"{url}/#program")
     text = "\ufeffTag;Preis\r\n05.03.2024;1.250,5\r\n04.03.2024;\r\n03.03.2024;980\r\n02.03.2024;1.100\r\n"
@@ -87,6 +89,7 @@ def test_a_file_dropped_on_any_view_is_read_as_a_german_spreadsheet_saved_it(vis
     assert console.read("End", "ArrowLeft") == ["1", "04.03.2024", "missing", "missing"]
 
 
+@pytest.mark.full
 def test_a_table_that_cannot_be_read_gets_the_services_message_and_a_way_on(console):
     console.upload("a\n2\n1\n")
     console.upload("day,x\n2024-01-01,1\n".encode("utf-16"))
@@ -108,6 +111,7 @@ def test_a_table_that_cannot_be_read_gets_the_services_message_and_a_way_on(cons
     assert console.plotted("running")[1].tolist() == [6, 5, 5]
 
 
+@pytest.mark.full
 def test_int64_nan_infinity_and_a_column_without_values_show_as_they_are(console):
     console.upload(f"n\n{2**53 + 3}\n{2**53 + 1}\n{2**63 - 1}\n")
     assert console.text("#headline") == f"Lowest {2**53 + 1}, at row 1"

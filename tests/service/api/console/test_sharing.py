@@ -8,6 +8,8 @@ from tests.service.api.console.pages import MARKUP
 from tests.support.callers import MiB, endless, keys, shared
 from tests.support.services import Cluster, wait_for
 
+pytestmark = pytest.mark.full  # they start a browser and a service with keys
+
 
 @pytest.fixture(scope="module")
 def team(tmp_path_factory):
@@ -104,7 +106,6 @@ def test_the_stored_tensors_are_the_tenants_own_by_page_and_by_prefix(visit, tea
     assert [row[0] for row in console.rows("Stored tensors")] == names[11:21]
 
 
-@pytest.mark.full
 def test_the_status_lists_the_workers(visit, tmp_path):
     with Cluster(tmp_path, workers=1) as cluster:
         console = visit(f"{cluster.url}/#status")

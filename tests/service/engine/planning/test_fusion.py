@@ -92,6 +92,7 @@ def _strides(x):
     return [stride for stride, size in zip(x.strides, x.shape, strict=True) if size > 1 and x.size]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("first_seed", range(0, 1200, 300))
 def test_random_groups_give_the_bits_and_strides_of_their_ops_under_a_mode(runner, first_seed):

@@ -1,4 +1,4 @@
-"""What the portable kernels work out for themselves, against NumPy and Python."""
+"""What the kernels against the Array API compute by themselves, on plug-in devices, against NumPy and Python."""
 
 import math
 
