@@ -4,6 +4,7 @@ import http.client
 import os
 import re
 import signal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -62,10 +63,16 @@ def test_a_worker_that_dies_in_a_request_costs_only_its_tenants_leased_tensors(t
     ann.delete("/v1/tensors/weights")
 
 
+def is_stopped(process):
+    """Return whether every thread has stopped. SIGSTOP reaches them one by one, after `kill` has returned."""
+    return all(psutil.Process(thread.id).status() == psutil.STATUS_STOPPED for thread in process.threads())
+
+
 def test_the_request_just_after_a_crash_gets_a_new_worker(team):
     for _ in range(5):
         assert team.ann.run().is_success
         (worker := worker_of(team, "ann")).suspend()  # so that it cannot read the request, however late it dies
+        wait_for(partial(is_stopped, worker))
         with team.ann.start(step("ones", "x", shape=2), fetch=["x"]) as connection:
             team.bob.run()
             worker.kill()

@@ -119,7 +119,7 @@ def test_a_wrong_call_says_why(service):
         (lambda: program(y=[2]), "'x' is missing"),
         (lambda: program([1.5]), "x: it is float64, but the program's input is int8"),
         (lambda: program([300]), "does not fit int8"),
-        (lambda: service.programs.save("m", td.abs, X), "each from td.placeholder"),
+        (lambda: service.programs.save("m", td.abs, X), "must come from td.placeholder"),
     ]:
         with pytest.raises(td.InvalidArgumentError, match=words):
             call()
