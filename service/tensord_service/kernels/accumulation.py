@@ -15,7 +15,8 @@ from tensord.spec.sizes import MAX_RANK, Shape
 from tensord_service.kernels.namespace import Native
 
 FAN_IN = 32  # The number of terms that one level of a tree sum adds.
-# Tensor cores truncate their float32 sums. Up to this inner size, that error stays below the rounding of float16.
+# Tensor cores truncate their float32 sums. Up to this inner size, one lost unit for every 16 terms adds up to less than
+# the rounding of float16.
 MAX_TENSOR_CORE_TERMS = 1 << 16
 _MIN_BLOCK_SIZE = 256
 # A BLAS is accurate enough up to these inner sizes, and splitting would only slow it down.
