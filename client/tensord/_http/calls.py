@@ -14,6 +14,7 @@ from urllib.parse import quote, urlencode
 import numpy as np
 
 from tensord._arrays.conversion import is_array, to_array
+from tensord._arrays.groups import with_group_keys
 from tensord._display.markup import to_html
 from tensord._display.replies import reply_blocks
 from tensord.spec import dtypes, wire
@@ -113,6 +114,8 @@ def encode_call(
 ) -> Request:
     """Build the request that runs one op. Tensors go in the safetensors body, and other arguments in its header."""
     definition = OPS.get(op)  # A newer service may have ops that this client does not know.
+    if definition is not None:
+        arguments = with_group_keys(definition, arguments)
     tensors: dict[str, Array] = {}
     settings: dict[str, Any] = {}
 

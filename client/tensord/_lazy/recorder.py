@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from tensord._arrays.groups import with_group_keys
 from tensord._lazy import placeholders, reader, scopes, signatures, views
 from tensord._lazy.graph import Value, raise_first_error
 from tensord._lazy.session import Device
@@ -40,6 +41,8 @@ class Recorder:
         device = target = _device_of_operands(op, arguments) or self._resolve_device(arguments.get("device"))
         session, scope = device.session, scopes.current()
         session.check_process()
+        if "by" in arguments:
+            arguments = with_group_keys(op, arguments)
         if session.tapes:
             _check_settings(op, arguments)
         if op.is_composite and Tag.VIEW in op.tags:

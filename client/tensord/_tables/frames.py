@@ -22,7 +22,8 @@ _CLASSES = {
 
 
 @functools.lru_cache(maxsize=256)
-def _library_of(cls: type) -> str | None:
+def library_of(cls: type) -> str | None:
+    """Return the name of the library whose frame or series this class is, or None."""
     for base in cls.__mro__:
         library = str(base.__module__).partition(".")[0]
         if library == "pyarrow" and base.__name__ == "FixedShapeTensorArray":
@@ -34,7 +35,7 @@ def _library_of(cls: type) -> str | None:
 
 def is_frame_or_series(value: object) -> bool:
     cls: type = type(value)
-    return _library_of(cls) is not None
+    return library_of(cls) is not None
 
 
 def is_missing_scalar(value: object) -> bool:
@@ -42,22 +43,46 @@ def is_missing_scalar(value: object) -> bool:
     return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
 
 
+def to_native(value: Any) -> tuple[Any, str | None]:
+    """Return a frame or a series without Narwhals' wrapper, and the name of its library."""
+    cls: type = type(value)
+    if cls.__name__ == "LazyFrame":
+        raise DTypeError("a LazyFrame has no values yet; call its collect() first")
+    library = library_of(cls)
+    return to_native(value.to_native()) if library == "narwhals" else (value, library)
+
+
+def is_frame(value: object) -> bool:
+    """Return whether a frame or a series is a frame."""
+    return hasattr(type(value), "columns")
+
+
+def has_number_dtype(value: Any) -> bool:
+    """Return whether a frame or a series is a series of numbers, and not of booleans, categories or objects."""
+    value, library = to_native(value)
+    if is_frame(value):
+        return False
+    if library == "pandas":
+        return value.dtype.kind in "iufc"
+    if library == "polars":
+        return bool(value.dtype.is_integer() or value.dtype.is_float())
+    types = sys.modules["pyarrow"].types
+    return bool(types.is_integer(value.type) or types.is_floating(value.type))
+
+
 def read_frame(value: Any, dtype: DType | None = None) -> Array:
     """Return a series as a 1-d array, or a frame as a (rows, columns) array. It may share the caller's memory.
 
     Without `dtype`, the result has a dtype that holds every value exactly. If there is none, this raises an error.
     """
-    cls: type = type(value)
-    library = _library_of(cls)
-    if cls.__name__ == "LazyFrame":
-        raise DTypeError("a LazyFrame has no values yet; call its collect() first")
-    if library == "narwhals":
-        return read_frame(value.to_native(), dtype)
+    value, library = to_native(value)
     if library == "pandas" and isinstance(value, sys.modules["pandas"].MultiIndex):
         value = value.to_frame(index=False, allow_duplicates=True)
 
-    if (columns := _columns_of(value, library)) is not None:
-        return _stack_columns(columns, len(value), dtype)
+    if is_frame(value):
+        if library == "pandas" and _is_one_array(value, dtype):
+            return read_series(value.to_numpy())
+        return _stack_columns(columns_of(value, library), len(value), dtype)
 
     name = getattr(value, "name", None)
     with error_prefix("the series" if name is None or str(name) == "" else _label(name)):
@@ -65,16 +90,25 @@ def read_frame(value: Any, dtype: DType | None = None) -> Array:
         return array if dtype is None else _cast(array, dtype)
 
 
-def _columns_of(value: Any, library: str | None) -> list[tuple[Any, Any]] | None:
-    """Return a frame's names and columns, or None for a series. It avoids Narwhals, which rejects repeated names."""
-    if not hasattr(type(value), "columns"):
-        return None
+def columns_of(value: Any, library: str | None) -> list[tuple[Any, Any]]:
+    """Return a frame's names and columns. It avoids Narwhals, which rejects repeated names."""
     if library == "pandas":
         return list(value.items())
     if library == "polars":
         return [(column.name, column) for column in value.get_columns()]
-    index = (value.schema.pandas_metadata or {}).get("index_columns", ())  # Arrow stores pandas' index as columns
+    index = index_columns(value)
     return [(name, column) for name, column in zip(value.schema.names, value.columns, strict=True) if name not in index]
+
+
+def index_columns(table: Any) -> set[str]:
+    """Return the names of the columns in which an Arrow table stores the index of a pandas frame."""
+    return {name for name in (table.schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)}
+
+
+def _is_one_array(frame: Any, dtype: DType | None) -> bool:
+    """Return whether all columns of a pandas frame have one tensor dtype, which is `dtype` if that is given."""
+    found = set(frame.dtypes) | ({dtype} if dtype is not None else set())
+    return frame.shape[1] > 0 and len(found) == 1 and found <= dtypes.NAMES.keys()
 
 
 def _stack_columns(columns: Sequence[tuple[Any, Any]], rows: int, dtype: DType | None) -> Array:
@@ -87,8 +121,9 @@ def _stack_columns(columns: Sequence[tuple[Any, Any]], rows: int, dtype: DType |
     deciding = [array for array in arrays if not (missing.is_masked(array) and np.ma.getmask(array).all())] or arrays
     common = exact.common_dtype(deciding) if dtype is None else dtype
 
-    data = np.empty((rows, len(arrays)), common)
-    mask = np.zeros(data.shape, bool) if any(map(missing.is_masked, arrays)) else None
+    # Filling a row-major array column by column would pass over all its memory once for each column.
+    data = np.empty((rows, len(arrays)), common, order="F")
+    mask = np.zeros(data.shape, bool, order="F") if any(map(missing.is_masked, arrays)) else None
     for position, ((name, _), array) in enumerate(zip(columns, arrays, strict=True)):
         with error_prefix(_label(name)):
             if dtype is None:

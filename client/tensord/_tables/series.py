@@ -56,10 +56,13 @@ def _decode_categories(column: Any, pandas: Any) -> Any:
 
 
 def _read_with_nulls(column: Any, allow_nested: bool) -> Array:
-    """Read a series that may have nulls. They are dropped first, or NumPy would turn integers into floats."""
+    """Read a series that may have nulls. Among integers they are dropped first, or NumPy would make floats."""
     import narwhals as nw
 
     series = nw.from_native(column, series_only=True)
+    if series.dtype.is_float():
+        return series.to_numpy()  # A null becomes NaN, which is missing too.
+
     mask = series.is_null().to_numpy().astype(bool, copy=False)
     has_nulls = bool(mask.any())
     present = series.drop_nulls() if has_nulls else series
@@ -69,7 +72,7 @@ def _read_with_nulls(column: Any, allow_nested: bool) -> Array:
         values = _read_fixed_size_lists(present.to_native(), dtype.shape)
     elif dtype in (nw.Int128, nw.UInt128):
         values = exact.from_numbers(present.to_list())
-    elif dtype.is_integer() or dtype.is_float() or dtype == nw.Boolean:
+    elif dtype.is_integer() or dtype == nw.Boolean:
         values = present.to_numpy()
     elif dtype == nw.Object or (is_pandas and (dtype == nw.Unknown or column.dtype == object)):
         values = _read_objects(present.to_numpy())
