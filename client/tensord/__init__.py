@@ -27,7 +27,7 @@ from tensord._namespace.inspection import (
     __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type,
 )
 from tensord._namespace.modes import disable, mode
-from tensord._namespace.transfers import asarray, from_dlpack, sync
+from tensord._namespace.transfers import asarray, from_dlpack, sync, to_frame
 from tensord.spec import evaluation as _evaluation, dtypes as _dtypes, ops as _ops
 from tensord.spec.dtypes import (
     bfloat16, complex64, complex128, float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32,
@@ -66,7 +66,7 @@ _evaluation.set_default_evaluator(_Recorder(_resolve_device).record)
 __all__ = [
     # Connections and tensors
     "AsyncService", "Reply", "SavedProgram", "SavedPrograms", "Service", "StoredTensors", "Tensor", "TensorInfo",
-    "asarray", "connect", "connect_async", "embedded", "from_dlpack", "sync",
+    "asarray", "connect", "connect_async", "embedded", "from_dlpack", "sync", "to_frame",
     # Errors
     "BusyError", "ConnectionFailedError", "DTypeError", "DamagedError", "DeadlineError", "DeviceError",
     "ForbiddenError", "ForkError", "InvalidArgumentError", "LinAlgError", "MalformedDataError", "MissingKernelError",

@@ -1,11 +1,13 @@
-"""The functions that send data to a service, and that wait for pending ops."""
+"""The functions that send data to a service or fetch it as a data frame, and that wait for pending ops."""
 
 from collections import deque
 from typing import Any
 
+from tensord._arrays.conversion import to_array
 from tensord._arrays.lists import first_tensor
 from tensord._client.service import current_service, resolve_device
 from tensord._lazy.tensor import RemoteTensor, to_remote
+from tensord._tables.labels import with_labels
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix
@@ -46,6 +48,21 @@ def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = Non
     if copy is False and not isinstance(x, Tensor):
         raise BufferError("from_dlpack: copy is False, but a service cannot share this machine's memory")
     return asarray(x, device=device, copy=copy)
+
+
+def to_frame(tensor: Any, /, like: Any) -> Any:
+    """Return the values of a tensor or an array with the labels of `like`, a pandas, Polars or Arrow frame or series.
+
+    The result is of the same library, and has the tensor's dtype and that library's own missing values. The tensor has
+    the shape of `like`, or one value for each of its columns, for each of its rows, or for each pair of its columns.
+    If it has no values for the columns of `like` that are not numbers, a result of the frame's shape keeps those.
+
+    With as many rows as columns, a vector has one value for each column, and a square matrix has the frame's shape.
+    """
+    with error_prefix("to_frame"):
+        if fields := getattr(tensor, "_fields", None):
+            raise InvalidArgumentError(f"it takes one tensor, not {' and '.join(fields)}; pass its .{fields[0]}")
+        return with_labels(to_array(tensor), like)
 
 
 def sync(*tensors: Tensor) -> None:

@@ -1,1 +1,1 @@
-"""Read the data frames and series of pandas, Polars and Arrow. None of them is imported unless the caller uses it."""
+"""Read and build the frames and series of pandas, Polars and Arrow. None is imported unless the caller uses it."""
