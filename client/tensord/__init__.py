@@ -49,7 +49,9 @@ from tensord.spec.ops.joining import *
 from tensord.spec.ops.masks import *
 from tensord.spec.ops.neural import *
 from tensord.spec.ops.products import *
+from tensord.spec.ops.recurrences import *
 from tensord.spec.ops.reductions import *
+from tensord.spec.ops.rolling import *
 from tensord.spec.ops.scans import *
 from tensord.spec.ops.sorting import *
 from tensord.spec.ops.views import *
@@ -95,7 +97,9 @@ __all__ += _ops.joining.__all__
 __all__ += _ops.masks.__all__
 __all__ += _ops.neural.__all__
 __all__ += _ops.products.__all__
+__all__ += _ops.recurrences.__all__
 __all__ += _ops.reductions.__all__
+__all__ += _ops.rolling.__all__
 __all__ += _ops.scans.__all__
 __all__ += _ops.sorting.__all__
 __all__ += _ops.views.__all__

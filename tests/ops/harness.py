@@ -101,14 +101,19 @@ def types_of(tensors):
     return [f"{x.dtype.name}{list(x.shape)}" for x in tensors]
 
 
+def _visible(x):
+    """The data under a mask is unspecified, so it is replaced by zeros."""
+    return np.asarray(np.ma.filled(x, x.dtype.type(0)))
+
+
 def assert_as_the_reference(name, sample, results):
     record = RECORDS[name]
     with np.errstate(all="ignore"):
         expected = [np.asanyarray(x) for x in as_list(record.reference(*sample.args, **sample.kwargs))]
         assert types_of(results) == types_of(expected), f"{types_of(results)} should be {types_of(expected)}"
         for got, wanted in zip(results, expected, strict=True):
-            assert np.array_equal(np.ma.getmask(got), np.ma.getmask(wanted)), "the masks differ"
-        record.compare([*map(np.asarray, results)], [*map(np.asarray, expected)], sample)
+            assert np.array_equal(np.ma.getmaskarray(got), np.ma.getmaskarray(wanted)), "the masks differ"
+        record.compare([*map(_visible, results)], [*map(_visible, expected)], sample)
 
 
 class Failures:

@@ -65,14 +65,29 @@ def test_a_scan_of_a_prefix_is_the_prefix_of_the_scan(name):
         np.testing.assert_array_equal(whole[:3], prefix)
 
 
-def test_every_op_with_a_carry_is_a_scan():
-    assert set(taking("carry")) <= set(tagged(Tag.SCAN))
+def test_every_op_with_a_carry_is_a_scan_or_a_recurrence():
+    assert set(taking("carry")) <= {*tagged(Tag.SCAN), *tagged(Tag.RECURRENCE)}
 
 
-def test_the_ops_that_select_an_index_are_the_reductions_and_scans_whose_last_result_is_one():
+@pytest.mark.parametrize("name", tagged(Tag.WINDOW))
+def test_a_window_forgets_what_has_left_it(name):
+    last = [reference(name, np.array([first, 1.0, 4.0, 0.5]), 3, 0)[0][-1] for first in (-50.0, 50.0)]
+    assert last[0] == last[1]
+
+
+@pytest.mark.parametrize("name", tagged(Tag.RECURRENCE))
+def test_a_recurrence_of_a_prefix_is_the_prefix_of_the_recurrence(name):
+    sample = first_sample(name)
+    prefix = sample.map(lambda x: x[:3])
+    [whole], [start] = (reference(name, *call.args, **call.kwargs) for call in (sample, prefix))
+    np.testing.assert_array_equal(whole[:3], start)
+
+
+def test_the_ops_that_select_an_index_are_the_reductions_scans_and_windows_whose_last_result_is_one():
     x, found = np.array([3.5, 1.5, 4.5, 0.5, 9.5]), []
-    for name in {*tagged(Tag.REDUCTION), *tagged(Tag.SCAN)}:
-        last = reference(name, x, *((0,) if "dim" in OPS[name].parameters else ()))[-1]
+    for name in {*tagged(Tag.REDUCTION), *tagged(Tag.SCAN), *tagged(Tag.WINDOW)}:
+        settings = {key: value for key, value in (("window", len(x)), ("dim", 0)) if key in OPS[name].parameters}
+        last = reference(name, x, **settings)[-1]
         if last.dtype == np.int64 and last.ravel()[-1] in (x.argmin(), x.argmax()):
             found.append(name)
     assert set(found) == set(tagged(Tag.SELECTS_INDEX))

@@ -24,6 +24,7 @@ def _settings(name, x, rng):
         return [{"axis": 0}, {"n": 1009}]
     return {
         "astype": [{"dtype": "float64"}, {"dtype": "bool"}],
+        "linear_recurrence": [{"dim": 0}, {"dim": 1, "reverse": True, "reset": x[:, :1] == 0}],
         "to_device": [{"device": "cpu"}],
         "reshape": [{"shape": [-1]}],
         "permute_dims": [{"axes": [1, 0]}],

@@ -11,7 +11,7 @@ from tensord.spec.tensor import Tensor, TensorType
 Precision: TypeAlias = Literal["float16", "bfloat16", "float32"]
 DEFAULT_PRECISION: Precision = "bfloat16"
 
-_FLOAT32_TAGS = frozenset({Tag.REDUCTION, Tag.SCAN, Tag.AUTOCAST_FLOAT32})
+_FLOAT32_TAGS = frozenset({Tag.REDUCTION, Tag.SCAN, Tag.WINDOW, Tag.RECURRENCE, Tag.AUTOCAST_FLOAT32})
 
 
 def cast_arguments(op: Op, arguments: Arguments, low: DType, cast: Callable[[Tensor, DType], Tensor]) -> Arguments:

@@ -80,6 +80,11 @@ class Tensor:
         return True
 
     @property
+    def _is_masked(self) -> bool:
+        """Whether this tensor has a mask. Only the service knows, so no result's shape or dtype may depend on it."""
+        return False
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 

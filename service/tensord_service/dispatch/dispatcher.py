@@ -11,7 +11,7 @@ from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.table import Kernel, Registrations, Table, compute_table
 from tensord_service.dispatch.tensor import Tensor, TensorSubclass
 
-# Returns None for a call that the op's kernels can take, and otherwise a function that computes its one result.
+# Returns None for a call that the op's kernels can take, and otherwise a function that computes its result or results.
 Rewrite: TypeAlias = Callable[[Op, Arguments], Callable[[], Any] | None]
 
 
@@ -97,7 +97,8 @@ class Dispatcher:
         for operand in operands:
             operand.is_donated = False  # it may be read more than once
         tracing.annotate(op, dispatch=repr(keys), kernel="rewrite", casts=[])
-        return (rewritten(),)
+        results = rewritten()
+        return results if isinstance(results, tuple) else (results,)
 
     def _call_subclass(self, op: Op, first: TensorSubclass, arguments: Arguments) -> Sequence[Tensor]:
         if state.disabled() is not state.Disabled.ENABLED:

@@ -18,7 +18,7 @@ from tensord_service.backends.cluster import NAME as CLUSTER
 from tensord_service.backends.cpu.backend import is_worth_copying_out
 from tensord_service.backends.cuda import costs as cuda_costs
 from tensord_service.backends.meta import layouts
-from tensord_service.backends.meta.kernels import donated_operand
+from tensord_service.backends.meta.kernels import donated_operand, is_one_kernel
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
@@ -88,7 +88,10 @@ class Meter(OpRecordMeter):
 
     def run(self, kernel: Callable[..., Any], op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
         self._count_record(key := keys.highest())
-        is_decomposed = op.is_composite and not (key is DispatchKey.CPU and costs.has_cpu_kernel(op, arguments))
+        is_decomposed = op.is_composite and not (
+            (key is DispatchKey.CPU and costs.has_cpu_kernel(op, arguments))
+            or (key is DispatchKey.Meta and is_one_kernel(op, arguments))
+        )
         does_work = not (is_decomposed or Tag.BACKEND_INDEPENDENT in op.tags or key > BACKEND_KEYS[-1])
         seconds = self._reserve_op(op, key, arguments) if does_work else 0
         is_long = seconds > self._context.long_op_seconds and key not in _LAZY_KEYS

@@ -29,7 +29,7 @@ from tensord_service.engine.interpreter import name_failed_op, run_plan
 from tensord_service.engine.mode_stacks import ModeStacks
 from tensord_service.engine.planning.cache import PlanCache
 from tensord_service.engine.planning.plan import Plan, ResolvedRefs
-from tensord_service.kernels import comparisons, overrides
+from tensord_service.kernels import comparisons, grouped_scans, overrides
 from tensord_service.modes import masked
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.modes.registry import ModeRegistry
@@ -57,6 +57,7 @@ class Runner:
         self._devices: dict[str, Device] = {}
         overrides.register(self.dispatcher, self.device)
         comparisons.register(self.dispatcher)
+        grouped_scans.register(self.dispatcher)
         autograd.register(self.dispatcher)
         masked.register(self.dispatcher)
         meta_kernels.register(self.dispatcher)

@@ -6,6 +6,7 @@ from tests.ops.records import (
     elementwise,
     fft,
     gradients,
+    groups,
     indexing,
     joining,
     linalg,
@@ -13,7 +14,9 @@ from tests.ops.records import (
     neural,
     products,
     random,
+    recurrences,
     reductions,
+    rolling,
     scans,
     sorting,
     views,
@@ -21,7 +24,7 @@ from tests.ops.records import (
 )
 
 _FAMILIES = (
-    scans, elementwise, casts, creation, random, views, joining, indexing, reductions, sorting, products, linalg, fft,
-    neural, windows, masks, gradients,
+    scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
+    sorting, products, linalg, fft, neural, windows, masks, gradients,
 )  # fmt: skip
 RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

@@ -10,6 +10,7 @@ from tensord.spec.ops import (
     elementwise,
     fft,
     gradients,
+    groups,
     indexing,
     joining,
     linalg,
@@ -17,7 +18,9 @@ from tensord.spec.ops import (
     neural,
     products,
     random,
+    recurrences,
     reductions,
+    rolling,
     scans,
     sorting,
     views,
@@ -28,8 +31,8 @@ from tensord.spec.ops.definition import Op, Tag, op_of
 __all__ = ["BACKEND_OPS", "OPS", "find_op"]
 
 _FAMILIES = (
-    scans, elementwise, casts, creation, random, views, joining, indexing, reductions, sorting, products, linalg, fft,
-    neural, windows, masks, gradients,
+    scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
+    sorting, products, linalg, fft, neural, windows, masks, gradients,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS: dict[str, Op] = evaluation.OPS

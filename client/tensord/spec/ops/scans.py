@@ -8,7 +8,8 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, joining, reductions
 from tensord.spec.ops.definition import Rule, Tag, composite, primitive
-from tensord.spec.sizes import are_equal, require, require_broadcasts_to, with_size, wrap_axis, wrap_dim
+from tensord.spec.ops.groups import require_flags, require_keys
+from tensord.spec.sizes import are_equal, require, with_size, wrap_axis, wrap_dim
 from tensord.spec.tensor import Tensor, TensorType
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "logcumsumexp"]
@@ -45,23 +46,26 @@ def carry_dtype(result: DType) -> DType:
 
 def _scan_rule(result_dtype: Callable[[DType, DType | None], DType], *, indexed: bool = False) -> Rule:
     def rule(
-        x: Tensor, dim: int, reverse: bool, dtype: DType | None, reset: Tensor | None, carry: Tensor | bool
-    ) -> tuple[TensorType, ...]:
+        x: Tensor, dim: int, reverse: bool, dtype: DType | None, reset: Tensor | None, by: Tensor | None,
+        carry: Tensor | bool,
+    ) -> tuple[TensorType, ...]:  # fmt: skip
         dim = wrap_dim(dim, x.shape)
         if x.dtype in dtypes.COMPLEXES and dtype is not None and dtype not in dtypes.COMPLEXES:
             raise DTypeError(f"dtype {NAMES[dtype]} would drop the imaginary parts of x, which is {NAMES[x.dtype]}")
         values = TensorType(x.shape, result_dtype(x.dtype, dtype))
         results = (values, TensorType(x.shape, dtypes.int64)) if indexed else (values,)
-        if reset is not None:
-            if reset.dtype != dtypes.bool_:
-                raise DTypeError(f"reset is {NAMES[reset.dtype]}, but must be bool")
-            require_broadcasts_to("reset", reset.shape, x.shape)
-        return results if carry is False else (*results, _carry_type(values, dim, carry))
+        require_flags("reset", reset, x.shape)
+        if by is not None:
+            require_keys(by, x.shape, dim)
+            if carry is not False:
+                raise InvalidArgumentError("a carry has one state for each line, so it cannot be used together with by")
+        return results if carry is False else (*results, carry_type(values, dim, carry))
 
     return rule
 
 
-def _carry_type(values: TensorType, dim: int, passed: Tensor | bool) -> TensorType:
+def carry_type(values: TensorType, dim: int, passed: Tensor | bool) -> TensorType:
+    """Return the type of the carry of a scan with this result, and check the one that was passed against it."""
     carry = TensorType(with_size(values.shape, dim, CARRY_SIZE), carry_dtype(values.dtype))
     if isinstance(passed, Tensor):
         require(
@@ -101,98 +105,101 @@ def _log_dtype(input_dtype: DType, requested: DType | None) -> DType:
 # fmt: off
 @overload
 def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: Literal[False] = False) -> Extremes: ...
+           reset: Tensor | None = None, by: Tensor | None = None, carry: Literal[False] = False) -> Extremes: ...
 @overload
 def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
+           reset: Tensor | None = None, by: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
 @primitive(_scan_rule(_min_max_dtype, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[3, 1, 2, 1], dim=0)
 def cummin(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
+           reset: Tensor | None = None, by: Tensor | None = None,
+           carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
     """Return the running minimum along `dim`, and the index at which each minimum was found.
 
     On a tie, the last index wins. From the first NaN on, the values are NaN, and the index is that of the latest NaN.
 
     `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
-    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
-    `carry`, and pass that to the next.
+    `reset` is true. With `by`, a vector of keys along `dim`, each key has a scan of its own. To scan in several calls,
+    pass `carry=True` to the first, which then returns an extra result, `carry`, and pass that to the next.
     """
 
 
 @overload
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: Literal[False] = False) -> Extremes: ...
+           reset: Tensor | None = None, by: Tensor | None = None, carry: Literal[False] = False) -> Extremes: ...
 @overload
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
+           reset: Tensor | None = None, by: Tensor | None = None, carry: _Carry) -> CarriedExtremes: ...
 @primitive(_scan_rule(_min_max_dtype, indexed=True), Tag.SCAN, Tag.SELECTS_INDEX, x=[1, 3, 2, 3], dim=0)
 def cummax(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
+           reset: Tensor | None = None, by: Tensor | None = None,
+           carry: Tensor | bool = False) -> Extremes | CarriedExtremes:
     """Return the running maximum along `dim`, and the index at which each maximum was found.
 
     On a tie, the last index wins. From the first NaN on, the values are NaN, and the index is that of the latest NaN.
 
     `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
-    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
-    `carry`, and pass that to the next.
+    `reset` is true. With `by`, a vector of keys along `dim`, each key has a scan of its own. To scan in several calls,
+    pass `carry=True` to the first, which then returns an extra result, `carry`, and pass that to the next.
     """
 
 
 @overload
 def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: Literal[False] = False) -> Tensor: ...
+           reset: Tensor | None = None, by: Tensor | None = None, carry: Literal[False] = False) -> Tensor: ...
 @overload
 def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: _Carry) -> Carried: ...
+           reset: Tensor | None = None, by: Tensor | None = None, carry: _Carry) -> Carried: ...
 @primitive(_scan_rule(_sum_dtype), Tag.SCAN, x=[[1, 2, 3], [4, 5, 6]], dim=1)
 def cumsum(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-           reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
+           reset: Tensor | None = None, by: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
     """Return the running sum along `dim`.
 
     The result is int64 for bool and for every integer dtype except uint64, and it wraps around on overflow. Floats are
     accumulated in double precision.
 
     `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
-    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
-    `carry`, and pass that to the next.
+    `reset` is true. With `by`, a vector of keys along `dim`, each key has a scan of its own. To scan in several calls,
+    pass `carry=True` to the first, which then returns an extra result, `carry`, and pass that to the next.
     """
 
 
 @overload
 def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-            reset: Tensor | None = None, carry: Literal[False] = False) -> Tensor: ...
+            reset: Tensor | None = None, by: Tensor | None = None, carry: Literal[False] = False) -> Tensor: ...
 @overload
 def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-            reset: Tensor | None = None, carry: _Carry) -> Carried: ...
+            reset: Tensor | None = None, by: Tensor | None = None, carry: _Carry) -> Carried: ...
 @primitive(_scan_rule(_sum_dtype), Tag.SCAN, x=[1.5, 2.0, 0.5], dim=0)
 def cumprod(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-            reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
+            reset: Tensor | None = None, by: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
     """Return the running product along `dim`.
 
     The result is int64 for bool and for every integer dtype except uint64, and it wraps around on overflow. Floats are
     accumulated in double precision.
 
     `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
-    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
-    `carry`, and pass that to the next.
+    `reset` is true. With `by`, a vector of keys along `dim`, each key has a scan of its own. To scan in several calls,
+    pass `carry=True` to the first, which then returns an extra result, `carry`, and pass that to the next.
     """
 
 
 @overload
 def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-                 reset: Tensor | None = None, carry: Literal[False] = False) -> Tensor: ...
+                 reset: Tensor | None = None, by: Tensor | None = None, carry: Literal[False] = False) -> Tensor: ...
 @overload
 def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-                 reset: Tensor | None = None, carry: _Carry) -> Carried: ...
+                 reset: Tensor | None = None, by: Tensor | None = None, carry: _Carry) -> Carried: ...
 @primitive(_scan_rule(_log_dtype), Tag.SCAN, x=[0.0, 0.0, "-Infinity", 1.0], dim=0)
 def logcumsumexp(x: Tensor, dim: int, *, reverse: bool = False, dtype: DType | None = None,
-                 reset: Tensor | None = None, carry: Tensor | bool = False) -> Tensor | Carried:
+                 reset: Tensor | None = None, by: Tensor | None = None,
+                 carry: Tensor | bool = False) -> Tensor | Carried:
     """Return the logarithm of the running sum of `exp(x)` along `dim`, computed without overflow.
 
     The result is float64 for bool and integers.
 
     `reverse` scans from the end of the dim, and `dtype` casts `x` first. The scan restarts wherever the bool tensor
-    `reset` is true. To scan in several calls, pass `carry=True` to the first, which then returns an extra result,
-    `carry`, and pass that to the next.
+    `reset` is true. With `by`, a vector of keys along `dim`, each key has a scan of its own. To scan in several calls,
+    pass `carry=True` to the first, which then returns an extra result, `carry`, and pass that to the next.
     """
 
 

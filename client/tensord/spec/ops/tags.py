@@ -21,6 +21,12 @@ class Tag(StrEnum):
     SCAN = auto()
     """Each element of the result combines all the elements of `x` up to it along one dim."""
 
+    WINDOW = auto()
+    """Each element of the result combines the last `window` elements of `x` up to it along `dim`."""
+
+    RECURRENCE = auto()
+    """Each element of the result follows from the state after the element before it along `dim`. It is a composite."""
+
     KEEPS_POSITIONS = auto()
     """The op is neither pointwise nor a scan, but a result of the shape of `x` matches it index by index (softmax)."""
 
@@ -46,7 +52,7 @@ class Tag(StrEnum):
     """The op compares the values of `x1` and `x2`, which therefore must not be rounded to a common dtype."""
 
     SELECTS_INDEX = auto()
-    """The op is a reduction or a scan that returns the index of the smallest or largest element."""
+    """The op is a reduction, a scan or a window that returns the index of the smallest or largest element."""
 
     FOURIER = auto()
     """The op is a primitive Fourier transform along one dim."""

@@ -12,7 +12,7 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
 from tensord_service.backends import Device
-from tensord_service.backends.cpu import moments, reductions, scan_kernels, scans, scatter
+from tensord_service.backends.cpu import moments, reductions, scan_kernels, scans, scatter, series
 from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays, unbroadcast
 from tensord_service.backends.cpu.threads import Threads
 from tensord_service.dispatch import hooks
@@ -37,6 +37,8 @@ class CpuBackend(Device):
         ):
             for name in names:
                 dispatcher.register(OPS[name], DispatchKey.CPU, kernel)
+        for op in series.FUNCTIONS:
+            dispatcher.register(op, DispatchKey.CPU, Kernel("cpu.series", partial(series.run, self.arrays)))
 
     def devices(self) -> Sequence[Self]:
         return [self]

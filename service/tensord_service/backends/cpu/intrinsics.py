@@ -305,3 +305,15 @@ def lanes_across(
 
     integer, flag = types.int64, types.boolean
     return types.none(is_min, infinity, pointers, carries, integer, integer, flag, flag), generate
+
+
+@intrinsic
+def choose(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Select one of two int64 without a branch, which LLVM would otherwise bring back inside a loop."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        selected = builder.select(*args)
+        selected.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return selected
+
+    return types.int64(types.boolean, types.int64, types.int64), generate

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numba
 
+from tensord.spec.dtypes import DType
 from tensord_service.backends.kernel_cache import cache_directory
 
 _lock = threading.Lock()
@@ -21,6 +22,11 @@ def _directory() -> Path | None:
     """Return a cache directory named by a hash of this package, since Numba only watches the kernel's own file."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return cache_directory(f"cpu-{hashlib.sha256(sources).hexdigest()[:16]}")
+
+
+def matrix(dtype: DType, *, readonly: bool = False) -> Any:
+    """Return Numba's type for a contiguous 2-d array."""
+    return numba.types.Array(numba.from_dtype(dtype), 2, "C", readonly=readonly)
 
 
 def compile_kernel(function: Callable[..., None], name: str, signature: Any) -> Callable[..., None]:

@@ -14,6 +14,7 @@ from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.sizes import check_limits, size_where, statically_equal
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import DependsOnData, TensorType
+from tensord_service.backends.cpu import series
 from tensord_service.backends.cpu.scan_kernels import kernel_for
 from tensord_service.backends.meta import layouts, memory
 from tensord_service.backends.meta.memory import READ_ONLY, STRIDED, WRITABLE, CopyOrView, MetaContext
@@ -31,6 +32,17 @@ from tensord_service.kernels.scan_lines import cast_entries
 def register(dispatcher: Dispatcher) -> None:
     for op in BACKEND_OPS:
         dispatcher.register(op, DispatchKey.Meta, Kernel("meta", _run))
+    for op in filter(lambda op: op.is_composite, series.FUNCTIONS):
+        dispatcher.register(op, DispatchKey.Meta, Kernel("meta", _run_composite))
+
+
+def is_one_kernel(op: Op, arguments: Arguments) -> bool:
+    """Return whether this call is of a composite that the meta device runs as the CPU does, without decomposing it."""
+    return op in series.FUNCTIONS and op.operands(arguments)[0].device == "cpu"
+
+
+def _run_composite(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
+    return _run(op, keys, arguments) if is_one_kernel(op, arguments) else op.decompose(arguments)
 
 
 def _run(op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ from tensord.spec.ops import casts, elementwise, indexing, joining, products, so
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, is_broadcast_size, statically_equal, wrap_axes
+from tensord_service.backends.cpu import series
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.shapes.layouts import is_packed
 from tensord_service.shapes.ordering import concat_order, stride_order
@@ -56,6 +57,9 @@ def _dim_order(op: Op, arguments: Arguments, shape: Shape) -> Sequence[int] | No
         return concat_order(*[_broadcast_strides(x, x.ndim) for x in parts])
     if op.function is products.matmul or Tag.FACTORIZATION in op.tags:
         return _batched_order(operands, len(shape))
+    if op in series.FUNCTIONS:
+        leader = arguments.get("b", x)
+        return stride_order(_broadcast_strides(leader, leader.ndim))
     if x is None:
         return None
     if op.function is casts.contiguous:

@@ -146,6 +146,8 @@ class Kernels:
             kernel_types = op.infer(arguments)
         named = _unwrap_arguments(op, arguments)
         named.update({"dtype": types[0].dtype} if "dtype" in named else {})
+        if Tag.SCAN in op.tags:
+            named.pop("by", None)  # The dispatcher has turned the groups into segments.
         positional: list[Any] = []
         for name, parameter in op.parameters.items():
             if name in named and parameter.kind is not parameter.KEYWORD_ONLY:

@@ -13,7 +13,9 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.sizes import static_numel
 from tensord.spec.tensor import TensorType
 from tensord.spec.wire.json_encoder import item_count
-from tensord_service.backends.cpu import moments
+from tensord_service.backends.cpu import moments, series
+from tensord_service.backends.cpu.line_tiles import TILE_SIZE
+from tensord_service.container import usable_cores
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels.accumulation import block_count
 
@@ -51,7 +53,7 @@ NOTHING = Cost(0, _CALL)
 
 def has_cpu_kernel(op: Op, arguments: Arguments) -> bool:
     """Return whether the CPU computes this call in one kernel, without decomposing it."""
-    return not op.is_composite or (op.name in moments.NAMES and moments.supports(arguments))
+    return not op.is_composite or op in series.FUNCTIONS or (op.name in moments.NAMES and moments.supports(arguments))
 
 
 def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:
@@ -83,6 +85,12 @@ def _scan(call: _Call) -> tuple[int, float]:
     extra = 48 * min(call.operands[0].size, 1 << 16)  # blocks, for casts
     extra += 0 if call.arguments["carry"] is False else 4 * call.types[-1].nbytes
     return extra, call.seconds * (16 if call.op.function is scans.logcumsumexp else 1)
+
+
+def _series(call: _Call) -> tuple[int, float]:
+    """Estimate a window or a recurrence, whose threads each copy a tile that is at least twice as long as a window."""
+    tile = max(TILE_SIZE, 2 * call.arguments.get("window", 0)) * usable_cores()
+    return 80 * min(call.types[0].size, tile), 4 * call.seconds
 
 
 def _reduction(call: _Call) -> tuple[int, float]:
@@ -163,7 +171,7 @@ _FACTORIZATIONS = {
 }  # fmt: skip
 # The number of temporaries of the operands' size. Each holds indices, or elements if those are wider.
 _SORTS = {
-    "sort": 2, "argsort": 3, "searchsorted": 3, "isin": 8,
+    "sort": 2, "group_order": 5, "argsort": 3, "searchsorted": 3, "isin": 8,
     "unique_values": 5, "unique_counts": 5, "unique_inverse": 8, "unique_all": 8,
 }  # fmt: skip
 _BY_TAG: dict[Tag, _Rule] = {
@@ -184,6 +192,7 @@ _BY_NAME: dict[str, _Rule] = {
     "nonzero": lambda call: (_general(call)[0] + 4 * call.elements, 8 * call.seconds),
     "concat": _concat,
     "matmul": _matmul,
+    **dict.fromkeys(("window_reduce", "ewm_reduce", "linear_recurrence"), _series),
 }
 _RULES = {op: rule for op in OPS.values() for tag, rule in _BY_TAG.items() if tag in op.tags}
 _RULES.update({OPS[name]: rule for name, rule in _BY_NAME.items()})

@@ -187,7 +187,8 @@ class Planner:
         if is_expanded:
             token = evaluator.set(self._add_static)
             try:
-                return (rewritten(),) if rewritten else op.decompose(arguments)
+                results = rewritten() if rewritten else op.decompose(arguments)
+                return results if isinstance(results, tuple) else (results,)
             finally:
                 evaluator.reset(token)
 
@@ -196,9 +197,9 @@ class Planner:
             raise _NotStaticError
         if inferred.is_identity:
             return operands
-        results = [self._new_variable(x.dtype, x.shape, x.meta) for x in inferred.types]
-        self._emit(op, arguments, inferred, results, is_step=is_step)
-        return results
+        variables = [self._new_variable(x.dtype, x.shape, x.meta) for x in inferred.types]
+        self._emit(op, arguments, inferred, variables, is_step=is_step)
+        return variables
 
     def _emit(
         self, op: Op, arguments: Arguments, inferred: Inferred | None, results: Sequence[_Variable], *, is_step: bool

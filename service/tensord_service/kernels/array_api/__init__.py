@@ -26,6 +26,7 @@ from tensord_service.kernels.array_api import (
     indexing,
     linalg,
     manipulation,
+    recurrences,
     reductions,
     scans,
     sorting,
@@ -35,7 +36,7 @@ from tensord_service.kernels.promotion import is_identity, promote_operands
 
 FUNCTIONS: dict[str, Function] = {
     name: function
-    for family in (creation, elementwise, fft, indexing, linalg, manipulation, reductions, scans, sorting)
+    for family in (creation, elementwise, fft, indexing, linalg, manipulation, recurrences, reductions, scans, sorting)
     for name, function in family.FUNCTIONS.items()
 }
 

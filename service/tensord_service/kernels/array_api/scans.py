@@ -23,7 +23,7 @@ from tensord_service.kernels.scan_lines import COUNT_LIMIT, cast_entries, check_
 
 def _scan(
     op: Op, ns: Namespace, result: TensorType, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native,
-    carry: Native,
+    by: None, carry: Native,
 ) -> tuple[Native, ...]:  # fmt: skip
     xp, shape, dim, dtype = ns.xp, result.shape or (1,), wrap_dim(dim, result.shape), result.dtype
     outer, n, inner = folded = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])

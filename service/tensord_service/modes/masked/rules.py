@@ -22,6 +22,7 @@ from tensord.spec.ops.masks import filled, mask_of
 from tensord.spec.sizes import with_size
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.tape import Tracked
+from tensord_service.kernels.grouped_scans import scan_groups
 from tensord_service.modes.masked.tensor import Masked, Rule, masked, split_mask
 
 _IDENTITIES = {
@@ -133,9 +134,11 @@ def _scan(op: Op, arguments: Arguments) -> Sequence[Any]:
         raise _unsupported(op, "carry")
     x, dtype = arguments["x"], op.infer(arguments)[0].dtype
     values = _filled(x.astype(dtype), _identity(op.name, dtype))
-    results = op.bind({**arguments, "x": values, "reset": _filled(arguments["reset"], False)})
+    arguments = {**arguments, "x": values, "reset": _filled(arguments["reset"], False)}
+    results = op.bind(arguments) if arguments["by"] is None else scan_groups(op, arguments)
     count = len(results) - (arguments["carry"] is not False)
-    return (*[masked(result, split_mask(x)[1]) for result in results[:count]], *results[count:])
+    parts = map(split_mask, results[:count])
+    return (*[masked(result, _union(mask, split_mask(x)[1])) for result, mask in parts], *results[count:])
 
 
 def _reduce(op: Op, arguments: Arguments) -> Sequence[Any]:
@@ -209,6 +212,10 @@ def _fill(op: Op, arguments: Arguments) -> Sequence[Any]:
     return (where(x.mask, value.astype(x.dtype), x.plain) if isinstance(value, Tensor) else _filled(x, value),)
 
 
+def _refuse(op: Op, arguments: Arguments) -> Sequence[Any]:
+    raise _unsupported(op, "operand, since it takes the mask separately")
+
+
 def _keep_mask(op: Op, arguments: Arguments) -> Sequence[Any]:
     return (masked(op.bind(_unmasked(op, arguments))[0], arguments["x"].mask),)
 
@@ -236,6 +243,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("track", "stop_gradient"), _keep_mask),
     **dict.fromkeys(("logical_and", "bitwise_and"), functools.partial(_and_or, False)),
     **dict.fromkeys(("logical_or", "bitwise_or"), functools.partial(_and_or, True)),
+    **dict.fromkeys(("window_reduce", "ewm_reduce", "group_order"), _refuse),
     "where": _where,
     "getitem": _getitem,
     "setitem": _setitem,

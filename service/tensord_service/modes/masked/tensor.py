@@ -34,6 +34,10 @@ class Masked(TensorSubclass):
             f"{op.name}: it has no rule for masked tensors; use filled to replace missing values, or disable subclasses"
         )
 
+    @property
+    def _is_masked(self) -> bool:
+        return True
+
     def unwrapped(self) -> Tensor:
         return self.plain
 

@@ -29,7 +29,7 @@ NAMES = [
 def may_refuse(name, error):
     family, _, short = name.rpartition(".")
     if "for a masked" in str(error):  # one argument that cannot have missing values
-        return OPS[name].family == "scans" or name in ("setitem", "repeat")
+        return OPS[name].family == "scans" or name in ("setitem", "repeat") or "mask" in OPS[name].parameters
     if not (OPS[name].is_composite or Tag.POINTWISE in OPS[name].tags):
         return name not in PRIMITIVES_WITH_A_RULE
     return name in COMPOSITES_WITHOUT_A_RULE or (
@@ -68,7 +68,8 @@ def test_what_is_hidden_never_shows_and_an_op_without_a_rule_says_so(device, dev
         except td.MissingKernelError as error:
             refusals.append(error)
             continue
-        if not any(map(np.ma.is_masked, whole)):  # a mean of nothing is missing, where a plain one is NaN
+        # A mean of nothing is missing, where a plain one is NaN. An operand's own mask has just been replaced.
+        if not any(map(np.ma.is_masked, (*whole, x))):
             assert_as_the_reference(name, sample, [np.asarray(result) for result in whole])
         mask = np.asarray(draw.rng.random(x.shape) < 0.4)
         if x.dtype == bool and name == "setitem":  # its value was made to fit the key

@@ -11,13 +11,21 @@ import numpy as np
 from tensord.spec.ops.definition import Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord_service.backends.xla import ir
-from tensord_service.backends.xla.lowerings import creation, elementwise, indexing, linalg, reductions, scans
+from tensord_service.backends.xla.lowerings import (
+    creation,
+    elementwise,
+    indexing,
+    linalg,
+    recurrences,
+    reductions,
+    scans,
+)
 from tensord_service.backends.xla.lowerings.base import JAX, Instruction, Lowering
 from tensord_service.kernels import array_api
 
 LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for family in (creation, elementwise, indexing, linalg, reductions, scans)
+    for family in (creation, elementwise, indexing, linalg, recurrences, reductions, scans)
     for name, lowering in family.LOWERINGS.items()
 }
 

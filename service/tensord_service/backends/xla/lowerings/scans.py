@@ -22,7 +22,7 @@ from tensord_service.kernels.scan_lines import COUNT_LIMIT, check_carry
 
 
 def _scan(
-    op: Op, result: Result, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native, carry: Any
+    op: Op, result: Result, x: Native, dim: int, reverse: bool, dtype: Any, reset: Native, by: None, carry: Any
 ) -> list[Native]:
     dim, shape = wrap_dim(dim, x.shape), x.shape or (1,)
     n, others = shape[dim], (*shape[:dim], *shape[dim + 1 :])
