@@ -67,8 +67,8 @@ def _rolling(statistic):
 
 
 def _window_reduce_samples(draw, dtype):
-    for statistic in ("max", "sum", "std"):
-        yield call(draw((7, 2), dtype), statistic, 3, 0, mask=draw.rng.random((7, 1)) < 0.4)
+    mask = np.arange(7)[:, None] % 3 == 1  # Every window has a value, since the results of others are unspecified.
+    yield from (call(draw((7, 2), dtype), statistic, 3, 0, mask=mask) for statistic in ("max", "sum", "mean"))
 
 
 def _window_reduce(x, statistic, window, dim, mask):

@@ -172,7 +172,7 @@ def window_reduce(
     """Compute a statistic of each moving window, on tensors that have no masks. The `rolling_*` ops are built on this.
 
     Elements at which `mask` is true are skipped. The result `missing` is true where a window has too few others, and
-    the remaining results are 0 there.
+    the remaining results are unspecified there.
     """
     dim, dtype = series_dim(dim, x.shape), result_dtype(statistic, x.dtype)
     _check_settings(window, min_periods, correction)
@@ -185,8 +185,7 @@ def window_reduce(
     is_missing = views.broadcast_to(count < fewest_values(statistic, min_periods, correction), x.shape)
     if statistic in ("min", "max"):
         indices = where(is_missing, 0, _extreme_indices(gradients.stop_gradient(x), blocks, statistic == "min"))
-        values = where(is_missing, False, indexing.take_along_axis(x, indices, axis=dim))
-        return ReducedExtremes(values, is_missing, indices)
+        return ReducedExtremes(indexing.take_along_axis(x, indices, axis=dim), is_missing, indices)
 
     x = x.astype(reductions.accumulator_dtype(x) if dtype in dtypes.FLOATS else dtype)
     if statistic == "sum":
@@ -196,7 +195,6 @@ def window_reduce(
     else:
         divisor = count.astype(x.dtype) - correction
         result = _squared_deviations(x, blocks, head_count, tail_count) / where(divisor > 0, divisor, 1)
-    result = where(is_missing, 0, result)
     return Reduced((guarded_sqrt(result) if statistic == "std" else result).astype(dtype), is_missing)
 
 

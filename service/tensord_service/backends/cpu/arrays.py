@@ -106,5 +106,31 @@ class NumpyArrays(Arrays):
         self.threads.run(functools.partial(fill, box.slices) for box in boxes(target.shape, block))
         return target.transpose(np.argsort(order))
 
+    def gather(self, x: Array, key: tuple[Any, ...]) -> Array:
+        """Split the work among the threads if one long vector of indices selects along one dim."""
+        *leading, indices = key[:-1] if key[-1] is Ellipsis else key
+        is_take = all(type(entry) is slice and entry == slice(None) for entry in leading)
+        if not (is_take and type(indices) is np.ndarray and indices.ndim == 1 and x.size):
+            return x[key]
+        rows = np.moveaxis(x, len(leading), 0)
+        if indices.size * rows[0].size < MIN_PARALLEL_SIZE:
+            return x[key]
+
+        # As in NumPy, the indexed dim is the slowest in memory, and the others keep their order.
+        strides = [stride * (size > 1) for size, stride in zip(rows.shape, rows.strides, strict=True)]
+        order = [0, *[dim + 1 for dim in stride_order(strides[1:])]]
+        rows = rows.transpose(order)
+        out, step = self.empty((indices.size, *rows.shape[1:]), x.dtype), max(BLOCK_SIZE // rows[0].size, 1)
+
+        def fill(block: slice) -> None:
+            hooks.request.get().check()
+            if rows.flags.c_contiguous:  # Otherwise `take` would copy all the rows first.
+                np.take(rows, indices[block], axis=0, out=out[block], mode="wrap")
+            else:
+                out[block] = rows[indices[block]]
+
+        self.threads.run(functools.partial(fill, slice(start, start + step)) for start in range(0, indices.size, step))
+        return np.moveaxis(out.transpose(np.argsort(order)), 0, len(leading))
+
     def add_at(self, x: Array, key: tuple[Array, ...], values: Array) -> None:
         np.add.at(x, key, values)

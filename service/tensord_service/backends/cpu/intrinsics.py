@@ -1,4 +1,4 @@
-"""Numba intrinsics for what the scan loops cannot write in Python: raw pointers, half-precision order, and SIMD.
+"""Numba intrinsics for what the loops cannot write in Python: raw pointers, half-precision order, and SIMD.
 
 They emit LLVM IR on generic vectors, so LLVM picks the instructions for whatever processor it runs on. A "record" is an
 element that becomes the new running extreme.
@@ -307,12 +307,26 @@ def lanes_across(
     return types.none(is_min, infinity, pointers, carries, integer, integer, flag, flag), generate
 
 
-@intrinsic
+@_typed
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return `a * b + c` in float64. It is one instruction if the processor has one, which shortens a recurrence."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        double = ir.DoubleType()
+        function_type = ir.FunctionType(double, [double] * 3)
+        return builder.call(builder.module.declare_intrinsic("llvm.fmuladd", [double], function_type), args)
+
+    return types.float64(types.float64, types.float64, types.float64), generate
+
+
+@_typed
 def choose(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
     """Select one of two int64 without a branch, which LLVM would otherwise bring back inside a loop."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        selected = builder.select(*args)
+        # The empty assembly hides that this may be a minimum, whose instruction would lose the hint.
+        opaque = builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [args[1]], False)
+        selected = builder.select(args[0], opaque, args[2])
         selected.set_metadata("unpredictable", builder.module.add_metadata([]))
         return selected
 

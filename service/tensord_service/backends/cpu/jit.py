@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numba
 
-from tensord.spec.dtypes import DType
+from tensord.spec.dtypes import DType, bool_
 from tensord_service.backends.kernel_cache import cache_directory
 
 _lock = threading.Lock()
@@ -27,6 +27,11 @@ def _directory() -> Path | None:
 def matrix(dtype: DType, *, readonly: bool = False) -> Any:
     """Return Numba's type for a contiguous 2-d array."""
     return numba.types.Array(numba.from_dtype(dtype), 2, "C", readonly=readonly)
+
+
+def optional_flags(is_given: bool) -> Any:
+    """Return Numba's type for a contiguous 2-d array of bools, or that of None if the loop is built without it."""
+    return matrix(bool_, readonly=True) if is_given else numba.types.none
 
 
 def compile_kernel(function: Callable[..., None], name: str, signature: Any) -> Callable[..., None]:

@@ -46,12 +46,14 @@ class LineTiles:
         """Return the tiles' ranges along the lines."""
         return [slice(start, min(start + self._step, self.length)) for start in range(0, self.length, self._step)]
 
-    def read(self, x: Array | None, lines: Box, span: slice, dtype: DType) -> Array | None:
+    def read(self, x: Array, lines: Box, span: slice, dtype: DType) -> Array:
         """Return a tile of an operand that broadcasts to the shape, as a contiguous array of [lines, positions]."""
-        if x is None:
-            return None
         tile = self._tile(x if x.shape == self._shape else np.broadcast_to(x, self._shape), lines, span)
         return np.ascontiguousarray(tile, dtype).reshape(lines.size, -1)
+
+    def read_flags(self, flags: Array | None, lines: Box, span: slice) -> Array | None:
+        """Return a tile of an optional bool operand."""
+        return None if flags is None else self.read(flags, lines, span, flags.dtype)
 
     @contextlib.contextmanager
     def writing(

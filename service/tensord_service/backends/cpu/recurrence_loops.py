@@ -14,11 +14,8 @@ from numba import types
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
-from tensord_service.backends.cpu.jit import matrix
-
-
-def _flags(is_given: bool) -> Any:
-    return matrix(dtypes.bool_, readonly=True) if is_given else types.none
+from tensord_service.backends.cpu.intrinsics import multiply_add
+from tensord_service.backends.cpu.jit import matrix, optional_flags
 
 
 def linear(dtype: DType, has_resets: bool) -> tuple[Callable[..., None], Any]:
@@ -34,7 +31,7 @@ def linear(dtype: DType, has_resets: bool) -> tuple[Callable[..., None], Any]:
             state[line] = h
 
     operand, state = matrix(dtype, readonly=True), numba.from_dtype(dtype)[::1]
-    return loop, (operand, operand, _flags(has_resets), matrix(dtype), state, types.boolean, types.boolean)
+    return loop, (operand, operand, optional_flags(has_resets), matrix(dtype), state, types.boolean, types.boolean)
 
 
 def ewm(statistic: str, has_resets: bool, has_masks: bool) -> tuple[Callable[..., None], Any]:
@@ -44,7 +41,8 @@ def ewm(statistic: str, has_resets: bool, has_masks: bool) -> tuple[Callable[...
     def loop(
         x: Array, resets: Array, masks: Array, out: Array, missing: Array, state: Array, alpha: float, adjust: bool
     ) -> None:
-        decay, new_weight = 1 - alpha, 1.0 if adjust else alpha
+        decay = 1 - alpha
+        new_weight, growth = (1.0, decay) if adjust else (alpha, 0.0)
         for line in range(x.shape[0]):
             weight, level, from_mean, biased, factor = state[line]
             for at in range(x.shape[1]):
@@ -55,22 +53,23 @@ def ewm(statistic: str, has_resets: bool, has_masks: bool) -> tuple[Callable[...
                 if has_masks:
                     is_present = not masks[line, at]
                 if is_present:
-                    value, total = x[line, at], weight + new_weight
-                    kept, share = weight / total, new_weight / total
+                    value, inverse = x[line, at], 1 / (weight + new_weight)
+                    kept, share = weight * inverse, new_weight * inverse
                     if is_mean:
                         if kept == 0:
                             level, factor = value, 1.0
                         elif value != level:  # Rounding must not move the mean of a constant series.
-                            level = kept * level + share * value
+                            level = multiply_add(kept, level, share * value)
                     elif kept == 0:
                         level, from_mean, biased, factor = value, value - value, 0.0, 0.0
                     else:
-                        from_last_mean = from_mean + (value - level) + (value - value)  # NaN at an infinity
+                        from_last_mean = from_mean + ((value - level) + (value - value))  # NaN at an infinity
                         level, from_mean = value, kept * from_last_mean
-                        biased = kept * biased + kept * share * from_last_mean * from_last_mean
+                        biased = multiply_add(kept, biased, kept * share * from_last_mean * from_last_mean)
                         factor = kept * kept * factor + 2 * kept * share
-                    weight = total if adjust else 1.0
-                weight *= decay
+                    weight = multiply_add(growth, weight, decay)
+                else:
+                    weight *= decay
 
                 missing[line, at] = factor == 0
                 if is_mean:
@@ -80,7 +79,7 @@ def ewm(statistic: str, has_resets: bool, has_masks: bool) -> tuple[Callable[...
                     out[line, at] = math.sqrt(variance) if is_root else variance
             state[line] = weight, level, from_mean, biased, factor
 
-    operands = matrix(dtypes.float64, readonly=True), _flags(has_resets), _flags(has_masks)
+    operands = matrix(dtypes.float64, readonly=True), optional_flags(has_resets), optional_flags(has_masks)
     outputs = matrix(dtypes.float64), matrix(dtypes.bool_), matrix(dtypes.float64)
     return loop, (*operands, *outputs, types.float64, types.boolean)
 

@@ -47,19 +47,25 @@ def _window_reduce(
     dim, dtype = dim % x.ndim, rolling.result_dtype(statistic, x.dtype)
     window, wide = max(min(window, x.shape[dim]), 1), _widest(dtype)
     fewest, has_indices = rolling.fewest_values(statistic, min_periods, correction), statistic in ("min", "max")
-    loop = _loop("window", statistic, wide, reset is not None, mask is not None)
-    viewed_as = int64 if has_indices or wide != float64 else float64
-
+    divides, variant = statistic in ("mean", "var", "std"), (reset is not None, mask is not None)
     tiles, loop_dtypes = LineTiles(arrays, x, dim, window), (wide, bool_, int64)[: 2 + has_indices]
     results = [tiles.new_result(each) for each in (dtype, *loop_dtypes[1:])]
 
     def fill(lines: Box, span: slice) -> None:
         reach = slice(max(span.start - window, 0), span.stop)  # The first windows start in the block before the tile.
         with tiles.writing(results, lines, span, loop_dtypes) as (out, missing, *indices):
-            values: Any = tiles.read(x, lines, reach, wide)
-            flags = [tiles.read(each, lines, reach, bool_) for each in (reset, mask)]
-            outputs = out.view(viewed_as), missing, indices[0] if has_indices else None
-            loop(values.view(viewed_as), *flags, *outputs, span.start, window, fewest, float(correction))
+            values, counts = tiles.read(x, lines, reach, wide), np.empty(out.shape if divides else (0, 0), int64)
+            flags = [tiles.read_flags(each, lines, reach) for each in (reset, mask)]
+            _loop("count", divides, *variant)(*flags, window, span.start - reach.start, fewest, counts, missing)
+            if has_indices:
+                loop = _loop("extremes", statistic == "min", wide, *variant)
+                loop(values.view(int64), *flags, window, reach.start, out.view(int64), *indices)
+            elif statistic in ("sum", "mean"):
+                summed_as = float64 if wide == float64 else int64
+                loop = _loop("sums", statistic == "mean", summed_as, *variant)
+                loop(values.view(summed_as), *flags, window, counts, out.view(summed_as))
+            else:
+                _loop("spreads", statistic == "std", *variant)(values, *flags, window, float(correction), counts, out)
 
     arrays.threads.run(partial(fill, lines, span) for lines in tiles.line_groups() for span in tiles.spans())
     return results
@@ -76,7 +82,7 @@ def _ewm_reduce(
         state = np.zeros((lines.size, 5))
         for span in tiles.spans():
             with tiles.writing(results, lines, span, (float64, bool_)) as outputs:
-                flags = [tiles.read(each, lines, span, bool_) for each in (reset, mask)]
+                flags = [tiles.read_flags(each, lines, span) for each in (reset, mask)]
                 loop(tiles.read(x, lines, span, float64), *flags, *outputs, state, float(alpha), adjust)
 
     arrays.threads.run(partial(fill, lines) for lines in tiles.line_groups())
@@ -94,7 +100,7 @@ def _linear_recurrence(
         for number, span in enumerate(tiles.spans()[:: -1 if reverse else 1]):
             with tiles.writing(results, lines, span, (wide,)) as [out]:
                 operands = [tiles.read(each, lines, span, wide) for each in (a, b)]
-                loop(*operands, tiles.read(reset, lines, span, bool_), out, state, reverse, number == 0)
+                loop(*operands, tiles.read_flags(reset, lines, span), out, state, reverse, number == 0)
 
     arrays.threads.run(partial(fill, lines) for lines in tiles.line_groups())
     return results

@@ -1,33 +1,66 @@
-"""The loop of the moving windows, as Numba source. It follows van Herk's method, as the op's definition does.
+"""The loops of the moving windows, as Numba source. They follow van Herk's method, as the op's definition does.
 
 For each block, a backward pass over the block before it stores the state of every tail. A forward pass then grows the
-head, and joins it to the tail with which the window starts. The loop takes contiguous arrays of [lines, positions]:
+head, and joins it to the tail with which the window starts. The window that ends at position `k` of a block has the
+tail that follows position `k` of the block before. The loops take contiguous arrays of [lines, positions]:
 
-    x, resets, masks         the tile, preceded by one block unless `first` is 0; the last two may be None
-    out, missing, indices    the results for the tile; `indices` may be None
-    first                    the tile's position in the whole line, which is a multiple of the window
+    x, resets, masks    the tile, preceded by one block unless it starts the lines; the last two may be None
+    out, indices        the results for the tile, which are arbitrary where they are missing
+    counts              the number of present values in each window, which `count` fills for a mean or a variance
 
-A state is a count of present values and three numbers, whose meaning depends on the statistic:
-
-    min, max     the extreme's key, which orders as an integer, and its position
-    sum, mean    the sum
-    var, std     the first value, the sum of the deviations from it, and the sum of their squares
+Each function returns a loop and its signature. Indices are cast to unsigned, so that Numba does not test their sign.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
-from tensord.spec import dtypes
-from tensord.spec.dtypes import Array, DType
+from tensord.spec.dtypes import Array, DType, bool_, float64, int64, uint64
 from tensord_service.backends.cpu.intrinsics import choose
-from tensord_service.backends.cpu.jit import matrix
+from tensord_service.backends.cpu.jit import matrix, optional_flags
+
+Loop: TypeAlias = tuple[Callable[..., None], Any]
 
 _LOWEST, _HIGHEST, _INFINITY_BITS = -(2**63), 2**63 - 1, 0x7FF << 52
+
+
+def _operands(dtype: DType, has_resets: bool, has_masks: bool) -> tuple[Any, ...]:
+    return matrix(dtype, readonly=True), optional_flags(has_resets), optional_flags(has_masks), types.int64
+
+
+def count(keeps_counts: bool, has_resets: bool, has_masks: bool) -> Loop:
+    """Count the present values in each window, and mark those with too few. `lead` positions precede the tile."""
+
+    def loop(resets: Array, masks: Array, window: int, lead: int, fewest: int, counts: Array, missing: Array) -> None:
+        for line in range(missing.shape[0]):
+            if has_resets or has_masks:
+                total = segment_start = 0
+                for at in range(lead + missing.shape[1]):
+                    if has_resets:
+                        if resets[line, at]:
+                            total, segment_start = 0, at
+                    if has_masks:
+                        total += not masks[line, at]
+                        if at - window >= segment_start:
+                            total -= not masks[line, np.uint64(at - window)]
+                    else:
+                        total = min(total + 1, window)
+                    if at >= lead:
+                        missing[line, np.uint64(at - lead)] = total < fewest
+                        if keeps_counts:
+                            counts[line, np.uint64(at - lead)] = total
+            else:
+                for k in range(missing.shape[1]):
+                    total = min(lead + k + 1, window)
+                    missing[line, k] = total < fewest
+                    if keeps_counts:
+                        counts[line, k] = total
+
+    return loop, (*_operands(bool_, has_resets, has_masks)[1:], types.int64, types.int64, matrix(int64), matrix(bool_))
 
 
 @register_jitable
@@ -37,106 +70,161 @@ def _key(bits: int, is_float: bool, is_unsigned: bool, is_min: bool) -> int:
         key = bits ^ _LOWEST if is_unsigned else bits
         return key if is_min else ~key
     magnitude, sign = bits & _HIGHEST, (bits if is_min else ~bits) >> 63
-    return choose(magnitude > _INFINITY_BITS, _LOWEST, (magnitude ^ sign) - sign)  # type: ignore[no-any-return]
+    return _LOWEST if magnitude > _INFINITY_BITS else (magnitude ^ sign) - sign
 
 
-def window(statistic: str, dtype: DType, has_resets: bool, has_masks: bool) -> tuple[Callable[..., None], Any]:
-    """Return the loop and its signature. Extremes and integer sums see the bits of their elements as int64."""
-    is_min, is_extreme = statistic == "min", statistic in ("min", "max")
-    is_mean, is_spread, is_root = statistic == "mean", statistic in ("var", "std"), statistic == "std"
-    is_float, is_unsigned = dtype == dtypes.float64, dtype == dtypes.uint64
-    element = dtypes.float64 if is_float and not is_extreme else dtypes.int64
-    zero = element.type(0)
+def extremes(is_min: bool, dtype: DType, has_resets: bool, has_masks: bool) -> Loop:
+    """Find each window's extreme. `x` and `out` hold bits, as int64, and `origin` is the index of the start of `x`."""
+    is_float, is_unsigned = dtype == float64, dtype == uint64
 
-    def loop(
-        x: Array, resets: Array, masks: Array, out: Array, missing: Array, indices: Array, first: int, window: int,
-        fewest: int, correction: float,
-    ) -> None:  # fmt: skip
+    def loop(x: Array, resets: Array, masks: Array, window: int, origin: int, out: Array, indices: Array) -> None:
         lead, length = x.shape[1] - out.shape[1], x.shape[1]
-        longest = min(window, out.shape[1])
-        counts, tails = np.empty(longest, np.int64), np.empty((3, longest), x.dtype)
-        tail_a, tail_b, tail_c = tails[0], tails[1], tails[2]
+        keys, tail_keys, tail_winners = (
+            np.empty(length, np.int64),
+            np.empty(window, np.int64),
+            np.empty(window, np.int64),
+        )
         for line in range(x.shape[0]):
             values = x[line]
+            for at in range(length):
+                keys[at] = _key(values[at], is_float, is_unsigned, is_min)
+
             for start in range(lead, length, window):
-                size = min(window, length - start)
-
-                # The window that ends at `start + k` has the tail that begins at `start - window + k + 1`.
-                count, a, b, c, is_open = 0, zero, zero, zero, start > 0
-                for k in range(window - 1, -1, -1) if is_open else range(size - 1, -1, -1):
-                    at = np.uint64(start - window + k)
-                    if k < size:
-                        slot = np.uint64(k)
-                        counts[slot], tail_a[slot] = count, a
-                        if is_extreme or is_spread:
-                            tail_b[slot] = b
-                        if is_spread:
-                            tail_c[slot] = c
-                    if not is_open:
-                        continue
-                    if has_resets:
-                        is_open = not resets[line, at]
+                # With masks, a winner of -1 stands for none. Otherwise the first element replaces or equals the seed.
+                best, winner, tail_start = _HIGHEST, -1 if has_masks else start - 1, max(start - window, 0)
+                tail_keys[np.uint64(window - 1)], tail_winners[np.uint64(window - 1)] = _HIGHEST, -1
+                for at in range(start - 1, tail_start, -1):
+                    key, slot = keys[np.uint64(at)], np.uint64(at - tail_start - 1)
+                    wins = key < best
                     if has_masks:
-                        if masks[line, at]:
-                            continue
-                    if is_extreme:
-                        key = _key(values[at], is_float, is_unsigned, is_min)
-                        wins = (key < a) | (count == 0)
-                        a, b = choose(wins, key, a), choose(wins, np.int64(at), b)
-                    elif is_spread:
-                        a = a if count else values[at]
-                        deviation = values[at] - a
-                        b, c = b + deviation, c + deviation * deviation
-                    else:
-                        a += values[at]
-                    count += 1
+                        wins = (wins | (winner < 0)) & (not masks[line, np.uint64(at)])
+                    best, winner = choose(wins, key, best), choose(wins, at, winner)
+                    tail_keys[slot], tail_winners[slot] = best, winner
+                    if has_resets:
+                        if resets[line, np.uint64(at)]:
+                            tail_keys[:slot], tail_winners[:slot] = best, winner
+                            break
+                if start == 0:
+                    tail_keys[:], tail_winners[:] = _HIGHEST, -1
 
-                count, a, b, c, has_tail = 0, zero, zero, zero, True
-                for k in range(size):
-                    slot, at, target = np.uint64(k), np.uint64(start + k), np.uint64(start + k - lead)
+                best, winner, has_tail = _HIGHEST, -1, True
+                for k in range(min(window, length - start)):
+                    at, target = np.uint64(start + k), np.uint64(start + k - lead)
                     if has_resets:
                         if resets[line, at]:
-                            count, a, b, c, has_tail = 0, zero, zero, zero, False
-                    is_present = True
+                            best, winner, has_tail = _HIGHEST, -1, False
+                    wins = keys[at] <= best
+                    if has_masks:
+                        wins &= not masks[line, at]
+                    best, winner = choose(wins, keys[at], best), choose(wins, start + k, winner)
+
+                    takes_tail = tail_keys[k] < best
+                    if has_masks:
+                        takes_tail |= winner < 0
+                    chosen = choose(takes_tail & has_tail, tail_winners[k], winner)
+                    chosen = max(chosen, 0) if has_masks else chosen
+                    out[line, target], indices[line, target] = values[np.uint64(chosen)], origin + chosen
+
+    return loop, (*_operands(int64, has_resets, has_masks), types.int64, matrix(int64), matrix(int64))
+
+
+def sums(is_mean: bool, dtype: DType, has_resets: bool, has_masks: bool) -> Loop:
+    """Add up each window, and for a mean divide by its count. The dtype is float64 or int64."""
+    zero = dtype.type(0)
+
+    def loop(x: Array, resets: Array, masks: Array, window: int, counts: Array, out: Array) -> None:
+        lead, length = x.shape[1] - out.shape[1], x.shape[1]
+        tails = np.empty(window, x.dtype)
+        for line in range(x.shape[0]):
+            tails[:] = zero
+            for start in range(lead, length, window):
+                total, tail_start = zero, max(start - window, 0)
+                for at in range(start - 1, tail_start, -1):
+                    value, slot = x[line, np.uint64(at)], np.uint64(at - tail_start - 1)
+                    if has_masks:
+                        value = zero if masks[line, np.uint64(at)] else value
+                    tails[slot] = total = total + value
+                    if has_resets:
+                        if resets[line, np.uint64(at)]:
+                            tails[:slot] = total
+                            break
+
+                total, has_tail = zero, True
+                for k in range(min(window, length - start)):
+                    at = np.uint64(start + k)
+                    value = x[line, at]
+                    if has_resets:
+                        if resets[line, at]:
+                            total, has_tail = zero, False
+                    if has_masks:
+                        value = zero if masks[line, at] else value
+                    total += value
+                    out[line, np.uint64(start + k - lead)] = total + tails[k] if has_tail else total
+            if is_mean:
+                for k in range(out.shape[1]):
+                    out[line, k] /= counts[line, k]
+
+    return loop, (*_operands(dtype, has_resets, has_masks), matrix(int64), matrix(dtype))
+
+
+def spreads(is_root: bool, has_resets: bool, has_masks: bool) -> Loop:
+    """Find each window's variance or its root.
+
+    The state of a head or a tail is its count, its first value, and the sums of the deviations from that value and of
+    their squares.
+    """
+
+    def loop(x: Array, resets: Array, masks: Array, window: int, correction: float, counts: Array, out: Array) -> None:
+        lead, length = x.shape[1] - out.shape[1], x.shape[1]
+        tails, totals = np.empty((window, 4)), np.empty(out.shape[1])
+        for line in range(x.shape[0]):
+            tails[:] = 0.0
+            for start in range(lead, length, window):
+                size = shift = total = squares = 0.0
+                tail_start, is_open = max(start - window, 0), True
+                for at in range(start - 1, tail_start, -1):
+                    is_present = is_open
+                    if has_masks:
+                        is_present &= not masks[line, np.uint64(at)]
+                    if is_present:
+                        size, shift, total, squares = _extended(size, shift, total, squares, x[line, np.uint64(at)])
+                    slot = np.uint64(at - tail_start - 1)
+                    tails[slot, 0], tails[slot, 1], tails[slot, 2], tails[slot, 3] = size, shift, total, squares
+                    if has_resets:
+                        is_open &= not resets[line, np.uint64(at)]
+
+                size = shift = total = squares = 0.0
+                has_tail = True
+                for k in range(min(window, length - start)):
+                    at, target, is_present = np.uint64(start + k), np.uint64(start + k - lead), True
+                    if has_resets:
+                        if resets[line, at]:
+                            size, total, squares, has_tail = 0.0, 0.0, 0.0, False
                     if has_masks:
                         is_present = not masks[line, at]
                     if is_present:
-                        if is_extreme:
-                            key = _key(values[at], is_float, is_unsigned, is_min)
-                            wins = (key <= a) | (count == 0)
-                            a, b = choose(wins, key, a), choose(wins, np.int64(at), b)
-                        elif is_spread:
-                            a = a if count else values[at]
-                            deviation = values[at] - a
-                            b, c = b + deviation, c + deviation * deviation
-                        else:
-                            a += values[at]
-                        count += 1
+                        size, shift, total, squares = _extended(size, shift, total, squares, x[line, at])
 
-                    tail_count = counts[slot] if has_tail else 0
-                    total_count = count + tail_count
-                    missing[line, target] = is_missing = total_count < fewest
-                    if is_missing:
-                        out[line, target] = 0
-                        if is_extreme:
-                            indices[line, target] = 0
-                    elif is_extreme:
-                        winner = choose((tail_count > 0) & ((tail_a[slot] < a) | (count == 0)), tail_b[slot], b)
-                        out[line, target], indices[line, target] = values[np.uint64(winner)], winner + first - lead
-                    elif is_spread:
-                        total, squares = b, c
-                        if tail_count:  # Its sums are converted to the head's first value.
-                            step = tail_a[slot] - a if count else 0.0
-                            moved = tail_count * step
-                            total += tail_b[slot] + moved
-                            squares += tail_c[slot] + step * (2 * tail_b[slot] + moved)
-                        variance = (squares - total * (total / total_count)) / (total_count - correction)
-                        variance = 0.0 if variance < 0 else variance
-                        out[line, target] = math.sqrt(variance) if is_root else variance
-                    else:
-                        total = a + tail_a[slot] if has_tail else a
-                        out[line, target] = total / total_count if is_mean else total
+                    totals[target], out[line, target] = total, squares
+                    if has_tail and tails[k, 0]:  # The tail's sums are converted to the head's shift.
+                        step = tails[k, 1] - shift if size else 0.0
+                        moved = tails[k, 0] * step
+                        totals[target] = total + (tails[k, 2] + moved)
+                        out[line, target] = squares + (tails[k, 3] + step * (2 * tails[k, 2] + moved))
 
-    flags = [matrix(dtypes.bool_, readonly=True) if is_given else types.none for is_given in (has_resets, has_masks)]
-    results = matrix(element), matrix(dtypes.bool_), matrix(dtypes.int64) if is_extreme else types.none
-    return loop, (matrix(element, readonly=True), *flags, *results, *[types.int64] * 3, types.float64)
+            for k in range(out.shape[1]):
+                variance = (out[line, k] - totals[k] * (totals[k] / counts[line, k])) / (counts[line, k] - correction)
+                variance = 0.0 if variance < 0 else variance
+                out[line, k] = math.sqrt(variance) if is_root else variance
+
+    return loop, (*_operands(float64, has_resets, has_masks), types.float64, matrix(int64), matrix(float64))
+
+
+@register_jitable
+def _extended(
+    size: float, shift: float, total: float, squares: float, value: float
+) -> tuple[float, float, float, float]:
+    """Return the state of a head or a tail with one more value."""
+    shift = shift if size else value
+    deviation = value - shift
+    return size + 1, shift, total + deviation, squares + deviation * deviation

@@ -43,6 +43,10 @@ class Arrays(Namespace, ABC):
     def map(self, function: Pointwise, operands: Sequence[Native], shape: Shape, dtype: DType, out: Native) -> Native:
         """Apply a function to every element. The result goes in `out`, or in a new array if that is None."""
 
+    def gather(self, x: Native, key: tuple[Any, ...]) -> Native:
+        """Return `x[key]`, for a key that has arrays of indices, all of which are in range."""
+        return x[key]
+
     @abstractmethod
     def add_at(self, x: Native, key: tuple[Native, ...], values: Native) -> None:
         """Compute `x[key] += values`, accumulating at repeated indices as `numpy.add.at` does."""

@@ -21,7 +21,8 @@ def checked_indices(positions: Native, dim: int, size: Size) -> Native:
     if positions.size:
         check_index(int(positions.min()), dim, size)
         check_index(int(positions.max()), dim, size)
-    return cast(positions, dtypes.int64)
+    # In another order, NumPy would give the result a layout that follows the indices'.
+    return positions.astype(dtypes.int64, order="C", copy=False)
 
 
 def _key_types(key: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -69,7 +70,7 @@ def _getitem(arrays: Arrays, result: TensorType, x: Native, key: tuple[Any, ...]
     key = _checked_key(arrays, x, key)
     # This checks the shapes that the masks select, which the op's rule could not know.
     selected_shape(x.shape, _key_types(key))
-    return x[key]
+    return arrays.gather(x, key)
 
 
 def _setitem(
