@@ -121,7 +121,7 @@ class Settings(Flags):
 
     max_body_size: Bytes = setting("1GiB", "the largest request body")
     max_json_size: Bytes = setting("64MiB", "the largest JSON body")
-    max_inflated_size: Bytes = setting("128MiB", "the largest size of a compressed body once it is decompressed")
+    max_inflated_size: Bytes = setting("256MiB", "the largest size of a compressed body or table, once decompressed")
     max_json_depth: Count = setting(128, "how deeply JSON may be nested", le=CEILINGS.json_depth)
     max_rank: Count = setting(CEILINGS.rank, "the most dims that a tensor may have", le=CEILINGS.rank)
     max_elements: Count = setting(2**40, "the most elements of a tensor, counting a size 0 as 1", le=CEILINGS.elements)

@@ -7,18 +7,15 @@ from typer.core import TyperCommand, TyperOption
 
 from tensord import _launcher
 from tensord.spec.dtypes import BY_NAME
+from tensord.spec.ops import OPS
+from tensord.spec.tables.options import runs_along_rows
 
-SCANS = {
-    "cummin": "The lowest value so far, and where it is.",
-    "cummax": "The highest value so far, and where it is.",
-    "cumsum": "The sum so far.",
-    "cumprod": "The product so far.",
-    "logcumsumexp": "The log of the sum of the exponentials so far.",
-}
+# The ops of `tensord run`: those that run along one tensor, and can do so by group.
+SERIES_OPS = {name: op for name, op in OPS.items() if runs_along_rows(op) and "by" in op.parameters}
 
 
-def scans() -> list[tuple[str, str]]:
-    return list(SCANS.items())
+def series_ops() -> list[tuple[str, str]]:
+    return [(name, op.doc.partition("\n")[0]) for name, op in SERIES_OPS.items()]
 
 
 def dtypes() -> list[str]:

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich import box
@@ -13,12 +13,14 @@ from rich.text import Text
 
 from tensord._cli.outputs import Result
 from tensord._display.blocks import printable
-from tensord.spec import missing
+from tensord.spec import missing, wire
 from tensord.spec.errors import NotAcceptableError
 from tensord.spec.ops import OPS, scans
 from tensord.spec.tables.numbers import is_missing
-from tensord.spec.tables.results import Column, csv_chunks
 from tensord.spec.wire import json_encoder
+
+if TYPE_CHECKING:
+    from tensord.spec.tables.results import ResultColumn
 
 _EDGE_ROWS = 10
 _MAX_SUMMARY_LINES, _MAX_COLUMNS = 12, 48
@@ -45,7 +47,7 @@ def print_result(result: Result) -> None:
             sys.stdout.buffer.writelines(json_encoder.reply_chunks(result.outputs, {}))
             sys.stdout.buffer.write(b"\n")
         else:
-            sys.stdout.buffer.writelines(csv_chunks(result.columns()))
+            sys.stdout.buffer.writelines(result.table_chunks(wire.CSV))
         sys.stdout.buffer.flush()
         return
     try:
@@ -55,20 +57,22 @@ def print_result(result: Result) -> None:
             print(f"{name}: {array.dtype}, shape {array.shape}\n{array}")
 
 
-def _print_columns(columns: list[Column]) -> None:
+def _print_columns(columns: list["ResultColumn"]) -> None:
+    from tensord.spec.tables.results import ResultColumn  # pyarrow is slow to import.
+
     console, count = Console(), len(columns[0].values)
     spans = [slice(count)] if count <= 3 * _EDGE_ROWS else [slice(_EDGE_ROWS), slice(count - _EDGE_ROWS, count)]
 
-    def cells(column: Column) -> list[Text]:
+    def cells(column: "ResultColumn") -> list[Text]:
         first, *rest = [column.cells(span) for span in spans]
         return [Text(printable(cell)) for cell in (column.name, *first, *(["...", *rest[0]] if rest else []))]
 
-    def width(block: list[Column]) -> int:
+    def width(block: list["ResultColumn"]) -> int:
         return sum(max(cell.cell_len for cell in cells(column)) + 3 for column in block)
 
     # Columns that do not fit the terminal go in another table below, so that no number is cut short. A column of
     # indices stays next to its dates.
-    numbers = Column("row", np.arange(count))
+    numbers = ResultColumn("row", np.arange(count))
     blocks = [[numbers]]
     for _, grouped in itertools.groupby(columns[:_MAX_COLUMNS], lambda column: column.source or column.name):
         group = list(grouped)
@@ -90,11 +94,11 @@ def _print_columns(columns: list[Column]) -> None:
 def summarize(result: Result) -> None:
     """Print each column's final lowest or highest value and its row, by group, for `cummin` or `cummax` of a table."""
     table = result.table
-    if table is None or "indices" not in result.outputs or result.dim % 2:
+    if table is None or OPS[result.op].function not in (scans.cummin, scans.cummax) or result.dim % 2:
         return
     groups, (_, mask) = table.groups, missing.split(table.data)
     spans = {"": np.arange(len(table.data))}
-    if groups:
+    if groups is not None:
         shown = range(min(len(groups), max(_MAX_SUMMARY_LINES // len(table.scanned), 1)))
         spans = {f" for {groups.label(group)}": groups.rows(group) for group in shown}
     word = "lowest" if OPS[result.op].function is scans.cummin else "highest"

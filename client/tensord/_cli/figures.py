@@ -16,7 +16,6 @@ from tensord._cli.series import Axis, Selection, Series
 from tensord._display.blocks import printable
 from tensord.spec import missing
 from tensord.spec.dtypes import Array
-from tensord.spec.ops import OPS, scans
 
 _INPUT_COLOR, _SCAN_COLOR, _FAINT_COLOR = "#9aa5b1", "#0b63b6", "#52606d"
 _EXTREME_COLOR, _NON_FINITE_COLOR = "#d95f02", "#7b3294"
@@ -38,6 +37,7 @@ _STYLE: dict[str, Any] = {
     "savefig.dpi": 150,
 }
 _EXTREME_LABELS = {"cummin": ("lowest", "new low"), "cummax": ("highest", "new high")}
+_OTHER_SCALE = ("cumsum", "cumprod", "rolling_sum", "rolling_var", "rolling_std", "ewm_var", "ewm_std")
 _INPUT = "input"
 _FEW_POINTS = 60  # Up to this many points each get a dot.
 _MAX_MAGNITUDE = 1e100  # matplotlib overflows near the limits of float64.
@@ -84,8 +84,8 @@ def _figure(selection: Selection, result: Result, source: str) -> Figure:
 
 
 def _needs_second_axis(result: Result) -> bool:
-    """Return whether the input needs a y axis of its own, because a running sum or product soon dwarfs it."""
-    return OPS[result.op].function in (scans.cumsum, scans.cumprod)
+    """Return whether the input needs a y axis of its own, because a sum, a product or a spread has another scale."""
+    return result.op in _OTHER_SCALE
 
 
 def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: int) -> dict[str, Artist]:
@@ -98,9 +98,9 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: 
         x = dates.date2num(axis.times[series.positions])[order]  # type: ignore[no-untyped-call]
     else:
         x = (np.arange(len(series.positions)) if axis.labels else series.positions).astype(np.float64)[order]
-    (inputs, mask), exact = missing.split(series.inputs[order]), missing.split(series.scanned[order])[0]
-    is_present = np.ones(len(x), bool) if mask is None else ~mask
-    inputs, scanned = np.where(is_present, inputs.astype(np.float64), np.nan), exact[is_present].astype(np.float64)
+    (inputs, input_mask), (exact, mask) = missing.split(series.inputs[order]), missing.split(series.scanned[order])
+    has_input, is_present = (np.ones(len(x), bool) if flags is None else ~flags for flags in (input_mask, mask))
+    inputs, scanned = np.where(has_input, inputs.astype(np.float64), np.nan), exact[is_present].astype(np.float64)
     present_x = x[is_present]
     # Include missing values at either end in the x range.
     panel.update_datalim([(x[0], 0), (x[-1], 0)], updatey=False)
@@ -123,11 +123,11 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: 
         result.op: _draw_line(panel, present_x, scan_y, color=_SCAN_COLOR, linewidth=1.7, drawstyle=drawstyle),
     }
 
-    remark = "every value is missing"
+    remark = "no row has a result" if has_input.any() else "every value is missing"
     if len(scanned):
         last = np.flatnonzero(is_present)[-1]
         remark = f"ends at {_format_number(exact[last])}"
-        if series.indices is not None:
+        if series.indices is not None and result.op in _EXTREME_LABELS:
             label, new_label = _EXTREME_LABELS[result.op]
             position = int(series.indices[order][last])
             remark = f"{label} {_format_number(exact[last])} {_shorten(axis.describe(position))}"
@@ -142,8 +142,8 @@ def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: 
                 at = x[series.positions[order] == position]
                 [handles[label]] = panel.plot(at, scan_y[-1:], "o", color=_EXTREME_COLOR, ms=10, mfc="none", mew=1.3)
 
-    handles |= _mark_non_finite(panel, present_x, inputs[is_present], scanned)
-    if len(missing_points := downsample_marks(x, ~is_present)):
+    handles |= _mark_non_finite(panel, present_x, np.where(has_input, inputs, 0)[is_present], scanned)
+    if len(missing_points := downsample_marks(x, ~has_input)):
         handles["missing"] = _mark_at_edge(panel, x[missing_points], 0, "s", _FAINT_COLOR, mfc="none", mew=0.7)
     name = _shorten(series.name, title_width)
     if series.group:

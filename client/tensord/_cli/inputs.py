@@ -1,73 +1,76 @@
 """Read the input file of `tensord run`."""
 
-import json
 import mmap
 import zipfile
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from tensord.spec import dtypes, missing
+from tensord.spec import dtypes, missing, wire
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, error_prefix, show
-from tensord.spec.tables.cells import Cells, CsvOptions, read_cells
-from tensord.spec.tables.table import Table, make_table, split_names
+from tensord.spec.tables.options import Budget, TableOptions
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.json_decoder import read_tensor
 
-_UNSUPPORTED_SUFFIXES = (".xls", ".xlsx", ".ods", ".parquet", ".feather", ".gz", ".zip", ".pt", ".pth", ".pkl", ".h5")
+if TYPE_CHECKING:
+    from tensord.spec.tables.table import Table
+
+TABLE_FORMATS = {
+    ".csv": wire.CSV,
+    **dict.fromkeys((".parquet", ".pq"), wire.PARQUET),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), wire.ARROW_FILE),
+    ".arrows": wire.ARROW_STREAM,
+    **dict.fromkeys((".xlsx", ".xlsm"), wire.XLSX),
+    **dict.fromkeys((".jsonl", ".ndjson"), wire.JSON_LINES),
+}
+_TENSOR_SUFFIXES = (".json", ".npy", ".npz", ".safetensors")
+_UNSUPPORTED_SUFFIXES = (".xls", ".xlsb", ".ods", ".zip", ".bz2", ".xz", ".zst", ".tar", ".pt", ".pth", ".pkl", ".h5")
 
 
-class InputOptions(NamedTuple):
-    """The flags that say how to read the input."""
-
-    columns: str | None = None
-    decimal: str | None = None
-    delimiter: str | None = None
-    header: bool | None = None
-    skip: int | None = None
-    tensor: str | None = None
-    by: str | None = None
-    dtype: str | None = None
-
-
-def read_input(path: Path, options: InputOptions) -> tuple[Array, Table | None]:
-    """Return the file's data, and its table if it is one.
+def read_input(path: Path, options: TableOptions, tensor: str | None, budget: Budget) -> "Array | Table":
+    """Return the file's table, or its tensor. `tensor` names one, if the file has several.
 
     The suffix decides the format. A file with an unknown suffix, or a pipe, is read as CSV.
     """
-    suffix = path.suffix.lower()
-    if suffix in _UNSUPPORTED_SUFFIXES:
-        raise InvalidArgumentError(f"{suffix} files are not read; save it as CSV, JSON, npy, npz or safetensors")
+    is_gzipped = path.suffix.lower() == ".gz"
+    suffix = (Path(path.stem) if is_gzipped else path).suffix.lower()
+    if suffix in _UNSUPPORTED_SUFFIXES or (is_gzipped and suffix in _TENSOR_SUFFIXES):
+        raise InvalidArgumentError(
+            f"{suffix}{'.gz' * is_gzipped} files are not read; save it as CSV, Parquet, Arrow, xlsx, JSON Lines, JSON, "
+            "npy, npz or safetensors"
+        )
     try:
-        data = _read(path, suffix, options)
+        content = _read_tensor_file(path, suffix, tensor) if suffix in _TENSOR_SUFFIXES else path.read_bytes()
     except OSError as error:
         raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
 
-    if isinstance(data, Cells):
-        if options.tensor is not None:
-            raise InvalidArgumentError("this is a table: choose with --columns, not --tensor")
-        columns, by = (None if names is None else split_names(names) for names in (options.columns, options.by))
-        table = make_table(data, columns, options.decimal, by, options.dtype)
-        return table.data, table
-    for flag in ("columns", "by", "decimal", "delimiter", "header", "skip"):
-        if getattr(options, flag) is not None:
-            raise InvalidArgumentError(f"--{flag} is for a table, and this is a tensor")
-    return data, None
+    if not isinstance(content, bytes | list):
+        for flag, value in options._asdict().items():
+            if value is not None and flag != "dtype":
+                raise InvalidArgumentError(f"--{flag} is for a table, and this is a tensor")
+        return content
+    if tensor is not None:
+        raise InvalidArgumentError("this is a table: choose with --columns, not --tensor")
+
+    from tensord.spec.tables import reading  # pyarrow is slow to import.
+
+    if isinstance(content, list):
+        return reading.read_records(content, options, budget)
+    data = reading.gunzip(content, budget) if is_gzipped else content
+    return reading.read_table(data, TABLE_FORMATS.get(suffix, wire.CSV), options, budget)
 
 
-def _read(path: Path, suffix: str, options: InputOptions) -> Array | Cells:
+def _read_tensor_file(path: Path, suffix: str, requested: str | None) -> Array | list[dict[str, Any]]:
     if suffix == ".npy":
         return npy.decode(memoryview(map_file(path)))
     if suffix == ".safetensors":
         tensors, _ = safetensors.decode(memoryview(map_file(path)))
-        return tensors[_choose(tensors, options.tensor)]
+        return tensors[_choose(tensors, requested)]
     if suffix == ".npz":
-        return _read_npz(path, options.tensor)
-    if suffix == ".json":
-        return _read_json(json_text.parse(path.read_bytes()), options.tensor)
-    return read_cells(path.read_bytes(), CsvOptions(options.delimiter, options.header, options.skip))
+        return _read_npz(path, requested)
+    return _read_json(json_text.parse(path.read_bytes()), requested)
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -106,10 +109,10 @@ def _read_npz(path: Path, requested: str | None) -> Array:
     return missing.join(data, mask)
 
 
-def _read_json(document: Any, requested: str | None) -> Array | Cells:
+def _read_json(document: Any, requested: str | None) -> Array | list[dict[str, Any]]:
     """Read JSON that holds a tensor, tensors by name (as in a reply), or a table as a list of records."""
     if isinstance(document, list) and document and all(isinstance(record, dict) for record in document):
-        return _read_records(document)
+        return document
     if not isinstance(document, dict) or "data" in document:
         return read_tensor(document)
     tensors = document["outputs"] if isinstance(document.get("outputs"), dict) else document
@@ -118,19 +121,3 @@ def _read_json(document: Any, requested: str | None) -> Array | Cells:
     name = _choose(tensors, requested)
     with error_prefix(show(name)):
         return read_tensor(tensors[name])
-
-
-def _read_records(records: list[dict[str, Any]]) -> Cells:
-    def cell(value: Any) -> str:
-        if value is None:
-            return ""
-        return value.strip() if isinstance(value, str) else json.dumps(value)
-
-    names = list(dict.fromkeys(name for record in records for name in record))
-    if not names:
-        raise MalformedDataError("its records have no fields")
-    if len(names) * len(records) > 4 * sum(map(len, records)) + 10_000:
-        raise MalformedDataError("its records have few fields in common, and do not make a table")
-    columns = [[cell(record.get(name)) for record in records] for name in names]
-    typed = frozenset(j for j, name in enumerate(names) if not any(isinstance(r.get(name), str) for r in records))
-    return Cells(names, columns, list(range(1, len(records) + 1)), row_unit="record", typed_columns=typed)

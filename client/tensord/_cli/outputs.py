@@ -5,19 +5,23 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from tensord.spec import missing
+from tensord._cli.inputs import TABLE_FORMATS
+from tensord.spec import missing, wire
 from tensord.spec.dtypes import Array
 from tensord.spec.durability import sync_directory, sync_file
 from tensord.spec.errors import InvalidArgumentError, TensordError
-from tensord.spec.tables.results import Column, csv_chunks, result_columns
-from tensord.spec.tables.table import Table
 from tensord.spec.wire import json_encoder, npy, safetensors
 
-SUFFIXES = (".csv", ".json", ".npz", ".safetensors")
+if TYPE_CHECKING:
+    from tensord.spec.tables.results import ResultColumn
+    from tensord.spec.tables.table import Table
+
+TABLE_SUFFIXES = [suffix for suffix, format in TABLE_FORMATS.items() if format in wire.WRITTEN_TABLES]
+SUFFIXES = (*TABLE_SUFFIXES, ".json", ".npz", ".safetensors")
 
 
 class Result(NamedTuple):
@@ -27,12 +31,19 @@ class Result(NamedTuple):
     outputs: dict[str, Array]
     dim: int
     reverse: bool
-    table: Table | None
+    table: "Table | None"
     report: dict[str, Any] | None  # How the table was read.
     integers: Mapping[int, Array] = {}  # The columns whose results stay integers in a float64 output.
 
-    def columns(self) -> list[Column]:
+    def columns(self) -> "list[ResultColumn]":
+        from tensord.spec.tables.results import result_columns  # pyarrow is slow to import.
+
         return result_columns(self.op, self.outputs, self.dim, self.table, self.integers)
+
+    def table_chunks(self, format: str) -> Iterator[bytes]:
+        from tensord.spec.tables.writing import table_chunks
+
+        return table_chunks(self.columns(), format)
 
     def metadata(self) -> dict[str, Any]:
         """Return the fields that a reply has besides its outputs."""
@@ -92,8 +103,8 @@ def write_file(path: Path, result: Result) -> None:
 
 
 def _chunks(suffix: str, result: Result) -> Iterable[bytes | memoryview]:
-    if suffix == ".csv":
-        return csv_chunks(result.columns())
+    if suffix in TABLE_SUFFIXES:
+        return result.table_chunks(TABLE_FORMATS[suffix])
     if suffix == ".json":
         return json_encoder.reply_chunks(result.outputs, result.metadata())
     return safetensors.encode(result.outputs, result.metadata()).chunks

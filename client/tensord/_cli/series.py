@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from tensord._cli.timeline import read_times
 from tensord.spec import missing
 from tensord.spec.dtypes import Array
 from tensord.spec.tables.numbers import is_missing
-from tensord.spec.tables.table import Table
+
+if TYPE_CHECKING:
+    from tensord.spec.tables.table import Table
 
 MAX_SERIES = 12
 
@@ -59,7 +61,7 @@ def select(x: Array, result: Result) -> Selection:
     return Selection(axis, series, count)
 
 
-def _select_columns(table: Table, values: Array, indices: Array | None) -> Selection:
+def _select_columns(table: "Table", values: Array, indices: Array | None) -> Selection:
     names, groups, spans = table.scanned[:MAX_SERIES], table.groups, [("", np.arange(len(values)))]
     if groups:
         spans = [(groups.label(n), groups.rows(n)) for n in range(min(len(groups), MAX_SERIES // len(names)))]
@@ -69,7 +71,7 @@ def _select_columns(table: Table, values: Array, indices: Array | None) -> Selec
     ]
     axis = Axis("row", unit="row")
     if table.date:
-        dates = table.other_columns[table.date]
+        dates = list(table.other_columns[table.date])
         axis = Axis(table.date, dates, read_times(dates, [rows for _, rows in spans]), "row")
     return Selection(axis, series, len(table.scanned) * (len(groups) if groups else 1))
 

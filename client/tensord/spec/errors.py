@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-_EXTENSION_FIELDS = ("step", "input", "mode", "limit", "needed", "allowed", "retry_after")
+_EXTENSION_FIELDS = ("step", "input", "mode", "limit", "needed", "allowed", "retry_after", "sheet", "sheets")
 
 
 class TensordError(Exception):
@@ -15,7 +15,7 @@ class TensordError(Exception):
     The other attributes are None unless they apply. `step` is the position of the program's step that failed, and
     `input` is the name of the input that failed. `mode` is the id or name of a rejected mode. `limit` is the size in
     bytes that a body exceeded. When memory or disk space is short, `needed` and `allowed` are in bytes. `retry_after`
-    is in seconds.
+    is in seconds. For a workbook, `sheet` is the sheet that was read, and `sheets` are those to choose from.
     """
 
     code = "error"
@@ -27,6 +27,8 @@ class TensordError(Exception):
     needed: int | None = None
     allowed: int | None = None
     retry_after: int | None = None
+    sheet: str | None = None
+    sheets: list[str] | None = None
     _by_code: ClassVar[dict[str, type["TensordError"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -39,7 +41,7 @@ class TensordError(Exception):
     def __str__(self) -> str:
         return self.detail
 
-    def with_fields(self, **extensions: int | str | None) -> Self:
+    def with_fields(self, **extensions: int | str | list[str] | None) -> Self:
         """Set attributes such as `step` or `input`, and return this error."""
         vars(self).update(extensions)
         return self

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tensord.spec.tables.cells import CsvOptions, read_cells
-from tensord.spec.tables.table import make_table
 from tests.support.services import SEATTLE
+from tests.support.tables import read
 
 DAYS = list(csv.DictReader(io.StringIO(SEATTLE.read_text())))
 
@@ -27,7 +26,7 @@ def lows(name, reverse=False):
 
 
 def warnings(text, op="cummin", by="who", **arguments):
-    return make_table(read_cells(text.encode(), CsvOptions()), by=[by]).report(op, arguments)["warnings"]
+    return read(text, by=[by]).report(op, arguments)["warnings"]
 
 
 @pytest.mark.parametrize("reverse", [False, True])

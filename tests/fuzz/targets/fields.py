@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from tensord.spec.errors import MalformedDataError, StorageError, TooLargeError
 from tensord_service.api.codecs import media
-from tensord_service.api.codecs.compression import inflate
+from tensord_service.api.codecs.bodies import inflate_body
 from tensord_service.api.codecs.indexes import read_index
 from tensord_service.api.codecs.preconditions import read_condition
 from tensord_service.auth import keys
@@ -30,7 +30,7 @@ def _accept(data):
 
 def _content_type(data):
     content_type, _, encoding = data.decode("latin-1").partition("\n")
-    assert media.body_format(content_type) in media.FORMATS
+    assert media.body_format(content_type) in media.BODY_FORMATS
     assert media.encoding(encoding) in ("", "gzip", "x-gzip", "deflate")
 
 
@@ -91,7 +91,7 @@ def _inflated(data, encoding, library):
         theirs = None
     rooms = []
     try:
-        ours = inflate(memoryview(data), encoding, _LIMIT, rooms.append)
+        ours = inflate_body(memoryview(data), encoding, _LIMIT, rooms.append)
     except TooLargeError:
         assert theirs is None or len(theirs) > _LIMIT or encoding == "deflate"
         raise
@@ -111,7 +111,9 @@ def _compressed(data):
     """Random bytes never pass a checksum. These are valid members, some stored as they are."""
     parts = [part * min(len(part) ** 2, 400) for part in data[:200].split(b",")]
     try:
-        ours = inflate(memoryview(b"".join(gzip.compress(part, len(part) % 3) for part in parts)), "gzip", _LIMIT, bool)
+        ours = inflate_body(
+            memoryview(b"".join(gzip.compress(part, len(part) % 3) for part in parts)), "gzip", _LIMIT, bool
+        )
     except MalformedDataError as error:
         raise AssertionError("it is valid") from error
     assert ours == b"".join(parts)
@@ -129,7 +131,22 @@ _PARSERS = {
     _compressed: [b"one,,three"],
 }
 SEEDS = [bytes([number]) + seed for number, seeds in enumerate(_PARSERS.values()) for seed in seeds]
-WORDS = [*media.FORMATS, "*/*", ";q=", "nan", "inf", "-1", "1e999", "1_0", "None", "...", "9" * 19, "W/", '""', "*"]
+WORDS = [
+    *media.BODY_FORMATS,
+    "*/*",
+    ";q=",
+    "nan",
+    "inf",
+    "-1",
+    "1e999",
+    "1_0",
+    "None",
+    "...",
+    "9" * 19,
+    "W/",
+    '""',
+    "*",
+]
 WORDS += ["localhost", "127.0.0.1", "[::1]", "::ffff:", "%1", "@", "http://", "https://", "null", ".foreign.test"]
 WORDS += [",", ":", " ", "\t", "\n", "\x85", "\xa0", "\ufeff", "\\", "#", "?", "/"]
 

@@ -14,6 +14,7 @@ from tensord.spec.ops import OPS, find_op
 from tensord.spec.program import AbstractInput, Ref
 from tensord.spec.symbolic.guards import Guards
 from tensord.spec.symbolic.values import algebra
+from tensord.spec.tables.options import Budget
 from tensord.spec.tensor import TensorType
 from tensord_service.api.codecs.op_requests import decode_call
 from tensord_service.api.codecs.programs import parse_program, read_program
@@ -101,7 +102,7 @@ def check(data):
         with Guards().collecting():
             program = read_program(*parse_program(media, body), _SYMBOLS[route](_resident))
     else:
-        program = decode_call(find_op(route), query, media, body).program
+        program = decode_call(find_op(route), query, media, None, body, Budget(1 << 24, "the limit")).program
 
     assert type(program.device) is str
     for source in program.inputs.values():

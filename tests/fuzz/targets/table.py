@@ -1,17 +1,18 @@
 """A CSV table, from its bytes to its report and back to CSV. The first two bytes pick the caller's options."""
 
 import contextlib
-import csv
 import io
 import math
 
 import numpy as np
+import pyarrow.parquet as pq
 
-from tensord.spec import missing
+from tensord.spec import missing, wire
 from tensord.spec.errors import NotAcceptableError
-from tensord.spec.tables.cells import CsvOptions, read_cells
-from tensord.spec.tables.results import csv_chunks, result_columns
-from tensord.spec.tables.table import make_table, split_names
+from tensord.spec.tables.options import TableOptions, split_names
+from tensord.spec.tables.readers.delimited import read_csv
+from tensord.spec.tables.table import make_table
+from tests.support.tables import BUDGET, encoded, written
 
 _OPTIONS = {
     "delimiter": [None, None, None, ",", ";", " ", "\\t", "\0"],
@@ -20,6 +21,7 @@ _OPTIONS = {
     "decimal": [None, None, ".", ","],
     "by": [None, None, None, "g"],
     "columns": [None, None, None, 'a, "b"'],
+    "encoding": [None, None, None, "windows-1252"],
 }
 _TABLES = [
     "1\n2\n\n3\n",
@@ -32,6 +34,7 @@ _TABLES = [
     "year\ta\n2021\t1\n2020\t\n",
     "t,a\n2020Q2,1\n2020Q1,2\nMar-19,3\n2018年3月1日,4\n12:30 PM,5\n2017-01-01T10:00:00+01:00,6\n",
     'code,a,text\n0012,1,"two\nlines"\n0345,2,=1+1\n',
+    "mass;price\n5 kg;USD 3\n1,5 kg;USD 4\n",
     "month,a\n03.2024,1\n02.2024,2\n",
 ]
 _GROUPED = "g,date,a,b\nx,2020-01-02,1,2\nX,2020-01-01,3,4\nx,2020-01-01,5,\n"
@@ -64,29 +67,35 @@ def check(data):
     for name, options in _OPTIONS.items():
         choice, at = divmod(choice, len(options))
         given[name] = options[at]
-    cells = read_cells(memoryview(data[2:]), CsvOptions(given["delimiter"], given["header"], given["skip"]), 1 << 25)
-    wanted, by = (given[name] and split_names(given[name]) for name in ("columns", "by"))
-    table = make_table(cells, wanted, given["decimal"], by)
+    given |= {name: given[name] and split_names(given[name]) for name in ("columns", "by")}
+    options = TableOptions(**given)
+    cells = read_csv(memoryview(data[2:]), options, BUDGET)
+    table = make_table(cells, options)
 
+    if table.data.shape == (len(cells.row_numbers), len(cells.columns)) and not options.columns:
+        _compare(table, cells)
+    check_table(table)
+
+
+def check_table(table):
+    """A table that was read can be described and written."""
     rows = len(table.data)
     assert table.data.shape == (rows, len(table.scanned))
     assert all(len(column) == rows for column in table.other_columns.values())
     table.report("cumsum", {})
     table.report("cumprod", {"dim": 1, "reverse": True})
-    if len(table.scanned) == len(cells.columns) and rows == len(cells.row_numbers) and not wanted:
-        _compare(table, cells)
     with contextlib.suppress(NotAcceptableError):
         outputs = {"values": table.data, "indices": np.zeros(table.data.shape, np.int64)}
-        columns = result_columns("cummin", outputs, 0, table)
-        written = list(csv.reader(io.StringIO(b"".join(csv_chunks(columns)).decode(), newline="")))
-        assert [len(row) for row in written] == [len(columns)] * (rows + 1)
+        header, *lines = written(table, outputs)
+        assert [len(line) for line in lines] == [len(header)] * rows
+        assert pq.read_metadata(io.BytesIO(encoded(table, outputs, wire.PARQUET))).num_rows == rows
 
 
 def _compare(table, cells):
     """A cell that Python reads as a number has that value, unless its point sets off thousands."""
     values, mask = missing.split(table.data)
     for j, column in enumerate(cells.columns):
-        for i, cell in enumerate(column):
+        for i, cell in enumerate(column.to_pylist()):
             try:
                 number = int(cell) if values.dtype == np.int64 else float(cell)
             except ValueError:

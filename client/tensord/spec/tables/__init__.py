@@ -1,1 +1,4 @@
-"""Read a CSV table as a tensor of its numeric columns, and write an op's results next to its other columns."""
+"""Reading and writing tables, for the command line and the service.
+
+pyarrow is slow to import, so code outside this package imports only `options` and `overflow` until it has a table.
+"""

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from dateutil import parser
 
@@ -62,9 +63,13 @@ def is_date(cell: str) -> bool:
     return _parse(cell) is not None
 
 
+def spread(items: Any) -> Any:
+    """Return about 100 evenly spaced items of a sequence or an array."""
+    return items[:: len(items) // _SAMPLE_SIZE + 1]
+
+
 def _sample(cells: Sequence[str]) -> list[str]:
-    """Return about 100 evenly spaced cells, without the missing ones."""
-    return numbers.present(cells[:: len(cells) // _SAMPLE_SIZE + 1])
+    return numbers.present(spread(cells))
 
 
 def are_dates(cells: Sequence[str]) -> bool:

@@ -1,19 +1,19 @@
-"""Parse numbers as people write them: with either decimal mark, thousands separators, currencies or percent signs."""
+"""Parse numbers as people write them: with either decimal mark, thousands separators, currencies or units."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
 Mark: TypeAlias = Literal[".", ","]
 
-_MISSING = {
+MISSING = {
     "", "na", "n/a", "n.a.", "n.a", "<na>", "na_real_", "na_integer_", "nat", "none", "nil", "missing", "undefined",
     "nan", "-nan", "+nan", "-nan(ind)", "1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan",  # NaN, as C libraries print it
     "null", "(null)", "[null]", "<null>", "\\n",  # databases
     "#n/a", "#na", "#n/a n/a", "#nv", "#n/d", "#n/b", "#null!", "(blank)",  # spreadsheets, in several languages
     ".", "..", "...", ":", "?", "-", "--", "---", "\N{EN DASH}", "\N{EM DASH}",  # statistics packages and offices
 }  # fmt: skip
-_PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+PLAIN = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")  # Python's own notation
 _INFINITY = re.compile(r"[+-]?(?:inf|infinity)", re.IGNORECASE | re.ASCII)
 _UNIT = "[%$\xa2-\xa5\u20a0-\u20c0\uffe0\uffe1\uffe5\uffe6]"  # percent, and the currency signs
 _FORMATTED = re.compile(
@@ -21,6 +21,14 @@ _FORMATTED = re.compile(
     rf"(?P<digits>[0-9.,](?:[0-9.,'\s]*[0-9.,])?)(?P<exponent>[eE][+-]?[0-9]+)?(?P<trailing>-?)\s?(?P<after>{_UNIT})?"
 )
 _IN_BRACKETS = re.compile(rf"({_UNIT})?\s*\((.*)\)\s?({_UNIT})?")
+_UNIT_AFTER = re.compile(r"(?P<number>.*[0-9])\s*(?P<unit>(?:[^\W\d_]|[°‰℃℉])(?:[^\W\d_]|[/·°.$%]){0,11})")
+# Other capitals before a number, as in INV 1001, make an identifier.
+_CURRENCY_BEFORE = re.compile(
+    r"(?P<unit>[A-Z]{1,2}\$|kr\.?|Rs\.?|Fr\.|AED|AUD|BRL|CAD|CHF|CNY|CZK|DKK|EUR|GBP|HKD|HUF|IDR|ILS|INR|JPY|KRW|MXN"
+    r"|NOK|NZD|PLN|RUB|SAR|SEK|SGD|THB|TRY|TWD|USD|ZAR)\s*(?P<number>.+)"
+)
+_NOT_UNITS = {"am", "pm", "th", "e"}  # times of day, ordinals, and an exponent without its digits
+_NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _TO_ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
 _TO_ASCII |= {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
 
@@ -45,7 +53,7 @@ class Number(NamedTuple):
 
 
 def is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
+    return cell.lower() in MISSING
 
 
 def is_nan(cell: str) -> bool:
@@ -55,22 +63,42 @@ def is_nan(cell: str) -> bool:
 
 def present(cells: Iterable[str]) -> list[str]:
     """Return the cells that are not missing values."""
-    return [cell for cell in cells if cell.lower() not in _MISSING]
+    return [cell for cell in cells if cell.lower() not in MISSING]
 
 
 def is_number(cell: str) -> bool:
     return parse(cell) is not None
 
 
-def are_plain(cells: Sequence[str]) -> bool:
-    """Return whether all the cells are already in Python's notation, which is the fast path for a clean file."""
-    return all(map(_PLAIN.fullmatch, cells))
+def is_plain(cell: str) -> bool:
+    return PLAIN.fullmatch(cell) is not None
+
+
+def spell(number: complex) -> str:
+    """Return a number as it is written in a table."""
+    text = str(number)
+    return _NOT_FINITE.get(text, text)
+
+
+def unit_of(cell: str) -> str | None:
+    """Return the unit of a cell such as `5 kg`, or None if it is not such a cell."""
+    return quantity.unit if (quantity := parse_quantity(cell)) else None
+
+
+def parse_quantity(cell: str) -> Number | None:
+    """Return the readings of a number that has the name of a unit or a currency, or None if the cell is not one."""
+    parts = len(cell) < 64 and (_UNIT_AFTER.fullmatch(cell) or _CURRENCY_BEFORE.fullmatch(cell))
+    if not parts or parts["unit"].replace(".", "").lower() in _NOT_UNITS:
+        return None
+    number = parse(parts["number"].strip())
+    return number._replace(unit=parts["unit"]) if number and not number.unit else None
 
 
 def parse(cell: str) -> Number | None:
     """Return the readings of a cell as a number, or None if it is not one."""
-    if len(cell) > 400:  # the largest float64, written out, has 309 digits
-        return None
+    if len(cell) > 400:  # The largest float64, written out, has 309 digits.
+        text = cell.removeprefix("+")
+        return Number(text, None if "." in text else text) if is_plain(cell) else None
     cell = cell.translate(_TO_ASCII)
     if _INFINITY.fullmatch(cell):
         return Number(cell, cell)

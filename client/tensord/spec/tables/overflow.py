@@ -7,7 +7,7 @@ which is close but rounds. Comparing the two shows where int64 has wrapped, what
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from tensord.spec import dtypes, exact, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import NotAcceptableError, show
 from tensord.spec.ops import OPS
-from tensord.spec.ops.definition import Tag
-from tensord.spec.tables.table import Table
+from tensord.spec.tables.options import runs_along_rows
+
+if TYPE_CHECKING:
+    from tensord.spec.tables.table import Table
 
 _SAFE_BITS = 52  # This is one less than float64 has, since the bound is itself computed in floating point.
 _MAX_LISTED_COLUMNS = 5
@@ -31,7 +33,7 @@ class _Growth(Enum):
 
 
 _GROWTH = {
-    **dict.fromkeys(("cumsum", "cumulative_sum", "sum"), _Growth.SUM),
+    **dict.fromkeys(("cumsum", "cumulative_sum", "rolling_sum", "sum"), _Growth.SUM),
     **dict.fromkeys(("cumprod", "cumulative_prod", "prod"), _Growth.PRODUCT),
     **dict.fromkeys(("abs", "add", "diff", "floor_divide", "multiply", "negative"), _Growth.UNBOUNDED),
     **dict.fromkeys(("pow", "square", "subtract", "linalg.matrix_power", "linalg.trace"), _Growth.UNBOUNDED),
@@ -46,24 +48,25 @@ class TableResults:
     integers: dict[int, Array] = field(default_factory=dict)  # by the column's position among those scanned
     notes: list[str] = field(default_factory=list)
 
-    def require_one_dtype(self, table: Table) -> None:
+    def require_one_dtype(self, table: "Table") -> None:
         """Reject a format that has one dtype for all columns, if that would round an integer column's result."""
         for position, column in self.integers.items():
             if (integer := exact.first_rounded(column, dtypes.float64)) is not None:
                 raise NotAcceptableError(
                     f"the result {integer} of column {show(table.scanned[position])} would be rounded, since other "
                     "columns make the tensor float64; choose that column alone, accept the rounding with --dtype "
-                    "float64 (dtype=float64 over REST), or take a scan's result as CSV, with a dtype for each column"
+                    "float64 (dtype=float64 over REST), or take a scan's result as CSV or Parquet, with a dtype "
+                    "for each column"
                 )
 
 
-def second_run_input(table: Table, op: str, arguments: Mapping[str, Any]) -> Array | None:
+def second_run_input(table: "Table", op: str, arguments: Mapping[str, Any]) -> Array | None:
     """Return an int64 table as float64, or a float64 table's integer columns as int64, or None if one run is enough."""
     if op not in _GROWTH or arguments.get("dtype") is not None:
         return None
     data, mask = missing.split(table.data)
     is_along_rows = _is_along_rows(arguments)
-    is_column_scan = is_along_rows and Tag.SCAN in OPS[op].tags
+    is_column_scan = is_along_rows and runs_along_rows(OPS[op])
     if data.dtype == dtypes.float64 and not (is_column_scan and table.is_integer.any()):
         return None
 
@@ -75,7 +78,7 @@ def second_run_input(table: Table, op: str, arguments: Mapping[str, Any]) -> Arr
 
 
 def reconcile(
-    table: Table, op: str, arguments: Mapping[str, Any], first: dict[str, Array], second: dict[str, Array]
+    table: "Table", op: str, arguments: Mapping[str, Any], first: dict[str, Array], second: dict[str, Array]
 ) -> TableResults:
     """Combine the outputs for the table's own numbers with those for its `second_run_input`."""
     is_all_integers = table.data.dtype == dtypes.int64

@@ -1,67 +1,78 @@
 """Convert a table's cells to a tensor: choose the columns to scan, and collect notes and warnings for the user."""
 
-import csv
 import difflib
-import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, cast
 
 import numpy as np
+import pyarrow.compute as pc
 
-from tensord.spec import dtypes, exact, missing
+from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops import OPS
-from tensord.spec.tables import dates, numbers
+from tensord.spec.tables import arrays, dates
 from tensord.spec.tables.cells import Cells
-from tensord.spec.tables.columns import TextColumn
+from tensord.spec.tables.columns import Column, Numbers, TextColumn, make_column
 from tensord.spec.tables.groups import Groups
+from tensord.spec.tables.labels import Labels
 from tensord.spec.tables.numbers import Mark
+from tensord.spec.tables.options import TableOptions, runs_along_rows
 
 _TOTALS_LABEL = re.compile(
     r"(?:grand |sub)?totals?(?: g\w+ral)?:?|sum:?|summe:?|gesamt\w*:?|average:?|mean:?", re.IGNORECASE
 )
+_TOTALS = "looks like a row of totals, which would be scanned as data; remove that row"
 
 
 @dataclass
 class Table:
-    """A table's numeric columns as one array, with its other columns as text. The op runs on the `scanned` columns."""
+    """A table's numeric columns as one array, and its other columns. The op runs on the `scanned` columns."""
 
     data: Array  # (rows, scanned columns); int64 if every number is written as an integer, else float64; may be masked
     scanned: list[str]
     is_integer: Array  # for each scanned column, whether it holds only integers that fit int64
-    other_columns: dict[str, list[str]]
+    other_columns: dict[str, Labels]
     date: str | None  # the name of the other column that has each row's date
     reasons: dict[str, str]  # why each of the other columns was left out
     notes: list[str]
-    groups: Groups | None = None
+    groups: Groups | None
+    details: dict[str, Any]  # as in `Cells`
 
     def report(self, op: str | None, arguments: Mapping[str, Any], result_notes: Sequence[str] = ()) -> dict[str, Any]:
-        """Describe what was read, and warn if `op` is a scan for which the rows are in the wrong order."""
-        is_scan = op is not None and "reverse" in OPS[op].parameters
-        is_down_rows = is_scan and arguments.get("dim", 0) % 2 == 0
-        warnings = [self._date_order_warning(arguments.get("reverse", False))] if is_down_rows else []
-        report = {"columns": self.scanned, "left_out": self.reasons, "notes": [*result_notes, *self.notes]}
-        if self.groups:
+        """Describe what was read, and warn if `op` depends on the order of the rows and that order is wrong."""
+        warnings = []
+        if op is not None and runs_along_rows(OPS[op]) and arguments.get("dim", 0) % 2 == 0:
+            warnings.append(self._date_order_warning(arguments.get("reverse", False), "reverse" in OPS[op].parameters))
+        report = {
+            "columns": self.scanned,
+            "left_out": self.reasons,
+            "notes": [*result_notes, *self.notes],
+            **self.details,
+        }
+        if self.groups is not None:
             report["by"] = self.groups.columns
             warnings.append(self.groups.similar_labels_warning())
         return {**report, "warnings": list(filter(None, warnings))}
+
+    def to_float64(self) -> None:
+        """Cast the numbers, where the user asks for that and no op's `dtype` argument does it."""
+        self.data, self.is_integer = self.data.astype(np.float64, copy=False), np.zeros_like(self.is_integer)
 
     def describe_dates(self) -> dict[str, Any] | None:
         """Return the name, the order and the cells of the date column, or None if there is none."""
         if not self.date:
             return None
         cells = self.other_columns[self.date]
-        return {"column": self.date, "newest_first": dates.are_newest_first(cells), "cells": cells}
+        return {"column": self.date, "newest_first": dates.are_newest_first(cells), "cells": list(cells)}
 
-    def _date_order_warning(self, reverse: bool) -> str | None:
+    def _date_order_warning(self, reverse: bool, can_reverse: bool) -> str | None:
         if not self.date:
             return None
         cells, subject = self.other_columns[self.date], f"the dates in {show(self.date)} run newest first"
-        if self.groups:
+        if self.groups is not None:
             descending, ascending = self.groups.find_date_orders(cells)
             if ascending:
                 orders = f"for {show(descending)}, but oldest first for {show(ascending)}"
@@ -70,42 +81,34 @@ class Table:
                 return None
         elif reverse or not dates.are_newest_first(cells):
             return None
-        return f"{subject}, so the scan goes back in time; use --reverse to go from the oldest"
+        remedy = "use --reverse to go from the oldest" if can_reverse else "sort the rows by date"
+        return f"{subject}, so the scan goes back in time; {remedy}"
 
 
-def make_table(
-    cells: Cells,
-    requested: Sequence[str] | None = None,
-    decimal: str | None = None,
-    by: Sequence[str] | None = None,
-    dtype: str | None = None,
-) -> Table:
-    """Build a `Table` from the `requested` columns, or from all numeric ones. The columns in `by` group the rows.
-
-    `decimal` is the decimal mark, if the user gave one. `dtype` names what the caller will cast the numbers to. If that
-    is floating, large integers may be rounded.
-    """
-    if decimal not in (None, ".", ","):
-        raise InvalidArgumentError(f"the decimal mark is . or , and not {show(decimal)}")
-    mark = cast(Mark | None, decimal)
+def make_table(cells: Cells, options: TableOptions) -> Table:
+    """Build a `Table` from the columns that `options` names, or from all numeric ones."""
+    if options.decimal not in (None, ".", ","):
+        raise InvalidArgumentError(f"the decimal mark is . or , and not {show(options.decimal)}")
+    mark, requested = cast(Mark | None, options.decimal), options.columns
     if not cells.names:
         raise MalformedDataError("the table is empty")
-    if not cells.row_numbers:
+    if not len(cells.row_numbers):
         raise MalformedDataError(f"the table has a header, {show(cells.names)}, but no rows")
     names = _distinct_names(cells.names)
-    columns = {
-        name: TextColumn(name, column, cells, is_typed=j in cells.typed_columns)
-        for j, (name, column) in enumerate(zip(names, cells.columns, strict=True))
-    }
+    columns = {name: make_column(name, cells, position) for position, name in enumerate(names)}
     reasons = {name: reason for name, column in columns.items() if (reason := column.why_not_numeric())}
+    for position, reason in cells.left_out.items():
+        if reasons.get(names[position]) != "dates":
+            reasons[names[position]] = reason
     if not cells.names[0] and any(cells.names):
         reasons.setdefault(names[0], "row names")
     dated = [name for name, reason in reasons.items() if reason == "dates"]
-    grouping = [] if by is None else _find_columns(by, names)
+    grouping = [] if options.by is None else _find_columns(options.by, names)
     reasons |= dict.fromkeys(grouping, "names the groups")
     # If no column labels the rows, an empty row is a row of missing values. Otherwise it is only a spacer.
-    if cells.empty_rows and set(reasons.values()) <= {"empty"}:
-        return make_table(cells.with_empty_rows(), requested, decimal, by, dtype)
+    if cells.empty_above is not None and set(reasons.values()) <= {"empty"}:
+        return make_table(cells.with_empty_rows(), options)
+
     file_marks = {used for name, column in columns.items() if name not in reasons for used in column.marks}
     scanned = [name for name in names if name not in reasons] if requested is None else _find_columns(requested, names)
     if both := next((name for name in grouping if name in scanned), None):
@@ -116,28 +119,24 @@ def make_table(
 
     chosen = set(scanned)
     unscanned = {name: column for name, column in columns.items() if name not in chosen}
-    dated = [name for name in dated if name in unscanned]
-    date = min(dated, key=lambda name: (name in grouping, dates.is_time_of_day(columns[name].present[0])), default=None)
-    _reject_totals(columns.values(), columns[date] if date else None, cells)
-    may_round = dtype in dtypes.BY_NAME and dtypes.is_inexact(dtypes.from_name(dtype))
-    texts = {columns[name]: columns[name].number_texts(mark, file_marks) for name in scanned}
-    data, is_integer = _to_array(texts, may_round)
-    if any(columns[name].has_missing for name in scanned):
-        data = _mask_missing(data, [columns[name] for name in scanned], cells)
+    date = min(
+        (name for name in dated if name in unscanned),
+        key=lambda name: (name in grouping, dates.is_time_of_day(columns[name].sample[0])),
+        default=None,
+    )
+    _reject_totals(columns.values())
+    if date is not None:
+        _check_dates(columns[date], cells)
+    may_round = options.dtype in dtypes.BY_NAME and dtypes.is_inexact(dtypes.from_name(options.dtype))
+    data, is_integer = _stack({columns[n]: columns[n].to_numbers(mark, file_marks) for n in scanned}, may_round)
+    data = _mask_missing(data, [columns[name] for name in scanned], cells)
     others = {
-        name: c.cells if name in reasons else c.normalized_cells(mark, file_marks) for name, c in unscanned.items()
+        name: column.to_labels("dates" if name in dated else reasons.get(name), mark, file_marks)
+        for name, column in unscanned.items()
     }
     left_out = {name: reasons.get(name, "not asked for") for name in others}
-    groups = Groups([columns[name] for name in grouping]) if grouping else None
-    return Table(data, scanned, is_integer, others, date, left_out, cells.notes, groups)
-
-
-def split_names(text: str) -> list[str]:
-    """Split a comma-separated list of column names. A name that contains a comma must be quoted."""
-    try:
-        return next(csv.reader([text], skipinitialspace=True), [])
-    except csv.Error:
-        raise InvalidArgumentError(f"{show(text)} is not a list of columns, such as A,B") from None
+    groups = _group([columns[name] for name in grouping], cells) if grouping else None
+    return Table(data, scanned, is_integer, others, date, left_out, cells.notes, groups, cells.details)
 
 
 def _distinct_names(names: Sequence[str]) -> list[str]:
@@ -165,93 +164,64 @@ def _find_columns(requested: Sequence[str], names: list[str]) -> list[str]:
     return list(matches)
 
 
-def _reject_totals(columns: Iterable[TextColumn], date: TextColumn | None, cells: Cells) -> None:
-    """Raise an error if the last row looks like a row of totals, and add a note if some rows have no date."""
-    reason, last = (
-        "looks like a row of totals, which would be scanned as data; remove that row",
-        len(cells.row_numbers) - 1,
-    )
+def _reject_totals(columns: Iterable[Column]) -> None:
+    """Raise an error if the last row has a label such as "Total", which no other row has."""
     for column in columns:
-        if _TOTALS_LABEL.fullmatch(cell := column.cells[last]) and column.cells.count(cell) == 1:
-            column.reject(cell, reason)
-    if date is not None and (date.has_missing or not date.is_plain):
-        is_dated = numbers.is_number if date.is_plain else dates.looks_like_date
-        undated = [row for row, cell in enumerate(date.cells) if not is_dated(cell)]
-        is_marked = date.cells[last] and numbers.is_missing(date.cells[last])  # nobody writes NA beside a total
-        if undated and undated[-1] == last and len(undated) <= 3 and not is_marked:
-            date.reject(date.cells[last], f"is no date, so this {reason}", last)
-        if undated:
-            location = f"{cells.row_unit} {cells.row_numbers[undated[0]]}"
-            cells.note(f"{len(undated)} rows have no date, the first on {location}; they are scanned like the others")
+        if isinstance(column, TextColumn) and _TOTALS_LABEL.fullmatch(cell := column.cells[-1]):
+            is_same = arrays.to_numpy(pc.equal(column.cells.texts, arrays.scalar(cell)), bool)
+            if np.count_nonzero(is_same) == 1:
+                column.reject(len(is_same) - 1, _TOTALS)
 
 
-def _mask_missing(data: Array, columns: Sequence[TextColumn], cells: Cells) -> Array:
+def _check_dates(date: Column, cells: Cells) -> None:
+    """Add a note if some rows have no date, or raise an error if that makes the last one look like a row of totals."""
+    if not len(undated := np.flatnonzero(date.find_undated())):
+        return
+    last = len(cells.row_numbers) - 1
+    # Nobody writes NA beside a total, and a null is such a marker too.
+    is_marked = date.is_missing[last] and (cells.has_schema or date.cells[last])
+    if undated[-1] == last and len(undated) <= 3 and not is_marked:
+        date.reject(last, f"is no date, so this {_TOTALS}")
+    first = cells.place(undated[0])
+    cells.note(f"{len(undated)} rows have no date, the first on {first}; they are scanned like the others")
+
+
+def _group(columns: Sequence[Column], cells: Cells) -> Groups:
+    groups = Groups(columns)
+    if count := np.count_nonzero(groups.is_missing):
+        # The cell may have meant "as above", as under a spreadsheet's merged cells.
+        first = cells.place(int(groups.is_missing.argmax()))
+        cells.note(f"{count} rows name no group, the first on {first}; their results are missing")
+    return groups
+
+
+def _mask_missing(data: Array, columns: Sequence[Column], cells: Cells) -> Array:
     """Mask the missing cells, and add a note that lists their markers, since a dash may have been meant as zero."""
-    mask = np.zeros(data.shape, bool)
-    markers: dict[str, None] = {}
-    for j, column in enumerate(columns):
-        if column.has_missing:
-            mask[:, j] = list(map(numbers.is_missing, column.cells))
-            markers |= dict.fromkeys(itertools.compress(column.cells, mask[:, j].tolist()))
+    if not (incomplete := [column for column in columns if column.is_missing.any()]):
+        return data
+    mask = np.stack([column.is_missing for column in columns], axis=1)
     if data.dtype == np.float64:
         data[mask] = np.nan
+
+    markers = dict.fromkeys(marker for column in incomplete for marker in column.missing_markers())
+    empty = "null" if cells.has_schema else "empty"
+    written = ", ".join(show(marker) if marker else empty for marker in list(markers)[:5])
     row, j = divmod(int(mask.argmax()), len(columns))
-    written = ", ".join(show(marker) if marker else "empty" for marker in list(markers)[:5])
-    first = f"{cells.row_unit} {cells.row_numbers[row]}, column {show(columns[j].name)}"
-    cells.notes.append(f"read {mask.sum()} of {mask.size} cells as missing ({written}), the first on {first}")
+    first = f"{cells.place(row)}, column {show(columns[j].name)}"
+    cells.note(f"read {np.count_nonzero(mask)} of {mask.size} cells as missing ({written}), the first on {first}")
     return missing.join(data, mask)
 
 
-def _to_array(texts: dict[TextColumn, list[str]], may_round: bool) -> tuple[Array, Array]:
+def _stack(columns: dict[Column, Numbers], may_round: bool) -> tuple[Array, Array]:
     """Return the columns side by side, and for each whether it holds only integers that fit int64."""
-    arrays = [_column_to_array(column, plain) for column, plain in texts.items()]
-    is_integer = np.array([array.dtype == np.int64 for array in arrays])
+    is_integer = np.array([numbers.values.dtype == np.int64 for numbers in columns.values()])
     if not (is_integer.all() or may_round):
-        is_whole = all(_is_whole(text) for plain in texts.values() for text in plain)
-        for (column, plain), array in zip(texts.items(), arrays, strict=True):
-            _reject_rounding(column, plain, array, is_whole)
-    return np.stack(arrays, axis=1), is_integer
-
-
-def _is_whole(text: str) -> bool:
-    return text.lstrip("+-").isdigit()
-
-
-def _integer(text: str) -> int:
-    return int(Decimal(text))  # int refuses thousands of digits, even if they are leading zeros
-
-
-def _large_rows(array: Array) -> list[int]:
-    return np.flatnonzero(np.abs(array, dtype=np.float64) >= exact.FLOAT64_INTEGERS).tolist()
-
-
-def _column_to_array(column: TextColumn, plain: list[str]) -> Array:
-    """Return the column as int64 if that holds it, and else as float64."""
-    floats = np.fromiter(map(float, plain), np.float64, len(plain))
-    large = _large_rows(floats)
-    for row in large:
-        if np.isinf(floats[row]) and "inf" not in plain[row].lower():
-            column.reject(column.cells[row], "does not fit float64", row)
-    if not all(map(_is_whole, plain)):
-        return floats
-
-    large_integers = [_integer(plain[row]) for row in large]
-    if not all(-(2**63) <= integer < 2**63 for integer in large_integers):
-        return floats
-    floats[large] = 0
-    integers = floats.astype(np.int64)
-    integers[large] = large_integers
-    return integers
-
-
-def _reject_rounding(column: TextColumn, plain: list[str], array: Array, is_whole_table: bool) -> None:
-    remedy = "accept the rounding with --dtype float64, or dtype=float64 over REST"
-    for row in _large_rows(array):
-        if not _is_whole(plain[row]):
-            continue
-        integer = _integer(plain[row])
-        if is_whole_table and not -(2**63) <= integer < 2**63:
-            column.reject(column.cells[row], f"does not fit int64; leave the column out, or {remedy}", row)
-        if not is_whole_table and float(integer) != integer:
-            reason = f"would be rounded beside decimal numbers; scan the integer columns by themselves, or {remedy}"
-            column.reject(column.cells[row], reason, row)
+        remedy = "accept the rounding with --dtype float64, or dtype=float64 over REST"
+        is_whole = all(numbers.is_whole for numbers in columns.values())
+        for column, numbers in columns.items():
+            if is_whole and numbers.huge_row is not None:
+                column.reject(numbers.huge_row, f"does not fit int64; leave the column out, or {remedy}")
+            if not is_whole and numbers.rounded_row is not None:
+                reason = f"would be rounded beside decimal numbers; scan the integer columns by themselves, or {remedy}"
+                column.reject(numbers.rounded_row, reason)
+    return np.stack([numbers.values for numbers in columns.values()], axis=1), is_integer

@@ -1,12 +1,16 @@
 """Content negotiation: the format and the encoding of a request's body, and of its reply."""
 
 import functools
+import re
 
 from tensord.spec import wire
 from tensord.spec.errors import NotAcceptableError, UnsupportedMediaTypeError, show
-from tensord_service.api.codecs.compression import ENCODINGS
+from tensord.spec.wire.compression import ENCODINGS
 
-FORMATS = (wire.JSON, wire.SAFETENSORS, wire.NPY, wire.CSV)  # in our order of preference
+BODY_FORMATS = (wire.JSON, wire.SAFETENSORS, wire.NPY, *wire.TABLES)
+REPLY_FORMATS = (wire.JSON, wire.SAFETENSORS, wire.NPY, *wire.WRITTEN_TABLES)  # in our order of preference
+_ALIASES = {"application/x-ndjson": wire.JSON_LINES, "application/x-gzip": wire.GZIPPED_CSV}
+_CHARSET = re.compile(r';\s*charset\s*=\s*"?([^";\s]*)', re.IGNORECASE)
 _CURL_DEFAULT = "application/x-www-form-urlencoded"
 
 
@@ -20,11 +24,19 @@ def encoding(content_encoding: str) -> str:
 def body_format(content_type: str) -> str:
     """Return the format that a Content-Type header names. A missing one, or curl's default, means JSON."""
     media = content_type.partition(";")[0].strip().lower()
-    if media in FORMATS:
+    if (media := _ALIASES.get(media, media)) in BODY_FORMATS:
         return media
     if media in ("", _CURL_DEFAULT):
         return wire.JSON
-    raise UnsupportedMediaTypeError(f"Content-Type {show(media)} is not supported; use one of {', '.join(FORMATS)}")
+    raise UnsupportedMediaTypeError(
+        f"Content-Type {show(media)} is not supported; use one of {', '.join(BODY_FORMATS)}"
+    )
+
+
+def table_charset(content_type: str) -> str | None:
+    """Return the charset that a Content-Type header names, if it is that of a table in text."""
+    match = _CHARSET.search(content_type)
+    return match[1] if match and body_format(content_type) in wire.TEXT_TABLES else None
 
 
 def _weights(header: str, value: str) -> dict[str, float]:
@@ -59,7 +71,7 @@ def reply_format(accept: str) -> str:
         ranges = (media, media.partition("/")[0] + "/*", "*/*")
         return next((weights[name] for name in ranges if name in weights), 0.0), media in weights
 
-    best = max(FORMATS, key=rank)
+    best = max(REPLY_FORMATS, key=rank)
     if not rank(best)[0] > 0:
-        raise NotAcceptableError(f"Accept {show(accept)} allows none of {', '.join(FORMATS)}")
+        raise NotAcceptableError(f"Accept {show(accept)} allows none of {', '.join(REPLY_FORMATS)}")
     return best

@@ -1,7 +1,7 @@
 """Decode a request for one op, in any format, into a program of one step."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,15 @@ from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops.casts import to_device
 from tensord.spec.ops.definition import Op
 from tensord.spec.program import ModeSpec, Program, Step
-from tensord.spec.tables.table import Table
+from tensord.spec.tables.options import Budget, runs_along_rows
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord_service.api.codecs.inputs import Inputs
 from tensord_service.api.codecs.mode_stacks import read_disable
 from tensord_service.api.codecs.queries import pop_flag, read_query
 from tensord_service.api.codecs.tables import read_table
+
+if TYPE_CHECKING:
+    from tensord.spec.tables.table import Table
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -26,14 +29,14 @@ class _QueryText(str):
 
 
 class OpCall(NamedTuple):
-    """A decoded request: its program, and its table if the body was CSV."""
+    """A decoded request: its program, and its table if the body was one."""
 
     program: Program
-    table: Table | None
+    table: "Table | None"
     echo: Array | None = None  # the table's numbers, if the reply should have them too
 
 
-def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> OpCall:
+def decode_call(op: Op, query: bytes, media: str, charset: str | None, body: memoryview, budget: Budget) -> OpCall:
     """Decode the query and the body of `POST /v1/ops/{op}`."""
     modes: list[ModeSpec] = []
     options = read_query(query, modes)
@@ -47,13 +50,23 @@ def decode_call(op: Op, query: bytes, media: str, body: memoryview) -> OpCall:
     elif media == wire.NPY:
         arrays[_first_tensor(op)] = npy.decode(body)
     else:
-        echoes = pop_flag(options, "echo")
-        table = read_table(body, options)
+        if "by" in options and "by" not in op.parameters:
+            raise InvalidArgumentError("it does not work on groups; by is for scans, windows and recurrences")
+        echoes, operand = pop_flag(options, "echo"), _first_tensor(op)
+        if charset:
+            options.setdefault("encoding", charset)
+        table = read_table(body, media, options, budget, op_takes_dtype="dtype" in op.parameters)
         echo = table.data.copy() if echoes else None  # a kernel may write over its operand
-        arrays[_first_tensor(op)] = table.data
-        if "carry" in op.parameters and not {"dim", "axis", "arg.dim", "arg.axis"} & options.keys():
-            values["dim"] = 0  # down the rows
-    return OpCall(op_program(op, arrays, values, options, modes), table, echo)
+        arrays[operand] = table.data
+        if table.groups is not None:
+            arrays["by"] = table.groups.keys()
+        if runs_along_rows(op) and not {"dim", "axis", "arg.dim", "arg.axis"} & options.keys():
+            values["dim"] = 0
+
+    program = op_program(op, arrays, values, options, modes)
+    if table is not None and table.groups is not None and program.steps[0].args["dim"] in (1, -1):
+        raise InvalidArgumentError("by groups the rows, so the op must run down them; leave out dim")
+    return OpCall(program, table, echo)
 
 
 def op_program(

@@ -1,15 +1,22 @@
-"""Read a table from a CSV body, and report its notes and warnings in the reply's headers."""
+"""Read a table from a request, write one as a reply, and report its notes and warnings in the reply's headers."""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+from tensord.spec import wire
+from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, show
-from tensord.spec.tables.cells import CsvOptions, read_cells
-from tensord.spec.tables.table import Table, make_table, split_names
+from tensord.spec.tables.options import Budget, TableOptions, asks_for_float64, split_names
+from tensord.spec.wire.raw import Body
 from tensord_service.api.codecs.queries import pop_flag
+from tensord_service.engine.context import RequestContext
 
-MAX_TABLE_CELLS = 1 << 25
+if TYPE_CHECKING:
+    from tensord.spec.tables.table import Table
+
+_SECONDS_PER_BYTE = 1e-9  # the work of reading or writing, for each byte of memory that it takes
 
 # By default, nginx answers 502 if all the headers of a reply take more than 4096 bytes.
 _TOTAL_BYTES = 3000
@@ -18,16 +25,61 @@ _UNSAFE = re.compile(r"[^ -~]")
 _SEE_JSON = "a reply in JSON has them all"
 
 
-def read_table(body: memoryview, options: dict[str, str]) -> Table:
-    """Parse a CSV body. The query parameters that describe the table, except `dtype`, are removed from `options`."""
-    header, skip, columns = pop_flag(options, "header"), options.pop("skip", None), options.pop("columns", None)
+def table_budget(context: RequestContext) -> Budget:
+    limit = context.engine.settings.max_inflated_size
+    return Budget(limit, "the service's --max-inflated-size", partial(_reserve, context))
+
+
+def read_table(
+    body: memoryview, format: str, query: dict[str, str], budget: Budget, *, op_takes_dtype: bool = False
+) -> "Table":
+    """Parse a table. The parameters that describe it are removed from `query`, except a `dtype` that the op takes."""
+    from tensord.spec.tables import reading  # pyarrow is slow to import.
+
+    skip = query.pop("skip", None)
     if skip is not None and not (skip.isdecimal() and len(skip) < 10):
         raise InvalidArgumentError(f"skip is {show(skip)}; use a number of lines")
+    columns, by = (split_names(query.pop(name)) if name in query else None for name in ("columns", "by"))
+    options = TableOptions(
+        columns=columns,
+        by=by,
+        decimal=query.pop("decimal", None),
+        delimiter=query.pop("delimiter", None),
+        header=pop_flag(query, "header"),
+        skip=None if skip is None else int(skip),
+        sheet=query.pop("sheet", None),
+        encoding=query.pop("encoding", None),
+        dtype=query.get("dtype", query.get("arg.dtype")),
+    )
+    is_cast = not op_takes_dtype and asks_for_float64(query.pop("dtype", None))
+    if format in wire.TYPED_TABLES:  # A large file that is hardly compressed is bounded by the body's own limit.
+        budget = budget._replace(max_inflated_size=max(budget.max_inflated_size, 2 * len(body)))
+    table = reading.read_table(body, format, options, budget)
+    if is_cast:
+        table.to_float64()
+    return table
 
-    layout = CsvOptions(options.pop("delimiter", None), header, None if skip is None else int(skip))
-    cells = read_cells(body, layout, MAX_TABLE_CELLS)
-    names, dtype = None if columns is None else split_names(columns), options.get("dtype", options.get("arg.dtype"))
-    return make_table(cells, names, options.pop("decimal", None), dtype=dtype)
+
+def write_table(
+    context: RequestContext,
+    format: str,
+    op: str,
+    outputs: Mapping[str, Array],
+    dim: int = 0,
+    table: "Table | None" = None,
+    integers: Mapping[int, Array] | None = None,
+) -> Body:
+    """Encode outputs as a table. The arguments after `format` are those of `result_columns`."""
+    from tensord.spec.tables import results, writing
+
+    columns = results.result_columns(op, outputs, dim, table, integers)
+    _reserve(context, writing.memory_to_write(columns, format))
+    return Body.from_chunks(list(writing.table_chunks(columns, format)))
+
+
+def _reserve(context: RequestContext, size: int) -> None:
+    context.check()
+    context.reserve_overhead(size, size * _SECONDS_PER_BYTE)
 
 
 def table_headers(report: Mapping[str, Any], *, with_left_out: bool) -> list[tuple[bytes, bytes]]:

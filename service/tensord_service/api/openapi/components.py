@@ -10,6 +10,8 @@ from tensord_service.shapes.meta import FLAGS
 
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 TEXT = {"schema": {"type": "string"}}
+READ_TABLES = {media: TEXT if media in (wire.CSV, wire.JSON_LINES) else BINARY for media in wire.TABLES}
+WRITTEN_TABLES = {media: READ_TABLES[media] for media in wire.WRITTEN_TABLES}
 STRING, NUMBER = {"type": "string"}, {"type": "number"}
 NAMES = {"type": "array", "items": STRING}
 _INPUT_OPTIONS = {"device": STRING, "requires_grad": {"type": "boolean"}}
@@ -155,6 +157,8 @@ SCHEMAS: dict[str, Schema] = {
         "properties": {
             **{name: {"type": "string"} for name in ("type", "title", "code", "detail", "input", "mode")},
             **{name: {"type": "integer"} for name in ("status", "step", "limit", "needed", "allowed", "retry_after")},
+            "sheet": {"type": "string"},
+            "sheets": {"type": "array", "items": {"type": "string"}},
         },
         "required": ["type", "title", "status", "code", "detail"],
     },

@@ -9,10 +9,11 @@ from tensord_service.api.openapi.components import (
     IDEMPOTENCY_KEY,
     NAMES,
     NUMBER,
+    READ_TABLES,
     SCHEMAS,
     SIZES,
     STRING,
-    TEXT,
+    WRITTEN_TABLES,
     object_schema,
     operation,
     parameter,
@@ -53,9 +54,9 @@ def _written(entry: Schema) -> Schema:
 
 
 def _tensors() -> Schema:
-    describe, files = partial(operation, "tensors"), {wire.SAFETENSORS: BINARY, wire.NPY: BINARY, wire.CSV: TEXT}
+    describe, files = partial(operation, "tensors"), {wire.SAFETENSORS: BINARY, wire.NPY: BINARY, **WRITTEN_TABLES}
     body, read = (
-        request_body(ref("TensorInput"), [1.0, 2.0], files),
+        request_body(ref("TensorInput"), [1.0, 2.0], files | READ_TABLES),
         {"200": reply("The tensor.", ref("Tensor"), **files)},
     )
     stored = SCHEMAS["Stored"] | {"properties": SCHEMAS["Stored"]["properties"] | {"table": {"type": "object"}}}

@@ -7,8 +7,9 @@ from tensord_service.api.openapi.components import (
     BINARY,
     MODE_FIELDS,
     NAMES,
+    READ_TABLES,
     TENSORS,
-    TEXT,
+    WRITTEN_TABLES,
     operation,
     parameter,
     reply,
@@ -20,12 +21,14 @@ _OPTIONS: list[tuple[str, Schema, str]] = [
     ("device", {"type": "string", "default": "cpu"}, "The device that the op runs on."),
     ("mode", NAMES, "The mode stack, from the bottom up. Each is a name, or a JSON object that has settings too."),
     ("disable", MODE_FIELDS["disable"], "Bypass tensor subclasses for this op. With all, bypass the modes too."),
-    ("columns", {"type": "string"}, "For a CSV body: the columns to read, as A,B."),
-    ("decimal", {"enum": [".", ","]}, "For a CSV body: the decimal mark."),
+    ("columns", {"type": "string"}, "For a table: the columns to read, as A,B."),
+    ("sheet", {"type": "string"}, "For an xlsx body: the sheet to read."),
+    ("encoding", {"type": "string"}, "For a CSV or JSON Lines body: its encoding, in place of a charset."),
+    ("decimal", {"enum": [".", ","]}, "For a table: the decimal mark."),
     ("delimiter", {"type": "string"}, "For a CSV body: the character between cells."),
-    ("header", {"type": "boolean"}, "For a CSV body: whether its first row names the columns."),
-    ("skip", {"type": "integer", "minimum": 0}, "For a CSV body: how many lines are above the table."),
-    ("echo", {"type": "boolean"}, "For a CSV body: also send back its numbers, as the output `input`, and its dates."),
+    ("header", {"type": "boolean"}, "For a CSV or xlsx body: whether its first row names the columns."),
+    ("skip", {"type": "integer", "minimum": 0}, "For a CSV or xlsx body: how many lines are above the table."),
+    ("echo", {"type": "boolean"}, "For a table: also send back its numbers, as `input`, its dates and its groups."),
 ]
 
 
@@ -41,12 +44,14 @@ def _operation(op: Op) -> Schema:
         "properties": {"outputs": outputs, "reports": {"type": "object"}, "table": {"type": "object"}},
         "required": ["outputs"],
     }
-    others = {wire.SAFETENSORS: BINARY, wire.CSV: TEXT}
+    others = {wire.SAFETENSORS: BINARY, **WRITTEN_TABLES}
+    if "by" in op.parameters:
+        in_query.append(("by", {"type": "string"}, "For a table: the columns that group its rows, as A,B."))
     parameters = [
         parameter(name, "query", {key: value for key, value in schema.items() if key != "default"}, text)
         for name, schema, text in (*_OPTIONS, *in_query)
     ]
-    body = request_body(request_schema(op), op.example, {wire.NPY: BINARY, **others})
+    body = request_body(request_schema(op), op.example, {wire.NPY: BINARY, **others, **READ_TABLES})
     if len(op.outputs) <= 1:
         others[wire.NPY] = BINARY
     replies = {"200": reply("The results, in the format that the Accept header selects.", results, **others)}

@@ -14,6 +14,7 @@ from tensord.spec.tables import overflow
 from tensord_service.api.codecs import media, templates
 from tensord_service.api.codecs.op_requests import OpCall, decode_call
 from tensord_service.api.codecs.responses import check_format, encode_reply
+from tensord_service.api.codecs.tables import table_budget
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline, transaction
 from tensord_service.engine.context import RequestContext
@@ -47,7 +48,8 @@ class RunRoute:
         name = find_op(scope["path_params"]["op"]).name
         try:
             reply_format, format = media.reply_format(exchange.headers.get(b"accept", "")), exchange.body_format()
-            decode = cached_partial(_decode_op, name, scope["query_string"], format, reply_format)
+            charset = exchange.table_charset() if format in wire.TABLES else None
+            decode = cached_partial(_decode_op, name, scope["query_string"], format, charset, reply_format)
             reply = await exchange.run_task(cached_partial(pipeline.run, decode), format)
         except TensordError as error:
             raise prefix_error(error, name).with_fields(step=None) from None
@@ -70,22 +72,27 @@ def _decode_program(
         if transaction.earlier_record(context) is None:
             raise
         program = transaction.RETRY_PLACEHOLDER
-    return _with_encoder(OpCall(program, None), reply_format)
+    return _with_encoder(context, OpCall(program, None), reply_format)
 
 
 def _decode_op(
-    name: str, query: bytes, format: str, reply_format: str, context: RequestContext, body: memoryview
+    name: str,
+    query: bytes,
+    format: str,
+    charset: str | None,
+    reply_format: str,
+    context: RequestContext,
+    body: memoryview,
 ) -> DecodedRequest:
-    call = decode_call(OPS[name], query, format, body)
-    decoded = _with_encoder(call, reply_format)
+    call = decode_call(OPS[name], query, format, charset, body, table_budget(context))
+    decoded = _with_encoder(context, call, reply_format)
     return _with_overflow_check(context, call, decoded, reply_format) if call.table else decoded
 
 
-def _with_encoder(call: OpCall, reply_format: str) -> DecodedRequest:
+def _with_encoder(context: RequestContext, call: OpCall, reply_format: str) -> DecodedRequest:
     check_format(call, reply_format)
-    return DecodedRequest(
-        call.program, partial(encode_reply, call, reply_format), reply_format in (wire.JSON, wire.CSV)
-    )
+    # The writer of a table reserves its own memory.
+    return DecodedRequest(call.program, partial(encode_reply, context, call, reply_format), reply_format == wire.JSON)
 
 
 def _with_overflow_check(
@@ -104,6 +111,6 @@ def _with_overflow_check(
             inputs = {**program.inputs, step.args[step.op.tensor_parameters[0]]: operand}
             second = pipeline.execute(context, dataclasses.replace(program, inputs=inputs, modes=()), decoded.is_text)
             results = overflow.reconcile(table, step.op.name, step.args, outcome.outputs, second.outputs)
-        return encode_reply(call, reply_format, outcome, {}, results)
+        return encode_reply(context, call, reply_format, outcome, {}, results)
 
     return decoded._replace(encode=encode)

@@ -8,7 +8,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
-from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError, show
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError
 from tensord.spec.names import validate_name
 from tensord.spec.ops import OPS
 from tensord.spec.program import Program, Ref, Step
@@ -20,7 +20,7 @@ from tensord_service.api.codecs.inputs import Inputs
 from tensord_service.api.codecs.preconditions import read_condition
 from tensord_service.api.codecs.queries import read_query, require_known_options
 from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, content_type, encode_tensor, json_body
-from tensord_service.api.codecs.tables import read_table, table_headers
+from tensord_service.api.codecs.tables import read_table, table_budget, table_headers
 from tensord_service.api.routes import resources
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline, tensor_registry
@@ -44,6 +44,8 @@ class _TensorRoute:
         exchange: Exchange = scope[EXCHANGE]
         name, condition = validate_name(resources.name_after("/v1/tensors/", scope)), read_condition(exchange.headers)
         options = read_query(scope["query_string"])
+        if scope["method"] in ("PUT", "POST") and (charset := exchange.table_charset()):
+            options.setdefault("encoding", charset)
         try:
             if scope["method"] == "PUT":
                 decode = partial(_decode_put, format := exchange.body_format(), name, condition, options)
@@ -74,13 +76,13 @@ def _decode_get(
 
     def encode(outcome: Outcome, effects: object) -> Reply:
         [array] = outcome.outputs.values()
-        return Reply(encode_tensor(name, array, reply_format), [*headers, content_type(reply_format)])
+        return Reply(encode_tensor(context, name, array, reply_format), [*headers, content_type(reply_format)])
 
     steps, op = [], OPS["getitem"]
     if index is not None:
         steps.append(Step(op, op.convert(op.complete({"x": "whole", "key": read_index(index)}), str), ["part"]))
     program = Program({"whole": Ref(name)}, steps, ["part" if steps else "whole"])
-    return DecodedRequest(program, encode, reply_format in (wire.JSON, wire.CSV))
+    return DecodedRequest(program, encode, reply_format == wire.JSON)
 
 
 def _decode_put(
@@ -91,12 +93,11 @@ def _decode_put(
         if len(tensors := safetensors.decode(body)[0]) != 1:
             raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")
         inputs.add("x", *tensors.values())
-    elif format == wire.CSV:
-        if (dtype := options.get("dtype")) not in (None, "float64"):
-            raise InvalidArgumentError(f"dtype is {show(dtype)}; a table can only be asked for as float64")
-        table = read_table(body, options)
-        options.pop("dtype", None)
-        inputs.add("x", table.data if dtype is None else table.data.astype(dtype))
+    elif format in wire.TABLES:
+        if "by" in options:
+            raise InvalidArgumentError("a stored tensor has no groups; leave out by")
+        table = read_table(body, format, options, table_budget(context))
+        inputs.add("x", table.data)
         report = table.report(None, {})
     else:
         inputs.add("x", npy.decode(body) if format == wire.NPY else json_text.parse(body))

@@ -58,6 +58,9 @@ class Exchange:
     def body_format(self) -> str:
         return media.body_format(self.headers.get(b"content-type", ""))
 
+    def table_charset(self) -> str | None:
+        return media.table_charset(self.headers.get(b"content-type", ""))
+
     async def run_task(
         self,
         task: Task[T],

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import tensord as td
-from tests.client.spec.tables.test_table import read, written
+from tests.support.tables import read, written
 
 MARKS = ["", "NA", "N/A", "n/a", "#N/A", "#NV", "#NULL!", "<NA>", "null", "NULL", "None", "\\N", ".", "..", ":", "-"]
 _ = None
@@ -84,8 +84,9 @@ def test_missing_values_do_not_change_what_a_column_is_and_text_stays_as_written
     text = "date,zip,country,none,mass,n\n20240101,02134,NA,NA,3 kg,1\nNA,,ZA,,,2\n20240103,98101,-,null,NA,3\n"
     table = read(text)
     reasons = [reason.split(",")[0] for reason in table.reasons.values()]
-    assert reasons == ["dates", "codes with leading zeros", "text", "empty", "numbers with a unit"]
-    assert table.other_columns["country"] == ["NA", "ZA", "-"]
+    assert reasons == ["dates", "codes with leading zeros", "text", "empty"]
+    assert table.data.tolist() == [[3, 1], [_, 2], [_, 3]]
+    assert list(table.other_columns["country"]) == ["NA", "ZA", "-"]
     assert read(text, ["none", "n"]).data.tolist() == [[_, 1], [_, 2], [_, 3]]
 
 

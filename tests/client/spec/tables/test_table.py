@@ -1,23 +1,12 @@
 """Reading and writing CSV tables."""
 
-import csv
-import io
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tensord as td
-from tensord.spec.tables.cells import CsvOptions, read_cells
-from tensord.spec.tables.results import csv_chunks, result_columns
-from tensord.spec.tables.table import make_table
-
-
-def read(text, columns=None, decimal=None, delimiter=None, header=None, skip=None, max_cells=None):
-    data = text if isinstance(text, bytes) else text.encode()
-    return make_table(read_cells(data, CsvOptions(delimiter, header, skip), max_cells), columns, decimal)
-
+from tests.support.tables import read, written
 
 CLEAN = "day,price,units\n2024-01-01,1234.5,1200\n2024-01-02,-0.25,7\n2024-01-03,9.125,24000\n"
 GERMAN = "day;price;units\n2024-01-01;1.234,5;1.200\n2024-01-02;-0,25;7\n2024-01-03;9,125;24.000\n"
@@ -58,7 +47,7 @@ SAME_AS_CLEAN = {
 def test_a_file_as_people_save_it_reads_as_the_clean_one(name):
     table = read(SAME_AS_CLEAN[name])
     assert table.data.tolist() == [[1234.5, 1200], [-0.25, 7], [9.125, 24000]]
-    assert (table.scanned, table.other_columns) == (
+    assert (table.scanned, {name: list(cells) for name, cells in table.other_columns.items()}) == (
         ["price", "units"],
         {"day": ["2024-01-01", "2024-01-02", "2024-01-03"]},
     )
@@ -167,11 +156,11 @@ def test_what_is_unclear_gets_a_message_that_names_the_cause(text, message):
         read(text)
 
 
-def test_an_unknown_column_and_too_many_cells_are_refused():
+def test_an_unknown_column_and_too_many_columns_are_refused():
     with pytest.raises(td.InvalidArgumentError, match="no column 'prise'; did you mean 'price'"):
         read(CLEAN, ["prise"])
-    with pytest.raises(td.TooLargeError, match="over 11 cells"):
-        read(CLEAN, max_cells=11)
+    with pytest.raises(td.TooLargeError, match="65537 cells, and a table has at most 65536 columns"):
+        read(CLEAN + "1,2,3\n" * 300 + "," * 65536)
 
 
 @pytest.mark.parametrize(
@@ -195,9 +184,9 @@ def test_a_full_date_dates_the_rows_before_a_time_of_day_does():
 
 
 def test_each_column_that_is_left_out_has_its_reason():
-    table = read("a,b,c,d,e,f\n1,x,,3 kg,1/2/2024,4\n2,y,,4 kg,1/3/2024,5\n3,7,,5 kg,1/4/2024,6\n", ["a"])
+    table = read("a,b,c,d,e,f\n1,x,,3 kg,1/2/2024,4\n2,y,,4 g,1/3/2024,5\n3,7,,5 kg,1/4/2024,6\n", ["a"])
     reasons = [reason.split(",")[0] for reason in table.reasons.values()]
-    assert reasons == ["text", "empty", "numbers with a unit", "dates", "not asked for"]
+    assert reasons == ["text", "empty", "numbers in different units", "dates", "not asked for"]
     assert "1 of 3 cells are numbers" in table.reasons["b"]
 
 
@@ -237,11 +226,6 @@ def test_a_large_integer_is_exact_behind_thousands_of_zeros():
     assert read(text + "1\n", header=True, skip=0).data.tolist() == [[-(2**53) - 1], [1]]
     with pytest.raises(td.MalformedDataError, match="would be rounded"):
         read(text + "1.5\n", header=True, skip=0)
-
-
-def written(table, outputs, dim=0):
-    data = b"".join(csv_chunks(result_columns("cummin", outputs, dim, table)))
-    return list(csv.reader(io.StringIO(data.decode(), newline="")))
 
 
 def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers():

@@ -12,8 +12,8 @@ from tensord.spec import dtypes, missing, wire
 from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, NotAcceptableError, show
+from tensord.spec.wire.compression import ENCODINGS
 from tensord.spec.wire.raw import ArrayChunks, Body
-from tensord_service.api.codecs.compression import ENCODINGS
 from tensord_service.api.codecs.responses import require_fit_for_text
 from tensord_service.api.routes.inference import datatypes
 from tensord_service.api.routes.inference.requests import InferenceRequest

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensord.spec.errors import MalformedDataError, show
 from tensord.spec.tables import dates, numbers
-from tensord.spec.tables.rows import Row, cell_type
+from tensord.spec.tables.readers.rows import Row, cell_type
 
 _MAX_PREAMBLE_ROWS = 60
 _SAMPLE_VALUES = 20  # A column's type is judged from this many values.
@@ -34,9 +34,9 @@ def find_start(sample: Sequence[Row]) -> int:
 
     data_above = [row for row in sample[:start] if not row.is_all_text]
     if len(data_above) > 2 and len({_cell_types(row) for row in data_above}) == 1 and len(data_above[0].cells) > 1:
-        line = sample[start].line
+        first = sample[start]
         raise MalformedDataError(
-            f"another table seems to start on line {line}; remove one, or read the second with --skip {line - 1}"
+            f"another table seems to start on {first.place}; remove one, or read it with --skip {first.line - 1}"
         )
     return start
 
@@ -75,6 +75,8 @@ def is_header(first: Row, below: Sequence[Row]) -> bool:
         column = list(itertools.islice(itertools.filterfalse(numbers.is_missing, cells), _SAMPLE_VALUES))
         if dates.are_dates(column) and not numbers.is_missing(cell):
             return not dates.is_date(cell)
+        if column and (unit := numbers.unit_of(column[0])) and all(numbers.unit_of(text) == unit for text in column):
+            cell, *column = [_without_unit(text, unit) for text in (cell, *column)]
         if column and 2 * sum(map(numbers.is_number, column)) >= len(column):
             numeric.append((cell, column))
     number_cells = [(cell, column) for cell, column in numeric if numbers.is_number(cell)]
@@ -86,9 +88,18 @@ def is_header(first: Row, below: Sequence[Row]) -> bool:
     has_value = any(cell_type(cell) != "text" or numbers.is_nan(cell) for cell in first.cells)
     are_distinct_words = all(map(str.isalpha, candidates)) and len(set(candidates)) == len(candidates)
     are_markers_names = candidates and not has_value and are_distinct_words
-    if words or first.is_all_text or are_markers_names or (number_cells and _could_be_names(number_cells)):
+    if (
+        words
+        or (first.is_all_text and not number_cells)
+        or are_markers_names
+        or (number_cells and _could_be_names(number_cells))
+    ):
         _raise_ambiguous(first)
     return False
+
+
+def _without_unit(cell: str, unit: str) -> str:
+    return cell.replace(unit, "").strip() if numbers.unit_of(cell) == unit else cell
 
 
 def _are_row_names(column: list[str]) -> bool:
@@ -119,6 +130,6 @@ def _could_be_names(number_cells: list[tuple[str, list[str]]]) -> bool:
 
 def _raise_ambiguous(row: Row, also: str = "") -> None:
     raise MalformedDataError(
-        f"line {row.line}, {show(row.cells)}, {also + ' ' if also else ''}could be a header or data; "
+        f"{row.place}, {show(row.cells)}, {also + ' ' if also else ''}could be a header or data; "
         "say which with --header or --no-header"
     )

@@ -1,24 +1,31 @@
-"""Detect the delimiter of CSV text, and split the text into rows of cells with Python's `csv` module."""
+"""Split the first lines of CSV text into rows, from which its delimiter and its header are found."""
 
 import csv
-import io
 import itertools
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tensord.spec.errors import MalformedDataError, TooLargeError, show
+from tensord.spec.errors import MalformedDataError, show
 from tensord.spec.tables import dates, numbers
+from tensord.spec.tables.options import check_width
 
-MAX_COLUMNS = 1 << 16
-SAMPLE_ROWS = 200
+SAMPLE_ROWS, SAMPLE_CELLS = 200, 1 << 18
+_LINE = re.compile(rb"[^\n]*\n|[^\n]+")
+_UNCLOSED = 'a quote is opened and never closed; write a quote inside a cell as ""'
 _DELIMITERS = ("\t", ";", "|", ",")  # On a tie the earlier one wins, because a comma may be part of a number.
 
 
 class Row(NamedTuple):
     line: int
+    last_line: int  # later than `line` if a cell has a line break
     cells: list[str]
     follows_empty_row: bool
-    empty_above: int  # how many of the empty rows just above have as many cells as this one
+    unit: str = "line"  # what messages call a row
+
+    @property
+    def place(self) -> str:
+        return f"{self.unit} {self.line}"
 
     @property
     def filled(self) -> int:
@@ -28,7 +35,11 @@ class Row(NamedTuple):
     @property
     def is_all_text(self) -> bool:
         """Whether the row could be a header: it has no number, no date, and no marker of a missing value."""
-        return not any(cell and (cell_type(cell) != "text" or numbers.is_missing(cell)) for cell in self.cells)
+        return all(map(is_text, self.cells))
+
+
+def is_text(cell: str) -> bool:
+    return not cell or (cell_type(cell) == "text" and not numbers.is_missing(cell))
 
 
 def cell_type(cell: str) -> str:
@@ -37,67 +48,76 @@ def cell_type(cell: str) -> str:
     return "date" if dates.is_date(cell) else "text"
 
 
-def read_rows(text: str, delimiter: str | None, skip: int, *, strict: bool = True) -> Iterator[Row]:
-    """Yield the non-empty rows below the first `skip` lines. Unless `strict`, malformed text just ends the rows."""
+def sample_rows(text: bytes, delimiter: str | None, skip: int, *, strict: bool = True) -> list[Row]:
+    """Return the first non-empty rows below the first `skip` lines. Unless `strict`, malformed text just ends them."""
     raw: list[str] = []  # the lines of the row being read
 
     def lines() -> Iterator[str]:
-        for text_line in itertools.islice(io.StringIO(text, newline=""), min(skip, len(text)), None):
-            raw.append(text_line)
-            yield text_line
+        for match in itertools.islice(_LINE.finditer(text), min(skip, len(text)), None):
+            raw.append(match[0].decode(errors="replace"))
+            yield raw[-1]
 
-    line = skip + 1
-    empty_widths: list[int] = []  # of the empty rows since the last non-empty one
+    rows: list[Row] = []
+    line, cell_count, follows_empty_row = skip + 1, 0, False
     try:
         for row in csv.reader(lines(), delimiter=delimiter or "\0", skipinitialspace=True):
-            if strict and len(row) > MAX_COLUMNS:
-                raise TooLargeError(f"line {line} has {len(row)} cells, and a table has at most {MAX_COLUMNS} columns")
-            if strict and len(raw) > 1:
-                _check_quotes(raw, row, delimiter or "\0")
+            if strict:
+                check_width(len(row))
+                check_quotes(raw, delimiter, line)
             cells = [cell.strip() for cell in row]
             if delimiter == " " and len(cells) > 1 and cells[0] == "#":  # It starts a comment, and is not a cell.
                 cells[:2] = [f"# {cells[1]}"]
             # In a table of one column, an empty cell is written as two quotes, to tell it from an empty row.
-            if any(cells) or (delimiter is None and raw[0].strip() == '""'):
-                yield Row(line, cells, bool(empty_widths), empty_widths.count(len(cells)))
-                empty_widths.clear()
-            else:
-                empty_widths.append(len(cells) or 1)
-            line += len(raw)
+            is_empty = not (any(cells) or (delimiter is None and raw[0].strip() == '""'))
+            if not is_empty:
+                rows.append(Row(line, line + len(raw) - 1, cells, follows_empty_row))
+                cell_count += len(cells)
+            if len(rows) == SAMPLE_ROWS or cell_count > SAMPLE_CELLS:
+                break
+            line, follows_empty_row = line + len(raw), is_empty
             raw.clear()
     except csv.Error as error:
         if strict:
-            raise MalformedDataError(f"line {line}: {error}") from None
+            raise MalformedDataError(f"line {line}: {_UNCLOSED if len(raw) > 1 else error}") from None
+    return rows
 
 
-def _check_quotes(lines: list[str], row: list[str], delimiter: str) -> None:
+def check_quotes(lines: list[str], delimiter: str | None, line: int) -> None:
     """Raise an error if a row spans several lines because of an unclosed quote, rather than a quoted line break."""
+    if len(lines) < 2:
+        return
+    delimiter = delimiter or "\0"
     try:
-        next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
-        is_stray = any(cell.startswith((delimiter, "\r", "\n")) and delimiter in cell for cell in row)
+        row = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+        is_stray = any(cell.startswith((delimiter, "\n")) and delimiter in cell for cell in row)
     except csv.Error:
         is_stray = True
     if is_stray:
-        raise csv.Error('a quote is opened and never closed; write a quote inside a cell as ""')
+        raise MalformedDataError(f"line {line}: {_UNCLOSED}")
 
 
-def find_delimiter(text: str, skip: int) -> str | None:
+def _is_amount(cell: str) -> bool:
+    return numbers.is_number(cell) or numbers.unit_of(cell) is not None
+
+
+def find_delimiter(text: bytes, skip: int) -> str | None:
     """Return the delimiter that gives the longest run of rows of equal width, or None for a table of one column."""
     head = text[: 4 << 20]
 
     def sample(delimiter: str | None) -> list[Row]:
-        return list(itertools.islice(read_rows(head, delimiter, skip, strict=False), SAMPLE_ROWS))
+        return sample_rows(head, delimiter, skip, strict=False)
 
     def longest_run(delimiter: str) -> int:
         runs = itertools.groupby(len(row.cells) for row in sample(delimiter))
         return max((len(list(run)) for width, run in runs if width > 1), default=0)
 
     lines = numbers.present(row.cells[0] for row in sample(None) if not row.cells[0].startswith("# "))
-    heading = list(itertools.takewhile(lambda line: not numbers.is_number(line), lines))
-    is_one_number = 2 * sum(map(numbers.is_number, lines[len(heading) :])) > len(lines) - len(heading)
+    heading = list(itertools.takewhile(lambda line: not _is_amount(line), lines))
+    below = lines[len(heading) :]
+    is_one_number, is_one_amount = (2 * sum(map(test, below)) > len(below) for test in (numbers.is_number, _is_amount))
     # One column of numbers such as 1,5 has commas too, but none in its header.
-    has_tabs = any("\t" in line for line in lines[len(heading) :])  # Tabs next to an empty cell were stripped.
-    if has_tabs or not (is_one_number and heading and not any(mark in heading[-1] for mark in _DELIMITERS)):
+    has_tabs = any("\t" in line for line in below)  # Tabs next to an empty cell were stripped.
+    if has_tabs or not (is_one_amount and heading and not any(mark in heading[-1] for mark in _DELIMITERS)):
         scores = {delimiter: longest_run(delimiter) for delimiter in _DELIMITERS}
         best = max(scores, key=scores.__getitem__)
         if scores[best] > (len(lines) > 2):

@@ -1,0 +1,1 @@
+"""One reader for each format. Each turns a file's bytes into `Cells`."""

@@ -1,0 +1,107 @@
+"""Tables over REST: their formats, charsets, groups and limits."""
+
+import gzip
+import io
+
+import httpx
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from tensord.spec import wire
+from tests.support.tables import as_arrow, as_parquet, as_xlsx
+
+FRAME = pd.DataFrame({"who": ["é", "b", "é", "b", "é"], "n": [5, 1, 3, 2, 4]})
+TABLE, CSV = pa.Table.from_pandas(FRAME), FRAME.to_csv(index=False)
+LINES = FRAME.to_json(orient="records", lines=True).encode()
+BODIES = {
+    'text/csv; Charset="Windows-1252"': CSV.encode("cp1252"),
+    "application/gzip;charset=utf-16": gzip.compress(CSV.encode("utf-16")),
+    "application/vnd.apache.parquet; charset=binary": as_parquet(TABLE),
+    "application/vnd.apache.arrow.file": as_arrow(TABLE),
+    "application/vnd.apache.arrow.stream": as_arrow(TABLE, pa.ipc.new_stream),
+    "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet": as_xlsx(
+        A=[list(FRAME), *FRAME.values.tolist()]
+    ),
+    "application/jsonl": LINES,
+    "application/x-ndjson": LINES,
+}
+READERS = {
+    "text/csv": pd.read_csv,
+    "application/vnd.apache.parquet": pd.read_parquet,
+    "application/vnd.apache.arrow.file": lambda file: pa.ipc.open_file(file).read_pandas(),
+    "application/vnd.apache.arrow.stream": lambda file: pa.ipc.open_stream(file).read_pandas(),
+}
+
+
+def post(http, op, body, content_type=wire.CSV, accept=wire.JSON, **query):
+    headers = {"content-type": content_type, "accept": accept}
+    return http.post(f"/v1/ops/{op}", params=query, content=body, headers=headers)
+
+
+@pytest.mark.parametrize(("content_type", "accept"), list(zip(BODIES, 2 * list(READERS), strict=True)))
+def test_a_window_by_group_in_each_format(http, content_type, accept):
+    reply = post(http, "rolling_min", BODIES[content_type], content_type, accept, window=2, min_periods=1, by="who")
+    assert reply.headers["content-type"].startswith(accept), reply.text
+    assert READERS[accept](io.BytesIO(reply.content)).to_dict("list") == {
+        "who": FRAME["who"].tolist(),
+        "n_rolling_min": [5, 1, 3, 1, 3],
+        "n_index": [0, 1, 2, 1, 2],
+    }
+
+
+@pytest.mark.parametrize(("content_type", "accept"), list(zip(BODIES, READERS, strict=False)))
+def test_a_table_is_stored_and_read_back(http, content_type, accept):
+    http.put("/v1/tensors/tables/t", content=BODIES[content_type], headers={"content-type": content_type})
+    reply = http.get("/v1/tensors/tables/t", headers={"accept": accept})
+    http.delete("/v1/tensors/tables/t")
+    assert READERS[accept](io.BytesIO(reply.content)).to_dict("list") == {"out_0": FRAME["n"].tolist()}
+
+
+def test_an_echo_has_each_rows_group(http):
+    reply = post(http, "cumsum", "who,n\nb,1\n,2\na,3\nb,4\n", by="who", echo="true").json()
+    group = reply["outputs"]["group"]
+    assert np.ma.array(group["data"], mask=group["mask"]).tolist() == [0, None, 1, 0]
+    assert (reply["table"]["by"], reply["table"]["groups"]) == (["who"], ["b", "a"])
+
+
+def test_a_sheet_is_chosen_in_the_query_and_an_error_lists_them(http):
+    book = as_xlsx(Notes=[["words"], ["more"]], Data=[["n"], [2]])
+    problem = post(http, "cumsum", book, wire.XLSX).json()
+    assert (problem["sheet"], problem["sheets"]) == ("Notes", ["Notes", "Data"])
+    assert post(http, "cumsum", book, wire.XLSX, sheet="Data").json()["outputs"]["out"]["data"] == [[2]]
+
+
+@pytest.mark.parametrize(
+    ("op", "query", "message"),
+    [
+        ("sum", {"by": "who"}, "does not work on groups"),
+        ("cumsum", {"by": "who", "dim": 1}, "must run down them"),
+        ("cumsum", {"by": "whom"}, "did you mean 'who'"),
+        ("cumsum", {"encoding": "klingon"}, "no encoding 'klingon'"),
+        ("rolling_mean", {}, "window"),
+    ],
+)
+def test_a_query_that_does_not_fit_is_refused(http, op, query, message):
+    reply = post(http, op, CSV, **query)
+    assert (reply.status_code, message in reply.json()["detail"]) == (422, True), reply.text
+
+
+def test_a_window_can_accept_the_rounding_that_an_error_suggests(http):
+    text = f"a,b\n{2**53 + 1},0.5\n"
+    assert "dtype=float64" in post(http, "rolling_max", text, window=1).json()["detail"]
+    assert post(http, "rolling_max", text, window=1, dtype="float64").json()["outputs"]["values"]["data"] == [
+        [2**53, 0.5]
+    ]
+
+
+@pytest.mark.full
+def test_a_csv_file_of_200_megabytes_works_with_the_default_limits(url):
+    rows = np.random.default_rng(0).integers(0, 10**4, (50_000, 8))
+    block = pd.DataFrame(rows).to_csv(index=False, header=False).encode()
+    copies = 200_000_000 // len(block) + 1
+    with httpx.Client(base_url=url, timeout=280) as http:
+        reply = post(http, "cummax", b"a,b,c,d,e,f,g,h\n" + block * copies, accept=wire.CSV)
+    assert reply.content.count(b"\n") == len(rows) * copies + 1
+    assert list(map(int, reply.content[-200:].split()[-1].split(b",")[::2])) == rows.max(axis=0).tolist()
