@@ -11,6 +11,9 @@ from types import ModuleType
 from tensord._client.service import Service
 from tensord.spec.errors import StartupError
 
+if typing.TYPE_CHECKING:
+    from tensord_service.state.storage.backup import Summary
+
 # These override the environment, because an embedded service serves only this process and has no API key.
 _EMBEDDED_SETTINGS = {
     "host": "127.0.0.1",
@@ -79,6 +82,15 @@ def keys() -> ModuleType:
     with _requiring_extra("service"):
         from tensord_service.auth import keys
     return keys
+
+
+def back_up(data_dir: Path | None, folder: Path) -> "Summary":
+    """Back up a data directory, which by default is the one that `tensord serve` uses."""
+    with _requiring_extra("service"):
+        from tensord_service.settings import Settings
+        from tensord_service.state.storage import backup
+    default = Settings.model_fields["data_dir"].get_default(call_default_factory=True)
+    return backup.back_up(data_dir or default, folder)
 
 
 def make_certificates(folder: Path) -> bool:

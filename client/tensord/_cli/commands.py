@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tensord import _launcher
-from tensord._cli import checkpoints, completion, display, explain, keys, run, status
+from tensord._cli import backup, checkpoints, completion, display, explain, keys, run, status
 from tensord.spec.errors import InvalidArgumentError, TensordError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.add_typer(keys.app, name="keys")
 app.command()(run.run)
 app.command()(checkpoints.push)
 app.command()(checkpoints.pull)
+app.command()(backup.backup)
 app.command()(status.status)
 app.command()(explain.explain)
 

@@ -21,7 +21,7 @@ from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service, to_remote
 from tensord.spec import dtypes, missing, wire
 from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import InvalidArgumentError, TooLargeError, error_prefix, show
+from tensord.spec.errors import InvalidArgumentError, NotFoundError, TooLargeError, error_prefix, show
 from tensord.spec.names import validate_name
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import safetensors
@@ -60,7 +60,10 @@ class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
         self._session, self._device = session, device
 
     def __getitem__(self, name: str) -> Tensor:
-        """Return the current version as a tensor on the service. Writing to it does not change what is stored."""
+        """Return the current version as a tensor on the service. Writing to it does not change what is stored.
+
+        It is read from disk only when it is used, and only in part if it is sliced.
+        """
         session = self._session()
         with self._lookup(name):
             return RemoteTensor(session.load(name, session.device(self._device)), is_array=True)
@@ -105,32 +108,51 @@ class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
         With `if_match`, the stored version must have that `etag`. With `overwrite=False`, the name must not exist yet.
         """
         validate_name(name)
-        headers, session = precondition_headers(if_match, overwrite), self._session()
+        return self._write("PUT", name, x, precondition_headers(if_match, overwrite))
 
-        def put(body: Body, media: str = wire.SAFETENSORS) -> TensorInfo:
-            return TensorInfo._from_json(self._put(name, body, media, headers))
+    def append(self, name: str, rows: Any, *, if_match: str | None = None) -> TensorInfo:
+        """Add rows to the end of a stored tensor, along dim 0. They are all stored, durably, or none is.
+
+        `rows` is an array, nested lists, a data frame or a tensor, with the stored shape in every other dim. It is cast
+        to the stored dtype, and a value that this would change is an error. Only the floats in lists may be rounded.
+        """
+        validate_name(name)
+        is_untyped = isinstance(rows, SEQUENCES) and first_tensor(rows) is None
+        try:
+            return self._write("POST", name, rows, precondition_headers(if_match), "?round=true" * is_untyped)
+        except NotFoundError as error:
+            if name in self:  # It is the rows that are gone.
+                raise
+            raise NoSuchNameError(error.detail) from None
+
+    def _write(self, method: str, name: str, x: Any, headers: calls.Headers, query: str = "") -> TensorInfo:
+        """Send a PUT or a POST whose body is `x`, or a ref to it if it is on the service or is too large for a body."""
+        session = self._session()
+
+        def send(body: Body, media: str = wire.SAFETENSORS) -> TensorInfo:
+            return TensorInfo._from_json(self._upload(method, self._path(name) + query, body, media, headers))
 
         if first_tensor(x) is None:
             with error_prefix(show(name)):
                 x = to_array(x)
             try:
-                return put(safetensors.encode({"x": x}, {}))
+                return send(safetensors.encode({"x": x}, {}))
             except TooLargeError as error:
                 if error.limit is None:
                     raise
                 session.sender.lower_body_limit(error.limit)  # Go on to store it in several requests.
 
-        if not headers:
+        if method == "PUT" and not headers:
             return self._store({name: x})[name]
 
-        # A program's `store` takes no preconditions, so keep the tensor on the service's CPU, and PUT its ref.
+        # A program's `store` cannot append or take preconditions, so keep the tensor on the CPU, and send its ref.
         value, host = _as_value(x, session), session.device("cpu")
         if value.device is not host:
             value = session.emit("to_device", host, x=value, device=host)
         session.sync([value])
         if value.lease is None:  # A single element is held only on the client.
-            return put(safetensors.encode({"x": session.read(value)}, {}))
-        return put(Body.from_chunks([calls.to_json({"ref": value.lease.ref}).encode()]), wire.JSON)
+            return send(safetensors.encode({"x": session.read(value)}, {}))
+        return send(Body.from_chunks([calls.to_json({"ref": value.lease.ref}).encode()]), wire.JSON)
 
     def _store(self, tensors: Mapping[str, Any]) -> dict[str, TensorInfo]:
         """Store tensors through one program, whose uploads can be split if they are too large for one request."""

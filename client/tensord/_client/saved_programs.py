@@ -108,7 +108,7 @@ class SavedPrograms(ResourceCollection, Mapping[str, SavedProgram]):
         with error_prefix(show(name)):
             traced, body = export.trace(self._session(), function, placeholders)
         with traced.annotate_errors():
-            return self._from_json(self._put(name, body, wire.SAFETENSORS, headers))
+            return self._from_json(self._upload("PUT", self._path(name), body, wire.SAFETENSORS, headers))
 
     def _from_json(self, entry: Mapping[str, Any]) -> SavedProgram:
         fields = [entry[name] for name in ("name", "inputs", "outputs", "guards", "tensors", "device", "etag")]

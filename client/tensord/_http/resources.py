@@ -56,8 +56,9 @@ class ResourceCollection:
             request = calls.Request(self._path(name), Body.from_chunks([]), wire.JSON, "DELETE", headers)
             calls.raise_for_status(self._connection.send(request))
 
-    def _put(self, name: str, body: Body, media: str, headers: calls.Headers) -> dict[str, Any]:
-        request = calls.Request(self._path(name), body, media, "PUT", (*headers, calls.idempotency_header()))
+    def _upload(self, method: str, target: str, body: Body, media: str, headers: calls.Headers) -> dict[str, Any]:
+        """Send a write that takes effect once, however often it is retried, and return the entry in its reply."""
+        request = calls.Request(target, body, media, method, (*headers, calls.idempotency_header()))
         return calls.decode_json(self._connection.send(request))
 
     def _entry(self, name: str) -> dict[str, Any] | None:

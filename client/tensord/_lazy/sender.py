@@ -115,6 +115,9 @@ class Sender:
         if error.needed and _has_several_uploads(batch) and batch.upload_bytes > max(error.needed // 4, _FEW_BYTES):
             self._max_combined_upload_bytes = batch.upload_bytes // 2
             return True
+        if error.needed and len(batch.pending_steps) > 1 and _has_several_named_tensors(batch):
+            self._send_first_half(batch)  # The service can evict what one half has loaded, to make room for the other.
+            return True
         if isinstance(error, TRANSIENT_ERRORS):
             return False
         if isinstance(error, TooLargeError) and (error.step, error.input, error.mode, error.needed) == (None,) * 4:
@@ -195,6 +198,10 @@ class Sender:
         whole = chunks.upload(self.run, value.local, value.dtype, value.device, self.max_upload_bytes)
         value.lease, value.local = whole.lease, None
         value.finish(whole.error)
+
+
+def _has_several_named_tensors(batch: Batch) -> bool:
+    return sum([value.stored_as is not None for value in batch.inputs.values()]) > 1
 
 
 def _has_several_uploads(batch: Batch) -> bool:

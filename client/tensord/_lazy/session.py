@@ -215,12 +215,12 @@ class Session:
         return array
 
     def load(self, name: str, device: Device) -> Value:
-        """Return the current version of a named tensor as a resident value."""
+        """Return the current version of a named tensor as a value. Its lease holds that version on disk."""
         request = calls.json_request("/v1/run", {"inputs": {"x": {"ref": name}}, "keep": ["x"], "device": device})
         request = request._replace(headers=(calls.idempotency_header(),))
         try:
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
-        except QuotaError:  # Pending steps may be all that keeps earlier tensors alive.
+        except QuotaError:  # Pending steps may be all that keeps earlier refs alive.
             self.run()
             self._leases.release_now()
             entry = calls.decode_json(self.connection.send(request))["kept"]["x"]

@@ -34,11 +34,13 @@ class RequestContext(hooks.RequestHooks):
     `SMALL_SECONDS`, it waits in the queue for a slot for large ones.
     """
 
+    has_store = True  # False on a Dask worker, which is sent the named tensors that it needs
+
     def __init__(self, engine: Engine, ticket: Ticket, reply_pool: BufferPool | None = None) -> None:
         self.engine, self.ticket, self.tenant_state = engine, ticket, engine.tenant(ticket.tenant)
         self.id, self.tenant, self.body_size = ticket.id, ticket.tenant, ticket.body_size
         self.reply_pool = reply_pool  # for the results that are fetched and not kept
-        self.entries: dict[str, Entry] = {}  # the named tensors that the request uses
+        self.entries: dict[str, Entry] = {}  # the versions of named tensors that the request uses, by ref
         self.fetched: set[Allocation] = set()  # the tensors' memory that the reply refers to
         self.reply_bytes = 0  # what the reply takes in addition to `fetched`
         self.idempotency_key: IdempotencyKey | None = None

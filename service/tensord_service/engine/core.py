@@ -2,6 +2,7 @@
 
 import math
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -71,6 +72,7 @@ class Engine:
         self.router: Router | None = None
         self.generation = Generation.first()
         self.tenants: dict[str, TenantState] = {}
+        self._still_held, self._unload_lock = set[Entry](), threading.Lock()  # versions that only leases can reach
         self._memories = {HOST: self.host}
         self._last_used: dict[Memory, float] = {}  # for each GPU
         self._pooled = Counter[Memory]()  # an upper bound on the idle buffers of each GPU
@@ -95,11 +97,20 @@ class Engine:
         """Read a device's capacity again. The cluster's changes as Dask workers come and go."""
         self.accounts.open(device, self.runner.device(device).capacity() or 0)
 
-    def unload(self, entries: Collection[Entry]) -> None:
-        """Drop the loaded copies of named tensors that have been replaced or deleted."""
-        self.loaded.drop(entries)
+    def unload(self, entries: Collection[Entry] = ()) -> None:
+        """Drop the loaded copies of versions that are no longer current.
+
+        One that a lease holds is dropped by a later call, once that lease has ended.
+        """
+        if not (entries or self._still_held):
+            return
+        with self._unload_lock:
+            self._still_held.update([entry for entry in entries if not entry.is_current])
+            stale = [entry for entry in self._still_held if entry.is_stale]
+            self._still_held.difference_update(stale)
+        self.loaded.drop(stale)
         if self.router:
-            self.router.forget(entries)
+            self.router.forget(stale)
 
     def mark_used(self, memory: Memory, size: int, *, has_ended: bool) -> None:
         """Note that a request uses, or has finished with, this much memory on a GPU.
@@ -153,6 +164,7 @@ class Engine:
         for tenant in list(self.tenants.values()):
             tenant.leases.sweep()
             tenant.idempotency_cache.sweep()
+        self.unload()
         for memory in list(self.accounts.values()):
             if memory is not self.host and time.monotonic() - self._last_used.get(memory, 0) >= IDLE_SECONDS:
                 self.free_pool(memory)
@@ -160,6 +172,7 @@ class Engine:
     def close(self) -> None:
         for tenant in self.tenants.values():
             tenant.leases.clear()
+        self._still_held.clear()
         self.loaded.clear()
         self.runner.close()
         self.pool.close()

@@ -9,7 +9,7 @@ from tensord.spec.errors import TensordError
 from tensord.spec.program import Program, blame_step
 from tensord.spec.wire.raw import ArrayChunks, Body
 from tensord_service.dispatch import hooks
-from tensord_service.engine import tensor_registry
+from tensord_service.engine import partial_reads, tensor_registry
 from tensord_service.engine.admission import admit
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.meter import Meter
@@ -72,12 +72,16 @@ def execute(context: RequestContext, program: Program, is_text: bool = False) ->
     """Plan a program, wait until it is admitted, and interpret it. This changes nothing on the service."""
     engine = context.engine
     try:
-        refs = tensor_registry.resolve_refs(context, program)
+        program, refs = tensor_registry.resolve_refs(context, program)
+        holds = {}
+        if context.entries and context.has_store:
+            program, holds = partial_reads.narrow(context, program, refs)
         plan = engine.plans.get_or_build(context, program, refs, is_text)
-        if engine.router and (outcome := engine.router.run(context, plan, program, refs)) is not None:
-            return outcome
-        admit(context, plan, program, refs)
-        return interpret(context, plan, program, refs)
+        if not engine.router or (outcome := engine.router.run(context, plan, program, refs)) is None:
+            admit(context, plan, program, refs)
+            outcome = interpret(context, plan, program, refs)
+        outcome.kept.update(holds)
+        return outcome
     except TensordError as error:
         raise blame_step(error, program) from None
 

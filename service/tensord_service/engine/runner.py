@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
     outputs: dict[str, Array]
     reports: dict[str, Any]
-    kept: dict[str, Tensor]
+    kept: dict[str, Any]  # tensors, and a `Hold` for each named tensor
     stored: dict[str, Array]
     copy_seconds: float  # the time spent copying to the device and back
 

@@ -9,16 +9,18 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from tensord.spec.dtypes import NAMES
+from tensord.spec.dtypes import NAMES, Array
 from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.program import KEPT_BY_PREFIX, Program, Ref
 from tensord_service.dispatch.allocations import Allocation
+from tensord_service.dispatch.tensor import Tensor
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.state.idempotency import REF_BYTES
-from tensord_service.state.storage.entries import Condition, Entry, IdempotencyRecord
+from tensord_service.state.storage.entries import Condition, Entry, Hold, IdempotencyRecord
+from tensord_service.state.storage.rows import Rows
 
 _WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # per byte, and per file
 
@@ -86,12 +88,9 @@ class Transaction:
         """Choose a ref for each kept result, and a file for each stored one."""
         context, leases = self._context, self._context.tenant_state.leases
         for name, x in outcome.kept.items():
-            ref = leases.new_ref()
+            ref = leases.new_ref(x)
             self._kept[ref] = x, Allocation(context.engine.host.account(context.tenant), REF_BYTES)
-            description: dict[str, Any] = {"ref": ref, "dtype": NAMES[x.dtype], "shape": x.shape, "device": x.device}
-            if isinstance(x, Masked):
-                description["masked"] = True
-            self.effects.setdefault("kept", {})[name] = {**description, "expires_in": leases.seconds}
+            self.effects.setdefault("kept", {})[name] = {"ref": ref, **_describe(x), "expires_in": leases.seconds}
         for name, array in outcome.stored.items():
             entry = Entry.new(context.tenant, self._program.store[name], array)
             self._stored.append((entry, array))
@@ -103,8 +102,7 @@ class Transaction:
         if self._earlier or not (self._kept or self._stored or released):
             return bool(self._earlier)
         if self._stored:
-            seconds = sum([_SYNC_SECONDS + entry.nbytes * _WRITE_SECONDS for entry, _ in self._stored])
-            context.reserve({}, min(seconds, 2 * SMALL_SECONDS))
+            _reserve_writes(context, [entry.nbytes for entry, _ in self._stored])
         record = new_record(context, self.effects, self._program) if self.effects else None
         record_memory = self._charge(None if self._stored else record) if self._kept else None
 
@@ -123,6 +121,8 @@ class Transaction:
             cache.add(record, record_memory)
         context.tenant_state.leases.commit(self._kept, released)
         cache.note_released(released)
+        if released:
+            context.engine.unload()
         return bool(replaced)
 
     def _charge(self, record: IdempotencyRecord | None) -> Allocation:
@@ -132,10 +132,36 @@ class Transaction:
         record_memory = Allocation(host.account(context.tenant), record_bytes)
         added = Counter({host: record_memory.size + REF_BYTES * len(self._kept)})
         for x, _ in self._kept.values():
-            memory, size = tensor_registry.charge(context, x)
-            added[memory] += size
+            if not isinstance(x, Hold):
+                memory, size = tensor_registry.charge(context, x)
+                added[memory] += size
         context.require_within_quota(added)
         return record_memory
+
+
+def append(context: RequestContext, name: str, rows: Array, condition: Condition, *, may_round: bool) -> dict[str, Any]:
+    """Append rows to a named tensor as the request's last step, and return the description of its new version."""
+    _reserve_writes(context, [rows.nbytes])
+
+    def make_record(entry: Entry) -> IdempotencyRecord | None:
+        return new_record(context, entry.describe())
+
+    check = context.ticket.raise_if_cancelled
+    old, new = context.engine.store.append(context.tenant, name, Rows(rows, may_round), condition, make_record, check)
+    context.engine.unload([old])
+    return new.describe()
+
+
+def _reserve_writes(context: RequestContext, sizes: list[int]) -> None:
+    """Take a slot that suits the time that writing files of these sizes takes."""
+    seconds = sum([_SYNC_SECONDS + size * _WRITE_SECONDS for size in sizes])
+    context.reserve({}, min(seconds, 2 * SMALL_SECONDS))
+
+
+def _describe(x: Tensor | Hold) -> dict[str, Any]:
+    source, is_masked = (x.entry, x.entry.is_masked) if isinstance(x, Hold) else (x, isinstance(x, Masked))
+    description = {"dtype": NAMES[source.dtype], "shape": source.shape, "device": x.device}
+    return {**description, "masked": True} if is_masked else description
 
 
 def _changes_its_inputs(program: Program) -> bool:

@@ -8,9 +8,11 @@ from collections.abc import Collection, Mapping
 
 from tensord.spec.errors import NotFoundError, QuotaError, RefExpiredError, RefLostError, show
 from tensord_service.dispatch.tensor import Tensor
+from tensord_service.state.storage.entries import Hold
 
 _REMEMBERED_REFS = 1 << 16  # so many expired refs are remembered, to report them as expired and not as unknown
 _REMEMBERED_GENERATIONS = 256
+_SEPARATOR = ":"  # in the ref of a hold, before its version and before its device
 
 
 class Generation:
@@ -41,18 +43,22 @@ class Leases:
     def __init__(self, seconds: float, max_refs: int, generation: Generation) -> None:
         self.seconds, self._max_refs, self._generation = seconds, max_refs, generation
         # Each ref's tensor, expiry time and overhead, in the order of expiry.
-        self._active: OrderedDict[str, tuple[Tensor, float, object]] = OrderedDict()
+        self._active: OrderedDict[str, tuple[Tensor | Hold, float, object]] = OrderedDict()
         self._expired: OrderedDict[str, str | None] = OrderedDict()  # None, or why the tensor was lost
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._active)
 
-    def new_ref(self) -> str:
-        """Return a ref with 128 random bits, so that it can be neither guessed nor repeated."""
-        return self._generation.tag + secrets.token_urlsafe(16)
+    def new_ref(self, kept: Tensor | Hold | None = None) -> str:
+        """Return a ref with 128 random bits, so that it can be neither guessed nor repeated.
 
-    def get(self, ref: str) -> Tensor:
+        The ref of a hold also has its version and its device, from which it can be restored if the lease is lost.
+        """
+        ref = self._generation.tag + secrets.token_urlsafe(16)
+        return _SEPARATOR.join([ref, kept.entry.version, kept.device]) if isinstance(kept, Hold) else ref
+
+    def get(self, ref: str) -> Tensor | Hold:
         """Return a ref's tensor, and renew its lease."""
         with self._lock:
             now = time.monotonic()
@@ -70,7 +76,7 @@ class Leases:
                 f"a tenant may hold {self._max_refs} refs, and this one has {len(self._active)}; release some"
             )
 
-    def commit(self, kept: Mapping[str, tuple[Tensor, object]], released: Collection[str]) -> None:
+    def commit(self, kept: Mapping[str, tuple[Tensor | Hold, object]], released: Collection[str]) -> None:
         """Add some refs and release others, in one step. Releasing a ref that is gone is not an error.
 
         Each new tensor comes with its overhead: an allocation that counts the ref's own memory while the lease lasts.
@@ -111,7 +117,13 @@ class Leases:
             return RefLostError(f"the ref {show(ref)} was lost: the tenant's worker process {reason}")
         if ref in self._active or ref in self._expired or tag in generation.ended:
             return RefExpiredError(f"the ref {show(ref)} has expired: it was not renewed for {self.seconds:g} seconds")
-        is_a_ref = ref.startswith("~") and len(ref) == len(self.new_ref())
+        is_a_ref = ref.startswith("~") and len(ref.partition(_SEPARATOR)[0]) == len(self.new_ref())
         if is_a_ref and not ref.startswith(generation.start):
             return RefLostError(f"the ref {show(ref)} was lost in a restart of the service, or is another service's")
         return NotFoundError(f"there is no ref {show(ref)}; it was released, or never given")
+
+
+def held_by(ref: str) -> tuple[str, str] | None:
+    """Return the version and the device in the ref of a hold, or None for any other ref."""
+    fields = ref.split(_SEPARATOR, 2)
+    return (fields[1], fields[2]) if len(fields) == 3 and ref.isascii() else None

@@ -178,13 +178,13 @@ def test_a_second_service_on_a_directory_is_refused(tmp_path):
 
 def newer(index):
     with closing(sqlite3.connect(index)) as database:
-        database.execute("PRAGMA user_version = 3")
+        database.execute("PRAGMA user_version = 4")
 
 
 @pytest.mark.parametrize(
     ("harm", "words"),
     [
-        (newer, "has format 3, and this tensord reads up to 2"),
+        (newer, "has format 4, and this tensord reads up to 3"),
         (lambda index: index.write_bytes(b""), "missing or empty, yet there are tensors"),
         (lambda index: index.write_bytes(b"x" * 5000), "not a database"),
         (lambda index: index.write_bytes(index.read_bytes()[:4096] + bytes(index.stat().st_size - 4096)), "cannot use"),

@@ -61,6 +61,13 @@ def _tensors() -> Schema:
     )
     stored = SCHEMAS["Stored"] | {"properties": SCHEMAS["Stored"]["properties"] | {"table": {"type": "object"}}}
     index = parameter("index", "query", STRING, "Read only this part, written as a Python index: -5:,3")
+    rounding = parameter(
+        "round",
+        "query",
+        {"type": "boolean"},
+        "Whether floats may be rounded to the stored dtype. By default, only those in text without a dtype are.",
+    )
+    appended = {"200": reply("Appended.", stored)}
     return {
         "/v1/tensors": {
             "get": describe("list_tensors", "List the stored tensors.", _PAGING, _page("tensors", ref("Stored")))
@@ -68,6 +75,13 @@ def _tensors() -> Schema:
         "/v1/tensors/{name}": {
             "put": describe(
                 "put_tensor", "Store a tensor.", [*_COMMON, IDEMPOTENCY_KEY], _written(stored), requestBody=body
+            ),
+            "post": describe(
+                "append_tensor",
+                "Append rows to a tensor.",
+                [*_COMMON, IDEMPOTENCY_KEY, rounding],
+                appended,
+                requestBody=body,
             ),
             "get": describe("get_tensor", "Read a tensor.", [*_COMMON, index], read | _UNCHANGED),
             "delete": describe("delete_tensor", "Delete a tensor.", [*_COMMON, IDEMPOTENCY_KEY], _DELETED),

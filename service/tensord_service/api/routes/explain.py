@@ -51,9 +51,7 @@ def explain(
         context.reserve({context.engine.host: count * _VALUE_BYTES}, count * _VALUE_SECONDS)
         hooks.meter.set(OpRecordMeter(context))
         try:
-            explainer = Explainer(
-                context.engine.runner, program, tensor_registry.resolve_refs(context, program), guards
-            )
+            explainer = Explainer(context.engine.runner, *tensor_registry.resolve_refs(context, program), guards)
             return program, explainer.explain()
         except TensordError as error:
             raise blame_step(error, program) from None

@@ -8,6 +8,7 @@ from tensord.spec.wire import json_text
 from tensord_service.api.codecs.fields import checked_text, get_field
 from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, json_body
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
+from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import Reply
 
@@ -30,7 +31,7 @@ def _renew(context: RequestContext, body: memoryview) -> Reply:
     gone = {}
     for ref in [checked_text("a ref", ref) for ref in get_field(document, "refs", list)]:
         try:
-            leases.get(ref)
+            tensor_registry.leased(context, ref)
         except NotFoundError as error:
             gone[ref] = to_problem(error)
     return Reply(json_body({"expires_in": leases.seconds, "gone": gone}), [JSON_CONTENT_TYPE])

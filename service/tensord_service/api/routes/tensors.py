@@ -1,29 +1,31 @@
-"""The routes of named tensors, under `/v1/tensors`. Reading or writing one runs a program like any other."""
+"""The routes of named tensors, under `/v1/tensors`. Reading or replacing one runs a program like any other."""
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
+from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, MalformedDataError, TensordError
 from tensord.spec.names import validate_name
 from tensord.spec.ops import OPS
-from tensord.spec.program import Program, Ref, Step
+from tensord.spec.program import AbstractInput, Program, Ref, Step
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.codecs import media
 from tensord_service.api.codecs.indexes import read_index
 from tensord_service.api.codecs.inputs import Inputs
 from tensord_service.api.codecs.preconditions import read_condition
-from tensord_service.api.codecs.queries import read_query, require_known_options
+from tensord_service.api.codecs.queries import pop_flag, read_query, require_known_options
 from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, content_type, encode_tensor, json_body
 from tensord_service.api.codecs.tables import read_table, table_budget, table_headers
 from tensord_service.api.routes import resources
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
-from tensord_service.engine import pipeline, tensor_registry
+from tensord_service.engine import pipeline, tensor_registry, transaction
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import DecodedRequest, Reply
 from tensord_service.engine.runner import Outcome
@@ -32,10 +34,18 @@ from tensord_service.state.storage.entries import Condition, representation_etag
 from tensord_service.state.storage.store import Store
 
 
+class _Upload(NamedTuple):
+    """The tensor in the body of a PUT or a POST."""
+
+    source: Array | Ref | AbstractInput
+    has_dtype: bool  # False for numbers in text or in a spreadsheet, whose dtype is only inferred
+    report: dict[str, Any] | None  # for a table
+
+
 def routes() -> list[Route]:
     return [
         Route("/v1/tensors", resources.Listing("tensors", Store.page), methods=["GET"]),
-        Route("/v1/tensors/{name:text}", _TensorRoute(), methods=["GET", "PUT", "DELETE"]),
+        Route("/v1/tensors/{name:text}", _TensorRoute(), methods=["GET", "PUT", "POST", "DELETE"]),
     ]
 
 
@@ -50,6 +60,9 @@ class _TensorRoute:
             if scope["method"] == "PUT":
                 decode = partial(_decode_put, format := exchange.body_format(), name, condition, options)
                 reply = await exchange.run_task(partial(pipeline.run, decode), format, idempotent=True)
+            elif scope["method"] == "POST":
+                task = partial(_append, format := exchange.body_format(), name, condition, options)
+                reply = await exchange.run_task(task, format, idempotent=True)
             elif scope["method"] == "DELETE":
                 require_known_options(options)
                 reply = await exchange.run_task(partial(_delete, name, condition), idempotent=True)
@@ -85,10 +98,9 @@ def _decode_get(
     return DecodedRequest(program, encode, reply_format == wire.JSON)
 
 
-def _decode_put(
-    format: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
-) -> DecodedRequest:
+def _read_body(format: str, options: dict[str, str], context: RequestContext, body: memoryview) -> _Upload:
     inputs, report, options = Inputs(), None, dict(options)
+    has_dtype = format not in (*wire.TEXT_TABLES, wire.XLSX)
     if format == wire.SAFETENSORS:
         if len(tensors := safetensors.decode(body)[0]) != 1:
             raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")
@@ -99,19 +111,47 @@ def _decode_put(
         table = read_table(body, format, options, table_budget(context))
         inputs.add("x", table.data)
         report = table.report(None, {})
+    elif format == wire.NPY:
+        inputs.add("x", npy.decode(body))
     else:
-        inputs.add("x", npy.decode(body) if format == wire.NPY else json_text.parse(body))
+        inputs.add("x", value := json_text.parse(body))
+        has_dtype = isinstance(value, dict) and ("ref" in value or value.get("dtype") is not None)
     require_known_options(options)
+    return _Upload(inputs.sources["x"], has_dtype, report)
+
+
+def _entry_reply(entry: Mapping[str, Any], report: dict[str, Any] | None, status: int) -> Reply:
+    headers = [JSON_CONTENT_TYPE, (b"etag", entry["etag"].encode())]
+    if report is not None:
+        entry = {**entry, "table": report}
+        headers += table_headers(report, with_left_out=False)
+    return Reply(json_body(entry), headers, status)
+
+
+def _decode_put(
+    format: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
+) -> DecodedRequest:
+    source, _, report = _read_body(format, options, context, body)
 
     def encode(outcome: Outcome, effects: Mapping[str, Any]) -> Reply:
-        entry = effects["stored"]["x"]
-        headers = [JSON_CONTENT_TYPE, (b"etag", entry["etag"].encode())]
-        if report is not None:
-            entry = {**entry, "table": report}
-            headers += table_headers(report, with_left_out=False)
-        return Reply(json_body(entry), headers, 201)
+        return _entry_reply(effects["stored"]["x"], report, 201)
 
-    return DecodedRequest(Program(inputs.sources, [], [], store={"x": name}), encode, False, condition)
+    return DecodedRequest(Program({"x": source}, [], [], store={"x": name}), encode, False, condition)
+
+
+def _append(
+    format: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
+) -> Reply:
+    options = dict(options)
+    rounding = pop_flag(options, "round")
+    rows, has_dtype, report = _read_body(format, options, context, body)
+    if record := earlier_record(context):
+        return _entry_reply(record["answer"], report, 200)
+
+    if not isinstance(rows, np.ndarray):
+        rows = pipeline.execute(context, Program({"x": rows}, [], ["x"])).outputs["x"]
+    may_round = not has_dtype if rounding is None else rounding
+    return _entry_reply(transaction.append(context, name, rows, condition, may_round=may_round), report, 200)
 
 
 def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:

@@ -16,15 +16,14 @@ from tensord_service.dispatch.keys import NO_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.shapes.meta import ShapeMeta
-from tensord_service.state.storage.entries import Entry
 
-Source: TypeAlias = Entry | list[Spooled]  # a named tensor, or an upload's data and its mask
+Source: TypeAlias = list[Spooled]  # an upload's data and its mask
 
 
 class RemoteData:
     """The `data` of a tensor that is on a worker. `address` is that worker's last known address.
 
-    If the tensor was an upload or a named tensor, `source` lets it be sent again after the worker dies.
+    If the tensor was an upload, `source` lets it be sent again after the worker dies.
     """
 
     def __init__(self, future: Future, metadata: TensorMetadata) -> None:

@@ -98,6 +98,7 @@ class _DataNotSent(BaseException):
 class _ForwardedContext(RequestContext):
     """The context of a request that the API server forwarded. Its only leases are the tensors that came with it."""
 
+    has_store = False
     ticket: LocalTicket
     stored: dict[str, NamedTensor]
 
@@ -106,7 +107,7 @@ class _ForwardedContext(RequestContext):
         self.ticket.close()
 
     def read(self, entry: Entry) -> Array:
-        if (data := self.stored[entry.name].data) is None:
+        if (data := self.stored[entry.version].data) is None:
             raise _DataNotSent
         return data.unpack()
 
@@ -124,11 +125,11 @@ class ProgramHost:
         self._lock = threading.Lock()
         ProgramHost.current, ChunkRunner.current = self, ChunkRunner(name, engine.pool, self._run_gathered)
 
-    def forget(self, files: Iterable[str]) -> None:
+    def forget(self, versions: Iterable[str]) -> None:
         """Drop the versions of named tensors that have been replaced or deleted."""
-        gone = [entry for file in files if (entry := self._entries.get(file))]
+        gone = [entry for version in versions if (entry := self._entries.get(version))]
         for entry in gone:
-            entry.is_stale = True
+            entry.is_current = False
         self.engine.loaded.drop(gone)
 
     def check_memory(self, tenant: str, size: int) -> dict[str, Any] | None:
@@ -200,7 +201,7 @@ class ProgramHost:
             return self._result(context, self._execute(context, request, residents))
         except _DataNotSent:
             return ProgramResult(
-                ResultSummary(absent=[name for name, sent in request.stored.items() if sent.data is None])
+                ResultSummary(absent=[version for version, sent in request.stored.items() if sent.data is None])
             )
         except TensordError as raised:
             error = raised.with_fields(step=None, input=None) if isinstance(raised, TRANSIENT_ERRORS) else raised
@@ -218,11 +219,12 @@ class ProgramHost:
     ) -> Outcome:
         context.stored, context.body_size = request.stored, request.nbytes
         context.reserve_overhead(sum([packed.nbytes for packed in request.inline.values()]))
-        for name, named in request.stored.items():
-            new = Entry(request.tenant, name, named.file, named.dtype, named.shape, named.is_masked, 0)
+        for ref, version in request.versions.items():
+            named = request.stored[version]
+            new = Entry(request.tenant, ref, version, named.dtype, named.shape, named.is_masked, 0)
             with self._lock:
-                context.entries[name] = self._entries.setdefault(named.file, new)
-            self.engine.loaded.pin([context.entries[name]])
+                entry = self._entries.setdefault(version, new)
+            tensor_registry.pin(context, {ref: entry})
         tensors = dict(zip(request.resident, residents, strict=True))
         tensors |= {ref: ResidentTensor(request.tenant, device, data) for ref, (device, data) in request.leased.items()}
         context.tenant_state.leases.commit({ref: (tensor.tensor(context), None) for ref, tensor in tensors.items()}, ())

@@ -37,7 +37,6 @@ class PackedArray:
 class NamedTensor:
     """One version of a named tensor. It has no data if the worker is believed to have that already."""
 
-    file: str
     dtype: DType
     shape: Shape
     is_masked: bool
@@ -56,7 +55,8 @@ class ProgramRequest:
     tenant: str
     policy: dict[str, Any]
     inline: dict[str, PackedArray]
-    stored: dict[str, NamedTensor]  # by name
+    stored: dict[str, NamedTensor]  # by version
+    versions: dict[str, str]  # by ref
     leased: dict[str, tuple[str, PackedArray]]  # by ref, the device and data of a tensor that the API server holds
     resident: list[str]  # the refs of the tensors that are on workers, which Dask passes as task arguments
 
@@ -93,7 +93,7 @@ class ResultArrays:
 
 @dataclass(repr=False)
 class ResultSummary:
-    """The outcome of a program. It failed with `problem`, or needs the data of the `absent` named tensors, or ran."""
+    """The outcome of a program. It failed with `problem`, or needs the data of the `absent` versions, or ran."""
 
     problem: dict[str, Any] | None = None
     absent: list[str] = field(default_factory=list)

@@ -19,7 +19,7 @@ class WorkerSelector:
     def __init__(self) -> None:
         self.running = Counter[str]()  # the number of running programs
         self._kept = defaultdict[str, MemoryCounter](MemoryCounter)
-        self._holders: OrderedDict[str, set[str]] = OrderedDict()  # by file, the workers that it was sent to
+        self._holders: OrderedDict[str, set[str]] = OrderedDict()  # by version, the workers that it was sent to
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -45,7 +45,7 @@ class WorkerSelector:
 
         with self._lock:
             for entry in entries:
-                named_bytes.update(dict.fromkeys(self._holders.get(entry.file, ()), entry.nbytes))
+                named_bytes.update(dict.fromkeys(self._holders.get(entry.version, ()), entry.nbytes))
             chosen = min(workers, key=rank)
             self.running[chosen.address] += 1
         try:
@@ -61,18 +61,18 @@ class WorkerSelector:
 
     def has_named(self, entry: Entry, address: str) -> bool:
         """Return whether a named tensor was sent to this worker, which may have evicted it since."""
-        return address in self._holders.get(entry.file, ())
+        return address in self._holders.get(entry.version, ())
 
     def note_named(self, entries: Iterable[Entry], address: str, present: Collection[str]) -> None:
         """Record that named tensors were sent to this worker, and forget the workers that are no longer `present`."""
         with self._lock:
             for entry in entries:
-                still_present = {holder for holder in self._holders.pop(entry.file, ()) if holder in present}
-                self._holders[entry.file] = still_present | {address}
+                still_present = {holder for holder in self._holders.pop(entry.version, ()) if holder in present}
+                self._holders[entry.version] = still_present | {address}
             while len(self._holders) > _MAX_TRACKED:
                 self._holders.popitem(last=False)
 
     def forget(self, entries: Iterable[Entry]) -> list[str]:
-        """Forget these named tensors, and return the files of those that some worker may hold."""
+        """Forget these named tensors, and return the versions of those that some worker may hold."""
         with self._lock:
-            return [entry.file for entry in entries if self._holders.pop(entry.file, None)]
+            return [entry.version for entry in entries if self._holders.pop(entry.version, None)]

@@ -15,7 +15,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.errors import BusyError, TensordError, TooLargeError, from_problem
 from tensord.spec.program import Program, Ref
 from tensord_service.backends.cluster.chunks import new_name
-from tensord_service.backends.cluster.spool import Spool, Spooled
+from tensord_service.backends.cluster.spool import Spool
 from tensord_service.cluster.link import Link
 from tensord_service.cluster.remote import host
 from tensord_service.cluster.remote.handles import RemoteData, Source, handle, remote_of
@@ -73,8 +73,8 @@ class Submitter:
         return self.run(context, program, {name: x}, [x.device]).outputs[name]
 
     def forget(self, entries: Iterable[Entry]) -> None:
-        if files := self.selector.forget(entries):
-            self._link.broadcast("forget", files=files)
+        if versions := self.selector.forget(entries):
+            self._link.broadcast("forget", versions=versions)
 
     def _attempt(
         self, context: RequestContext, program: Program, refs: ResolvedRefs, devices: Collection[str], is_text: bool
@@ -93,10 +93,10 @@ class Submitter:
         on_retired_workers = [remote for remote in remotes.values() if remote.address not in self._link.workers]
         for remote in on_retired_workers:
             self.selector.note_kept(remote, self._link.run(self._link.locate(remote.future)))
-        entries = [context.entries[ref] for ref in dict.fromkeys(ref_names.values()) if ref not in leased]
+        entries = {ref: context.entries[ref] for ref in ref_names.values() if ref not in leased}
         workers, errors = self._link.await_workers(devices), list[TensordError]()
         while workers and len(errors) < _MAX_WORKERS_TRIED:
-            with self.selector.select(workers, remotes.values(), entries) as worker:
+            with self.selector.select(workers, remotes.values(), set(entries.values())) as worker:
                 try:
                     request = self._request(context, program, leased, entries)
                     return self._run_on_worker(context, worker.address, request, [*remotes.values()], is_text)
@@ -110,18 +110,18 @@ class Submitter:
         self, context: RequestContext, address: str, request: ProgramRequest, remotes: list[RemoteData], is_text: bool
     ) -> Outcome:
         """Run a program on one worker, sending the named tensors that it does not have."""
-        link, entries = self._link, [context.entries[name] for name in request.stored]
+        link, by_version = self._link, {version: context.entries[ref] for ref, version in request.versions.items()}
+        entries = by_version.values()
         moving = [remote for remote in remotes if remote.address != address]
         if moving:  # check the worker's memory first, because Dask moves these tensors before admission
             size = sum([remote.allocation.size for remote in moving])
             memory_check = link.call(address, "check_memory", tenant=context.tenant, size=size)
             _raise_problem(link.run(memory_check, partial(link.require_present, address)))
-        absent = [entry.name for entry in entries if not self.selector.has_named(entry, address)]
+        absent = [entry.version for entry in entries if not self.selector.has_named(entry, address)]
         while True:
-            for name in absent:
-                request.stored[name].data = PackedArray(
-                    _download(context, tensor_registry.load(context, context.entries[name], "cpu"))
-                )
+            for version in absent:
+                tensor = tensor_registry.load(context, by_version[version], "cpu")
+                request.stored[version].data = PackedArray(_download(context, tensor))
             with self._submitted(address, request, [remote.future for remote in remotes]) as (summary, futures):
                 if absent := summary.absent:
                     continue
@@ -141,13 +141,13 @@ class Submitter:
             if remote.source is None:
                 raise lost_ref_error(name)
             context.reserve_overhead(x.nbytes)
-            program = Program({name: _read(context, remote.source)}, [], [], x.device, keep=[name])
+            program = Program({name: _read(remote.source)}, [], [], x.device, keep=[name])
             resent = self._attempt(context, program, {}, [x.device], False).kept[name].data
             remote.future = resent.future
             self.selector.note_kept(remote, resent.address)
 
     def _request(
-        self, context: RequestContext, program: Program, leased: dict[str, Tensor], entries: list[Entry]
+        self, context: RequestContext, program: Program, leased: dict[str, Tensor], entries: dict[str, Entry]
     ) -> ProgramRequest:
         inline = {name: PackedArray(x) for name, x in program.inputs.items() if isinstance(x, np.ndarray)}
         inputs = {name: Ref("") if name in inline else source for name, source in program.inputs.items()}
@@ -157,7 +157,8 @@ class Submitter:
             context.tenant,
             context.engine.settings.policy,
             inline,
-            {entry.name: NamedTensor(entry.file, entry.dtype, entry.shape, entry.is_masked) for entry in entries},
+            {entry.version: NamedTensor(entry.dtype, entry.shape, entry.is_masked) for entry in entries.values()},
+            {ref: entry.version for ref, entry in entries.items()},
             {ref: (x.device, PackedArray(_download(context, x))) for ref, x in leased.items() if not remote_of(x)},
             [ref for ref, x in leased.items() if remote_of(x)],
         )
@@ -215,8 +216,6 @@ class Submitter:
 
     def _source(self, context: RequestContext, source: object, resolved: object) -> Source | None:
         """Return the place from which a kept input can be sent again, spooling it to disk if necessary."""
-        if isinstance(source, Ref) and source.name in context.entries:
-            return context.entries[source.name]
         if isinstance(resolved, Tensor):
             if remote := remote_of(resolved):
                 return remote.source
@@ -239,7 +238,5 @@ def _download(context: RequestContext, x: Tensor) -> Array:
     return transfers.download(context.engine.runner.device(x.device), x)
 
 
-def _read(context: RequestContext, source: Entry | list[Spooled]) -> Array:
-    if isinstance(source, Entry):
-        return context.read(source)
+def _read(source: Source) -> Array:
     return missing.join(source[0].read(), source[1].read() if source[1:] else None)

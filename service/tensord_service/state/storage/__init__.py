@@ -1,1 +1,1 @@
-"""Storage on disk: a safetensors file for each named tensor, and an SQLite index that also holds saved programs."""
+"""Storage on disk: the files of named tensors, and an SQLite index that also holds saved programs."""

@@ -14,6 +14,8 @@ from tensord_service.state.storage.files import Files
 from tensord_service.state.storage.index import Index
 from tensord_service.state.storage.store import Store, cause_of
 
+INDEX, TENSORS = "index.sqlite", "tensors"
+
 
 class DataDirectory:
     """The files and the index of a locked data directory. `quota_of` computes a tenant's quota from the disk's size."""
@@ -24,14 +26,16 @@ class DataDirectory:
             with contextlib.ExitStack() as cleanup:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 cleanup.enter_context(filelock.FileLock(folder / "lock", blocking=False, thread_local=False))
-                self.files = Files(folder / "tensors")
+                self.files = Files(folder / TENSORS)
                 file_ids = self.files.list_ids()
-                self.index = Index(folder / "index.sqlite", may_be_new=not file_ids)
+                self.index = Index(folder / INDEX, may_be_new=not file_ids)
                 cleanup.callback(self.index.close)
                 for directory in (folder, folder.resolve().parent):
                     with contextlib.suppress(PermissionError):
                         sync_directory(directory)
                 self.remove_orphans(file_ids)
+                for entry in self.index.find_files(self.files.list_ids(only_with_tails=True)):
+                    self.files.discard_uncommitted(entry)
                 self.quota = quota_of(shutil.disk_usage(folder).total)
                 self.close = cleanup.pop_all().close
         except filelock.Timeout:

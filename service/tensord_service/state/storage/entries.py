@@ -1,11 +1,14 @@
 """The rows of the storage index as objects, and the HTTP preconditions on their versions."""
 
+import dataclasses
 import functools
 import hashlib
 import math
+import re
 import secrets
 import threading
 import time
+import weakref
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -13,9 +16,13 @@ from typing import Any, NamedTuple
 from tensord.spec import missing
 from tensord.spec.dtypes import NAMES, Array, DType
 from tensord.spec.errors import PreconditionError, show
+from tensord.spec.layouts import Layout
 from tensord.spec.sizes import Shape
+from tensord_service.state.storage.blocks import Tail
 
 _BLOCK = 4096
+_NO_TAIL = Tail()
+_APPENDED_VERSION = re.compile(r"[0-9a-f]{32}\.([0-9]{1,19})\.([0-9a-f]{8})([0-9a-f]{8})")
 
 
 def footprint_of(size: int) -> int:
@@ -27,46 +34,133 @@ def _time_text(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 
 
+class SharedFiles:
+    """What the versions that share files have in common. The files are not removed while this object is alive."""
+
+    def __init__(self) -> None:
+        self.checksums: bytes | None = None  # of the blocks of the safetensors file, once they are known
+        self.holds = weakref.WeakSet["Hold"]()
+
+
 @dataclass(eq=False)
 class Entry:
-    """One version of a stored tensor. Its file is not removed while this object is alive, even if it is stale."""
+    """One version of a stored tensor: a safetensors file, followed by the tails of the files that appends write."""
 
     tenant: str
     name: str
-    file: str  # random, so it also tells versions apart
+    file: str  # the random id in the names of its files
     dtype: DType
     shape: Shape
-    is_masked: bool
+    base_has_mask: bool  # whether the safetensors file holds a mask
     modified: float
-    sha256: str = ""
-    is_stale: bool = False  # whether its name has been overwritten or deleted
-    loading: threading.Lock = field(default_factory=threading.Lock)  # so that two requests do not both load it
+    sha256: str = ""  # of the safetensors file
+    base_rows: int | None = None  # how many rows that file has, if more have been appended
+    rows_tail: Tail = _NO_TAIL
+    mask_tail: Tail = _NO_TAIL  # the mask of the last rows
+
+    # The other fields are not in the index.
+    shared: SharedFiles = field(default_factory=SharedFiles)
+    is_current: bool = True  # False once its name has been overwritten, appended to or deleted
+    part_of: tuple["Entry", Layout] | None = None  # if it stands for a view of a version, and has no files of its own
+    holds: weakref.WeakSet["Hold"] = field(default_factory=weakref.WeakSet, init=False)
+    loading: threading.Lock = field(default_factory=threading.Lock, init=False)  # so that only one request loads it
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Pickle only the fields that are in the index."""
-        stored = self.tenant, self.name, self.file, self.dtype, self.shape, self.is_masked, self.modified, self.sha256
-        return Entry, stored
+        stored = self.tenant, self.name, self.file, self.dtype, self.shape, self.base_has_mask, self.modified
+        return Entry, (*stored, self.sha256, self.base_rows, self.rows_tail, self.mask_tail)
 
     @classmethod
     def new(cls, tenant: str, name: str, array: Array) -> "Entry":
         return cls(tenant, name, secrets.token_hex(16), array.dtype, array.shape, missing.is_masked(array), time.time())
+
+    def with_rows(self, count: int, rows_tail: Tail, mask_tail: Tail) -> "Entry":
+        """Return the version in the same files that has `count` rows and these tails."""
+        base_rows = self.shape[0] if self.base_rows is None else self.base_rows
+        return dataclasses.replace(
+            self,
+            shape=(count, *self.shape[1:]),
+            modified=time.time(),
+            base_rows=None if count == base_rows else base_rows,
+            rows_tail=rows_tail,
+            mask_tail=mask_tail,
+        )
+
+    def earlier(self, version: str) -> "Entry | None":
+        """Return the version with this id, if appends can have made this one from it. Its checksums are unverified."""
+        if self.base_rows is None:
+            return None
+        if version == self.file:
+            return self.with_rows(self.base_rows, _NO_TAIL, _NO_TAIL)
+        match = _APPENDED_VERSION.fullmatch(version)
+        if match is None or not self.base_rows < (count := int(match[1])) < self.shape[0]:
+            return None
+
+        later_elements = (self.shape[0] - count) * math.prod(self.shape[1:])
+        rows_tail = Tail(self.rows_tail.size - later_elements * self.dtype.itemsize, int(match[2], 16))
+        return self.with_rows(count, rows_tail, Tail(max(self.mask_tail.size - later_elements, 0), int(match[3], 16)))
+
+    def part(self, layout: Layout) -> "Entry":
+        """Return an entry that stands for a view of this version. It is stale from the start, so it is never cached."""
+        fields = self.tenant, self.name, secrets.token_hex(16), self.dtype, layout.shape, self.is_masked, self.modified
+        return Entry(*fields, is_current=False, part_of=(self, layout))
+
+    @functools.cached_property
+    def version(self) -> str:
+        """The id of this version. Its checksums tell it from one that got other rows after a backup was restored."""
+        if self.base_rows is None:
+            return self.file
+        return f"{self.file}.{self.shape[0]}.{self.rows_tail.crc:08x}{self.mask_tail.crc:08x}"
+
+    @property
+    def is_masked(self) -> bool:
+        return self.base_has_mask or self.mask_tail.size > 0
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether no later request can read this version, so that a loaded copy of it is useless."""
+        return not (self.is_current or self.holds)
 
     @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * (self.dtype.itemsize + self.is_masked)
 
     @property
+    def base_bytes(self) -> tuple[int, int]:
+        """The sizes of the data and of the mask in the safetensors file."""
+        count = math.prod(self.shape if self.base_rows is None else (self.base_rows, *self.shape[1:]))
+        return count * self.dtype.itemsize, count * self.base_has_mask
+
+    @property
     def footprint(self) -> int:
-        return footprint_of(self.nbytes)
+        return footprint_of(self.nbytes) + _BLOCK * (bool(self.rows_tail.size) + bool(self.mask_tail.size))
+
+    def footprint_with(self, rows: Array, has_mask: bool) -> int:
+        """Return the footprint after appending these rows."""
+        rows_tail = Tail(self.rows_tail.size + rows.size * self.dtype.itemsize)
+        mask_tail = Tail(self.mask_tail.size + rows.size * has_mask)
+        return self.with_rows(self.shape[0] + len(rows), rows_tail, mask_tail).footprint
 
     @property
     def etag(self) -> str:
-        return f'"{self.file}"'
+        return f'"{self.version}"'
 
     def describe(self) -> dict[str, Any]:
         modified = _time_text(self.modified)
         kind = {"dtype": NAMES[self.dtype], "shape": self.shape, **({"masked": True} if self.is_masked else {})}
         return {"name": self.name, **kind, "bytes": self.nbytes, "etag": self.etag, "modified": modified}
+
+
+class Hold:
+    """What a lease has in place of a tensor when it keeps a named one. The version stays readable while this is alive.
+
+    Its data is loaded onto `device` only when a program needs it.
+    """
+
+    def __init__(self, entry: Entry, device: str) -> None:
+        self.entry, self.device = entry, device
+        entry.holds.add(self)
+        entry.shared.holds.add(self)
 
 
 @dataclass(frozen=True)

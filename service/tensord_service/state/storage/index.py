@@ -6,12 +6,13 @@ import math
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensord.spec import dtypes
 from tensord.spec.errors import StartupError
+from tensord_service.state.storage.blocks import Tail
 from tensord_service.state.storage.entries import Entry, IdempotencyRecord, SavedProgram
 
 _APPLICATION = int.from_bytes(b"tnsd")
@@ -34,13 +35,19 @@ CREATE TABLE programs (
     source BLOB NOT NULL, PRIMARY KEY (tenant, name)
 );
 """
-_MIGRATIONS = (_TENSORS, _PROGRAMS)  # each upgrades the format by one; an empty database has format 0
+_APPENDS = """
+ALTER TABLE tensors ADD COLUMN appended TEXT;
+CREATE INDEX tensors_by_file ON tensors (file);
+CREATE TABLE checksums (file TEXT PRIMARY KEY, blocks BLOB NOT NULL);
+"""
+_MIGRATIONS = (_TENSORS, _PROGRAMS, _APPENDS)  # each upgrades the format by one; an empty database has format 0
 WRITES = ("change", "change_program")  # the methods that change the index
 _FREE_RECORD_BYTES = 1 << 20  # of each tenant, so that a full quota does not refuse a write that adds no data
 _RECORD_ROW_BYTES = 128
 FORMAT = len(_MIGRATIONS)
 _PROGRAM_COLUMNS = "name, version, modified, size, footprint"
-_SELECT_TENSORS = "SELECT tenant, name, file, dtype, shape, masked, modified, sha256 FROM tensors WHERE tenant = ?"
+_SELECT_TENSORS = "SELECT * FROM tensors WHERE tenant = ?"
+BUSY_SECONDS = 60  # how long a commit and a backup wait for each other
 
 
 class Source(NamedTuple):
@@ -55,7 +62,7 @@ class Index:
     """The open database, with a running total of each tenant's disk usage. Only one thread may use it at a time."""
 
     def __init__(self, path: Path, *, may_be_new: bool) -> None:
-        self._database = sqlite3.connect(path, check_same_thread=False)
+        self._database = sqlite3.connect(path, BUSY_SECONDS, check_same_thread=False)
         try:
             self._check_and_migrate(path, may_be_new)
             both = "SELECT tenant, footprint FROM tensors UNION ALL SELECT tenant, footprint FROM programs"
@@ -79,6 +86,22 @@ class Index:
         """Return the entries of those names that exist."""
         query = f"{_SELECT_TENSORS} AND name = ?"
         return [_entry(*row) for name in names for row in self._database.execute(query, (tenant, name.encode()))]
+
+    def find_files(self, files: Iterable[str]) -> list[Entry]:
+        """Return the entries, of any tenant, that have these file ids."""
+        query = "SELECT * FROM tensors WHERE file = ?"
+        return [_entry(*row) for file in files for row in self._database.execute(query, (file,))]
+
+    def checksums(self, file: str) -> bytes | None:
+        """Return the checksums of a file's blocks. There are none yet for a file from before format 3."""
+        row = self._database.execute("SELECT blocks FROM checksums WHERE file = ?", (file,)).fetchone()
+        return None if row is None else bytes(row[0])
+
+    def add_checksums(self, file: str, checksums: bytes) -> None:
+        """Save the checksums of a file's blocks, unless the file is no longer listed."""
+        with self._database as database:
+            query = "INSERT OR IGNORE INTO checksums SELECT file, ? FROM tensors WHERE file = ?"
+            database.execute(query, (checksums, file))
 
     def page(self, tenant: str, prefix: str, after: str, count: int) -> list[Entry]:
         return [_entry(*row) for row in self._page(_SELECT_TENSORS, tenant, prefix, after, count)]
@@ -108,14 +131,25 @@ class Index:
         return None if row is None else dict(json.loads(row[0]))
 
     def change(
-        self, tenant: str, removed: Collection[Entry], new: Collection[Entry], record: IdempotencyRecord | None
+        self,
+        tenant: str,
+        removed: Collection[Entry],
+        new: Collection[Entry],
+        checksums: Mapping[str, bytes],
+        record: IdempotencyRecord | None,
     ) -> None:
-        """Remove some tensors, add others and save a record, in one transaction that is durable when this returns."""
+        """Remove some tensors, add others and save a record, in one transaction that is durable when this returns.
+
+        `checksums` has those of each new file.
+        """
         growth = sum([entry.footprint for entry in new]) - sum([entry.footprint for entry in removed])
         with self._transaction(tenant, growth, record) as database:
             names = [(tenant, entry.name.encode()) for entry in removed]
             database.executemany("DELETE FROM tensors WHERE tenant = ? AND name = ?", names)
-            database.executemany("INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, new))
+            database.executemany("INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, new))
+            unlisted = {entry.file for entry in removed} - {entry.file for entry in new}
+            database.executemany("DELETE FROM checksums WHERE file = ?", [(file,) for file in unlisted])
+            database.executemany("INSERT INTO checksums VALUES (?, ?)", checksums.items())
 
     def change_program(
         self,
@@ -138,21 +172,14 @@ class Index:
 
     def _check_and_migrate(self, path: Path, may_be_new: bool) -> None:
         """Refuse a database that is foreign, too new or corrupt, and bring any other to the present format."""
-        application, version = (self._one(f"PRAGMA {name}") for name in ("application_id", "user_version"))
-        is_new = not self._one("SELECT count(*) FROM sqlite_master")
-        if is_new and not may_be_new:
+        version = check_format(self._database, path)
+        if not (version or may_be_new):
             raise StartupError(f"{path} is missing or empty, yet there are tensors beside it; restore it")
-        if not is_new and application != _APPLICATION:
-            raise StartupError(f"{path} is not tensord's")
-        if not is_new and version > FORMAT:
-            raise StartupError(f"{path} has format {version}, and this tensord reads up to {FORMAT}; upgrade it")
-        if (finding := self._one("PRAGMA quick_check(1)")) != "ok":  # or good files could be removed as orphans
-            raise sqlite3.DatabaseError(finding)
 
         # The journal keeps its blocks, so that a full disk does not stop a deletion.
         # On macOS, only `fullfsync` makes a commit reach the disk itself.
         self._database.executescript("PRAGMA journal_mode = PERSIST; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;")
-        if migrations := "".join(_MIGRATIONS[0 if is_new else version :]):
+        if migrations := "".join(_MIGRATIONS[version:]):
             self._database.executescript(f"BEGIN; {migrations} PRAGMA user_version = {FORMAT}; COMMIT;")
 
     @contextlib.contextmanager
@@ -194,12 +221,44 @@ class Index:
         query = f"SELECT {columns} FROM programs WHERE tenant = ? AND name = ?"
         return self._database.execute(query, (tenant, name.encode())).fetchone()
 
-    def _one(self, query: str) -> Any:
-        return self._database.execute(query).fetchone()[0]
+
+def check_format(database: sqlite3.Connection, path: Path) -> int:
+    """Return an index's format, which is 0 if it is empty. Refuse one that is foreign, too new or corrupt."""
+
+    def one(query: str) -> Any:
+        return database.execute(query).fetchone()[0]
+
+    if not one("SELECT count(*) FROM sqlite_master"):
+        return 0
+    if one("PRAGMA application_id") != _APPLICATION:
+        raise StartupError(f"{path} is not tensord's")
+    if (version := int(one("PRAGMA user_version"))) > FORMAT:
+        raise StartupError(f"{path} has format {version}, and this tensord reads up to {FORMAT}; upgrade it")
+    if (finding := one("PRAGMA quick_check(1)")) != "ok":  # or good files could be removed as orphans
+        raise sqlite3.DatabaseError(finding)
+    return version
 
 
-def _entry(tenant: str, name: bytes, file: str, dtype: str, shape: str, masked: int, *rest: Any) -> Entry:
-    return Entry(tenant, name.decode(), file, dtypes.from_name(dtype), tuple(json.loads(shape)), bool(masked), *rest)
+def all_entries(database: sqlite3.Connection) -> list[Entry]:
+    """Return every tenant's tensors, from an index of any format."""
+    return [_entry(*row) for row in database.execute("SELECT * FROM tensors")]
+
+
+def _entry(
+    tenant: str,
+    name: bytes,
+    file: str,
+    dtype: str,
+    shape: str,
+    masked: int,
+    modified: float,
+    sha256: str,
+    footprint: int,
+    appended: str | None = None,
+) -> Entry:
+    kind = dtypes.from_name(dtype), tuple(json.loads(shape)), bool(masked)
+    base_rows, rows_tail, mask_tail = json.loads(appended) if appended else (None, (), ())
+    return Entry(tenant, name.decode(), file, *kind, modified, sha256, base_rows, Tail(*rows_tail), Tail(*mask_tail))
 
 
 def _saved(name: bytes, *rest: Any) -> SavedProgram:
@@ -207,5 +266,6 @@ def _saved(name: bytes, *rest: Any) -> SavedProgram:
 
 
 def _row(entry: Entry) -> tuple[Any, ...]:
-    kind = dtypes.NAMES[entry.dtype], json.dumps(entry.shape), entry.is_masked
-    return entry.tenant, entry.name.encode(), entry.file, *kind, entry.modified, entry.sha256, entry.footprint
+    kind = dtypes.NAMES[entry.dtype], json.dumps(entry.shape), entry.base_has_mask
+    appended = None if entry.base_rows is None else json.dumps([entry.base_rows, entry.rows_tail, entry.mask_tail])
+    return entry.tenant, entry.name.encode(), entry.file, *kind, entry.modified, entry.sha256, entry.footprint, appended

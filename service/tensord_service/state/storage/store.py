@@ -1,7 +1,7 @@
 """Read and write named tensors and saved programs.
 
 A write makes its files durable first, and then points the names at them in one transaction of the index. So a crash
-leaves at worst some files that the index does not list, and those are removed later.
+leaves at worst some files, or rows at the end of a file, that the index does not list, and those are removed later.
 """
 
 import contextlib
@@ -16,11 +16,13 @@ from typing import Any
 
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, StorageError, TensordError, show
+from tensord.spec.layouts import Layout
 from tensord.spec.ops import OPS
 from tensord_service import descriptors
-from tensord_service.state.storage.entries import Condition, Entry, IdempotencyRecord, SavedProgram
+from tensord_service.state.storage.entries import Condition, Entry, IdempotencyRecord, SavedProgram, SharedFiles
 from tensord_service.state.storage.files import Files
 from tensord_service.state.storage.index import Index, Source
+from tensord_service.state.storage.rows import Rows
 
 _log = logging.getLogger("tensord")
 
@@ -31,7 +33,11 @@ class Store:
     def __init__(self, files: Files, index: Index, quota: int) -> None:
         self._files, self._index, self.quota = files, index, quota
         self._lock = threading.Lock()
-        self._in_use: weakref.WeakValueDictionary[str, Entry] = weakref.WeakValueDictionary()
+        self._in_use = weakref.WeakValueDictionary[str, Entry]()  # by version
+        self._shared = weakref.WeakValueDictionary[str, SharedFiles]()  # by file
+        # The tenant and the footprint of files that have lost their name, and are still in use.
+        self._unlisted = weakref.WeakKeyDictionary[SharedFiles, tuple[str, int]]()
+        self._append_locks = weakref.WeakValueDictionary[tuple[str, str], threading.Semaphore]()  # by tenant and name
         self._reserved = Counter[str]()  # by tenant, the bytes reserved by running writes and by `reserve_quota`
         self._released: list[tuple[str, int]] = []  # released reservations, which are subtracted under the lock
         self._shadowed_ops: dict[str, set[str]] = {}
@@ -41,9 +47,24 @@ class Store:
         with self._lock, _storage_errors():
             return self._find(tenant, names)
 
+    def find_version(self, tenant: str, version: str) -> Entry | None:
+        """Return a version that is current, or that has only been appended to since. Otherwise return None."""
+        with self._lock, _storage_errors():
+            listed = self._index.find_files([version.partition(".")[0]])
+            if not listed or listed[0].tenant != tenant:
+                return None
+            if (current := self._intern(listed[0])).version == version:
+                return current
+        with _storage_errors():
+            if (earlier := current.earlier(version)) is None or not self._files.has_tails_of(earlier):
+                return None
+        earlier.is_current = False
+        with self._lock:
+            return self._intern(earlier)
+
     def used(self, tenant: str) -> int:
         with self._lock, _storage_errors():
-            return self._index.used(tenant)
+            return self._used(tenant)
 
     def shadowed_ops(self, tenant: str) -> set[str]:
         """Return the op names that are also the names of the tenant's saved programs."""
@@ -61,8 +82,10 @@ class Store:
             return self._index.idempotency_record(tenant, key)
 
     def read(self, entry: Entry) -> Array:
+        """Read a version, or the part of one that the entry stands for."""
+        whole, layout = entry.part_of or (entry, Layout.contiguous(entry.shape))
         with _storage_errors():
-            return self._files.read(entry)
+            return self._files.read(whole, layout, self._checksums(whole))
 
     def write(
         self,
@@ -92,6 +115,27 @@ class Store:
         finally:
             with self._lock:
                 self._reserved[tenant] -= growth
+
+    def append(
+        self,
+        tenant: str,
+        name: str,
+        rows: Rows,
+        condition: Condition,
+        make_record: Callable[[Entry], IdempotencyRecord | None],
+        check: Callable[[], None],
+    ) -> tuple[Entry, Entry]:
+        """Append rows to a tensor, and return its versions before and after. `make_record` is given the new one."""
+        with self._appending_to(tenant, name, check):
+            while True:
+                if (old := self.find(tenant, [name]).get(name)) is None:
+                    if condition.match is not None:
+                        condition.require(name, None)
+                    raise NotFoundError(f"{tensor_not_found(name).detail}; store its first rows before appending more")
+                condition.require(name, old)
+                rows.check_shape(old)
+                if new := self._try_append(old, rows, make_record, check):
+                    return old, new
 
     def delete(self, tenant: str, name: str, condition: Condition, record: IdempotencyRecord | None) -> list[Entry]:
         """Delete a tensor, and return a list of its entry."""
@@ -158,20 +202,85 @@ class Store:
             self._require_quota(tenant, size)
             self._reserved[tenant] += size
 
+    @contextlib.contextmanager
+    def _appending_to(self, tenant: str, name: str, check: Callable[[], None]) -> Iterator[None]:
+        """Wait until no other request appends to this name, and keep others out during the block."""
+        with self._lock:
+            lock = self._append_locks.setdefault((tenant, name), threading.Semaphore())
+        while not lock.acquire(timeout=0.1):
+            check()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _try_append(
+        self,
+        old: Entry,
+        rows: Rows,
+        make_record: Callable[[Entry], IdempotencyRecord | None],
+        check: Callable[[], None],
+    ) -> Entry | None:
+        """Append to a version, and return the new one. Return None if the name was overwritten or deleted meanwhile."""
+        tenant, mask = old.tenant, rows.mask_for(old)
+        growth = old.footprint_with(rows.array, mask is not None) - old.footprint
+        with self._lock, _storage_errors():
+            self._require_quota(tenant, growth, make_record(old))
+            self._reserved[tenant] += growth
+        try:
+            with _storage_errors():
+                new = self._files.append(old, rows, mask, check) if len(rows.array) else old
+                with self._lock:
+                    if self._find(tenant, [old.name]).get(old.name) is not old:
+                        self._files.discard_uncommitted(old)
+                        return None
+                    self._index.change(tenant, [old], [new], {}, make_record(new))
+                    old.is_current = new is old
+                    return new
+        except TensordError:
+            with self._lock, contextlib.suppress(sqlite3.Error):  # a commit can succeed and yet report a failure
+                for indexed in self._index.find_files([old.file]):
+                    self._files.discard_uncommitted(indexed)
+            raise
+        finally:
+            with self._lock:
+                self._reserved[tenant] -= growth
+
+    def _checksums(self, entry: Entry) -> bytes:
+        """Return the checksums of a file's blocks. If the index has none, compute them from the whole file."""
+        if entry.shared.checksums is None:
+            with self._lock:
+                checksums = self._index.checksums(entry.file)
+            if checksums is None:
+                checksums = self._files.compute_checksums(entry)
+                with self._lock, contextlib.suppress(sqlite3.Error):  # a full disk must not fail a read
+                    self._index.add_checksums(entry.file, checksums)
+            entry.shared.checksums = checksums
+        return entry.shared.checksums
+
+    def _used(self, tenant: str) -> int:
+        """Return what counts against a tenant's quota, including replaced files that a lease keeps on disk."""
+        held = [size for shared, (owner, size) in self._unlisted.items() if owner == tenant and shared.holds]
+        return self._index.used(tenant) + sum(held)
+
     def _require_quota(self, tenant: str, growth: int, record: IdempotencyRecord | None = None) -> None:
         while self._released:
             owner, size = self._released.pop()
             self._reserved[owner] -= size
-        if (growth or record) and (needed := self._index.used(tenant) + self._reserved[tenant] + growth) > self.quota:
+        if (growth or record) and (needed := self._used(tenant) + self._reserved[tenant] + growth) > self.quota:
             detail = f"this would bring the tenant's data on disk to {needed} bytes, and its quota is {self.quota}"
             raise QuotaError(
-                f"{detail}; delete some tensors, or let the last hour's idempotency keys expire"
+                f"{detail}; delete some tensors, release the refs to replaced ones, "
+                "or let the last hour's idempotency keys expire"
             ).with_fields(needed=needed, allowed=self.quota)
 
     def _find(self, tenant: str, names: Iterable[str]) -> dict[str, Entry]:
-        """Look up entries, reusing any object that is in use, so that a file stays until its last reader is done."""
-        entries = self._index.find(tenant, list(names))
-        return {entry.name: self._in_use.setdefault(entry.file, entry) for entry in entries}
+        return {entry.name: self._intern(entry) for entry in self._index.find(tenant, list(names))}
+
+    def _intern(self, entry: Entry) -> Entry:
+        """Reuse the objects that are in use for a version, so that its files stay until their last reader is done."""
+        entry.shared = self._shared.setdefault(entry.file, entry.shared)
+        return self._in_use.setdefault(entry.version, entry)
 
     def _replaced(self, tenant: str, new: list[Entry], condition: Condition) -> list[Entry]:
         """Check the preconditions, and return the entries that the new ones would replace."""
@@ -183,10 +292,15 @@ class Store:
     def _change(
         self, tenant: str, removed: list[Entry], new: list[Entry], record: IdempotencyRecord | None
     ) -> list[Entry]:
-        self._index.change(tenant, removed, new, record)
         for entry in removed:
-            entry.is_stale = True
-            weakref.finalize(entry, self._files.remove, entry.file)  # once no request may still read it
+            if entry.shared.holds and entry.shared.checksums is None:  # fetch them before the index drops them
+                entry.shared.checksums = self._index.checksums(entry.file)
+        checksums = {entry.file: entry.shared.checksums for entry in new if entry.shared.checksums}
+        self._index.change(tenant, removed, new, checksums, record)
+        for entry in removed:
+            entry.is_current = False
+            self._unlisted[entry.shared] = tenant, entry.footprint
+            weakref.finalize(entry.shared, self._files.remove, entry.file)  # once no request may still read them
         return removed
 
 
