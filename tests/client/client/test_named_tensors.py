@@ -13,6 +13,7 @@ import torch
 import tensord as td
 from tensord._http import resources
 from tests.support.services import running_service
+from tests.support.stored import assert_same
 
 GRID = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
 
@@ -29,11 +30,6 @@ def stored(served):
     with td.connect(served.url) as service:
         service.tensors.clear()
         yield service.tensors
-
-
-def assert_same(found, expected):
-    assert (found.dtype, found.shape) == (expected.dtype.newbyteorder("="), expected.shape)
-    assert (np.ma.isMaskedArray(found), found.tolist()) == (np.ma.isMaskedArray(expected), expected.tolist())
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import random
 import shutil
 import sqlite3
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,10 @@ import pytest
 import safetensors
 
 import tensord as td
+from tensord_service.state.storage.directory import DataDirectory
 from tests.support.callers import MiB, path, refusal, shared, step
 from tests.support.services import ROOT, TENSORD, wait_for
+from tests.support.stored import bytes_moved
 
 SERVICE_FILES = {"lock", "index.sqlite", "index.sqlite-journal", "tensors"}
 
@@ -232,6 +235,78 @@ def test_a_directory_of_format_2_opens_whole(tmp_path):
         reply = served.ann.post("/v1/programs/low", json={"inputs": {"x": [3, 1, 2]}})
         assert [output["data"] for output in reply.json()["outputs"].values()] == [[3, 1, 1], [0, 1, 1]]
         assert [program["name"] for program in served.ann.get("/v1/programs").json()["programs"]] == ["low"]
+
+
+def test_a_directory_of_format_3_opens_whole(tmp_path):
+    """Nor is this one. Its tensors were appended to, and the rows of "long" fill more than a block."""
+    data = shutil.copytree(ROOT / "tests" / "data" / "format-3", tmp_path / "data")
+    with td.embedded(data_dir=data) as service:
+        assert {name: service.tensors.read(name).tolist() for name in service.tensors} == {
+            "plain": [1.5, 2.5],
+            "long": [n % 7 for n in range(270_000)],
+            "masked from the start": [[1, None], [3, 4], [None, 6]],
+            "masked later": [1, 2, None, 4, 5],
+        }
+        assert service.programs["double"]([2.0]).tolist() == [4.0]
+        assert service.tensors.append("long", [9]).shape == (270_001,)
+
+
+# It opens a data directory, and dies at the given step of SQLite's virtual machine, with changes already in the file.
+_DIES_WHILE_OPENING = """
+import itertools, os, pathlib, shutil, sqlite3, sys
+from tensord_service.state.storage.directory import DataDirectory
+
+def connect(*arguments, connect=sqlite3.connect, **options):
+    database, steps = connect(*arguments, **options), itertools.count()
+    database.executescript("PRAGMA cache_size = 1; PRAGMA cache_spill = 1")
+    database.set_progress_handler(lambda: next(steps) == last_step and os.kill(os.getpid(), 9), 1)
+    return database
+
+sqlite3.connect = connect
+for last_step in itertools.count(0, 23):
+    folder = shutil.copytree(sys.argv[1], pathlib.Path(sys.argv[2], str(last_step)))
+    if not os.fork():
+        DataDirectory(folder, int)
+        os._exit(0)
+    if os.wait()[1] != 9:
+        break
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_kill_at_any_point_of_a_migration_loses_nothing(tmp_path, format):
+    source = ROOT / "tests" / "data" / f"format-{format}"
+    subprocess.run([sys.executable, "-c", _DIES_WHILE_OPENING, source, tmp_path / "killed"], check=True, timeout=120)
+
+    def opened(folder):
+        with (
+            closing(DataDirectory(folder, int)) as directory,
+            closing(sqlite3.connect(folder / "index.sqlite")) as index,
+        ):
+            dump, store = list(index.iterdump()), directory.store()
+            return dump, [
+                repr(store.read(entry)) for tenant in ("default", "ann") for entry in store.page(tenant, "", "", 9)
+            ]
+
+    killed = list((tmp_path / "killed").iterdir())
+    assert any((folder / "index.sqlite-journal").exists() for folder in killed)
+    expected = opened(shutil.copytree(source, tmp_path / "undisturbed"))
+    assert [opened(folder) for folder in killed] == [expected] * len(killed)
+
+
+def test_a_tensor_from_before_format_3_takes_appends_and_is_read_whole_only_once(tmp_path):
+    x = np.arange(MiB)
+    with td.embedded(data_dir=tmp_path) as service:
+        service.tensors["x"] = x
+    with closing(sqlite3.connect(tmp_path / "index.sqlite")) as index, index:
+        index.execute("DELETE FROM checksums")  # which is how a migration leaves it
+    with td.embedded(data_dir=tmp_path) as service:
+        service.tensors.append("x", [-1])
+        assert service.tensors.read("x", np.s_[-2:]).tolist() == [MiB - 1, -1]
+    with td.embedded(data_dir=tmp_path) as service, bytes_moved() as moved:
+        assert service.tensors.read("x", np.s_[:2]).tolist() == [0, 1]
+    assert moved.read < x.nbytes / 4
 
 
 @pytest.mark.full

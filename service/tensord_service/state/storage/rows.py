@@ -69,11 +69,9 @@ def _convert(data: Array, dtype: DType, may_round: bool) -> Array:
     with np.errstate(all="ignore"):
         converted = _cast(source, dtype)
         restored = _cast(converted, source.dtype)
-        if may_round and dtypes.is_inexact(source.dtype) and dtypes.is_inexact(dtype):
-            has_lost_imag = source.imag != 0 if dtype not in dtypes.COMPLEXES else False
-            is_changed = has_lost_imag | (np.isfinite(source) & ~np.isfinite(restored))
-        else:
-            is_changed = (restored != source) & ~(np.isnan(restored) & np.isnan(source))
+        is_changed = _differs(source.real, restored.real, may_round and dtypes.is_inexact(dtype))
+        if source.dtype.kind == "c":
+            is_changed |= _differs(source.imag, restored.imag, may_round and dtype.kind == "c")
 
     if is_changed.any():
         value = source.flat[is_changed.argmax()].item()
@@ -84,6 +82,12 @@ def _convert(data: Array, dtype: DType, may_round: bool) -> Array:
         f"it is {NAMES[dtype]}, which cannot hold the {NAMES[dtypes.native(data.dtype)]} value {show(value)}; "
         f"cast the rows to {NAMES[dtype]} first, or store the tensor again in a wider dtype"
     )
+
+
+def _differs(source: Array, restored: Array, may_round: bool) -> Array:
+    """Return which real numbers a cast and its inverse have changed. A float that may be rounded must not overflow."""
+    is_changed: Array = (restored != source) & ~(np.isnan(restored) & np.isnan(source))
+    return is_changed & ~np.isfinite(restored) if may_round and source.dtype.kind == "f" else is_changed
 
 
 def _cast(data: Array, dtype: DType) -> Array:
