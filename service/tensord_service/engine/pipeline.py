@@ -16,7 +16,7 @@ from tensord_service.engine.meter import Meter
 from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.engine.runner import Outcome
 from tensord_service.engine.transaction import Transaction
-from tensord_service.state.storage.entries import Condition
+from tensord_service.state.storage.entries import Condition, Hold
 
 _TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
 
@@ -73,7 +73,7 @@ def execute(context: RequestContext, program: Program, is_text: bool = False) ->
     engine = context.engine
     try:
         program, refs = tensor_registry.resolve_refs(context, program)
-        holds = {}
+        holds: dict[str, Hold] = {}
         if context.entries and context.has_store:
             program, holds = partial_reads.narrow(context, program, refs)
         plan = engine.plans.get_or_build(context, program, refs, is_text)

@@ -119,7 +119,7 @@ def test_a_mode_and_a_gradient_see_the_slice_of_the_whole_tensor(stored):
     assert td.grad(lambda x: x[-1].sum())(stored["one"]).sum(axis=1)[-2:].tolist() == [0, 4]
     with td.mode("trace") as trace:
         stored["other"][:2].sum().item()
-    assert str(LONG.shape[0]) in str(dict(trace))
+    assert str(LONG.shape[0]) in str(trace.report)
 
 
 def test_a_handle_keeps_its_version_on_disk_and_in_the_quota_until_it_is_released(served, stored):
