@@ -54,6 +54,7 @@ from tensord.spec.ops.reductions import *
 from tensord.spec.ops.rolling import *
 from tensord.spec.ops.scans import *
 from tensord.spec.ops.sorting import *
+from tensord.spec.ops.statistics import *
 from tensord.spec.ops.views import *
 from tensord.spec.ops.windows import *
 from tensord.spec.symbolic.values import SymBool, SymInt, symbol
@@ -102,5 +103,6 @@ __all__ += _ops.reductions.__all__
 __all__ += _ops.rolling.__all__
 __all__ += _ops.scans.__all__
 __all__ += _ops.sorting.__all__
+__all__ += _ops.statistics.__all__
 __all__ += _ops.views.__all__
 __all__ += _ops.windows.__all__

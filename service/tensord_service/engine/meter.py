@@ -19,7 +19,7 @@ from tensord_service.backends.cpu.backend import is_worth_copying_out
 from tensord_service.backends.cuda import costs as cuda_costs
 from tensord_service.backends.meta import layouts
 from tensord_service.backends.meta.kernels import donated_operand, is_one_kernel
-from tensord_service.dispatch import hooks
+from tensord_service.dispatch import hooks, state
 from tensord_service.dispatch.allocations import Allocation, MemoryCounter
 from tensord_service.dispatch.keys import AUTOGRAD_KEYS, BACKEND_KEYS, DispatchKey, DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
@@ -247,8 +247,13 @@ def _resolve_result_types(op: Op, arguments: Arguments, types: Sequence[TensorTy
     """
 
     def count(x: Tensor, what: Hashable, upper_bound: int) -> int:
-        if isinstance(what, tuple):  # the length of a `repeat` is the sum of its counts
-            return min(max(int(x.numpy().sum(dtype=float) * (int(what[1]) if x.size == 1 else 1)), 0), upper_bound)
+        match what:
+            case ("repeats", size):  # the length of a `repeat` is the sum of its counts
+                return min(max(int(x.numpy().sum(dtype=float) * (int(size) if x.size == 1 else 1)), 0), upper_bound)
+            case ("bins", minlength):
+                with state.isolated():
+                    length = int(x.max().numpy()) + 1 if x.size else 0
+                return max(length, int(minlength)) if length <= upper_bound else 0  # the kernel refuses more
         return int(np.count_nonzero(x.data)) if what == "nonzero" and x.device == "cpu" else upper_bound
 
     with contextlib.suppress(InvalidArgumentError):  # the kernel will raise a better error

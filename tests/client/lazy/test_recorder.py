@@ -297,7 +297,7 @@ def test_a_tensor_stays_with_its_own_connection(url):
 
 def test_every_op_is_a_documented_function_of_the_namespace():
     for name, op in OPS.items():
-        if name in ("grad", "track"):  # steps that td.grad records
+        if name in ("grad", "track") or op.family == "internal":  # steps that td.grad and other ops record
             continue
         *extension, last = name.split(".")
         module = getattr(td, extension[0]) if extension else td

@@ -8,6 +8,7 @@ from tests.ops.records import (
     gradients,
     groups,
     indexing,
+    internal,
     joining,
     linalg,
     masks,
@@ -19,12 +20,13 @@ from tests.ops.records import (
     rolling,
     scans,
     sorting,
+    statistics,
     views,
     windows,
 )
 
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
-    sorting, products, linalg, fft, neural, windows, masks, gradients,
+    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, internal,
 )  # fmt: skip
 RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

@@ -15,7 +15,9 @@ from tests.support.devices import on_devices
 NO_RULE = {"unique_all", "unique_counts", "unique_inverse", "unique_values"}
 # The tape never sees these: they end it, read it, or hand their operand on.
 UNRECORDED = {"stop_gradient", "grad", "with_mask", "filled"}
-_WHOLE = {"index", "indices", "repeats", "mask"}
+# The edges of bins have no derivative, as in PyTorch, and `pair_moments` only ever gets detached operands.
+INTERNAL_WITHOUT_A_RULE = {"bin_edges", "pair_moments"}
+_WHOLE = {"index", "indices", "repeats", "mask", "ranks"}
 
 
 def takes_and_gives_floats(op):
@@ -23,12 +25,13 @@ def takes_and_gives_floats(op):
 
     def typed(name, value):
         given = value["data"] if isinstance(value, dict) else value
-        return TensorType(np.shape(given), np.asarray(given).dtype if name in _WHOLE else dtypes.float64)
+        is_whole = name in _WHOLE or (op.name, name) == ("bincount", "x")
+        return TensorType(np.shape(given), np.asarray(given).dtype if is_whole else dtypes.float64)
 
     arguments = op.complete(op.example)
     if not op.tensor_parameters:
         return False
-    for name in set(op.tensor_parameters) & set(op.example) - {"repeats"}:
+    for name in set(op.tensor_parameters) & set(op.example) - {"repeats", "bins"}:
         value = arguments[name]
         is_list = name in ("arrays", "operands", "wrt")
         arguments[name] = (
@@ -46,7 +49,8 @@ FLOATING = {name for name, op in OPS.items() if takes_and_gives_floats(op)}
 
 
 def test_every_floating_primitive_has_a_rule_or_is_listed():
-    assert {name for name in FLOATING if not OPS[name].is_composite} - set(RULES) == NO_RULE | UNRECORDED
+    without_a_rule = {name for name in FLOATING if not OPS[name].is_composite} - set(RULES)
+    assert without_a_rule == NO_RULE | UNRECORDED | INTERNAL_WITHOUT_A_RULE
 
 
 def test_every_rule_has_a_case():

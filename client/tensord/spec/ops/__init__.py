@@ -12,6 +12,7 @@ from tensord.spec.ops import (
     gradients,
     groups,
     indexing,
+    internal,
     joining,
     linalg,
     masks,
@@ -23,6 +24,7 @@ from tensord.spec.ops import (
     rolling,
     scans,
     sorting,
+    statistics,
     views,
     windows,
 )
@@ -32,7 +34,7 @@ __all__ = ["BACKEND_OPS", "OPS", "find_op"]
 
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
-    sorting, products, linalg, fft, neural, windows, masks, gradients,
+    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, internal,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS: dict[str, Op] = evaluation.OPS

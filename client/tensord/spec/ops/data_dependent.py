@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.indexing import getitem, indexed_dims, selected_shape
+from tensord.spec.ops.internal import MAX_BINS
 from tensord.spec.ops.joining import repeat
 from tensord.spec.ops.sorting import nonzero
+from tensord.spec.ops.statistics import bincount
 from tensord.spec.sizes import Shape, Size, with_size
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType
 
@@ -29,6 +31,8 @@ def resolve_shapes(op: Op, arguments: Arguments, types: Sequence[TensorType], co
         shape = with_size(
             input_shape, dim, count(arguments["repeats"], ("repeats", str(input_shape[dim])), MAX_REPEATED)
         )
+    elif op.function is bincount:
+        shape = (count(x, ("bins", str(arguments["minlength"])), MAX_BINS),)
     else:
         shape = (count(x, "nonzero" if op.function is nonzero else "distinct", x.size),)
     return [TensorType(shape, result.dtype) if type(result) is DependsOnData else result for result in types]

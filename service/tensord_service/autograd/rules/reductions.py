@@ -89,6 +89,7 @@ RULES: Rules = {
     "prod": {"x": _prod},
     "max": {"x": _min_or_max},
     "min": {"x": _min_or_max},
+    "bincount": {"weights": lambda g, x: g[x.astype(dtypes.int64)]},
     # Decomposing these composites would save many temporaries, or give NaN where the result is 0.
     "var": {"x": _var},
     "std": {"x": _std},

@@ -12,7 +12,16 @@ from tensord.spec.buffers import BufferPool
 from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
 from tensord_service.backends import Device
-from tensord_service.backends.cpu import moments, reductions, scan_kernels, scans, scatter, series
+from tensord_service.backends.cpu import (
+    histograms,
+    moments,
+    reductions,
+    scan_kernels,
+    scans,
+    scatter,
+    selection,
+    series,
+)
 from tensord_service.backends.cpu.arrays import KEYS, NumpyArrays, unbroadcast
 from tensord_service.backends.cpu.threads import Threads
 from tensord_service.dispatch import hooks
@@ -34,6 +43,9 @@ class CpuBackend(Device):
             (reductions.NAMES, Kernel("cpu.reduce", partial(reductions.reduce, self.arrays))),
             (moments.NAMES, Kernel("cpu.moments", partial(moments.run, self.arrays))),
             (("scatter_add",), Kernel("cpu.scatter_add", partial(scatter.scatter_add, self.arrays))),
+            (("order_statistics",), Kernel("cpu.select", partial(selection.run, self.arrays))),
+            (("bin_totals",), Kernel("cpu.histogram", partial(histograms.bin_totals, self.arrays))),
+            (("bincount",), Kernel("cpu.bincount", partial(histograms.bincount, self.arrays))),
         ):
             for name in names:
                 dispatcher.register(OPS[name], DispatchKey.CPU, kernel)

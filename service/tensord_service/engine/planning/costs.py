@@ -13,7 +13,7 @@ from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.sizes import static_numel
 from tensord.spec.tensor import TensorType
 from tensord.spec.wire.json_encoder import item_count
-from tensord_service.backends.cpu import moments, series
+from tensord_service.backends.cpu import histograms, moments, selection, series
 from tensord_service.backends.cpu.line_tiles import TILE_SIZE
 from tensord_service.container import usable_cores
 from tensord_service.dispatch.tensor import Tensor
@@ -50,10 +50,19 @@ _Rule: TypeAlias = Callable[[_Call], tuple[int, float]]
 
 NOTHING = Cost(0, _CALL)
 
+# The composites whose CPU kernels take only some calls, each with its test of a call.
+_CPU_COMPOSITES: dict[str, Callable[[Arguments], bool]] = {
+    **dict.fromkeys(moments.NAMES, moments.supports),
+    "order_statistics": selection.supports,
+    "bin_totals": histograms.supports,
+}
+
 
 def has_cpu_kernel(op: Op, arguments: Arguments) -> bool:
     """Return whether the CPU computes this call in one kernel, without decomposing it."""
-    return not op.is_composite or op in series.FUNCTIONS or (op.name in moments.NAMES and moments.supports(arguments))
+    if op.name in _CPU_COMPOSITES:
+        return _CPU_COMPOSITES[op.name](arguments)
+    return not op.is_composite or op in series.FUNCTIONS
 
 
 def of(op: Op, arguments: Arguments, operands: Sequence[Tensor], types: Sequence[TensorType]) -> Cost:
@@ -112,6 +121,24 @@ def _reduction(call: _Call) -> tuple[int, float]:
 def _sort(call: _Call, copies: int) -> tuple[int, float]:
     count = sum([static_numel(x.shape) for x in call.operands])
     return copies * call.elements * call.width, count * count.bit_length() * _COMPARISON
+
+
+def _selection(call: _Call) -> tuple[int, float]:
+    """Estimate `order_statistics`, which reorders a copy of its operand."""
+    x = call.operands[0]
+    return x.size * selection.working_dtype(x.dtype).itemsize + 24 * call.types[0].size, _sort(call, 0)[1]
+
+
+def _bin_totals(call: _Call) -> tuple[int, float]:
+    """Estimate the CPU's histogram. Its parts' totals take a byte for each element, and it may search for each bin."""
+    count, bins = call.operands[0].size, call.types[0].size
+    blocks = 16 * min(count, 1 << 20)  # for casts
+    return count + blocks + 16 * bins, call.seconds + count * bins.bit_length() * _COMPARISON
+
+
+def _pair_moments(call: _Call) -> tuple[int, float]:
+    """Estimate the time for a few pairs of each row, as is usual. The kernel can stop at the deadline between rows."""
+    return (6 * call.operands[0].size + 5 * call.types[0].size) * call.width, 64 * call.seconds
 
 
 def _matmul(call: _Call) -> tuple[int, float]:
@@ -190,6 +217,11 @@ _BY_NAME: dict[str, _Rule] = {
     **dict.fromkeys(("scatter_add", "make_complex"), partial(_general, operands=2)),
     "repeat": partial(_general, results=3, operands=2),
     "nonzero": lambda call: (_general(call)[0] + 4 * call.elements, 8 * call.seconds),
+    "order_statistics": _selection,
+    "bin_totals": _bin_totals,
+    "bincount": partial(_general, operands=2),
+    "bin_edges": partial(_general, results=3, operands=1),
+    "pair_moments": _pair_moments,
     "concat": _concat,
     "matmul": _matmul,
     **dict.fromkeys(("window_reduce", "ewm_reduce", "linear_recurrence"), _series),

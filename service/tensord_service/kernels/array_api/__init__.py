@@ -30,15 +30,15 @@ from tensord_service.kernels.array_api import (
     reductions,
     scans,
     sorting,
+    statistics,
 )
 from tensord_service.kernels.namespace import Function, Namespace, Native
 from tensord_service.kernels.promotion import is_identity, promote_operands
 
-FUNCTIONS: dict[str, Function] = {
-    name: function
-    for family in (creation, elementwise, fft, indexing, linalg, manipulation, recurrences, reductions, scans, sorting)
-    for name, function in family.FUNCTIONS.items()
-}
+_FAMILIES = (
+    creation, elementwise, fft, indexing, linalg, manipulation, recurrences, reductions, scans, sorting, statistics,
+)  # fmt: skip
+FUNCTIONS: dict[str, Function] = {name: function for family in _FAMILIES for name, function in family.FUNCTIONS.items()}
 
 
 def has_kernel(op: Op) -> bool:

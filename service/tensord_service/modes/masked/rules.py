@@ -23,6 +23,7 @@ from tensord.spec.sizes import with_size
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.tape import Tracked
 from tensord_service.kernels.grouped_scans import scan_groups
+from tensord_service.modes.masked import statistics
 from tensord_service.modes.masked.tensor import Masked, Rule, masked, split_mask
 
 _IDENTITIES = {
@@ -244,6 +245,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("logical_and", "bitwise_and"), functools.partial(_and_or, False)),
     **dict.fromkeys(("logical_or", "bitwise_or"), functools.partial(_and_or, True)),
     **dict.fromkeys(("window_reduce", "ewm_reduce", "group_order"), _refuse),
+    **statistics.RULES,
     "where": _where,
     "getitem": _getitem,
     "setitem": _setitem,

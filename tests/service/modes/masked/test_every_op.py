@@ -13,12 +13,12 @@ from tests.ops.records import RECORDS
 from tests.ops.samples import edges
 from tests.support.devices import on_devices, supports
 
-COMPOSITES_WITHOUT_A_RULE = {"full_like", "topk", "tensordot", "vecdot", "einsum", "convolution"}
+COMPOSITES_WITHOUT_A_RULE = {"full_like", "tensordot", "vecdot", "einsum", "convolution", "bin_totals"}
 # Any other primitive may refuse missing values, unless it is pointwise.
 PRIMITIVES_WITH_A_RULE = {
     "cummin", "cummax", "cumsum", "cumprod", "logcumsumexp", "to_device", "contiguous", "reshape", "permute_dims",
     "broadcast_to", "concat", "repeat", "getitem", "setitem", "sum", "prod", "max", "min", "argmax", "argmin", "any",
-    "all", "linalg.diagonal", "track", "stop_gradient",
+    "all", "linalg.diagonal", "track", "stop_gradient", "sort", "argsort", "bincount",
 }  # fmt: skip
 LINALG_WITH_A_RULE = {"trace", "outer", "cross", "vector_norm"}
 NAMES = [
@@ -29,7 +29,8 @@ NAMES = [
 def may_refuse(name, error):
     family, _, short = name.rpartition(".")
     if "for a masked" in str(error):  # one argument that cannot have missing values
-        return OPS[name].family == "scans" or name in ("setitem", "repeat") or "mask" in OPS[name].parameters
+        has_a_setting = name in ("setitem", "repeat", "quantile", "histogram")
+        return OPS[name].family == "scans" or has_a_setting or "mask" in OPS[name].parameters
     if not (OPS[name].is_composite or Tag.POINTWISE in OPS[name].tags):
         return name not in PRIMITIVES_WITH_A_RULE
     return name in COMPOSITES_WITHOUT_A_RULE or (
