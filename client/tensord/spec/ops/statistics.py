@@ -215,8 +215,9 @@ def correction_of(bias: bool, ddof: int | None) -> int:
 def _deviation_products(variables: Tensor, weights: Tensor | None = None) -> Tensor:
     """Return the sum of the products of the deviations of each two variables from their means."""
     if weights is None:
-        deviations = reductions.subtract_mean(variables, 1)
-        return deviations @ e.conj(deviations).T
+        deviations = variables - variables.mean(1, keepdims=True)
+        errors = deviations.mean(1, keepdims=True)  # The means were rounded, and that must not count as covariance.
+        return deviations @ e.conj(deviations).T - errors * e.conj(errors).T * variables.shape[1]
 
     deviations = variables
     for _ in range(2):  # The second subtraction removes the rounding error of the first mean.
@@ -255,10 +256,18 @@ def cov(
     return views.squeeze(covariances).astype(dtype)
 
 
-def clip_correlations(x: Tensor) -> Tensor:
-    """Clip coefficients that rounding has taken beyond -1 or 1."""
-    if x.dtype in dtypes.COMPLEXES:
-        return casts.make_complex(clip_correlations(x.real), clip_correlations(x.imag))
+def correlations(products: Tensor, norms: Tensor) -> Tensor:
+    """Divide `products` by `norms` and by its transpose. Rounding neither passes 1 nor moves the diagonal from it."""
+    ratios = products / (norms * norms.T)
+    clipped = _clip(ratios.real)
+    if ratios.dtype in dtypes.COMPLEXES:
+        clipped = casts.make_complex(clipped, _clip(ratios.imag))
+    is_diagonal = creation.eye(ratios.shape[0], dtype=dtypes.bool_, device=ratios.device)
+    return e.where(is_diagonal & e.isfinite(ratios), 1, clipped)
+
+
+def _clip(x: Tensor) -> Tensor:
+    """Unlike `clip`, this leaves the whole gradient to an element that is exactly at a bound."""
     return e.where(abs(x) > 1, e.sign(x), x)
 
 
@@ -272,4 +281,4 @@ def corrcoef(x: Tensor, y: Tensor | None = None, rowvar: bool = True, *, dtype: 
     variables, dtype = as_variables(x, y, rowvar, dtype)
     products = _deviation_products(variables)
     norms = e.sqrt(linalg.diagonal(products).real)
-    return views.squeeze(clip_correlations(products / (norms[:, None] * norms))).astype(dtype)
+    return views.squeeze(correlations(products, norms[:, None])).astype(dtype)

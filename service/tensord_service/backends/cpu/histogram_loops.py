@@ -8,6 +8,8 @@ import numpy as np
 
 from tensord.spec.dtypes import Array, DType
 
+_SEARCHES = 256
+
 
 def signature(dtype: DType, total_dtype: DType, has_edges: bool) -> tuple[Any, ...]:
     """The weights may have any stride, so that a count is the sum of a broadcast 1."""
@@ -26,29 +28,41 @@ def by_value() -> Callable[..., None]:
     return loop
 
 
-def by_edges() -> Callable[..., None]:
-    """Return the loop for two or more ascending edges.
-
-    It guesses each bin as if the bins were equal, and searches only if the edges show that the guess is wrong.
-    """
+def by_position() -> Callable[..., None]:
+    """Return the loop for bins of about equal width. It estimates each bin, and corrects that by the edges."""
 
     def loop(edges: Array, x: Array, weights: Array, totals: Array) -> None:
-        one, count = np.uint64(1), np.uint64(totals.size)  # Numba tests a signed index for being negative.
-        low, high, last = edges[0], edges[count], np.float64(totals.size - 1)
-        origin = np.float64(low)
+        one, last = np.uint64(1), np.uint64(totals.size - 1)  # Numba tests a signed index for being negative.
+        low, high, origin = edges[0], edges[-1], np.float64(edges[0])
         scale = totals.size / (np.float64(high) - origin)
         for i in range(x.size):
             value = x[i]
-            if not low <= value <= high:
-                continue
-            guess = (np.float64(value) - origin) * scale
-            position = np.uint64(np.int64(guess if guess < last else last))  # An infinite edge makes the guess NaN.
-            if (value < edges[position]) | (value >= edges[position + one]):
-                position, size = np.uint64(0), count
-                while size > one:
-                    half = size >> one
-                    position += half * np.uint64(edges[position + half] <= value)
-                    size -= half
-            totals[position] += weights[i]
+            if low <= value <= high:
+                position = min(np.uint64(np.int64((np.float64(value) - origin) * scale)), last)
+                while value < edges[position]:
+                    position -= one
+                while position < last and value >= edges[position + one]:
+                    position += one
+                totals[position] += weights[i]
+
+    return loop
+
+
+def by_search() -> Callable[..., None]:
+    """Return the loop for any ascending edges. Many binary searches advance together, so none waits for a load."""
+
+    def loop(edges: Array, x: Array, weights: Array, totals: Array) -> None:
+        low, high, positions = edges[0], edges[-1], np.empty(_SEARCHES, np.uint64)
+        for start in range(0, x.size, _SEARCHES):
+            values, terms, size = x[start : start + _SEARCHES], weights[start : start + _SEARCHES], totals.size
+            positions[:] = 0
+            while size > 1:
+                half = np.uint64(size // 2)
+                for i in range(values.size):
+                    positions[i] += half * np.uint64(edges[positions[i] + half] <= values[i])
+                size -= size // 2
+            for i in range(values.size):
+                if low <= values[i] <= high:
+                    totals[positions[i]] += terms[i]
 
     return loop

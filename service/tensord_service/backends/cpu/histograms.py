@@ -5,6 +5,7 @@ has the same bits on any number of cores.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -48,9 +49,18 @@ def bin_totals(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arg
     [result], x, edges = op.infer(arguments), arguments["x"], arguments["edges"]
     dtype, total_dtype = _compared_dtype(x, edges), dtypes.to_double(result.dtype)
     assert dtype is not None
-    loop = functools.partial(_loop(dtype, total_dtype, True), np.ascontiguousarray(edges.data, dtype))
+    bounds = np.ascontiguousarray(edges.data, dtype)
+    loop = functools.partial(_loop("by_position" if _are_even(bounds) else "by_search", dtype, total_dtype), bounds)
     totals = _accumulate(arrays, loop, x.data, dtype, arguments["weights"], result.size, total_dtype)
     return (arrays.wrap(cast(totals, result.dtype)),)
+
+
+def _are_even(edges: Array) -> bool:
+    """Whether each edge is less than one bin's width from where it would be if the bins were equal."""
+    low, high, count = float(edges[0]), float(edges[-1]), len(edges) - 1
+    if not (high > low and 0 < (scale := count / (high - low)) < math.inf):
+        return False
+    return bool(np.abs((edges - low) * scale - np.arange(count + 1)).max() < 1)
 
 
 def bincount(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments) -> Sequence[Tensor]:
@@ -62,7 +72,7 @@ def bincount(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Argum
     greatest = int(x.view(f"u{x.itemsize}").max())
     is_valid = greatest < min(MAX_BINS, 1 << (8 * x.itemsize - 1))
     length = max(greatest + 1, minlength) if is_valid else bincount_length(arrays, x, minlength)
-    loop = _loop(dtypes.int64, result.dtype, False)
+    loop = _loop("by_value", dtypes.int64, result.dtype)
     return (arrays.wrap(_accumulate(arrays, loop, x, dtypes.int64, arguments["weights"], length, result.dtype)),)
 
 
@@ -96,9 +106,9 @@ def _accumulate(
 
 
 @functools.cache
-def _loop(dtype: DType, total_dtype: DType, has_edges: bool) -> Callable[..., None]:
+def _loop(method: str, dtype: DType, total_dtype: DType) -> Callable[..., None]:
     from tensord_service.backends.cpu import histogram_loops, jit  # Numba is slow to import.
 
-    build_loop = histogram_loops.by_edges if has_edges else histogram_loops.by_value
-    name = f"histogram_{dtype.name}_{total_dtype.name}_{build_loop.__name__}"
-    return jit.compile_kernel(build_loop(), name, histogram_loops.signature(dtype, total_dtype, has_edges))
+    build_loop = getattr(histogram_loops, method)
+    signature = histogram_loops.signature(dtype, total_dtype, has_edges=build_loop is not histogram_loops.by_value)
+    return jit.compile_kernel(build_loop(), f"histogram_{dtype.name}_{total_dtype.name}_{method}", signature)

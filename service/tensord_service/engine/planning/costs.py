@@ -133,7 +133,7 @@ def _bin_totals(call: _Call) -> tuple[int, float]:
     """Estimate the CPU's histogram. Its parts' totals take a byte for each element, and it may search for each bin."""
     count, bins = call.operands[0].size, call.types[0].size
     blocks = 16 * min(count, 1 << 20)  # for casts
-    return count + blocks + 16 * bins, call.seconds + count * bins.bit_length() * _COMPARISON
+    return count + blocks + 32 * bins, call.seconds + count * bins.bit_length() * _COMPARISON
 
 
 def _pair_moments(call: _Call) -> tuple[int, float]:

@@ -162,7 +162,7 @@ def _corrcoef(op: Op, arguments: Arguments) -> Sequence[Any]:
     is_missing = counts < 2
     is_undefined = is_missing | (squares == 0) | (squares.T == 0)
     norms = sqrt(where(is_undefined, 1, squares))  # so that such a pair puts no NaN into the gradients of the others
-    coefficients = statistics.clip_correlations(products / (norms * norms.T))
+    coefficients = statistics.correlations(products, norms)
     return (views.squeeze(masked(where(is_undefined, math.nan, coefficients).astype(dtype), is_missing)),)
 
 

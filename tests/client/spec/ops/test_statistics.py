@@ -11,6 +11,11 @@ pytestmark = pytest.mark.sampled(3, xla=1, torch=1, strict=1, cluster=0)
 on_every_device = pytest.mark.usefixtures("device_service")
 
 
+def assert_numpys_histogram(*arguments):
+    for got, expected in zip(td.histogram(*arguments), np.histogram(*arguments), strict=True):
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32"])
 @pytest.mark.parametrize(
     ("shape", "axis"), [((300_001,), None), ((20_000, 9), 0), ((20_000, 10), 1), ((9, 8, 7), (2, 0))]
@@ -32,9 +37,10 @@ def test_elements_on_and_beside_the_edges_fall_in_numpys_bins(device, dtype, bin
     x = np.concatenate([edges, *[np.nextafter(edges, edges + side) for side in (-1, 1)]])
     x = np.tile(x[(x == 0) | (abs(x) > 1e-4)], copies if device == "cpu" else 1)  # XLA reads a subnormal as 0
 
-    for arguments in ((bins, ends), (bins,), (edges[[0, 1, 2, 7, -1]],)):
-        for got, expected in zip(td.histogram(x, *arguments), np.histogram(x, *arguments), strict=True):
-            np.testing.assert_array_equal(got, expected, strict=True)
+    assert_numpys_histogram(x, bins, ends)
+    assert_numpys_histogram(x, bins)
+    unequal = edges[[0, 1, 2, 7, -1]]  # For these NumPy sorts, which is unreliable in float16.
+    assert td.histogram(x, unequal).hist.tolist() == np.histogram(x.astype(float), unequal)[0].tolist()
 
 
 @on_every_device
@@ -44,8 +50,7 @@ def test_a_histogram_of_integers_beyond_float64_equals_numpys(device, dtype, siz
     start = 1_700_000_000_000_000_001
     x = start + np.random.default_rng(1).integers(-50, 5050, size if device == "cpu" else 100).astype(dtype)
     for arguments in ((4,), (4, (start, start + 5000)), (start + np.array([0, 1, 2, 77, 5000], dtype),)):
-        for got, expected in zip(td.histogram(x, *arguments), np.histogram(x, *arguments), strict=True):
-            np.testing.assert_array_equal(got, expected, strict=True)
+        assert_numpys_histogram(x, *arguments)
 
 
 @pytest.mark.parametrize(("dtype", "largest"), [("int8", 127), ("uint8", 255), ("int64", 1000), ("int32", 10**6)])
@@ -64,6 +69,7 @@ def test_a_large_offset_costs_a_covariance_no_digits():
     x = np.round(np.random.default_rng(3).standard_normal((3, 101)) * 1024) / 1024
     np.testing.assert_allclose(td.cov(x + 1e12), np.cov(x), rtol=1e-12)
     np.testing.assert_allclose(td.corrcoef(x + 1e12), np.corrcoef(x), rtol=1e-12)
+    assert np.diag(td.corrcoef(x.T)).tolist() == [1] * 101
     assert np.isnan(td.corrcoef(np.full(101, 0.1), x[0])[0, 1].item())
 
 
