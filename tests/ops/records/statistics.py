@@ -189,6 +189,7 @@ RECORDS = {
         [
             _NO_ORDER,
             refuses(Invalid, "bins is 0; use 1 or more", VECTOR, 0),
+            refuses(Invalid, "but should be a tensor or an integer", VECTOR, "auto"),
             refuses(TooLargeError, "at most 2^28 bins", VECTOR, 10**12),
             refuses(Invalid, "must be an integer or a vector of edges", VECTOR, MATRIX),
             refuses(Invalid, "bins is empty", VECTOR, VECTOR[:0]),

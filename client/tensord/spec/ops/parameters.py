@@ -112,6 +112,8 @@ class ParameterType:
             if self.is_dtype:
                 names = ", ".join(dtypes.BY_NAME)
                 raise DTypeError(f"{name} is {_describe(value)}, which is not a dtype; use one of {names}") from None
+            if self.is_size and self.is_tensor and isinstance(value, str):  # such as NumPy's bins="auto"
+                raise InvalidArgumentError(f"{name} is {show(value)}, but should be {self}") from None
             raise prefix_error(error, name) from None
 
     def _convert(self, value: Any, as_tensor: AsTensor, lookup: SymbolLookup) -> Any:

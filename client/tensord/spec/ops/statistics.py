@@ -110,7 +110,7 @@ def extremes_for_bins(a: Tensor, bins: Size | Tensor, range: Sequence[float] | N
 
 
 def count_in_bins(
-    a: Tensor, extremes: Tensor, bins: Size | Tensor, range: Sequence[float] | None, density: bool,
+    a: Tensor, extremes: Tensor, bins: Size | Tensor, range: Sequence[float] | None, density: bool | None,
     weights: Tensor | None,
 ) -> Histogram:  # fmt: skip
     """Return the histogram of `a`, given its `extremes_for_bins`."""
@@ -135,7 +135,7 @@ def histogram(
     a: Tensor,
     bins: Size | Tensor = 10,
     range: Sequence[float] | None = None,
-    density: bool = False,
+    density: bool | None = None,
     weights: Tensor | None = None,
 ) -> Histogram:
     """Return the number of elements of `a` in each bin, and the edges of the bins, like `numpy.histogram`.
