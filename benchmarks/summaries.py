@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,8 @@ PEERS = ("NumPy", "pandas", "Polars")
 DECILES = np.linspace(0.1, 0.9, 9)
 LEVEL = 1.1  # a ratio of times up to this counts as level
 
+Peers: TypeAlias = dict[str, Callable[[], Any]]
+
 
 class Case(NamedTuple):
     """One call of an op. The first of its peers gives the expected result, and sets the target."""
@@ -29,13 +31,13 @@ class Case(NamedTuple):
     title: str
     op: str
     arguments: dict[str, Any]
-    peers: dict[str, Callable[[], Any]]
+    peers: Peers
     limit: float = 1.0
 
 
 def _quantile_cases(x: Array, with_nans: Array) -> Iterator[Case]:
     series, column = pd.Series(x), pl.Series(x)
-    peers = {"NumPy": partial(np.median, x), "pandas": series.median, "Polars": column.median}
+    peers: Peers = {"NumPy": partial(np.median, x), "pandas": series.median, "Polars": column.median}
     yield Case("a vector", "median", {"x": x}, peers)
 
     for title, q in (("q of 0.99", 0.99), ("nine deciles", DECILES)):
@@ -60,12 +62,12 @@ def _quantile_cases(x: Array, with_nans: Array) -> Iterator[Case]:
 
 
 def _histogram_cases(x: Array, codes: Array) -> Iterator[Case]:
-    for title, bins in (("100 equal bins", 100), ("100 unequal bins", np.linspace(-2, 2, 101) ** 3)):
-        peers = {
-            "NumPy": partial(lambda bins: np.histogram(x, bins)[0], bins),
-            "Polars": partial(pl.Series(x).hist, **{"bins" if np.ndim(bins) else "bin_count": bins}),
-        }
-        yield Case(title, "histogram", {"a": x, "bins": bins}, peers, LEVEL)
+    column, edges = pl.Series(x), np.linspace(-2, 2, 101) ** 3
+    peers: Peers = {"NumPy": lambda: np.histogram(x, 100)[0], "Polars": partial(column.hist, bin_count=100)}
+    yield Case("100 equal bins", "histogram", {"a": x, "bins": 100}, peers, LEVEL)
+
+    peers = {"NumPy": lambda: np.histogram(x, edges)[0], "Polars": partial(column.hist, edges.tolist())}
+    yield Case("100 unequal bins", "histogram", {"a": x, "bins": edges}, peers, LEVEL)
 
     peers = {
         "NumPy": partial(np.bincount, codes),
@@ -79,7 +81,7 @@ def _histogram_cases(x: Array, codes: Array) -> Iterator[Case]:
 def _correlation_cases(x: Array, with_nans: Array) -> Iterator[Case]:
     for columns in (8, 64, 1024):
         table = x.reshape(-1, columns)
-        peers: dict[str, Callable[[], Any]] = {
+        peers: Peers = {
             "NumPy": partial(np.corrcoef, table, rowvar=False),
             **({"pandas": pd.DataFrame(table).corr} if columns <= 64 else {}),  # its time grows with the pairs
             "Polars": pl.DataFrame(table).corr,
@@ -98,7 +100,8 @@ def _measure(report: Report, runner: Runner, case: Case) -> None:
     ours, reference = partial(runner.run, Program(inputs, [step], op.outputs)), next(iter(case.peers))
     np.testing.assert_allclose(ours().outputs[op.outputs[0]], case.peers[reference](), rtol=1e-9, atol=1e-9)
 
-    times = interleaved({name: partial(seconds, work) for name, work in {"ours": ours, **case.peers}.items()}, 5)
+    contenders: Peers = {"ours": ours, **case.peers}
+    times = interleaved({name: partial(seconds, work) for name, work in contenders.items()}, 5)
     figures = [f"{1000 * median(times[name]):.0f}" if name in times else "" for name in ("ours", *PEERS)]
     report.row(f"`{case.op}`", case.title, *figures)
     holds = ratio(times["ours"], times[reference]) <= case.limit

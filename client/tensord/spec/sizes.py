@@ -10,7 +10,14 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, TypeAlias
 
 from tensord.spec import limits
-from tensord.spec.errors import InvalidArgumentError, MalformedDataError, OutOfRangeError, TooLargeError, show
+from tensord.spec.errors import (
+    InvalidArgumentError,
+    MalformedDataError,
+    OutOfRangeError,
+    TensordError,
+    TooLargeError,
+    show,
+)
 from tensord.spec.symbolic import values
 from tensord.spec.symbolic.guards import guard
 from tensord.spec.symbolic.values import SymBool, SymInt, UndecidedError
@@ -23,9 +30,7 @@ MAX_RANK = limits.CEILINGS.rank
 MAX_KERNEL_RANK = 32  # With more dims, NumPy's sorts and factorizations fail, and its `add.at` crashes.
 
 
-def require(
-    condition: Condition, message: Callable[[], str], error: type[InvalidArgumentError] = InvalidArgumentError
-) -> None:
+def require(condition: Condition, message: Callable[[], str], error: type[TensordError] = InvalidArgumentError) -> None:
     """Raise `error` if a condition on sizes is false. If it depends on a symbol, record it as a guard instead."""
     if isinstance(condition, SymBool):
         guard(condition)

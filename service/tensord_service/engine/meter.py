@@ -248,9 +248,9 @@ def _resolve_result_types(op: Op, arguments: Arguments, types: Sequence[TensorTy
 
     def count(x: Tensor, what: Hashable, upper_bound: int) -> int:
         match what:
-            case ("repeats", size):  # the length of a `repeat` is the sum of its counts
+            case ("repeats", str(size)):  # the length of a `repeat` is the sum of its counts
                 return min(max(int(x.numpy().sum(dtype=float) * (int(size) if x.size == 1 else 1)), 0), upper_bound)
-            case ("bins", minlength):
+            case ("bins", str(minlength)):
                 with state.isolated():
                     length = int(x.max().numpy()) + 1 if x.size else 0
                 return max(length, int(minlength)) if length <= upper_bound else 0  # the kernel refuses more

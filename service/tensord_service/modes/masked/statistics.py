@@ -12,7 +12,7 @@ from tensord.spec.ops import creation, indexing, internal, reductions, sorting, 
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import conj, isfinite, sqrt, where
 from tensord.spec.ops.gradients import stop_gradient
-from tensord.spec.ops.masks import filled, mask_of
+from tensord.spec.ops.masks import filled, mask_of, with_mask
 from tensord.spec.sizes import statically_equal
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.tape import Tracked
@@ -142,8 +142,11 @@ def _refined(estimate: Tensor, exact: Tensor, pairs: Tensor) -> Tensor:
 
 def _cov(op: Op, arguments: Arguments) -> Sequence[Any]:
     variables, dtype = statistics.as_variables(*[arguments[name] for name in ("m", "y", "rowvar", "dtype")])
-    given = [None if arguments[name] is None else filled(arguments[name], False) for name in ("fweights", "aweights")]
-    weights, aweights = statistics.observation_weights(variables, *given)
+    given = arguments["fweights"], arguments["aweights"]
+    weights, aweights = statistics.observation_weights(variables, *[x if x is None else filled(x, 0) for x in given])
+    for x in given:
+        if isinstance(x, Masked):  # A weight of 0 would not hide an infinity.
+            variables = with_mask(variables, x.mask)
     totals, products, _ = _pairwise(variables, weights)
 
     lost: Any = statistics.correction_of(arguments["bias"], arguments["ddof"])

@@ -150,7 +150,7 @@ def test_weights_apply_to_the_observations_that_a_pair_shares(dtype, names):
 
 
 def test_an_observation_whose_weight_is_missing_is_skipped():
-    x, weights = np.array([[1.0, 5, 2, 4], [3, 0, 1, 9]]), np.ma.array([1, -7, 2, 1], mask=[0, 1, 0, 0])
+    x, weights = np.array([[1, np.inf, 2, 4], [3, 0, 1, 9]]), np.ma.array([1, -7, 2, 1], mask=[0, 1, 0, 0])
     assert_same(td.cov(x, fweights=weights).numpy(), np.cov(x[:, [0, 2, 3]], fweights=[1, 2, 1]))
 
 
