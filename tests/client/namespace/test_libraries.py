@@ -49,7 +49,7 @@ CALLS = {
     "r2_score": lambda x, y: metrics.r2_score(y, x[:, 0]),
     "f1_score": lambda x, y: metrics.f1_score(y > 0, x[:, 0] > 0),
     "weighted f1_score": lambda x, y: metrics.f1_score(y > 0, x[:, 0] > 0, sample_weight=abs(x[:, 1])),
-    "balanced LogisticRegression": lambda x, y: LogisticRegression(class_weight="balanced").fit(x, y > 1).coef_,
+    "balanced classes": lambda x, y: LogisticRegression(class_weight="balanced").fit(x, (y > 1) * 1).coef_,
     "median_absolute_error": lambda x, y: metrics.median_absolute_error(y, x[:, 0]),
     "train_test_split": lambda x, y: train_test_split(x, random_state=0)[0],
     "cross_val_predict": lambda x, y: cross_val_predict(Ridge(solver="svd"), x, y),

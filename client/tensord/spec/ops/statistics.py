@@ -258,6 +258,7 @@ def cov(
 
 def correlations(products: Tensor, norms: Tensor) -> Tensor:
     """Divide `products` by `norms` and by its transpose. Rounding neither passes 1 nor moves the diagonal from it."""
+    norms = e.where(norms == 0, math.nan, norms)  # A constant variable's products may be tiny, and not exactly 0.
     ratios = products / (norms * norms.T)
     clipped = _clip(ratios.real)
     if ratios.dtype in dtypes.COMPLEXES:

@@ -70,7 +70,14 @@ def test_a_large_offset_costs_a_covariance_no_digits():
     np.testing.assert_allclose(td.cov(x + 1e12), np.cov(x), rtol=1e-12)
     np.testing.assert_allclose(td.corrcoef(x + 1e12), np.corrcoef(x), rtol=1e-12)
     assert np.diag(td.corrcoef(x.T)).tolist() == [1] * 101
-    assert np.isnan(td.corrcoef(np.full(101, 0.1), x[0])[0, 1].item())
+
+
+@on_every_device
+@pytest.mark.parametrize("length", [7, 1001])
+def test_a_constant_variable_has_no_correlation(length):
+    rng = np.random.default_rng(4)
+    constants = np.repeat(rng.standard_normal((40, 1)) * 10.0 ** rng.integers(-9, 9, (40, 1)), length, 1)
+    assert np.isnan(td.corrcoef(constants, rng.standard_normal(length))[:-1].numpy()).all()
 
 
 @on_every_device
