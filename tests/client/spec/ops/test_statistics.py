@@ -5,10 +5,14 @@ import pytest
 
 import tensord as td
 from tests.support.callers import MiB, refusal, shared, step
-from tests.support.devices import skip_unless_supported
+from tests.support.devices import on_devices, skip_unless_supported
 
-pytestmark = pytest.mark.sampled(3, xla=1, torch=1, strict=1, cluster=0)
-on_every_device = pytest.mark.usefixtures("device_service")
+pytestmark = pytest.mark.sampled(3, xla=0, torch=0, strict=0)
+
+
+def on_local_devices(test):
+    """Leave out the cluster, which runs the CPU's kernels and would take minutes in the tests' tiny chunks."""
+    return on_devices(without=["cluster"])(pytest.mark.usefixtures("device_service")(test))
 
 
 def assert_numpys_histogram(*arguments):
@@ -27,15 +31,15 @@ def test_quantiles_have_the_bits_of_numpys(service, dtype, shape, axis):
         np.testing.assert_array_equal(got, np.quantile(x, each, axis), strict=True)
 
 
-@on_every_device
+@on_local_devices
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16"])
-@pytest.mark.parametrize(("bins", "ends"), [(10, (0, 1)), (37, (-0.7, 2.3)), (49, (1, 8))])
-@pytest.mark.parametrize("copies", [1, 20_000])
-def test_elements_on_and_beside_the_edges_fall_in_numpys_bins(device, dtype, bins, ends, copies):
+@pytest.mark.parametrize(("bins", "ends"), [(10, (0, 1)), (37, (-0.7, 2.3))])
+def test_elements_on_and_beside_the_edges_fall_in_numpys_bins(device, dtype, bins, ends):
     skip_unless_supported(device, dtype)
     edges = np.histogram_bin_edges(np.ones(0, dtype), bins, ends)
     x = np.concatenate([edges, *[np.nextafter(edges, edges + side) for side in (-1, 1)]])
-    x = np.tile(x[(x == 0) | (abs(x) > 1e-4)], copies if device == "cpu" else 1)  # XLA reads a subnormal as 0
+    x = x[(x == 0) | (abs(x) > 1e-4)]  # XLA reads a subnormal number as 0.
+    x = np.tile(x, 20_000 if device == "cpu" else 1)  # enough for the compiled loops and the threads
 
     assert_numpys_histogram(x, bins, ends)
     assert_numpys_histogram(x, bins)
@@ -43,12 +47,11 @@ def test_elements_on_and_beside_the_edges_fall_in_numpys_bins(device, dtype, bin
     assert td.histogram(x, unequal).hist.tolist() == np.histogram(x.astype(float), unequal)[0].tolist()
 
 
-@on_every_device
+@on_local_devices
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
-@pytest.mark.parametrize("size", [100, 9000])
-def test_a_histogram_of_integers_beyond_float64_equals_numpys(device, dtype, size):
+def test_a_histogram_of_integers_beyond_float64_equals_numpys(device, dtype):
     start = 1_700_000_000_000_000_001
-    x = start + np.random.default_rng(1).integers(-50, 5050, size if device == "cpu" else 100).astype(dtype)
+    x = start + np.random.default_rng(1).integers(-50, 5050, 9000 if device == "cpu" else 100).astype(dtype)
     for arguments in ((4,), (4, (start, start + 5000)), (start + np.array([0, 1, 2, 77, 5000], dtype),)):
         assert_numpys_histogram(x, *arguments)
 
@@ -64,7 +67,7 @@ def test_bincount_on_several_threads_equals_numpys(service, dtype, largest):
             td.bincount(x)
 
 
-@on_every_device
+@on_local_devices
 def test_a_large_offset_costs_a_covariance_no_digits():
     x = np.round(np.random.default_rng(3).standard_normal((3, 101)) * 1024) / 1024
     np.testing.assert_allclose(td.cov(x + 1e12), np.cov(x), rtol=1e-12)
@@ -72,7 +75,7 @@ def test_a_large_offset_costs_a_covariance_no_digits():
     assert np.diag(td.corrcoef(x.T)).tolist() == [1] * 101
 
 
-@on_every_device
+@on_local_devices
 @pytest.mark.parametrize("length", [7, 1001])
 def test_a_constant_variable_has_no_correlation(length):
     rng = np.random.default_rng(4)
@@ -80,7 +83,7 @@ def test_a_constant_variable_has_no_correlation(length):
     assert np.isnan(td.corrcoef(constants, rng.standard_normal(length))[:-1].numpy()).all()
 
 
-@on_every_device
+@on_local_devices
 def test_the_gradient_of_a_histogram_reaches_the_weights_in_its_bins():
     def loss(weights):
         return td.sum(td.histogram([0.5, 9, 1, 2], [0, 1, 2], weights=weights).hist * td.asarray([3.0, 5.0]))

@@ -12,7 +12,8 @@ from tests.ops.records.statistics import exact_quantile
 from tests.support.devices import on_devices
 from tests.support.masked_arrays import as_nan, assert_same, random_masked
 
-pytestmark = [pytest.mark.usefixtures("device_service"), pytest.mark.sampled(4, xla=1, torch=1, strict=1, cluster=0)]
+pytestmark = [pytest.mark.usefixtures("device_service"), pytest.mark.sampled(4, xla=0, torch=0, strict=0, cluster=0)]
+on_eager_devices = on_devices("cpu", "cuda", "strict")  # Elsewhere each case takes a compilation or many tasks.
 SHAPES = [(9, 4), (40, 5), (2, 3), (1, 1), (0, 3), (3, 0)]
 FINITE = [-2.5, -1, 0, 0.1, 1, 1, 3, 7]
 INFINITE = [*FINITE, np.inf, np.inf, -np.inf]
@@ -31,6 +32,7 @@ def frame(x):
     return pd.DataFrame(as_nan(x))
 
 
+@on_eager_devices
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize(("values", "dtype"), [(INFINITE, "Float64"), (WIDE_INTEGERS, "Int64"), ([0, 1], "boolean")])
@@ -48,6 +50,7 @@ def test_sorting_puts_missing_values_last_in_both_directions(shape, descending, 
         assert (top_order[:, column].tolist(), top[:, column].tolist()) == (expected.index.tolist()[:k], listed[:k])
 
 
+@on_eager_devices
 def test_a_nan_that_is_present_is_a_value():
     x = np.ma.array([5, np.nan, 2, 1], mask=[1, 0, 0, 0])
     assert (td.argsort(x).tolist(), td.argsort(x, descending=True).tolist()) == ([3, 2, 1, 0], [1, 2, 3, 0])
@@ -55,6 +58,7 @@ def test_a_nan_that_is_present_is_a_value():
         assert np.isnan(result.item())
 
 
+@on_eager_devices
 @pytest.mark.parametrize("shape", [*SHAPES, (9000, 4)])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_quantiles_equal_those_of_pandas(shape, axis):
@@ -65,6 +69,7 @@ def test_quantiles_equal_those_of_pandas(shape, axis):
     assert_same(td.quantile(x, 0.3, keepdims=True).numpy(), [[pd.Series(as_nan(x).ravel()).quantile(0.3)]])
 
 
+@on_eager_devices
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("values", "dtype"), [(INFINITE, "float64"), (WIDE_INTEGERS, "int64"), ([0, 1], "bool")])
 def test_quantiles_of_infinities_and_of_wide_integers_equal_those_of_fractions(seed, values, dtype):
@@ -77,6 +82,7 @@ def test_quantiles_of_infinities_and_of_wide_integers_equal_those_of_fractions(s
     np.testing.assert_allclose(as_nan(got), expected, rtol=1e-15, atol=2048 * (dtype == "int64"))
 
 
+@on_eager_devices
 @pytest.mark.parametrize("shape", [*SHAPES, (3000, 4)])
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int64"])
 @pytest.mark.parametrize(
@@ -92,6 +98,7 @@ def test_a_histogram_equals_numpys_of_the_present_values(shape, dtype, options):
         np.testing.assert_array_equal(edges, expected[1], strict=True)
 
 
+@on_eager_devices
 @pytest.mark.parametrize("size", [0, 1, 30, 9000])
 @pytest.mark.parametrize("minlength", [0, 3, 20])
 def test_bincount_equals_numpys_of_the_present_values(size, minlength):
@@ -113,6 +120,7 @@ def pairwise(x, statistic, least=2):
     return result
 
 
+@on_eager_devices
 @pytest.mark.parametrize("shape", [(9, 4), (40, 6), (4, 12), (1, 2), (0, 3), (3, 0)])
 @pytest.mark.parametrize("offset", [0, 1e9])
 def test_covariances_and_correlations_equal_those_of_pandas(shape, offset):
@@ -124,6 +132,7 @@ def test_covariances_and_correlations_equal_those_of_pandas(shape, offset):
     np.testing.assert_allclose(as_nan(correlations), frame(x).corr().to_numpy(float), atol=1e-12)
 
 
+@on_eager_devices
 @pytest.mark.parametrize("outside", [0, 1e17, 1e300, np.inf, np.nan])
 def test_what_a_pair_does_not_share_leaves_no_trace(outside):
     rng = np.random.default_rng(7)
@@ -136,6 +145,7 @@ def test_what_a_pair_does_not_share_leaves_no_trace(outside):
     np.testing.assert_allclose(as_nan(td.corrcoef(x.T).numpy())[1], pd.DataFrame(shared).corr()[1], rtol=1e-12)
 
 
+@on_eager_devices
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @pytest.mark.parametrize("names", [(), ("fweights",), ("aweights",), ("fweights", "aweights")])
 def test_weights_apply_to_the_observations_that_a_pair_shares(dtype, names):
@@ -149,9 +159,20 @@ def test_weights_apply_to_the_observations_that_a_pair_shares(dtype, names):
     assert_same(td.cov(x[:, :3], x[:, 3:], rowvar=False, **weights).numpy(), expected, rtol=1e-9)
 
 
+@on_eager_devices
 def test_an_observation_whose_weight_is_missing_is_skipped():
     x, weights = np.array([[1, np.inf, 2, 4], [3, 0, 1, 9]]), np.ma.array([1, -7, 2, 1], mask=[0, 1, 0, 0])
     assert_same(td.cov(x, fweights=weights).numpy(), np.cov(x[:, [0, 2, 3]], fweights=[1, 2, 1]))
+
+
+def test_every_device_skips_missing_values():
+    x = np.ma.masked_invalid([[0, 1e9, 1e9 + 2, 1e9 + 1], [np.nan, 3, 1, 0]])
+    columns = frame(x.T)
+    assert_same(td.quantile(x, [0.25, 0.5], axis=1).numpy(), columns.quantile([0.25, 0.5]).to_numpy())
+    assert_same(td.corrcoef(x).numpy(), columns.corr().to_numpy(), rtol=1e-7)
+    assert td.sort(x[1], descending=True).tolist() == [3, 1, 0, None]
+    assert td.histogram(x[1], 2).hist.tolist() == [2, 1]
+    assert td.bincount(np.ma.array([9, 2, 0], mask=[1, 0, 0])).tolist() == [1, 0, 1]
 
 
 def _of_each_column(function):
@@ -175,7 +196,7 @@ GRADIENTS = {
 }
 
 
-@on_devices(without=["cluster"])
+@on_eager_devices
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_a_gradient_is_pytorchs_for_the_present_values_and_zero_elsewhere(name):
     """The first column of the data is missing throughout, and the second has an outlier that the others lack."""
