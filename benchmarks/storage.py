@@ -25,7 +25,7 @@ def _compare(report: Report, work: str, ours: Callable[[], float], peer: Callabl
 def _appends(report: Report, stored: td.StoredTensors, series: Array) -> None:
     def append(name: str, *, is_loaded: bool) -> float:
         if is_loaded:
-            stored[name].max().item()
+            stored.read(name)
         return seconds(partial(stored.append, name, series[:3]))
 
     stored.update(short=series[:SHORT], long=series)

@@ -72,7 +72,7 @@ class Engine:
         self.router: Router | None = None
         self.generation = Generation.first()
         self.tenants: dict[str, TenantState] = {}
-        self._still_held, self._unload_lock = set[Entry](), threading.Lock()  # versions that only leases can reach
+        self._to_unload, self._unload_lock = set[Entry](), threading.Lock()
         self._memories = {HOST: self.host}
         self._last_used: dict[Memory, float] = {}  # for each GPU
         self._pooled = Counter[Memory]()  # an upper bound on the idle buffers of each GPU
@@ -97,17 +97,22 @@ class Engine:
         """Read a device's capacity again. The cluster's changes as Dask workers come and go."""
         self.accounts.open(device, self.runner.device(device).capacity() or 0)
 
+    def unload_later(self, entries: Collection[Entry]) -> None:
+        """Have `unload` drop those of these versions that are no longer current. Until then they can be evicted."""
+        with self._unload_lock:
+            self._to_unload.update([entry for entry in entries if not entry.is_current])
+
     def unload(self, entries: Collection[Entry] = ()) -> None:
         """Drop the loaded copies of versions that are no longer current.
 
         One that a lease holds is dropped by a later call, once that lease has ended.
         """
-        if not (entries or self._still_held):
+        if not (entries or self._to_unload):
             return
+        self.unload_later(entries)
         with self._unload_lock:
-            self._still_held.update([entry for entry in entries if not entry.is_current])
-            stale = [entry for entry in self._still_held if entry.is_stale]
-            self._still_held.difference_update(stale)
+            stale = [entry for entry in self._to_unload if entry.is_stale]
+            self._to_unload.difference_update(stale)
         self.loaded.drop(stale)
         if self.router:
             self.router.forget(stale)
@@ -172,7 +177,7 @@ class Engine:
     def close(self) -> None:
         for tenant in self.tenants.values():
             tenant.leases.clear()
-        self._still_held.clear()
+        self._to_unload.clear()
         self.loaded.clear()
         self.runner.close()
         self.pool.close()

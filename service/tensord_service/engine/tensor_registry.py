@@ -53,8 +53,7 @@ def entry_of(context: RequestContext, name: str) -> Entry:
 def hold(context: RequestContext, entry: Entry, device: str) -> Hold:
     """Return a hold on a version, for a lease to keep."""
     new = Hold(entry, device)
-    if not entry.is_current:  # so that a copy which is loaded later does not outlast the hold
-        context.engine.unload([entry])
+    context.engine.unload_later([entry])  # if it is not current, a loaded copy must not outlast the hold
     return new
 
 
@@ -148,6 +147,7 @@ def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
         context.ticket.raise_if_cancelled()
     try:
         if (tensor := engine.loaded.find(entry, device.name)) is None:
+            engine.unload()  # an earlier version may still be in memory
             sizes = Counter({memory: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})
             context.reserve(sizes)
             with spool.uncounted():

@@ -148,7 +148,7 @@ def append(context: RequestContext, name: str, rows: Array, condition: Condition
 
     check = context.ticket.raise_if_cancelled
     old, new = context.engine.store.append(context.tenant, name, Rows(rows, may_round), condition, make_record, check)
-    context.engine.unload([old])
+    context.engine.unload_later([old])  # freeing a large tensor would take longer than a small append
     return new.describe()
 
 

@@ -107,6 +107,14 @@ def test_a_tensor_that_has_outgrown_memory_can_still_be_sliced(stored):
         x.max().item()
 
 
+def test_only_the_current_version_stays_loaded(served, stored):
+    stored["long"] = LONG
+    for _ in range(3):
+        stored.append("long", LONG[:1])
+        assert served.anyone.post("/v1/ops/max", json={"x": {"ref": "long"}}).is_success
+        assert served.anyone.memory()["used"] < 1.5 * LONG.nbytes
+
+
 def test_a_bad_slice_is_blamed_on_its_step(served, stored):
     stored["long"] = LONG
     steps = step("getitem", "a", x="x", key=[0]), step("getitem", "b", x="a", key=[4])
@@ -158,6 +166,7 @@ def test_a_dask_worker_computes_on_slices_and_on_versions_of_one_name(cluster_ur
         del service.tensors["series"]
 
 
+@pytest.mark.full
 def test_a_handle_outlives_a_restart_if_its_version_is_still_stored(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

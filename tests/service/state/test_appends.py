@@ -94,6 +94,7 @@ def test_a_post_takes_the_bodies_of_a_put(served, stored):
     bodies = [
         ("application/json", "[[0.1, 2]]"),
         ("text/csv", "day,a,b\nMonday,0.1,4\n"),
+        ("application/vnd.apache.parquet", pd.DataFrame({"a": [0.5], "b": [1]}).to_parquet()),
         ("application/json", '{"ref": "more"}'),
         (NPY, npy(np.array([[7, 8]]))),
         ("application/x-safetensors", safetensors.numpy.save({"any": np.array([[9, 10]], np.float16)})),
@@ -106,7 +107,9 @@ def test_a_post_takes_the_bodies_of_a_put(served, stored):
     assert refusal(caller.post(path("x"), json=typed)) == (422, "unsupported_dtype")
     assert refusal(caller.post(path("x"), json=[[0.1, 0]], params={"round": "false"})) == (422, "unsupported_dtype")
     assert caller.post(path("x"), json=typed, params={"round": "true"}).is_success
-    assert_same(stored.read("x"), np.array([[0.1, 2], [0.1, 4], [5, 6], [7, 8], [9, 10], [0.1, 0]], np.float32))
+    assert_same(
+        stored.read("x"), np.array([[0.1, 2], [0.1, 4], [0.5, 1], [5, 6], [7, 8], [9, 10], [0.1, 0]], np.float32)
+    )
 
 
 @pytest.mark.parametrize(
