@@ -59,9 +59,18 @@ class Console:
         for control, value in choices.items():
             if isinstance(value, bool):
                 self.page.set_checked(f"#{control}", value)
+            elif self.page.locator(f"input#{control}").count():
+                self.page.fill(f"#{control}", value)
+                self.page.press(f"#{control}", "Tab")
             else:
                 self.page.select_option(f"#{control}", value)
         self.settle()
+
+    def download(self, label):
+        """The name and the path of the file that a button saves."""
+        with self.page.expect_download() as waiting:
+            self.page.click(f"text=Download {label}")
+        return waiting.value.suggested_filename, waiting.value.path()
 
     def plotted(self, name):
         """A trace's rows and values. A break in its line is NaN."""

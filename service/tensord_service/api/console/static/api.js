@@ -6,9 +6,9 @@ export const SAFETENSORS = "application/x-safetensors";
 
 /** An error that has the fields of the service's problem document. */
 export class Problem extends Error {
-  constructor({ detail, code, step }) {
+  constructor({ detail, code, step, sheet, sheets }) {
     super(detail);
-    Object.assign(this, { code, step });
+    Object.assign(this, { code, step, sheet, sheets });
   }
 }
 

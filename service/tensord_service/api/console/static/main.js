@@ -4,7 +4,8 @@ import { getJson } from "./api.js";
 import { byId, fill, message } from "./dom.js";
 import { keyEvents } from "./key.js";
 import "./program.js";
-import { offerDevices, retryScan } from "./scan.js";
+import { offerDevices } from "./scan-form.js";
+import { retryScan } from "./scan.js";
 import { refreshStatus } from "./status.js";
 
 const VIEWS = ["scan", "program", "status"];

@@ -1,5 +1,5 @@
-// The plot. Its x axis is the row number, because dates are never parsed. plotly interprets HTML tags in any text, so
-// the page draws the legend and the readout itself, and escapes the dates that it gives plotly as tick labels.
+// The plot. Its x axis is the position in the series, because dates are never parsed. plotly interprets HTML tags in
+// any text, so the page draws the legend and the readout itself, and escapes the dates that it gives as tick labels.
 
 import { byId, element, fill } from "./dom.js";
 import { shortened } from "./format.js";
@@ -33,15 +33,13 @@ export async function showPlot(newSeries) {
   fill(
     "legend",
     entry("series", shortened(series.column, 60)),
-    entry("running", series.name + (usesRightAxis() ? " (right axis)" : "")),
+    entry("running", series.kind.name + (series.kind.ownAxis ? " (right axis)" : "")),
     series.records && entry("record", "Records"),
   );
-  plot.setAttribute("aria-label", `Plot of ${series.column} and its ${series.name.toLowerCase()}`);
+  plot.setAttribute("aria-label", `Plot of ${series.column} and its ${series.kind.name.toLowerCase()}`);
   fill("readout", HINT);
   await draw();
 }
-
-const usesRightAxis = () => series.op === "cumsum" || series.op === "cumprod";
 
 /** Return -1 if the table has its newest row first, so that time still runs to the right, and otherwise 1. */
 const direction = () => (series.dates?.newest_first ? -1 : 1);
@@ -63,10 +61,10 @@ async function draw() {
 
 function traces(color) {
   const input = linePoints(series.input, ...view);
-  const running = linePoints(series.running, ...view, { bridges: true });
-  const yaxis = usesRightAxis() ? "y2" : "y";
+  const running = linePoints(series.running, ...view, { bridges: series.kind.isScan });
+  const yaxis = series.kind.ownAxis ? "y2" : "y";
   const stairs = series.reverse ? "vh" : "hv";
-  const shape = series.records ? stairs : "linear";
+  const shape = series.kind.stairs ? stairs : "linear";
   const dots = (name) => ({ mode: "markers", marker: { color: color(name), size: 5 } });
   const record = { color: color("record"), size: 8, line: { color: color("panel"), width: 1 } };
   const width = input.x.length > 300 ? 1 : 1.75;
@@ -115,7 +113,7 @@ function layout(color, family) {
       spikecolor: color("quiet"),
     },
     yaxis,
-    ...(usesRightAxis() && {
+    ...(series.kind.ownAxis && {
       yaxis2: { ...yaxis, overlaying: "y", side: "right", tickmode: "auto", showgrid: false, color: color("accent") },
     }),
     shapes: cursor === null ? [] : [{ type: "line", x0: cursor, x1: cursor, yref: "paper", y0: 0, y1: 1, line }],
@@ -124,7 +122,7 @@ function layout(color, family) {
 
 function ticks() {
   const [first, last] = view;
-  const label = (row) => (series.dates ? shortened(series.date(row), 20) : `row ${row}`);
+  const label = (row) => (series.dates ? shortened(series.date(row), 20) : `row ${series.row(row)}`);
   const labelWidth = 8 * Math.max(label(first).length, label(last).length, 6) + 36;
   const maxTicks = Math.max(Math.floor((plot.clientWidth - 60) / labelWidth), 1);
   const minStep = Math.max((last - first) / maxTicks, 1);
@@ -161,10 +159,10 @@ function showReadout(row) {
   const field = (name, value) => element("span", {}, element("bdi", {}, name), " ", element("strong", {}, value), " ");
   fill(
     "readout",
-    field("Row", String(row)),
+    field("Row", String(series.row(row))),
     series.dates && field(shortened(series.dates.column, 40), shortened(series.date(row), 64)),
     field(shortened(series.column, 40), series.input.text(row)),
-    field(series.name, series.running.text(row)),
+    field(series.kind.name, series.running.text(row)),
   );
 }
 

@@ -56,6 +56,13 @@ class Tensor {
     return this.mask !== null;
   }
 
+  /** Return the elements at these positions of a real tensor, as a vector. */
+  take(positions) {
+    const pick = (array) => array.constructor.from(positions, (index) => array[index]);
+    const taken = new Tensor(this.dtype, [positions.length], pick(this.data));
+    return Object.assign(taken, { mask: this.mask && pick(this.mask) });
+  }
+
   isMissing(index) {
     return this.mask?.[index] === 1;
   }

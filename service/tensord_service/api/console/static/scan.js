@@ -1,39 +1,34 @@
 // The scan view. The page only uploads the file, and the service parses the table.
 
 import { SAFETENSORS, computeMilliseconds, request } from "./api.js";
-import { byId, element, fill, latest, message, table } from "./dom.js";
-import { bytes, count, counted, duration, shortened } from "./format.js";
+import { byId, element, fill, latest, message } from "./dom.js";
+import { FORMATS, formatOf, save, withoutExtension } from "./files.js";
+import { bytes, duration } from "./format.js";
 import { hasKey } from "./key.js";
-import { loadPlotly, showPlot } from "./plot.js";
+import { loadPlotly } from "./plot.js";
 import { readReply } from "./safetensors.js";
-import { Series } from "./series.js";
-import { curlSnippet, pythonSnippet } from "./snippets.js";
+import * as form from "./scan-form.js";
+import { NUMERIC, showResult, shownCall } from "./scan-result.js";
 
 const SAMPLE = { name: "seattle-weather.csv", path: "console/seattle-weather.csv", column: "temp_min" };
-const LAYOUT = ["delimiter", "decimal", "header", "skip"];
-const NUMERIC = "not asked for"; // the reason for leaving out a column that could be scanned
-const MAX_ROWS = 100;
+const FLAG = /--(?:no-)?(reverse|dtype|delimiter|decimal|header|skip|encoding|sheet)\b/;
 const run = latest("scan-output");
+const runDownload = latest("downloads");
 
-let source = null; // its `name`, a promise of its `content`, the `column` last chosen, and for the sample a `path`
-let columns = null; // the columns that can be scanned, once the service has reported them
-
-export function offerDevices(names) {
-  const selected = byId("device").value;
-  fill("device", names.map((name) => new Option(name, name, false, name === selected)));
-}
+let source = null; // its `name`, `format` and a promise of its `content`; for the sample also a `path` and a `column`
+let hasColumns = false; // whether the service has reported the columns, with the file read as the controls now say
 
 export function retryScan() {
   if (source && byId("scan-result").hidden) run(scan, showError);
 }
 
 function open(description, read) {
-  for (const id of [...LAYOUT, "dtype", "typed-column"]) byId(id).value = "";
-  offerColumns(null);
-  fill("file-name", element("strong", {}, description.name));
   // A copy, since a browser refuses to send a file that has been saved again since it was chosen.
   const content = read().then((buffer) => new Blob([buffer]));
-  source = { ...description, content };
+  source = { ...description, format: formatOf(description.name), content };
+  hasColumns = false;
+  form.resetForFile(source.format);
+  fill("file-name", element("strong", {}, source.name));
   run(scan, showError);
 }
 
@@ -42,138 +37,63 @@ function openFile(file) {
   open({ name: file.name }, () => file.arrayBuffer().catch(unreadable));
 }
 
+async function post({ op, query, source, contentType }, accept, signal) {
+  const headers = { "content-type": contentType, accept };
+  const options = { method: "POST", headers, body: await source.content, signal };
+  return request(`v1/ops/${op}?${new URLSearchParams(query)}`, options).catch((error) => {
+    error.message = error.message.replace(`${op}: `, ""); // it may name an op that the user did not choose
+    throw error;
+  });
+}
+
 async function scan(signal) {
-  const [op, reverse] = [byId("op").value, byId("reverse").checked];
   const [content] = await Promise.all([source.content, loadPlotly()]);
   signal.throwIfAborted();
   fill("file-name", element("strong", {}, source.name), element("span", { class: "quiet" }, bytes(content.size)));
-  const post = (name, query) =>
-    request(`v1/ops/${name}?${new URLSearchParams(query)}`, {
-      method: "POST",
-      headers: { "content-type": "text/csv", accept: SAFETENSORS },
-      body: content,
-      signal,
-    }).catch((error) => {
-      throw new Error(error.message.replace(`${name}: `, "")); // it may name an op that the user did not choose
-    });
+  const file = { source, contentType: form.contentType(source.format) };
+  if (!hasColumns) await findColumns(file, signal);
 
-  if (!columns) {
-    // Any op reports the columns. This one's result is a single number, and with its dtype no integer is too large.
-    const typed = byId("typed-column").value.trim();
-    const selection = typed && { columns: quotedName(typed) };
-    const reply = await post("sum", { dtype: "float64", ...selection, ...controlValues(LAYOUT) });
-    const { columns: read, left_out } = (await readReply(reply)).table;
-    signal.throwIfAborted();
-    offerColumns([...read, ...Object.keys(left_out).filter((name) => left_out[name] === NUMERIC)]);
-  }
-  source.column = byId("column").value;
-  const query = { columns: quotedName(source.column), ...(reverse && { reverse: "true" }) };
-  Object.assign(query, controlValues(["device", "dtype", ...LAYOUT]));
-  const reply = await post(op, { ...query, echo: "true" });
+  const call = { ...file, op: byId("op").value, query: form.opQuery() };
+  const reply = await post({ ...call, query: { ...call.query, echo: "true" } }, SAFETENSORS, signal);
   const result = await readReply(reply);
   signal.throwIfAborted();
 
-  const series = new Series(result, op, reverse);
-  [byId("scan-empty").hidden, byId("scan-result").hidden] = [true, false];
-  showSummary(series, `${duration(computeMilliseconds(reply))} on ${query.device}`);
-  showReport(series, result.table);
-  showRows(series);
-  showSnippets({ op, query, source, needsKey: hasKey() });
-  await showPlot(series);
+  fill("scan-messages", result.table.warnings.map((text) => messageWithFix("warning", text)));
+  fill("download-messages");
+  const timing = `${duration(computeMilliseconds(reply))} on ${call.query.device}`;
+  await showResult({ ...call, needsKey: hasKey() }, result, timing);
 }
 
-/** Return the values of the controls that are set. A control's id is the name of its query parameter. */
-function controlValues(ids) {
-  return Object.fromEntries(ids.map((id) => [id, byId(id).value]).filter(([, value]) => value));
+async function findColumns(file, signal) {
+  // Any op reports the columns. This one's result is a single number, and with its dtype no integer is too large.
+  const call = { ...file, op: "sum", query: { dtype: "float64", ...form.readingQuery() } };
+  const { columns, left_out, sheets = [], sheet } = (await readReply(await post(call, SAFETENSORS, signal))).table;
+  signal.throwIfAborted();
+
+  const [others, isNumeric] = [Object.keys(left_out), (name) => left_out[name] === NUMERIC];
+  const isFirst = !byId("column").value;
+  form.offerSheets(sheets, sheet);
+  form.offerColumns([...columns, ...others.filter(isNumeric)], others.filter((name) => !isNumeric(name)));
+  if (isFirst && source.column) byId("column").value = source.column;
+  hasColumns = true;
 }
 
-/** Quote a column's name for the `columns` parameter, which is a row of CSV. */
-function quotedName(name) {
-  return /[",]/.test(name) ? `"${name.replaceAll('"', '""')}"` : name;
-}
-
-function offerColumns(names) {
-  columns = names;
-  fill("column", (names ?? []).map((name) => new Option(shortened(name, 80), name, false, name === source.column)));
-  byId("column").disabled = !names;
-  askForColumn(false);
-}
-
-function askForColumn(isTyped) {
-  const hadFocus = document.activeElement === byId("typed-column");
-  [byId("column-field").hidden, byId("typed-column-field").hidden] = [isTyped, !isTyped];
-  if (hadFocus && !isTyped) byId("column").focus();
-}
-
-function showSummary(series, timing) {
-  const row = series.records ? series.records.at(-1) : series.last;
-  const word = { cummin: "Lowest", cummax: "Highest" }[series.op] ?? `${series.name} ends at`;
-  if (series.last === null) {
-    fill("headline", "The column has no values");
-  } else {
-    const date = series.date(row) && ` on ${shortened(series.date(row), 64)}`;
-    fill("headline", `${word} `, element("strong", {}, series.running.text(row)), `${date}, at row ${row}`);
-  }
-  const records = series.records && counted(series.records.length, "record");
-  const details = [counted(series.length, "row"), series.running.dtype, records, timing];
-  fill("scan-facts", details.filter(Boolean).join(" · "));
-}
-
-function showReport(series, { notes, warnings, left_out }) {
-  fill("scan-messages", warnings.map((text) => messageWithFix("warning", text)));
-  const others = Object.entries(left_out).filter(([name, why]) => why !== NUMERIC && name !== series.dates?.column);
-  const named = others.slice(0, 20).map(([name, reason]) => `${shortened(name, 60)} (${reason})`);
-  if (others.length > named.length) named.push(`and ${count(others.length - named.length)} more`);
-  const lines = [
-    ...notes,
-    series.undrawn && `NaN, infinity and numbers beyond 1e304 are not drawn: ${counted(series.undrawn, "row")}`,
-    others.length && `left out ${named.join(", ")}`,
-  ];
-  fill("scan-notes", lines.filter(Boolean).map((line) => element("li", {}, line[0].toUpperCase() + line.slice(1))));
-  byId("credit").hidden = !source.path;
-}
-
-function showRows(series) {
-  const total = series.records?.length ?? series.length;
-  const rows = Array.from({ length: Math.min(total, MAX_ROWS) }, (_, back) =>
-    series.records ? series.records[total - 1 - back] : series.rowAt(total - 1 - back),
-  );
-  const parts = [
-    ["Row", "number", String],
-    series.dates && [shortened(series.dates.column, 40), "", (row) => shortened(series.date(row), 64)],
-    [shortened(series.column, 40), "number", (row) => series.input.text(row)],
-    !series.records && [series.op, "number", (row) => series.running.text(row)],
-  ].filter(Boolean);
-  const title = series.records ? "Records" : "Last rows";
-  const what = series.records ? "The rows that set or equal the record, from the end of the scan back." : "";
-  const part = total > rows.length ? ` The last ${rows.length} of ${count(total)}.` : "";
-  fill("rows-heading", title);
-  fill(
-    "rows",
-    table(title, parts, rows.map((row) => parts.map(([, , cell]) => cell(row)))),
-    element("p", { class: "notes" }, what + part),
-  );
-}
-
-function showSnippets(call) {
-  fill("curl", curlSnippet(call));
-  fill("python", pythonSnippet(call));
-  fill(
-    "snippet-note",
-    !source.path && "Run them in the file's folder. ",
-    call.needsKey && "They read your key from TENSORD_API_KEY.",
-  );
+async function download(extension, signal) {
+  const call = shownCall();
+  fill("download-messages");
+  const reply = await post(call, FORMATS.get(extension).media, signal);
+  save(await reply.blob(), `${withoutExtension(call.source.name)}-${call.op}.${extension}`);
 }
 
 /** Build a message. If it suggests a command-line flag, add a button that leads to the matching control. */
 function messageWithFix(kind, text) {
-  const [, flag] = /--(?:no-)?(reverse|dtype|delimiter|decimal|header|skip)\b/.exec(text) ?? [];
+  const [, flag] = FLAG.exec(text) ?? [];
   const box = message(kind, text);
-  if (!flag) return box;
-  const label = { reverse: "Reverse the scan", dtype: "Use float64" }[flag] ?? "Show that option";
-  const button = element("button", { type: "button", class: "small" }, label);
+  if (!flag || byId(flag).closest("[data-reading][hidden], [data-setting][hidden]")) return box;
+  const labels = { reverse: "Reverse the scan", dtype: "Use float64", encoding: "Choose the encoding" };
+  const button = element("button", { type: "button", class: "small" }, labels[flag] ?? "Show that option");
   button.addEventListener("click", () => {
-    byId("options").open ||= flag !== "reverse";
+    byId("options").open ||= byId("options").contains(byId(flag));
     byId(flag).focus();
     if (flag === "reverse") byId(flag).checked = true;
     else if (flag === "dtype") byId(flag).value = "float64";
@@ -187,21 +107,9 @@ function messageWithFix(kind, text) {
 function showError(error) {
   byId("scan-empty").hidden = byId("scan-result").hidden = true;
   fill("scan-messages", messageWithFix("error", error.message));
+  if (error.sheets) form.offerSheets(error.sheets, error.sheet);
   // One column's bad cell fails the whole table, and then no list of columns comes back.
-  if (!columns && /\bcolumn/.test(error.message)) askForColumn(true);
-}
-
-async function copy(button) {
-  const snippet = byId(button.dataset.copies);
-  try {
-    await navigator.clipboard.writeText(snippet.textContent);
-    button.textContent = "Copied";
-  } catch {
-    // Over plain HTTP, only a page on loopback has the clipboard.
-    getSelection().selectAllChildren(snippet);
-    button.textContent = "Selected";
-  }
-  setTimeout(() => (button.textContent = "Copy"), 2000);
+  if (!hasColumns && /\bcolumn/.test(error.message)) form.askForColumn(true);
 }
 
 byId("scan-form").addEventListener("submit", (event) => event.preventDefault());
@@ -210,13 +118,17 @@ byId("scan-form").addEventListener("change", ({ target }) => {
     if (target.files.length) openFile(target.files[0]);
     target.value = ""; // or choosing the same file again, once it is fixed, would do nothing
   } else if (source) {
-    if ([...LAYOUT, "typed-column"].includes(target.id)) columns = null;
+    if (form.READING.includes(target.id)) hasColumns = false;
     run(scan, showError);
   }
 });
 byId("choose").addEventListener("click", () => byId("file").click());
 byId("sample").addEventListener("click", () => open(SAMPLE, async () => (await request(SAMPLE.path)).arrayBuffer()));
-for (const button of document.querySelectorAll("[data-copies]")) button.addEventListener("click", () => copy(button));
+for (const button of document.querySelectorAll("[data-downloads]")) {
+  const task = (signal) => download(button.dataset.downloads, signal);
+  const showFailure = (error) => fill("download-messages", message("error", error.message));
+  button.addEventListener("click", () => runDownload(task, showFailure));
+}
 
 // The whole page accepts a drop, since after a near miss the browser would navigate to the file.
 for (const type of ["dragover", "dragleave", "drop"]) {

@@ -1,56 +1,68 @@
-// One column and its scan. A record is a row that sets or equals the running minimum or maximum.
+// One column and an op's result for it, in all rows of a table or in those of one group. A position counts these rows,
+// whereas a row counts the table's. A record is a row that sets or equals the running or rolling minimum or maximum.
 
-const NAMES = {
-  cummin: "Running minimum",
-  cummax: "Running maximum",
-  cumsum: "Running sum",
-  cumprod: "Running product",
-  logcumsumexp: "Running log-sum-exp",
-};
+import { OPS } from "./ops.js";
+
 const BUCKETS = 1500; // about one for each pixel of a wide plot
 
 const isDrawable = (value) => Math.abs(value) <= 1e304; // plotly leaves a larger one out of its axis's range
 
 export class Series {
-  /** Take the reply to a scan of one column, which was requested with `echo`. */
-  constructor({ outputs, table }, op, reverse) {
-    Object.assign(this, { op, reverse, name: NAMES[op], column: table.columns[0], dates: table.dates });
-    this.input = outputs.get("input");
-    this.running = outputs.get("values") ?? outputs.get("out");
+  /** Take the reply to an op on one column, which was requested with `echo`, and the number of a group or null. */
+  constructor({ outputs, table }, op, reverse, group) {
+    Object.assign(this, { op, kind: OPS[op], reverse, column: table.columns[0], dates: table.dates });
+    this.label = group === null ? null : table.groups[group];
+    this.rows = group === null ? null : rowsOf(outputs.get("group"), group);
+
+    const select = (tensor) => (tensor && this.rows ? tensor.take(this.rows) : tensor);
+    const indices = select(outputs.get("indices"));
+    this.input = select(outputs.get("input"));
+    this.running = select(outputs.get("values") ?? outputs.get("out"));
     this.length = this.input.size;
-    this.records = null; // for cummin and cummax, the rows that are records, in the scan's order
-    this.last = null; // the last row of the scan that has a value
+    this.records = indices ? [] : null; // the positions of the records, in the op's order
+    this.last = null; // the last position, in the op's order, that has a result
+    this.hasValues = false; // whether the column has any
     this.undrawn = 0; // how many rows are NaN or too large to draw
 
-    const indices = outputs.get("indices");
-    if (indices) this.records = [];
+    const isUndrawn = (tensor, at) => !tensor.isMissing(at) && !isDrawable(tensor.number(at));
     for (let step = 0; step < this.length; step++) {
-      const row = this.rowAt(step);
-      if (this.input.isMissing(row)) continue;
-      this.last = row;
-      if (indices?.number(row) === row) this.records.push(row);
-      if (!isDrawable(this.input.number(row)) || !isDrawable(this.running.number(row))) this.undrawn++;
+      const at = this.positionAt(step);
+      this.hasValues ||= !this.input.isMissing(at);
+      if (!this.running.isMissing(at)) this.last = at;
+      if (indices?.number(at) === this.row(at)) this.records.push(at);
+      if (isUndrawn(this.input, at) || isUndrawn(this.running, at)) this.undrawn++;
     }
   }
 
-  rowAt(step) {
+  positionAt(step) {
     return this.reverse ? this.length - 1 - step : step;
   }
 
-  date(row) {
-    return this.dates?.cells[row] ?? "";
+  row(position) {
+    return this.rows ? this.rows[position] : position;
   }
 
-  /** Return the records from row `first` to row `last`. Of those that fall on one pixel, only the best is kept. */
+  date(position) {
+    return this.dates?.cells[this.row(position)] ?? "";
+  }
+
+  /** Return the records from position `first` to `last`. Of those that fall on one pixel, only the best is kept. */
   recordPoints(first, last) {
     const [width, best] = [bucketWidth(first, last), new Map()];
-    for (const row of this.records ?? []) {
-      const isShown = first <= row && row <= last && isDrawable(this.running.number(row));
-      if (isShown) best.set(Math.floor(row / width), row);
+    const score = (at) => this.kind.sign * this.running.number(at);
+    for (const at of this.records ?? []) {
+      const [isShown, pixel] = [first <= at && at <= last && isDrawable(score(at)), Math.floor(at / width)];
+      if (isShown && !(best.has(pixel) && score(best.get(pixel)) > score(at))) best.set(pixel, at);
     }
     const x = [...best.values()];
-    return { x, y: x.map((row) => this.running.number(row)) };
+    return { x, y: x.map((at) => this.running.number(at)) };
   }
+}
+
+function rowsOf(groupOfRow, group) {
+  const rows = [];
+  for (let row = 0; row < groupOfRow.size; row++) if (groupOfRow.number(row) === group) rows.push(row);
+  return rows;
 }
 
 function bucketWidth(first, last) {

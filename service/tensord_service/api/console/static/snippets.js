@@ -5,18 +5,18 @@ import { absolute } from "./api.js";
 const CONTROL = /[\0-\x1f\x7f]/g;
 
 /** Write the curl command. `source` has the `name` of a local file, or the sample's `path` on the service. */
-export function curlSnippet({ op, query, source, needsKey }) {
+export function curlSnippet({ op, query, source, contentType, needsKey }) {
   const file = source.name === "-" ? "./-" : source.name; // curl takes a lone hyphen for its standard input
   const lines = [
     `curl -sS --fail-with-body --data-binary ${source.path ? "@-" : shellWord(`@${file}`)}`,
     ...(needsKey ? ['-H "Authorization: Bearer $TENSORD_API_KEY"'] : []),
-    "-H 'Content-Type: text/csv' -H 'Accept: text/csv'",
+    `-H 'Content-Type: ${contentType}' -H 'Accept: text/csv'`,
     shellWord(absolute(`v1/ops/${op}?${new URLSearchParams(query)}`)),
   ];
   return (source.path ? `curl -sS ${shellWord(absolute(source.path))} |\n` : "") + lines.join(" \\\n  ");
 }
 
-export function pythonSnippet({ op, query, source, needsKey }) {
+export function pythonSnippet({ op, query, source, contentType, needsKey }) {
   const text = JSON.stringify; // a JSON string is also a Python string literal
   const parameters = Object.entries(query).map(([name, value]) => `${text(name)}: ${text(value)}`);
   const table = source.path
@@ -28,7 +28,7 @@ export function pythonSnippet({ op, query, source, needsKey }) {
 import httpx
 
 table = ${table}
-headers = {"Content-Type": "text/csv", "Accept": "text/csv"}${key}
+headers = {"Content-Type": ${text(contentType)}, "Accept": "text/csv"}${key}
 reply = httpx.post(
     ${text(absolute(`v1/ops/${op}`))},
     params={${parameters.join(", ")}},

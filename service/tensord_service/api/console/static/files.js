@@ -1,0 +1,39 @@
+// The formats of the files that the page sends and saves.
+
+import { element } from "./dom.js";
+
+const CSV = { media: "text/csv", controls: ["encoding", "delimiter", "decimal", "header", "skip"] };
+const PARQUET = { media: "application/vnd.apache.parquet", controls: [] };
+const ARROW = { media: "application/vnd.apache.arrow.file", controls: [] };
+const JSON_LINES = { media: "application/jsonl", controls: ["encoding"] };
+const XLSX = {
+  media: "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+  controls: ["sheet", "decimal", "header", "skip"],
+};
+
+/** The formats by file extension. Each has its media type, and the controls that say how to read it. */
+export const FORMATS = new Map([
+  ["csv", CSV],
+  ["gz", { ...CSV, media: "application/gzip" }],
+  ["parquet", PARQUET],
+  ["pq", PARQUET],
+  ["arrow", ARROW],
+  ["feather", ARROW],
+  ["ipc", ARROW],
+  ["arrows", { ...ARROW, media: "application/vnd.apache.arrow.stream" }],
+  ["xlsx", XLSX],
+  ["jsonl", JSON_LINES],
+  ["ndjson", JSON_LINES],
+  ["json", JSON_LINES],
+]);
+
+export const formatOf = (name) => FORMATS.get(/\.(\w+)$/.exec(name)?.[1].toLowerCase()) ?? CSV;
+
+export const withoutExtension = (name) => name.replace(/(?<=.)\.\w+(\.gz)?$/i, "");
+
+/** Have the browser save a blob as a file. */
+export function save(blob, name) {
+  const url = URL.createObjectURL(blob);
+  element("a", { href: url, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(url), 60_000); // the browser may not have started to read it yet
+}
