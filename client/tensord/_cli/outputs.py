@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tensord.spec.tables.results import ResultColumn
     from tensord.spec.tables.table import Table
 
+_MAX_THREADS = 8
 TABLE_SUFFIXES = [suffix for suffix, format in TABLE_FORMATS.items() if format in wire.WRITTEN_TABLES]
 SUFFIXES = (*TABLE_SUFFIXES, ".json", ".npz", ".safetensors")
 
@@ -43,7 +44,7 @@ class Result(NamedTuple):
     def table_chunks(self, format: str) -> Iterator[bytes]:
         from tensord.spec.tables.writing import table_chunks
 
-        return table_chunks(self.columns(), format)
+        return table_chunks(self.columns(), format, min(os.cpu_count() or 1, _MAX_THREADS))
 
     def metadata(self) -> dict[str, Any]:
         """Return the fields that a reply has besides its outputs."""

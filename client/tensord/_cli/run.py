@@ -1,6 +1,10 @@
 """`tensord run`, which runs a scan, a window or a recurrence on a file."""
 
+import atexit
+import contextlib
+import gc
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +20,18 @@ from tensord.spec.ops.definition import Op
 from tensord.spec.tables.options import Budget, TableOptions, asks_for_float64, split_names
 
 
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Turn the collector off, also at exit. A run makes hardly any cycles, and its imports make very many objects."""
+    gc.disable()
+    atexit.register(gc.freeze)
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_garbage_collection()
 def run(
     op: Annotated[str, typer.Argument(help=f"One of {', '.join(SERIES_OPS)}.", autocompletion=completion.series_ops)],
     file: Annotated[

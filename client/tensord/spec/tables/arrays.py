@@ -4,7 +4,8 @@ pyarrow's own conversions import pandas if it is installed, which takes longer t
 on the buffers. For the same reason, a compute function is given `scalar(text)` and never a Python value.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -99,3 +100,12 @@ def trim(texts: ArrowArray) -> ArrowArray:
     data = text_bytes(texts)[1]
     has_spaces = data.view(np.int8).min(initial=127) <= ord(" ")  # A byte that is not ASCII is negative.
     return pc.utf8_trim_whitespace(texts) if has_spaces else texts
+
+
+@contextlib.contextmanager
+def releasing_memory() -> Iterator[None]:
+    """Return the block's freed memory to the system afterwards. Arrow's allocator would keep it, uncounted."""
+    try:
+        yield
+    finally:
+        pa.default_memory_pool().release_unused()

@@ -1,6 +1,8 @@
 """Write a result's columns as CSV, Parquet or Arrow IPC."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +22,10 @@ _NUMBER_TEXT_BYTES = 25  # the longest float64, and a comma
 _COLUMN_BYTES = 4096
 
 
-def table_chunks(columns: Sequence[ResultColumn], format: str) -> Iterator[bytes]:
-    """Yield the bytes of a table in one of `wire.WRITTEN_TABLES`."""
+def table_chunks(columns: Sequence[ResultColumn], format: str, threads: int = 1) -> Iterator[bytes]:
+    """Yield the bytes of a table in one of `wire.WRITTEN_TABLES`. CSV is formatted on this many threads."""
     if format == wire.CSV:
-        yield from _csv_chunks(columns)
+        yield from _csv_chunks(columns, threads)
         return
     table = pa.Table.from_arrays([column.to_arrow() for column in columns], [column.name for column in columns])
     sink = pa.BufferOutputStream()
@@ -55,7 +57,7 @@ def memory_to_write(columns: Sequence[ResultColumn], format: str) -> int:
     return size if format == wire.CSV else 2 * size
 
 
-def _csv_chunks(columns: Sequence[ResultColumn]) -> Iterator[bytes]:
+def _csv_chunks(columns: Sequence[ResultColumn], threads: int) -> Iterator[bytes]:
     """Yield CSV in blocks of rows. pyarrow's own CSV writer is not used, because it puts all text in quotes."""
     names = _escape(arrays.from_strings([column.name for column in columns])).to_pylist()
     yield f"{','.join(names)}\r\n".encode()
@@ -64,12 +66,21 @@ def _csv_chunks(columns: Sequence[ResultColumn]) -> Iterator[bytes]:
     formatters = [_formatter(column, escaped) for column in columns]
     comma, line_break, nothing = map(arrays.scalar, (",", "\r\n", ""))
     height = max(_BLOCK_CELLS // len(columns), _MIN_BLOCK_ROWS)
-    for begin in range(0, len(columns[0].values), height):
+
+    def format_block(begin: int) -> bytes:
         *cells, last = [formatter(slice(begin, begin + height)) for formatter in formatters]
         if not cells:  # An empty line would not count as a row.
             last = pc.if_else(arrays.from_numpy(arrays.lengths(last) == 0), arrays.scalar('""'), last)
         lines = pc.binary_join_element_wise(*cells, pc.binary_join_element_wise(last, line_break, nothing), comma)
-        yield arrays.text_bytes(lines)[1].tobytes()
+        return arrays.text_bytes(lines)[1].tobytes()
+
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[bytes]] = deque()  # Few blocks are ahead of a reader that is slow, or that stops early.
+        for begin in range(0, len(columns[0].values), height):
+            pending.append(pool.submit(format_block, begin))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (block.result() for block in pending)
 
 
 def _formatter(column: ResultColumn, escaped: dict[int, ArrowArray]) -> Callable[[slice], ArrowArray]:

@@ -34,7 +34,7 @@ def read_table(
     body: memoryview, format: str, query: dict[str, str], budget: Budget, *, op_takes_dtype: bool = False
 ) -> "Table":
     """Parse a table. The parameters that describe it are removed from `query`, except a `dtype` that the op takes."""
-    from tensord.spec.tables import reading  # pyarrow is slow to import.
+    from tensord.spec.tables import arrays, reading  # pyarrow is slow to import.
 
     skip = query.pop("skip", None)
     if skip is not None and not (skip.isdecimal() and len(skip) < 10):
@@ -54,7 +54,8 @@ def read_table(
     is_cast = not op_takes_dtype and asks_for_float64(query.pop("dtype", None))
     if format in wire.TYPED_TABLES:  # A large file that is hardly compressed is bounded by the body's own limit.
         budget = budget._replace(max_inflated_size=max(budget.max_inflated_size, 2 * len(body)))
-    table = reading.read_table(body, format, options, budget)
+    with arrays.releasing_memory():
+        table = reading.read_table(body, format, options, budget)
     if is_cast:
         table.to_float64()
     return table
@@ -70,11 +71,12 @@ def write_table(
     integers: Mapping[int, Array] | None = None,
 ) -> Body:
     """Encode outputs as a table. The arguments after `format` are those of `result_columns`."""
-    from tensord.spec.tables import results, writing
+    from tensord.spec.tables import arrays, results, writing
 
     columns = results.result_columns(op, outputs, dim, table, integers)
     _reserve(context, writing.memory_to_write(columns, format))
-    return Body.from_chunks(list(writing.table_chunks(columns, format)))
+    with arrays.releasing_memory():
+        return Body.from_chunks(list(writing.table_chunks(columns, format)))
 
 
 def _reserve(context: RequestContext, size: int) -> None:

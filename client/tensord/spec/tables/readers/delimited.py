@@ -26,6 +26,7 @@ _NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "un
 _NAME_ENCODING = "with --encoding, or the charset of a request's Content-Type"
 _UNIT_SEPARATOR = "\x1f"  # It stands in for a delimiter that pyarrow does not take.
 _BLOCK_BYTES = 1 << 30  # A row must not straddle two of pyarrow's blocks.
+_MATCH_BYTES = 256  # what `re.sub` holds for each match
 _NEWLINE, _QUOTE = ord("\n"), ord('"')
 # The memory that reading takes, from the bytes to the tensor.
 _TEXT_COPIES, _CELL_BYTES, _LINE_BYTES, _SAMPLE_CELL_BYTES, _COLUMN_BYTES = 6, 32, 64, 128, 8192
@@ -52,7 +53,7 @@ def read_csv(data: bytes | memoryview, options: TableOptions, budget: Budget) ->
         table.note(f"read {show(cell)} as one cell; if it is two, give --delimiter ,")
 
     [(usual_width, _)] = Counter([len(row.cells) for row in below] or [len(table.names)]).most_common(1)
-    grid = _Parser(_without_padding(text, delimiter), first_line, table, budget).parse(usual_width)
+    grid = _Parser(_without_padding(text, delimiter, budget), first_line, table, budget).parse(usual_width)
     read_body(table, grid)
     return table
 
@@ -88,10 +89,12 @@ def _count(text: bytes, character: str) -> int:
     return int(np.count_nonzero(np.frombuffer(text, np.uint8) == character.encode(errors="replace")[0]))
 
 
-def _without_padding(text: bytes, delimiter: str | None) -> bytes:
+def _without_padding(text: bytes, delimiter: str | None, budget: Budget) -> bytes:
     """Remove the spaces that pyarrow would misread: those before an opening quote, and repeated delimiting ones."""
     if delimiter != " " and not (b'"' in text and b' "' in text):
         return text
+    runs_of_spaces = text.count(b"  ") + text.count(b"\n ") if delimiter == " " else 0
+    budget.reserve(_MATCH_BYTES * (text.count(b'"') // 2 + runs_of_spaces))
     cell_start = rb"(?:^|(?<=%s))" % re.escape((delimiter or "\n").encode(errors="replace"))
     quoted = rb' *+("(?:[^"]++|"")*+"?)'
     return re.sub(cell_start + (rb"(?:%s| +)" % quoted if delimiter == " " else quoted), rb"\1", text, flags=re.M)

@@ -11,6 +11,7 @@ from tensord.spec.tables import dates, numbers
 from tensord.spec.tables.options import check_width
 
 SAMPLE_ROWS, SAMPLE_CELLS = 200, 1 << 18
+_SAMPLE_LINES = 1 << 14  # Empty rows count here.
 _LINE = re.compile(rb"[^\n]*\n|[^\n]+")
 _UNCLOSED = 'a quote is opened and never closed; write a quote inside a cell as ""'
 _DELIMITERS = ("\t", ";", "|", ",")  # On a tie the earlier one wins, because a comma may be part of a number.
@@ -72,7 +73,8 @@ def sample_rows(text: bytes, delimiter: str | None, skip: int, *, strict: bool =
             if not is_empty:
                 rows.append(Row(line, line + len(raw) - 1, cells, follows_empty_row))
                 cell_count += len(cells)
-            if len(rows) == SAMPLE_ROWS or cell_count > SAMPLE_CELLS:
+            is_far = line > skip + _SAMPLE_LINES and (bool(rows) or not strict)
+            if len(rows) == SAMPLE_ROWS or cell_count > SAMPLE_CELLS or is_far:
                 break
             line, follows_empty_row = line + len(raw), is_empty
             raw.clear()
