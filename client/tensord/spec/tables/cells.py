@@ -24,6 +24,7 @@ class Cells:
     delimiter: str | None = None  # None unless the file is a CSV file of several columns
     row_unit: str = "line"  # what messages call a row
     has_schema: bool = False  # whether the file gives each column a type
+    has_nulls: bool = False  # whether the format has a null, so that a cell is not empty by accident
     stored_numbers: dict[int, Array] = field(default_factory=dict)  # by column, the cells that were not stored as text
     left_out: dict[int, str] = field(default_factory=dict)  # by column, the file's own reason not to scan it
     empty_above: Array | None = None  # for each row, the number of empty rows that were dropped just above it

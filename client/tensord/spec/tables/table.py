@@ -179,7 +179,7 @@ def _check_dates(date: Column, cells: Cells) -> None:
         return
     last = len(cells.row_numbers) - 1
     # Nobody writes NA beside a total, and a null is such a marker too.
-    is_marked = date.is_missing[last] and (cells.has_schema or date.cells[last])
+    is_marked = date.is_missing[last] and (cells.has_nulls or date.cells[last])
     if undated[-1] == last and len(undated) <= 3 and not is_marked:
         date.reject(last, f"is no date, so this {_TOTALS}")
     first = cells.place(undated[0])

@@ -79,7 +79,12 @@ def read_records(batches: Iterable[tuple[Sequence[int], list[Any]]], row_unit: s
     columns, is_number = zip(*[builder.finish() for builder in builders.values()], strict=True)
     names = [name.encode(errors="backslashreplace").decode() for name in builders]  # JSON allows half a surrogate pair.
     return Cells(
-        names, list(columns), np.concatenate(row_numbers), row_unit=row_unit, stored_numbers=dict(enumerate(is_number))
+        names,
+        list(columns),
+        np.concatenate(row_numbers),
+        row_unit=row_unit,
+        has_nulls=True,
+        stored_numbers=dict(enumerate(is_number)),
     )
 
 

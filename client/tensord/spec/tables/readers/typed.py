@@ -112,7 +112,15 @@ def _to_cells(schema: Any, batches: Iterable[Any], budget: Budget) -> Cells:
     left_out |= {k: "periods" for k, j in enumerate(order) if j < len(schema) and _frequency(schema[j]) is not None}
     names = ["" if names[j].startswith("__index_level_") else names[j] for j in order]
     columns = [columns[j] for j in order]
-    return Cells(names, columns, np.arange(1, row_count + 1), row_unit="record", has_schema=True, left_out=left_out)
+    return Cells(
+        names,
+        columns,
+        np.arange(1, row_count + 1),
+        row_unit="record",
+        has_schema=True,
+        has_nulls=True,
+        left_out=left_out,
+    )
 
 
 def _plain_type(kind: Any) -> Any:

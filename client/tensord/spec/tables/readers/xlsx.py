@@ -52,7 +52,7 @@ def open_sheet(data: bytes | memoryview, options: TableOptions, budget: Budget) 
                     break
             else:
                 raise MalformedDataError("the table is empty")
-            grid = _read_grid(workbook.get_sheet_by_name(name, load_merged_cells=False))
+            grid = _read_grid(workbook.get_sheet_by_name(name, load_merged_cells=True))
 
         table, first_line = read_head(_sample(grid, options.skip or 0), options, None)
         table.details = {"sheet": name, "sheets": visible}
@@ -94,13 +94,27 @@ def _read_grid(sheet: Any) -> Grid:
         raise MalformedDataError("the table is empty")
     top, width, height = sheet.start[0], sheet.width, sheet.height
     builders = [ColumnBuilder(_to_text) for _ in range(width)]
-    rows = iter(sheet.to_python(preserve_errors=True))
+    rows = iter(_with_merged_labels(sheet))
     while batch := list(itertools.islice(rows, BATCH_CELLS // width + 1)):
         for builder, values in zip(builders, zip(*batch, strict=True), strict=True):
             builder.extend(values)
     columns, is_number = zip(*[builder.finish() for builder in builders], strict=True)
     lines, zeros = np.arange(height) + top + 1, np.zeros(height, np.int64)
     return Grid(list(columns), lines, zeros, zeros + width, zeros.astype(bool), None, dict(enumerate(is_number)))
+
+
+def _with_merged_labels(sheet: Any) -> list[list[Any]]:
+    """Return the rows, with a label that is merged down a column in each of them. A number must count only once."""
+    rows: list[list[Any]] = sheet.to_python(preserve_errors=True)
+    top, left = sheet.start
+    for (first, column), (last, last_column) in sheet.merged_cell_ranges:
+        if column == last_column and 0 <= first - top < len(rows) and 0 <= column - left < sheet.width:
+            label = rows[first - top][column - left]
+            for row in range(first - top + 1, min(last - top + 1, len(rows))):
+                if label == "" or isinstance(label, int | float) or rows[row][column - left] != "":
+                    break
+                rows[row][column - left] = label
+    return rows
 
 
 def _to_text(value: Any) -> str:

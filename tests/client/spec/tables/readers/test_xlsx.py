@@ -3,6 +3,7 @@
 from datetime import date, datetime
 
 import openpyxl
+import pandas as pd
 import pytest
 import xlsxwriter
 
@@ -81,6 +82,11 @@ def test_a_stored_number_has_no_decimal_mark_to_misread_and_text_is_read_as_in_c
 def test_a_formulas_error_is_not_taken_for_a_missing_value():
     with pytest.raises(td.MalformedDataError, match="row 3, column 'x': '#DIV/0!' is not a number"):
         load(as_xlsx(A=[["x"], [1], ["#DIV/0!"], [2]]))
+
+
+def test_a_label_that_pandas_merges_down_its_rows_names_the_group_of_each():
+    frame = pd.DataFrame({"who": [*"aabbb"], "what": [*"xyxyz"], "n": range(5)}).set_index(["who", "what"])
+    assert load(saved(frame.to_excel), by=["who"]).groups.keys().tolist() == [0, 0, 1, 1, 1]
 
 
 def workbook_with(fill):
