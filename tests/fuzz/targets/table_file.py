@@ -26,7 +26,7 @@ _TABLE = pa.table(
     }
 )
 _INDEXED = pd.DataFrame({"x": [1, 2]}, pd.period_range("2024-01", periods=2, freq="M", name="g"))
-_ROWS = [["Title"], [], ["g", "date", "x"], ["a", date(2024, 1, 1), 1.5], ["b", date(2024, 1, 2), "2 kg"]]
+_ROWS = [["Title"], [], ["g", "date", "x"], ["a", date(2024, 1, 1), 1.5], ["b", date(2024, 1, 2), "2,5"]]
 _WORKBOOK = zipfile.ZipFile(io.BytesIO(as_xlsx(A=_ROWS)))
 SEEDS = [
     b"\0" + as_parquet(_TABLE, compression="none"),

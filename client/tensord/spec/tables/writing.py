@@ -37,7 +37,7 @@ def table_chunks(columns: Sequence[ResultColumn], format: str, threads: int = 1)
         else:
             with (pa.ipc.new_file if format == wire.ARROW_FILE else pa.ipc.new_stream)(sink, table.schema) as writer:
                 writer.write_table(table)
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid) as error:
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid, OSError) as error:
         raise NotAcceptableError(f"{format} cannot hold this table: {str(error)[:200]}; use CSV") from None
     yield sink.getvalue().to_pybytes()
 

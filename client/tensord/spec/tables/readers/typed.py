@@ -16,6 +16,7 @@ from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.options import Budget, check_width
 from tensord.spec.tables.readers import ipc_sizes
 
+_EXTENSION_ERRORS = (KeyError, TypeError, AssertionError)  # pandas raises these for damaged metadata of its types.
 _BATCH_ROWS = 1 << 14
 _NUMBER_BYTES = 8  # Each cell counts as at least one float64 against the limit, since it may become one.
 # The memory that reading takes, from the bytes to the tensor.
@@ -28,18 +29,23 @@ def read_parquet(data: bytes | memoryview, budget: Budget) -> Cells:
     import pyarrow.parquet as pq  # It is slow to import.
 
     with _reading("Parquet"):
-        metadata = pq.read_metadata(pa.BufferReader(data))
+        file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=True)
+        metadata, schema = file.metadata, file.schema_arrow
         check_width(metadata.num_columns)
-        size, dictionary_columns = _measure_parquet(metadata)
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        budget.check_inflated_size(pages_size := sum(max(group.total_byte_size, 0) for group in groups))
+        budget.reserve(pages_size)
+
+        # pyarrow ends the process if it is asked for damaged metadata of a column, but raises an error if it finds the
+        # damage while it prepares to read.
+        next(file.iter_batches(1, use_threads=False), None)
+        size, dictionary_columns = _measure_parquet(metadata.schema, groups)
         budget.check_inflated_size(size)
-        budget.reserve(size)
+        budget.reserve(max(size - pages_size, 0))
 
         # A string that is stored once and used in many rows is not copied until its total size is known.
-        schema = metadata.schema.to_arrow_schema()
         file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=sorted(dictionary_columns & set(schema.names)))
-        return _to_cells(
-            pq.read_schema(pa.BufferReader(data)), file.iter_batches(_BATCH_ROWS, use_threads=False), budget
-        )
+        return _to_cells(schema, file.iter_batches(_BATCH_ROWS, use_threads=False), budget)
 
 
 def read_ipc(data: bytes | memoryview, budget: Budget) -> Cells:
@@ -63,15 +69,15 @@ def _reading(format: str) -> Iterator[None]:
         yield
     except (TensordError, MemoryError):
         raise
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, *_EXTENSION_ERRORS) as error:
         raise MalformedDataError(f"not a valid {format} file: {' '.join(str(error).split())[:200]}") from None
 
 
-def _measure_parquet(metadata: Any) -> tuple[int, set[str]]:
+def _measure_parquet(schema: Any, groups: list[Any]) -> tuple[int, set[str]]:
     """Return the size that the footer gives for the decoded columns, and the strings that have a dictionary."""
     size, dictionary_columns, delta_columns = 0, set(), set()
-    widths = [max(metadata.schema.column(j).length or 0, _NUMBER_BYTES) for j in range(metadata.num_columns)]
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+    widths = [max(schema.column(j).length or 0, _NUMBER_BYTES) for j in range(len(schema))]
+    for group in groups:
         for chunk, width in zip(map(group.column, range(group.num_columns)), widths, strict=True):
             size += max(chunk.total_uncompressed_size, width * max(chunk.num_values, group.num_rows, 0))
             if chunk.physical_type == "BYTE_ARRAY" and any("DICTIONARY" in name for name in chunk.encodings):
@@ -131,6 +137,8 @@ def _plain_type(kind: Any) -> Any:
         return _plain_type(kind.value_type)
     if pa.types.is_dictionary(kind):
         return pa.dictionary(pa.int32(), _plain_type(kind.value_type), kind.ordered)
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp(kind.unit, kind.tz)  # This fails now if the name of the zone is not UTF-8.
     if pa.types.is_string(kind) or pa.types.is_string_view(kind):
         return arrays.TEXT
     return pa.large_binary() if pa.types.is_binary(kind) or pa.types.is_binary_view(kind) else kind

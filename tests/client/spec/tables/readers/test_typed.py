@@ -165,3 +165,14 @@ def test_a_small_file_that_expands_past_the_limit_is_refused_before_it_does(name
     with pytest.raises(td.TooLargeError, match="inflates to more than the limit of 2000000 bytes"):
         read(data, format=format, budget=Budget(2_000_000, "--flag", reserved.append))
     assert sum(reserved) < 2_000_000
+
+
+def test_damage_to_any_byte_of_a_parquet_footer_does_not_end_the_process():
+    data = as_parquet(pa.table({"x": [1.5, None]}), store_schema=False)
+    footer_size, refused = int.from_bytes(data[-8:-4], "little"), 0
+    for position in range(len(data) - 8 - footer_size, len(data) - 8):
+        try:
+            read(data[:position] + b"\0" + data[position + 1 :], format=wire.PARQUET)
+        except td.TensordError as error:
+            refused += error.status < 500
+    assert refused > 20
