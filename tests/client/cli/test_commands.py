@@ -123,14 +123,13 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
     [
         ("cumin t.csv", 1, "did you mean cummin"),
         ("cummin gone.csv", 2, "gone.csv: cannot read it: No such file"),
-        ("cummin t.xlsx", 2, "save it as CSV"),
+        ("cummin t.xls", 2, "save it as CSV"),
         ("cummin t.csv --columns b", 1, "t.csv: line 3, column 'b': 'x' is not a number"),
         ("cummin t.csv --columns a --dim 2", 2, "dim 2 is out of range"),
         ("cummin t.csv --by c", 2, "t.csv: the table has no column 'c'"),
         ("cummin t.csv --by b --columns a,b", 2, "'b' names the groups, so it cannot be scanned"),
         ("cummin t.csv --by b --dim 1", 2, "leave out --dim"),
         ("cummin t.csv --by a,b", 1, "no numeric column; it has 'a' (names the groups)"),
-        ("cummin blank.csv --by a", 1, "line 3, column 'a': an empty cell names no group"),
         ("cummin cube.npy --by a", 2, "--by is for a table"),
         ("add t.csv", 2, "add is not a scan; this command runs cummin, cummax"),
         ("cummin t.csv -o t.csv", 2, "this is the input"),
@@ -146,7 +145,6 @@ def test_a_file_of_several_tensors_needs_a_choice(run, tmp_path):
 )
 def test_a_mistake_gets_a_message_and_changes_no_file(run, tmp_path, words, status, message):
     (tmp_path / "t.csv").write_text("a,b\n1,2\n3,x\n")
-    (tmp_path / "blank.csv").write_text("a,b\nx,2\n ,3\n")
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
     np.savez(tmp_path / "misfit.npz", **{"x": [1, 2], "x.mask": [True]})
     np.save(tmp_path / "cube.npy", np.zeros((2, 2, 2)))

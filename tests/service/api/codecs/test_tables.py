@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from tensord.spec import wire
+from tests.support.services import running_service
 from tests.support.tables import as_arrow, as_parquet, as_xlsx
 
 FRAME = pd.DataFrame({"who": ["é", "b", "é", "b", "é"], "n": [5, 1, 3, 2, 4]})
@@ -105,3 +106,17 @@ def test_a_csv_file_of_200_megabytes_works_with_the_default_limits(url):
         reply = post(http, "cummax", b"a,b,c,d,e,f,g,h\n" + block * copies, accept=wire.CSV)
     assert reply.content.count(b"\n") == len(rows) * copies + 1
     assert list(map(int, reply.content[-200:].split()[-1].split(b",")[::2])) == rows.max(axis=0).tolist()
+
+
+@pytest.mark.full
+def test_a_table_is_refused_past_the_services_limits_and_the_next_one_is_served(tmp_path):
+    limits = "--memory-limit=256MiB", "--max-inflated-size=1MiB"
+    with running_service(tmp_path, *limits) as served, httpx.Client(base_url=served.url, timeout=120) as http:
+        zeros = as_parquet(pa.table({"x": np.zeros(1 << 18)}))
+        for body, content_type in [(gzip.compress(b"1\n" * 600_000), wire.GZIPPED_CSV), (zeros, wire.PARQUET)]:
+            reply = post(http, "cummin", body, content_type)
+            assert (reply.status_code, "--max-inflated-size" in reply.text) == (413, True)
+
+        reply = post(http, "cummin", b"1\n" * 10_000_000)
+        assert (reply.status_code, reply.json()["needed"] > 256 << 20) == (413, True)
+        assert post(http, "cummin", b"1\n" * 100_000).status_code == 200
