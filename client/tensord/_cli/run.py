@@ -5,6 +5,7 @@ import contextlib
 import gc
 import inspect
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,10 +15,12 @@ import typer
 from tensord._cli import completion, display, inputs, outputs, plots, scans
 from tensord._cli.completion import SERIES_OPS
 from tensord._cli.options import UrlOrEmbedded, connected_or_embedded
+from tensord.spec.dtypes import Array
 from tensord.spec.errors import InvalidArgumentError, TensordError, error_prefix
 from tensord.spec.ops import find_op
 from tensord.spec.ops.definition import Op
 from tensord.spec.tables.options import Budget, TableOptions, asks_for_float64, split_names
+from tensord.spec.tables.overflow import TableResults
 
 
 @contextlib.contextmanager
@@ -105,28 +108,38 @@ def run(
             x, table = source.data, source
         if plot is not None:
             plots.check_input(x)
-    report = None
-    if table is not None:
-        display.describe_table(report := table.report(op, arguments))
+    report = None if table is None else table.report(op, arguments)
+    if report is not None:
+        display.describe_table(report)
 
-    with connected_or_embedded(url, device) as service:
-        if table is None or report is None:
-            result = outputs.Result(op, scans.scan_array(service, op, x, arguments), dim, reverse, None, None)
-        else:
-            scanned = scans.scan_table(service, op, table, arguments)
-            if out is not None and out.suffix.lower() not in outputs.TABLE_SUFFIXES:
-                scanned.require_one_dtype(table)
-            for note in scanned.notes:
-                display.say(note)
+    with ThreadPoolExecutor(1) as background:
+        service = connected_or_embedded(url, device)
+        try:
+            if table is None:
+                scanned = TableResults(scans.scan_array(service, op, x, arguments))
+            else:
+                scanned = scans.scan_table(service, op, table, arguments)
+        finally:  # An embedded service takes a moment to stop, in which the result can be written.
+            closing = background.submit(service.close)
+
+        if table is not None and out is not None and out.suffix.lower() not in outputs.TABLE_SUFFIXES:
+            scanned.require_one_dtype(table)
+        for note in scanned.notes:
+            display.say(note)
+        if report is not None:
             report["notes"] = [*scanned.notes, *report["notes"]]
-            result = outputs.Result(op, scanned.outputs, dim, reverse, table, report, scanned.integers)
+        _deliver(outputs.Result(op, scanned.outputs, dim, reverse, table, report, scanned.integers), x, file, out, plot)
+        closing.result()
 
+
+def _deliver(result: outputs.Result, x: Array, source: Path, out: Path | None, plot: Path | None) -> None:
+    """Write or print the result, and plot it if asked."""
     if out is not None:
         outputs.write_file(out, result)
         display.say(f"wrote {out}")
     try:
         if plot is not None:  # Plot before printing, because a reader such as `head` ends the process early.
-            plots.write(plot, file, x, result)
+            plots.write(plot, source, x, result)
     except TensordError:
         if out is None:  # Print the result anyway, since the input may be a pipe that cannot be read again.
             display.print_result(result)
