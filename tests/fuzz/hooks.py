@@ -123,14 +123,14 @@ def _one_step(schema):
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    # schemathesis learns names from listings, and this program must last for the requests that call it.
+    # schemathesis learns names from listings, and what was saved beforehand must last for the requests that use it.
     if case.method in ("PUT", "DELETE") and "beforehand" in str(case.path_parameters):
         case.path_parameters = {"name": "cummin"}
     if (case.meta and case.meta.phase.name == "examples") or _chance.random() < 0.4:
         return
     if case.path_parameters and _chance.random() < 0.5:
         case.path_parameters = dict.fromkeys(case.path_parameters, "cummin")  # an op, and soon a tensor and a program
-    if case.operation.label == "POST /v1/programs/{name}" and _chance.random() < 0.7:
+    if case.operation.label in ("POST /v1/programs/{name}", "POST /v1/tensors/{name}") and _chance.random() < 0.7:
         case.path_parameters = {"name": "saved beforehand"}
     case.headers = {name: value for name, value in case.headers.items() if _chance.random() < 0.1}
     case.query = {name: value for name, value in (case.query or {}).items() if _chance.random() < 0.1}

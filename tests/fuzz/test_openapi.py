@@ -33,6 +33,7 @@ def served(tmp_path_factory):
         with Caller(served.url, key) as caller:
             saving = caller.get("/openapi.json").json()["paths"]["/v1/programs/{name}"]["put"]["requestBody"]
             caller.put("/v1/programs/saved beforehand", json=saving["content"][wire.JSON]["example"]).raise_for_status()
+            caller.put("/v1/tensors/saved beforehand", json=[0.0]).raise_for_status()
         yield served
     failures = [line for line in served.log.read_text().splitlines() if "Traceback" in line]
     assert not failures, "\n".join(failures[:5])

@@ -40,7 +40,7 @@ from tensord_service.executors.processes.channel import NO_DESCRIPTOR, Channel
 from tensord_service.executors.processes.shared_memory import Borrower, SharedPool, start_freeing_thread
 from tensord_service.scheduler.accounts import HOST
 from tensord_service.scheduler.scheduler import Slot
-from tensord_service.scheduler.ticket import Ticket
+from tensord_service.scheduler.ticket import AbandonedError, Ticket
 from tensord_service.state.leases import Generation
 from tensord_service.state.storage.entries import Entry
 from tensord_service.state.storage.files import Files
@@ -71,7 +71,10 @@ class _RemoteTicket(Ticket):
     def call(self, method: str, *arguments: Any, descriptor: int = NO_DESCRIPTOR) -> Any:
         """Call a method of the request's `WorkerExecution`, and return its result or raise its error."""
         self.notify(method, *arguments, descriptor=descriptor)
-        (result, error), _ = self._channel.receive()
+        try:
+            (result, error), _ = self._channel.receive()
+        except EOFError:
+            raise AbandonedError("the API process has gone") from None
         if error is not None:
             raise error
         return result
