@@ -86,7 +86,7 @@ def run(report: Report) -> None:
             np.testing.assert_allclose(np.ma.filled(values, np.nan), case.peers["Polars"](), rtol=1e-6, atol=1e-6)
             del results
 
-            workloads = {"ours": partial(_computed, case.ours), **case.peers}
+            workloads: dict[str, Callable[[], Any]] = {"ours": partial(_computed, case.ours), **case.peers}
             times = interleaved({name: partial(seconds, work) for name, work in workloads.items()}, 7)
             shown = [f"{ratio(times[peer], times['ours']):.2f}x" if peer in times else "" for peer in PEERS]
             report.row(case.name, f"{1000 * median(times['ours']):.1f}", *shown)

@@ -1,4 +1,4 @@
-"""The examples of gradients, against pandas and PyTorch."""
+"""The examples, against pandas and PyTorch."""
 
 import os
 import subprocess
@@ -68,3 +68,29 @@ def test_the_classifiers_losses_follow_pytorchs_at_one_request_a_step(url, progr
 @pytest.mark.full
 def test_the_classifier_learns(url):
     assert float(printed(url, "digits.py")[-1].partition("%")[0]) > 85
+
+
+def test_the_tickers_figures_are_those_of_pandas_before_and_after_the_append(url):
+    table = pd.read_parquet(ROOT / "examples/tickers.parquet").pivot(index="date", columns="ticker", values="close")
+    assert table.isna().any().sum() > 5
+
+    def summary(closes):
+        fall = 1 - closes / closes.cummax()
+        figures = {
+            "drawdown": fall.max(),
+            "peak": {name: closes[name][:trough][::-1].idxmax() for name, trough in fall.idxmax().items()},
+            "trough": fall.idxmax(),
+            "high": closes.rolling(252, 1).max().iloc[-1],
+            "volatility": closes.pct_change(fill_method=None).rolling(21, 15).std().iloc[-1] * 252**0.5,
+        }
+        rounded = {
+            name: pd.Series(figure).round(4) if name not in ("peak", "trough") else figure
+            for name, figure in figures.items()
+        }
+        return [
+            f"Until {closes.index[-1]:%Y-%m-%d}:",
+            *pd.DataFrame(rounded, index=closes.columns).to_string().splitlines(),
+        ]
+
+    correlations = table.pct_change(fill_method=None).corr().round(2).to_string().splitlines()
+    assert printed(url, "tickers.py") == [*summary(table[:-1]), "", *summary(table), "", "Correlations:", *correlations]

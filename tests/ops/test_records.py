@@ -88,7 +88,8 @@ def test_results_equal_the_reference_and_only_wide_unsigned_integers_fall_back_t
 @pytest.mark.usefixtures("device_service")
 def test_results_equal_the_reference_in_chunks(name, device, request):
     samples = list(chosen_samples(name, device))
-    check_results(name, some(filter(_is_small, samples), 6, in_full_pass=14), device)
+    is_long = OPS[name].family in ("rolling", "recurrences", "statistics")  # Each call makes dozens of ops.
+    check_results(name, some(filter(_is_small, samples), 2 if is_long else 6, 3 if is_long else 14), device)
 
     if large := some(itertools.filterfalse(_is_small, samples), 0, in_full_pass=2):
         with td.connect(request.getfixturevalue("large_chunks_url")):

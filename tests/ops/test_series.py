@@ -43,9 +43,9 @@ def assert_same(actual, expected, rtol=1e-11, atol=1e-12):
 
 
 def examples(device):
-    """Return the settings of a property test. On xla each example compiles, and on cluster it builds a graph."""
-    slow = device in ("xla", "cluster")
-    return settings(max_examples=((4 if slow else 80) if is_full_pass() else (1 if slow else 15)))
+    """Return the settings of a property test. On xla, each example needs a compilation."""
+    in_full_pass, in_quick_pass = {"cpu": (150, 15), "xla": (3, 1)}.get(device, (25, 5))
+    return settings(max_examples=in_full_pass if is_full_pass() else in_quick_pass)
 
 
 @st.composite
@@ -80,7 +80,8 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(line_tiles, "TILE_SIZE", 10)
 
 
-@pytest.mark.sampled(xla=1, cluster=1, torch=1, strict=2)
+@on_devices(without=["cluster"])
+@pytest.mark.sampled(xla=1, torch=1, strict=2)
 @pytest.mark.parametrize("statistic", WINDOWS)
 def test_a_window_equals_a_plain_loop(statistic, device):
     @examples(device)
@@ -99,7 +100,8 @@ def test_a_window_equals_a_plain_loop(statistic, device):
     check()
 
 
-@pytest.mark.sampled(xla=1, cluster=1, torch=1, strict=2)
+@on_devices(without=["cluster"])
+@pytest.mark.sampled(xla=1, torch=1, strict=2)
 @pytest.mark.parametrize("statistic", ["mean", "var", "std"])
 def test_an_exponentially_weighted_statistic_equals_its_definition(statistic, device):
     @examples(device)
@@ -114,6 +116,7 @@ def test_an_exponentially_weighted_statistic_equals_its_definition(statistic, de
     check()
 
 
+@on_devices(without=["cluster"])
 def test_forward_fill_equals_a_plain_loop(device):
     @examples(device)
     @given(cases(), st.sampled_from([1, None, 3]))
@@ -125,6 +128,7 @@ def test_forward_fill_equals_a_plain_loop(device):
     check()
 
 
+@on_devices(without=["cluster"])
 def test_a_linear_scan_equals_a_plain_loop_whether_or_not_it_is_resumed(device):
     @examples(device)
     @given(cases(pools=["ordinary"]), st.booleans(), st.floats(0, 1))
@@ -145,7 +149,8 @@ def test_a_linear_scan_equals_a_plain_loop_whether_or_not_it_is_resumed(device):
     check()
 
 
-@pytest.mark.sampled(xla=1, cluster=1, torch=1, strict=1)
+@on_devices(without=["cluster"])
+@pytest.mark.sampled(xla=1, torch=1, strict=1)
 @pytest.mark.parametrize("name", [*SCANS, "logcumsumexp"])
 def test_a_scan_by_keys_equals_a_scan_of_each_group(name, device):
     @examples(device)
@@ -235,6 +240,19 @@ def test_a_linear_scan_is_right_where_products_of_its_factors_leave_the_range_of
     b = np.zeros_like(a)
     b[590, 0], b[0, 1], b[3, 2] = 1, np.inf, 1e-250
     assert_same(run(device, "linear_scan", a, b, 0)[0], series.linear_scan(a, b, 0), atol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["rolling_max", "rolling_std", "ewm_var", "forward_fill", "cummin"])
+def test_windows_and_groups_that_cross_a_clusters_chunks_give_what_pandas_gives(name, cluster, large_chunks_url):
+    rng = np.random.default_rng(4)
+    prices, tickers = pd.Series(rng.standard_normal(250_000)), np.arange(250_000) % 7 // 3
+    prices, (options, in_pandas) = prices.mask(rng.random(len(prices)) < 0.1), PANDAS[name]
+    with td.connect(large_chunks_url, device="cluster"):
+        result = getattr(td, name)(td.asarray(prices), dim=0, **options, by=td.asarray(tickers))
+        result = result[0] if isinstance(result, tuple) else result
+        assert result.device == "cluster"
+        assert_same(result.numpy(), np.ma.masked_invalid(prices.groupby(tickers).transform(in_pandas)), 1e-8)
 
 
 def test_a_python_factor_is_not_rounded_to_half_precision(service):

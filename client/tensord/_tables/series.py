@@ -61,7 +61,7 @@ def _read_with_nulls(column: Any, allow_nested: bool) -> Array:
 
     series = nw.from_native(column, series_only=True)
     if series.dtype.is_float():
-        return series.to_numpy()  # A null becomes NaN, which is missing too.
+        return np.asarray(series.to_numpy())  # A null becomes NaN, which is missing too.
 
     mask = series.is_null().to_numpy().astype(bool, copy=False)
     has_nulls = bool(mask.any())

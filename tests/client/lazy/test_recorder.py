@@ -14,6 +14,7 @@ import torch
 import tensord as td
 from tensord._lazy import graph, session
 from tensord.spec.ops import OPS
+from tensord.spec.ops.tags import Tag
 from tests.support.services import ROOT, running_service
 
 
@@ -297,7 +298,8 @@ def test_a_tensor_stays_with_its_own_connection(url):
 
 def test_every_op_is_a_documented_function_of_the_namespace():
     for name, op in OPS.items():
-        if name in ("grad", "track") or op.family == "internal":  # steps that td.grad and other ops record
+        if name in ("grad", "track") or Tag.INTERNAL in op.tags:  # steps that td.grad and other ops record
+            assert name == "grad" or not hasattr(td, name)
             continue
         *extension, last = name.split(".")
         module = getattr(td, extension[0]) if extension else td

@@ -122,6 +122,8 @@ def _take_samples(draw, dtype):
         yield call(draw.edgy(shape, dtype), _positions(draw, picked, shape[axis]), axis=axis)
     yield call(draw((3, 4), dtype), _positions(draw, (5,), 12))
     yield call(draw((0, 3), dtype), WHOLES, axis=1)
+    for shape, count, axis in [((9,), 300_000, 0), ((3, 4, 5), 20_000, 1), ((3, 4, 5), 30_000, 2)]:  # for threads
+        yield call(draw(shape, dtype), _positions(draw, (count,), shape[axis]), axis=axis)
 
 
 def _take_along_samples(draw, dtype):

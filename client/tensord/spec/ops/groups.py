@@ -6,7 +6,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, indexing, joining, masks, sorting, views
-from tensord.spec.ops.definition import composite
+from tensord.spec.ops.definition import Tag, composite
 from tensord.spec.sizes import Shape, are_equal, require, require_broadcasts_to, wrap_dim
 from tensord.spec.tensor import Tensor
 
@@ -66,7 +66,7 @@ def split_mask(x: Tensor) -> tuple[Tensor, Tensor | None]:
     return (masks.filled(x, False), masks.mask_of(x)) if x._is_masked else (x, None)
 
 
-@composite(keys=[7, 3, 7, 3])
+@composite(Tag.INTERNAL, keys=[7, 3, 7, 3])
 def group_order(keys: Tensor, /, *, mask: Tensor | None = None) -> GroupOrder:
     """Sort a vector of keys into groups, as the ops that take `by` do.
 

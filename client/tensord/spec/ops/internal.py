@@ -1,4 +1,4 @@
-"""Steps that other ops are built from. They are not functions of `td`, and may change between releases."""
+"""The steps that the statistics are built from."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, TooLargeError, show
 from tensord.spec.ops import creation, elementwise, indexing, reductions, sorting
-from tensord.spec.ops.definition import MATRIX, VECTOR, composite, primitive
+from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.sizes import Shape, Size, are_equal, require
 from tensord.spec.tensor import Tensor, TensorType
 
@@ -38,12 +38,12 @@ def _check_range(x: Tensor, name: str, low: float, high: float | None) -> tuple[
     return (TensorType(x.shape, elementwise.ordered(x.dtype)),)
 
 
-@primitive(_check_range, x=VECTOR, name="weights", low=0)
+@primitive(_check_range, Tag.INTERNAL, x=VECTOR, name="weights", low=0)
 def check_range(x: Tensor, /, name: str, low: float, high: float | None = None) -> Tensor:
     """Return a copy of `x`, or raise an error about the argument `name` if an element is NaN or is out of bounds."""
 
 
-@composite(x=MATRIX, ranks=[[0, 2]])
+@composite(Tag.INTERNAL, x=MATRIX, ranks=[[0, 2]])
 def order_statistics(x: Tensor, ranks: Tensor, /) -> Tensor:
     """Return the elements that would be at `ranks` in each row of the matrix `x`, if that row were sorted."""
     require_rank("x", x, 2)
@@ -64,7 +64,7 @@ def _bin_edges(x: Tensor, bins: Size | Tensor, range: Sequence[float] | None) ->
     return (TensorType((bins + 1,), dtypes.float32 if dtype == dtypes.bfloat16 else dtype),)
 
 
-@primitive(_bin_edges, x=VECTOR, bins=2)
+@primitive(_bin_edges, Tag.INTERNAL, x=VECTOR, bins=2)
 def bin_edges(x: Tensor, /, bins: Size | Tensor, range: Sequence[float] | None = None) -> Tensor:
     """Return the edges that `numpy.histogram` chooses for `x`. If `bins` has the edges, check that they ascend."""
 
@@ -74,7 +74,7 @@ def total_dtype(weights: Tensor | None) -> DType:
     return dtypes.int64 if weights is None else reductions.summed_dtype(weights.dtype)
 
 
-@composite(x=VECTOR, edges=[1.0, 2.0, 3.0])
+@composite(Tag.INTERNAL, x=VECTOR, edges=[1.0, 2.0, 3.0])
 def bin_totals(x: Tensor, edges: Tensor, /, weights: Tensor | None = None) -> Tensor:
     """Return the count, or the sum of the weights, of the elements of a vector between each two ascending edges."""
     require_rank("x", x, 1)
@@ -105,7 +105,13 @@ def _pair_moments(x: Tensor, present: Tensor, pairs: Tensor, weights: Tensor | N
     return TensorType(square, x.dtype), TensorType(square, dtypes.real_of(x.dtype))
 
 
-@primitive(_pair_moments, x=MATRIX, present=[[True] * 3, [True, False, True]], pairs=[[True, True], [False, True]])
+@primitive(
+    _pair_moments,
+    Tag.INTERNAL,
+    x=MATRIX,
+    present=[[True] * 3, [True, False, True]],
+    pairs=[[True, True], [False, True]],
+)
 def pair_moments(x: Tensor, present: Tensor, pairs: Tensor, /, weights: Tensor | None = None) -> PairMoments:
     """Return sums of deviations for each two rows `i` and `j`, over the columns that are `present` in both.
 

@@ -32,7 +32,7 @@ def _linear_recurrence(a: Tensor, b: Tensor, dim: int, reverse: bool, reset: Ten
     return (TensorType(b.shape, b.dtype),)
 
 
-@primitive(_linear_recurrence, a=[0.5, 0.5, 2.0, 0.0], b=VECTOR, dim=0)
+@primitive(_linear_recurrence, Tag.INTERNAL, a=[0.5, 0.5, 2.0, 0.0], b=VECTOR, dim=0)
 def linear_recurrence(a: Tensor, b: Tensor, dim: int, *, reverse: bool = False, reset: Tensor | None = None) -> Tensor:
     """Compute `linear_scan` for operands of one shape and one floating or complex dtype, with no masks and no carry."""
 
@@ -129,7 +129,7 @@ def _weighted_variance(
     return solve(kept, kept * share * from_last_mean * from_last_mean), solve(kept * kept, 2 * kept * share)
 
 
-@composite(x=VECTOR, statistic="mean", alpha=0.5, dim=0)
+@composite(Tag.INTERNAL, x=VECTOR, statistic="mean", alpha=0.5, dim=0)
 def ewm_reduce(
     x: Tensor, statistic: Statistic, alpha: float, dim: int, *, adjust: bool = True, reset: Tensor | None = None,
     mask: Tensor | None = None,

@@ -164,7 +164,7 @@ def _extreme_indices(x: Tensor, blocks: _Blocks, is_min: bool) -> Tensor:
     return where(takes_tail, blocks.aligned(tail_index), where(head == worst, last_present, head_index))
 
 
-@composite(x=_SERIES, statistic="sum", window=2, dim=0)
+@composite(Tag.INTERNAL, x=_SERIES, statistic="sum", window=2, dim=0)
 def window_reduce(
     x: Tensor, statistic: Statistic, window: int, dim: int, *, min_periods: int = 1, correction: float = 1,
     reset: Tensor | None = None, mask: Tensor | None = None,

@@ -63,6 +63,9 @@ class Tag(StrEnum):
     BACKEND_INDEPENDENT = auto()
     """The op is a primitive whose only kernel calls other ops, so no backend has to implement it."""
 
+    INTERNAL = auto()
+    """The op is a step that other ops are built from. It is not a function of `td`, and may change between releases."""
+
     AUTOGRAD = auto()
     """The op controls autograd: it starts tracking a tensor, detaches one, or runs the backward pass."""
 

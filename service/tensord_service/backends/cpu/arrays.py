@@ -106,7 +106,7 @@ class NumpyArrays(Arrays):
         self.threads.run(functools.partial(fill, box.slices) for box in boxes(target.shape, block))
         return target.transpose(np.argsort(order))
 
-    def gather(self, x: Array, key: tuple[Any, ...]) -> Array:
+    def gather(self, x: Array, key: tuple[Any, ...]) -> Any:
         """Split the work among the threads if one long vector of indices selects along one dim."""
         *leading, indices = key[:-1] if key[-1] is Ellipsis else key
         is_take = all(type(entry) is slice and entry == slice(None) for entry in leading)

@@ -100,9 +100,9 @@ def counting_sort() -> tuple[Callable[..., None], Any]:
             start += size
 
         for row in range(codes.size):
-            group = np.uint64(codes[row] - low)
-            inverse[row] = place = cursors[group]
-            order[np.uint64(place)], cursors[group] = row, place + 1
+            slot = np.uint64(codes[row] - low)
+            inverse[row] = place = cursors[slot]
+            order[np.uint64(place)], cursors[slot] = row, place + 1
 
     codes = types.Array(types.int64, 1, "C", readonly=True)
     return loop, (codes, types.int64, types.int64, types.int64[::1], types.int64[::1], types.boolean[::1])

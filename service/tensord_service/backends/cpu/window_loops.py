@@ -63,7 +63,6 @@ def count(keeps_counts: bool, has_resets: bool, has_masks: bool) -> Loop:
     return loop, (*_operands(bool_, has_resets, has_masks)[1:], types.int64, types.int64, matrix(int64), matrix(bool_))
 
 
-@register_jitable
 def _key(bits: int, is_float: bool, is_unsigned: bool, is_min: bool) -> int:
     """Return an integer that is lower for a better value. NaN is the best of all, and the two zeros are equal."""
     if not is_float:
@@ -109,14 +108,14 @@ def extremes(is_min: bool, dtype: DType, has_resets: bool, has_masks: bool) -> L
 
                 best, winner, has_tail = _HIGHEST, -1, True
                 for k in range(min(window, length - start)):
-                    at, target = np.uint64(start + k), np.uint64(start + k - lead)
+                    here, target = np.uint64(start + k), np.uint64(start + k - lead)
                     if has_resets:
-                        if resets[line, at]:
+                        if resets[line, here]:
                             best, winner, has_tail = _HIGHEST, -1, False
-                    wins = keys[at] <= best
+                    wins = keys[here] <= best
                     if has_masks:
-                        wins &= not masks[line, at]
-                    best, winner = choose(wins, keys[at], best), choose(wins, start + k, winner)
+                        wins &= not masks[line, here]
+                    best, winner = choose(wins, keys[here], best), choose(wins, start + k, winner)
 
                     takes_tail = tail_keys[k] < best
                     if has_masks:
@@ -151,13 +150,13 @@ def sums(is_mean: bool, dtype: DType, has_resets: bool, has_masks: bool) -> Loop
 
                 total, has_tail = zero, True
                 for k in range(min(window, length - start)):
-                    at = np.uint64(start + k)
-                    value = x[line, at]
+                    here = np.uint64(start + k)
+                    value = x[line, here]
                     if has_resets:
-                        if resets[line, at]:
+                        if resets[line, here]:
                             total, has_tail = zero, False
                     if has_masks:
-                        value = zero if masks[line, at] else value
+                        value = zero if masks[line, here] else value
                     total += value
                     out[line, np.uint64(start + k - lead)] = total + tails[k] if has_tail else total
             if is_mean:
@@ -196,14 +195,14 @@ def spreads(is_root: bool, has_resets: bool, has_masks: bool) -> Loop:
                 size = shift = total = squares = 0.0
                 has_tail = True
                 for k in range(min(window, length - start)):
-                    at, target, is_present = np.uint64(start + k), np.uint64(start + k - lead), True
+                    here, target, is_present = np.uint64(start + k), np.uint64(start + k - lead), True
                     if has_resets:
-                        if resets[line, at]:
+                        if resets[line, here]:
                             size, total, squares, has_tail = 0.0, 0.0, 0.0, False
                     if has_masks:
-                        is_present = not masks[line, at]
+                        is_present = not masks[line, here]
                     if is_present:
-                        size, shift, total, squares = _extended(size, shift, total, squares, x[line, at])
+                        size, shift, total, squares = _extended(size, shift, total, squares, x[line, here])
 
                     totals[target], out[line, target] = total, squares
                     if has_tail and tails[k, 0]:  # The tail's sums are converted to the head's shift.
@@ -220,7 +219,6 @@ def spreads(is_root: bool, has_resets: bool, has_masks: bool) -> Loop:
     return loop, (*_operands(float64, has_resets, has_masks), types.float64, matrix(int64), matrix(float64))
 
 
-@register_jitable
 def _extended(
     size: float, shift: float, total: float, squares: float, value: float
 ) -> tuple[float, float, float, float]:
@@ -228,3 +226,7 @@ def _extended(
     shift = shift if size else value
     deviation = value - shift
     return size + 1, shift, total + deviation, squares + deviation * deviation
+
+
+register_jitable(_key)
+register_jitable(_extended)

@@ -108,9 +108,9 @@ def test_other_arguments_are_parameters_and_the_clients_own_are_not(client, mode
 
 
 def test_every_op_answers_as_under_v1_and_as_its_metadata_says(client, service):
-    """`grad` needs a program, and the examples of the other two have missing values."""
+    """`grad` needs a program, and the examples of the other three have missing values."""
     for name, op in OPS.items():
-        if name in ("grad", "mask_of", "filled"):
+        if name in ("grad", "mask_of", "filled", "forward_fill"):
             continue
         described = client.get_model_metadata(name)
         arrays, paired = {}, []
