@@ -8,6 +8,7 @@ from tests.ops.dtype_rules import FLOAT64, INEXACT, REAL, rounded
 from tests.ops.record import (
     COMPLEXES,
     EXACT,
+    FLAGS,
     MATRIX,
     SCALAR,
     SUMMED,
@@ -129,6 +130,7 @@ RECORDS = {
         SUMMED,
         [
             *_SHAPE_REFUSALS,
+            refuses(Invalid, "one must be a tensor", False, 0.5, 0, reset=FLAGS),
             refuses(Invalid, "do not broadcast", VECTOR[:2], VECTOR, 0),
             refuses(Invalid, "this scan needs float64 of shape (3, 3)", MATRIX, MATRIX, 0, carry=VECTOR),
         ],

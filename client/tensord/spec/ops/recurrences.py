@@ -82,6 +82,8 @@ def linear_scan(a: Operand, b: Operand, dim: int, *, reverse: bool = False,
     `a` and `b` broadcast together, and the result is float64 for bool and integers. Where either is missing, the step
     is skipped and the result is missing. `reverse`, `reset` and `carry` work as in `cumsum`.
     """
+    if not (isinstance(a, Tensor) or isinstance(b, Tensor)):
+        raise InvalidArgumentError("a and b are both numbers, but one must be a tensor with a dim to move along")
     dtype = dtypes.to_inexact(op_of(add).rule(x1=a, x2=b)[0].dtype)
     (a, a_mask), (b, b_mask) = map(split_mask, _as_tensors((a, b), dtypes.compute_dtype(dtype)))
     dim = series_dim(dim, b.shape)
