@@ -255,6 +255,18 @@ def test_windows_and_groups_that_cross_a_clusters_chunks_give_what_pandas_gives(
         assert_same(result.numpy(), np.ma.masked_invalid(prices.groupby(tickers).transform(in_pandas)), 1e-8)
 
 
+@on_devices(without=["cluster"])
+def test_the_mean_of_equal_values_is_that_value(device):
+    x = np.ma.masked_invalid([7, 0.1, 0.1, np.nan, 0.1, 0.1, 0.1, *[0.7] * 9, np.nan, 0.7])
+    means = run(device, "rolling_mean", x, 4, 0, min_periods=3)[0]
+    assert (means[4:7].tolist(), means[10:].tolist()) == ([0.1] * 3, [0.7] * 8)
+    assert means[7] == pytest.approx(0.25)
+
+
+def test_the_smallest_alpha_keeps_the_first_value():
+    assert run("cpu", "ewm_mean", np.array([2.0, 3.0]), 0, alpha=5e-324, adjust=False)[0].tolist() == [2, 2]
+
+
 def test_a_python_factor_is_not_rounded_to_half_precision(service):
     result = td.linear_scan(0.999, td.ones(2000, dtype="bfloat16"), 0)
     assert result.dtype == td.bfloat16

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tensord.spec.ops import BACKEND_OPS
 from tensord.spec.ops.definition import Arguments, Op, Tag
-from tensord.spec.ops.groups import Rows
+from tensord.spec.ops.groups import GroupedRows
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord_service.dispatch.dispatcher import Dispatcher
@@ -25,7 +25,7 @@ def scan_groups(op: Op, arguments: Arguments) -> tuple[Tensor, ...]:
     """Sort the rows by group, scan each group as a segment, and restore the order of the rows."""
     op.rule(**arguments)  # The planner leaves the checks of a rewritten call to the ops that replace it.
     x = arguments["x"]
-    rows = Rows(x, wrap_dim(arguments["dim"], x.shape), arguments["by"])
+    rows = GroupedRows(x, wrap_dim(arguments["dim"], x.shape), arguments["by"])
     reset = rows.restarts(arguments["reset"], reverse=arguments["reverse"])
     values, *indices = op.bind({**arguments, "x": rows.sort(x), "reset": reset, "by": None})
     return rows.restore(values), *map(rows.restore_indices, indices)

@@ -8,7 +8,6 @@ from tests.ops.records import (
     gradients,
     groups,
     indexing,
-    internal,
     joining,
     linalg,
     masks,
@@ -20,6 +19,7 @@ from tests.ops.records import (
     rolling,
     scans,
     sorting,
+    statistic_steps,
     statistics,
     views,
     windows,
@@ -27,6 +27,6 @@ from tests.ops.records import (
 
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
-    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, internal,
+    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps,
 )  # fmt: skip
 RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

@@ -12,7 +12,6 @@ from tensord.spec.ops import (
     gradients,
     groups,
     indexing,
-    internal,
     joining,
     linalg,
     masks,
@@ -24,6 +23,7 @@ from tensord.spec.ops import (
     rolling,
     scans,
     sorting,
+    statistic_steps,
     statistics,
     views,
     windows,
@@ -34,7 +34,7 @@ __all__ = ["BACKEND_OPS", "OPS", "find_op"]
 
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
-    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, internal,
+    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS: dict[str, Op] = evaluation.OPS

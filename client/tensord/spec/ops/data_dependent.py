@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 from tensord.spec import dtypes
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.indexing import getitem, indexed_dims, selected_shape
-from tensord.spec.ops.internal import MAX_BINS
 from tensord.spec.ops.joining import repeat
 from tensord.spec.ops.sorting import nonzero
+from tensord.spec.ops.statistic_steps import MAX_BINS
 from tensord.spec.ops.statistics import bincount
 from tensord.spec.sizes import Shape, Size, with_size
 from tensord.spec.tensor import DependsOnData, Tensor, TensorType

@@ -92,7 +92,7 @@ def group_order(keys: Tensor, /, *, mask: Tensor | None = None) -> GroupOrder:
     return GroupOrder(order, sorting.argsort(order), starts)
 
 
-class Rows:
+class GroupedRows:
     """The rows of a tensor along `dim`, sorted by the keys `by`. Without keys, they stay as they are."""
 
     def __init__(self, x: Tensor, dim: int, by: Tensor | None) -> None:

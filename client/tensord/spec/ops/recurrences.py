@@ -10,7 +10,7 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, indexing, joining, masks, reductions, views
 from tensord.spec.ops.definition import VECTOR, Tag, composite, op_of, primitive
 from tensord.spec.ops.elementwise import add, where
-from tensord.spec.ops.groups import Rows, positions, require_flags, series_dim, split_mask, union
+from tensord.spec.ops.groups import GroupedRows, positions, require_flags, series_dim, split_mask, union
 from tensord.spec.ops.rolling import Reduced, guarded_sqrt, result_dtype
 from tensord.spec.ops.scans import Carried, carry_type, cummax, cumsum
 from tensord.spec.sizes import are_equal, require, with_size
@@ -87,7 +87,7 @@ def linear_scan(a: Operand, b: Operand, dim: int, *, reverse: bool = False,
     dtype = dtypes.to_inexact(op_of(add).rule(x1=a, x2=b)[0].dtype)
     (a, a_mask), (b, b_mask) = map(split_mask, _as_tensors((a, b), dtypes.compute_dtype(dtype)))
     dim = series_dim(dim, b.shape)
-    reset = Rows(b, dim, None).restarts(reset)
+    reset = GroupedRows(b, dim, None).restarts(reset)
     if (mask := union(a_mask, b_mask)) is not None:
         a, b = where(mask, 1, a), where(mask, 0, b)
 
@@ -175,7 +175,7 @@ def _ewm(
     statistic: Statistic, x: Tensor, dim: int, alpha: float, adjust: bool, reset: Tensor | None, by: Tensor | None
 ) -> Tensor:
     dim = series_dim(dim, x.shape)
-    rows = Rows(x, dim, by)
+    rows = GroupedRows(x, dim, by)
     data, mask = split_mask(rows.sort(x))
     out, is_missing = ewm_reduce(data, statistic, alpha, dim, adjust=adjust, reset=rows.restarts(reset), mask=mask)
     return rows.restore(out, None if mask is None and statistic == "mean" else is_missing)
@@ -228,7 +228,7 @@ def forward_fill(
     dim = series_dim(dim, x.shape)
     if limit is not None and limit < 1:
         raise InvalidArgumentError(f"limit is {limit}, but must be at least 1, or null for no limit")
-    rows = Rows(x, dim, by)
+    rows = GroupedRows(x, dim, by)
     (data, mask), restarts = split_mask(rows.sort(x)), rows.restarts(reset)
     if mask is None:
         return rows.restore(data)

@@ -11,8 +11,8 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, gradients, indexing, joining, reductions, views
 from tensord.spec.ops.definition import Tag, composite
-from tensord.spec.ops.elementwise import isnan, sqrt, where
-from tensord.spec.ops.groups import Rows, positions, require_flags, series_dim, split_mask
+from tensord.spec.ops.elementwise import isfinite, isnan, sqrt, where
+from tensord.spec.ops.groups import GroupedRows, positions, require_flags, series_dim, split_mask
 from tensord.spec.ops.scans import Extremes, cummax, cummin, cumsum
 from tensord.spec.tensor import Tensor
 
@@ -107,6 +107,15 @@ def _sums(x: Tensor, blocks: _Blocks) -> Tensor:
     return blocks.heads(where(blocks.in_head, x, 0)) + blocks.aligned(blocks.tails(where(blocks.in_tail, x, 0)))
 
 
+def _means(x: Tensor, blocks: _Blocks, count: Tensor) -> Tensor:
+    """Return each window's mean. If all its values are equal, that is exactly their value, as in pandas."""
+    mean, dim, is_present = _sums(x, blocks) / _at_least_one(count).astype(x.dtype), blocks.dim, blocks.in_head
+    latest = cumsum(where(is_present, x, 0), dim, reset=is_present)
+    is_new = is_present & (latest != joining.roll(latest, 1, axis=dim))
+    is_flat = cumsum(views.broadcast_to(is_present, x.shape), dim, reset=is_new) >= count
+    return mean + gradients.stop_gradient(where(is_flat & isfinite(mean), latest - mean, 0))
+
+
 def _shifted_sums(x: Tensor, is_present: Tensor, scan: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """Return the first present value of each head or tail, and the sums of its deviations from that and their squares.
 
@@ -191,7 +200,7 @@ def window_reduce(
     if statistic == "sum":
         result = _sums(x, blocks)
     elif statistic == "mean":
-        result = _sums(x, blocks) / _at_least_one(count).astype(x.dtype)
+        result = _means(x, blocks, count)
     else:
         divisor = count.astype(x.dtype) - correction
         result = _squared_deviations(x, blocks, head_count, tail_count) / where(divisor > 0, divisor, 1)
@@ -204,7 +213,7 @@ def _rolling(
 ) -> list[Tensor]:  # fmt: skip
     """Return a moving statistic, followed by its indices if it has any."""
     dim, min_periods = series_dim(dim, x.shape), window if min_periods is None else min_periods
-    rows = Rows(x, dim, by)
+    rows = GroupedRows(x, dim, by)
     data, mask = split_mask(rows.sort(x))
     results = window_reduce(
         data, statistic, window, dim, min_periods=min_periods, correction=correction, reset=rows.restarts(reset),

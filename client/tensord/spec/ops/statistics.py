@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
-from tensord.spec.ops import casts, creation, internal, joining, linalg, reductions, views
+from tensord.spec.ops import casts, creation, joining, linalg, reductions, statistic_steps, views
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import check_cast
@@ -43,7 +43,7 @@ def _neighbours(lines: Tensor, lengths: Tensor, below: Tensor, above: Tensor) ->
     """Return the order statistics `below` and `above` of each line as floats, or NaN if the line has a NaN."""
     count, is_floating = below.shape[1], dtypes.is_inexact(lines.dtype)
     ranks = joining.concat((below, above, lengths - 1) if is_floating else (below, above), axis=1)
-    values, _ = reductions.upcast(internal.order_statistics(lines, ranks))
+    values, _ = reductions.upcast(statistic_steps.order_statistics(lines, ranks))
     if is_floating:  # NaN sorts last.
         values = e.where(e.isnan(values[:, -1:]), values[:, -1:], values)
     return values[:, :count], values[:, count : 2 * count]
@@ -59,7 +59,7 @@ def line_medians(lines: Tensor, lengths: Tensor) -> Tensor:
 def line_quantiles(lines: Tensor, lengths: Tensor, q: Tensor | float) -> Tensor:
     """Return the quantiles of the `lengths` smallest elements of each line, with a column for each element of `q`."""
     if isinstance(q, Tensor):
-        q = internal.check_range(q, "q", 0, 1).reshape(1, q.size).astype(reductions.accumulator_dtype(lines))
+        q = statistic_steps.check_range(q, "q", 0, 1).reshape(1, q.size).astype(reductions.accumulator_dtype(lines))
     elif not 0 <= q <= 1:
         raise InvalidArgumentError(f"q is {q}; use 0 to 1")
     positions = (lengths - 1).astype(reductions.accumulator_dtype(lines)) * q
@@ -115,15 +115,15 @@ def count_in_bins(
 ) -> Histogram:  # fmt: skip
     """Return the histogram of `a`, given its `extremes_for_bins`."""
     if weights is not None:
-        internal.require_shape("weights", weights, a.shape)
-    edges = internal.bin_edges(extremes, bins, range)
+        statistic_steps.require_shape("weights", weights, a.shape)
+    edges = statistic_steps.bin_edges(extremes, bins, range)
     if range is not None and not isinstance(bins, Tensor) and a.dtype in dtypes.INTEGERS:
         for bound, is_within in zip(range, (e.greater_equal, e.less_equal), strict=True):
             # An integer just outside such a bound could round to the same float as the outer edge.
             if type(bound) is int and abs(bound) >= 2**53:
                 weights = e.where(is_within(a, bound), True if weights is None else weights, False)
 
-    hist = internal.bin_totals(a.reshape(a.size), edges, None if weights is None else weights.reshape(a.size))
+    hist = statistic_steps.bin_totals(a.reshape(a.size), edges, None if weights is None else weights.reshape(a.size))
     if density:
         hist = hist.astype(_statistic_dtype(hist))
         hist = hist / joining.diff(edges.astype(dtypes.float64)) / hist.sum()
@@ -150,12 +150,12 @@ def histogram(
 def _bincount(x: Tensor, weights: Tensor | None, minlength: Size) -> tuple[TensorType]:
     if dtypes.is_inexact(x.dtype):
         raise DTypeError(f"x must be integers, not {NAMES[x.dtype]}; cast it with astype, or use histogram")
-    internal.require_rank("x", x, 1)
-    internal.require_bin_count("minlength", minlength, 0)
+    statistic_steps.require_rank("x", x, 1)
+    statistic_steps.require_bin_count("minlength", minlength, 0)
     if weights is None:
         return (DependsOnData(dtypes.int64),)
     check_cast("weights", weights.dtype, dtypes.float64)
-    internal.require_shape("weights", weights, x.shape)
+    statistic_steps.require_shape("weights", weights, x.shape)
     return (DependsOnData(dtypes.float64),)
 
 
@@ -199,8 +199,8 @@ def observation_weights(
     def checked(name: str, weights: Tensor | None) -> Tensor | None:
         if weights is None:
             return None
-        internal.require_shape(name, weights, variables.shape[1:])
-        return internal.check_range(weights, name, 0).astype(dtypes.real_of(variables.dtype))
+        statistic_steps.require_shape(name, weights, variables.shape[1:])
+        return statistic_steps.check_range(weights, name, 0).astype(dtypes.real_of(variables.dtype))
 
     fweights, aweights = checked("fweights", fweights), checked("aweights", aweights)
     if fweights is None:

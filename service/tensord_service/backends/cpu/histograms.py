@@ -13,7 +13,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.ops.definition import Arguments, Op
-from tensord.spec.ops.internal import MAX_BINS
+from tensord.spec.ops.statistic_steps import MAX_BINS
 from tensord_service.backends.cpu.arrays import MIN_PARALLEL_SIZE, NumpyArrays
 from tensord_service.dispatch import hooks
 from tensord_service.dispatch.keys import DispatchKeySet

@@ -56,11 +56,11 @@ def ewm(statistic: str, has_resets: bool, has_masks: bool) -> tuple[Callable[...
                     value, inverse = x[line, at], 1 / (weight + new_weight)
                     kept, share = weight * inverse, new_weight * inverse
                     if is_mean:
-                        if kept == 0:
+                        if weight == 0:
                             level, factor = value, 1.0
                         elif value != level:  # Rounding must not move the mean of a constant series.
                             level = multiply_add(kept, level, share * value)
-                    elif kept == 0:
+                    elif weight == 0:
                         level, from_mean, biased, factor = value, value - value, 0.0, 0.0
                     else:
                         from_last_mean = from_mean + ((value - level) + (value - value))  # NaN at an infinity

@@ -25,12 +25,12 @@ def run(arrays: NumpyArrays, op: Op, keys: DispatchKeySet, arguments: Arguments)
 
 
 @functools.cache
-def _loop(name: str, *options: Any) -> Callable[..., None]:
-    """Compile the loop that the function `name` of `window_loops` or `recurrence_loops` builds for these options."""
-    from tensord_service.backends.cpu import jit, recurrence_loops, window_loops  # Numba is slow to import.
+def _loop(build: Callable[..., Any], *options: Any) -> Callable[..., None]:
+    """Compile the loop that a function of `window_loops` or `recurrence_loops` builds for these options."""
+    from tensord_service.backends.cpu import jit  # Numba is slow to import, so the kernels import their loops too.
 
-    function, signature = (getattr(window_loops, name, None) or getattr(recurrence_loops, name))(*options)
-    return jit.compile_kernel(function, "_".join(map(str, (name, *options))), signature)
+    function, signature = build(*options)
+    return jit.compile_kernel(function, "_".join(map(str, (build.__name__, *options))), signature)
 
 
 def _widest(dtype: DType) -> DType:
@@ -44,6 +44,8 @@ def _window_reduce(
     arrays: NumpyArrays, x: Array, statistic: rolling.Statistic, window: int, dim: int, min_periods: int,
     correction: float, reset: Array | None, mask: Array | None,
 ) -> list[Array]:  # fmt: skip
+    from tensord_service.backends.cpu import window_loops
+
     dim, dtype = dim % x.ndim, rolling.result_dtype(statistic, x.dtype)
     window, wide = max(min(window, x.shape[dim]), 1), _widest(dtype)
     fewest, has_indices = rolling.fewest_values(statistic, min_periods, correction), statistic in ("min", "max")
@@ -56,16 +58,20 @@ def _window_reduce(
         with tiles.writing(results, lines, span, loop_dtypes) as (out, missing, *indices):
             values, counts = tiles.read(x, lines, reach, wide), np.empty(out.shape if divides else (0, 0), int64)
             flags = [tiles.read_flags(each, lines, reach) for each in (reset, mask)]
-            _loop("count", divides, *variant)(*flags, window, span.start - reach.start, fewest, counts, missing)
+            _loop(window_loops.count, divides, *variant)(
+                *flags, window, span.start - reach.start, fewest, counts, missing
+            )
             if has_indices:
-                loop = _loop("extremes", statistic == "min", wide, *variant)
+                loop = _loop(window_loops.extremes, statistic == "min", wide, *variant)
                 loop(values.view(int64), *flags, window, reach.start, out.view(int64), *indices)
             elif statistic in ("sum", "mean"):
                 summed_as = float64 if wide == float64 else int64
-                loop = _loop("sums", statistic == "mean", summed_as, *variant)
+                loop = _loop(window_loops.sums, statistic == "mean", summed_as, *variant)
                 loop(values.view(summed_as), *flags, window, counts, out.view(summed_as))
             else:
-                _loop("spreads", statistic == "std", *variant)(values, *flags, window, float(correction), counts, out)
+                _loop(window_loops.spreads, statistic == "std", *variant)(
+                    values, *flags, window, float(correction), counts, out
+                )
 
     arrays.threads.run(partial(fill, lines, span) for lines in tiles.line_groups() for span in tiles.spans())
     return results
@@ -75,7 +81,10 @@ def _ewm_reduce(
     arrays: NumpyArrays, x: Array, statistic: recurrences.Statistic, alpha: float, dim: int, adjust: bool,
     reset: Array | None, mask: Array | None,
 ) -> list[Array]:  # fmt: skip
-    loop, tiles = _loop("ewm", statistic, reset is not None, mask is not None), LineTiles(arrays, x, dim % x.ndim)
+    from tensord_service.backends.cpu import recurrence_loops
+
+    loop = _loop(recurrence_loops.ewm, statistic, reset is not None, mask is not None)
+    tiles = LineTiles(arrays, x, dim % x.ndim)
     results = [tiles.new_result(dtype) for dtype in (dtypes.to_inexact(x.dtype), bool_)]
 
     def fill(lines: Box) -> None:
@@ -92,8 +101,10 @@ def _ewm_reduce(
 def _linear_recurrence(
     arrays: NumpyArrays, a: Array, b: Array, dim: int, reverse: bool, reset: Array | None
 ) -> list[Array]:
+    from tensord_service.backends.cpu import recurrence_loops
+
     wide, tiles = _widest(b.dtype), LineTiles(arrays, b, dim % b.ndim)
-    loop, results = _loop("linear", wide, reset is not None), [tiles.new_result(b.dtype)]
+    loop, results = _loop(recurrence_loops.linear, wide, reset is not None), [tiles.new_result(b.dtype)]
 
     def fill(lines: Box) -> None:
         state = np.zeros(lines.size, wide)
@@ -118,11 +129,13 @@ def _dense_codes(keys: Array) -> tuple[Array, int, int]:
 
 
 def _group_order(arrays: NumpyArrays, keys: Array, mask: Array | None) -> list[Array]:
+    from tensord_service.backends.cpu import recurrence_loops
+
     results = [arrays.empty(keys.shape, dtype) for dtype in (int64, int64, bool_)]
     if keys.size:
         codes, low, count = _dense_codes(keys)
         codes = codes if mask is None else np.where(mask, count, codes - low)
-        _loop("counting_sort")(codes, low if mask is None else 0, count + 1, *results)
+        _loop(recurrence_loops.counting_sort)(codes, low if mask is None else 0, count + 1, *results)
     return results
 
 

@@ -26,6 +26,7 @@ from tensord_service.backends.cpu.jit import matrix, optional_flags
 Loop: TypeAlias = tuple[Callable[..., None], Any]
 
 _LOWEST, _HIGHEST, _INFINITY_BITS = -(2**63), 2**63 - 1, 0x7FF << 52
+_EPSILON = 2.0**-52
 
 
 def _operands(dtype: DType, has_resets: bool, has_masks: bool) -> tuple[Any, ...]:
@@ -160,8 +161,22 @@ def sums(is_mean: bool, dtype: DType, has_resets: bool, has_masks: bool) -> Loop
                     total += value
                     out[line, np.uint64(start + k - lead)] = total + tails[k] if has_tail else total
             if is_mean:
+                may_be_flat, tolerance = has_masks, window * _EPSILON
                 for k in range(out.shape[1]):
-                    out[line, k] /= counts[line, k]
+                    out[line, k] = mean = out[line, k] / counts[line, k]
+                    distance = abs(mean - x[line, np.uint64(lead + k)])
+                    may_be_flat |= (distance > 0) & (distance <= tolerance * abs(mean))
+
+                # Rounding must not move the mean of equal values, so count how many in a row equal the latest.
+                latest, repeats = zero, 0
+                for at in range(length if may_be_flat else 0):
+                    is_present = True
+                    if has_masks:
+                        is_present = not masks[line, at]
+                    if is_present:
+                        latest, repeats = x[line, at], choose(x[line, at] == latest, repeats + 1, 1)
+                    if at >= lead and repeats >= counts[line, np.uint64(at - lead)]:
+                        out[line, np.uint64(at - lead)] = latest
 
     return loop, (*_operands(dtype, has_resets, has_masks), matrix(int64), matrix(dtype))
 

@@ -9,7 +9,7 @@ import numpy as np
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import InvalidArgumentError, TooLargeError
-from tensord.spec.ops.internal import MAX_BINS
+from tensord.spec.ops.statistic_steps import MAX_BINS
 from tensord.spec.tensor import TensorType
 from tensord_service.dispatch import hooks
 from tensord_service.kernels.accumulation import accurate_sum

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
-from tensord.spec.ops import creation, indexing, internal, reductions, sorting, statistics, views
+from tensord.spec.ops import creation, indexing, reductions, sorting, statistic_steps, statistics, views
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import conj, isfinite, sqrt, where
 from tensord.spec.ops.gradients import stop_gradient
@@ -94,7 +94,7 @@ def _bincount(op: Op, arguments: Arguments) -> Sequence[Any]:
 
 
 class _Pairwise(NamedTuple):
-    """For each two variables, sums over the observations that both have. See `internal.pair_moments`."""
+    """For each two variables, sums over the observations that both have. See `statistic_steps.pair_moments`."""
 
     totals: Tensor  # of the weights
     products: Tensor
@@ -129,7 +129,7 @@ def _pairwise(variables: Tensor, weights: Tensor | None) -> _Pairwise:
     is_accurate = (squares >= _MIN_UNCANCELLED * uncorrected) & isfinite(squares)
     pairs = ~(is_accurate & is_accurate.T) & (totals > 0)
     detached = None if weights is None else stop_gradient(weights)
-    exact = internal.pair_moments(stop_gradient(x), is_present, pairs, detached)
+    exact = statistic_steps.pair_moments(stop_gradient(x), is_present, pairs, detached)
     return _Pairwise(totals, _refined(products, exact.products, pairs), _refined(squares, exact.squares, pairs))
 
 

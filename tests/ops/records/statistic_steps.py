@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tensord.spec.ops import internal
+from tensord.spec.ops import statistic_steps
 from tests.ops.dtype_rules import FLOAT64, INEXACT, INT64, REAL, cast, double, real_of, rounded, wide
 from tests.ops.record import EQUAL, MATRIX, SUMMED, VECTOR, WHOLES, Invalid, OutOfRange, Record, fails, refuses
 from tests.ops.records.statistics import eighths, numpy_histogram
@@ -45,7 +45,7 @@ RECORDS = {
         lambda draw, dtype: (call(draw(shape, dtype, 0, 4), "weights", 0, 4) for shape in SHAPES),
         lambda x, *bounds: x,
         refusals=[fails(Invalid, "weights holds 2; use 0 to 1", WHOLES, "weights", 0, 1)],
-        function=internal.check_range,
+        function=statistic_steps.check_range,
     ).with_gradient(lambda x, *bounds: x, lambda draw: [call(draw(2, 3), "x", -100)]),
     "order_statistics": Record(
         REAL,
@@ -53,14 +53,14 @@ RECORDS = {
         lambda x, ranks: cast(np.take_along_axis(np.sort(wide(x)), ranks, 1), x.dtype),
         EQUAL,
         [refuses(Invalid, "must be a matrix", VECTOR, WHOLES), fails(OutOfRange, "index 3", MATRIX, WHOLES[None] + 1)],
-        internal.order_statistics,
+        statistic_steps.order_statistics,
     ),
     "bin_edges": Record(
         REAL,
         lambda draw, dtype: (call(draw((9,), dtype), *bins) for bins in [(3,), (7, (-1, 0.1)), (np.arange(4),)]),
         lambda *args: numpy_histogram(*args)[1],
         EQUAL,
-        function=internal.bin_edges,
+        function=statistic_steps.bin_edges,
     ),
     "bin_totals": Record(
         REAL,
@@ -68,7 +68,7 @@ RECORDS = {
         lambda x, edges, weights=None: numpy_histogram(x, edges, weights=weights)[0],
         SUMMED,
         [refuses(Invalid, "edges is empty", VECTOR, VECTOR[:0])],
-        internal.bin_totals,
+        statistic_steps.bin_totals,
     ),
     "pair_moments": Record(
         INEXACT,
@@ -76,6 +76,6 @@ RECORDS = {
         _pair_moments,
         SUMMED,
         [refuses(Invalid, "pairs has shape (2, 3)", MATRIX, MATRIX, MATRIX)],
-        internal.pair_moments,
+        statistic_steps.pair_moments,
     ),
 }
