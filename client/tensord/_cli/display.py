@@ -14,7 +14,7 @@ from rich.text import Text
 from tensord._cli.outputs import Result
 from tensord._display.blocks import printable
 from tensord.spec import missing, wire
-from tensord.spec.errors import NotAcceptableError
+from tensord.spec.errors import NotAcceptableError, format_count
 from tensord.spec.ops import OPS, scans
 from tensord.spec.tables.numbers import is_missing
 from tensord.spec.wire import json_encoder
@@ -88,7 +88,8 @@ def _print_columns(columns: list["ResultColumn"]) -> None:
             table.add_row(*row)
         console.print(table)
     if len(spans) > 1 or len(columns) > _MAX_COLUMNS:
-        say(f"this is part of {count} rows and {len(columns)} columns; -o FILE.csv writes them all")
+        size = f"{format_count(count, 'row')} and {format_count(len(columns), 'column')}"
+        say(f"this is part of {size}; -o FILE.csv writes them all")
 
 
 def summarize(result: Result) -> None:
@@ -111,6 +112,7 @@ def summarize(result: Result) -> None:
         row = int(result.outputs["indices"][last, j])
         day = table.other_columns[table.date][row] if table.date else ""
         date = "" if is_missing(day) else f" on {day},"
-        say(f"{name}{group}: {word} {result.outputs['values'][last, j]}{date} at row {row}")
+        [value] = table.result_column(result.op, 0, result.outputs["values"][last : last + 1], j)
+        say(f"{name}{group}: {word} {value!s}{date} at row {row}")
     if groups and len(groups) > len(spans):
         say(f"that is {len(spans)} of {len(groups)} groups; the result has them all")

@@ -53,7 +53,7 @@ class Selection(NamedTuple):
 def select(x: Array, result: Result) -> Selection:
     table, values = result.table, next(iter(result.outputs.values()))
     if table is not None and result.dim % 2 == 0:
-        axis, series, count = _select_columns(table, values, result.outputs.get("indices"))
+        axis, series, count = _select_columns(table, result.op, values, result.outputs.get("indices"))
     else:
         axis, series, count = _select_along_dim(x, values, result)
     if values.dtype.kind == "c":
@@ -61,12 +61,13 @@ def select(x: Array, result: Result) -> Selection:
     return Selection(axis, series, count)
 
 
-def _select_columns(table: "Table", values: Array, indices: Array | None) -> Selection:
+def _select_columns(table: "Table", op: str, values: Array, indices: Array | None) -> Selection:
     names, groups, spans = table.scanned[:MAX_SERIES], table.groups, [("", np.arange(len(values)))]
     if groups:
         spans = [(groups.label(n), groups.rows(n)) for n in range(min(len(groups), MAX_SERIES // len(names)))]
+    columns = [table.result_column(op, 0, values, j) for j in range(len(names))]
     series = [
-        Series(name, label, rows, table.data[rows, j], values[rows, j], None if indices is None else indices[rows, j])
+        Series(name, label, rows, table.data[rows, j], columns[j][rows], None if indices is None else indices[rows, j])
         for (label, rows), (j, name) in itertools.product(spans, enumerate(names))
     ]
     axis = Axis("row", unit="row")

@@ -11,9 +11,9 @@ import typer
 from tensord._cli import terminal
 from tensord._cli.options import AsJson, Url
 from tensord._client.service import Service, connect
-from tensord._display.blocks import Block, KeyValues, TextTable, byte_size, format_count
+from tensord._display.blocks import Block, KeyValues, TextTable, byte_size
 from tensord._http import calls
-from tensord.spec.errors import NotFoundError, ServiceError, TensordError
+from tensord.spec.errors import NotFoundError, ServiceError, TensordError, format_count
 
 _PAGE = 10_000
 _FIELDS = ("version", "devices", "workers", "queue", "tensors")

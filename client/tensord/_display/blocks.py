@@ -58,10 +58,6 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def format_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def byte_size(count: int) -> str:
     """Format a number of bytes in the binary units that the service's settings accept."""
     for power, unit in enumerate(_UNITS, 1):

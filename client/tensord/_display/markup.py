@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from tensord._display.blocks import Block, Grid, Heading, KeyValues, Listing, TextTable, format_count, printable
+from tensord._display.blocks import Block, Grid, Heading, KeyValues, Listing, TextTable, printable
+from tensord.spec.errors import format_count
 
 _EDGE_ROWS, _MAX_ROWS = 50, 200
 _CELL = "padding:0.15em 0.6em;vertical-align:top;"

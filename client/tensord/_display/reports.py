@@ -12,11 +12,11 @@ from tensord._display.blocks import (
     KeyValues,
     TextTable,
     byte_size,
-    format_count,
     format_list,
     format_ms,
 )
 from tensord._display.steps import dtype_of, layout_of, step_cells
+from tensord.spec.errors import format_count
 
 _TRACE_COLUMNS = ("#", "op", "inputs", "outputs", "dispatch", "kernel", "path", "casts", "worker", "xla", "source")
 _PROFILE_COLUMNS = ("op", "count", "time", "share", "read", "written", "allocated")

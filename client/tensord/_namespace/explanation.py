@@ -10,7 +10,7 @@ from typing import Any
 
 from tensord._arrays.conversion import cast_input
 from tensord._client.service import resolve_device
-from tensord._display.blocks import Heading, format_count
+from tensord._display.blocks import Heading
 from tensord._display.explanations import explanation_blocks
 from tensord._display.markup import to_html
 from tensord._lazy.graph import Value
@@ -19,7 +19,7 @@ from tensord._lazy.tensor import RemoteTensor, check_same_service
 from tensord._lazy.tracing import TracedProgram
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, Array, DType
-from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix, show
+from tensord.spec.errors import DTypeError, InvalidArgumentError, error_prefix, format_count, show
 from tensord.spec.ops.parameters import ParameterType
 from tensord.spec.sizes import Size, as_tuple, new_shape
 from tensord.spec.symbolic.parser import evaluate

@@ -284,6 +284,10 @@ def show(value: object) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def format_count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def to_problem(error: TensordError) -> dict[str, Any]:
     """Return the RFC 9457 problem document for an error."""
     title = HTTPStatus(error.status).phrase

@@ -98,11 +98,18 @@ def test_a_moving_sum_of_integers_does_not_wrap_around(run, tmp_path):
     assert (float(found[0]), found[1]) == (2.0**63, str(2**53 + 1))
 
 
+def test_a_float32_column_is_written_with_its_own_digits(run, tmp_path):
+    pd.DataFrame({"x": np.array([52.4, 60], np.float32), "n": [2, 1]}).to_parquet(tmp_path / "t.parquet")
+    done = run("cummin", "t.parquet")
+    assert done.stdout.split()[-1] == "52.4,0,1.0,1"
+    assert "x: lowest 52.4 at row 0" in done.stderr
+
+
 def test_a_row_that_names_no_group_is_noted(run, tmp_path):
     (tmp_path / "t.csv").write_text("who,n\na,1\n,2\na,4\n")
     done = run("cumsum", "t.csv", "--by", "who")
     assert done.stdout.split() == ["who,n_cumsum", "a,1", ",", "a,5"]
-    assert "1 rows name no group, the first on line 3; their results are missing" in done.stderr
+    assert "1 row names no group, on line 3; its results are missing" in done.stderr
 
 
 @pytest.mark.sampled(1)

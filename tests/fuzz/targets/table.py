@@ -70,7 +70,7 @@ def check(data):
     given |= {name: given[name] and split_names(given[name]) for name in ("columns", "by")}
     options = TableOptions(**given)
     cells = read_csv(memoryview(data[2:]), options, BUDGET)
-    table = make_table(cells, options)
+    table = make_table(cells, options, BUDGET)
 
     if table.data.shape == (len(cells.row_numbers), len(cells.columns)) and not options.columns:
         _compare(table, cells)

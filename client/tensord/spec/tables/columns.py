@@ -18,6 +18,7 @@ from tensord.spec.tables.arrays import ArrowArray
 from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.labels import DATE_TYPES, Labels, are_missing
 from tensord.spec.tables.numbers import Mark, Number
+from tensord.spec.tables.options import Budget
 from tensord.spec.tables.patterns import Patterns
 
 _CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero is part of it
@@ -25,10 +26,11 @@ _CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero i
 _MAY_BE_NUMBER = r"^[^0-9]{0,8}[0-9][^a-df-zA-DF-Z]*[^0-9]{0,16}$|^.?(?i:inf|infinity)$"
 _SECOND_HEADER = " (a table has one header row; --skip passes over lines above it)"
 _SAY_MARK = "say which with --decimal . or --decimal ,"
+_TEXT_COLUMN_BYTES, _PATTERN_BYTES = 4096, 512  # for the Python objects of a column, and of each pattern that is parsed
 
 
 class Numbers(NamedTuple):
-    """A column's numbers: int64 if that holds them all, and otherwise float64. A missing value is 0."""
+    """A column's numbers: int64 if that holds them, float32 if they are stored so, or float64. A missing one is 0."""
 
     values: Array
     is_whole: bool  # whether all are written as integers
@@ -86,13 +88,13 @@ class Column(ABC):
         raise MalformedDataError(f"{self._table.place(row)}, column {show(self.name)}: {subject} {reason}")
 
 
-def make_column(name: str, table: Cells, position: int) -> Column:
+def make_column(name: str, table: Cells, position: int, budget: Budget) -> Column:
     values = table.columns[position]
     kind = values.type.value_type if pa.types.is_dictionary(values.type) else values.type
     if pa.types.is_decimal(kind) or kind == pa.uint64():  # Their digits decide whether they fit int64 or float64.
-        return TextColumn(name, values, table, np.ones(len(values), bool))
+        return TextColumn(name, values, table, np.ones(len(values), bool), budget)
     if kind == arrays.TEXT:
-        return TextColumn(name, values, table, table.stored_numbers.get(position))
+        return TextColumn(name, values, table, table.stored_numbers.get(position), budget)
     return TypedColumn(name, values, table)
 
 
@@ -125,7 +127,8 @@ class TypedColumn(Column):
             return Numbers(np.zeros(len(self.cells), np.int64), True)
         if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
             self.reject(int(self.is_missing.argmin()), f"is not a number, but has the type {str(kind)[:60]}")
-        values = arrays.to_numpy(self._values, np.float64 if pa.types.is_floating(kind) else np.int64)
+        floating = np.float32 if kind == pa.float32() else np.float64
+        values = arrays.to_numpy(self._values, floating if pa.types.is_floating(kind) else np.int64)
         if self.is_missing.any():
             values = np.where(self.is_missing, 0, values)
         return Numbers(values, False) if pa.types.is_floating(kind) else _integers(values)
@@ -134,16 +137,18 @@ class TypedColumn(Column):
 class TextColumn(Column):
     """A column of text. `stored_numbers` marks the cells that the file has as numbers, whose notation is known."""
 
-    def __init__(self, name: str, values: ArrowArray, table: Cells, stored_numbers: Array | None) -> None:
+    def __init__(
+        self, name: str, values: ArrowArray, table: Cells, stored_numbers: Array | None, budget: Budget
+    ) -> None:
         super().__init__(name, values, table)
         texts = arrays.trim(self.cells.texts) if table.has_schema else values
         self._patterns = Patterns(texts, stored_numbers)
         self._is_present = ~are_missing(self._patterns.distinct)  # for each pattern
         is_complete = self._is_present.all()
         self.is_missing = np.zeros(len(values), bool) if is_complete else ~self._is_present[self._patterns.indices]
-        self._candidates = self._patterns.select(
-            self._is_present & arrays.matches(self._patterns.distinct, _MAY_BE_NUMBER)
-        )
+        is_candidate = self._is_present & arrays.matches(self._patterns.distinct, _MAY_BE_NUMBER)
+        budget.reserve(_TEXT_COLUMN_BYTES + _PATTERN_BYTES * int(np.count_nonzero(is_candidate)))
+        self._candidates = self._patterns.select(is_candidate)
         self._may_all_be_numbers = len(self._candidates) == np.count_nonzero(self._is_present)
         self._is_plain = self._may_all_be_numbers and all(map(numbers.is_plain, self._candidates.values()))
 
@@ -195,7 +200,8 @@ class TextColumn(Column):
             if dates.are_dates(self.sample):
                 return "dates"
             count, total = self._count(self._numbers), np.count_nonzero(~self.is_missing)
-            return f"text, though {count} of {total} cells are numbers" if count else "text"
+            predicate = "is a number" if count == 1 else "are numbers"
+            return f"text, though {count} of {total} cells {predicate}" if count else "text"
 
         patterns = self._candidates.values()
         if (self._is_plain or self._named_unit) and len(lengths := set(map(len, patterns))) == 1 and min(lengths) > 3:

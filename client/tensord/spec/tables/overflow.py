@@ -67,7 +67,7 @@ def second_run_input(table: "Table", op: str, arguments: Mapping[str, Any]) -> A
     data, mask = missing.split(table.data)
     is_along_rows = _is_along_rows(arguments)
     is_column_scan = is_along_rows and runs_along_rows(OPS[op])
-    if data.dtype == dtypes.float64 and not (is_column_scan and table.is_integer.any()):
+    if data.dtype != dtypes.int64 and not (is_column_scan and table.is_integer.any()):
         return None
 
     integers = np.where(table.is_integer if mask is None else table.is_integer & ~mask, data, 0)

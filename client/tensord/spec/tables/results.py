@@ -78,7 +78,7 @@ def result_columns(
     column_names = Labels(arrays.from_strings(table.scanned))
     for j, scanned in enumerate(table.scanned):
         for name, array in outputs.items():
-            values = (integers or {}).get(j, array[:, j])
+            values = (integers or {}).get(j, table.result_column(op, dim, array, j))
             columns.append(ResultColumn(f"{scanned}_{'index' if name == 'indices' else op}", values, source=scanned))
             if name == "indices" and dim % 2:
                 columns.append(ResultColumn(f"{scanned}_column", array[:, j], column_names, scanned))

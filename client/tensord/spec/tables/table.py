@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, format_count, show
 from tensord.spec.ops import OPS
 from tensord.spec.tables import arrays, dates
 from tensord.spec.tables.cells import Cells
@@ -19,7 +19,7 @@ from tensord.spec.tables.columns import Column, Numbers, TextColumn, make_column
 from tensord.spec.tables.groups import Groups
 from tensord.spec.tables.labels import Labels
 from tensord.spec.tables.numbers import Mark
-from tensord.spec.tables.options import TableOptions, runs_along_rows
+from tensord.spec.tables.options import Budget, TableOptions, runs_along_rows
 
 _TOTALS_LABEL = re.compile(
     r"(?:grand |sub)?totals?(?: g\w+ral)?:?|sum:?|summe:?|gesamt\w*:?|average:?|mean:?", re.IGNORECASE
@@ -31,9 +31,10 @@ _TOTALS = "looks like a row of totals, which would be scanned as data; remove th
 class Table:
     """A table's numeric columns as one array, and its other columns. The op runs on the `scanned` columns."""
 
-    data: Array  # (rows, scanned columns); int64 if every number is written as an integer, else float64; may be masked
+    data: Array  # (rows, scanned columns); int64 or float32 if every column is, else float64; may be masked
     scanned: list[str]
     is_integer: Array  # for each scanned column, whether it holds only integers that fit int64
+    is_float32: Array  # for each scanned column, whether it is float32 in the file, and no other dtype was asked for
     other_columns: dict[str, Labels]
     date: str | None  # the name of the other column that has each row's date
     reasons: dict[str, str]  # why each of the other columns was left out
@@ -61,6 +62,14 @@ class Table:
         """Cast the numbers, where the user asks for that and no op's `dtype` argument does it."""
         self.data, self.is_integer = self.data.astype(np.float64, copy=False), np.zeros_like(self.is_integer)
 
+    def result_column(self, op: str, dim: int, output: Array, position: int) -> Array:
+        """Return one column of an output. One that was widened only because of the other columns is float32 again."""
+        column = output[:, position]
+        if self.is_float32[position] and column.dtype == np.float64 and dim % 2 == 0 and runs_along_rows(OPS[op]):
+            with np.errstate(over="ignore"):
+                return column.astype(np.float32)
+        return column
+
     def describe_dates(self) -> dict[str, Any] | None:
         """Return the name, the order and the cells of the date column, or None if there is none."""
         if not self.date:
@@ -85,7 +94,7 @@ class Table:
         return f"{subject}, so the scan goes back in time; {remedy}"
 
 
-def make_table(cells: Cells, options: TableOptions) -> Table:
+def make_table(cells: Cells, options: TableOptions, budget: Budget) -> Table:
     """Build a `Table` from the columns that `options` names, or from all numeric ones."""
     if options.decimal not in (None, ".", ","):
         raise InvalidArgumentError(f"the decimal mark is . or , and not {show(options.decimal)}")
@@ -95,7 +104,7 @@ def make_table(cells: Cells, options: TableOptions) -> Table:
     if not len(cells.row_numbers):
         raise MalformedDataError(f"the table has a header, {show(cells.names)}, but no rows")
     names = _distinct_names(cells.names)
-    columns = {name: make_column(name, cells, position) for position, name in enumerate(names)}
+    columns = {name: make_column(name, cells, position, budget) for position, name in enumerate(names)}
     reasons = {name: reason for name, column in columns.items() if (reason := column.why_not_numeric())}
     for position, reason in cells.left_out.items():
         if reasons.get(names[position]) != "dates":
@@ -107,7 +116,7 @@ def make_table(cells: Cells, options: TableOptions) -> Table:
     reasons |= dict.fromkeys(grouping, "names the groups")
     # If no column labels the rows, an empty row is a row of missing values. Otherwise it is only a spacer.
     if cells.empty_above is not None and set(reasons.values()) <= {"empty"}:
-        return make_table(cells.with_empty_rows(), options)
+        return make_table(cells.with_empty_rows(), options, budget)
 
     file_marks = {used for name, column in columns.items() if name not in reasons for used in column.marks}
     scanned = [name for name in names if name not in reasons] if requested is None else _find_columns(requested, names)
@@ -128,7 +137,9 @@ def make_table(cells: Cells, options: TableOptions) -> Table:
     if date is not None:
         _check_dates(columns[date], cells)
     may_round = options.dtype in dtypes.BY_NAME and dtypes.is_inexact(dtypes.from_name(options.dtype))
-    data, is_integer = _stack({columns[n]: columns[n].to_numbers(mark, file_marks) for n in scanned}, may_round)
+    converted = {columns[name]: columns[name].to_numbers(mark, file_marks) for name in scanned}
+    data, is_integer = _stack(converted, may_round)
+    is_float32 = np.array([options.dtype is None and c.values.dtype == np.float32 for c in converted.values()])
     data = _mask_missing(data, [columns[name] for name in scanned], cells)
     others = {
         name: column.to_labels("dates" if name in dated else reasons.get(name), mark, file_marks)
@@ -136,7 +147,7 @@ def make_table(cells: Cells, options: TableOptions) -> Table:
     }
     left_out = {name: reasons.get(name, "not asked for") for name in others}
     groups = _group([columns[name] for name in grouping], cells) if grouping else None
-    return Table(data, scanned, is_integer, others, date, left_out, cells.notes, groups, cells.details)
+    return Table(data, scanned, is_integer, is_float32, others, date, left_out, cells.notes, groups, cells.details)
 
 
 def _distinct_names(names: Sequence[str]) -> list[str]:
@@ -183,7 +194,10 @@ def _check_dates(date: Column, cells: Cells) -> None:
     if undated[-1] == last and len(undated) <= 3 and not is_marked:
         date.reject(last, f"is no date, so this {_TOTALS}")
     first = cells.place(undated[0])
-    cells.note(f"{len(undated)} rows have no date, the first on {first}; they are scanned like the others")
+    if len(undated) == 1:
+        cells.note(f"1 row has no date, on {first}; it is scanned like the others")
+    else:
+        cells.note(f"{len(undated)} rows have no date, the first on {first}; they are scanned like the others")
 
 
 def _group(columns: Sequence[Column], cells: Cells) -> Groups:
@@ -191,7 +205,10 @@ def _group(columns: Sequence[Column], cells: Cells) -> Groups:
     if count := np.count_nonzero(groups.is_missing):
         # The cell may have meant "as above", as under a spreadsheet's merged cells.
         first = cells.place(int(groups.is_missing.argmax()))
-        cells.note(f"{count} rows name no group, the first on {first}; their results are missing")
+        if count == 1:
+            cells.note(f"1 row names no group, on {first}; its results are missing")
+        else:
+            cells.note(f"{count} rows name no group, the first on {first}; their results are missing")
     return groups
 
 
@@ -200,7 +217,7 @@ def _mask_missing(data: Array, columns: Sequence[Column], cells: Cells) -> Array
     if not (incomplete := [column for column in columns if column.is_missing.any()]):
         return data
     mask = np.stack([column.is_missing for column in columns], axis=1)
-    if data.dtype == np.float64:
+    if data.dtype.kind == "f":
         data[mask] = np.nan
 
     markers = dict.fromkeys(marker for column in incomplete for marker in column.missing_markers())
@@ -208,7 +225,9 @@ def _mask_missing(data: Array, columns: Sequence[Column], cells: Cells) -> Array
     written = ", ".join(show(marker) if marker else empty for marker in list(markers)[:5])
     row, j = divmod(int(mask.argmax()), len(columns))
     first = f"{cells.place(row)}, column {show(columns[j].name)}"
-    cells.note(f"read {np.count_nonzero(mask)} of {mask.size} cells as missing ({written}), the first on {first}")
+    count = np.count_nonzero(mask)
+    where = f"on {first}" if count == 1 else f"the first on {first}"
+    cells.note(f"read {count} of {format_count(mask.size, 'cell')} as missing ({written}), {where}")
     return missing.join(data, mask)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensord.spec import wire
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import InvalidArgumentError, show
+from tensord.spec.errors import InvalidArgumentError, format_count, show
 from tensord.spec.tables.options import Budget, TableOptions, asks_for_float64, split_names
 from tensord.spec.wire.raw import Body
 from tensord_service.api.codecs.queries import pop_flag
@@ -98,7 +98,8 @@ def table_headers(report: Mapping[str, Any], *, with_left_out: bool) -> list[tup
             headers.append((name, value))
             remaining -= size
     if omitted := len(lines) - len(headers):
-        headers.append((b"tensord-note", f"{omitted} more notes do not fit the headers; {_SEE_JSON}".encode()))
+        subject = "1 more note does" if omitted == 1 else f"{omitted} more notes do"
+        headers.append((b"tensord-note", f"{subject} not fit the headers; {_SEE_JSON}".encode()))
     return headers
 
 
@@ -108,7 +109,7 @@ def _describe_left_out(reasons: Mapping[str, str]) -> str:
     for name, reason in reasons.items():
         item = _escape(f"{show(name)} ({reason})")
         if (remaining := remaining - len(item) - len(", ")) < 0:
-            items.append(f"{len(reasons) - len(items)} more columns; {_SEE_JSON}")
+            items.append(f"{format_count(len(reasons) - len(items), 'more column')}; {_SEE_JSON}")
             break
         items.append(item)
     return "left out " + ", ".join(items)

@@ -107,3 +107,7 @@ def test_a_note_counts_the_missing_values_and_names_their_marks_however_many_not
 def test_a_missing_value_is_written_as_an_empty_cell_that_keeps_its_row():
     table = read("a\n1\nNA\n2\n")
     assert written(table, {"out": table.data}) == [["a_cummin"], ["1"], [""], ["2"]]
+
+
+def test_one_missing_cell_is_noted_in_the_singular():
+    assert read("a\n1\nNA\n").notes == ["read 1 of 2 cells as missing ('NA'), on line 3, column 'a'"]

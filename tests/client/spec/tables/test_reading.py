@@ -3,6 +3,7 @@
 import gzip
 import subprocess
 import sys
+import tracemalloc
 from datetime import date
 
 import pandas as pd
@@ -91,6 +92,55 @@ def test_a_file_that_is_cut_short_is_refused(name):
 def test_what_is_no_table_is_the_callers_error(format, data):
     with pytest.raises(td.MalformedDataError):
         read(data, format=format)
+
+
+@pytest.mark.parametrize("format", [wire.CSV, wire.JSON_LINES])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("Polars Parquet", "a Parquet file.*suffix .parquet"),
+        ("Polars IPC", "an Arrow IPC file.*suffix .arrow"),
+        ("Polars stream", "an Arrow IPC stream.*suffix .arrows"),
+        ("openpyxl", "an xlsx workbook.*suffix .xlsx"),
+        ("pandas gzip", "compressed with gzip.*add .gz"),
+    ],
+)
+def test_a_binary_file_that_is_said_to_be_text_is_named(format, name, cause):
+    with pytest.raises(td.MalformedDataError, match=cause):
+        read(FILES[name][1](), format=format, encoding="latin-1")
+
+
+def test_json_that_is_said_to_be_csv_is_named():
+    with pytest.raises(td.MalformedDataError, match=r"JSON Lines, not CSV.*Content-Encoding: gzip"):
+        read(gzip.compress(b'{"a": [1, 2, 3]}\r\n{"a": [4, 5, 6]}\r\n'), format=wire.GZIPPED_CSV)
+    with pytest.raises(td.MalformedDataError, match="a JSON list, not CSV"):
+        read(POLARS.write_json())
+
+
+@pytest.mark.parametrize("text", ["PAR1,PK\n1,2\n", '{"rate": 5}\na,b\n1,2\n'])
+def test_csv_that_starts_like_another_format_is_read(text):
+    assert read(text).data.tolist() == [[1, 2]]
+
+
+def varied_numbers(width):
+    rows = [[f"{'-' * (i % 2)}{10 ** (i % 5)}.{10 ** (i % 3)}"] * width for i in range(30)]
+    return pd.DataFrame(rows).add_prefix("c").to_csv(index=False)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "text", [varied_numbers(300), "a, b\n" + '"1", "2"\n' * 100_000], ids=["wide", "spaces before quotes"]
+)
+def test_the_reserved_memory_covers_what_python_allocates(text):
+    data, reserved = text.encode(), []
+    read(data)
+    tracemalloc.start()
+    try:
+        read(data, budget=Budget(1 << 30, "", reserved.append))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < sum(reserved)
 
 
 def test_gzip_is_stopped_at_the_limit():

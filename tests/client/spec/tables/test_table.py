@@ -132,7 +132,7 @@ def test_other_tables(text, options, expected):
         ('name,v\n"5 pipe,1\nb,2\n"6 pipe,3\nd,4\n', "line 2: a quote is opened"),
         ('name\tv\na\t0\n"\t1\n"\t2\nd\t4\n', "line 3: a quote is opened"),
         ("name,v\na,1\nb,2\nc,3\nd,4\n\nname,v,w\nc,1,2\nd,1,2\n", "another table seems to start on line 7"),
-        ("a," * 3000 + "b\n" + "1,2\n" * 3000, "has 2 cells, but the table has 3001 columns"),
+        ("a," * 3000 + "b\n" + "1,2\n" * 3000, "has 2 cells, but the table has 3,001 columns"),
         ("a,b\n$1,2\n€1,2\n", "another unit"),
         ("who,2019,2020\nUS,1,2\n", "line 1, .* could be a header or data"),
         (CLEAN.replace("-0.25", "-0,25"), "line 3 has 4 cells, but the table has 3 columns"),
@@ -172,7 +172,7 @@ def test_an_unknown_column_and_too_many_columns_are_refused():
         ("Prices\n\n" + CLEAN, "skipped what is above line 3, from 'Prices' on"),
         ("1,2\n3,4\n", "line 1 is read as data"),
         ("a\n5%\n", "5% counts as 5"),
-        (CLEAN.replace("2024-01-02", "Jan total"), "no date, the first on line 3"),
+        (CLEAN.replace("2024-01-02", "Jan total"), "1 row has no date, on line 3; it is"),
     ],
 )
 def test_a_guess_is_never_silent(text, note):
@@ -187,7 +187,7 @@ def test_each_column_that_is_left_out_has_its_reason():
     table = read("a,b,c,d,e,f\n1,x,,3 kg,1/2/2024,4\n2,y,,4 g,1/3/2024,5\n3,7,,5 kg,1/4/2024,6\n", ["a"])
     reasons = [reason.split(",")[0] for reason in table.reasons.values()]
     assert reasons == ["text", "empty", "numbers in different units", "dates", "not asked for"]
-    assert "1 of 3 cells are numbers" in table.reasons["b"]
+    assert "1 of 3 cells is a number" in table.reasons["b"]
 
 
 @pytest.mark.parametrize(

@@ -120,3 +120,25 @@ def test_a_table_is_refused_past_the_services_limits_and_the_next_one_is_served(
         reply = post(http, "cummin", b"1\n" * 10_000_000)
         assert (reply.status_code, reply.json()["needed"] > 256 << 20) == (413, True)
         assert post(http, "cummin", b"1\n" * 100_000).status_code == 200
+
+
+def test_gzipped_json_lines_are_read_or_the_error_says_how_to_send_them(http):
+    body, headers = gzip.compress(LINES), {"content-type": wire.JSON_LINES, "content-encoding": "gzip"}
+    reply = http.post("/v1/ops/cummin", content=body, headers={**headers, "accept": wire.CSV})
+    assert pd.read_csv(io.BytesIO(reply.content))["n_cummin"].tolist() == FRAME["n"].cummin().tolist()
+    for content_type in (wire.GZIPPED_CSV, wire.JSON_LINES):
+        assert "Content-Encoding: gzip" in post(http, "cummin", body, content_type).json()["detail"]
+
+
+@pytest.mark.parametrize("others", [{}, {"n": [2**40, 1, 2], "wide": [0.1, 0.2, 0.3]}], ids=["alone", "beside others"])
+@pytest.mark.parametrize("op", ["cummin", "cumsum"])
+def test_a_float32_column_stays_float32(http, op, others):
+    frame = pd.DataFrame({"x": np.array([52.4, np.nan, 60.5], np.float32), **others})
+    body = frame.to_parquet()
+    assert post(http, op, body, wire.PARQUET, wire.CSV).text.splitlines()[1].split(",")[0] == "52.4"
+
+    found = pd.read_parquet(io.BytesIO(post(http, op, body, wire.PARQUET, wire.PARQUET).content))
+    pd.testing.assert_series_equal(found[f"x_{op}"], getattr(frame["x"], op)(), check_names=False)
+    assert not others or found[f"wide_{op}"].tolist() == getattr(frame["wide"], op)().tolist()
+    widened = post(http, op, body, wire.PARQUET, wire.PARQUET, dtype="float64")
+    assert pd.read_parquet(io.BytesIO(widened.content))[f"x_{op}"].dtype == np.float64

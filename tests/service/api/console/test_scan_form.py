@@ -48,6 +48,8 @@ FILES = {
     "Trades.XLSX": lambda: workbook(trades=TRADES),
     "trades.jsonl": lambda: TRADES.to_json(orient="records", lines=True).encode(),
     "trades.csv.gz": lambda: gzip.compress(TRADES.to_csv(index=False).encode()),
+    "trades.JSONL.gz": lambda: gzip.compress(FILES["trades.jsonl"]()),
+    "trades.gz": lambda: FILES["trades.csv.gz"](),
 }
 
 
@@ -79,6 +81,13 @@ def test_each_format_is_plotted_and_its_snippets_run(console, tmp_path, name):
     assert console.ticks()[0] == "2024-01-01"
     assert_snippets_give(console, tmp_path, "close_cummin", TRADES["close"].cummin())
     assert console.download("CSV")[0] == f"{name.partition('.')[0]}-cummin.csv"
+
+
+@pytest.mark.full
+def test_a_float32_column_is_shown_with_its_own_digits(console, tmp_path):
+    frame = pd.DataFrame({"x": np.array([60, 52.4], np.float32), "n": [1, 2]})
+    open_file(console, tmp_path, "t.parquet", frame.to_parquet())
+    assert "52.4," in console.text("#headline")
 
 
 @pytest.mark.full

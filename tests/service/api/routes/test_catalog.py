@@ -14,7 +14,7 @@ def test_the_ops_are_listed(http):
 
 def test_an_op_shows_its_signature_and_its_table(http):
     op = http.get("/v1/ops/cummin").json()
-    assert op["signature"] == "cummin(x, dim, *, reverse=False, dtype=None, reset=None, carry=False)"
+    assert op["signature"] == "cummin(x, dim, *, reverse=False, dtype=None, reset=None, by=None, carry=False)"
     assert op["outputs"] == ["values", "indices"]
     suffixes = ("CPU", "CUDA", "XLA", "Other", "PrivateUse1", "PrivateUse2", "PrivateUse3")
     recording = {f"Autograd{suffix}": "Autograd alias: autograd.record" for suffix in suffixes}

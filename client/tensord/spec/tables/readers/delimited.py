@@ -20,13 +20,14 @@ from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.options import MAX_COLUMNS, Budget, TableOptions, check_width
 from tensord.spec.tables.readers.layout import Grid, read_body, read_head, reject_width
 from tensord.spec.tables.readers.rows import SAMPLE_CELLS, check_quotes, find_delimiter, sample_rows
+from tensord.spec.tables.readers.signatures import check_not_json
 
 _DECLARATION = re.compile(rb'"?sep=(.)"?[\t;|,]*(?=\n)', re.IGNORECASE)  # Excel's first line, such as sep=;
 _NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined")  # Python's own codecs
 _NAME_ENCODING = "with --encoding, or the charset of a request's Content-Type"
 _UNIT_SEPARATOR = "\x1f"  # It stands in for a delimiter that pyarrow does not take.
 _BLOCK_BYTES = 1 << 30  # A row must not straddle two of pyarrow's blocks.
-_MATCH_BYTES = 256  # what `re.sub` holds for each match
+_MATCH_BYTES = 256  # `re.sub` holds about 220 bytes for each match
 _NEWLINE, _QUOTE = ord("\n"), ord('"')
 # The memory that reading takes, from the bytes to the tensor.
 _TEXT_COPIES, _CELL_BYTES, _LINE_BYTES, _SAMPLE_CELL_BYTES, _COLUMN_BYTES = 6, 32, 64, 128, 8192
@@ -36,6 +37,7 @@ def read_csv(data: bytes | memoryview, options: TableOptions, budget: Budget) ->
     """Parse a CSV file, detecting the delimiter, the first line and the header unless `options` gives them."""
     budget.reserve(_TEXT_COPIES * len(data) + _SAMPLE_CELL_BYTES * min(len(data), SAMPLE_CELLS))
     text = to_utf8(data, options.encoding)
+    check_not_json(text)
     delimiter, skip = options.delimiter, options.skip or 0
     if declared := _DECLARATION.match(text):
         delimiter, text = delimiter or declared[1].decode(), text[declared.end() :]

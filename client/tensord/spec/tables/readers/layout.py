@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import MalformedDataError, show
+from tensord.spec.errors import MalformedDataError, format_count, show
 from tensord.spec.tables import arrays
 from tensord.spec.tables.arrays import ArrowArray
 from tensord.spec.tables.cells import MAX_NOTES_PER_KIND, Cells
@@ -98,8 +98,9 @@ def read_body(table: Cells, grid: Grid) -> None:
 
 
 def reject_width(table: Cells, line: int, width: int) -> NoReturn:
+    cells, columns = format_count(width, "cell"), format_count(len(table.names), "column")
     raise MalformedDataError(
-        f"line {line} has {width} cells, but the table has {len(table.names)} columns; put quotes around "
+        f"line {line} has {cells}, but the table has {columns}; put quotes around "
         f"a cell that holds {table.delimiter!r}, or say with --skip how many lines are above the table"
     )
 

@@ -15,10 +15,10 @@ from tensord.spec.tables.arrays import ArrowArray
 from tensord.spec.tables.cells import Cells
 from tensord.spec.tables.options import Budget, check_width
 from tensord.spec.tables.readers import ipc_sizes
+from tensord.spec.tables.readers.decoded_sizes import CELL_BYTES, decoded_size
 
 _EXTENSION_ERRORS = (KeyError, TypeError, AssertionError)  # pandas raises these for damaged metadata of its types.
-_BATCH_ROWS = 1 << 14
-_NUMBER_BYTES = 8  # Each cell counts as at least one float64 against the limit, since it may become one.
+_MIN_BATCH_ROWS, _BATCH_ROWS = 1 << 8, 1 << 14
 # The memory that reading takes, from the bytes to the tensor.
 _COPIES, _ROW_BYTES, _COLUMN_BYTES = 5, 96, 8192
 # For each frequency of a pandas period, a NumPy unit and the number of those in one period.
@@ -37,15 +37,20 @@ def read_parquet(data: bytes | memoryview, budget: Budget) -> Cells:
         budget.reserve(pages_size)
 
         # pyarrow ends the process if it is asked for damaged metadata of a column, but raises an error if it finds the
-        # damage while it prepares to read.
-        next(file.iter_batches(1, use_threads=False), None)
-        size, dictionary_columns = _measure_parquet(metadata.schema, groups)
+        # damage while it prepares to read. A batch of no rows prepares and decodes nothing; one row could be huge.
+        next(file.reader.iter_batches(0, range(len(groups)), use_threads=False), None)
+        size, dictionary_columns, prefixed_size = _measure_parquet(metadata.schema, groups)
         budget.check_inflated_size(size)
         budget.reserve(max(size - pages_size, 0))
 
-        # A string that is stored once and used in many rows is not copied until its total size is known.
-        file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=sorted(dictionary_columns & set(schema.names)))
-        return _to_cells(schema, file.iter_batches(_BATCH_ROWS, use_threads=False), budget)
+        # A string that is stored once and used in many rows is not copied until its total size is known. pyarrow
+        # cannot join the nested dictionaries of two row groups, so no batch spans two.
+        file = pq.ParquetFile(pa.BufferReader(data), read_dictionary=sorted(dictionary_columns))
+        # A string that shares a prefix with the one above is always copied, and may be as long as its whole chunk.
+        rows = min(max(budget.max_inflated_size // max(prefixed_size, 1), _MIN_BATCH_ROWS), _BATCH_ROWS)
+        spans = [[i] for i in range(len(groups))] if dictionary_columns - set(schema.names) else [None]
+        batches = (batch for span in spans for batch in file.iter_batches(rows, span, use_threads=False))
+        return _to_cells(schema, batches, budget)
 
 
 def read_ipc(data: bytes | memoryview, budget: Budget) -> Cells:
@@ -69,22 +74,27 @@ def _reading(format: str) -> Iterator[None]:
         yield
     except (TensordError, MemoryError):
         raise
-    except (pa.ArrowException, OSError, ValueError, OverflowError, *_EXTENSION_ERRORS) as error:
+    except (pa.ArrowException, OSError, ValueError, IndexError, OverflowError, *_EXTENSION_ERRORS) as error:
         raise MalformedDataError(f"not a valid {format} file: {' '.join(str(error).split())[:200]}") from None
 
 
-def _measure_parquet(schema: Any, groups: list[Any]) -> tuple[int, set[str]]:
-    """Return the size that the footer gives for the decoded columns, and the strings that have a dictionary."""
-    size, dictionary_columns, delta_columns = 0, set(), set()
-    widths = [max(schema.column(j).length or 0, _NUMBER_BYTES) for j in range(len(schema))]
+def _measure_parquet(schema: Any, groups: list[Any]) -> tuple[int, set[str], int]:
+    """Return the decoded size that the footer gives, the strings that have a dictionary, and the most bytes that a row
+    group has in strings with shared prefixes.
+    """
+    size, dictionary_columns, delta_columns, prefixed_sizes = 0, set(), set(), [0]
+    widths = [max(schema.column(j).length or 0, CELL_BYTES) for j in range(len(schema))]
     for group in groups:
+        prefixed_sizes.append(0)
         for chunk, width in zip(map(group.column, range(group.num_columns)), widths, strict=True):
             size += max(chunk.total_uncompressed_size, width * max(chunk.num_values, group.num_rows, 0))
             if chunk.physical_type == "BYTE_ARRAY" and any("DICTIONARY" in name for name in chunk.encodings):
                 dictionary_columns.add(chunk.path_in_schema)
             if any("DELTA" in name for name in chunk.encodings):  # pyarrow cannot read these as a dictionary.
                 delta_columns.add(chunk.path_in_schema)
-    return size, dictionary_columns - delta_columns
+                if "DELTA_BYTE_ARRAY" in chunk.encodings or chunk.path_in_schema in dictionary_columns:
+                    prefixed_sizes[-1] += max(chunk.total_uncompressed_size, 0)
+    return size, dictionary_columns - delta_columns, max(prefixed_sizes)
 
 
 def _to_cells(schema: Any, batches: Iterable[Any], budget: Budget) -> Cells:
@@ -94,10 +104,11 @@ def _to_cells(schema: Any, batches: Iterable[Any], budget: Budget) -> Cells:
     chunks: list[list[ArrowArray]] = [[] for _ in schema]
     total, row_count = 0, 0
     for batch in batches:
-        budget.check_inflated_size(total + _NUMBER_BYTES * batch.num_rows * max(len(schema), 1))
-        batch.validate(full=True)
-        size = sum(map(_decoded_size, batch.columns))
+        budget.check_inflated_size(total + CELL_BYTES * batch.num_rows * max(len(schema), 1))
+        batch.validate()
+        size = sum(decoded_size(array, budget) for array in batch.columns)
         budget.check_inflated_size(total := total + size)
+        batch.validate(full=True)  # This reads a string once for each view of it, so the size is checked first.
         budget.reserve(_COPIES * size + _ROW_BYTES * batch.num_rows)
         for column, array, kind in zip(chunks, batch.columns, types, strict=True):
             column.append(_convert(array, kind))
@@ -151,35 +162,14 @@ def _convert(array: ArrowArray, kind: Any) -> ArrowArray:
         array = pc.run_end_decode(array)
     if pa.types.is_dictionary(array.type) and not pa.types.is_dictionary(kind):
         array = array.dictionary_decode()
-    return array.cast(kind)
+    try:
+        return array.cast(kind)
+    except pa.ArrowNotImplementedError:  # pyarrow has no cast from a dictionary that is nested in views.
+        return pa.array(array.to_pylist(), kind)
 
 
 def _concatenate(chunks: list[ArrowArray]) -> ArrowArray:
     return chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
-
-
-def _decoded_size(array: ArrowArray) -> int:
-    """Return the size of an array once each row has its own copy of its value."""
-    kind, size = array.type, _NUMBER_BYTES * len(array)
-    if pa.types.is_dictionary(kind):
-        lengths = _value_lengths(array.dictionary)
-        return size + int(lengths[arrays.to_numpy(array.indices.drop_null(), np.int64)].sum())
-    if pa.types.is_run_end_encoded(kind):
-        runs = np.diff(arrays.to_numpy(array.run_ends, np.int64), prepend=0)
-        return size + int(runs @ _value_lengths(array.values)[: len(runs)].astype(float))
-    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
-        return size + int(_value_lengths(array).sum())
-    return max(size, int(array.nbytes))
-
-
-def _value_lengths(array: ArrowArray) -> Any:
-    kind = array.type
-    if len(array) and (pa.types.is_string_view(kind) or pa.types.is_binary_view(kind)):
-        views = np.frombuffer(array.buffers()[1], np.uint32, 4 * (array.offset + len(array)))  # Each starts with one.
-        return views[4 * array.offset :: 4].astype(np.int64) * arrays.to_numpy(array.is_valid(), bool)
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        return arrays.to_numpy(pc.binary_length(array), np.int64) * arrays.to_numpy(array.is_valid(), bool)
-    return np.broadcast_to(array.nbytes // max(len(array), 1), len(array))
 
 
 def _json_object(text: bytes | None) -> dict[str, Any]:

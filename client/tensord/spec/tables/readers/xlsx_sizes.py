@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Callable
 from xml.parsers import expat
 
-from tensord.spec.errors import MalformedDataError, TooLargeError, show
+from tensord.spec.errors import MalformedDataError, TooLargeError, format_count, show
 from tensord.spec.tables.options import Budget, check_width
 
 _STORED_CELL_BYTES = 32  # what calamine takes for a cell
@@ -54,7 +54,7 @@ class Archive:
         try:
             self._budget.check_inflated_size(_STORED_CELL_BYTES * height * width + extent.text_size)
         except TooLargeError as error:
-            span = f"the sheet spans {height} rows and {width} columns"
+            span = f"the sheet spans {format_count(height, 'row')} and {format_count(width, 'column')}"
             raise TooLargeError(f"{span}, and {error.detail}").with_fields(limit=error.limit) from None
         self._budget.reserve((_CELL_BYTES * height + _COLUMN_BYTES) * width + _TEXT_COPIES * extent.text_size)
         return True

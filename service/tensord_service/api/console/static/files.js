@@ -14,7 +14,6 @@ const XLSX = {
 /** The formats by file extension. Each has its media type, and the controls that say how to read it. */
 export const FORMATS = new Map([
   ["csv", CSV],
-  ["gz", { ...CSV, media: "application/gzip" }],
   ["parquet", PARQUET],
   ["pq", PARQUET],
   ["arrow", ARROW],
@@ -27,7 +26,11 @@ export const FORMATS = new Map([
   ["json", JSON_LINES],
 ]);
 
-export const formatOf = (name) => FORMATS.get(/\.(\w+)$/.exec(name)?.[1].toLowerCase()) ?? CSV;
+/** Return the format of a file. If its name ends in .gz, the extension before that decides, and it `isGzipped`. */
+export function formatOf(name) {
+  const [, extension, gzip] = /(?:\.(?!gz$)(\w+))?(\.gz)?$/.exec(name.toLowerCase());
+  return { ...(FORMATS.get(extension) ?? CSV), isGzipped: Boolean(gzip) };
+}
 
 export const withoutExtension = (name) => name.replace(/(?<=.)\.\w+(\.gz)?$/i, "");
 

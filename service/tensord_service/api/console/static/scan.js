@@ -39,6 +39,7 @@ function openFile(file) {
 
 async function post({ op, query, source, contentType }, accept, signal) {
   const headers = { "content-type": contentType, accept };
+  if (source.format.isGzipped) headers["content-encoding"] = "gzip";
   const options = { method: "POST", headers, body: await source.content, signal };
   return request(`v1/ops/${op}?${new URLSearchParams(query)}`, options).catch((error) => {
     error.message = error.message.replace(`${op}: `, ""); // it may name an op that the user did not choose

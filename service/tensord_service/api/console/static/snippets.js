@@ -10,6 +10,7 @@ export function curlSnippet({ op, query, source, contentType, needsKey }) {
   const lines = [
     `curl -sS --fail-with-body --data-binary ${source.path ? "@-" : shellWord(`@${file}`)}`,
     ...(needsKey ? ['-H "Authorization: Bearer $TENSORD_API_KEY"'] : []),
+    ...(source.format.isGzipped ? ["-H 'Content-Encoding: gzip'"] : []),
     `-H 'Content-Type: ${contentType}' -H 'Accept: text/csv'`,
     shellWord(absolute(`v1/ops/${op}?${new URLSearchParams(query)}`)),
   ];
@@ -24,11 +25,12 @@ export function pythonSnippet({ op, query, source, contentType, needsKey }) {
     : `pathlib.Path(${text(source.name)}).read_bytes()`;
   const modules = ["csv", "io", needsKey && "os", !source.path && "pathlib"].filter(Boolean);
   const key = needsKey ? '\nheaders["Authorization"] = "Bearer " + os.environ["TENSORD_API_KEY"]' : "";
+  const gzip = source.format.isGzipped ? ', "Content-Encoding": "gzip"' : "";
   return `import ${modules.join(", ")}
 import httpx
 
 table = ${table}
-headers = {"Content-Type": ${text(contentType)}, "Accept": "text/csv"}${key}
+headers = {"Content-Type": ${text(contentType)}${gzip}, "Accept": "text/csv"}${key}
 reply = httpx.post(
     ${text(absolute(`v1/ops/${op}`))},
     params={${parameters.join(", ")}},

@@ -15,6 +15,7 @@ from tensord.spec import wire
 from tensord.spec.tables.options import Budget
 from tests.support.tables import as_arrow, as_parquet, passed_on, read, written
 
+POOLS = []  # A pool must outlive the buffers that an exception may still hold.
 BERLIN = ZoneInfo("Europe/Berlin")
 SAVERS = {wire.PARQUET: as_parquet, wire.ARROW_FILE: as_arrow}
 
@@ -33,8 +34,8 @@ def load(request):
     [
         (pa.array([-3, None], pa.int8()), "int64", [-3, None]),
         (pa.array([2**63 - 1, None], pa.uint64()), "int64", [2**63 - 1, None]),
-        (pa.array([0.5, math.nan], pa.float16()), "float64", [0.5, None]),
-        (pa.array([math.inf, None], pa.float32()), "float64", [math.inf, None]),
+        (pa.array([0.5, math.nan], pa.float16()), "float32", [0.5, None]),
+        (pa.array([math.inf, None], pa.float32()), "float32", [math.inf, None]),
         (pa.array([None, None], pa.float64()), "float64", [None, None]),
         (pa.array([Decimal("1.234"), Decimal("-0.1")], pa.decimal128(9, 3)), "float64", [1.234, -0.1]),
         (pa.array([Decimal(0), Decimal("19.99")], pa.decimal256(60, 30)), "float64", [0, 19.99]),
@@ -132,7 +133,45 @@ def test_typed_dates_that_run_newest_first_get_a_warning(load):
 
 ZEROS = pa.table({"x": np.zeros(1 << 18)})
 ONE_STRING = pa.DictionaryArray.from_arrays(np.zeros(4096, np.int8), ["x" * (1 << 20)])
+LONG_STRINGS = ONE_STRING[:64]
+
+
+def in_one_list(values):
+    return pa.table({"l": pa.ListArray.from_arrays([0, len(values)], values)})
+
+
 BOMBS = {
+    "one long list in Parquet": (wire.PARQUET, lambda: as_parquet(in_one_list(pa.array(np.zeros(1 << 20, np.int8))))),
+    "a repeated string in a list in Parquet": (
+        wire.PARQUET,
+        lambda: as_parquet(in_one_list(LONG_STRINGS), store_schema=False),
+    ),
+    "shared prefixes in Parquet": (
+        wire.PARQUET,
+        lambda: as_parquet(
+            pa.table({"s": ["x" * 10_000] * 4096}), use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY"
+        ),
+    ),
+    "a list of nulls": (
+        wire.ARROW_FILE,
+        lambda: as_arrow(in_one_list(pa.NullArray.from_buffers(pa.null(), 1 << 30, [None]))),
+    ),
+    "runs in a list": (
+        wire.ARROW_FILE,
+        lambda: as_arrow(in_one_list(pa.RunEndEncodedArray.from_arrays([4096], ["x" * 4096]))),
+    ),
+    "a dictionary in a struct": (
+        wire.ARROW_FILE,
+        lambda: as_arrow(pa.table({"s": pa.StructArray.from_arrays([LONG_STRINGS], ["a"])})),
+    ),
+    "one long list in a dictionary": (
+        wire.ARROW_FILE,
+        lambda: as_arrow(pa.table({"d": pa.DictionaryArray.from_arrays([0] * 500, [[0] * 2000] + [[]] * 2000)})),
+    ),
+    "list views": (
+        wire.ARROW_FILE,
+        lambda: as_arrow(pa.table({"v": pa.ListViewArray.from_arrays([0] * 2000, [2000] * 2000, [0] * 2000)})),
+    ),
     "zeros in Parquet": (wire.PARQUET, lambda: as_parquet(ZEROS)),
     "a repeated string in Parquet": (
         wire.PARQUET,
@@ -165,6 +204,34 @@ def test_a_small_file_that_expands_past_the_limit_is_refused_before_it_does(name
     with pytest.raises(td.TooLargeError, match="inflates to more than the limit of 2000000 bytes"):
         read(data, format=format, budget=Budget(2_000_000, "--flag", reserved.append))
     assert sum(reserved) < 2_000_000
+
+
+@pytest.mark.parametrize(
+    "name", ["one long list in Parquet", "a repeated string in a list in Parquet", "shared prefixes in Parquet"]
+)
+def test_parquet_is_not_expanded_to_find_its_size(name):
+    data, default = BOMBS[name][1](), pa.default_memory_pool()
+    pa.set_memory_pool(pool := pa.proxy_memory_pool(default))
+    POOLS.append(pool)
+    try:
+        with pytest.raises(td.TooLargeError):
+            read(data, format=wire.PARQUET, budget=Budget(2_000_000, "--flag"))
+    finally:
+        pa.set_memory_pool(default)
+    assert pool.max_memory() < 8_000_000
+
+
+@pytest.mark.parametrize("store_schema", [False, True])
+def test_nested_strings_pass_through_from_several_row_groups(store_schema):
+    columns = {
+        "list": pa.array([["a", "b"], None, ["c", None]]),
+        "views": pa.array([["a"], ["b"], None], pa.list_(pa.string_view())),
+        "struct": pa.array([{"k": "a", "v": ["x"]}, {"k": "b", "v": []}, None]),
+        "map": pa.array([[("a", "b")], [("c", "d")], None], pa.map_(pa.string(), pa.string())),
+    }
+    data = as_parquet(pa.table({**columns, "x": [1, 2, 3]}), row_group_size=1, store_schema=store_schema)
+    found = passed_on(read(data, format=wire.PARQUET))
+    assert {name: found[name].to_pylist() for name in columns} == {name: c.to_pylist() for name, c in columns.items()}
 
 
 def test_damage_to_any_byte_of_a_parquet_footer_does_not_end_the_process():

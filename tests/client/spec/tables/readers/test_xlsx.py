@@ -100,7 +100,7 @@ def workbook_with(fill):
 
 def test_a_sheet_that_expands_past_the_limit_is_refused_and_does_not_hinder_another():
     corners = workbook_with(lambda _, sheet: [sheet.write(cell, 1) for cell in ("A1", "XFD1048576")])
-    with pytest.raises(td.TooLargeError, match="spans 1048576 rows and 16384 columns, and the table inflates"):
+    with pytest.raises(td.TooLargeError, match="spans 1,048,576 rows and 16,384 columns, and the table inflates"):
         load(corners, sheet="Other")
     assert load(corners).data.tolist() == [[1]]
 
