@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
-from tensord.spec.errors import TensordError, from_problem
+from tensord.spec.errors import NotFoundError, TensordError, from_problem
 
 if TYPE_CHECKING:
     from tensord._http.connections import Connection
@@ -110,7 +110,8 @@ class LeaseManager:
             assert self._connection is not None
             reply = self._connection.send_json("/v1/leases", {"refs": refs[begin : begin + MAX_REFS_PER_REQUEST]})
             gone.update({ref: from_problem(problem, problem["status"]) for ref, problem in reply["gone"].items()})
-        return gone
+        # After any other error, such as a full quota, the service may yet restore the ref.
+        return {ref: error for ref, error in gone.items() if isinstance(error, NotFoundError)}
 
     def close(self) -> None:
         """Release every ref. If the service cannot be reached, the leases expire by themselves."""

@@ -16,7 +16,8 @@ from tensord.spec.program import UNNAMED_PREFIX, AbstractInput, Program, Ref, St
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
 from tensord_service.engine.planning.plan import ResolvedRefs
-from tensord_service.state.storage.entries import Entry, Hold
+from tensord_service.state.storage.entries import Entry
+from tensord_service.state.storage.holds import Hold
 from tensord_service.state.storage.strided import bytes_to_read
 
 
@@ -43,7 +44,8 @@ def narrow(context: RequestContext, program: Program, refs: ResolvedRefs) -> tup
     if holds:
         program = _without_holds(program, refs, holds)
 
-    unloaded = {name: entry for name, entry in entries.items() if type(refs.get(name)) is AbstractInput}
+    on_disk = {name: entry for name, entry in entries.items() if entry.resident is None}
+    unloaded = {name: entry for name, entry in on_disk.items() if type(refs.get(name)) is AbstractInput}
     if unloaded and program.steps:
         views, needed = _find_views(program, unloaded)
         for name, parts in needed.items():

@@ -16,7 +16,8 @@ from tensord_service.engine.meter import Meter
 from tensord_service.engine.planning.plan import Plan, ResolvedRefs
 from tensord_service.engine.runner import Outcome
 from tensord_service.engine.transaction import Transaction
-from tensord_service.state.storage.entries import Condition, Hold
+from tensord_service.state.storage.conditions import Condition
+from tensord_service.state.storage.holds import Hold
 
 _TIMING = b"decode;dur=%.3f, queue;dur=%.3f, compute;dur=%.3f, encode;dur=%.3f"
 

@@ -20,7 +20,8 @@ from tensord_service.engine.planning.plan import ResolvedRefs
 from tensord_service.scheduler.resources import Memory
 from tensord_service.state.idempotency import REF_BYTES
 from tensord_service.state.leases import held_by
-from tensord_service.state.storage.entries import Entry, Hold
+from tensord_service.state.storage.entries import Entry
+from tensord_service.state.storage.holds import Hold
 from tensord_service.state.storage.store import tensor_not_found
 
 _READ_SECONDS = 8e-9  # per byte
@@ -124,7 +125,7 @@ def resolve_refs(context: RequestContext, program: Program) -> tuple[Program, Re
 
 def resolve_entry(context: RequestContext, entry: Entry, device: str) -> Tensor | AbstractInput:
     """Return a version's tensor if it is loaded on this device, and otherwise its description."""
-    tensor = context.engine.loaded.find(entry, device)
+    tensor = _find_loaded(context, entry, device)
     return AbstractInput(Layout.contiguous(entry.shape), entry.dtype, entry.is_masked) if tensor is None else tensor
 
 
@@ -146,18 +147,30 @@ def load(context: RequestContext, entry: Entry, device_name: str) -> Tensor:
     while not entry.loading.acquire(timeout=0.1):
         context.ticket.raise_if_cancelled()
     try:
-        if (tensor := engine.loaded.find(entry, device.name)) is None:
+        if (tensor := _find_loaded(context, entry, device.name)) is None:
             engine.unload()  # an earlier version may still be in memory
             sizes = Counter({memory: entry.nbytes}) + Counter({engine.host: entry.nbytes * (device.name != "cpu")})
             context.reserve(sizes)
             with spool.uncounted():
-                tensor = make_resident(context, device.name, context.read(entry))
+                tensor = make_resident(context, device.name, _read(context, entry))
             engine.loaded.add(entry, tensor, memory.name)
             for account, size in sizes.items():
                 context.transfer_to_tenant(account, size)
     finally:
         entry.loading.release()
     return tensor
+
+
+def _find_loaded(context: RequestContext, entry: Entry, device: str) -> Tensor | None:
+    if entry.resident is not None and entry.resident.device == device:
+        return entry.resident
+    return context.engine.loaded.find(entry, device)
+
+
+def _read(context: RequestContext, entry: Entry) -> Array:
+    if entry.resident is None:
+        return context.read(entry)
+    return transfers.download(context.engine.runner.device(entry.resident.device), entry.resident)
 
 
 def make_resident(context: RequestContext, device_name: str, array: Array) -> Tensor:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tensord.spec.dtypes import NAMES, Array
@@ -14,13 +15,15 @@ from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.program import KEPT_BY_PREFIX, Program, Ref
 from tensord_service.dispatch.allocations import Allocation
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.engine import tensor_registry
+from tensord_service.engine import disk_space, tensor_registry
 from tensord_service.engine.context import SMALL_SECONDS, RequestContext
 from tensord_service.engine.runner import Outcome
 from tensord_service.modes.masked.tensor import Masked
 from tensord_service.state.idempotency import REF_BYTES
-from tensord_service.state.storage.entries import Condition, Entry, Hold, IdempotencyRecord
-from tensord_service.state.storage.rows import Rows
+from tensord_service.state.storage.conditions import Condition
+from tensord_service.state.storage.entries import Entry, IdempotencyRecord
+from tensord_service.state.storage.holds import Hold
+from tensord_service.state.storage.rows import AppendedRows
 
 _WRITE_SECONDS, _SYNC_SECONDS = 3e-9, 0.005  # per byte, and per file
 
@@ -114,8 +117,9 @@ class Transaction:
         keys = [ref.removeprefix(KEPT_BY_PREFIX) for ref in released if ref.startswith(KEPT_BY_PREFIX)]
         released = [*released, *[ref for key in keys for ref in cache.revoke(key)]]
         if self._stored:
-            store = context.engine.store
-            replaced = store.write(context.tenant, self._stored, condition, record, context.ticket.raise_if_cancelled)
+            check = context.ticket.raise_if_cancelled
+            write = partial(context.engine.store.write, context.tenant, self._stored, condition, record, check)
+            replaced = disk_space.write_with_room(context, write, self._program.store.values())
             context.engine.unload(replaced)
         elif record and record_memory:
             cache.add(record, record_memory)
@@ -146,8 +150,9 @@ def append(context: RequestContext, name: str, rows: Array, condition: Condition
     def make_record(entry: Entry) -> IdempotencyRecord | None:
         return new_record(context, entry.describe())
 
-    check = context.ticket.raise_if_cancelled
-    old, new = context.engine.store.append(context.tenant, name, Rows(rows, may_round), condition, make_record, check)
+    appended, check = AppendedRows(rows, may_round), context.ticket.raise_if_cancelled
+    write = partial(context.engine.store.append, context.tenant, name, appended, condition, make_record, check)
+    old, new = disk_space.write_with_room(context, write)
     context.engine.unload_later([old])  # freeing a large tensor would take longer than a small append
     return new.describe()
 

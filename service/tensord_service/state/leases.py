@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from tensord.spec.errors import NotFoundError, QuotaError, RefExpiredError, RefLostError, show
 from tensord_service.dispatch.tensor import Tensor
-from tensord_service.state.storage.entries import Hold
+from tensord_service.state.storage.holds import Hold
 
 _REMEMBERED_REFS = 1 << 16  # so many expired refs are remembered, to report them as expired and not as unknown
 _REMEMBERED_GENERATIONS = 256

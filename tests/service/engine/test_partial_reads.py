@@ -204,3 +204,29 @@ def test_a_handle_outlives_its_worker_process_but_gives_another_tenant_nothing(t
         wait_for(lambda: served.ann.run().is_success)
         assert served.ann.run(inputs=inputs, fetch=["x"]).json()["outputs"]["x"]["data"] == LONG[:2].tolist()
         assert served.bob.run(inputs=inputs, fetch=["x"]).status_code in (404, 410)
+
+
+@pytest.mark.full
+def test_a_handle_that_cannot_be_restored_does_not_fail_the_renewal_of_others(tmp_path):
+    def keep(caller, source):
+        return caller.run(inputs={"x": source}, keep=["x"]).json()["kept"]["x"]["ref"]
+
+    refs = {}
+    with shared(tmp_path) as served:
+        for name in ("missing", "altered", "sound", "surplus"):
+            served.anyone.save(name, LONG[:2])
+            served.anyone.post(path(name), json=LONG[:1].tolist())
+            refs[name] = keep(served.anyone, {"ref": name})
+            served.anyone.post(path(name), json=LONG[:1].tolist())
+    rows = {name: served.data / "tensors" / f"{ref.split(':')[1][:32]}.rows" for name, ref in refs.items()}
+    rows["missing"].unlink()
+    rows["altered"].write_bytes(bytes(64))
+    refs["misplaced"] = refs["sound"].replace(":cpu", ":absent")
+
+    with shared(tmp_path, "--max-refs=2") as served:
+        refs["new"] = keep(served.anyone, [1, 2])
+        order = ["missing", "altered", "misplaced", "sound", "surplus", "new"]
+        gone = served.anyone.post("/v1/leases", json={"refs": [refs[name] for name in order]}).json()["gone"]
+        codes = [gone.get(refs[name], {}).get("code") for name in order]
+        assert codes == ["tensor_damaged", "tensor_damaged", td.DeviceError.code, None, "quota_exceeded", None]
+        assert refusal(served.anyone.run(inputs={"x": {"ref": refs["missing"]}})) == (500, "tensor_damaged")

@@ -1,5 +1,7 @@
 """`tensord backup`, whose copy a service must open as the directory was at one moment."""
 
+import errno
+import io
 import itertools
 import os
 import shutil
@@ -8,6 +10,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,6 +88,32 @@ def test_the_command_names_damaged_tensors_and_copies_the_rest(tmp_path):
     done = tensord_backup(tmp_path / "second", "--data-dir", tmp_path / "data")
     assert (done.returncode, [name for name in files if f"'{name}'" in done.stderr]) == (1, ["altered", "lost"])
     with td.embedded(data_dir=tmp_path / "second") as copy:
+        assert copy.tensors.read("sound").tolist() == [1]
+
+
+@pytest.mark.parametrize("open_files", [0, 4096])
+def test_files_that_cannot_be_opened_or_read_do_not_stop_a_backup(tmp_path, monkeypatch, open_files):
+    with td.embedded(data_dir=tmp_path / "data") as service:
+        service.tensors.update(sound=[1], folder=[2], forbidden=[3], failing=[4])
+        ids = {info.name: info.etag.strip('"') for info in service.tensors.list()}
+    files = {name: tmp_path / "data" / "tensors" / f"{id}.safetensors" for name, id in ids.items()}
+    files["folder"].unlink()
+    files["folder"].mkdir()
+
+    class Failing(io.FileIO):
+        def read(self, size):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    def open_badly(path, *arguments, open=Path.open, **options):
+        if path == files["forbidden"]:
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        return Failing(path) if path == files["failing"] else open(path, *arguments, **options)
+
+    monkeypatch.setattr(backup, "_MAX_OPEN_FILES", open_files)
+    monkeypatch.setattr(Path, "open", open_badly)
+    damaged = backup.back_up(tmp_path / "data", tmp_path / "copy").damaged
+    assert {entry.name for entry in damaged} == {"folder", "forbidden", "failing"}
+    with td.embedded(data_dir=tmp_path / "copy") as copy:
         assert copy.tensors.read("sound").tolist() == [1]
 
 

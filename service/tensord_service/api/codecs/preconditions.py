@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from tensord.spec.errors import InvalidArgumentError, show
-from tensord_service.state.storage.entries import Condition
+from tensord_service.state.storage.conditions import Condition
 
 _TAG = re.compile(r'(W/)?("[^"]*")|([^\s,"]+)')
 

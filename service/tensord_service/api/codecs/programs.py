@@ -21,7 +21,7 @@ from tensord.spec.symbolic.values import validate_symbol_name
 from tensord.spec.wire import json_text, safetensors
 from tensord_service.api.codecs.fields import checked_text, get_field, require_known_fields
 from tensord_service.api.codecs.mode_stacks import read_disable, read_mode
-from tensord_service.api.codecs.symbols import BoundSymbols, blame_input
+from tensord_service.api.codecs.symbols import BoundSymbols
 from tensord_service.dispatch import hooks
 
 FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
@@ -107,7 +107,7 @@ class _Reader:
                 if type(number := as_scalar(value)) in SCALAR_DTYPES:
                     self._scalars[name] = number
         except TensordError as error:
-            raise blame_input(error, name) from None
+            raise self.symbols.blame(error, name) from None
 
     def _read_entry(self, name: str, array: Array | None, entry: dict[str, Any]) -> None:
         if array is not None or "ref" in entry:

@@ -67,13 +67,17 @@ class BoundSymbols:
             self._visit(self._bind)
             self._visit(self._check)
 
+    def blame(self, error: TensordError, name: str) -> TensordError:
+        """Return the error to raise for a fault in this input."""
+        return blame_input(error, name)
+
     def _visit(self, visit: Callable[[str, list[Any], Shape], None]) -> None:
         """Call a function with each input's name, declared shape and actual shape. Flat inputs come last."""
         for name in sorted(self._declared, key=self._flat.__contains__):
             try:
                 visit(name, self._declared[name], self._source(name).shape)
             except TensordError as error:
-                raise blame_input(error, name) from None
+                raise self.blame(error, name) from None
 
     def _source(self, name: str) -> Any:
         """Return something that has an input's dtype and shape."""
@@ -119,6 +123,17 @@ class CallSymbols(BoundSymbols):
         super().__init__(find_ref)
         self._types = types
 
+    def blame(self, error: TensordError, name: str) -> TensordError:
+        """Speak of a named tensor by its own name, since the caller does not supply that input."""
+        if isinstance(self.inputs.sources.get(name), Ref):
+            return error.with_fields(input=name)
+        return super().blame(error, name)
+
+    def declare(self, name: str, dtype: Any, shape: Any, *, may_be_flat: bool = False) -> None:
+        if isinstance(source := self.inputs.sources[name], Ref):
+            _require_unchanged(source.name, self._source(name), dtype, shape)
+        super().declare(name, dtype, shape, may_be_flat=may_be_flat)
+
     def describe(self, name: str, entry: dict[str, Any]) -> None:
         dtype, shape = self._types[name]
         self.inputs.sources[name] = AbstractInput(Layout.contiguous(shape), dtype, False)
@@ -162,6 +177,24 @@ class FreeSymbols(BoundSymbols):
         abstract = AbstractInput(Layout.contiguous(shape), self._source(name).dtype, missing.is_masked(source))
         self.inputs.sources[name] = source._replace(shape=shape) if isinstance(source, Ref) else abstract
         return None
+
+
+def _require_unchanged(name: str, tensor: Tensor, dtype: Any, shape: Any) -> None:
+    """Raise an error unless a named tensor has the dtype and the fixed sizes that a saved program declares for it."""
+    changed = f"the tensor {show(name)} has changed since the program was saved"
+    if dtype is not None and dtypes.from_name(dtype) != tensor.dtype:
+        raise InvalidArgumentError(
+            f"{changed}: it was {dtype}, and is now {NAMES[tensor.dtype]}; save the program again"
+        )
+    if shape is None:
+        return
+
+    sizes = zip(shape, tensor.shape, strict=False)
+    if len(shape) != len(tensor.shape) or any(type(size) is int and size != actual for size, actual in sizes):
+        raise InvalidArgumentError(
+            f"{changed}: it had shape {tuple(shape)}, and now has {tensor.shape}; "
+            "save the program again, or pass the tensor as an input whose length is symbolic"
+        )
 
 
 def _is_name(size: Any) -> bool:

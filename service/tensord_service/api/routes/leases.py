@@ -3,7 +3,7 @@
 from starlette.types import Receive, Scope, Send
 
 from tensord.spec import wire
-from tensord.spec.errors import InvalidArgumentError, NotFoundError, to_problem
+from tensord.spec.errors import InvalidArgumentError, TensordError, to_problem
 from tensord.spec.wire import json_text
 from tensord_service.api.codecs.fields import checked_text, get_field
 from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, json_body
@@ -16,7 +16,7 @@ MAX_BODY = 1 << 20
 
 
 class LeasesRoute:
-    """The reply lists the refs that are gone and is still a success, so that one of them does not fail the rest."""
+    """The reply lists the refs that cannot be renewed and is still a success, so that one does not fail the rest."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope[EXCHANGE]
@@ -32,6 +32,7 @@ def _renew(context: RequestContext, body: memoryview) -> Reply:
     for ref in [checked_text("a ref", ref) for ref in get_field(document, "refs", list)]:
         try:
             tensor_registry.leased(context, ref)
-        except NotFoundError as error:
+        except TensordError as error:
+            context.ticket.raise_if_cancelled()
             gone[ref] = to_problem(error)
     return Reply(json_body({"expires_in": leases.seconds, "gone": gone}), [JSON_CONTENT_TYPE])

@@ -30,7 +30,7 @@ from tensord_service.engine.context import RequestContext
 from tensord_service.engine.pipeline import DecodedRequest, Reply
 from tensord_service.engine.runner import Outcome
 from tensord_service.engine.transaction import earlier_record, new_record
-from tensord_service.state.storage.entries import Condition, representation_etag
+from tensord_service.state.storage.conditions import Condition, representation_etag
 from tensord_service.state.storage.store import Store
 
 

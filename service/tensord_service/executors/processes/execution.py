@@ -22,7 +22,7 @@ from tensord_service.executors.processes.handle import WorkerHandle
 from tensord_service.scheduler.scheduler import Scheduler, Slot
 from tensord_service.scheduler.ticket import UNCOUNTED_BYTES, AbandonedError, LocalTicket
 from tensord_service.settings import Settings
-from tensord_service.state.storage.index import WRITES
+from tensord_service.state.storage.index import COMMITS
 
 _ERROR_SECONDS = 0.25  # this long after a cancellation, the client gets its error even if the op is still running
 _EXPENDABLE_SECONDS = 2.0  # this long after a cancellation, the worker is killed if nothing else would be lost
@@ -192,7 +192,7 @@ class WorkerExecution:
         self._ticket.require_within_quota(memories)
 
     async def call_index(self, method: str, *arguments: Any) -> Any:
-        if method in WRITES:
+        if method in COMMITS:
             if self.stop or self._worker.control.is_closed:  # its new files are already being removed
                 raise AbandonedError("the request has been stopped")
             self._has_written = True

@@ -5,6 +5,7 @@ time, and so can still be copied after the service has removed them. What a vers
 """
 
 import contextlib
+import logging
 import os
 import shutil
 import sqlite3
@@ -18,16 +19,17 @@ from tensord_service import descriptors
 from tensord_service.state.storage import index
 from tensord_service.state.storage.directory import INDEX, TENSORS
 from tensord_service.state.storage.entries import Entry
-from tensord_service.state.storage.files import Files, committed_sizes
+from tensord_service.state.storage.files import DAMAGE_ERRORS, Files, committed_sizes
 from tensord_service.state.storage.store import cause_of
 
 _PIECE_BYTES = 4 << 20
 _MAX_OPEN_FILES = 4096  # the service's writes wait while they are opened
 _MAX_PASSES = 100
+_log = logging.getLogger("tensord")
 
 
 class Summary(NamedTuple):
-    """The tensors in a backup, and those of them whose files were missing or failed their checksums."""
+    """The tensors in a backup, and those of them whose files were missing, unreadable or failed their checksums."""
 
     tensors: list[Entry]
     damaged: list[Entry]
@@ -95,27 +97,48 @@ class _Copier:
             yield database
 
     def _open(self, name: str, cleanup: contextlib.ExitStack) -> BinaryIO | None:
-        try:
+        """Open a file, or return None if it is missing or unreadable."""
+        with self._skipping_damage(name):
             return cleanup.enter_context((self._source / TENSORS / name).open("rb", buffering=0))
-        except FileNotFoundError:
-            return None
+        return None
 
     def _open_and_copy(self, name: str, size: int | None) -> bool:
+        """Copy what can be read of a file. Return False if it is missing, as it is once the service has removed it."""
         with contextlib.ExitStack() as cleanup:
-            if file := self._open(name, cleanup):
-                self._copy(name, file, size)
-            return file is not None
+            file = self._open(name, cleanup)
+            if file is None and not os.path.lexists(self._source / TENSORS / name):
+                return False
+            self._copy(name, file, size)
+        return True
 
     def _copy(self, name: str, file: BinaryIO | None, size: int | None) -> None:
         """Copy a file up to `size`, from where an earlier pass ended. None is a lost file, which stays missing."""
         if file is not None:
             with (self._folder / name).open("ab") as copy:
-                end = os.fstat(file.fileno()).st_size if size is None else size
-                file.seek(copy.tell())
-                while piece := file.read(min(end - copy.tell(), _PIECE_BYTES)):
+                for piece in self._read(name, file, copy.tell(), size):
                     copy.write(piece)
                 sync_file(copy)
         self._copied[name] = size
+
+    def _read(self, name: str, file: BinaryIO, start: int, size: int | None) -> Iterator[bytes]:
+        """Yield a file's bytes from `start` up to `size`, or up to the first that cannot be read."""
+        with self._skipping_damage(name):
+            end = os.fstat(file.fileno()).st_size if size is None else size
+            file.seek(start)
+            while piece := file.read(min(end - file.tell(), _PIECE_BYTES)):
+                yield piece
+
+    @contextlib.contextmanager
+    def _skipping_damage(self, name: str) -> Iterator[None]:
+        """Log that a file cannot be read, and go on. Its tensor is reported when the copy is verified."""
+        try:
+            yield
+        except FileNotFoundError:
+            pass  # the service may just have removed it
+        except OSError as error:
+            if error.errno not in DAMAGE_ERRORS:
+                raise
+            _log.error("Cannot read %s: %s", self._source / TENSORS / name, cause_of(error))
 
 
 def _write_index(snapshot: sqlite3.Connection, target: Path) -> None:

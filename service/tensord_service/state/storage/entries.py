@@ -1,8 +1,7 @@
-"""The rows of the storage index as objects, and the HTTP preconditions on their versions."""
+"""The rows of the storage index as objects."""
 
 import dataclasses
 import functools
-import hashlib
 import math
 import re
 import secrets
@@ -15,19 +14,19 @@ from typing import Any, NamedTuple
 
 from tensord.spec import missing
 from tensord.spec.dtypes import NAMES, Array, DType
-from tensord.spec.errors import PreconditionError, show
 from tensord.spec.layouts import Layout
 from tensord.spec.sizes import Shape
+from tensord_service.dispatch.tensor import Tensor
 from tensord_service.state.storage.blocks import Tail
 
-_BLOCK = 4096
+_QUOTA_UNIT = 4096  # the disk quota is counted in multiples of this
 _NO_TAIL = Tail()
 _APPENDED_VERSION = re.compile(r"[0-9a-f]{32}\.([0-9]{1,19})\.([0-9a-f]{8})([0-9a-f]{8})")
 
 
 def footprint_of(size: int) -> int:
-    """Return what data of this size counts against the disk quota: whole blocks, plus one for header and index."""
-    return -(-size // _BLOCK) * _BLOCK + _BLOCK
+    """Return what data of this size counts against the disk quota: whole units, plus one for header and index."""
+    return -(-size // _QUOTA_UNIT) * _QUOTA_UNIT + _QUOTA_UNIT
 
 
 def _time_text(seconds: float) -> str:
@@ -39,7 +38,7 @@ class SharedFiles:
 
     def __init__(self) -> None:
         self.checksums: bytes | None = None  # of the blocks of the safetensors file, once they are known
-        self.holds = weakref.WeakSet["Hold"]()
+        self.holds = weakref.WeakSet[Any]()  # each is a `Hold`
 
 
 @dataclass(eq=False)
@@ -62,7 +61,8 @@ class Entry:
     shared: SharedFiles = field(default_factory=SharedFiles)
     is_current: bool = True  # False once its name has been overwritten, appended to or deleted
     part_of: tuple["Entry", Layout] | None = None  # if it stands for a view of a version, and has no files of its own
-    holds: weakref.WeakSet["Hold"] = field(default_factory=weakref.WeakSet, init=False)
+    resident: Tensor | None = None  # its data on the CPU, if it stands for a version that was moved off the disk
+    holds: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet, init=False)
     loading: threading.Lock = field(default_factory=threading.Lock, init=False)  # so that only one request loads it
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -105,6 +105,11 @@ class Entry:
         fields = self.tenant, self.name, secrets.token_hex(16), self.dtype, layout.shape, self.is_masked, self.modified
         return Entry(*fields, is_current=False, part_of=(self, layout))
 
+    def in_memory(self, tensor: Tensor) -> "Entry":
+        """Return an entry that has this version's data as a tensor on the CPU, and needs no files."""
+        fields = self.tenant, self.name, secrets.token_hex(16), self.dtype, self.shape, self.is_masked, self.modified
+        return Entry(*fields, is_current=False, resident=tensor)
+
     @functools.cached_property
     def version(self) -> str:
         """The id of this version. Its checksums tell it from one that got other rows after a backup was restored."""
@@ -133,7 +138,7 @@ class Entry:
 
     @property
     def footprint(self) -> int:
-        return footprint_of(self.nbytes) + _BLOCK * (bool(self.rows_tail.size) + bool(self.mask_tail.size))
+        return footprint_of(self.nbytes) + _QUOTA_UNIT * (bool(self.rows_tail.size) + bool(self.mask_tail.size))
 
     def footprint_with(self, rows: Array, has_mask: bool) -> int:
         """Return the footprint after appending these rows."""
@@ -149,18 +154,6 @@ class Entry:
         modified = _time_text(self.modified)
         kind = {"dtype": NAMES[self.dtype], "shape": self.shape, **({"masked": True} if self.is_masked else {})}
         return {"name": self.name, **kind, "bytes": self.nbytes, "etag": self.etag, "modified": modified}
-
-
-class Hold:
-    """What a lease has in place of a tensor when it keeps a named one. The version stays readable while this is alive.
-
-    Its data is loaded onto `device` only when a program needs it.
-    """
-
-    def __init__(self, entry: Entry, device: str) -> None:
-        self.entry, self.device = entry, device
-        entry.holds.add(self)
-        entry.shared.holds.add(self)
 
 
 @dataclass(frozen=True)
@@ -191,34 +184,3 @@ class IdempotencyRecord(NamedTuple):
     key: str
     content: dict[str, Any]
     expires: float
-
-
-class Condition(NamedTuple):
-    """The ETags of If-Match and If-None-Match, in which `*` stands for any version. None means no such header."""
-
-    match: list[str] | None = None
-    none_match: list[str] | None = None
-
-    def require(self, name: str, entry: Entry | SavedProgram | None, noun: str = "tensor") -> None:
-        """Raise `PreconditionError` unless the conditions hold for the present version, which is None if absent."""
-        if self.match is not None and not _is_among(entry, self.match):
-            state = f"has the ETag {entry.etag}" if entry else "does not exist"
-            raise PreconditionError(f"the {noun} {show(name)} {state}, so If-Match fails")
-        if _is_among(entry, self.none_match or []):
-            raise PreconditionError(f"the {noun} {show(name)} exists, so If-None-Match fails")
-
-    def is_cached(self, *etags: str) -> bool:
-        """Return whether a read may answer 304. Unlike `require`, this needs the ETag of the same representation."""
-        return any(etag == "*" or etag in etags for etag in self.none_match or [])
-
-
-def representation_etag(entry: Entry | SavedProgram, representation: str) -> str:
-    """Return the ETag of one format or part of a version. It extends the version's ETag."""
-    return f'{entry.etag[:-1]}-{hashlib.sha256(representation.encode()).hexdigest()[:16]}"'
-
-
-def _is_among(entry: Entry | SavedProgram | None, etags: list[str]) -> bool:
-    """Return whether one of the ETags is that of this version, or of any representation of it."""
-    if entry is None:
-        return False
-    return any(etag in ("*", entry.etag) or etag.startswith(f"{entry.etag[:-1]}-") for etag in etags)

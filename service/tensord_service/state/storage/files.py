@@ -25,14 +25,15 @@ from tensord.spec.wire import safetensors
 from tensord.spec.wire.raw import array_chunks
 from tensord_service.state.storage.blocks import ChecksumError, Checksums, ImmutableReader, Tail, TailReader
 from tensord_service.state.storage.entries import Entry
-from tensord_service.state.storage.rows import Rows
+from tensord_service.state.storage.rows import AppendedRows
 from tensord_service.state.storage.strided import Extent, read_view
 
 _BASE, _ROWS, _MASK = _SUFFIXES = "safetensors", "rows", "mask"
 _FILE_NAME = re.compile(rf"([0-9a-f]{{32}})\.({'|'.join(_SUFFIXES)})")
 _PIECE_BYTES = 4 << 20
 _MARGIN = 1 << 20  # left free, so that the index can still record a deletion
-_DAMAGE_ERRORS = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.EACCES)
+# The errors that concern one file, and not the disk or the process.
+DAMAGE_ERRORS = (errno.ENOENT, errno.EIO, errno.EISDIR, errno.EACCES, errno.EPERM, errno.ELOOP, errno.EBADMSG)
 _log = logging.getLogger("tensord")
 
 
@@ -66,7 +67,7 @@ class Files:
             entry.sha256, entry.shared.checksums = digest.hexdigest(), checksums.digest()
         sync_directory(self.folder)
 
-    def append(self, entry: Entry, rows: Rows, mask: Array | None, check: Callable[[], None]) -> Entry:
+    def append(self, entry: Entry, rows: AppendedRows, mask: Array | None, check: Callable[[], None]) -> Entry:
         """Write rows durably after those of the current version, and return the version that has both."""
         size = rows.array.size
         self._require_space(size * (entry.dtype.itemsize + (mask is not None)))
@@ -97,8 +98,8 @@ class Files:
             base = ImmutableReader(file, size, checksums)
             data = [Extent(base, size - mask_bytes - data_bytes, data_bytes)]
             # Rows from before the first missing value have no mask on disk.
-            unlisted = math.prod(entry.shape) - entry.mask_tail.size
-            mask = [Extent(base, size - mask_bytes, mask_bytes) if entry.base_has_mask else Extent(None, 0, unlisted)]
+            leading = math.prod(entry.shape) - entry.mask_tail.size
+            mask = [Extent(base, size - mask_bytes, mask_bytes) if entry.base_has_mask else Extent(None, 0, leading)]
             for extents, (suffix, tail) in zip((data, mask), _tails(entry).items(), strict=True):
                 if tail.size:
                     file = cleanup.enter_context(self._path(entry.file, suffix).open("rb"))
@@ -126,18 +127,21 @@ class Files:
             self.compute_checksums(entry)
             with self._reporting_damage(entry):
                 for suffix, tail in _tails(entry).items():
-                    self._verify_tail(entry, suffix, tail, 0)
+                    self._verify_tail(entry, suffix, tail, range(tail.size))
         except DamagedError:
             return False
         return True
 
-    def has_tails_of(self, entry: Entry) -> bool:
-        """Return whether the files begin with the appended rows of this version, and not with others."""
-        try:
-            for suffix, tail in _tails(entry).items():
-                self._verify_tail(entry, suffix, tail, tail.size - 1)  # the last block's checksum covers them all
-        except ChecksumError:
-            return False
+    def begins_with(self, current: Entry, earlier: Entry) -> bool:
+        """Return whether a version's appended rows begin with those of an earlier one, or raise `DamagedError`."""
+        with self._reporting_damage(current):
+            for suffix, tail in _tails(earlier).items():
+                last_byte = range(tail.size)[-1:]  # the checksum of its block covers all the bytes before it
+                self._verify_tail(current, suffix, _tails(current)[suffix], last_byte)
+                try:
+                    self._verify_tail(earlier, suffix, tail, last_byte)
+                except ChecksumError:  # the block is sound, so it has other rows
+                    return False
         return True
 
     def remove(self, file: str) -> None:
@@ -160,12 +164,12 @@ class Files:
             sync_file(file)
         return tail
 
-    def _verify_tail(self, entry: Entry, suffix: str, tail: Tail, start: int) -> None:
-        if tail.size:
+    def _verify_tail(self, entry: Entry, suffix: str, tail: Tail, span: range) -> None:
+        if span:
             with self._path(entry.file, suffix).open("rb") as file:
-                reader, piece = TailReader(file, tail), memoryview(bytearray(min(tail.size - start, _PIECE_BYTES)))
-                for position in range(start, tail.size, _PIECE_BYTES):
-                    reader.read_into(position, piece[: tail.size - position])
+                reader, piece = TailReader(file, tail), memoryview(bytearray(min(len(span), _PIECE_BYTES)))
+                for position in span[::_PIECE_BYTES]:
+                    reader.read_into(position, piece[: span.stop - position])
 
     def _require_space(self, size: int) -> None:
         if size + _MARGIN > shutil.disk_usage(self.folder).free:
@@ -180,7 +184,7 @@ class Files:
         except ChecksumError:
             cause = "it fails its checksum"
         except OSError as error:
-            if error.errno not in _DAMAGE_ERRORS:
+            if error.errno not in DAMAGE_ERRORS:
                 raise
             cause = str(error.strerror)
         _log.error("A file %s, of the tenant %s, is damaged: %s", self._path(entry.file, "*"), entry.tenant, cause)

@@ -41,7 +41,9 @@ CREATE INDEX tensors_by_file ON tensors (file);
 CREATE TABLE checksums (file TEXT PRIMARY KEY, blocks BLOB NOT NULL);
 """
 _MIGRATIONS = (_TENSORS, _PROGRAMS, _APPENDS)  # each upgrades the format by one; an empty database has format 0
-WRITES = ("change", "change_program")  # the methods that change the index
+# The methods that commit a request's effects, after which it cannot be stopped. `add_checksums` is not one: it only
+# caches what a read has computed, and that read must still end at its deadline.
+COMMITS = ("change", "change_program")
 _FREE_RECORD_BYTES = 1 << 20  # of each tenant, so that a full quota does not refuse a write that adds no data
 _RECORD_ROW_BYTES = 128
 FORMAT = len(_MIGRATIONS)
@@ -147,8 +149,8 @@ class Index:
             names = [(tenant, entry.name.encode()) for entry in removed]
             database.executemany("DELETE FROM tensors WHERE tenant = ? AND name = ?", names)
             database.executemany("INSERT INTO tensors VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", map(_row, new))
-            unlisted = {entry.file for entry in removed} - {entry.file for entry in new}
-            database.executemany("DELETE FROM checksums WHERE file = ?", [(file,) for file in unlisted])
+            dropped_files = {entry.file for entry in removed} - {entry.file for entry in new}
+            database.executemany("DELETE FROM checksums WHERE file = ?", [(file,) for file in dropped_files])
             database.executemany("INSERT INTO checksums VALUES (?, ?)", checksums.items())
 
     def change_program(

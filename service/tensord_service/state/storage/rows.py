@@ -16,7 +16,7 @@ from tensord_service.state.storage.entries import Entry
 _CONVERTED_ELEMENTS = 1 << 14  # at a time, so that the temporaries are too small to need a reservation
 
 
-class Rows(NamedTuple):
+class AppendedRows(NamedTuple):
     """Rows to append. A conversion that changes a value is an error, except that `may_round` lets floats be rounded."""
 
     array: Array

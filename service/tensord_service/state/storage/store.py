@@ -19,10 +19,12 @@ from tensord.spec.errors import DamagedError, NotFoundError, QuotaError, Storage
 from tensord.spec.layouts import Layout
 from tensord.spec.ops import OPS
 from tensord_service import descriptors
-from tensord_service.state.storage.entries import Condition, Entry, IdempotencyRecord, SavedProgram, SharedFiles
+from tensord_service.state.storage.conditions import Condition
+from tensord_service.state.storage.entries import Entry, IdempotencyRecord, SavedProgram, SharedFiles
 from tensord_service.state.storage.files import Files
+from tensord_service.state.storage.holds import Hold, holds_on
 from tensord_service.state.storage.index import Index, Source
-from tensord_service.state.storage.rows import Rows
+from tensord_service.state.storage.rows import AppendedRows
 
 _log = logging.getLogger("tensord")
 
@@ -36,7 +38,7 @@ class Store:
         self._in_use = weakref.WeakValueDictionary[str, Entry]()  # by version
         self._shared = weakref.WeakValueDictionary[str, SharedFiles]()  # by file
         # The tenant and the footprint of files that have lost their name, and are still in use.
-        self._unlisted = weakref.WeakKeyDictionary[SharedFiles, tuple[str, int]]()
+        self._nameless = weakref.WeakKeyDictionary[SharedFiles, tuple[str, int]]()
         self._append_locks = weakref.WeakValueDictionary[tuple[str, str], threading.Semaphore]()  # by tenant and name
         self._reserved = Counter[str]()  # by tenant, the bytes reserved by running writes and by `reserve_quota`
         self._released: list[tuple[str, int]] = []  # released reservations, which are subtracted under the lock
@@ -56,7 +58,7 @@ class Store:
             if (current := self._intern(listed[0])).version == version:
                 return current
         with _storage_errors():
-            if (earlier := current.earlier(version)) is None or not self._files.has_tails_of(earlier):
+            if (earlier := current.earlier(version)) is None or not self._files.begins_with(current, earlier):
                 return None
         earlier.is_current = False
         with self._lock:
@@ -98,14 +100,17 @@ class Store:
         """Store all the tensors or none, and return the entries that they replace. `check` may raise to cancel."""
         new = [entry for entry, _ in tensors]
         with self._lock, _storage_errors():
-            growth = max(_footprint(new) - _footprint(self._replaced(tenant, new, condition)), 0)
+            growth = _growth(new, self._replaced(tenant, new, condition))
             self._require_quota(tenant, growth, record)
             self._reserved[tenant] += growth
         try:
             with _storage_errors():
                 self._files.write(tensors, check)
                 with self._lock:
-                    return self._change(tenant, self._replaced(tenant, new, condition), new, record)
+                    replaced = self._replaced(tenant, new, condition)
+                    if (more := _growth(new, replaced) - growth) > 0:  # what it replaces was held or changed meanwhile
+                        self._require_quota(tenant, more)
+                    return self._change(tenant, replaced, new, record)
         except TensordError:
             with self._lock, contextlib.suppress(sqlite3.Error):  # a commit can succeed and yet report a failure
                 indexed = self._index.find(tenant, [entry.name for entry in new])
@@ -120,7 +125,7 @@ class Store:
         self,
         tenant: str,
         name: str,
-        rows: Rows,
+        rows: AppendedRows,
         condition: Condition,
         make_record: Callable[[Entry], IdempotencyRecord | None],
         check: Callable[[], None],
@@ -193,6 +198,18 @@ class Store:
             self._index.change_program(tenant, name, None, -existing[0].footprint, record)
             self._shadowed_ops.pop(tenant, None)
 
+    def holds_to_move(self, tenant: str, replacing: Iterable[str], size: int) -> list[Hold]:
+        """Return holds whose files would free `size` bytes once these names are replaced, or none if too few would."""
+        with self._lock, _storage_errors():
+            replaced = self._find(tenant, replacing).values()
+            held = self._held(tenant) | {entry.shared: entry.footprint for entry in replaced if entry.shared.holds}
+        holds: list[Hold] = []
+        for shared in sorted(held, key=held.__getitem__):
+            holds += holds_on(shared)
+            if (size := size - held[shared]) <= 0:
+                return holds
+        return []
+
     def reserve_quota(self, tenant: str, size: int) -> None:
         """Count bytes outside the store against a tenant's quota. A negative size releases them, and takes no lock."""
         if size <= 0:
@@ -217,7 +234,7 @@ class Store:
     def _try_append(
         self,
         old: Entry,
-        rows: Rows,
+        rows: AppendedRows,
         make_record: Callable[[Entry], IdempotencyRecord | None],
         check: Callable[[], None],
     ) -> Entry | None:
@@ -260,14 +277,18 @@ class Store:
 
     def _used(self, tenant: str) -> int:
         """Return what counts against a tenant's quota, including replaced files that a lease keeps on disk."""
-        held = [size for shared, (owner, size) in self._unlisted.items() if owner == tenant and shared.holds]
-        return self._index.used(tenant) + sum(held)
+        return self._index.used(tenant) + sum(self._held(tenant).values())
+
+    def _held(self, tenant: str) -> dict[SharedFiles, int]:
+        """Return the footprints of the tenant's files that have lost their name, and that a lease keeps on disk."""
+        return {shared: size for shared, (owner, size) in self._nameless.items() if owner == tenant and shared.holds}
 
     def _require_quota(self, tenant: str, growth: int, record: IdempotencyRecord | None = None) -> None:
         while self._released:
             owner, size = self._released.pop()
             self._reserved[owner] -= size
-        if (growth or record) and (needed := self._used(tenant) + self._reserved[tenant] + growth) > self.quota:
+        may_refuse = growth or record or self._held(tenant)  # a hold can begin just after its version is replaced
+        if may_refuse and (needed := self._used(tenant) + self._reserved[tenant] + growth) > self.quota:
             detail = f"this would bring the tenant's data on disk to {needed} bytes, and its quota is {self.quota}"
             raise QuotaError(
                 f"{detail}; delete some tensors, release the refs to replaced ones, "
@@ -299,7 +320,7 @@ class Store:
         self._index.change(tenant, removed, new, checksums, record)
         for entry in removed:
             entry.is_current = False
-            self._unlisted[entry.shared] = tenant, entry.footprint
+            self._nameless[entry.shared] = tenant, entry.footprint
             weakref.finalize(entry.shared, self._files.remove, entry.file)  # once no request may still read them
         return removed
 
@@ -312,8 +333,10 @@ def _program_not_found(name: str) -> NotFoundError:
     return NotFoundError(f"there is no saved program {show(name)}")
 
 
-def _footprint(entries: list[Entry]) -> int:
-    return sum([entry.footprint for entry in entries])
+def _growth(new: list[Entry], replaced: list[Entry]) -> int:
+    """Return how many bytes a write adds. A replaced version frees nothing while a lease holds its files."""
+    freed = sum([entry.footprint for entry in replaced if not entry.shared.holds])
+    return max(sum([entry.footprint for entry in new]) - freed, 0)
 
 
 def cause_of(error: Exception) -> str:

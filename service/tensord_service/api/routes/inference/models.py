@@ -23,7 +23,7 @@ from tensord_service.api.routes.inference import datatypes
 from tensord_service.api.routes.inference.requests import InferenceRequest
 from tensord_service.api.routes.saved.calls import decode_saved_call
 from tensord_service.engine.context import RequestContext
-from tensord_service.state.storage.entries import Condition
+from tensord_service.state.storage.conditions import Condition
 
 _ITEM = re.compile(r"(\w+)\.([0-9]{1,9})")
 _PAGE = 10_000

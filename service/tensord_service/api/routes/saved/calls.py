@@ -17,7 +17,8 @@ from tensord_service.api.codecs.symbols import BoundSymbols, CallSymbols, blame_
 from tensord_service.api.codecs.templates import Template
 from tensord_service.engine import tensor_registry
 from tensord_service.engine.context import RequestContext
-from tensord_service.state.storage.entries import Condition, SavedProgram
+from tensord_service.state.storage.conditions import Condition
+from tensord_service.state.storage.entries import SavedProgram
 
 _FIELDS = tuple([name for name in FIELDS if name != "steps"])
 _PARSING_BYTES = 32  # the approximate memory that parsing takes for each byte of a source

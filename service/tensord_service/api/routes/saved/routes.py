@@ -19,9 +19,11 @@ from tensord_service.api.routes.saved.calls import decode_saved_call
 from tensord_service.api.routes.saved.signatures import signature_of
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine.context import RequestContext
+from tensord_service.engine.disk_space import write_with_room
 from tensord_service.engine.pipeline import Reply
 from tensord_service.engine.transaction import earlier_record, new_record
-from tensord_service.state.storage.entries import Condition, SavedProgram, representation_etag
+from tensord_service.state.storage.conditions import Condition, representation_etag
+from tensord_service.state.storage.entries import SavedProgram
 from tensord_service.state.storage.store import Store
 
 
@@ -79,15 +81,16 @@ def _get(name: str, condition: Condition, with_source: bool, context: RequestCon
 
 
 def _put(media: str, name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:
-    if record := earlier_record(context):
-        description, is_new = record["answer"], False
+    if earlier := earlier_record(context):
+        description, is_new = earlier["answer"], False
     else:
         signature = json.dumps(signature_of(context, *parse_program(media, body)), separators=(",", ":"), default=str)
         saved = SavedProgram.new(name, len(body), signature)
         description = saved.describe() | json.loads(signature)
         context.reserve_overhead(2 * len(body))  # our copy, and SQLite's
-        store, idempotency_record = context.engine.store, new_record(context, description)
-        is_new = store.save_program(context.tenant, saved, signature, media, bytes(body), condition, idempotency_record)
+        store, record = context.engine.store, new_record(context, description)
+        save = partial(store.save_program, context.tenant, saved, signature, media, bytes(body), condition, record)
+        is_new = write_with_room(context, save)
     return json_reply(context, description, (b"etag", description["etag"].encode()), status=201 if is_new else 200)
 
 

@@ -24,8 +24,27 @@ def test_a_traced_function_uses_named_weights_by_name_and_holds_the_rest(service
         expected = np.maximum(x @ (2 * weights).T + 3 * W[:, 0], 0) / len(x) + W[:, 1]
         np.testing.assert_allclose(service.programs["m/1"](x), expected, 1e-6, strict=True)
     service.tensors["w"] = W[:1]
-    with pytest.raises(td.InvalidArgumentError, match=r"shape \[2, 3\] disagrees with the tensor 'w'"):
+    with pytest.raises(td.InvalidArgumentError, match=r"'w' has changed .* had shape \(2, 3\), and now has \(1, 3\)"):
         program(X)
+
+
+def test_a_call_names_the_tensor_that_has_changed_and_the_remedy_works(service):
+    stored, changed = service.tensors, "^the tensor 's' has changed since the program was saved"
+    stored["s"] = X
+    fixed = service.programs.save("fixed", lambda: td.sum(stored["s"][-3:], axis=0))
+    free = service.programs.save("free", lambda x: td.sum(x[-3:], axis=0), batch())
+    np.testing.assert_allclose(fixed(), X[-3:].sum(axis=0), 1e-5)
+    stored.append("s", W)
+    with pytest.raises(td.InvalidArgumentError, match=f"{changed}.*save the program again, or pass .* symbolic"):
+        fixed()
+    np.testing.assert_allclose(free(stored["s"]), np.r_[X[-1:], W].sum(axis=0), 1e-5)
+
+    stored["s"] = X.astype(np.float64)
+    with pytest.raises(td.InvalidArgumentError, match=f"{changed}: it was float32, and is now float64"):
+        fixed()
+    del stored["s"]
+    with pytest.raises(td.NotFoundError, match=r"^there is no stored tensor 's'"):
+        fixed()
 
 
 def test_what_was_computed_before_the_function_is_a_constant_though_it_was_never_read(service):
