@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array
-from tensord.spec.errors import InvalidArgumentError, MalformedDataError, format_count, show
+from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.ops import OPS
 from tensord.spec.tables import arrays, dates
 from tensord.spec.tables.cells import Cells
@@ -227,7 +227,7 @@ def _mask_missing(data: Array, columns: Sequence[Column], cells: Cells) -> Array
     first = f"{cells.place(row)}, column {show(columns[j].name)}"
     count = np.count_nonzero(mask)
     where = f"on {first}" if count == 1 else f"the first on {first}"
-    cells.note(f"read {count} of {format_count(mask.size, 'cell')} as missing ({written}), {where}")
+    cells.note(f"read {count} of {mask.size} cell{'s' * (mask.size > 1)} as missing ({written}), {where}")
     return missing.join(data, mask)
 
 
