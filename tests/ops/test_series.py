@@ -261,6 +261,7 @@ def test_the_mean_of_equal_values_is_that_value(device):
     means = run(device, "rolling_mean", x, 4, 0, min_periods=3)[0]
     assert (means[4:7].tolist(), means[10:].tolist()) == ([0.1] * 3, [0.7] * 8)
     assert means[7] == pytest.approx(0.25)
+    assert run(device, "rolling_mean", np.full(5, 0.1), 3, 0)[0][2:].tolist() == [0.1] * 3
 
 
 def test_the_smallest_alpha_keeps_the_first_value():
