@@ -48,7 +48,7 @@ def read_input(path: Path, options: TableOptions, tensor: str | None, budget: Bu
 
     if not isinstance(content, bytes | list):
         for flag, value in options._asdict().items():
-            if value is not None and flag != "dtype":
+            if value != TableOptions._field_defaults[flag] and flag != "dtype":
                 raise InvalidArgumentError(f"--{flag} is for a table, and this is a tensor")
         return content
     if tensor is not None:

@@ -82,6 +82,12 @@ def test_rows_may_be_lists_a_frame_or_a_tensor_on_the_service(stored):
     assert_same(stored.read("x"), np.ma.masked_invalid(np.array(rows, np.float32)))
 
 
+def test_a_frames_column_of_none_is_appended_as_missing(stored):
+    stored["x"] = [[1, 100]]
+    stored.append("x", pd.DataFrame({"a": [None], "b": [400]}))
+    assert stored.read("x").tolist() == [[1, 100], [None, 400]]
+
+
 def test_rows_past_the_body_limit_are_appended_at_once(stored):
     rows = np.arange(MiB, dtype=np.float64)
     stored["x"] = rows[:2]

@@ -24,6 +24,7 @@ from tensord.spec.tables.patterns import Patterns
 _CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero is part of it
 # This spares Python most of a column of text. A number has no letter but that of an exponent between its digits.
 _MAY_BE_NUMBER = r"^[^0-9]{0,8}[0-9][^a-df-zA-DF-Z]*[^0-9]{0,16}$|^.?(?i:inf|infinity)$"
+_BEFORE_POWER = r"^([^a-zA-Z]*[0-9]\PN{0,8}(?:m|ft|in|yd|mi|/s))"  # as in 5 m2 or 9.8 m/s2
 _SECOND_HEADER = " (a table has one header row; --skip passes over lines above it)"
 _SAY_MARK = "say which with --decimal . or --decimal ,"
 _TEXT_COLUMN_BYTES, _PATTERN_BYTES = 4096, 512  # for the Python objects of a column, and of each pattern that is parsed
@@ -143,6 +144,8 @@ class TextColumn(Column):
         super().__init__(name, values, table)
         texts = arrays.trim(self.cells.texts) if table.has_schema else values
         self._patterns = Patterns(texts, stored_numbers)
+        if arrays.matches(self._patterns.distinct, f"{_BEFORE_POWER}1$").any():
+            self._patterns = Patterns(_with_superscripts(texts), stored_numbers)
         self._is_present = ~are_missing(self._patterns.distinct)  # for each pattern
         is_complete = self._is_present.all()
         self.is_missing = np.zeros(len(values), bool) if is_complete else ~self._is_present[self._patterns.indices]
@@ -354,6 +357,13 @@ class TextColumn(Column):
         values = np.zeros(len(self.cells), present.dtype)
         values[~self.is_missing] = present
         return values
+
+
+def _with_superscripts(texts: ArrowArray) -> ArrowArray:
+    """Write m2 as m², since a pattern does not tell one digit from another, and all its digits are the number's."""
+    for digit, superscript in ("2²", "3³"):
+        texts = pc.replace_substring_regex(texts, f"{_BEFORE_POWER}{digit}$", rf"\1{superscript}")
+    return texts
 
 
 def _is_whole(text: str) -> bool:

@@ -1,9 +1,10 @@
 """Recognize a column of dates, and whether they are in ascending or descending order. Dates are kept as text."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from dateutil import parser
@@ -25,13 +26,15 @@ _REWRITES = [  # for the forms that dateutil would reject or misread
 ]
 _YEAR = r"(?:1[89]|2[01])\d\d"
 _MONTH_AND_YEAR = re.compile(rf"(0[1-9]|1[0-2])\.({_YEAR})")
+_EPOCH_SECONDS = r"(?:1\d|2[01])\d{8}"  # from 2001 to 2039; a smaller number may well be a duration
 _NUMERIC_DATES = [  # patterns for a column's name, and for the numbers that are dates in such a column
     (r"(?<!to)(?:^|[\W_])(?:date|datum|fecha)\W*$", r"[1-9]\d{3,}(?:\.\d+)?"),
     (r"(?:^|[\W_])(?:datetime|timestamp)\W*$", r"[\d.]+"),
+    (r"^time$", rf"{_EPOCH_SECONDS}(?:\.\d+)?|(?:{_EPOCH_SECONDS}|[1-9]\d{{8}})(?:\d{{3}}){{1,3}}(?:\.\d+)?"),
     (r"^(?:day|month|period)$", rf"{_YEAR}[01]\d(?:[0-3]\d)?|[2-5]\d{{4}}"),
     (r"^(?:year|jahr|année|año)$", _YEAR),
 ]
-_SAMPLE_SIZE = 100
+_SAMPLE_SIZE, _FIRST_ROWS = 100, 20
 
 
 def looks_like_date(cell: str) -> bool:
@@ -50,6 +53,9 @@ def is_year(cell: str) -> bool:
 def _parse(cell: str, *, day_first: bool = False) -> datetime | None:
     if not looks_like_date(cell):
         return None
+    with contextlib.suppress(ValueError, OverflowError):  # The offset keeps times in order when the clocks go back.
+        time = datetime.fromisoformat(cell)
+        return time.astimezone(UTC).replace(tzinfo=None) if time.tzinfo else time
     for pattern, replacement in _REWRITES:
         cell = pattern.sub(replacement, cell)
     year_first = cell[:4].isdigit()  # nobody writes year, day, month
@@ -92,15 +98,30 @@ def are_numeric_dates(name: str, cells: Sequence[str]) -> bool:
 
 def are_newest_first(cells: Sequence[str]) -> bool:
     """Return whether the dates descend, and would not ascend if day and month were swapped."""
-    sample = _sample(cells)
-    if all(map(_MONTH_AND_YEAR.fullmatch, sample)):
-        sample = [cell[3:] + cell[:2] for cell in sample]
-    if all(cell.replace(".", "", 1).isdecimal() for cell in sample):
-        readings = [[float(cell) for cell in sample]]
-    else:
-        parsed = [[_parse(cell, day_first=flag) for cell in sample] for flag in (False, True)]
-        readings = [[(date - datetime.min).total_seconds() for date in dates if date] for dates in parsed]
-    trends = [
-        sum((b > a) - (b < a) for a, b in itertools.pairwise(times)) / max(len(set(times)) - 1, 1) for times in readings
-    ]
+    trends = [sum(_steps(times)) / max(len(set(times)) - 1, 1) for times in _readings(_sample(cells))]
     return min(trends) < -0.8 and max(trends) <= 0.8
+
+
+def rows_to_compare(count: int) -> list[int]:
+    """Return evenly spaced rows and the first few. The former alone can keep step with dates that restart."""
+    return sorted({*spread(range(count)), *range(min(count, _FIRST_ROWS)), count - 1})
+
+
+def are_unordered(cells: Sequence[str]) -> bool:
+    """Return whether the dates go both forward and back, whichever of day and month comes first."""
+    dated = [cell for cell in numbers.present(cells) if not is_time_of_day(cell)]  # Those restart at midnight.
+    return all({1, -1} <= set(_steps(times)) for times in _readings(dated))
+
+
+def _readings(cells: list[str]) -> list[list[float]]:
+    """Return the dates as numbers, once for each way to read them."""
+    if all(map(_MONTH_AND_YEAR.fullmatch, cells)):
+        cells = [cell[3:] + cell[:2] for cell in cells]
+    if all(cell.replace(".", "", 1).isdecimal() for cell in cells):
+        return [[float(cell) for cell in cells]]
+    parsed = [[_parse(cell, day_first=flag) for cell in cells] for flag in (False, True)]
+    return [[(date - datetime.min).total_seconds() for date in dates if date] for dates in parsed]
+
+
+def _steps(times: list[float]) -> list[int]:
+    return [(b > a) - (b < a) for a, b in itertools.pairwise(times)]

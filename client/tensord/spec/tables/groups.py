@@ -65,12 +65,24 @@ class Groups:
 
         Only the largest groups are checked.
         """
-        sizes = np.bincount(self._keys + 1)[1:]
-        largest = np.argsort(-sizes, kind="stable")[:_MAX_GROUPS_CHECKED].tolist()
+        largest = self._largest()
         dates_by_label = {self.label(group): cells.take(dates.spread(self.rows(group))) for group in largest}
         descending = next((label for label, values in dates_by_label.items() if dates.are_newest_first(values)), None)
         ascending = (label for label, column in dates_by_label.items() if dates.are_newest_first(column[::-1]))
         return descending, descending and next(ascending, None)
+
+    def find_unordered(self, cells: Labels) -> str | None:
+        """Return the label of one of the largest groups whose dates go both forward and back, if there is one."""
+        for group in self._largest():
+            rows = self.rows(group)
+            if dates.are_unordered(cells.take(rows[dates.rows_to_compare(len(rows))])):
+                return self.label(group)
+        return None
+
+    def _largest(self) -> list[int]:
+        sizes = np.bincount(self._keys + 1)[1:]
+        largest: list[int] = np.argsort(-sizes, kind="stable")[:_MAX_GROUPS_CHECKED].tolist()
+        return largest
 
 
 def _encode(column: Column) -> tuple[Array, list[str]]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, TypeAlias
 
+from tensord.spec.tables import units
+
 Mark: TypeAlias = Literal[".", ","]
 
 MISSING = {
@@ -21,13 +23,9 @@ _FORMATTED = re.compile(
     rf"(?P<digits>[0-9.,](?:[0-9.,'\s]*[0-9.,])?)(?P<exponent>[eE][+-]?[0-9]+)?(?P<trailing>-?)\s?(?P<after>{_UNIT})?"
 )
 _IN_BRACKETS = re.compile(rf"({_UNIT})?\s*\((.*)\)\s?({_UNIT})?")
-_UNIT_AFTER = re.compile(r"(?P<number>.*[0-9])\s*(?P<unit>(?:[^\W\d_]|[°‰℃℉])(?:[^\W\d_]|[/·°.$%]){0,11})")
+_UNIT_AFTER = re.compile(r"(?P<number>.*[0-9])\s*(?P<unit>(?:[^\W\d_]|[°‰℃℉])(?:[^\W\d_]|[/·°.$%]){0,11}[23]?)")
 # Other capitals before a number, as in INV 1001, make an identifier.
-_CURRENCY_BEFORE = re.compile(
-    r"(?P<unit>[A-Z]{1,2}\$|kr\.?|Rs\.?|Fr\.|AED|AUD|BRL|CAD|CHF|CNY|CZK|DKK|EUR|GBP|HKD|HUF|IDR|ILS|INR|JPY|KRW|MXN"
-    r"|NOK|NZD|PLN|RUB|SAR|SEK|SGD|THB|TRY|TWD|USD|ZAR)\s*(?P<number>.+)"
-)
-_NOT_UNITS = {"am", "pm", "th", "e"}  # times of day, ordinals, and an exponent without its digits
+_CURRENCY_BEFORE = re.compile(rf"(?P<unit>[A-Z]{{1,2}}\$|kr\.?|Rs\.?|Fr\.|{units.CURRENCIES})\s*(?P<number>.+)")
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 _TO_ASCII = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
 _TO_ASCII |= {code + 0xFEE0: chr(code) for code in range(0x21, 0x7F)}  # full-width forms
@@ -87,8 +85,10 @@ def unit_of(cell: str) -> str | None:
 
 def parse_quantity(cell: str) -> Number | None:
     """Return the readings of a number that has the name of a unit or a currency, or None if the cell is not one."""
-    parts = len(cell) < 64 and (_UNIT_AFTER.fullmatch(cell) or _CURRENCY_BEFORE.fullmatch(cell))
-    if not parts or parts["unit"].replace(".", "").lower() in _NOT_UNITS:
+    if len(cell) >= 64:
+        return None
+    after = _UNIT_AFTER.fullmatch(cell)
+    if not (parts := after if after and units.is_unit(after["unit"], cell) else _CURRENCY_BEFORE.fullmatch(cell)):
         return None
     number = parse(parts["number"].strip())
     return number._replace(unit=parts["unit"]) if number and not number.unit else None

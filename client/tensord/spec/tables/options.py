@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from tensord.spec.errors import InvalidArgumentError, TooLargeError, show
 from tensord.spec.ops.definition import Op
+from tensord.spec.ops.tags import Tag
 
 MAX_COLUMNS = 1 << 16
+COLUMN_BYTES = 8192  # the memory that reading a column takes, apart from its cells
 
 
 class TableOptions(NamedTuple):
@@ -22,6 +24,7 @@ class TableOptions(NamedTuple):
     sheet: str | None = None
     encoding: str | None = None
     dtype: str | None = None  # what the numbers will be cast to; if it is floating, large integers may be rounded
+    is_appended: bool = False  # whether the rows extend a tensor, so that a column without values keeps its place
 
 
 class Budget(NamedTuple):
@@ -39,8 +42,8 @@ class Budget(NamedTuple):
 
 
 def runs_along_rows(op: Op) -> bool:
-    """Return whether an op is a scan, a window or a recurrence. On a table, these run down the rows by default."""
-    return "reset" in op.parameters
+    """Return whether an op is a scan, a window or a recurrence along `dim`. On a table, that is 0 by default."""
+    return not op.tags.isdisjoint((Tag.SCAN, Tag.WINDOW, Tag.RECURRENCE)) and "dim" in op.parameters
 
 
 def asks_for_float64(dtype: str | None) -> bool:

@@ -44,13 +44,14 @@ class Table:
 
     def report(self, op: str | None, arguments: Mapping[str, Any], result_notes: Sequence[str] = ()) -> dict[str, Any]:
         """Describe what was read, and warn if `op` depends on the order of the rows and that order is wrong."""
-        warnings = []
+        warnings, order_note = [], None
         if op is not None and runs_along_rows(OPS[op]) and arguments.get("dim", 0) % 2 == 0:
             warnings.append(self._date_order_warning(arguments.get("reverse", False), "reverse" in OPS[op].parameters))
+            order_note = self._unordered_dates_note()
         report = {
             "columns": self.scanned,
             "left_out": self.reasons,
-            "notes": [*result_notes, *self.notes],
+            "notes": [*result_notes, *self.notes, *filter(None, [order_note])],
             **self.details,
         }
         if self.groups is not None:
@@ -76,6 +77,17 @@ class Table:
             return None
         cells = self.other_columns[self.date]
         return {"column": self.date, "newest_first": dates.are_newest_first(cells), "cells": list(cells)}
+
+    def _unordered_dates_note(self) -> str | None:
+        if not self.date:
+            return None
+        cells, subject = self.other_columns[self.date], f"the dates in {show(self.date)} are not in order"
+        if self.groups is not None:
+            label = self.groups.find_unordered(cells)
+            return label and f"{subject} for {show(label)}; sort the rows by date"
+        if not dates.are_unordered(cells.take(np.array(dates.rows_to_compare(len(cells))))):
+            return None
+        return f"{subject}; sort the rows by date or, if they hold several series, name the series' column with --by"
 
     def _date_order_warning(self, reverse: bool, can_reverse: bool) -> str | None:
         if not self.date:
@@ -106,6 +118,8 @@ def make_table(cells: Cells, options: TableOptions, budget: Budget) -> Table:
     names = _distinct_names(cells.names)
     columns = {name: make_column(name, cells, position, budget) for position, name in enumerate(names)}
     reasons = {name: reason for name, column in columns.items() if (reason := column.why_not_numeric())}
+    if options.is_appended:
+        reasons = {name: reason for name, reason in reasons.items() if reason != "empty"}
     for position, reason in cells.left_out.items():
         if reasons.get(names[position]) != "dates":
             reasons[names[position]] = reason

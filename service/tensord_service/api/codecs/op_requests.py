@@ -12,6 +12,7 @@ from tensord.spec.ops.casts import to_device
 from tensord.spec.ops.definition import Op
 from tensord.spec.program import ModeSpec, Program, Step
 from tensord.spec.tables.options import Budget, runs_along_rows
+from tensord.spec.tables.readers.signatures import naming_real_format
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord_service.api.codecs.inputs import Inputs
 from tensord_service.api.codecs.mode_stacks import read_disable
@@ -44,7 +45,8 @@ def decode_call(op: Op, query: bytes, media: str, charset: str | None, body: mem
     values: dict[str, Any] = {}
     table = echo = None
     if media == wire.JSON:
-        values = json_text.parse_object(body) if body or op.tensor_parameters else {}
+        with naming_real_format(body):
+            values = json_text.parse_object(body) if body or op.tensor_parameters else {}
     elif media == wire.SAFETENSORS:
         arrays, values = safetensors.decode(body)
     elif media == wire.NPY:

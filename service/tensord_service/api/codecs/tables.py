@@ -21,6 +21,7 @@ _SECONDS_PER_BYTE = 1e-9  # the work of reading or writing, for each byte of mem
 # By default, nginx answers 502 if all the headers of a reply take more than 4096 bytes.
 _TOTAL_BYTES = 3000
 _LEFT_OUT_BYTES = 1500
+_MAX_NAMES = 20  # in an error
 _UNSAFE = re.compile(r"[^ -~]")
 _SEE_JSON = "a reply in JSON has them all"
 
@@ -31,7 +32,13 @@ def table_budget(context: RequestContext) -> Budget:
 
 
 def read_table(
-    body: memoryview, format: str, query: dict[str, str], budget: Budget, *, op_takes_dtype: bool = False
+    body: memoryview,
+    format: str,
+    query: dict[str, str],
+    budget: Budget,
+    *,
+    op_takes_dtype: bool = False,
+    is_appended: bool = False,
 ) -> "Table":
     """Parse a table. The parameters that describe it are removed from `query`, except a `dtype` that the op takes."""
     from tensord.spec.tables import arrays, reading  # pyarrow is slow to import.
@@ -50,6 +57,7 @@ def read_table(
         sheet=query.pop("sheet", None),
         encoding=query.pop("encoding", None),
         dtype=query.get("dtype", query.get("arg.dtype")),
+        is_appended=is_appended,
     )
     is_cast = not op_takes_dtype and asks_for_float64(query.pop("dtype", None))
     if format in wire.TYPED_TABLES:  # A large file that is hardly compressed is bounded by the body's own limit.
@@ -59,6 +67,18 @@ def read_table(
     if is_cast:
         table.to_float64()
     return table
+
+
+def check_appended_columns(report: Mapping[str, Any], width: int) -> None:
+    """Raise an error that names a table's columns, unless as many were read as the stored tensor has."""
+    if len(names := report["columns"]) == width:
+        return
+    read = ", ".join(map(show, names[:_MAX_NAMES])) + ", ..." * (len(names) > _MAX_NAMES)
+    left_out = f", and {_describe_left_out(report['left_out'])}" if report["left_out"] else ""
+    raise InvalidArgumentError(
+        f"the stored tensor has {format_count(width, 'column')}, but the table gave {len(names)}: read {read}"
+        f"{left_out}; name the columns to append, in the stored order, with columns="
+    )
 
 
 def write_table(

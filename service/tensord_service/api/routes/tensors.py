@@ -14,6 +14,7 @@ from tensord.spec.errors import InvalidArgumentError, MalformedDataError, Tensor
 from tensord.spec.names import validate_name
 from tensord.spec.ops import OPS
 from tensord.spec.program import AbstractInput, Program, Ref, Step
+from tensord.spec.tables.readers.signatures import naming_real_format
 from tensord.spec.wire import json_text, npy, safetensors
 from tensord.spec.wire.raw import Body
 from tensord_service.api.codecs import media
@@ -22,7 +23,7 @@ from tensord_service.api.codecs.inputs import Inputs
 from tensord_service.api.codecs.preconditions import read_condition
 from tensord_service.api.codecs.queries import pop_flag, read_query, require_known_options
 from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, content_type, encode_tensor, json_body
-from tensord_service.api.codecs.tables import read_table, table_budget, table_headers
+from tensord_service.api.codecs.tables import check_appended_columns, read_table, table_budget, table_headers
 from tensord_service.api.routes import resources
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline, tensor_registry, transaction
@@ -98,7 +99,9 @@ def _decode_get(
     return DecodedRequest(program, encode, reply_format == wire.JSON)
 
 
-def _read_body(format: str, options: dict[str, str], context: RequestContext, body: memoryview) -> _Upload:
+def _read_body(
+    format: str, options: dict[str, str], context: RequestContext, body: memoryview, *, is_appended: bool = False
+) -> _Upload:
     inputs, report, options = Inputs(), None, dict(options)
     has_dtype = format not in (*wire.TEXT_TABLES, wire.XLSX)
     if format == wire.SAFETENSORS:
@@ -108,13 +111,15 @@ def _read_body(format: str, options: dict[str, str], context: RequestContext, bo
     elif format in wire.TABLES:
         if "by" in options:
             raise InvalidArgumentError("a stored tensor has no groups; leave out by")
-        table = read_table(body, format, options, table_budget(context))
+        table = read_table(body, format, options, table_budget(context), is_appended=is_appended)
         inputs.add("x", table.data)
         report = table.report(None, {})
     elif format == wire.NPY:
         inputs.add("x", npy.decode(body))
     else:
-        inputs.add("x", value := json_text.parse(body))
+        with naming_real_format(body):
+            value = json_text.parse(body)
+        inputs.add("x", value)
         has_dtype = isinstance(value, dict) and ("ref" in value or value.get("dtype") is not None)
     require_known_options(options)
     return _Upload(inputs.sources["x"], has_dtype, report)
@@ -144,10 +149,14 @@ def _append(
 ) -> Reply:
     options = dict(options)
     rounding = pop_flag(options, "round")
-    rows, has_dtype, report = _read_body(format, options, context, body)
+    rows, has_dtype, report = _read_body(format, options, context, body, is_appended=True)
     if record := earlier_record(context):
         return _entry_reply(record["answer"], report, 200)
 
+    if report is not None and (entry := context.engine.store.find(context.tenant, [name]).get(name)):
+        condition.require(name, entry)
+        if len(entry.shape) == 2:
+            check_appended_columns(report, entry.shape[1])
     if not isinstance(rows, np.ndarray):
         rows = pipeline.execute(context, Program({"x": rows}, [], ["x"])).outputs["x"]
     may_round = not has_dtype if rounding is None else rounding

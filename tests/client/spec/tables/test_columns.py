@@ -57,7 +57,8 @@ def test_a_unit_that_is_the_same_in_each_cell_is_dropped_with_a_note(text, unit,
         (["9 am", "10 am"], "text"),
         (["4th", "5th"], "text"),
         (["INV 1001", "INV 1002"], "text"),
-        (["0012A", "0345A"], "codes with leading zeros"),
+        (["0012A", "0345A"], "text"),
+        (["0012W", "0345W"], "codes with leading zeros"),
     ],
 )
 def test_other_text_with_digits_is_left_out(cells, reason):
@@ -81,3 +82,24 @@ def test_an_unscanned_column_of_text_gets_a_type_only_where_that_loses_nothing()
         "fraction": [1.5, 2],
         "x_cummin": [1, 2],
     }
+
+
+@pytest.mark.parametrize(
+    "unit", [" kg", "kg", " m2", "m3", " m/s", " m/s2", " °C", " V", " A", " kWh", " EUR", " days"]
+)
+def test_common_units_are_read(unit):
+    assert read(f"x\n5{unit}\n21.5{unit}\n").data.tolist() == [[5], [21.5]]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [("7203 JP", "6758 JP"), ("12A", "14A"), ("3b", "4b"), ("1980s", "1990s"), ("1 Main", "2 Main"), ("5 m2", "5 m3")],
+)
+def test_identifiers_and_mixed_powers_pass_through(cells):
+    text = "x,n\n" + "".join(f"{cell},1\n" for cell in cells)
+    assert passed_on(read(text)).to_pydict() == {"x": list(cells), "n_cummin": [1, 1]}
+
+
+def test_a_column_that_names_the_groups_keeps_its_unit():
+    table = read("size,n\n5 kg,1\n10 kg,2\n", by=["size"])
+    assert (passed_on(table).to_pydict(), table.notes) == ({"size": ["5 kg", "10 kg"], "n_cummin": [1, 2]}, [])

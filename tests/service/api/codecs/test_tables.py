@@ -142,3 +142,62 @@ def test_a_float32_column_stays_float32(http, op, others):
     assert not others or found[f"wide_{op}"].tolist() == getattr(frame["wide"], op)().tolist()
     widened = post(http, op, body, wire.PARQUET, wire.PARQUET, dtype="float64")
     assert pd.read_parquet(io.BytesIO(widened.content))[f"x_{op}"].dtype == np.float64
+
+
+@pytest.fixture
+def append(http):
+    """Store a CSV file, append a table, and return the reply and the rows that are then stored."""
+
+    def call(first, more, content_type=wire.CSV, **query):
+        http.put(path := "/v1/tensors/tables/appended", content=first, headers={"content-type": wire.CSV})
+        reply = http.post(path, params=query, content=more, headers={"content-type": content_type})
+        stored = http.get(path).json()
+        http.delete(path)
+        return reply, np.ma.array(stored["data"], float, mask=stored.get("mask", False)).tolist()
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("more", "content_type"),
+    [
+        ("date,a,b\n2024-01-04,,400", wire.CSV),
+        ("date,a,b\n2024-01-04,NA,400", wire.CSV),
+        ("date,a,b\n2024-01-04,NaN,400", wire.CSV),
+        ("2024-01-04,,400", wire.CSV),
+        ('{"date": "2024-01-04", "a": null, "b": 400}', wire.JSON_LINES),
+        (as_parquet(pa.table({"a": [None], "b": [400]})), wire.PARQUET),
+        (as_xlsx(A=[["a", "b"], [None, 400]]), wire.XLSX),
+    ],
+    ids=range(7),
+)
+def test_an_appended_column_without_values_is_missing(append, more, content_type):
+    assert append("date,a,b\n2024-01-01,1,100", more, content_type)[1] == [[1, 100], [None, 400]]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("date,a,b,c\n2024-01-04,,400,7", "gave 3: read 'a', 'b', 'c', and left out 'date' (dates); "),
+        ("zip,a,b\n54321,7.5,", "gave 3: read 'zip', 'a', 'b'; "),
+        ("zip,a,b\n01234,oops,1", "gave 1: read 'b', and left out 'zip' (codes with leading zeros), 'a' (text); "),
+    ],
+)
+def test_an_append_of_other_columns_names_them_and_stores_nothing(append, more, message):
+    reply, rows = append("zip,a,b\n01234,1.5,2\n12345,3,4", more)
+    assert (reply.status_code, rows) == (422, [[1.5, 2], [3, 4]])
+    assert message in reply.text
+    assert "columns=" in reply.text
+
+
+def test_columns_chooses_what_is_appended(append):
+    assert append("a,b\n1.5,2", "b,zip,a\n,54321,7.5", columns="a,b")[1] == [[1.5, 2], [7.5, None]]
+
+
+@pytest.mark.parametrize(("method", "path"), [("POST", "ops/cumsum"), ("PUT", "tensors/t"), ("POST", "tensors/t")])
+@pytest.mark.parametrize("content_type", [wire.PARQUET, wire.ARROW_FILE])
+def test_a_table_without_a_content_type_is_named(http, method, path, content_type):
+    body = as_parquet(TABLE) if content_type == wire.PARQUET else as_arrow(TABLE)
+    reply = http.request(method, f"/v1/{path}", content=body)
+    assert reply.status_code == 400
+    assert f"send it as {content_type}" in reply.text

@@ -22,6 +22,17 @@ def decoded_size(array: ArrowArray, budget: Budget) -> int:
     return int(_row_sizes(array, budget).sum())
 
 
+def least_row_size(kind: Any) -> int:
+    """Return the size that the type alone gives a row. A null in place of a fixed-size list takes all its items."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return least_row_size(kind.storage_type)
+    if pa.types.is_fixed_size_list(kind):
+        return int(kind.list_size) * least_row_size(kind.value_type)
+    if pa.types.is_struct(kind):
+        return sum(least_row_size(field.type) for field in kind)
+    return max(int(kind.byte_width), CELL_BYTES) if pa.types.is_fixed_size_binary(kind) else CELL_BYTES
+
+
 def _row_sizes(array: ArrowArray, budget: Budget) -> Array:
     budget.check_inflated_size(CELL_BYTES * len(array))
     sizes = _measure(array, budget) if len(array) else np.zeros(0)

@@ -1,7 +1,6 @@
 """Read a CSV file. Its first rows give the delimiter and the header, and pyarrow parses the rest as text."""
 
 import array
-import codecs
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -17,20 +16,19 @@ from tensord.spec.errors import InvalidArgumentError, MalformedDataError, show
 from tensord.spec.tables import arrays
 from tensord.spec.tables.arrays import TEXT, ArrowArray
 from tensord.spec.tables.cells import Cells
-from tensord.spec.tables.options import MAX_COLUMNS, Budget, TableOptions, check_width
+from tensord.spec.tables.options import COLUMN_BYTES, MAX_COLUMNS, Budget, TableOptions, check_width
+from tensord.spec.tables.readers.encodings import to_utf8
 from tensord.spec.tables.readers.layout import Grid, read_body, read_head, reject_width
-from tensord.spec.tables.readers.rows import SAMPLE_CELLS, check_quotes, find_delimiter, sample_rows
+from tensord.spec.tables.readers.rows import SAMPLE_CELLS, check_last_row, check_quotes, find_delimiter, sample_rows
 from tensord.spec.tables.readers.signatures import check_not_json
 
 _DECLARATION = re.compile(rb'"?sep=(.)"?[\t;|,]*(?=\n)', re.IGNORECASE)  # Excel's first line, such as sep=;
-_NOT_CHARSETS = ("idna", "punycode", "raw-unicode-escape", "unicode-escape", "undefined")  # Python's own codecs
-_NAME_ENCODING = "with --encoding, or the charset of a request's Content-Type"
 _UNIT_SEPARATOR = "\x1f"  # It stands in for a delimiter that pyarrow does not take.
 _BLOCK_BYTES = 1 << 30  # A row must not straddle two of pyarrow's blocks.
 _MATCH_BYTES = 256  # `re.sub` holds about 220 bytes for each match
 _NEWLINE, _QUOTE = ord("\n"), ord('"')
 # The memory that reading takes, from the bytes to the tensor.
-_TEXT_COPIES, _CELL_BYTES, _LINE_BYTES, _SAMPLE_CELL_BYTES, _COLUMN_BYTES = 6, 32, 64, 128, 8192
+_TEXT_COPIES, _CELL_BYTES, _LINE_BYTES, _SAMPLE_CELL_BYTES = 6, 32, 64, 128
 
 
 def read_csv(data: bytes | memoryview, options: TableOptions, budget: Budget) -> Cells:
@@ -56,34 +54,8 @@ def read_csv(data: bytes | memoryview, options: TableOptions, budget: Budget) ->
 
     [(usual_width, _)] = Counter([len(row.cells) for row in below] or [len(table.names)]).most_common(1)
     grid = _Parser(_without_padding(text, delimiter, budget), first_line, table, budget).parse(usual_width)
-    read_body(table, grid)
+    read_body(table, grid, options)
     return table
-
-
-def to_utf8(data: bytes | memoryview, encoding: str | None) -> bytes:
-    """Return a text file in UTF-8, without a byte order mark, and with a line feed alone as each line break."""
-    name = "UTF-8" if encoding is None else encoding
-    try:
-        if codecs.lookup(name).name in _NOT_CHARSETS:
-            raise LookupError(name)
-        text = str(data, name).removeprefix("\N{BYTE ORDER MARK}").encode()
-    except UnicodeError as error:
-        raise MalformedDataError(
-            f"byte {getattr(error, 'start', 0)} is not {name} text; name the file's encoding, such as windows-1252 or "
-            f"utf-16, {_NAME_ENCODING}"
-        ) from None
-    except (LookupError, ValueError):
-        raise InvalidArgumentError(
-            f"there is no encoding {show(name)}; use one such as utf-8, windows-1252 or utf-16"
-        ) from None
-
-    if b"\r" in text:
-        text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    if b"\0" in text and b"\n\0" in text:  # UTF-16 without a byte order mark may be valid UTF-8, but would be misread.
-        raise MalformedDataError(
-            f"the text is not {name}, and looks like UTF-16; name utf-16, utf-16-le or utf-16-be {_NAME_ENCODING}"
-        )
-    return text
 
 
 def _count(text: bytes, character: str) -> int:
@@ -131,6 +103,7 @@ class _Parser:
         widths, groups = self._parse_by_width(body, usual_width)
         first_lines, last_lines = self._find_lines(len(widths), widths, groups)
         lines = first_lines + self._first_line
+        check_last_row(body[self._starts[first_lines[-1]] - self._starts[0] :].tobytes(), self._delimiter, lines[-1])
         self._reserve_padding(widths, lines, len(body))
 
         has_extra = np.zeros(len(widths), bool)
@@ -163,7 +136,7 @@ class _Parser:
         return widths, dict(sorted(groups.items()))
 
     def _parse_columns(self, text: Any, width: int, collect: Callable[[Any], str] | None = None) -> list[ArrowArray]:
-        self._budget.reserve(_COLUMN_BYTES * width)
+        self._budget.reserve(COLUMN_BYTES * width)
         names = list(map(str, range(width)))
         try:
             table = pyarrow.csv.read_csv(
@@ -202,7 +175,7 @@ class _Parser:
             padding = int((width - widths[is_short]).sum(dtype=np.int64))
             if padding > 4 * size + MAX_COLUMNS:
                 reject_width(self._table, lines[is_short.argmax()], widths[is_short.argmax()])
-            self._budget.reserve(_CELL_BYTES * padding + _COLUMN_BYTES * width)
+            self._budget.reserve(_CELL_BYTES * padding + COLUMN_BYTES * width)
 
     def _clean(self, column: ArrowArray) -> ArrowArray:
         if self._table.delimiter not in (None, self._delimiter):

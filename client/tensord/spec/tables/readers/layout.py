@@ -59,7 +59,7 @@ def _column_names(header: Row, below: list[Row], delimiter: str | None) -> list[
     return ["", *names] if has_row_names and delimiter != "," else names
 
 
-def read_body(table: Cells, grid: Grid) -> None:
+def read_body(table: Cells, grid: Grid, options: TableOptions) -> None:
     """Fill the table's columns from the rows below its header."""
     width = len(table.names)
     has_later_cells = grid.has_extra.copy()
@@ -91,8 +91,9 @@ def read_body(table: Cells, grid: Grid) -> None:
         table.note(f"skipped the text from {table.row_unit} {grid.lines[footer]} on, {show(text)}")
 
     columns = [arrays.keep(column, is_data) for column in grid.columns]
-    # A trailing delimiter makes no column.
-    kept = [j for j, name in enumerate(table.names) if name or arrays.text_bytes(columns[j])[1].size]
+    # A trailing delimiter makes no column, but in appended rows without a header it may stand for a missing value.
+    keeps_all = options.is_appended and not any(table.names)
+    kept = [j for j, name in enumerate(table.names) if keeps_all or name or arrays.text_bytes(columns[j])[1].size]
     table.names, table.columns = [table.names[j] for j in kept], [columns[j] for j in kept]
     table.stored_numbers = {k: grid.stored_numbers[j][is_data] for k, j in enumerate(kept) if j in grid.stored_numbers}
 

@@ -7,6 +7,7 @@ numbers and a marker such as "NA".
 import io
 import json
 import math
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -14,14 +15,14 @@ import numpy as np
 
 from tensord.spec.errors import MalformedDataError, error_prefix, show
 from tensord.spec.tables.cells import Cells
-from tensord.spec.tables.options import Budget, TableOptions, check_width
-from tensord.spec.tables.readers.delimited import to_utf8
+from tensord.spec.tables.options import COLUMN_BYTES, Budget, TableOptions, check_width
+from tensord.spec.tables.readers.encodings import to_utf8
 from tensord.spec.tables.readers.values import ColumnBuilder
 from tensord.spec.wire import json_text
 
 _BATCH_BYTES = 1 << 20
 # The memory that reading takes, from the bytes to the tensor.
-_TEXT_COPIES, _CELL_BYTES, _COLUMN_BYTES, _OBJECT_BYTES_PER_BYTE = 6, 48, 8192, 64
+_TEXT_COPIES, _CELL_BYTES, _OBJECT_BYTES_PER_BYTE = 6, 48, 64
 
 
 def read_json_lines(data: bytes | memoryview, options: TableOptions, budget: Budget) -> Cells:
@@ -37,13 +38,23 @@ def _parse_lines(text: bytes, budget: Budget) -> Iterator[tuple[list[int], list[
         budget.reserve(max(size - reserved, 0))
         numbered = {number: line for number, line in enumerate(lines, first) if not line.isspace()}
         first, reserved = first + len(lines), max(size, reserved)
-        try:
-            records = json_text.parse(b"[%s]" % b",".join(numbered.values()))
-        except MalformedDataError:
-            records = []
-        if len(records) != len(numbered) or not all(isinstance(record, dict) for record in records):
-            records = [_parse_line(number, line) for number, line in numbered.items()]  # It names the wrong line.
-        yield list(numbered), records
+        records = _parse_together(list(numbered.values()))
+        yield list(numbered), records or [_parse_line(number, line) for number, line in numbered.items()]
+
+
+def _parse_together(lines: list[bytes]) -> list[Any] | None:
+    """Parse lines in one call, which is quicker. Return None unless each is one object.
+
+    A random number goes between the lines. It comes back as every second item only if no record spans or shares a line.
+    """
+    marker = secrets.randbits(59)
+    try:
+        items = json_text.parse(b"[%s]" % (b",%d," % marker).join(lines))
+    except MalformedDataError:
+        return None
+    records: list[Any] = items[::2]
+    is_aligned = len(records) == len(lines) and items[1::2] == [marker] * (len(lines) - 1)
+    return records if is_aligned and all(isinstance(record, dict) for record in records) else None
 
 
 def _parse_line(number: int, line: bytes) -> dict[str, Any]:
@@ -64,7 +75,7 @@ def read_records(batches: Iterable[tuple[Sequence[int], list[Any]]], row_unit: s
         if width * (row_count + len(records)) > 4 * field_count + 10_000:
             raise MalformedDataError("its records have few fields in common, and do not make a table")
         added_cells = width * len(records) + len(new_names) * row_count
-        budget.reserve(_CELL_BYTES * (added_cells + len(records)) + _COLUMN_BYTES * len(new_names))
+        budget.reserve(_CELL_BYTES * (added_cells + len(records)) + COLUMN_BYTES * len(new_names))
 
         for name in new_names:
             builders[name] = ColumnBuilder(_to_text)

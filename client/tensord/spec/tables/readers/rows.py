@@ -98,6 +98,13 @@ def check_quotes(lines: list[str], delimiter: str | None, line: int) -> None:
         raise MalformedDataError(f"line {line}: {_UNCLOSED}")
 
 
+def check_last_row(text: bytes, delimiter: str, line: int) -> None:
+    """Raise an error if a file's last row ends inside a quote, as it does if the file was cut off."""
+    opened, mark = rb'"(?:[^"]++|"")*+', re.escape(delimiter.encode())
+    if re.fullmatch(rb'(?:(?:%s"|(?!"))[^%s]*+%s)*+%s' % (opened, mark, mark, opened), text):
+        raise MalformedDataError(f"line {line}: a quote is opened and never closed; the file may have been cut off")
+
+
 def _is_amount(cell: str) -> bool:
     return numbers.is_number(cell) or numbers.unit_of(cell) is not None
 

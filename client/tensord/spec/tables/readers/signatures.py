@@ -1,9 +1,11 @@
 """Name the real format of a file whose suffix or media type is wrong. This never decides how a file is read."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 from tensord.spec import wire
-from tensord.spec.errors import MalformedDataError
+from tensord.spec.errors import MalformedDataError, TooLargeError
 
 _NAME_IT = "give it the suffix {}, or send it as {}".format
 _UNPACK = "unpack it first"
@@ -38,6 +40,16 @@ def check_signature(data: bytes | memoryview, format: str) -> None:
     for signature, description, formats, remedy in _SIGNATURES:
         if format not in formats and re.match(signature, bytes(data[:16]), re.DOTALL):
             raise MalformedDataError(f"the data is {description}, not what its suffix or media type says; {remedy}")
+
+
+@contextlib.contextmanager
+def naming_real_format(data: bytes | memoryview) -> Iterator[None]:
+    """If the block cannot parse the data as JSON, and the data starts like a binary format, name that format."""
+    try:
+        yield
+    except (MalformedDataError, TooLargeError):  # Binary data may have enough brackets to seem deeply nested.
+        check_signature(data, wire.JSON)
+        raise
 
 
 def check_not_json(text: bytes) -> None:

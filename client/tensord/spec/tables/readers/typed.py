@@ -13,14 +13,14 @@ from tensord.spec.errors import MalformedDataError, TensordError
 from tensord.spec.tables import arrays
 from tensord.spec.tables.arrays import ArrowArray
 from tensord.spec.tables.cells import Cells
-from tensord.spec.tables.options import Budget, check_width
+from tensord.spec.tables.options import COLUMN_BYTES, Budget, check_width
 from tensord.spec.tables.readers import ipc_sizes
-from tensord.spec.tables.readers.decoded_sizes import CELL_BYTES, decoded_size
+from tensord.spec.tables.readers.decoded_sizes import CELL_BYTES, decoded_size, least_row_size
 
 _EXTENSION_ERRORS = (KeyError, TypeError, AssertionError)  # pandas raises these for damaged metadata of its types.
 _MIN_BATCH_ROWS, _BATCH_ROWS = 1 << 8, 1 << 14
 # The memory that reading takes, from the bytes to the tensor.
-_COPIES, _ROW_BYTES, _COLUMN_BYTES = 5, 96, 8192
+_COPIES, _ROW_BYTES = 5, 96
 # For each frequency of a pandas period, a NumPy unit and the number of those in one period.
 _PERIODS = {"Y-DEC": ("Y", 1), "A-DEC": ("Y", 1), "Q-DEC": ("M", 3), "M": ("M", 1), "D": ("D", 1), "h": ("h", 1)}
 
@@ -40,6 +40,8 @@ def read_parquet(data: bytes | memoryview, budget: Budget) -> Cells:
         # damage while it prepares to read. A batch of no rows prepares and decodes nothing; one row could be huge.
         next(file.reader.iter_batches(0, range(len(groups)), use_threads=False), None)
         size, dictionary_columns, prefixed_size = _measure_parquet(metadata.schema, groups)
+        row_count = sum(max(group.num_rows, 0) for group in groups)
+        size = max(size, row_count * sum(map(least_row_size, schema.types)))
         budget.check_inflated_size(size)
         budget.reserve(max(size - pages_size, 0))
 
@@ -99,7 +101,7 @@ def _measure_parquet(schema: Any, groups: list[Any]) -> tuple[int, set[str], int
 
 def _to_cells(schema: Any, batches: Iterable[Any], budget: Budget) -> Cells:
     check_width(len(schema))
-    budget.reserve(_COLUMN_BYTES * len(schema))
+    budget.reserve(COLUMN_BYTES * len(schema))
     types = [_plain_type(field.type) for field in schema]
     chunks: list[list[ArrowArray]] = [[] for _ in schema]
     total, row_count = 0, 0

@@ -58,7 +58,7 @@ def open_sheet(data: bytes | memoryview, options: TableOptions, budget: Budget) 
         table.details = {"sheet": name, "sheets": visible}
         if options.sheet is None and (others := [other for other in visible if other != name]):
             table.notes.insert(0, f"read the sheet {show(name)}; --sheet chooses another: {_list(others)}")
-        read_body(table, _rows_from(grid, first_line))
+        read_body(table, _rows_from(grid, first_line), options)
         yield table
     except TensordError as error:
         if name is not None and len(visible) > 1 and isinstance(error, MalformedDataError | TooLargeError):

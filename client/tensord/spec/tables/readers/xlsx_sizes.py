@@ -14,10 +14,10 @@ from collections.abc import Callable
 from xml.parsers import expat
 
 from tensord.spec.errors import MalformedDataError, TooLargeError, format_count, show
-from tensord.spec.tables.options import Budget, check_width
+from tensord.spec.tables.options import COLUMN_BYTES, Budget, check_width
 
 _STORED_CELL_BYTES = 32  # what calamine takes for a cell
-_CELL_BYTES, _TEXT_COPIES, _COLUMN_BYTES = 192, 8, 8192  # what reading takes, from the bytes to the tensor
+_CELL_BYTES, _TEXT_COPIES = 192, 8  # what reading takes, from the bytes to the tensor
 
 
 class Archive:
@@ -56,7 +56,7 @@ class Archive:
         except TooLargeError as error:
             span = f"the sheet spans {format_count(height, 'row')} and {format_count(width, 'column')}"
             raise TooLargeError(f"{span}, and {error.detail}").with_fields(limit=error.limit) from None
-        self._budget.reserve((_CELL_BYTES * height + _COLUMN_BYTES) * width + _TEXT_COPIES * extent.text_size)
+        self._budget.reserve((_CELL_BYTES * height + COLUMN_BYTES) * width + _TEXT_COPIES * extent.text_size)
         return True
 
     def _parse(

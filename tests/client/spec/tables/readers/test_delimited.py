@@ -61,3 +61,15 @@ def test_spaces_before_a_quote_do_not_undo_it(delimiter):
     rows = [["n", "who"], *[["1", '"Doe, ""J"",  Jr"']] * 250]
     table = read("".join(f" {delimiter.join(row)}\n" for row in rows), delimiter=delimiter[0])
     assert list(table.other_columns["who"]) == ['Doe, "J",  Jr'] * 250
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+@pytest.mark.parametrize("last", ['3,"4\n', '3,"4', '"3","4\n\n', '3, "', '"3,4', '3,"4""'])
+def test_a_file_that_is_cut_off_inside_a_quote_is_refused(rows, last):
+    with pytest.raises(td.MalformedDataError, match=f"line {rows + 2}: a quote is opened and never closed"):
+        read("a,b\n" + "1,2\n" * rows + last)
+
+
+@pytest.mark.parametrize("last", ['5" nail', '"x" ', '"x,""y"', '""'])
+def test_other_quotes_may_end_a_file(last):
+    assert read(f"a,b\n1,x\n2,{last}").data.tolist() == [[1], [2]]

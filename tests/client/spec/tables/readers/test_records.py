@@ -37,6 +37,8 @@ def test_a_field_may_first_appear_far_into_a_file():
         ('{"a": 1}\n\n{"a": \n', "line 3 must be one JSON object: not valid JSON"),
         ('{"a": 1}, {"a": 2}\n', "line 1 must be one JSON object"),
         ("[1, 2]\n", r"line 1 must be one JSON object: it is \[1, 2\]"),
+        ('{"a": 1}, {"a": 2}\n{"a": 3\n"b": 4}\n', "line 1 must be one JSON object"),
+        ('{"a": [{}\n{}]}\n{"a": 1}, 0, {"a": 2}\n', "line 1 must be one JSON object"),
         ('{"a": 1}\n\n{"a": "x"}\n', "line 3, column 'a': 'x' is not a number"),
         ('{"a": 1e999}\n', "does not fit float64"),
         ("".join(f'{{"k{n}": 1}}\n' for n in range(200)), "few fields in common"),

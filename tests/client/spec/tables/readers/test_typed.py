@@ -1,5 +1,6 @@
 """Parquet and Arrow IPC: the types of their columns, and the limit on what they expand to."""
 
+import base64
 import math
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -8,12 +9,13 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import tensord as td
 from tensord.spec import wire
 from tensord.spec.tables.options import Budget
-from tests.support.tables import as_arrow, as_parquet, passed_on, read, written
+from tests.support.tables import as_arrow, as_parquet, passed_on, read, saved, written
 
 POOLS = []  # A pool must outlive the buffers that an exception may still hold.
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -210,7 +212,11 @@ def test_a_small_file_that_expands_past_the_limit_is_refused_before_it_does(name
     "name", ["one long list in Parquet", "a repeated string in a list in Parquet", "shared prefixes in Parquet"]
 )
 def test_parquet_is_not_expanded_to_find_its_size(name):
-    data, default = BOMBS[name][1](), pa.default_memory_pool()
+    assert_refused_in_little_memory(BOMBS[name][1]())
+
+
+def assert_refused_in_little_memory(data):
+    default = pa.default_memory_pool()
     pa.set_memory_pool(pool := pa.proxy_memory_pool(default))
     POOLS.append(pool)
     try:
@@ -243,3 +249,17 @@ def test_damage_to_any_byte_of_a_parquet_footer_does_not_end_the_process():
         except td.TensordError as error:
             refused += error.status < 500
     assert refused > 20
+
+
+@pytest.mark.parametrize("in_struct", [False, True])
+def test_null_rows_of_a_huge_fixed_size_list_are_refused_from_the_schema(in_struct):
+    def schema(kind):
+        return pa.schema({"x": pa.struct({"items": kind}) if in_struct else kind})
+
+    def write(file):
+        stored, claimed = schema(pa.list_(pa.int64())), schema(pa.list_(pa.int64(), 10_000))
+        with pq.ParquetWriter(file, stored, store_schema=False) as writer:
+            writer.write_table(pa.table([pa.nulls(1000, stored[0].type)], stored))
+            writer.add_key_value_metadata({"ARROW:schema": base64.b64encode(claimed.serialize())})
+
+    assert_refused_in_little_memory(saved(write))
