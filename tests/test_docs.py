@@ -20,7 +20,7 @@ EXAMPLES = [
 ]
 
 
-@pytest.mark.sampled(20)
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(("kind", "text"), EXAMPLES)
 def test_an_example_gives_what_it_shows(kind, text, url, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")

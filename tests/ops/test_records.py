@@ -111,7 +111,7 @@ def test_a_single_call_gives_what_the_rule_predicts_and_the_reference_gives(serv
     assert_as_the_reference(name, sample, results)
 
 
-@pytest.mark.sampled(xla=20, torch=40, strict=40, cluster=10)
+@pytest.mark.sampled(xla=10, torch=20, strict=20, cluster=4)
 @pytest.mark.usefixtures("device_service")
 @each_op
 def test_a_refusal_opens_with_the_ops_name_and_says_what_is_wrong(name, device):

@@ -81,7 +81,7 @@ def small_tiles(monkeypatch):
 
 
 @on_devices(without=["cluster"])
-@pytest.mark.sampled(xla=1, torch=1, strict=2)
+@pytest.mark.sampled(3, xla=1, torch=1, strict=1)
 @pytest.mark.parametrize("statistic", WINDOWS)
 def test_a_window_equals_a_plain_loop(statistic, device):
     @examples(device)
@@ -101,7 +101,7 @@ def test_a_window_equals_a_plain_loop(statistic, device):
 
 
 @on_devices(without=["cluster"])
-@pytest.mark.sampled(xla=1, torch=1, strict=2)
+@pytest.mark.sampled(2, xla=0, torch=1, strict=1)
 @pytest.mark.parametrize("statistic", ["mean", "var", "std"])
 def test_an_exponentially_weighted_statistic_equals_its_definition(statistic, device):
     @examples(device)
@@ -150,7 +150,7 @@ def test_a_linear_scan_equals_a_plain_loop_whether_or_not_it_is_resumed(device):
 
 
 @on_devices(without=["cluster"])
-@pytest.mark.sampled(xla=1, torch=1, strict=1)
+@pytest.mark.sampled(2, xla=1, torch=0, strict=1)
 @pytest.mark.parametrize("name", [*SCANS, "logcumsumexp"])
 def test_a_scan_by_keys_equals_a_scan_of_each_group(name, device):
     @examples(device)
@@ -194,6 +194,7 @@ PANDAS = {
 }
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("is_grouped", [False, True])
 @pytest.mark.parametrize("name", PANDAS)
 def test_a_frame_gives_what_pandas_gives(service, frame, name, is_grouped):

@@ -16,6 +16,10 @@ from tensord._cli.series import Axis, Selection, Series
 from tensord._display.blocks import printable
 from tensord.spec import missing
 from tensord.spec.dtypes import Array
+from tensord.spec.ops import OPS
+from tensord.spec.ops.recurrences import ewm_std, ewm_var
+from tensord.spec.ops.rolling import rolling_std, rolling_sum, rolling_var
+from tensord.spec.ops.scans import cumprod, cumsum
 
 _INPUT_COLOR, _SCAN_COLOR, _FAINT_COLOR = "#9aa5b1", "#0b63b6", "#52606d"
 _EXTREME_COLOR, _NON_FINITE_COLOR = "#d95f02", "#7b3294"
@@ -37,7 +41,7 @@ _STYLE: dict[str, Any] = {
     "savefig.dpi": 150,
 }
 _EXTREME_LABELS = {"cummin": ("lowest", "new low"), "cummax": ("highest", "new high")}
-_OTHER_SCALE = ("cumsum", "cumprod", "rolling_sum", "rolling_var", "rolling_std", "ewm_var", "ewm_std")
+_OTHER_SCALE = (cumsum, cumprod, rolling_sum, rolling_var, rolling_std, ewm_var, ewm_std)
 _INPUT = "input"
 _FEW_POINTS = 60  # Up to this many points each get a dot.
 _MAX_MAGNITUDE = 1e100  # matplotlib overflows near the limits of float64.
@@ -85,7 +89,7 @@ def _figure(selection: Selection, result: Result, source: str) -> Figure:
 
 def _needs_second_axis(result: Result) -> bool:
     """Return whether the input needs a y axis of its own, because a sum, a product or a spread has another scale."""
-    return result.op in _OTHER_SCALE
+    return OPS[result.op].function in _OTHER_SCALE
 
 
 def _draw(panel: Axes, series: Series, axis: Axis, result: Result, title_width: int) -> dict[str, Artist]:

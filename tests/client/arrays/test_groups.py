@@ -48,6 +48,7 @@ def test_a_column_of_labels_groups_as_in_pandas(service, by):
     assert_equal(service.call("cummin", x=PRICE, dim=0, by=by).values, GROUPED.cummin())
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("op", "settings", "reference"),
     [

@@ -85,6 +85,7 @@ def test_a_program_goes_where_most_of_its_bytes_are_and_the_rest_follows(cluster
     wait_for(lambda: set(figure(cluster, "used").values()) == {0})
 
 
+@pytest.mark.full
 def test_a_caller_that_leaves_stops_its_program_on_the_worker(cluster, caller):
     with caller.start(*endless()):
         wait_for(lambda: max(figure(cluster, "used").values()) > MiB)
@@ -93,6 +94,7 @@ def test_a_caller_that_leaves_stops_its_program_on_the_worker(cluster, caller):
     wait_for(lambda: set(figure(cluster, "used").values()) == {0}, 30)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("device", ["cpu", "cluster"])
 def test_a_long_loop_does_not_grow_the_scheduler(url, caller, device):
     wait_for(lambda: caller.metric("tensord_scheduler_tasks") == 0)

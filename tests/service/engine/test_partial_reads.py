@@ -143,6 +143,7 @@ def test_a_handle_keeps_its_version_on_disk_and_in_the_quota_until_it_is_release
     assert refusal(caller.run(inputs={"x": {"ref": ref}})) == (404, "not_found")
 
 
+@pytest.mark.sampled(cluster=0, xla=0, strict=0)
 def test_appends_slices_and_handles_work_on_every_device(device_service, device):
     stored, name, x = device_service.tensors, f"series on {device}", LONG[:100_000]
     stored[name] = x

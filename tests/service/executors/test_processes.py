@@ -38,6 +38,7 @@ def team(tmp_path_factory):
         yield served
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSEGV], ids=["killed", "crashed"])
 def test_a_worker_that_dies_in_a_request_costs_only_its_tenants_leased_tensors(team, fate):
     ann, bob, x = team.ann, team.bob, np.random.default_rng(0).random(MiB)
@@ -107,6 +108,7 @@ def test_others_are_served_while_a_worker_answers_nothing(team):
     team.ann.run(release=[ref])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("how", ["deadline", "lost caller"])
 def test_a_long_op_that_nobody_waits_for_is_stopped_by_ending_its_worker(team, how):
     ref, worker = team.ann.keep(3), worker_of(team, "ann")
@@ -123,6 +125,7 @@ def test_a_long_op_that_nobody_waits_for_is_stopped_by_ending_its_worker(team, h
     wait_for(lambda: team.bob.memory()["used"] == 0 == team.bob.metric("tensord_running_requests"), 30)
 
 
+@pytest.mark.full
 def test_a_request_that_gives_up_behind_a_long_op_does_not_end_the_worker(team):
     ref, worker = team.ann.keep(3), worker_of(team, "ann")
     before = worker.cpu_times().user

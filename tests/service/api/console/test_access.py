@@ -132,6 +132,7 @@ def test_the_console_works_under_a_proxys_path(visit, proxied):
     assert f"{proxied}/v1/ops/cummin?" in console.text("#curl")
 
 
+@pytest.mark.full
 def test_the_reference_needs_nothing_from_another_host(visit, url):
     console = visit(f"{url}/docs", scheme="dark")
     console.shows(".opblock-summary-path", "/v1/run")

@@ -188,6 +188,7 @@ def test_markup_in_a_table_stays_text(console):
     assert not console.has_markup()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "column"),
     [

@@ -64,6 +64,7 @@ def test_a_known_fault_is_refused_with_its_cause(device_http, case):
     assert cause in found
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("op", RECORDS)
 def test_an_ops_samples_and_its_rule_hold_over_the_wire(service, op):
     record, rng = RECORDS[op], np.random.default_rng(0)

@@ -44,6 +44,7 @@ def positions(rng, shape, dim, size):
     return drawn.take(np.sort(rng.integers(shape[dim], size=shape[dim])), dim)
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("shape", "reach", "dim"), SHAPES)
 def test_every_layout_adds_in_the_order_of_the_index(shape, reach, dim, layout):

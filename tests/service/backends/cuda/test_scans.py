@@ -26,7 +26,7 @@ _PLANS = [
 ]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("device", ["cuda", "emulated"])
 @pytest.mark.parametrize("op", ["cummin", "cumsum"])
 def test_both_sides_of_every_choice_in_the_plan(device, op):

@@ -58,7 +58,7 @@ def visible(results):
     return [(x.dtype, repr(np.ma.array(x).tolist())) for x in results]
 
 
-@pytest.mark.sampled(60, xla=2, torch=4, strict=2, cluster=1)
+@pytest.mark.sampled(40, xla=1, torch=2, strict=2, cluster=0)
 @on_devices(without=["cuda"])
 @pytest.mark.parametrize("name", NAMES)
 def test_what_is_hidden_never_shows_and_an_op_without_a_rule_says_so(device, device_service, name):

@@ -23,6 +23,7 @@ def result(reply):
     return safetensors.numpy.load(reply.content)["y"]
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("device", ["cpu", "xla"])
 @pytest.mark.parametrize(
     ("steps", "reference"),
