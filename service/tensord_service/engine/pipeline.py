@@ -37,6 +37,7 @@ class DecodedRequest(NamedTuple):
     encode: Callable[[Outcome, Mapping[str, Any]], Reply]
     is_text: bool  # whether the reply's numbers are written as text, which takes more memory
     condition: Condition = Condition()  # the HTTP preconditions on the names that the program stores
+    columns: tuple[str, ...] = ()  # the column names of the table that the program stores
 
 
 Decode = Callable[[RequestContext, memoryview], DecodedRequest]
@@ -45,7 +46,7 @@ Decode = Callable[[RequestContext, memoryview], DecodedRequest]
 def run(decode: Decode, context: RequestContext, body: memoryview) -> Reply:
     """Decode a request, execute its program, encode the reply, and only then commit the effects."""
     started, waited_before = monotonic(), context.ticket.waited
-    program, encode, is_text, condition = decode(context, body)
+    program, encode, is_text, condition, columns = decode(context, body)
     decoded = monotonic()
 
     transaction = Transaction(context, program)
@@ -53,7 +54,7 @@ def run(decode: Decode, context: RequestContext, body: memoryview) -> Reply:
         outcome = transaction.replay(partial(execute, context, is_text=is_text))
     else:
         outcome = execute(context, program, is_text)
-        transaction.prepare(outcome)
+        transaction.prepare(outcome, columns)
     computed = monotonic()
 
     reply = encode(outcome, transaction.effects)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tensord.spec.dtypes import NAMES, Array
+from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.program import KEPT_BY_PREFIX, Program, Ref
 from tensord_service.dispatch.allocations import Allocation
@@ -87,15 +87,15 @@ class Transaction:
             self.effects = {**self.effects, "lost": lost}
         return execute(Program(refs, [], list(refs)))
 
-    def prepare(self, outcome: Outcome) -> None:
-        """Choose a ref for each kept result, and a file for each stored one."""
+    def prepare(self, outcome: Outcome, columns: tuple[str, ...]) -> None:
+        """Choose a ref for each kept result, and a file for each stored one, which gets these column names."""
         context, leases = self._context, self._context.tenant_state.leases
         for name, x in outcome.kept.items():
             ref = leases.new_ref(x)
             self._kept[ref] = x, Allocation(context.engine.host.account(context.tenant), REF_BYTES)
             self.effects.setdefault("kept", {})[name] = {"ref": ref, **_describe(x), "expires_in": leases.seconds}
         for name, array in outcome.stored.items():
-            entry = Entry.new(context.tenant, self._program.store[name], array)
+            entry = Entry.new(context.tenant, self._program.store[name], array, columns)
             self._stored.append((entry, array))
             self.effects.setdefault("stored", {})[name] = entry.describe()
 
@@ -143,15 +143,15 @@ class Transaction:
         return record_memory
 
 
-def append(context: RequestContext, name: str, rows: Array, condition: Condition, *, may_round: bool) -> dict[str, Any]:
+def append(context: RequestContext, name: str, rows: AppendedRows, condition: Condition) -> dict[str, Any]:
     """Append rows to a named tensor as the request's last step, and return the description of its new version."""
-    _reserve_writes(context, [rows.nbytes])
+    _reserve_writes(context, [rows.array.nbytes])
 
     def make_record(entry: Entry) -> IdempotencyRecord | None:
         return new_record(context, entry.describe())
 
-    appended, check = AppendedRows(rows, may_round), context.ticket.raise_if_cancelled
-    write = partial(context.engine.store.append, context.tenant, name, appended, condition, make_record, check)
+    check = context.ticket.raise_if_cancelled
+    write = partial(context.engine.store.append, context.tenant, name, rows, condition, make_record, check)
     old, new = disk_space.write_with_room(context, write)
     context.engine.unload_later([old])  # freeing a large tensor would take longer than a small append
     return new.describe()

@@ -17,6 +17,12 @@ import pytest
 import safetensors.numpy
 
 import tensord as td
+from tensord.spec.errors import InvalidArgumentError
+from tensord_service.state.storage.backup import back_up
+from tensord_service.state.storage.conditions import Condition
+from tensord_service.state.storage.directory import DataDirectory
+from tensord_service.state.storage.entries import Entry
+from tensord_service.state.storage.rows import AppendedRows
 from tests.client.http.lossy_proxy import lossy_proxy
 from tests.support.callers import NPY, MiB, npy, path, refusal, shared
 from tests.support.services import TENSORD, wait_for, worker_of
@@ -336,3 +342,22 @@ def test_kill_9_during_appends_loses_no_answered_append_and_a_retry_adds_its_row
             for name in sizes if victim == "worker" else ():  # a new worker writes over what the old one left
                 append_next(served.anyone, name)
     assert cut_short, "no crash came in the middle of an append"
+
+
+def test_a_backup_keeps_column_names_and_refuses_rows_that_were_read_for_others(tmp_path):
+    x, names = np.ones((1, 2)), ("é", "b" * 10_000)
+    with closing(DataDirectory(tmp_path / "data", int)) as directory:
+        directory.store().write("ann", [(Entry.new("ann", "x", x, names), x)], Condition(), None, lambda: None)
+        assert not back_up(tmp_path / "data", tmp_path / "copy").damaged
+
+    with closing(DataDirectory(tmp_path / "copy", int)) as directory:
+        store = directory.store()
+
+        def append(columns):
+            return store.append("ann", "x", AppendedRows(x, False, columns), Condition(), lambda _: None, lambda: None)
+
+        with pytest.raises(InvalidArgumentError, match="other columns"):
+            append(names[::-1])
+        assert store.used("ann") > 10_000
+        _, new = append(names)
+        assert (new.shape, new.columns) == ((2, 2), names)

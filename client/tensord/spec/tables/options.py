@@ -25,6 +25,7 @@ class TableOptions(NamedTuple):
     encoding: str | None = None
     dtype: str | None = None  # what the numbers will be cast to; if it is floating, large integers may be rounded
     is_appended: bool = False  # whether the rows extend a tensor, so that a column without values keeps its place
+    stored_columns: Sequence[str] = ()  # that tensor's column names, which are the default for a table with a header
 
 
 class Budget(NamedTuple):

@@ -41,6 +41,7 @@ class Table:
     notes: list[str]
     groups: Groups | None
     details: dict[str, Any]  # as in `Cells`
+    has_header: bool  # if not, the columns' names are made up from their positions
 
     def report(self, op: str | None, arguments: Mapping[str, Any], result_notes: Sequence[str] = ()) -> dict[str, Any]:
         """Describe what was read, and warn if `op` depends on the order of the rows and that order is wrong."""
@@ -133,7 +134,15 @@ def make_table(cells: Cells, options: TableOptions, budget: Budget) -> Table:
         return make_table(cells.with_empty_rows(), options, budget)
 
     file_marks = {used for name, column in columns.items() if name not in reasons for used in column.marks}
-    scanned = [name for name in names if name not in reasons] if requested is None else _find_columns(requested, names)
+    has_header, scanned = any(cells.names), [name for name in names if name not in reasons]
+    if requested is not None:
+        scanned = _find_columns(requested, names)
+    elif options.stored_columns and has_header:
+        numeric, scanned = scanned, _find_stored_columns(options.stored_columns, names)
+        stored = set(scanned)
+        for name in numeric:
+            if name not in stored and not columns[name].is_missing.all():
+                cells.note(f"column {show(name)} is not appended, since the stored tensor lacks it", "such columns")
     if both := next((name for name in grouping if name in scanned), None):
         raise InvalidArgumentError(f"{show(both)} names the groups, so it cannot be scanned; take it out of --columns")
     if not scanned:
@@ -161,7 +170,9 @@ def make_table(cells: Cells, options: TableOptions, budget: Budget) -> Table:
     }
     left_out = {name: reasons.get(name, "not asked for") for name in others}
     groups = _group([columns[name] for name in grouping], cells) if grouping else None
-    return Table(data, scanned, is_integer, is_float32, others, date, left_out, cells.notes, groups, cells.details)
+    return Table(
+        data, scanned, is_integer, is_float32, others, date, left_out, cells.notes, groups, cells.details, has_header
+    )
 
 
 def _distinct_names(names: Sequence[str]) -> list[str]:
@@ -187,6 +198,17 @@ def _find_columns(requested: Sequence[str], names: list[str]) -> list[str]:
     if not matches:
         raise InvalidArgumentError("the list of columns is empty")
     return list(matches)
+
+
+def _find_stored_columns(stored: Sequence[str], names: list[str]) -> list[str]:
+    try:
+        return _find_columns(stored, names)
+    except InvalidArgumentError as error:
+        listed = ", ".join(map(show, stored[:20])) + ", ..." * (len(stored) > 20)
+        raise InvalidArgumentError(
+            f"the tensor was stored from the columns {listed} (to append others in their place, name them with "
+            f"columns=), but {error.detail}"
+        ) from None
 
 
 def _reject_totals(columns: Iterable[Column]) -> None:

@@ -1,7 +1,7 @@
 """Read a table from a request, write one as a reply, and report its notes and warnings in the reply's headers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +39,7 @@ def read_table(
     *,
     op_takes_dtype: bool = False,
     is_appended: bool = False,
+    stored_columns: Sequence[str] = (),
 ) -> "Table":
     """Parse a table. The parameters that describe it are removed from `query`, except a `dtype` that the op takes."""
     from tensord.spec.tables import arrays, reading  # pyarrow is slow to import.
@@ -58,6 +59,7 @@ def read_table(
         encoding=query.pop("encoding", None),
         dtype=query.get("dtype", query.get("arg.dtype")),
         is_appended=is_appended,
+        stored_columns=stored_columns,
     )
     is_cast = not op_takes_dtype and asks_for_float64(query.pop("dtype", None))
     if format in wire.TYPED_TABLES:  # A large file that is hardly compressed is bounded by the body's own limit.

@@ -1,6 +1,7 @@
 """The routes of named tensors, under `/v1/tensors`. Reading or replacing one runs a program like any other."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from tensord_service.engine.pipeline import DecodedRequest, Reply
 from tensord_service.engine.runner import Outcome
 from tensord_service.engine.transaction import earlier_record, new_record
 from tensord_service.state.storage.conditions import Condition, representation_etag
+from tensord_service.state.storage.rows import AppendedRows
 from tensord_service.state.storage.store import Store
 
 
@@ -41,6 +43,7 @@ class _Upload(NamedTuple):
     source: Array | Ref | AbstractInput
     has_dtype: bool  # False for numbers in text or in a spreadsheet, whose dtype is only inferred
     report: dict[str, Any] | None  # for a table
+    columns: tuple[str, ...]  # their names, for a table with a header
 
 
 def routes() -> list[Route]:
@@ -100,9 +103,16 @@ def _decode_get(
 
 
 def _read_body(
-    format: str, options: dict[str, str], context: RequestContext, body: memoryview, *, is_appended: bool = False
+    format: str,
+    options: dict[str, str],
+    context: RequestContext,
+    body: memoryview,
+    *,
+    is_appended: bool = False,
+    stored_columns: Sequence[str] = (),
 ) -> _Upload:
     inputs, report, options = Inputs(), None, dict(options)
+    columns: tuple[str, ...] = ()
     has_dtype = format not in (*wire.TEXT_TABLES, wire.XLSX)
     if format == wire.SAFETENSORS:
         if len(tensors := safetensors.decode(body)[0]) != 1:
@@ -111,9 +121,11 @@ def _read_body(
     elif format in wire.TABLES:
         if "by" in options:
             raise InvalidArgumentError("a stored tensor has no groups; leave out by")
-        table = read_table(body, format, options, table_budget(context), is_appended=is_appended)
+        table = read_table(
+            body, format, options, table_budget(context), is_appended=is_appended, stored_columns=stored_columns
+        )
         inputs.add("x", table.data)
-        report = table.report(None, {})
+        report, columns = table.report(None, {}), tuple(table.scanned) if table.has_header else ()
     elif format == wire.NPY:
         inputs.add("x", npy.decode(body))
     else:
@@ -122,7 +134,7 @@ def _read_body(
         inputs.add("x", value)
         has_dtype = isinstance(value, dict) and ("ref" in value or value.get("dtype") is not None)
     require_known_options(options)
-    return _Upload(inputs.sources["x"], has_dtype, report)
+    return _Upload(inputs.sources["x"], has_dtype, report, columns)
 
 
 def _entry_reply(entry: Mapping[str, Any], report: dict[str, Any] | None, status: int) -> Reply:
@@ -136,12 +148,12 @@ def _entry_reply(entry: Mapping[str, Any], report: dict[str, Any] | None, status
 def _decode_put(
     format: str, name: str, condition: Condition, options: dict[str, str], context: RequestContext, body: memoryview
 ) -> DecodedRequest:
-    source, _, report = _read_body(format, options, context, body)
+    source, _, report, columns = _read_body(format, options, context, body)
 
     def encode(outcome: Outcome, effects: Mapping[str, Any]) -> Reply:
         return _entry_reply(effects["stored"]["x"], report, 201)
 
-    return DecodedRequest(Program({"x": source}, [], [], store={"x": name}), encode, False, condition)
+    return DecodedRequest(Program({"x": source}, [], [], store={"x": name}), encode, False, condition, columns)
 
 
 def _append(
@@ -149,18 +161,26 @@ def _append(
 ) -> Reply:
     options = dict(options)
     rounding = pop_flag(options, "round")
-    rows, has_dtype, report = _read_body(format, options, context, body, is_appended=True)
+    entry = context.engine.store.find(context.tenant, [name]).get(name) if format in wire.TABLES else None
+    stored_columns = entry.columns if entry else ()
+    read = partial(_read_body, format, options, context, body, is_appended=True, stored_columns=stored_columns)
     if record := earlier_record(context):
+        report = None
+        with contextlib.suppress(InvalidArgumentError, MalformedDataError):  # the tensor may have other columns by now
+            report = read().report
         return _entry_reply(record["answer"], report, 200)
 
-    if report is not None and (entry := context.engine.store.find(context.tenant, [name]).get(name)):
+    if entry:
         condition.require(name, entry)
-        if len(entry.shape) == 2:
-            check_appended_columns(report, entry.shape[1])
+    rows, has_dtype, report, columns = read()
+    if report and entry and len(entry.shape) == 2:
+        check_appended_columns(report, entry.shape[1])
     if not isinstance(rows, np.ndarray):
         rows = pipeline.execute(context, Program({"x": rows}, [], ["x"])).outputs["x"]
     may_round = not has_dtype if rounding is None else rounding
-    return _entry_reply(transaction.append(context, name, rows, condition, may_round=may_round), report, 200)
+    is_by_name = columns and "columns" not in options
+    appended = AppendedRows(rows, may_round, (stored_columns or columns) if is_by_name else ())
+    return _entry_reply(transaction.append(context, name, appended, condition), report, 200)
 
 
 def _delete(name: str, condition: Condition, context: RequestContext, body: memoryview) -> Reply:

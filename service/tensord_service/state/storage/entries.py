@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import re
 import secrets
@@ -56,6 +57,7 @@ class Entry:
     base_rows: int | None = None  # how many rows that file has, if more have been appended
     rows_tail: Tail = _NO_TAIL
     mask_tail: Tail = _NO_TAIL  # the mask of the last rows
+    columns: tuple[str, ...] = ()  # their names, if it was stored from a table with a header
 
     # The other fields are not in the index.
     shared: SharedFiles = field(default_factory=SharedFiles)
@@ -68,11 +70,12 @@ class Entry:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Pickle only the fields that are in the index."""
         stored = self.tenant, self.name, self.file, self.dtype, self.shape, self.base_has_mask, self.modified
-        return Entry, (*stored, self.sha256, self.base_rows, self.rows_tail, self.mask_tail)
+        return Entry, (*stored, self.sha256, self.base_rows, self.rows_tail, self.mask_tail, self.columns)
 
     @classmethod
-    def new(cls, tenant: str, name: str, array: Array) -> "Entry":
-        return cls(tenant, name, secrets.token_hex(16), array.dtype, array.shape, missing.is_masked(array), time.time())
+    def new(cls, tenant: str, name: str, array: Array, columns: tuple[str, ...] = ()) -> "Entry":
+        kind = array.dtype, array.shape, missing.is_masked(array)
+        return cls(tenant, name, secrets.token_hex(16), *kind, time.time(), columns=columns)
 
     def with_rows(self, count: int, rows_tail: Tail, mask_tail: Tail) -> "Entry":
         """Return the version in the same files that has `count` rows and these tails."""
@@ -138,7 +141,8 @@ class Entry:
 
     @property
     def footprint(self) -> int:
-        return footprint_of(self.nbytes) + _QUOTA_UNIT * (bool(self.rows_tail.size) + bool(self.mask_tail.size))
+        size = self.nbytes + (len(json.dumps(self.columns)) if self.columns else 0)
+        return footprint_of(size) + _QUOTA_UNIT * (bool(self.rows_tail.size) + bool(self.mask_tail.size))
 
     def footprint_with(self, rows: Array, has_mask: bool) -> int:
         """Return the footprint after appending these rows."""

@@ -259,8 +259,9 @@ def _entry(
     appended: str | None = None,
 ) -> Entry:
     kind = dtypes.from_name(dtype), tuple(json.loads(shape)), bool(masked)
-    base_rows, rows_tail, mask_tail = json.loads(appended) if appended else (None, (), ())
-    return Entry(tenant, name.decode(), file, *kind, modified, sha256, base_rows, Tail(*rows_tail), Tail(*mask_tail))
+    base_rows, rows_tail, mask_tail, *columns = json.loads(appended) if appended else (None, (), ())
+    tails = Tail(*rows_tail), Tail(*mask_tail)
+    return Entry(tenant, name.decode(), file, *kind, modified, sha256, base_rows, *tails, tuple(columns))
 
 
 def _saved(name: bytes, *rest: Any) -> SavedProgram:
@@ -269,5 +270,7 @@ def _saved(name: bytes, *rest: Any) -> SavedProgram:
 
 def _row(entry: Entry) -> tuple[Any, ...]:
     kind = dtypes.NAMES[entry.dtype], json.dumps(entry.shape), entry.base_has_mask
-    appended = None if entry.base_rows is None else json.dumps([entry.base_rows, entry.rows_tail, entry.mask_tail])
+    # The field `appended` has what appends need: where the files end, followed by the columns' names if there are any.
+    fields = [entry.base_rows, entry.rows_tail, entry.mask_tail, *entry.columns]
+    appended = json.dumps(fields) if entry.base_rows is not None or entry.columns else None
     return entry.tenant, entry.name.encode(), entry.file, *kind, entry.modified, entry.sha256, entry.footprint, appended

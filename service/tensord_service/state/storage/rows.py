@@ -21,6 +21,14 @@ class AppendedRows(NamedTuple):
 
     array: Array
     may_round: bool
+    columns: tuple[str, ...] = ()  # the names that the stored tensor's columns must have, if it has any
+
+    def check_columns(self, entry: Entry) -> None:
+        if self.columns and entry.columns and self.columns != entry.columns:
+            with _naming(entry):
+                raise InvalidArgumentError(
+                    "it has just been replaced by a table with other columns; send the rows again"
+                )
 
     def check_shape(self, entry: Entry) -> None:
         with _naming(entry):

@@ -138,6 +138,7 @@ class Store:
                         condition.require(name, None)
                     raise NotFoundError(f"{tensor_not_found(name).detail}; store its first rows before appending more")
                 condition.require(name, old)
+                rows.check_columns(old)
                 rows.check_shape(old)
                 if new := self._try_append(old, rows, make_record, check):
                     return old, new

@@ -184,13 +184,68 @@ def test_an_appended_column_without_values_is_missing(append, more, content_type
     ],
 )
 def test_an_append_of_other_columns_names_them_and_stores_nothing(append, more, message):
-    reply, rows = append("zip,a,b\n01234,1.5,2\n12345,3,4", more)
+    reply, rows = append("01234,1.5,2\n12345,3,4", more)
     assert (reply.status_code, rows) == (422, [[1.5, 2], [3, 4]])
     assert message in reply.text
     assert "columns=" in reply.text
 
 
+@pytest.mark.parametrize(
+    ("more", "content_type"),
+    [
+        ("zip,b,a,note\n01234,4,3,", wire.CSV),
+        ("zip,a,b,note\n54321,3,4,", wire.CSV),
+        ("B,A\n4,3", wire.CSV),
+        ("3,4", wire.CSV),
+        ('{"b": 4, "zip": 54321, "a": 3}', wire.JSON_LINES),
+        (as_parquet(pa.table({"b": [4], "a": [3]})), wire.PARQUET),
+        (as_xlsx(A=[["b", "note", "a"], [4, None, 3]]), wire.XLSX),
+    ],
+    ids=range(7),
+)
+def test_an_append_takes_the_columns_that_were_stored(append, more, content_type):
+    assert append("zip,a,b,note\n01234,1,2,", more, content_type)[1] == [[1, 2], [3, 4]]
+
+
+def test_an_append_notes_the_numbers_that_it_leaves_out(append):
+    reply, rows = append("a,b\n1,2", "c,a,note,b\n9,3,,4")
+    assert rows == [[1, 2], [3, 4]]
+    assert reply.json()["table"]["notes"] == ["column 'c' is not appended, since the stored tensor lacks it"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [("zip,a,b\n54321,7.5,oops", "column 'b': 'oops' is not a number"), ("zip,a\n54321,7.5", "has no column 'b'")],
+)
+def test_a_stored_column_that_is_absent_or_has_text_is_refused(append, more, message):
+    reply, rows = append("zip,a,b\n01234,1.5,2\n12345,3,4", more)
+    assert reply.is_client_error
+    assert message in reply.text
+    assert rows == [[1.5, 2], [3, 4]]
+
+
+def test_column_names_last_until_the_tensor_is_replaced(http):
+    def send(method, text, **headers):
+        return http.request(method, path, content=text, headers={"content-type": wire.CSV, **headers})
+
+    path, key = "/v1/tensors/tables/replaced", {"idempotency-key": "replaced-columns"}
+    send("PUT", "a,b\n1,2")
+    http.post(path, json=[[3, 4]])
+    etag = send("POST", "b,a\n6,5", **key).json()["etag"]
+    assert http.get(path).json()["data"] == [[1, 2], [3, 4], [5, 6]]
+
+    send("PUT", "c,a\n1,2")
+    assert send("POST", "b,a\n6,5", **key).json()["etag"] == etag
+    send("POST", "a,c\n4,3")
+    assert http.get(path).json()["data"] == [[1, 2], [3, 4]]
+
+    http.put(path, json=[[1, 2]])
+    send("POST", "a,c\n4,3")
+    assert http.get(path).json()["data"] == [[1, 2], [4, 3]]
+
+
 def test_columns_chooses_what_is_appended(append):
+    assert append("a,b\n1,2", "y,x\n4,3", columns="x,y")[1] == [[1, 2], [3, 4]]
     assert append("a,b\n1.5,2", "b,zip,a\n,54321,7.5", columns="a,b")[1] == [[1.5, 2], [7.5, None]]
 
 
