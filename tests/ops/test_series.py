@@ -269,6 +269,13 @@ def test_the_smallest_alpha_keeps_the_first_value():
     assert run("cpu", "ewm_mean", np.array([2.0, 3.0]), 0, alpha=5e-324, adjust=False)[0].tolist() == [2, 2]
 
 
+def test_a_long_series_is_split_among_threads_and_streamed(service):
+    x = np.random.default_rng(6).standard_normal(2**21 + 5).cumsum()
+    values, indices = (result.numpy()[99:] for result in td.rolling_min(x, 100, 0))
+    np.testing.assert_array_equal(values, pd.Series(x).rolling(100).min()[99:])
+    np.testing.assert_array_equal(values, x[indices])
+
+
 def test_a_python_factor_is_not_rounded_to_half_precision(service):
     result = td.linear_scan(0.999, td.ones(2000, dtype="bfloat16"), 0)
     assert result.dtype == td.bfloat16

@@ -320,6 +320,18 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @_typed
+def stream(typing: Any, array: Any, line: Any, position: Any, value: Any) -> Any:
+    """Set `array[line, position]` to an int64 with a non-temporal store, which does not read the cache line first."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        fields = context.make_array(array)(context, builder, args[0])
+        store = builder.store(args[3], cgutils.get_item_pointer(context, builder, array, fields, args[1:3]))
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(array, types.int64, types.int64, types.int64), generate
+
+
+@_typed
 def choose(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
     """Select one of two int64 without a branch, which LLVM would otherwise bring back inside a loop."""
 

@@ -10,11 +10,21 @@ from pathlib import Path
 from typing import Any, cast
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 from tensord.spec.dtypes import DType, bool_
 from tensord_service.backends.kernel_cache import cache_directory
 
 _lock = threading.Lock()
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads machine code without first importing all of Numba's compiler, which takes longer than the rest together."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
 
 @functools.cache
@@ -59,6 +69,8 @@ def _compile(function: Callable[..., None], signature: Any, directory: Path | No
         kernel = numba.njit(nogil=True, cache=directory is not None, error_model="numpy")(function)
     finally:
         numba.config.CACHE_DIR = previous_directory
+    if directory is not None:
+        kernel._cache.__class__ = _QuickCache
     kernel.compile(signature)
     kernel.disable_compile()
     return cast(Callable[..., None], kernel)

@@ -14,6 +14,7 @@ from tensord.spec.ops import groups, recurrences, rolling
 from tensord.spec.ops.definition import Arguments, Op, op_of
 from tensord_service.backends.cpu.arrays import NumpyArrays
 from tensord_service.backends.cpu.line_tiles import LineTiles
+from tensord_service.backends.cpu.scan_plan import MIN_STREAMED_SIZE
 from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 
@@ -62,7 +63,8 @@ def _window_reduce(
                 *flags, window, span.start - reach.start, fewest, counts, missing
             )
             if has_indices:
-                loop = _loop(window_loops.extremes, statistic == "min", wide, *variant)
+                streams = x.size >= MIN_STREAMED_SIZE and np.may_share_memory(out, results[0])
+                loop = _loop(window_loops.extremes, statistic == "min", wide, streams, *variant)
                 loop(values.view(int64), *flags, window, reach.start, out.view(int64), *indices)
             elif statistic in ("sum", "mean"):
                 summed_as = float64 if wide == float64 else int64

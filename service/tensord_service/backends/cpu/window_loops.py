@@ -20,7 +20,7 @@ from numba import types
 from numba.extending import register_jitable
 
 from tensord.spec.dtypes import Array, DType, bool_, float64, int64, uint64
-from tensord_service.backends.cpu.intrinsics import choose
+from tensord_service.backends.cpu.intrinsics import choose, fence, stream
 from tensord_service.backends.cpu.jit import matrix, optional_flags
 
 Loop: TypeAlias = tuple[Callable[..., None], Any]
@@ -73,8 +73,11 @@ def _key(bits: int, is_float: bool, is_unsigned: bool, is_min: bool) -> int:
     return _LOWEST if magnitude > _INFINITY_BITS else (magnitude ^ sign) - sign
 
 
-def extremes(is_min: bool, dtype: DType, has_resets: bool, has_masks: bool) -> Loop:
-    """Find each window's extreme. `x` and `out` hold bits, as int64, and `origin` is the index of the start of `x`."""
+def extremes(is_min: bool, dtype: DType, streams: bool, has_resets: bool, has_masks: bool) -> Loop:
+    """Find each window's extreme. `x` and `out` hold bits, as int64, and `origin` is the index of the start of `x`.
+
+    The loop is bound by memory, so it `streams` results that would not stay in the cache.
+    """
     is_float, is_unsigned = dtype == float64, dtype == uint64
 
     def loop(x: Array, resets: Array, masks: Array, window: int, origin: int, out: Array, indices: Array) -> None:
@@ -123,7 +126,12 @@ def extremes(is_min: bool, dtype: DType, has_resets: bool, has_masks: bool) -> L
                         takes_tail |= winner < 0
                     chosen = choose(takes_tail & has_tail, tail_winners[k], winner)
                     chosen = max(chosen, 0) if has_masks else chosen
-                    out[line, target], indices[line, target] = values[np.uint64(chosen)], origin + chosen
+                    if streams:
+                        stream(out, line, start + k - lead, values[np.uint64(chosen)])
+                        stream(indices, line, start + k - lead, origin + chosen)
+                    else:
+                        out[line, target], indices[line, target] = values[np.uint64(chosen)], origin + chosen
+        fence()
 
     return loop, (*_operands(int64, has_resets, has_masks), types.int64, matrix(int64), matrix(int64))
 
