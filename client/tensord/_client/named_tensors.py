@@ -19,6 +19,7 @@ from tensord._lazy import placeholders
 from tensord._lazy.graph import Value
 from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service, to_remote
+from tensord._tables.frames import column_names
 from tensord.spec import dtypes, missing, wire
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import InvalidArgumentError, NotFoundError, TooLargeError, error_prefix, show
@@ -115,6 +116,7 @@ class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
 
         `rows` is an array, nested lists, a data frame or a tensor, with the stored shape in every other dim. It is cast
         to the stored dtype, and a value that this would change is an error. Only the floats in lists may be rounded.
+        If the tensor was stored from a frame or a table, a frame's columns are matched by name.
         """
         validate_name(name)
         is_untyped = isinstance(rows, SEQUENCES) and first_tensor(rows) is None
@@ -134,9 +136,9 @@ class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
 
         if first_tensor(x) is None:
             with error_prefix(show(name)):
-                x = to_array(x)
+                x, columns = to_array(x), column_names(x)
             try:
-                return send(safetensors.encode({"x": x}, {}))
+                return send(safetensors.encode({"x": x}, {"columns": columns} if columns else {}))
             except TooLargeError as error:
                 if error.limit is None:
                     raise

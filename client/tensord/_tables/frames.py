@@ -100,6 +100,14 @@ def columns_of(value: Any, library: str | None) -> list[tuple[Any, Any]]:
     return [(name, column) for name, column in zip(value.schema.names, value.columns, strict=True) if name not in index]
 
 
+def column_names(value: object) -> list[str]:
+    """Return the names of a frame's columns if they are distinct texts. For anything else, the list is empty."""
+    if not (is_frame_or_series(value) and is_frame(to_native(value)[0])):
+        return []
+    names = [name for name, _ in columns_of(*to_native(value))]
+    return names if all(isinstance(name, str) for name in names) and len(set(names)) == len(names) else []
+
+
 def index_columns(table: Any) -> set[str]:
     """Return the names of the columns in which an Arrow table stores the index of a pandas frame."""
     return {name for name in (table.schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)}

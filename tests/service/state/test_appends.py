@@ -13,11 +13,14 @@ import httpx
 import ml_dtypes
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 import safetensors.numpy
 
 import tensord as td
 from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.wire import SAFETENSORS, safetensors
 from tensord_service.state.storage.backup import back_up
 from tensord_service.state.storage.conditions import Condition
 from tensord_service.state.storage.directory import DataDirectory
@@ -361,3 +364,21 @@ def test_a_backup_keeps_column_names_and_refuses_rows_that_were_read_for_others(
         assert store.used("ann") > 10_000
         _, new = append(names)
         assert (new.shape, new.columns) == ((2, 2), names)
+
+
+@pytest.mark.parametrize("to_frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_frames_columns_are_matched_by_name(service, to_frame):
+    service.tensors["framed"] = to_frame({"a": [1.0], "b": [2.0]})
+    service.tensors.append("framed", to_frame({"b": [4.0, None], "a": [3.0, 5.0]}))
+    with pytest.raises(td.InvalidArgumentError, match="the column 'b' is only in the stored tensor"):
+        service.tensors.append("framed", to_frame({"a": [0.0], "c": [0.0]}))
+    service.tensors.append("framed", np.array([[7.0, 8.0]]))
+    assert service.tensors.read("framed").tolist() == [[1, 2], [3, 4], [5, None], [7, 8]]
+    del service.tensors["framed"]
+
+
+@pytest.mark.parametrize("columns", ["ab", ["a"], ["a", "a"], ["a", 1], None])
+def test_column_names_that_do_not_fit_the_tensor_are_refused(http, columns):
+    body = b"".join(safetensors.encode({"x": np.ones((1, 2))}, {"columns": columns}).chunks)
+    reply = http.put("/v1/tensors/misnamed", content=body, headers={"content-type": SAFETENSORS})
+    assert (reply.status_code, "a distinct name for each column" in reply.text) == (422, True)

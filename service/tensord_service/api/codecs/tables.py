@@ -139,3 +139,23 @@ def _describe_left_out(reasons: Mapping[str, str]) -> str:
 
 def _escape(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def read_column_names(names: Any, x: Array) -> tuple[str, ...]:
+    """Check the field `columns` of a safetensors body, in which the SDK sends the names of a data frame's columns."""
+    are_texts = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    if not are_texts or (names and not x.shape[1:] == (len(names),) == (len(set(names)),)):
+        raise InvalidArgumentError(f"columns must list a distinct name for each column of the shape {x.shape}")
+    return tuple(names)
+
+
+def in_stored_order(rows: Array, names: Sequence[str], stored_names: Sequence[str]) -> Array:
+    """Return a data frame's rows with their columns in the stored order, or raise an error if the names differ."""
+    positions = {name: position for position, name in enumerate(names)}
+    if different := sorted(positions.keys() ^ set(stored_names)):
+        where = "the rows" if different[0] in positions else "the stored tensor"
+        raise InvalidArgumentError(
+            f"the column {show(different[0])} is only in {where}; select the stored columns, "
+            f"{show(list(stored_names))}, or pass an array to match them by position"
+        )
+    return rows[:, [positions[name] for name in stored_names]]

@@ -24,7 +24,14 @@ from tensord_service.api.codecs.inputs import Inputs
 from tensord_service.api.codecs.preconditions import read_condition
 from tensord_service.api.codecs.queries import pop_flag, read_query, require_known_options
 from tensord_service.api.codecs.responses import JSON_CONTENT_TYPE, content_type, encode_tensor, json_body
-from tensord_service.api.codecs.tables import check_appended_columns, read_table, table_budget, table_headers
+from tensord_service.api.codecs.tables import (
+    check_appended_columns,
+    in_stored_order,
+    read_column_names,
+    read_table,
+    table_budget,
+    table_headers,
+)
 from tensord_service.api.routes import resources
 from tensord_service.api.transport.exchange import EXCHANGE, Exchange
 from tensord_service.engine import pipeline, tensor_registry, transaction
@@ -43,7 +50,7 @@ class _Upload(NamedTuple):
     source: Array | Ref | AbstractInput
     has_dtype: bool  # False for numbers in text or in a spreadsheet, whose dtype is only inferred
     report: dict[str, Any] | None  # for a table
-    columns: tuple[str, ...]  # their names, for a table with a header
+    columns: tuple[str, ...]  # their names, for a table with a header or a data frame
 
 
 def routes() -> list[Route]:
@@ -115,9 +122,11 @@ def _read_body(
     columns: tuple[str, ...] = ()
     has_dtype = format not in (*wire.TEXT_TABLES, wire.XLSX)
     if format == wire.SAFETENSORS:
-        if len(tensors := safetensors.decode(body)[0]) != 1:
+        tensors, fields = safetensors.decode(body)
+        if len(tensors) != 1:
             raise MalformedDataError(f"a name holds one tensor, and the body has {len(tensors)}; see `tensord push`")
         inputs.add("x", *tensors.values())
+        columns = read_column_names(fields.get("columns", []), *tensors.values())
     elif format in wire.TABLES:
         if "by" in options:
             raise InvalidArgumentError("a stored tensor has no groups; leave out by")
@@ -161,7 +170,8 @@ def _append(
 ) -> Reply:
     options = dict(options)
     rounding = pop_flag(options, "round")
-    entry = context.engine.store.find(context.tenant, [name]).get(name) if format in wire.TABLES else None
+    may_have_names = format in (*wire.TABLES, wire.SAFETENSORS)
+    entry = context.engine.store.find(context.tenant, [name]).get(name) if may_have_names else None
     stored_columns = entry.columns if entry else ()
     read = partial(_read_body, format, options, context, body, is_appended=True, stored_columns=stored_columns)
     if record := earlier_record(context):
@@ -177,6 +187,8 @@ def _append(
         check_appended_columns(report, entry.shape[1])
     if not isinstance(rows, np.ndarray):
         rows = pipeline.execute(context, Program({"x": rows}, [], ["x"])).outputs["x"]
+    elif columns and stored_columns and format == wire.SAFETENSORS:
+        rows = in_stored_order(rows, columns, stored_columns)
     may_round = not has_dtype if rounding is None else rounding
     is_by_name = columns and "columns" not in options
     appended = AppendedRows(rows, may_round, (stored_columns or columns) if is_by_name else ())
