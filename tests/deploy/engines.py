@@ -57,8 +57,13 @@ class Buildah:
             port = free.getsockname()[1]
         self._run("config", "--env=TENSORD_HOST=127.0.0.1", f"--env=TENSORD_PORT={port}", self._name)
         process = self._cleanup.enter_context(subprocess.Popen([*self.in_container, *self.config["Cmd"]]))
-        self._cleanup.callback(lambda: psutil.Process(process.pid).children(recursive=True)[-1].terminate())
+        self._cleanup.callback(self._stop_service, psutil.Process(process.pid))
         return f"http://127.0.0.1:{port}"
+
+    def _stop_service(self, buildah):
+        """The service is the innermost process with its command. Above it are buildah's, and below it its workers."""
+        command = self.config["Cmd"][-1]
+        [child for child in buildah.children(recursive=True) if child.cmdline()[-1] == command][-1].terminate()
 
     def _make_base(self, root):
         output(tool("debootstrap"), "--variant=minbase", "--include=python3,python3-venv", "bookworm", root)

@@ -65,7 +65,22 @@ def _fold(op, x, dim, dtype):
         dtype = whole if x.dtype in WHOLE else x.dtype
     dtype = np.dtype(dtype)
     wide = np.int64 if dtype in WHOLE else np.float64 if dtype in FLOATING else np.complex128
-    return [cast(from_torch(getattr(torch, op)(to_torch(cast(cast(x, dtype), wide)), dim)), dtype)]
+    terms = cast(cast(x, dtype), wide)
+    result = from_torch(getattr(torch, op)(to_torch(terms), dim))
+    if op == "logcumsumexp" and np.isnan(result).any() and np.isfinite(terms).all():
+        result = _complex_logcumsumexp(terms, dim)
+    return [cast(result, dtype)]
+
+
+def _complex_logcumsumexp(x, dim):
+    """A plain loop for finite terms. PyTorch gives NaN if one term is about e^707 times smaller than the sum."""
+    rows = np.moveaxis(x, dim, 0).copy()
+    for t in range(1, len(rows)):
+        is_rising = rows[t].real > rows[t - 1].real
+        low, high = np.where(is_rising, rows[t - 1], rows[t]), np.where(is_rising, rows[t], rows[t - 1])
+        with np.errstate(under="ignore"):
+            rows[t] = high + np.log(1 + np.exp(low - high))
+    return np.moveaxis(rows, 0, dim)
 
 
 def _assert_same_bits(got, expected):
