@@ -28,7 +28,7 @@ def function_of(name):
     return RECORDS[name].function or functools.reduce(getattr, name.split("."), td)
 
 
-def check(usage, name, sample, inputs, prepare):
+def check(usage, name, sample, inputs, prepare, layouts=True):
     args, kwargs = sample.map(prepare)
     try:
         tensors = as_list(function_of(name)(*args, **kwargs))
@@ -37,7 +37,7 @@ def check(usage, name, sample, inputs, prepare):
             return
         raise
     if tensors:
-        explained, real = assert_as_the_run(usage, tensors, inputs)
+        explained, real = assert_as_the_run(usage, tensors, inputs, layouts=layouts)
         assert explained is None or explained >= real, f"the peak is {real}, and not {explained}"
 
 
@@ -48,8 +48,10 @@ def test_shapes_dtypes_layouts_keys_casts_and_memory_are_the_real_ones(usage, na
     failures = Failures(name)
     for number, sample in enumerate(some(chosen_samples(name), 4, in_full_pass=16)):
         inputs = Inputs(is_symbolic)
+        prepare = (lambda x, new=inputs: new(x.T).T) if number % 2 else inputs
+        is_undecided = name == "reshape" and is_symbolic and number % 2  # The sizes decide between a view and a copy.
         with failures.of(sample):
-            check(usage, name, sample, inputs, (lambda x, new=inputs: new(x.T).T) if number % 2 else inputs)
+            check(usage, name, sample, inputs, prepare, layouts=not is_undecided)
     failures.report()
 
 
