@@ -13,7 +13,7 @@ from tests.ops.dtype_rules import FLOAT32, INT32
 from tests.ops.records import RECORDS
 from tests.ops.samples import Draw
 from tests.support.devices import PLUG_INS, supports
-from tests.support.sampling import is_exhaustive, is_full_pass
+from tests.support.sampling import is_exhaustive, is_full_pass, repeats_another_dtype
 
 _QUICK_SCAN_DTYPES = ("float32", "int64")  # a scan compiles several kernels for each dtype
 # The ops whose kernels against the Array API have the most code.
@@ -46,6 +46,9 @@ def chosen_samples(name, device="cpu"):
     takes_all = is_exhaustive(device) and (device not in PLUG_INS or name in _INTRICATE_IN_PLUG_INS)
     for position, dtype in enumerate(record.dtypes):
         if OPS[name].family == "scans" and not is_full_pass() and dtype.name not in _QUICK_SCAN_DTYPES:
+            continue
+
+        if repeats_another_dtype(device, dtype):
             continue
 
         samples = list(record.samples(draw_for(name, 0, position), dtype))

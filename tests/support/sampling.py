@@ -55,6 +55,14 @@ def is_exhaustive(device="cpu"):
     return is_full_pass() and device not in ("xla", "cluster")
 
 
+def repeats_another_dtype(device, dtype):
+    """Return whether a dtype adds nothing on a device on which each costs a compilation or a graph of tasks.
+
+    These devices have no code of their own for a width, so the narrowest and the widest integers stand for the others.
+    """
+    return device in ("xla", "cluster") and np.dtype(dtype).name in ("int16", "uint16", "uint32")
+
+
 def some(cases, count, in_full_pass=None):
     """Return a seeded sample of `count` cases. The full pass takes `in_full_pass` of them, or by default all."""
     cases = list(cases)

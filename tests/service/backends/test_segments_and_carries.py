@@ -15,7 +15,7 @@ from tensord_service.backends.cpu import scan_plan
 from tests.service.backends.cuda.emulator import EmulatedDriver
 from tests.support.arrays import BFLOAT16, RECORDS, assert_right, assert_right_in_any_order
 from tests.support.devices import DEVICES, PLUG_INS, on_devices, skip_unless_supported, supports
-from tests.support.sampling import is_exhaustive
+from tests.support.sampling import is_exhaustive, repeats_another_dtype
 from tests.support.scans import LAYOUTS, each_device, laid_out, sample, scanning
 
 
@@ -100,7 +100,11 @@ def test_every_dtype_in_segments_and_chunks(device, op):
 
 @pytest.mark.sampled(1)
 @on_devices("xla")
-@pytest.mark.parametrize(("op", "dtype"), [(op, dtype) for op in RECORDS for dtype in RECORDS[op].dtypes], ids=str)
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [(op, dtype) for op in RECORDS for dtype in RECORDS[op].dtypes if not repeats_another_dtype("xla", dtype)],
+    ids=str,
+)
 def test_each_dtype_in_segments_and_chunks_on_xla(device, op, dtype):
     """One layout for each dtype, because the test above takes only one dtype there."""
     rng = np.random.default_rng([*f"{op}{dtype}".encode()])

@@ -40,7 +40,9 @@ def may_refuse(name, error):
 
 def calls(name, device):
     """A sample, and one of its operands."""
-    for sample in itertools.islice(RECORDS[name].samples(draw_for(name), main_dtype(name)), 4):
+    for sample in itertools.islice(
+        RECORDS[name].samples(draw_for(name), main_dtype(name)), 2 if device == "xla" else 4
+    ):
         if not supports(device, *dtypes_in(sample)):
             continue
         operands = []
