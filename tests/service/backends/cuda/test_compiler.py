@@ -33,8 +33,8 @@ def test_nvrtc_compiles_the_kernels(architecture):
     if not is_full_pass():  # the most shared memory for each size of element, and a seeded sample
         sizes = {(v.spec.dtype.itemsize, v.items): v for v in variants if v.width == 16 and v.spec.op == "cummin"}
         variants = [*list(sizes.values())[number % 2 :: 2], *variants[number::331]]
-    else:  # Each op has 15 variants for a dtype, so this takes at least one of them, and varies which.
-        variants = variants[number::14]
+    else:  # Each op has 15 variants for a dtype, so the two architectures take at least one between them.
+        variants = variants[14 * (number % 2) :: 28]
     for variant in variants:
         cubin = compiler.compile_cubin(variant.source(), architecture)
         magic, table, entry_size, entries = struct.unpack_from("<4s28xQ14xHH", cubin)

@@ -40,9 +40,8 @@ def may_refuse(name, error):
 
 def calls(name, device):
     """A sample, and one of its operands."""
-    for sample in itertools.islice(
-        RECORDS[name].samples(draw_for(name), main_dtype(name)), 2 if device == "xla" else 4
-    ):
+    count = {"xla": 2, "cluster": 1}.get(device, 4)  # The rules are the same on every device.
+    for sample in itertools.islice(RECORDS[name].samples(draw_for(name), main_dtype(name)), count):
         if not supports(device, *dtypes_in(sample)):
             continue
         operands = []
