@@ -20,7 +20,8 @@ import safetensors.numpy
 
 import tensord as td
 from tensord.spec.errors import InvalidArgumentError
-from tensord.spec.wire import SAFETENSORS, safetensors
+from tensord.spec.wire import SAFETENSORS
+from tensord.spec.wire.safetensors import encode
 from tensord_service.state.storage.backup import back_up
 from tensord_service.state.storage.conditions import Condition
 from tensord_service.state.storage.directory import DataDirectory
@@ -379,6 +380,6 @@ def test_a_frames_columns_are_matched_by_name(service, to_frame):
 
 @pytest.mark.parametrize("columns", ["ab", ["a"], ["a", "a"], ["a", 1], None])
 def test_column_names_that_do_not_fit_the_tensor_are_refused(http, columns):
-    body = b"".join(safetensors.encode({"x": np.ones((1, 2))}, {"columns": columns}).chunks)
+    body = b"".join(encode({"x": np.ones((1, 2))}, {"columns": columns}).chunks)
     reply = http.put("/v1/tensors/misnamed", content=body, headers={"content-type": SAFETENSORS})
     assert (reply.status_code, "a distinct name for each column" in reply.text) == (422, True)
