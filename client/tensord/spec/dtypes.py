@@ -89,6 +89,13 @@ def complex_of(dtype: DType) -> DType:
     return complex64 if dtype in (*HALVES, float32, complex64) else complex128
 
 
+def bounds(dtype: DType) -> tuple[float, float]:
+    """Return the lowest and the highest value of a real dtype. For a floating dtype, those are the infinities."""
+    if dtype in FLOATS:
+        return -np.inf, np.inf
+    return (False, True) if dtype == bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
 def finfo(dtype: DType) -> Any:
     """Return the same as `numpy.finfo`, but accept bfloat16 too."""
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]

@@ -7,7 +7,7 @@ from tensord.spec.dtypes import NAMES
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, elementwise, indexing, joining, masks, sorting, views
 from tensord.spec.ops.definition import Tag, composite
-from tensord.spec.sizes import Shape, are_equal, require, require_broadcasts_to, wrap_dim
+from tensord.spec.sizes import Shape, are_equal, require, wrap_dim
 from tensord.spec.tensor import Tensor
 
 __all__: list[str] = []
@@ -17,14 +17,6 @@ class GroupOrder(NamedTuple):
     order: Tensor
     inverse: Tensor
     starts: Tensor
-
-
-def require_flags(name: str, flags: Tensor | None, shape: Shape) -> None:
-    """Check an optional bool argument that must broadcast to `shape`."""
-    if flags is not None:
-        if flags.dtype != dtypes.bool_:
-            raise DTypeError(f"{name} is {NAMES[flags.dtype]}, but must be bool")
-        require_broadcasts_to(name, flags.shape, shape)
 
 
 def require_keys(by: Tensor, shape: Shape, dim: int) -> None:
@@ -75,7 +67,7 @@ def group_order(keys: Tensor, /, *, mask: Tensor | None = None) -> GroupOrder:
     """
     if keys.ndim != 1:
         raise InvalidArgumentError(f"keys has shape {keys.shape}, but must be a vector")
-    require_flags("mask", mask, keys.shape)
+    masks.require_flags("mask", mask, keys.shape)
 
     is_missing = None if mask is None else views.broadcast_to(mask, keys.shape)
     if is_missing is not None:
@@ -109,7 +101,7 @@ class GroupedRows:
 
     def restarts(self, reset: Tensor | None, *, reverse: bool = False) -> Tensor | None:
         """Return where an op on the sorted rows must restart: at each group, and wherever `reset` is true."""
-        require_flags("reset", reset, self._shape)
+        masks.require_flags("reset", reset, self._shape)
         reset = None if reset is None else split_mask(reset)[0]
         if self._groups is None:
             return reset

@@ -6,7 +6,7 @@ from tensord.spec.errors import DTypeError
 from tensord.spec.ops import elementwise
 from tensord.spec.ops.definition import VECTOR, Tag, composite, primitive
 from tensord.spec.promotion import check_cast, check_scalar
-from tensord.spec.sizes import require_broadcasts_to
+from tensord.spec.sizes import Shape, require_broadcasts_to
 from tensord.spec.tensor import Operand, Tensor, TensorType
 
 __all__ = ["filled", "mask_nans", "mask_of", "with_mask"]
@@ -14,10 +14,16 @@ __all__ = ["filled", "mask_nans", "mask_of", "with_mask"]
 _MASKED_VECTOR = {"data": VECTOR, "mask": [False, True, False, False]}
 
 
+def require_flags(name: str, flags: Tensor | None, shape: Shape) -> None:
+    """Check an optional bool argument that must broadcast to `shape`."""
+    if flags is not None:
+        if flags.dtype != dtypes.bool_:
+            raise DTypeError(f"{name} is {NAMES[flags.dtype]}, but must be bool")
+        require_broadcasts_to(name, flags.shape, shape)
+
+
 def _with_mask(x: Tensor, mask: Tensor) -> tuple[TensorType]:
-    if mask.dtype != dtypes.bool_:
-        raise DTypeError(f"mask is {NAMES[mask.dtype]}, but must be bool")
-    require_broadcasts_to("mask", mask.shape, x.shape)
+    require_flags("mask", mask, x.shape)
     return (TensorType(x.shape, x.dtype),)
 
 

@@ -10,7 +10,8 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, indexing, joining, masks, reductions, views
 from tensord.spec.ops.definition import VECTOR, Tag, composite, op_of, primitive
 from tensord.spec.ops.elementwise import add, where
-from tensord.spec.ops.groups import GroupedRows, positions, require_flags, series_dim, split_mask, union
+from tensord.spec.ops.groups import GroupedRows, positions, series_dim, split_mask, union
+from tensord.spec.ops.masks import require_flags
 from tensord.spec.ops.rolling import Reduced, guarded_sqrt, result_dtype
 from tensord.spec.ops.scans import Carried, carry_type, cummax, cumsum
 from tensord.spec.sizes import are_equal, require, with_size

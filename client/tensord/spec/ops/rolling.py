@@ -4,15 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, gradients, indexing, joining, reductions, views
 from tensord.spec.ops.definition import Tag, composite
 from tensord.spec.ops.elementwise import isfinite, isnan, sqrt, where
-from tensord.spec.ops.groups import GroupedRows, positions, require_flags, series_dim, split_mask
+from tensord.spec.ops.groups import GroupedRows, positions, series_dim, split_mask
+from tensord.spec.ops.masks import require_flags
 from tensord.spec.ops.scans import Extremes, cummax, cummin, cumsum
 from tensord.spec.tensor import Tensor
 
@@ -143,19 +142,11 @@ def _at_least_one(count: Tensor) -> Tensor:
     return where(count > 0, count, 1)
 
 
-def _worst(dtype: DType, is_min: bool) -> float:
-    """Return the value that wins no comparison, although it may tie."""
-    if dtype in dtypes.FLOATS:
-        return math.inf if is_min else -math.inf
-    if dtype == dtypes.bool_:
-        return is_min
-    return np.iinfo(dtype).max if is_min else np.iinfo(dtype).min
-
-
 def _extreme_indices(x: Tensor, blocks: _Blocks, is_min: bool) -> Tensor:
     """Return the index of each window's extreme. On a tie, the last one wins, and NaN wins over any number."""
     scan, dim = cummin if is_min else cummax, blocks.dim
-    worst = creation.full((), _worst(x.dtype, is_min), dtype=x.dtype, device=x.device)
+    lowest, highest = dtypes.bounds(x.dtype)
+    worst = creation.full((), highest if is_min else lowest, dtype=x.dtype, device=x.device)
     head, head_index = scan(where(blocks.in_head, x, worst), dim, reset=blocks.starts)
     tail = scan(where(blocks.in_tail, x, worst), dim, reverse=True, reset=blocks.ends).values
 

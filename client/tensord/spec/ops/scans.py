@@ -8,7 +8,8 @@ from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import creation, joining, reductions
 from tensord.spec.ops.definition import Rule, Tag, composite, primitive
-from tensord.spec.ops.groups import require_flags, require_keys
+from tensord.spec.ops.groups import require_keys
+from tensord.spec.ops.masks import require_flags
 from tensord.spec.sizes import are_equal, require, with_size, wrap_axis, wrap_dim
 from tensord.spec.tensor import Tensor, TensorType
 

@@ -22,7 +22,7 @@ from tensord.spec.tables.options import Budget
 from tensord.spec.tables.patterns import Patterns
 
 _CODE = re.compile(r"0[0-9]+")  # a postcode or an account, whose leading zero is part of it
-# This spares Python most of a column of text. A number has no letter but that of an exponent between its digits.
+# This keeps most of a column of text out of Python. A number has no letter but that of an exponent between its digits.
 _MAY_BE_NUMBER = r"^[^0-9]{0,8}[0-9][^a-df-zA-DF-Z]*[^0-9]{0,16}$|^.?(?i:inf|infinity)$"
 _BEFORE_POWER = r"^([^a-zA-Z]*[0-9]\PN{0,8}(?:m|ft|in|yd|mi|/s))"  # as in 5 m2 or 9.8 m/s2
 _SECOND_HEADER = " (a table has one header row; --skip passes over lines above it)"

@@ -40,6 +40,11 @@ def unbroadcast(x: Array) -> Array:
     return x[(*[slice(None if stride else 1) for stride in x.strides], ...)]
 
 
+def significant_strides(x: Array) -> list[int]:
+    """Return the strides of `x`, with 0 for each dim of size 1, whose stride says nothing about the layout."""
+    return [stride * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)]
+
+
 class NumpyArrays(Arrays):
     def __init__(self, pool: BufferPool, threads: Threads) -> None:
         self.pool, self.threads, self.usage = pool, threads, MemoryCounter()
@@ -92,8 +97,7 @@ class NumpyArrays(Arrays):
         expanded = [np.broadcast_to(operand, shape) if operand.ndim else operand for operand in operands]
         # Walk memory in the order that NumPy would give the result.
         leading = [x for x in expanded if x.ndim] if out is None else [out]
-        strides = [[stride * (size > 1) for size, stride in zip(shape, x.strides, strict=True)] for x in leading]
-        order = stride_order([0] * len(shape), *strides)
+        order = stride_order([0] * len(shape), *map(significant_strides, leading))
         permuted = [operand.transpose(order) if operand.ndim else operand for operand in expanded]
         target = self.empty(tuple([shape[dim] for dim in order]), dtype) if out is None else out.transpose(order)
 
@@ -117,8 +121,7 @@ class NumpyArrays(Arrays):
             return x[key]
 
         # As in NumPy, the indexed dim is the slowest in memory, and the others keep their order.
-        strides = [stride * (size > 1) for size, stride in zip(rows.shape, rows.strides, strict=True)]
-        order = [0, *[dim + 1 for dim in stride_order(strides[1:])]]
+        order = [0, *[dim + 1 for dim in stride_order(significant_strides(rows)[1:])]]
         rows = rows.transpose(order)
         out, step = self.empty((indices.size, *rows.shape[1:]), x.dtype), max(BLOCK_SIZE // rows[0].size, 1)
 

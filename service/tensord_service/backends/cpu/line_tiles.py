@@ -11,7 +11,7 @@ import numpy as np
 
 from tensord.spec.boxes import Box, boxes
 from tensord.spec.dtypes import Array, DType
-from tensord_service.backends.cpu.arrays import NumpyArrays
+from tensord_service.backends.cpu.arrays import NumpyArrays, significant_strides
 from tensord_service.dispatch import hooks
 from tensord_service.shapes.ordering import stride_order
 
@@ -24,7 +24,7 @@ class LineTiles:
 
     def __init__(self, arrays: NumpyArrays, x: Array, dim: int, unit: int = 1) -> None:
         self._arrays, self._shape, self.length = arrays, x.shape, x.shape[dim]
-        self._layout = stride_order([stride * (size > 1) for size, stride in zip(x.shape, x.strides, strict=True)])
+        self._layout = stride_order(significant_strides(x))
         self._order = [*[d for d in self._layout if d != dim], dim]
 
         faster_dims = self._layout[self._layout.index(dim) + 1 :]

@@ -9,11 +9,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
-from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops import BACKEND_OPS, OPS, creation, reductions, views
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import isnan, pow, sqrt, where
@@ -24,7 +21,7 @@ from tensord.spec.tensor import Tensor
 from tensord_service.autograd.tape import Tracked
 from tensord_service.kernels.grouped_scans import scan_groups
 from tensord_service.modes.masked import statistics
-from tensord_service.modes.masked.tensor import Masked, Rule, masked, split_mask
+from tensord_service.modes.masked.tensor import Masked, Rule, masked, split_mask, unsupported
 
 _IDENTITIES = {
     **dict.fromkeys(("sum", "cumsum", "any"), False),
@@ -42,10 +39,6 @@ def _union(*masks: Tensor | None) -> Any:
     """Return the union of the masks that are not None, or None if all are."""
     present = [mask for mask in masks if mask is not None]
     return functools.reduce(operator.or_, present) if present else None
-
-
-def _unsupported(op: Op, what: str) -> MissingKernelError:
-    return MissingKernelError(f"{op.name}: it has no rule for a masked {what}; replace its missing values with filled")
 
 
 def _filled(x: Any, value: Any) -> Any:
@@ -85,7 +78,7 @@ def _where(op: Op, arguments: Arguments) -> Sequence[Any]:
 def _rearrange(op: Op, arguments: Arguments) -> Sequence[Any]:
     """Run an op that only moves elements, and move the mask in the same way."""
     if isinstance(arguments.get("repeats"), Masked):
-        raise _unsupported(op, "repeats")
+        raise unsupported(op, "repeats")
     moved = (
         {"arrays": tuple(map(mask_of, arguments["arrays"]))} if "arrays" in arguments else {"x": arguments["x"].mask}
     )
@@ -108,7 +101,7 @@ def _getitem(op: Op, arguments: Arguments) -> Sequence[Any]:
 
 def _setitem(op: Op, arguments: Arguments) -> Sequence[Any]:
     if any(isinstance(entry, Masked) and entry.dtype != dtypes.bool_ for entry in arguments["key"]):
-        raise _unsupported(op, "position")
+        raise unsupported(op, "position")
     (x, mask), (value, value_mask) = split_mask(arguments["x"]), split_mask(arguments["value"])
     key = tuple([_filled(entry, False) for entry in arguments["key"]])
     if mask is not None or value_mask is not None:
@@ -122,7 +115,7 @@ def _identity(name: str, dtype: DType) -> Any:
     identity = _IDENTITIES[name]
     if dtypes.is_inexact(dtype) or math.isfinite(identity):
         return identity
-    low, high = (False, True) if dtype == dtypes.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = dtypes.bounds(dtype)
     return high if identity > 0 else low
 
 
@@ -132,7 +125,7 @@ def _scan(op: Op, arguments: Arguments) -> Sequence[Any]:
     A tie goes to the last index, so in `cummin` and `cummax` a missing element never wins where the result is present.
     """
     if isinstance(arguments["carry"], Masked):
-        raise _unsupported(op, "carry")
+        raise unsupported(op, "carry")
     x, dtype = arguments["x"], op.infer(arguments)[0].dtype
     values = _filled(x.astype(dtype), _identity(op.name, dtype))
     arguments = {**arguments, "x": values, "reset": _filled(arguments["reset"], False)}
@@ -214,7 +207,7 @@ def _fill(op: Op, arguments: Arguments) -> Sequence[Any]:
 
 
 def _refuse(op: Op, arguments: Arguments) -> Sequence[Any]:
-    raise _unsupported(op, "operand, since it takes the mask separately")
+    raise unsupported(op, "operand, since it takes the mask separately")
 
 
 def _keep_mask(op: Op, arguments: Arguments) -> Sequence[Any]:

@@ -4,10 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensord.spec import dtypes
-from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops import creation, indexing, reductions, sorting, statistic_steps, statistics, views
 from tensord.spec.ops.definition import Arguments, Op
 from tensord.spec.ops.elementwise import conj, isfinite, sqrt, where
@@ -16,7 +13,7 @@ from tensord.spec.ops.masks import filled, mask_of, with_mask
 from tensord.spec.sizes import statically_equal
 from tensord.spec.tensor import Tensor
 from tensord_service.autograd.tape import Tracked
-from tensord_service.modes.masked.tensor import Masked, Rule, masked, split_mask
+from tensord_service.modes.masked.tensor import Masked, Rule, masked, split_mask, unsupported
 
 # If a sum of squared deviations is less than this share of the sum that it was found from, too many digits cancelled.
 _MIN_UNCANCELLED = 2.0**-10
@@ -24,9 +21,7 @@ _MIN_UNCANCELLED = 2.0**-10
 
 def _require_plain(op: Op, arguments: Arguments, name: str) -> None:
     if isinstance(arguments.get(name), Masked):
-        raise MissingKernelError(
-            f"{op.name}: it has no rule for a masked {name}; replace its missing values with filled"
-        )
+        raise unsupported(op, name)
 
 
 def _argsort(op: Op, arguments: Arguments) -> Sequence[Any]:
@@ -50,10 +45,7 @@ def _median_or_quantile(op: Op, arguments: Arguments) -> Sequence[Any]:
     counts = (~mask).sum(1, keepdims=True) * int(not is_empty_axis)
     is_missing = counts == 0
 
-    if dtypes.is_inexact(lines.dtype):
-        last: Any = math.nan
-    else:
-        last = True if lines.dtype == dtypes.bool_ else np.iinfo(lines.dtype).max
+    last = math.nan if dtypes.is_inexact(lines.dtype) else dtypes.bounds(lines.dtype)[1]
     # A line without a value gets zeros, since its NaN would reach the gradient of q.
     padding = where(is_missing, False, creation.full((), last, dtype=lines.dtype, device=x.device))
     lines, lengths = where(mask, padding, lines), where(is_missing, 1, counts)

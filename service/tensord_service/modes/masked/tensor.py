@@ -58,6 +58,11 @@ def masked(plain: Any, mask: Any) -> Any:
     return Masked(plain, mask)
 
 
+def unsupported(op: Op, what: str) -> MissingKernelError:
+    """Return the error for an argument that the op does not take with missing values."""
+    return MissingKernelError(f"{op.name}: it has no rule for a masked {what}; replace its missing values with filled")
+
+
 def split_mask(x: Any) -> tuple[Any, Any]:
     """Return the plain value of any argument, and its mask or None."""
     return (x.plain, x.mask) if isinstance(x, Masked) else (x, None)
