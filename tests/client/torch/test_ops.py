@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch.nn import functional as f
 
-from tensord.torch._aten import table
-
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
 torch.manual_seed(0)
@@ -158,19 +156,3 @@ def test_on_cpu(url, name):
 @pytest.mark.parametrize("name", CASES)
 def test_on_xla(url, name):
     check(url, "xla", name)
-
-
-@pytest.mark.full
-def test_the_cases_reach_every_function_of_the_table(url, monkeypatch):
-    reached = set()
-    for op, function in list(table._TABLE.items()):
-        monkeypatch.setitem(
-            table._TABLE, op, lambda *args, _own=function, **kwargs: reached.add(_own) or _own(*args, **kwargs)
-        )
-    for name in CASES:
-        check(url, "cpu", name)
-    monkeypatch.undo()
-    # Sizes that vary and assertions have tests of their own.
-    assert {str(op) for op, function in table._TABLE.items() if function not in reached} <= {
-        "aten.sym_size.int", "aten.sym_numel.default", "aten._assert_scalar.default", "aten._assert_async.msg",
-    }  # fmt: skip

@@ -4,8 +4,8 @@
 from tensord.torch._aten import indexing, manipulation, neural, pointwise, reductions  # noqa: F401
 from tensord.torch._aten.constant_folding import constant_nodes, fold_scales
 from tensord.torch._aten.decompositions import decompositions
+from tensord.torch._aten.graphs import Check, check_graph, evaluate, origin
 from tensord.torch._aten.overrides import composite_overrides
-from tensord.torch._aten.table import Check, check_graph, evaluate, origin
 
 __all__ = [
     "Check",

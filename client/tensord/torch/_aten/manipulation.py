@@ -123,7 +123,7 @@ def _as_strided(
     out: Output, x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
 ) -> Tensor:
     """Gather the elements by their storage offsets. The storage's contents are known only if `x` covers all of it."""
-    example = out.node.args[0].meta["val"]
+    example = out.arguments[0]
     is_whole = example.untyped_storage().nbytes() == example.numel() * example.element_size()
     if not (is_whole and is_non_overlapping_and_dense_or_false(example)):
         raise MissingKernelError("tensord lacks as_strided of a part of a tensor; clone the part first")

@@ -82,7 +82,7 @@ def _convolution(
 
 def _batched(out: Output, x: Tensor) -> Tensor:
     """Add a batch dim if `x` has none. The op's name says how many dims the window has."""
-    return x if x.ndim == (5 if "3d" in str(out.node.target) else 4) else x[None]
+    return x if x.ndim == (5 if "3d" in str(out.op) else 4) else x[None]
 
 
 @lowers("max_pool2d_with_indices max_pool3d_with_indices")

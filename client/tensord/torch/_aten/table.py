@@ -1,48 +1,48 @@
-"""The table from ATen ops to their lowerings, and the evaluation of a graph's nodes through it."""
+"""The table from ATen ops to their lowerings, which the device, `torch.compile` and export share."""
 
+import functools
 import math
-import operator
-import re
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch.fx import Graph, Node
 
-from tensord._lazy.failures import copy_error
 from tensord.spec import dtypes
-from tensord.spec.dtypes import Array, DType
-from tensord.spec.errors import MissingKernelError, TensordError
+from tensord.spec.dtypes import DType
+from tensord.spec.errors import TensordError
 from tensord.spec.promotion import check_scalar
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
+from tensord.torch._aten.variables import Variable, apply
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_TABLE: dict[Any, Callable[..., Any]] = {}
-# The lowerings of these ops do not compute their second result, the indices.
-_WITHOUT_INDICES = [
-    getattr(torch.ops.aten, name.format(dims)).default
-    for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d")
-    for dims in (2, 3)
-]
 
+class Context(Protocol):
+    """What a lowering needs from the device, the compiled graph or the exported program that it is part of."""
 
-class Check(NamedTuple):
-    """A small tensor that comes back with the results, and a function that raises an error if its value is wrong."""
+    def new_seed(self) -> Tensor:
+        """Return a 0-d int64 tensor that has another value each time that the op runs."""
 
-    value: Tensor
-    verify: Callable[[Array], None]
+    def keep(self, x: Tensor) -> None:
+        """Have `x` computed although no result depends on it, because its step may raise an error."""
 
 
 class Output(NamedTuple):
-    """A lowering's context: its node, the dtype and device of that node's first result, and the program's checks."""
+    """Describes the call that is being lowered. `dtype` and `device` are those of its first result.
+
+    `examples` are the results as PyTorch infers them, as tensors without data, and `arguments` are the positional
+    arguments in the same form. If a result's shape depends on data, `examples` may be empty, and `dtype` is then that
+    of the first tensor argument.
+    """
 
     dtype: DType
     device: str
-    node: Node
-    checks: list[Check]
+    op: Any
+    examples: Sequence[Any]
+    arguments: Sequence[Any]
+    context: Context
 
     @property
     def widened(self) -> "Output":
@@ -53,97 +53,78 @@ class Output(NamedTuple):
         """Convert an operand to the result's dtype. As in PyTorch, a Python number is rounded or wraps around."""
         if isinstance(x, Tensor):
             return x.astype(self.dtype, copy=False)
-        with np.errstate(all="ignore"):
-            return np.asarray(x).astype(dtypes.compute_dtype(self.dtype)).astype(self.dtype).item()
+        if type(x) is Variable and self.dtype.itemsize >= 4 and self.dtype in dtypes.FLOATS:
+            return x  # The op that takes it rounds it in the same way.
+        return apply(functools.partial(_cast_number, self.dtype), x)
 
     def number(self, value: Any) -> Any:
         """Convert a fill value or a bound. As in PyTorch, overflow is an error, but -1 wraps in an unsigned dtype."""
-        if self.dtype.kind in "iu" and math.isfinite(value):
-            value = int(value)
-            check_scalar("the value", abs(value) if self.dtype.kind == "u" else value, self.dtype)
-        elif self.dtype.kind in "iu":
-            check_scalar("the value", value, self.dtype)
+        if self.dtype.kind in "iu":
+            value = apply(functools.partial(_checked_number, self.dtype), value)
         return self.cast(value)
 
     def check(self, value: Tensor, find_error: Callable[[Any], TensordError | None]) -> None:
         """Fail the call if `find_error` gives an error for the number in `value`, a tensor of one element."""
-        node = self.node
-
-        def verify(array: Array) -> None:
-            if (error := find_error(array.item())) is not None:
-                raise copy_error(error, f"{error.detail}\n  in {origin(node)}")
-
-        self.checks.append(Check(value, verify))
+        if hasattr(self.context, "check"):
+            self.context.check(value, find_error)
 
 
-def lowers(names: str) -> Callable[[F], F]:
+def _cast_number(dtype: DType, number: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return np.asarray(number).astype(dtypes.compute_dtype(dtype)).astype(dtype).item()
+
+
+def _checked_number(dtype: DType, value: Any) -> Any:
+    is_finite = math.isfinite(value)
+    value = int(value) if is_finite else value
+    check_scalar("the value", abs(value) if is_finite and dtype.kind == "u" else value, dtype)
+    return value
+
+
+class Lowering(NamedTuple):
+    """An entry of the table. If it `takes_variables`, each float argument may be a `Variable`."""
+
+    function: Callable[..., Any]
+    takes_variables: bool
+
+
+TABLE: dict[Any, Lowering] = {}
+
+
+def lowers(names: str, *, variables: bool = False) -> Callable[[F], F]:
     """Register a lowering for these space-separated overloads. A bare `OP` means `aten.OP.default`.
 
-    The function takes an `Output`, and then the arguments of the ATen op.
+    The function takes an `Output`, and then the arguments of the ATen op, under their names in its schema. It returns
+    new tensors: the in-place and `out=` variants of the op follow from it.
     """
 
     def register(function: F) -> F:
         for name in names.split():
-            library, _, name = name.rpartition("::")
-            packet, _, overload = name.partition(".")
-            _TABLE[getattr(getattr(getattr(torch.ops, library or "aten"), packet), overload or "default")] = function
+            TABLE[find_overload(name)] = Lowering(function, variables)
         return function
 
     return register
 
 
-def _example(node: Node) -> Any:
-    value = node.meta.get("val")
-    return value[0] if isinstance(value, tuple | list) and value else value
+def find_overload(name: str) -> Any:
+    library, _, name = name.rpartition("::")
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, library or "aten"), packet), overload or "default")
 
 
-def _is_plain_python(node: Node) -> bool:
-    """Return whether a node is arithmetic on sizes, or selects one of several results."""
-    is_number = isinstance(_example(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
-    return node.target is operator.getitem or (is_number and not isinstance(node.target, torch._ops.OperatorBase))
+def lower(out: Output, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Record an op's steps. PyTorch's promotion differs from ours, so each result is cast to its example's dtype."""
+    result = TABLE[out.op].function(out, *args, **kwargs)
+    if not out.examples:
+        return result
+    if not isinstance(result, tuple | list):
+        return out.cast(result) if isinstance(result, Tensor) else result
+    return [
+        x if x is None or example is None else x.astype(dtype_of(example.dtype), copy=False)
+        for x, example in zip(result, out.examples, strict=False)
+    ]
 
 
-def origin(node: Node) -> str:
-    """Describe a node by its op and the innermost line of the model that led to it."""
-    frames = re.findall(r'File ".*', node.meta.get("stack_trace") or "")
-    user_frames = [frame for frame in frames if not frame.startswith(f'File "{torch.__path__[0]}')] or frames
-    return f"{node.target}, from {user_frames[-1]}" if user_frames else str(node.target)
-
-
-def check_graph(graph: Graph) -> None:
-    """Refuse a graph with unsupported ops or dtypes. The error lists all such ops at once."""
-    unsupported: dict[Any, str] = {}
-    for node in graph.nodes:
-        if isinstance(example := _example(node), torch.Tensor) and (node.users or node.op != "placeholder"):
-            dtype_of(example.dtype)
-        if node.op == "call_function" and not (node.target in _TABLE or _is_plain_python(node)):
-            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            unsupported.setdefault(
-                node.target, origin(node) + " (it is random; is the model in eval mode?)" * is_random
-            )
-        elif node.target in _WITHOUT_INDICES and any(user.args[1] and user.users for user in node.users):
-            unsupported.setdefault(node.target, f"the indices of {origin(node)}")
-    if unsupported:
-        listed = "".join([f"\n  {line}" for line in unsupported.values()])
-        raise MissingKernelError(
-            f"tensord lacks these ops; torch.compiler.disable runs a function here instead:{listed}"
-        )
-
-
-def evaluate(node: Node, values: Mapping[Node, Any], device: str, checks: list[Check]) -> Any:
-    """Record a node's ops. PyTorch's promotion differs from ours, so each result is cast to the node's dtype."""
-    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-    if node.target not in _TABLE:
-        return node.target(*args, **kwargs)
-    example = _example(node)
-    out = Output(dtype_of(getattr(example, "dtype", torch.int64)), device, node, checks)
-    try:
-        result = _TABLE[node.target](out, *args, **kwargs)
-        if not isinstance(result, tuple | list):
-            return out.cast(result) if isinstance(result, Tensor) else result
-        return [
-            x.astype(dtype_of(expected.dtype), copy=False)
-            for x, expected in zip(result, node.meta["val"], strict=False)
-        ]
-    except TensordError as error:
-        raise copy_error(error, f"{error.detail}\n  in {origin(node)}") from None
+def result_dtype(examples: Sequence[Any]) -> DType:
+    """Return the dtype of the first tensor among these."""
+    return dtype_of(next((x.dtype for x in examples if isinstance(x, torch.Tensor)), torch.int64))
