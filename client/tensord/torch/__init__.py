@@ -3,8 +3,8 @@
 PyTorch finds it by its entry point. No other part of tensord imports PyTorch.
 """
 
-from tensord.torch import _fallbacks
-from tensord.torch._backend import backend
+from tensord.torch._compile import fallbacks as _fallbacks
+from tensord.torch._compile.backend import backend
 
 _fallbacks.report_for(backend)
 

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from tensord.torch import _changes
+from tensord.torch._compile import changes
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 SMALL, LARGE = 4, 160  # only a large weight is watched by a copy-on-write mark
@@ -119,7 +119,7 @@ def test_a_write_during_a_checksum_is_seen_at_the_next_call(remote, monkeypatch)
     compiled = remote(model := nn.Linear(LARGE, LARGE, bias=False))
     assert_follows(compiled, model)
     model.weight.detach().numpy()  # this removes the mark, so the next call computes a checksum
-    checksum = _changes._checksum
+    checksum = changes._checksum
 
     def interrupted(x):
         found = checksum(x)
@@ -127,7 +127,7 @@ def test_a_write_during_a_checksum_is_seen_at_the_next_call(remote, monkeypatch)
         return found
 
     with monkeypatch.context() as patch, torch.no_grad():
-        patch.setattr(_changes, "_checksum", interrupted)
+        patch.setattr(changes, "_checksum", interrupted)
         compiled(torch.randn(2, LARGE))
     assert_follows(compiled, model)
 
@@ -139,7 +139,7 @@ def test_an_unchanged_weight_is_neither_read_nor_sent(remote, sent, monkeypatch)
     sent.clear()
     assert_follows(compiled, model)
 
-    monkeypatch.setattr(_changes, "_checksum", lambda x: pytest.fail("the weight was read"))
+    monkeypatch.setattr(changes, "_checksum", lambda x: pytest.fail("the weight was read"))
     assert_follows(compiled, model)
     assert [request.uploaded for request in sent] == [2 * LARGE * 4] * 2
 

@@ -2,7 +2,6 @@
 
 # Importing these modules registers their lowerings.
 from tensord.torch._aten import indexing, manipulation, neural, pointwise, reductions  # noqa: F401
-from tensord.torch._aten.constant_folding import constant_nodes, fold_scales
 from tensord.torch._aten.decompositions import decompositions
 from tensord.torch._aten.graphs import Check, check_graph, evaluate, origin
 from tensord.torch._aten.overrides import composite_overrides
@@ -11,9 +10,7 @@ __all__ = [
     "Check",
     "check_graph",
     "composite_overrides",
-    "constant_nodes",
     "decompositions",
     "evaluate",
-    "fold_scales",
     "origin",
 ]  # fmt: skip

@@ -18,10 +18,11 @@ from tensord._namespace.transfers import sync
 from tensord.spec.errors import MissingKernelError, RefExpiredError, RefLostError, TensordError
 from tensord.spec.ops.views import permute_dims
 from tensord.torch._arrays import TORCH_DTYPES, dim_order, dtype_of, to_numpy, to_torch
-from tensord.torch._aten import Check, constant_nodes, evaluate, fold_scales, origin
-from tensord.torch._overlap import refuse_overlapping_writes
-from tensord.torch._views import SharedBases, base_of
-from tensord.torch._weights import Weight, WeightCache
+from tensord.torch._aten import Check, evaluate, origin
+from tensord.torch._compile.constant_folding import constant_nodes, fold_scales
+from tensord.torch._compile.overlap import refuse_overlapping_writes
+from tensord.torch._compile.views import SharedBases, base_of
+from tensord.torch._compile.weights import Weight, WeightCache
 
 _MAX_PROGRAMS = 64  # the most programs cached for one model; each takes about a kilobyte per step
 _SMALL_BYTES = 64 << 10

@@ -12,7 +12,7 @@ from tensord._lazy.session import Device
 from tensord._namespace.transfers import asarray, sync
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import to_numpy
-from tensord.torch._changes import Fingerprint
+from tensord.torch._compile.changes import Fingerprint
 
 _BATCH_BYTES = 64 << 20  # the most bytes of weights that one request uploads
 

@@ -12,10 +12,15 @@ from torch._functorch.aot_autograd import make_boxed_func
 from tensord._client.service import Service, connect, current_service
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.torch._aten import check_graph, composite_overrides, decompositions
-from tensord.torch._autograd import GradientGuard, detach_results, refuse_tracked_writes, refuse_unfinished_transforms
-from tensord.torch._graphs import RemoteGraph
-from tensord.torch._overlap import overlap_error
-from tensord.torch._weights import WeightCache, cache_of
+from tensord.torch._compile.autograd import (
+    GradientGuard,
+    detach_results,
+    refuse_tracked_writes,
+    refuse_unfinished_transforms,
+)
+from tensord.torch._compile.graphs import RemoteGraph
+from tensord.torch._compile.overlap import overlap_error
+from tensord.torch._compile.weights import WeightCache, cache_of
 
 _OPTIONS = ("url", "api_key", "device")
 

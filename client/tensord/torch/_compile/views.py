@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from tensord.torch._arrays import dim_order
-from tensord.torch._overlap import Region
+from tensord.torch._compile.overlap import Region
 
 View = Callable[[torch.Tensor], torch.Tensor]
 
