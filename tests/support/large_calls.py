@@ -39,7 +39,8 @@ def _settings(name, x, rng):
         "searchsorted": [{"x1": np.sort(x.ravel()), "x2": x}],
         "bincount": [{"x": x.ravel(), "weights": weights} for weights in (None, x.ravel())]
         + [{"x": rows[:9] * 1000, "minlength": 9}],
-        "check_range": [{"name": "x", "low": 0}],
+        "check": [{"condition": np.array(True), "message": "x is wrong"}],
+        "bitcast": [{"x": x.ravel(), "dtype": dtype} for dtype in ("bool", "int64")],
         "bin_edges": [{"bins": 10}, {"bins": 300_000}, {"bins": np.sort(x.ravel())}],
         "pair_moments": [{"x": x.reshape(6, -1), "present": x.reshape(6, -1) != 0, "pairs": np.ones((6, 6), bool)}],
         "matmul": [{"x2": x.T[:, :150]}, {"x1": x[:, None, :40], "x2": x[:40].real.astype("float64")}],

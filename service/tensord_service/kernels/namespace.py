@@ -34,7 +34,7 @@ class Namespace:
     """
 
     xp: Any
-    to_host: Callable[[Native], Array]  # Only the scan kernel uses it, and the CPU and CUDA have their own scans.
+    to_host: Callable[[Native], Array]  # Only the scans and `bitcast` use it, and the CPU and CUDA have their own.
     dtypes: Collection[DType] = NAMES
     raises_on_failure = True  # False if a failed factorization may return NaN instead of raising.
     _device: Any = None

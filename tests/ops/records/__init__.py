@@ -2,6 +2,7 @@
 
 from tests.ops.records import (
     casts,
+    checks,
     creation,
     elementwise,
     fft,
@@ -27,6 +28,6 @@ from tests.ops.records import (
 
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
-    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps,
+    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps, checks,
 )  # fmt: skip
 RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

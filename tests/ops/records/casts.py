@@ -3,6 +3,7 @@
 import numpy as np
 
 import tensord as td
+from tensord.spec.ops import casts
 from tests.ops.dtype_rules import BOOL, INEXACT, REAL, SIGNED, UNSIGNED, cast, common, complex_of
 from tests.ops.record import COMPLEXES, MATRIX, VECTOR, Invalid, Record, WrongDType, fails, refuses
 from tests.ops.samples import BROADCASTS, SHAPES, call, edges
@@ -28,6 +29,12 @@ def _astype_samples(draw, dtype):
 
 def _to_device_samples(draw, dtype):
     yield from (call(*sample.args, "cpu") for sample in any_tensors(draw, dtype))
+
+
+def _bitcast_samples(draw, dtype):
+    yield call(draw.edgy((32,), dtype), UNSIGNED[0])
+    yield from (call(draw((16,), dtype), target) for target in ALL)
+    yield call(draw((0,), dtype), REAL[-1])
 
 
 def _make_complex_samples(draw, dtype):
@@ -56,6 +63,16 @@ RECORDS = {
         _to_device_samples,
         lambda x, device: x,
         refusals=[fails(td.DeviceError, "abacus", VECTOR, "abacus")],
+    ),
+    "bitcast": Record(
+        ALL,
+        _bitcast_samples,
+        lambda x, dtype: np.frombuffer(x.tobytes(), np.uint8 if dtype == BOOL else dtype).astype(dtype),
+        refusals=[
+            refuses(Invalid, "must be a vector", MATRIX, "int64"),
+            refuses(Invalid, "x has 24 bytes, but must have a multiple of 16", VECTOR, "complex128"),
+        ],
+        function=casts.bitcast,
     ),
     "real": Record(ALL, any_tensors, np.real),
     "imag": Record(ALL, any_tensors, np.imag),

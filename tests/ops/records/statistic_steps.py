@@ -8,7 +8,7 @@ from tensord.spec.ops import statistic_steps
 from tests.ops.dtype_rules import FLOAT64, INEXACT, INT64, REAL, cast, double, real_of, rounded, wide
 from tests.ops.record import EQUAL, MATRIX, SUMMED, VECTOR, WHOLES, Invalid, OutOfRange, Record, fails, refuses
 from tests.ops.records.statistics import eighths, numpy_histogram
-from tests.ops.samples import SHAPES, call
+from tests.ops.samples import call
 
 
 def _order_samples(draw, dtype):
@@ -40,13 +40,6 @@ def _pair_moments(x, present, pairs, weights=None):
 
 
 RECORDS = {
-    "check_range": Record(
-        REAL,
-        lambda draw, dtype: (call(draw(shape, dtype, 0, 4), "weights", 0, 4) for shape in SHAPES),
-        lambda x, *bounds: x,
-        refusals=[fails(Invalid, "weights holds 2; use 0 to 1", WHOLES, "weights", 0, 1)],
-        function=statistic_steps.check_range,
-    ).with_gradient(lambda x, *bounds: x, lambda draw: [call(draw(2, 3), "x", -100)]),
     "order_statistics": Record(
         REAL,
         _order_samples,

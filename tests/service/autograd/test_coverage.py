@@ -15,8 +15,8 @@ from tests.support.devices import on_devices
 NO_RULE = {"unique_all", "unique_counts", "unique_inverse", "unique_values"}
 # The tape never sees these: they end it, read it, or hand their operand on.
 UNRECORDED = {"stop_gradient", "grad", "with_mask", "filled"}
-# The edges of bins have no derivative, as in PyTorch, and `pair_moments` only ever gets detached operands.
-INTERNAL_WITHOUT_A_RULE = {"bin_edges", "pair_moments"}
+# Bytes and the edges of bins have no derivative, as in PyTorch, and `pair_moments` only ever gets detached operands.
+INTERNAL_WITHOUT_A_RULE = {"bitcast", "bin_edges", "pair_moments"}
 _WHOLE = {"index", "indices", "repeats", "mask", "ranks"}
 
 
@@ -25,7 +25,7 @@ def takes_and_gives_floats(op):
 
     def typed(name, value):
         given = value["data"] if isinstance(value, dict) else value
-        is_whole = name in _WHOLE or (op.name, name) == ("bincount", "x")
+        is_whole = name in _WHOLE or (op.name, name) in (("bincount", "x"), ("check", "condition"))
         return TensorType(np.shape(given), np.asarray(given).dtype if is_whole else dtypes.float64)
 
     arguments = op.complete(op.example)
@@ -37,7 +37,7 @@ def takes_and_gives_floats(op):
         arguments[name] = (
             (0,) if name == "key" else tuple(typed(name, x) for x in value) if is_list else typed(name, value)
         )
-    arguments.update({"dtype": dtypes.float32} if op.name == "astype" else {})
+    arguments.update({"dtype": dtypes.float32} if op.name in ("astype", "bitcast") else {})
     try:
         return any(dtypes.is_inexact(result.dtype) for result in op.infer(arguments))
     except TensordError:

@@ -6,6 +6,7 @@ from tensord.spec import evaluation
 from tensord.spec.errors import NotFoundError, show
 from tensord.spec.ops import (
     casts,
+    checks,
     creation,
     elementwise,
     fft,
@@ -34,7 +35,7 @@ __all__ = ["BACKEND_OPS", "OPS", "find_op"]
 
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
-    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps,
+    sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps, checks,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS: dict[str, Op] = evaluation.OPS

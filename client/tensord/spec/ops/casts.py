@@ -8,7 +8,7 @@ from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.definition import VECTOR, Tag, primitive
 from tensord.spec.ops.elementwise import real_floating
 from tensord.spec.promotion import check_cast, promote
-from tensord.spec.sizes import broadcast
+from tensord.spec.sizes import broadcast, require
 from tensord.spec.tensor import Tensor, TensorType
 
 __all__ = ["astype", "contiguous", "imag", "make_complex", "real", "to_device"]
@@ -59,6 +59,19 @@ def contiguous(x: Tensor, /, *, memory_format: MemoryFormat = "contiguous") -> T
     `memory_format` is `contiguous` for row-major order, or `channels_last` (4 dims) or `channels_last_3d` (5 dims) to
     give dim 1 the smallest stride.
     """
+
+
+def _bitcast(x: Tensor, dtype: DType) -> tuple[TensorType]:
+    if x.ndim != 1:
+        raise InvalidArgumentError(f"x has shape {x.shape}, but must be a vector")
+    size = x.shape[0] * x.dtype.itemsize
+    require(size % dtype.itemsize == 0, lambda: f"x has {size} bytes, but must have a multiple of {dtype.itemsize}")
+    return (TensorType((size // dtype.itemsize,), dtype),)
+
+
+@primitive(_bitcast, Tag.INTERNAL, x=VECTOR, dtype="int64")
+def bitcast(x: Tensor, dtype: DType, /) -> Tensor:
+    """Return the little-endian bytes of the vector `x` as a vector of `dtype`. As a bool, a nonzero byte is true."""
 
 
 def _part(x: Tensor) -> tuple[TensorType]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensord.spec import dtypes
 from tensord.spec.dtypes import NAMES, DType
 from tensord.spec.errors import DTypeError, InvalidArgumentError, TooLargeError, show
-from tensord.spec.ops import creation, elementwise, indexing, reductions, sorting
+from tensord.spec.ops import checks, creation, elementwise, indexing, reductions, sorting
 from tensord.spec.ops.definition import MATRIX, VECTOR, Tag, composite, primitive
 from tensord.spec.sizes import Shape, Size, are_equal, require
 from tensord.spec.tensor import Tensor, TensorType
@@ -34,13 +34,13 @@ def require_bin_count(name: str, count: Size, least: int) -> None:
     require(count <= MAX_BINS, lambda: f"{name} is {count}, and there may be at most 2^28 bins", TooLargeError)
 
 
-def _check_range(x: Tensor, name: str, low: float, high: float | None) -> tuple[TensorType]:
-    return (TensorType(x.shape, elementwise.ordered(x.dtype)),)
-
-
-@primitive(_check_range, Tag.INTERNAL, x=VECTOR, name="weights", low=0)
-def check_range(x: Tensor, /, name: str, low: float, high: float | None = None) -> Tensor:
-    """Return a copy of `x`, or raise an error about the argument `name` if an element is NaN or is out of bounds."""
+def check_range(x: Tensor, name: str, low: float, high: float | None = None) -> Tensor:
+    """Return `x` through a step that fails if an element is NaN or is out of bounds. The error names `name`."""
+    elementwise.ordered(x.dtype)
+    valid, advice = x >= low, f"{low} or more"
+    if high is not None:
+        valid, advice = valid & (x <= high), f"{low} to {high}"
+    return checks.checked(x, valid, f"{name} holds {{}}; use {advice}", values=x)
 
 
 @composite(Tag.INTERNAL, x=MATRIX, ranks=[[0, 2]])

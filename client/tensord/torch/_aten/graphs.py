@@ -40,13 +40,6 @@ class NodeContext(NamedTuple):
     def keep(self, x: Tensor) -> None:
         self.checks.append(Check(x, lambda _: None))
 
-    def check(self, value: Tensor, find_error: Callable[[Any], TensordError | None]) -> None:
-        def verify(array: Array) -> None:
-            if (error := find_error(array.item())) is not None:
-                raise copy_error(error, f"{error.detail}\n  in {origin(self.node)}")
-
-        self.checks.append(Check(value, verify))
-
 
 def _example(node: Node) -> Any:
     value = node.meta.get("val")

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensord as td
 from tensord.spec import dtypes
-from tensord.spec.errors import OutOfRangeError
 from tensord.spec.ops.views import axis_key
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
+from tensord.torch._aten.checks import non_negative
 from tensord.torch._aten.table import Output, lowers
 
 
@@ -18,19 +18,6 @@ def _dim_key(x: Tensor, dim: int, entry: object) -> Any:
 
 def _at_least_1d(x: Tensor) -> Tensor:
     return x if x.ndim else x[None]
-
-
-def _require_non_negative(out: Output, index: Tensor, size: int) -> Tensor:
-    """Return `index`, and fail the call if it holds a number below 0, which our ops would count from the end."""
-
-    def find_error(lowest: int) -> OutOfRangeError | None:
-        if lowest >= 0:
-            return None
-        return OutOfRangeError(f"index {lowest} is out of range for size {size}; this op takes no negative index")
-
-    if index.size:
-        out.check(td.min(index), find_error)
-    return index
 
 
 @lowers("slice.Tensor")
@@ -65,13 +52,13 @@ def _diagonal_scatter(out: Output, x: Tensor, source: Tensor, offset: int = 0, d
 
 @lowers("embedding")
 def _embedding(out: Output, weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
-    return td.take(weight, _require_non_negative(out, indices, weight.shape[0]), axis=0)
+    return td.take(weight, non_negative(indices), axis=0)
 
 
 @lowers("index_select")
 def _index_select(out: Output, x: Tensor, dim: int, index: Tensor) -> Tensor:
     operand = _at_least_1d(x)
-    taken = td.take(operand, _require_non_negative(out, index.reshape(-1), operand.shape[dim]), axis=dim)
+    taken = td.take(operand, non_negative(index.reshape(-1)), axis=dim)
     return taken if x.ndim else taken.reshape(())
 
 
@@ -107,7 +94,7 @@ def _index_put(out: Output, x: Tensor, indices: Sequence[Any], values: Tensor, a
 def _gather_key(out: Output, x: Tensor, dim: int, index: Tensor) -> Any:
     """Return the key for `gather` or `scatter`. Unlike in `take_along_axis`, `index` may be shorter in any dim."""
     others = [td.arange(size, device=out.device)[:, *[None] * (x.ndim - 1 - d)] for d, size in enumerate(index.shape)]
-    others[dim] = _require_non_negative(out, index, x.shape[dim])
+    others[dim] = non_negative(index)
     return tuple(others)
 
 
@@ -137,5 +124,5 @@ def _scatter_add(out: Output, x: Tensor, dim: int, index: Tensor, source: Tensor
     if not index.size:
         return x
     operand, index = _at_least_1d(x), _at_least_1d(index)
-    index = _require_non_negative(out, index, operand.shape[dim])
+    index = non_negative(index)
     return td.scatter_add(operand, dim, index, _cropped(_at_least_1d(source), index)).reshape(x.shape)

@@ -10,6 +10,7 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
+from tensord.spec.ops.casts import bitcast
 from tensord.spec.ops.views import axis_key
 from tensord.spec.sizes import wrap_dim
 from tensord.spec.tensor import Tensor
@@ -65,6 +66,12 @@ def _numel(out: Output, x: Tensor) -> int:
 @lowers("view")
 def _view(out: Output, x: Tensor, size: Sequence[int]) -> Tensor:
     return td.reshape(x, tuple(size))
+
+
+@lowers("view.dtype")
+def _view_as_dtype(out: Output, x: Tensor, dtype: Any) -> Tensor:
+    shape = (*x.shape[:-1], x.shape[-1] * x.dtype.itemsize // out.dtype.itemsize) if x.ndim else ()
+    return bitcast(x.reshape(-1), out.dtype).reshape(shape)
 
 
 @lowers("permute")

@@ -12,6 +12,7 @@ from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import TORCH_DTYPES, dtype_of
+from tensord.torch._aten.checks import checked
 from tensord.torch._aten.table import Output, lowers
 
 _BOTH = "{0}.Tensor {0}.Scalar"
@@ -93,15 +94,16 @@ def _mul(out: Output, a: Any, b: Any) -> Any:
     return td.multiply(*_factors(out, a, b))
 
 
-def _refuse_zero_divisor(out: Output, divisor: Any) -> None:
-    """Raise an error for an integer division by zero, as PyTorch does. Our ops would give 0."""
+def _refuse_zero_divisor(out: Output, divisor: Any) -> Any:
+    """Return the divisor, but raise an error for an integer division by zero, as PyTorch does. Our ops would give 0."""
     if dtypes.is_inexact(out.dtype):
-        return
+        return divisor
     message = "integer division by zero"
     if isinstance(divisor, Tensor):
-        out.check(td.all(divisor), lambda is_nonzero: None if is_nonzero else InvalidArgumentError(message))
-    elif not divisor:
+        return checked(divisor, td.all(divisor), message)
+    if not divisor:
         raise InvalidArgumentError(message)
+    return divisor
 
 
 @lowers("div.Tensor_mode div.Scalar_mode div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar")
@@ -116,8 +118,7 @@ def _div(out: Output, a: Any, b: Any, *, rounding_mode: str | None = None) -> An
 
 def _floor_divide(out: Output, a: Any, b: Any) -> Any:
     """Divide and round down. For an infinite operand, follow Python as PyTorch does, and not the Array API."""
-    _refuse_zero_divisor(out, b)
-    quotient = td.floor_divide(a, b)
+    quotient = td.floor_divide(a, _refuse_zero_divisor(out, b))
     if not dtypes.is_inexact(out.dtype):
         return quotient
     is_just_below_zero = (abs(b) == math.inf) & (a * b < 0)
@@ -127,8 +128,7 @@ def _floor_divide(out: Output, a: Any, b: Any) -> Any:
 @lowers(_BOTH.format("remainder"))
 def _remainder(out: Output, a: Any, b: Any) -> Tensor:
     a, b = out.cast(a), out.cast(b)
-    _refuse_zero_divisor(out, b)
-    return td.remainder(a, b)
+    return td.remainder(a, _refuse_zero_divisor(out, b))
 
 
 @lowers(_BOTH.format("fmod"))
@@ -220,11 +220,6 @@ def converted(out: Output, x: Tensor, *_: Any, **__: Any) -> Tensor:
     if x.dtype in dtypes.FLOATS and out.dtype in dtypes.INTEGERS and out.dtype.itemsize < 4:
         return x.astype(dtypes.int64)  # so that 300.0 wraps around in uint8 as in PyTorch, where XLA would clamp it
     return td.real(x) if x.dtype in dtypes.COMPLEXES and out.dtype not in (*dtypes.COMPLEXES, dtypes.bool_) else x
-
-
-@lowers("_assert_async.msg")
-def _assert(out: Output, condition: Tensor, message: str) -> None:
-    out.check(condition, lambda holds: None if holds else InvalidArgumentError(message))
 
 
 @lowers("_assert_scalar")

@@ -10,7 +10,6 @@ import torch
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
-from tensord.spec.errors import TensordError
 from tensord.spec.promotion import check_scalar
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
@@ -62,11 +61,6 @@ class Output(NamedTuple):
         if self.dtype.kind in "iu":
             value = apply(functools.partial(_checked_number, self.dtype), value)
         return self.cast(value)
-
-    def check(self, value: Tensor, find_error: Callable[[Any], TensordError | None]) -> None:
-        """Fail the call if `find_error` gives an error for the number in `value`, a tensor of one element."""
-        if hasattr(self.context, "check"):
-            self.context.check(value, find_error)
 
 
 def _cast_number(dtype: DType, number: Any) -> Any:

@@ -82,7 +82,7 @@ RULES: Rules = {
     "reshape": {"x": lambda g, like: g.reshape(like.shape)},
     "permute_dims": {"x": _permute_dims},
     "contiguous": {"x": lambda g: g},
-    "check_range": {"x": lambda g: g},
+    "check": {"x": lambda g: g},
     "broadcast_to": {"x": lambda g: g},
     "linalg.diagonal": {"x": _diagonal},
     "getitem": {"x": _getitem},

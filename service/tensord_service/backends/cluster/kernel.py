@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensord.spec import dtypes
-from tensord.spec.ops import creation, elementwise, views
+from tensord.spec.ops import checks, creation, elementwise, views
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.elementwise import Elementwise
 from tensord.spec.tensor import TensorType
@@ -50,6 +50,8 @@ def _builder(op: Op, arguments: Arguments, types: Sequence[TensorType]) -> Build
     build: Builder | None = None
     if Tag.POINTWISE in op.tags or op.function in (creation.full, views.broadcast_to):
         build = _pointwise
+    elif op.function is checks.check:
+        return _pointwise if types[0].size else None
     elif op.function is creation.arange:
         build = _arange
     elif Tag.SCAN in op.tags or Tag.SPLITTABLE in op.tags:
@@ -71,7 +73,7 @@ def _pointwise(device: ClusterDevice, op: Op, arguments: Arguments, types: Seque
         return tasks.apply_one, chunk_call, *[x.at(chunk.position) for x in aligned]
 
     array = layer(op.name, chunks, result.dtype, [x.array for x in aligned], work)
-    if op.function is elementwise.pow and not dtypes.is_inexact(result.dtype):
+    if op.function is checks.check or (op.function is elementwise.pow and not dtypes.is_inexact(result.dtype)):
         require_computed(device, array)
     return [array]
 

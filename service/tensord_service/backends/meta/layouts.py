@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensord.spec import dtypes
 from tensord.spec.layouts import VIEW_PARAMETERS, Layout
-from tensord.spec.ops import casts, elementwise, indexing, joining, products, sorting
+from tensord.spec.ops import casts, checks, elementwise, indexing, joining, products, sorting
 from tensord.spec.ops.definition import Arguments, Op, Tag
 from tensord.spec.ops.parameters import Key
 from tensord.spec.sizes import Shape, is_broadcast_size, statically_equal, wrap_axes
@@ -30,7 +30,7 @@ def view_layout(op: Op, arguments: Arguments, shape: Shape) -> Layout | None:
         case casts.real | casts.imag if x.dtype in dtypes.COMPLEXES:
             offset = 2 * source.offset + (op.function is casts.imag)
             return Layout(shape, tuple([2 * stride for stride in source.strides]), offset)
-        case casts.real:
+        case casts.real | checks.check:
             return source
         case casts.contiguous:
             fastest_first = reversed(casts.format_order(arguments["memory_format"], x.ndim))

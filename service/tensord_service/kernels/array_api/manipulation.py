@@ -1,9 +1,11 @@
-"""Kernels that cast, reshape, select or join elements without computing new values."""
+"""Kernels that cast, check, reshape, select or join elements without computing new values."""
 
 import math
 from typing import Any
 
 from tensord.spec import dtypes
+from tensord.spec.dtypes import DType
+from tensord.spec.ops import checks
 from tensord.spec.sizes import wrap_axes
 from tensord.spec.tensor import TensorType
 from tensord_service.kernels.namespace import Function, Namespace, Native
@@ -43,6 +45,25 @@ def _concat(ns: Namespace, result: TensorType, arrays: tuple[Native, ...], axis:
     return ns.xp.concat([ns.cast(x, result.dtype) for x in parts], axis=axis)
 
 
+def _check(
+    ns: Namespace, result: TensorType, x: Native, condition: Native, message: str, code: str, value: Native
+) -> Native:
+    if not condition:
+        number = float if value is not None and dtypes.is_inexact(ns.dtype_of(value)) else int
+        checks.fail(message, code, None if value is None else number(ns.widen(value)))
+    return x
+
+
+def reinterpret(copy: Native, dtype: DType) -> Native:
+    """View a new NumPy or CuPy vector as `dtype`. A bool must be 0 or 1, so other bytes are converted."""
+    return copy.view(dtypes.uint8) != 0 if dtype == dtypes.bool_ else copy.view(dtype)
+
+
+def _bitcast(ns: Namespace, result: TensorType, x: Native, dtype: DType) -> Native:
+    """Go through the host, because the standard gives no access to the bits of a float."""
+    return ns.from_host(reinterpret(ns.to_host(x).copy(), dtype))
+
+
 FUNCTIONS: dict[str, Function] = {
     # The caller casts every result, and the standard has no memory layouts.
     **dict.fromkeys(("astype", "contiguous"), lambda ns, result, x, **settings: x),
@@ -54,4 +75,6 @@ FUNCTIONS: dict[str, Function] = {
     "imag": _imag,
     "make_complex": _make_complex,
     "concat": _concat,
+    "check": _check,
+    "bitcast": _bitcast,
 }

@@ -28,19 +28,6 @@ def _copy(ns: Namespace, x: Native) -> Native:
     return ns.xp.reshape(ns.xp.concat([ns.flatten(x)]), tuple(x.shape))
 
 
-def require_in_range(name: str, low: float, high: float | None, extremes: Any) -> None:
-    for value in extremes:
-        if not low <= value <= (math.inf if high is None else high):
-            advice = f"{low} or more" if high is None else f"{low} to {high}"
-            raise InvalidArgumentError(f"{name:.40} holds {value}; use {advice}")
-
-
-def _check_range(ns: Namespace, result: TensorType, x: Native, name: str, low: float, high: float | None) -> Native:
-    if result.size:
-        require_in_range(name, low, high, _extremes(ns, x))
-    return _copy(ns, x)
-
-
 def _bin_edges(ns: Namespace, result: TensorType, x: Native, bins: Any, range: Any) -> Native:
     """NumPy computes equal bins on the host, so that an element on an edge is in the same bin on every device."""
     if is_array(bins):
@@ -130,7 +117,6 @@ def _shared_moments(ns: Namespace, row: Native, partners: Native, shared: Native
 
 
 FUNCTIONS: dict[str, Function] = {
-    "check_range": _check_range,
     "bin_edges": _bin_edges,
     "bincount": partial(bincount, indexing.FUNCTIONS["scatter_add"]),
     "pair_moments": _pair_moments,

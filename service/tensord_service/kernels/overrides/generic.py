@@ -17,6 +17,7 @@ from tensord_service.dispatch.keys import DispatchKeySet
 from tensord_service.dispatch.tensor import Tensor
 from tensord_service.kernels import array_api
 from tensord_service.kernels.accumulation import accurate_matmul
+from tensord_service.kernels.array_api.manipulation import reinterpret
 from tensord_service.kernels.array_api.statistics import bincount
 from tensord_service.kernels.namespace import Function, Native, is_array
 from tensord_service.kernels.overrides import creation, elementwise, indexing
@@ -130,6 +131,7 @@ FUNCTIONS: dict[str, Function] = {
     "make_complex": _make_complex,  # Faster: it writes each part once.
     "matmul": _matmul,  # Faster: a batch is folded into one product, and integers are not widened.
     "bincount": partial(bincount, indexing.FUNCTIONS["scatter_add"]),  # Faster: it does not sort.
+    "bitcast": lambda arrays, result, x, dtype: reinterpret(x.copy(), dtype),  # Faster: it stays on the device.
     # Needed: the standard has no strides and no second device.
     "linalg.diagonal": _diagonal,
     "contiguous": _contiguous,

@@ -16,6 +16,7 @@ from tensord_service.backends.xla.lowerings import (
     elementwise,
     indexing,
     linalg,
+    manipulation,
     recurrences,
     reductions,
     scans,
@@ -25,7 +26,7 @@ from tensord_service.kernels import array_api
 
 LOWERINGS: dict[str, Lowering] = {
     name: lowering
-    for family in (creation, elementwise, indexing, linalg, recurrences, reductions, scans)
+    for family in (creation, elementwise, indexing, linalg, manipulation, recurrences, reductions, scans)
     for name, lowering in family.LOWERINGS.items()
 }
 

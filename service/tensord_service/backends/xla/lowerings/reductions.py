@@ -1,4 +1,4 @@
-"""Lowerings of the sums, sorts, searches and range checks."""
+"""Lowerings of the sums, sorts and searches."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -17,7 +17,6 @@ from tensord_service.backends.xla.lowerings.casts import cast, widen
 from tensord_service.backends.xla.lowerings.elementwise import stage_operands
 from tensord_service.backends.xla.lowerings.indexing import checked_indices
 from tensord_service.kernels.accumulation import FAN_IN, split
-from tensord_service.kernels.array_api.statistics import require_in_range
 from tensord_service.kernels.namespace import Native
 from tensord_service.kernels.overrides.arrays import cast_summand
 
@@ -64,12 +63,6 @@ def _isin(result: Result, x1: Native, x2: Native, invert: bool, computed: DType)
     return jnp.isin(cast(x1, dtype), cast(x2, dtype), invert=invert, method="binary_search")
 
 
-def _check_range(result: Result, x: Native, name: str, low: float, high: float | None) -> Native:
-    if x.size:
-        result.defer_check(partial(require_in_range, name, low, high), widen(jnp.stack([x.min(), x.max()])))
-    return x
-
-
 LOWERINGS = {
     "sum": Lowering(_sum),
     # JAX handles NaN in these, so the Array API kernels' extra passes are not needed.
@@ -79,6 +72,5 @@ LOWERINGS = {
         partial(stage_operands, OPS["searchsorted"], COMPARISON),
         lambda arguments: arguments["sorter"] is not None,
     ),
-    "check_range": Lowering(_check_range, can_fail=lambda arguments: True),
     "isin": Lowering(_isin, partial(stage_operands, OPS["isin"], COMPARISON)),
 }
