@@ -17,6 +17,8 @@ from tensord.spec.wire import safetensors
 # The field that carries a program's steps: in full, as a template for the service to cache, or as a template's id.
 StepsField: TypeAlias = Literal["steps", "template", "template_id"]
 
+_MAX_UPLOAD_PER_TEMPLATE_BYTE = 16
+
 
 class StoreRequest(NamedTuple):
     """Distinct values to store atomically under names. `entries` receives the service's description of each."""
@@ -67,7 +69,7 @@ class Batch:
                 self.inputs.pop(name, None)
         self.uploads = [value for value in self.inputs.values() if value.lease is None]
         self.upload_bytes = sum([value.upload_bytes for value in self.uploads])
-        self.encoded = EncodedSteps(self.steps, self.inputs, renumber=self._renumbers_values)
+        self.encoded = EncodedSteps(self.steps, self.inputs, self.targets, renumber=self._renumbers_values)
 
     def _collect_steps(self, targets: list[Value], unreported: Sequence[Node]) -> None:
         self._unreported = [node for node in unreported if node.needs_report]
@@ -86,10 +88,11 @@ class Batch:
     def can_use_template_id(self) -> bool:
         """Whether the steps may be sent as a template's id.
 
-        If the service has lost the template, the whole request must be sent again. That must not repeat a large upload,
-        nor a store or a mode's steps that already ran in a request whose reply was lost.
+        If the service has lost the template, the whole request must be sent again. That must not repeat an upload that
+        dwarfs the template, nor a store or a mode's steps that already ran in a request whose reply was lost.
         """
-        return self.upload_bytes <= SMALL_BYTES and not (self._store or self._unreported)
+        max_upload_bytes = max(SMALL_BYTES, _MAX_UPLOAD_PER_TEMPLATE_BYTE * len(self.encoded.template))
+        return self.upload_bytes <= max_upload_bytes and not (self._store or self._unreported)
 
     def encode(self, release: list[str], field: StepsField) -> calls.Request:
         """Build the request, which also releases the refs in `release`."""
@@ -159,8 +162,8 @@ class Batch:
 
     def _add_sources(self, report: Any) -> None:
         """Add the caller's file and line to each entry of a report that has a `step`."""
-        if type(report) is dict and type(step := report.get("step")) is int and 0 <= step < len(self.steps):
-            node = self.steps[step]
+        if type(report) is dict and type(step := report.get("step")) is int and 0 <= step < len(self.encoded.nodes):
+            node = self.encoded.nodes[step]
             report.setdefault("source", f"{node.code.co_filename}:{node.line}")
         elif type(report) in (dict, list):
             for item in report.values() if type(report) is dict else report:
@@ -174,9 +177,9 @@ class Batch:
             for node in rejected:
                 node.error = rejected[0].error
             return True
-        if error.step is None or not 0 <= error.step < len(self.steps):
+        if error.step is None or not 0 <= error.step < len(self.encoded.nodes):
             return False
-        self.steps[error.step].fail(error)
+        self.encoded.nodes[error.step].fail(error)
         return True
 
     def first_half(self) -> tuple[list[Value], list[Node]]:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any
 
-from tensord._lazy.failures import copy_error, raise_copy
+from tensord._lazy.failures import copy_error, raise_copy, step_numbers
 from tensord._lazy.leases import Lease
 from tensord._lazy.scopes import Scope
-from tensord._lazy.signatures import Literals, Signature
+from tensord._lazy.signatures import Literals
 from tensord.spec import dtypes, missing
 from tensord.spec.dtypes import Array, DType
 from tensord.spec.errors import TensordError
@@ -21,7 +21,7 @@ from tensord.spec.tensor import Tensor
 
 SMALL_BYTES = 64 << 10  # The client keeps its copy of a value up to this size after uploading or downloading it.
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_library_folders: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep,)
 _numbers = itertools.count()
 next_number = _numbers.__next__  # It returns a number higher than that of any value or step so far.
 
@@ -77,6 +77,8 @@ class Value(Tensor):
 class Node:
     """One recorded op, which is one step of a program. Its results refer to it, while it holds only their names.
 
+    Its signature may instead be a `subgraphs.Subgraph`, which stands for several steps.
+
     `replay` lists the steps that must run in the same request as this one, even if they have run before.
     """
 
@@ -87,7 +89,7 @@ class Node:
 
     def __init__(
         self,
-        signature: Signature,
+        signature: Any,
         operands: Sequence[Value],
         literals: Literals,
         scope: Scope | None,
@@ -101,7 +103,7 @@ class Node:
 
         # Find the caller's line. Every path to this point has at least four frames of ours, so skip those at once.
         frame = sys._getframe(4)
-        while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+        while frame.f_code.co_filename.startswith(_library_folders) and frame.f_back:
             frame = frame.f_back
         self.code: CodeType = frame.f_code
         self.line, self.offset = frame.f_lineno, frame.f_lasti
@@ -120,6 +122,7 @@ class Node:
 
     def fail(self, error: TensordError) -> None:
         self.error = self.annotate_error(error)
+        step_numbers[self.error] = self.number
 
     def annotate_error(self, error: TensordError) -> TensordError:
         """Return a copy of the service's error that shows the line where the caller recorded this step."""
@@ -127,6 +130,12 @@ class Node:
         source = linecache.getline(file, self.line).strip()
         detail = f'{error.detail}\n  recorded in File "{file}", line {self.line}'
         return copy_error(error, f"{detail}\n    {source}" if source else detail)
+
+
+def skip_frames_in(folder: str) -> None:
+    """Have errors show the line that called the library in this folder, and not a line of that library."""
+    global _library_folders
+    _library_folders = (*_library_folders, folder + os.sep)
 
 
 def with_dependencies(nodes: Iterable[Node | None], *, include_replay: bool = False) -> list[Node]:

@@ -122,11 +122,11 @@ class Sender:
             return False
         if isinstance(error, TooLargeError) and (error.step, error.input, error.mode, error.needed) == (None,) * 4:
             if len(batch.pending_steps) > 1 and error.limit is None:  # The service allows fewer steps.
-                self._max_steps = len(batch.steps) - 1
+                self._max_steps = len(batch.encoded.nodes) - 1
                 return True
             # One step is too large by itself, so the number of steps may never have been the cause.
             if len(batch.pending_steps) == 1:
-                error.step, self._max_steps = len(batch.steps) - 1, MAX_STEPS
+                error.step, self._max_steps = len(batch.encoded.nodes) - 1, MAX_STEPS
 
         if (failed := batch.failed_input(error)) is None:
             return batch.mark_failed_steps(error)
@@ -150,7 +150,8 @@ class Sender:
     def _is_too_large(self, batch: Batch, request: calls.Request) -> bool:
         size = request.body.size
         header_bytes = size - batch.upload_bytes
-        return size > self._max_body_bytes or header_bytes > MAX_HEADER_BYTES or len(batch.steps) > self._max_steps
+        has_too_many_steps = len(batch.encoded.nodes) > self._max_steps
+        return size > self._max_body_bytes or header_bytes > MAX_HEADER_BYTES or has_too_many_steps
 
     def _uploads_too_much(self, batch: Batch) -> bool:
         return batch.upload_bytes > self._max_combined_upload_bytes and _has_several_uploads(batch)

@@ -17,6 +17,7 @@ from tensord._lazy.leases import Connect, LeaseManager
 from tensord._lazy.scopes import Scope
 from tensord._lazy.sender import Sender
 from tensord._lazy.signatures import Literals, Signature
+from tensord._lazy.subgraphs import Subgraph
 from tensord._lazy.tapes import Tape
 from tensord.spec import dtypes
 from tensord.spec.dtypes import Array, DType
@@ -79,7 +80,7 @@ class Session:
 
     def record(
         self,
-        signature: Signature,
+        signature: Signature | Subgraph,
         operands: Sequence[Value],
         literals: Literals,
         device: Device,
@@ -130,9 +131,11 @@ class Session:
     def tracing(self) -> Iterator[None]:
         """Turn off automatic flushes, so that the traced graph does not depend on how much was pending."""
         self._tracers.append(None)
+        pending_count = self._pending_count
         try:
             yield
         finally:
+            self._pending_count = min(self._pending_count, pending_count)  # Traced steps are never sent.
             self._tracers.pop()
 
     def is_taped(self, value: Value) -> bool:
@@ -173,6 +176,11 @@ class Session:
         ):
             self.run()
 
+    def is_full(self, max_pending: int) -> bool:
+        """Return whether a caller that flushes by itself, at `max_pending` nodes, should do so now."""
+        is_over = self._pending_count >= max_pending or self._snapshot_bytes >= MAX_PENDING_BYTES
+        return (is_over or self.is_eager) and not self._tracers
+
     def _is_flush_site(self, last: Node | None) -> bool:
         """Return whether to flush after this step.
 
@@ -208,11 +216,13 @@ class Session:
         placeholders.require_data(value)
         array = value.local
         if array is None and value.error is None:
-            is_large = value.shape is not None and chunks.is_large(value.device, value.nbytes)
-            array = self._read_in_chunks(value) if is_large else self.run(read=value)[0]
+            array = self._read_in_chunks(value) if self.reads_in_chunks(value) else self.run(read=value)[0]
         raise_first_error([value])
         assert array is not None
         return array
+
+    def reads_in_chunks(self, value: Value) -> bool:
+        return value.shape is not None and chunks.is_large(value.device, value.nbytes)
 
     def load(self, name: str, device: Device) -> Value:
         """Return the current version of a named tensor as a value. Its lease holds that version on disk."""

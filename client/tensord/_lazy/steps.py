@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from tensord._http.calls import to_json
 from tensord._lazy.graph import Node
 from tensord._lazy.signatures import LITERAL, NAME
+from tensord._lazy.subgraphs import Subgraph
 from tensord.spec.program import template_id
 
 
@@ -14,24 +15,42 @@ class EncodedSteps:
 
     `names` maps each value's name to its name in the request. `template` has zeros in place of the floats in `scalars`.
     With `renumber`, values are numbered as they appear, so that every iteration of a loop has the same template.
+    Of a subgraph, only the steps that lead to `targets` or to a later step are included.
     """
 
-    def __init__(self, steps: Sequence[Node], inputs: Collection[str], *, renumber: bool) -> None:
-        texts, used_names = [], []
+    def __init__(
+        self, steps: Sequence[Node], inputs: Collection[str], targets: Collection[str], *, renumber: bool
+    ) -> None:
+        texts: list[str] = []
+        used_names: list[str] = []
         self._literals: list[int | float] = []
+        self.nodes: list[Node] = []  # The node of each step. A subgraph's node has several.
+        needed: set[str] = set()
         for node in steps:
-            text = node.signature.text()
-            if node.scope is not None and node.scope.fields:
-                text = f"{text[:-1]},{to_json(node.scope.fields)[1:]}"
-            texts.append(text)
-            self._literals += node.literals
-            for operand in node.operands:
-                used_names.append(operand.name)
+            names = [operand.name for operand in node.operands]
             if len(node.out) == 1:
-                used_names += node.out
+                names += node.out
             else:
                 # Another thread's request, or an interrupted one, may have computed some results, which are now inputs.
-                used_names += [f"{name}_" if name in inputs else name for name in node.out]
+                names += [f"{name}_" if name in inputs else name for name in node.out]
+
+            if type(node.signature) is Subgraph:
+                if len(node.out) > 1 and not needed:
+                    needed = {operand.name for step in steps for operand in step.operands}.union(targets)
+                runs_whole = len(node.out) == 1 or node.needs_report
+                encoding = node.signature.encoding(tuple([runs_whole or name in needed for name in node.out]))
+                node_texts = encoding.texts
+                used_names += map(names.__getitem__, encoding.names)
+                self._literals += map(node.literals.__getitem__, encoding.literals)
+            else:
+                node_texts = [node.signature.text()]
+                used_names += names
+                self._literals += node.literals
+
+            if node.scope is not None and node.scope.fields:
+                node_texts = [f"{text[:-1]},{to_json(node.scope.fields)[1:]}" for text in node_texts]
+            texts += node_texts
+            self.nodes += [node] * len(node_texts)
 
         distinct = dict.fromkeys([*used_names, *inputs])
         self.names = dict(zip(distinct, map(str, itertools.count()) if renumber else distinct, strict=False))

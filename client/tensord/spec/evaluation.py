@@ -22,6 +22,10 @@ def set_default_evaluator(default: Evaluator) -> None:
     _default_evaluator = default
 
 
+def current_evaluator() -> Evaluator:
+    return evaluator.get(_default_evaluator)
+
+
 def bind(op: Any, arguments: Arguments) -> Sequence[Any]:
     """Pass an op and its complete arguments to the current evaluator, and return the results."""
     return evaluator.get(_default_evaluator)(op, arguments)

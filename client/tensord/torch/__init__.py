@@ -1,11 +1,12 @@
-"""The backend of `torch.compile(model, backend="tensord")`.
+"""tensord for PyTorch: a device, and the backend of `torch.compile(model, backend="tensord")`.
 
-PyTorch finds it by its entry point. No other part of tensord imports PyTorch.
+PyTorch finds the backend by its entry point. No other part of tensord imports PyTorch.
 """
 
 from tensord.torch._compile import fallbacks as _fallbacks
 from tensord.torch._compile.backend import backend
+from tensord.torch._device.registration import device
 
 _fallbacks.report_for(backend)
 
-__all__ = ["backend"]
+__all__ = ["backend", "device"]

@@ -5,8 +5,10 @@ from tensord.torch._aten import checks, indexing, manipulation, neural, pointwis
 from tensord.torch._aten.decompositions import decompositions
 from tensord.torch._aten.graphs import Check, check_graph, evaluate, origin
 from tensord.torch._aten.overrides import composite_overrides
+from tensord.torch._aten.table import TABLE
 
 __all__ = [
+    "TABLE",
     "Check",
     "check_graph",
     "composite_overrides",

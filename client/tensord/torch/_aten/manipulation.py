@@ -24,9 +24,9 @@ def _full(out: Output, size: Sequence[int], fill_value: Any, **_: Any) -> Tensor
     return td.full(tuple(size), out.number(fill_value), dtype=out.dtype, device=out.device)
 
 
-@lowers("full_like")
-def _full_like(out: Output, x: Tensor, fill_value: Any, **_: Any) -> Tensor:
-    return _full(out, x.shape, fill_value)
+@lowers("full_like fill.Scalar zero")
+def _full_like(out: Output, x: Tensor, value: Any = 0, **_: Any) -> Tensor:
+    return _full(out, x.shape, value)
 
 
 @lowers("scalar_tensor")
@@ -85,7 +85,7 @@ def _expand(out: Output, x: Tensor, size: Sequence[int], *, implicit: bool = Fal
     return x if shape == x.shape else td.broadcast_to(x, shape)
 
 
-@lowers("copy")
+@lowers("copy fill.Tensor")
 def _copy(out: Output, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return _expand(out, converted(out, source), x.shape)
 

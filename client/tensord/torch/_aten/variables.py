@@ -34,6 +34,12 @@ class Variable:
             value = function(value)
         return value
 
+    def fixed(self) -> Any:
+        """Return the present value as a plain number. The op is traced again when that changes."""
+        text = repr(self.value)  # The text tells -0.0 from 0.0, and a NaN equals a NaN.
+        satisfies(lambda number: repr(number) == text, self)
+        return self.value
+
 
 def apply(function: Callable[[Any], Any], number: Any) -> Any:
     """Return `function(number)`. For a variable, the function is called again whenever the op is."""

@@ -1,0 +1,132 @@
+"""Register the device's kernels: those of the ATen table, and those that create, view, resize and copy tensors."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tensord.spec.errors import MissingKernelError
+from tensord.torch._aten import TABLE, decompositions
+from tensord.torch._aten.table import find_overload
+from tensord.torch._device import storage, transfers, variants
+from tensord.torch._device.dispatch import kernel_for
+from tensord.torch._device.storage import DeviceStorage
+from tensord.torch._device.targets import target_of
+
+aten = torch.ops.aten
+KEY = "PrivateUse1"
+
+# The CPU's kernels of these ops change only metadata. PyTorch defines the other views by them.
+_VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
+# These share their operand's storage or leave a new one empty, which the table's entries for graphs would not do.
+_LEFT_TO_PYTORCH = (
+    aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes, aten.empty_permuted, aten.sym_size,
+    aten.sym_numel, aten.as_strided_copy, aten.as_strided_scatter, aten.resize, aten.resize_as, aten.set,
+)  # fmt: skip
+
+
+def register(library: torch.library.Library, fallbacks: torch.library.Library) -> None:
+    kernels = {find_overload(name): _on_metadata(find_overload(name)) for name in _VIEWS}
+    kernels |= {
+        aten.empty.memory_format: _empty,
+        aten.empty_strided.default: _empty_strided,
+        aten.resize_.default: _resize,
+        aten.set_.source_Storage_storage_offset: _set_storage,
+        aten.set_.source_Storage: lambda x, source: _set_storage(x, source, 0, [source.nbytes() // x.itemsize]),
+        aten.set_.source_Tensor: _set_tensor,
+        aten.set_.default: lambda x: _set_tensor(x, x.new_empty(0)),
+        aten.is_set_to.default: _on_metadata(aten.is_set_to.default),
+        aten.copy_.default: functools.partial(_copy, kernel_for(aten.copy_.default)),
+        aten._local_scalar_dense.default: lambda x: transfers.download(x).item(),
+        aten.record_stream.default: lambda x, stream: None,
+    }
+    for op in _table_ops():
+        if op not in kernels:
+            kernels[op] = kernel_for(op)
+    for op, kernel in kernels.items():
+        library.impl(op, kernel, KEY)
+
+    # This lets `Module.to` set each parameter's data, as it does for a GPU, so that tied weights stay tied.
+    for key in (KEY, f"Autograd{KEY}"):
+        library.impl(aten._has_compatible_shallow_copy_type.default, _has_compatible_type, key)
+    fallbacks.fallback(_missing, KEY)
+
+
+def _table_ops() -> Iterator[Any]:
+    """Yield the ops that the table computes on the device, with their in-place and `out=` variants."""
+    names = {op._opname for op in (*TABLE, *decompositions()) if op.namespace == "aten"}
+    for name in {related for functional in names for related in variants.related_names(functional)}:
+        for op in variants.overloads(name):
+            variant = variants.variant_of(op)
+            if _needs_kernel(op) and (_needs_kernel(variant.functional) if variant else variants.is_in_table(op)):
+                yield op
+
+
+def _needs_kernel(op: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _LEFT_TO_PYTORCH:
+        return False
+    if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):  # Autograd needs to see its parts.
+        return False
+    # An op such as `zeros_like` may be asked for a result on another device than its operand's.
+    types = {str(argument.type) for argument in op._schema.arguments}
+    return not {"Tensor", "Optional[Device]"} <= types
+
+
+def _on_metadata(op: Any) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, torch._C.DispatchKey.CPU)
+
+
+def _has_compatible_type(x: torch.Tensor, other: torch.Tensor) -> bool:
+    """Return whether both are dense tensors with data, and neither is of a subclass that handles its own ops."""
+    is_subclass = [torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python) for each in (x, other)]
+    return x.layout == other.layout == torch.strided and not (x.is_meta or other.is_meta or any(is_subclass))
+
+
+def _missing(op: Any, *args: Any, **kwargs: Any) -> Any:
+    raise MissingKernelError(f"tensord lacks {op}; move its operands to the CPU for that call")
+
+
+def _empty(size: Sequence[int], *, dtype: Any = None, device: Any, memory_format: Any = None, **_: Any) -> torch.Tensor:
+    stride = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    return storage.empty(target_of(device), dtype or torch.get_default_dtype(), size, stride)
+
+
+def _empty_strided(
+    size: Sequence[int], stride: Sequence[int], *, dtype: Any = None, device: Any, **_: Any
+) -> torch.Tensor:
+    return storage.empty(target_of(device), dtype or torch.get_default_dtype(), size, stride)
+
+
+def _resize(x: torch.Tensor, size: Sequence[int], *, memory_format: Any = None) -> torch.Tensor:
+    if tuple(size) != x.shape or memory_format is not None:
+        storage.resize(x, size, torch.empty(size, device="meta", memory_format=memory_format).stride())
+    return x
+
+
+def _set_storage(
+    x: torch.Tensor, source: Any, offset: int, size: Sequence[int], stride: Sequence[int] = ()
+) -> torch.Tensor:
+    if type(source) is not DeviceStorage or source.device != x.device:
+        raise RuntimeError(f"a tensor on {x.device} cannot use a storage that is on {source.device}")
+    storage.set_storage(x, source, 0, (0,), (1,))
+    storage.resize(x, size, stride, offset)
+    return x
+
+
+def _set_tensor(x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    return _set_storage(x, source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
+
+
+def _copy(
+    copy_on_device: Callable[..., Any], destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
+) -> torch.Tensor:
+    to_storage, from_storage = destination.untyped_storage(), source.untyped_storage()
+    if type(to_storage) is not DeviceStorage:
+        return destination if destination.is_meta else destination.copy_(transfers.download(source))
+    if type(from_storage) is not DeviceStorage:
+        source = transfers.upload(source.to(destination.dtype), to_storage.target)
+    elif from_storage.target is not to_storage.target:
+        source = transfers.move(source, to_storage.target)
+    return copy_on_device(destination, source)

@@ -1,0 +1,43 @@
+"""Register the device with PyTorch. That changes its current accelerator, so it waits until a device is asked for."""
+
+import functools
+import threading
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tensord._lazy.graph import skip_frames_in
+from tensord.spec.errors import DeviceError
+from tensord.torch._device import backward, kernels, module, optimizers
+from tensord.torch._device.targets import DEVICE_TYPE, target_for
+from tensord.torch._services import find_device
+
+_lock = threading.Lock()
+
+
+def device(url: str | None = None, device: str | None = None, *, api_key: str | None = None) -> torch.device:
+    """Return a PyTorch device whose tensors stay on a service. Nothing is sent until a value is read.
+
+    Without `url` and `api_key`, it uses the current connection. `device` is the service's device, such as `"cuda"`,
+    and defaults to the connection's. The same arguments always give the same device.
+    """
+    with _lock:
+        _register()
+    return target_for(find_device(url, api_key, device)).torch_device
+
+
+@functools.cache
+def _register() -> list[torch.library.Library]:
+    """Register the device, once. The kernels stay registered as long as the returned libraries are alive."""
+    if (name := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise DeviceError(f"PyTorch allows one custom type of device in a process, and {name} is registered already")
+    _setup_privateuseone_for_python_backend(DEVICE_TYPE, module, device_guard=backward.DeviceGuard())
+    torch.autograd.Variable._execution_engine = backward.Engine()
+    module.manual_seed(torch.initial_seed())
+    register_optimizer_step_post_hook(optimizers.flush_unread_step)
+    skip_frames_in(torch.__path__[0])
+
+    library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    kernels.register(library, fallbacks)
+    return [library, fallbacks]
