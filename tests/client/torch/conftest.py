@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import tensord.torch
 from tensord._http.connections import Connection
 from tensord.spec.wire import SAFETENSORS, safetensors
 
@@ -45,3 +46,11 @@ def sent(monkeypatch):
 
     monkeypatch.setattr(Connection, "send", recording)
     return found
+
+
+@pytest.fixture
+def tensord_device(url):
+    """The PyTorch device of the tests' service. A test must leave no error behind in it."""
+    device = tensord.torch.device(url, "cpu")
+    yield device
+    torch.tensord.synchronize(device)

@@ -124,7 +124,8 @@ def grow(storage: DeviceStorage, nbytes: int) -> None:
     """Make a storage at least this large, keeping its bytes."""
     if nbytes <= storage.nbytes():
         return
-    storage._swap_data_ptr_(new_storage(storage.target, nbytes, None, Contents.empty(nbytes)))
+    for size in (0, nbytes):  # PyTorch swaps two storages of different sizes only if one is empty.
+        storage._swap_data_ptr_(new_storage(storage.target, size, None, Contents.empty(size)))
     old, base = storage.contents, _base(storage)
     if base is None or not base.size:
         storage._value, storage.contents = None, Contents.empty(nbytes)

@@ -1,0 +1,133 @@
+"""Training steps on the PyTorch device over loopback, beside eager PyTorch in the caller's own process."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tensord.torch
+from benchmarks import clients
+from benchmarks.delay import delayed
+from benchmarks.isolation import Isolated
+from benchmarks.report import Report, interleaved, ratio, seconds
+
+_MAX_MICROSECONDS, _ROUND_TRIP, _MAX_ADDED_SECONDS = 40, 0.020, 0.030
+
+
+def _gpt(width: int, batch: int, length: int) -> tuple[Any, dict[str, torch.Tensor]]:
+    sizes = {"n_layer": 4, "n_embd": width, "n_head": 4, "n_positions": length, "vocab_size": 4 * width}
+    without_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    config = transformers.GPT2Config(**sizes, **without_dropout, use_cache=False, bos_token_id=0, eos_token_id=0)
+    tokens = torch.randint(4 * width, (batch, length))
+    return transformers.GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens}
+
+
+def _resnet() -> tuple[Any, dict[str, torch.Tensor]]:
+    sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic", "num_labels": 10}
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(**sizes))
+    return model, {"pixel_values": torch.randn(8, 3, 112, 112), "labels": torch.randint(10, (8,))}
+
+
+_MODELS: dict[str, Callable[[], tuple[Any, dict[str, torch.Tensor]]]] = {
+    "4-layer GPT, width 256, 2,048 tokens": partial(_gpt, 256, 8, 256),
+    "ResNet-18, 8 images of 112 by 112": _resnet,
+}
+_SMALL_MODEL = partial(_gpt, 32, 2, 16)  # Its steps are short, so noise in the kernels does not hide a round trip.
+
+
+def _training_step(make: Callable[[], tuple[Any, dict[str, torch.Tensor]]], device: Any) -> Callable[[], float]:
+    """Return a function that uploads a batch, takes one step with a new learning rate, and reads the loss."""
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    model, batch = make()
+    optimizer = torch.optim.AdamW(model.to(device).train().parameters(), lr=1e-4)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        loss = model(**{name: x.to(device) for name, x in batch.items()}).loss
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        return float(loss.item())
+
+    for _ in range(4):
+        step()
+    return step
+
+
+@contextlib.contextmanager
+def _contender(name: str, device: str | None) -> Iterator[Mapping[str, Callable[[], object]]]:
+    if device is None:
+        yield {"step": _training_step(_MODELS[name], "cpu"), "nothing": lambda: None}
+        return
+    with clients.tensord_service() as (url, _):
+        step = _training_step(_MODELS[name], tensord.torch.device(url, device))
+        torch.testing.assert_close(step(), _training_step(_MODELS[name], "cpu")(), rtol=0.02, atol=0.002)
+        yield {"step": step, "nothing": lambda: None}
+
+
+class _OpCounter(TorchDispatchMode):  # type: ignore[misc]
+    count = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += 1
+        return op(*args, **kwargs or {})
+
+
+def _cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def _steps(report: Report) -> None:
+    devices = ("cpu", "xla")
+    header = ("model", "eager ms", *[f"{device} {what}" for device in devices for what in ("ms", "to eager")])
+    report.table("One training step with AdamW.", *header)
+    for name in _MODELS:
+        with contextlib.ExitStack() as stack:
+            running = {
+                device or "eager": stack.enter_context(
+                    contextlib.closing(Isolated(partial(_contender, name, device), ("nothing", 1)))
+                )
+                for device in (None, *devices)
+            }
+            times = interleaved({key: partial(each.time, "step", 1) for key, each in running.items()}, 9)
+        cells = [(f"{1e3 * median(times[key]):.0f}", f"{ratio(times[key], times['eager']):.2f}x") for key in running]
+        report.row(name, cells[0][0], *[cell for pair in cells[1:] for cell in pair])
+
+
+def _client_time(report: Report, url: str) -> None:
+    report.table("The client's CPU time in a warm training step.", "model", "ATen ops", "ms", "µs for each op")
+    for name, make in _MODELS.items():
+        step = _training_step(make, tensord.torch.device(url, "cpu"))
+        spent = median(_cpu_seconds(step) for _ in range(9))
+        with _OpCounter() as counter:  # A foreach op counts as one, although the device records one for each tensor.
+            step()
+        microseconds = 1e6 * spent / counter.count
+        report.row(name, f"{counter.count:,}", f"{1e3 * spent:.0f}", f"{microseconds:.1f}")
+        report.target(microseconds <= _MAX_MICROSECONDS, f"{name}: at most {_MAX_MICROSECONDS} µs for each ATen op")
+
+
+def _latency(report: Report, url: str) -> None:
+    report.table("A step of a 4-layer GPT of width 32.", "direct ms", "with 20 ms of round trip", "added ms")
+    with delayed(url, _ROUND_TRIP) as distant_url:
+        steps = {each: _training_step(_SMALL_MODEL, tensord.torch.device(each, "cpu")) for each in (url, distant_url)}
+        times = interleaved({each: partial(seconds, step) for each, step in steps.items()}, 41)
+    added = median(distant - near for distant, near in zip(times[distant_url], times[url], strict=True))
+    report.row(*[f"{1e3 * span:.1f}" for span in (median(times[url]), median(times[distant_url]), added)])
+    report.target(added <= _MAX_ADDED_SECONDS, "a round trip of 20 ms adds at most 30 ms to a training step")
+
+
+def run(report: Report) -> None:
+    _steps(report)
+    with clients.tensord_service() as (url, _):
+        _client_time(report, url)
+        _latency(report, url)
