@@ -9,6 +9,7 @@ from tensord._lazy.graph import Value, next_number
 from tensord._lazy.session import Session
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
+from tensord.torch._device.repeated_reads import RepeatedReads
 
 # The ops that may be pending without a read. It is far more than the SDK allows, so that a training step stays whole.
 MAX_PENDING_OPS = 1 << 15
@@ -26,6 +27,7 @@ class Stream:
         self.request_count = 0  # How often the pending ops have been run.
         self._writes: list[tuple[int, weakref.ref[Any], Value | None, Any]] = []
         self._checks: list[Value] = []
+        self._repeated_reads = RepeatedReads()
         self._lock = threading.RLock()
 
     def log_write(self, storage: Any) -> None:
@@ -42,7 +44,11 @@ class Stream:
 
     def read(self, value: Value) -> Array:
         """Return a value's data. If that takes a request, it also runs all pending ops."""
-        array = self.run(value) if value.local is None and value.error is None and not value.is_abstract else None
+        array = None
+        if value.local is None and value.error is None and not value.is_abstract:
+            key = self._repeated_reads.recall(value)
+            array = self.run(value) if value.local is None else None
+            self._repeated_reads.remember(key, value)
         return self.session.read(value) if array is None else array
 
     def run(self, read: Value | None = None) -> Array | None:
