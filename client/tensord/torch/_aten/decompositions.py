@@ -11,21 +11,10 @@ from torch.nn import functional
 
 from tensord.torch._aten.grid_sampling import grid_sample
 from tensord.torch._aten.overrides import OVERRIDES, checked_index
+from tensord.torch._aten.table import TABLE
 
 aten = torch.ops.aten
 
-# Our lowerings of these take fewer steps, or round better, than PyTorch's decompositions.
-_NOT_DECOMPOSED = (
-    aten.select_scatter,
-    aten.unfold,
-    aten.tril,
-    aten.triu,
-    aten.roll,
-    aten.logaddexp,
-    aten.diagonal_scatter,
-    aten.std,
-    aten.std_mean,
-)
 # These are Core ATen ops, but we have no lowering for them, so they are decomposed too.
 _ALSO_DECOMPOSED = (
     aten._adaptive_avg_pool2d, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional,
@@ -48,7 +37,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table[aten.grid_sampler_2d.default] = grid_sample
     table[aten.linspace.default] = functools.partial(_linspace, table[aten.linspace.default])
     table |= OVERRIDES
-    return {op: function for op, function in table.items() if op.overloadpacket not in _NOT_DECOMPOSED}
+    return {op: function for op, function in table.items() if op not in TABLE}
 
 
 def _without_negative_index(

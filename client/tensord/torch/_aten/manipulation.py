@@ -24,7 +24,7 @@ def _full(out: Output, size: Sequence[int], fill_value: Any, **_: Any) -> Tensor
     return td.full(tuple(size), out.number(fill_value), dtype=out.dtype, device=out.device)
 
 
-@lowers("full_like fill.Scalar zero")
+@lowers("full_like zero")
 def _full_like(out: Output, x: Tensor, value: Any = 0, **_: Any) -> Tensor:
     return _full(out, x.shape, value)
 

@@ -2,18 +2,21 @@
 
 import functools
 import math
+from collections.abc import Callable
+from operator import eq
 from typing import Any
 
 import torch
 
 import tensord as td
 from tensord.spec import dtypes
-from tensord.spec.errors import InvalidArgumentError
+from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import TORCH_DTYPES, dtype_of
 from tensord.torch._aten.checks import checked
 from tensord.torch._aten.table import Output, lowers
+from tensord.torch._aten.variables import Variable, apply, satisfies
 
 _BOTH = "{0}.Tensor {0}.Scalar"
 # Our name, and PyTorch's overloads. The operands of these are cast to the result's dtype first.
@@ -21,7 +24,7 @@ _ARITHMETIC = {
     **{name: name for name in (
         "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "exp", "expm1", "hypot",
         "log", "log10", "log1p", "log2", "logaddexp", "maximum", "minimum", "nextafter", "reciprocal", "rsqrt",
-        "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh", "ceil", "floor", "round", "trunc",
+        "sin", "sinh", "sqrt", "tan", "tanh", "ceil", "floor", "round", "trunc",
     )},
     **{name: _BOTH.format(name) for name in (
         "bitwise_and", "bitwise_or", "bitwise_xor", "copysign",
@@ -45,10 +48,14 @@ def _uncast(name: str, out: Output, *operands: Any) -> Any:
 
 
 def _comparison(name: str, out: Output, *operands: Any) -> Any:
-    examples = [
-        torch.empty([0][: x.ndim], dtype=TORCH_DTYPES[x.dtype]) if isinstance(x, Tensor) else x for x in operands
-    ]
-    return _arithmetic(name, out._replace(dtype=dtype_of(torch.result_type(*examples))), *operands)
+    return _arithmetic(name, out._replace(dtype=dtype_of(torch.result_type(*map(_example, operands)))), *operands)
+
+
+def _example(x: Any) -> Any:
+    """Return an operand in a form that `torch.result_type` takes."""
+    if isinstance(x, Tensor):
+        return torch.empty([0][: x.ndim], dtype=TORCH_DTYPES[x.dtype], device="meta")
+    return x.value if type(x) is Variable else x
 
 
 for _name, _overloads in _ARITHMETIC.items():
@@ -56,7 +63,12 @@ for _name, _overloads in _ARITHMETIC.items():
 for _name in _UNCAST:
     lowers(_name)(functools.partial(_uncast, _name))
 for _name, _overloads in _COMPARISONS.items():
-    lowers(_BOTH.format(_overloads))(functools.partial(_comparison, _name))
+    lowers(_BOTH.format(_overloads), variables=True)(functools.partial(_comparison, _name))
+
+
+def _is_one(number: Any) -> bool:
+    """Return whether a factor can be left out. A variable never is, so that the steps stay the same when it changes."""
+    return type(number) in (int, float) and number == 1
 
 
 def _factors(out: Output, a: Any, b: Any) -> tuple[Any, Any]:
@@ -67,31 +79,71 @@ def _factors(out: Output, a: Any, b: Any) -> tuple[Any, Any]:
 
 def _terms(out: Output, a: Any, b: Any, alpha: Any) -> tuple[Any, Any]:
     """Return `a` and `alpha * b`. All three are rounded to the result's dtype, but the product is not."""
-    if alpha == 1:
+    if _is_one(alpha):
         return out.cast(a), out.cast(b)
     wide = out.widened
-    return wide.cast(out.cast(a)), wide.cast(wide.cast(out.cast(b)) * out.number(alpha))
+    a, b = wide.cast(out.cast(a)), wide.cast(out.cast(b))
+    return a, td.multiply(as_tensor(wide, b), out.number(alpha))
 
 
-@lowers(_BOTH.format("add"))
+def as_tensor(out: Output, x: Any) -> Tensor:
+    """Convert an operand, which may be a number or a variable, to a tensor of the result's dtype."""
+    if isinstance(x, Tensor):
+        return x.astype(out.dtype, copy=False)
+    if type(x) is not Variable:
+        return td.full((), out.cast(x), dtype=out.dtype, device=out.device)
+    zero = td.zeros((), dtype=out.dtype, device=out.device)
+    return td.where(zero, zero, out.cast(x))  # Only a pointwise op can take a variable.
+
+
+@lowers(_BOTH.format("add"), variables=True)
 def _add(out: Output, a: Any, b: Any, alpha: Any = 1) -> Any:
     if out.dtype == dtypes.bool_:
-        return a | (b & bool(alpha))
+        return td.logical_or(a, b if alpha else b & False)
     return td.add(*_terms(out, a, b, alpha))
 
 
-@lowers(_BOTH.format("sub"))
+@lowers(_BOTH.format("sub"), variables=True)
 def _sub(out: Output, a: Any, b: Any, alpha: Any = 1) -> Any:
     return td.subtract(*_terms(out, a, b, alpha))
 
 
-@lowers(_BOTH.format("mul"))
+@lowers(_BOTH.format("rsub"), variables=True)
+def _rsub(out: Output, a: Any, b: Any, alpha: Any = 1) -> Any:
+    return _sub(out, b, a, alpha)
+
+
+@lowers(_BOTH.format("mul"), variables=True)
 def _mul(out: Output, a: Any, b: Any) -> Any:
-    if type(b) in (int, float) and b == 1:
+    if _is_one(b) and isinstance(a, Tensor):
         return a
     if out.dtype == dtypes.bool_:
         return td.logical_and(a, b)
     return td.multiply(*_factors(out, a, b))
+
+
+def _add_scaled(name: str, out: Output, x: Tensor, a: Tensor, b: Tensor, *, value: Any = 1) -> Any:
+    """Compute `x + value * a * b` or `x + value * a / b`. Half precision is rounded only at the end."""
+    wide = out.widened
+    x, a, b = (wide.cast(out.cast(operand)) for operand in (x, a, b))
+    return x + OPS[name].function(a if _is_one(value) else td.multiply(a, wide.number(value)), b)
+
+
+lowers("addcmul", variables=True)(functools.partial(_add_scaled, "multiply"))
+lowers("addcdiv", variables=True)(functools.partial(_add_scaled, "divide"))
+
+
+@lowers(_BOTH.format("lerp"), variables=True)
+def _lerp(out: Output, start: Tensor, end: Tensor, weight: Any) -> Any:
+    """Measure from the nearer end, as PyTorch does, so that a weight of 0 or 1 gives that end exactly."""
+    wide = out.widened
+    start, end, weight = map(wide.cast, (start, end, weight))
+    if isinstance(weight, Tensor):
+        is_small = abs(weight) < 0.5
+        return td.where(is_small, start, end) + (end - start) * td.where(is_small, weight, weight - 1)
+    if satisfies(lambda number: abs(number) < 0.5, weight):
+        return start + td.multiply(end - start, weight)
+    return end + td.multiply(end - start, apply(lambda number: wide.cast(number) - 1, weight))
 
 
 def _refuse_zero_divisor(out: Output, divisor: Any) -> Any:
@@ -106,7 +158,8 @@ def _refuse_zero_divisor(out: Output, divisor: Any) -> Any:
     return divisor
 
 
-@lowers("div.Tensor_mode div.Scalar_mode div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar")
+@lowers("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar", variables=True)
+@lowers("div.Tensor_mode div.Scalar_mode")
 def _div(out: Output, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     a, b = _factors(out, a, b)
     if rounding_mode is None:
@@ -140,22 +193,30 @@ def _fmod(out: Output, a: Any, b: Any) -> Tensor:
     return td.where((rest != 0) & ((a < 0) != (b < 0)), rest - b, rest)
 
 
-@lowers("pow.Tensor_Scalar")
+# PyTorch computes these powers without `pow`. NumPy's `x**3` is also 40 times as slow as `x * x * x`.
+_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: td.sqrt,
+    -0.5: td.rsqrt,
+}
+
+
+@lowers("pow.Tensor_Scalar", variables=True)
 def _pow_by_number(out: Output, x: Tensor, exponent: Any) -> Any:
-    """Use the same special cases for the exponent as PyTorch. NumPy's `x**3` is 40 times as slow as `x * x * x`."""
     x = out.cast(x)
-    if exponent == 2:
-        return x * x
-    if out.dtype != dtypes.float16:
-        if exponent == 3:
-            return x * x * x
-        if exponent in (0.5, -0.5):
-            return td.sqrt(x) if exponent > 0 else td.rsqrt(x)
-        return td.pow(x, out.number(exponent))
-    return _pow(out, x, td.full((), out.number(exponent), dtype=out.dtype, device=out.device))
+    if not dtypes.is_inexact(out.dtype) and exponent < 0:
+        raise InvalidArgumentError("an integer to a negative power is no integer; cast it to a floating dtype")
+    if out.dtype == dtypes.bool_:
+        return x | (not exponent)
+    for special, power in _POWERS.items():
+        if (out.dtype != dtypes.float16 or special == 2) and satisfies(functools.partial(eq, special), exponent):
+            return power(x)
+    exponent = out.number(exponent)
+    return td.pow(x, as_tensor(out, exponent) if out.dtype == dtypes.float16 else exponent)
 
 
-@lowers("pow.Tensor_Tensor pow.Scalar")
+@lowers("pow.Tensor_Tensor pow.Scalar", variables=True)
 def _pow(out: Output, x: Any, exponent: Tensor) -> Any:
     x, exponent = out.cast(x), out.cast(exponent)
     if out.dtype not in dtypes.SIGNED:
@@ -177,8 +238,20 @@ def _where(out: Output, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return td.where(condition, out.cast(a), out.cast(b))
 
 
-@lowers("clamp clamp.Tensor")
-def _clamp(out: Output, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+@lowers("masked_fill.Scalar masked_fill.Tensor", variables=True)
+def _masked_fill(out: Output, x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if mask.dtype != dtypes.bool_:
+        raise DTypeError(f"the mask is {dtypes.NAMES[mask.dtype]}, but must be bool")
+    return td.where(mask, out.cast(value) if isinstance(value, Tensor) else out.number(value), x)
+
+
+@lowers("fill.Scalar", variables=True)
+def _fill(out: Output, x: Tensor, value: Any) -> Tensor:
+    return td.broadcast_to(as_tensor(out, out.number(value)), x.shape)
+
+
+@lowers("clamp clamp.Tensor clamp_min clamp_min.Tensor", variables=True)
+def clamp(out: Output, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     x = out.cast(x)
     for bound, limit in ((min, td.maximum), (max, td.minimum)):
         if bound is not None:
@@ -186,32 +259,9 @@ def _clamp(out: Output, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x
 
 
-@lowers("hardtanh")
-def _hardtanh(out: Output, x: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
-    return _clamp(out, x, min_val, max_val)
-
-
-@lowers("leaky_relu")
-def _leaky_relu(out: Output, x: Tensor, negative_slope: float = 0.01) -> Tensor:
-    x = out.widened.cast(x)
-    return td.where(x > 0, x, x * negative_slope)
-
-
-@lowers("elu")
-def _elu(out: Output, x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
-    x = out.widened.cast(x)
-    return td.where(x > 0, x * scale, td.expm1(x * input_scale) * (alpha * scale))
-
-
-@lowers("gelu")
-def _gelu(out: Output, x: Tensor, *, approximate: Any = "none") -> Tensor:
-    return td.gelu(x, approximate=approximate)
-
-
-@lowers("relu")
-def _relu(out: Output, x: Tensor) -> Tensor:
-    """Use a primitive, which unlike our `relu` composite may overwrite its operand."""
-    return td.maximum(x, False)
+@lowers("clamp_max clamp_max.Tensor", variables=True)
+def _clamp_max(out: Output, x: Tensor, max: Any) -> Tensor:
+    return clamp(out, x, max=max)
 
 
 @lowers("_to_copy prims::convert_element_type alias clone lift_fresh_copy")

@@ -16,6 +16,7 @@ from tensord.torch._device.traces import Trace
 from tensord.torch._device.variants import variant_of
 
 _MAX_TRACES = 1 << 14
+_MAX_GUARDED_TRACES = 8
 _INTERPRETED = object()  # It takes the place of a trace for a kind of call whose steps depend on data.
 
 _traces: OrderedDict[tuple[Hashable, ...], Any] = OrderedDict()
@@ -80,7 +81,10 @@ def kernel_for(op: Any) -> Callable[..., Any]:
 
         key, storages = tuple(operands.key), operands.storages
         trace = cached = _traces.get(key)
-        if trace is None or (trace is not _INTERPRETED and trace.guards and not _guards_hold(trace, operands.floats)):
+        if trace is not None and trace is not _INTERPRETED and trace.guards:
+            key, cached = _find_guarded(key, operands.floats)
+            trace = cached
+        if trace is None:
             trace = _trace(op, args, kwargs, takes_variables)
         # A trace takes its operands to be in different storages, so one write would replace the other.
         if trace is _INTERPRETED or (trace.writes_several and len(set(map(id, storages))) < len(storages)):
@@ -98,6 +102,19 @@ def kernel_for(op: Any) -> Callable[..., Any]:
         return results
 
     return kernel
+
+
+def _find_guarded(key: tuple[Hashable, ...], floats: list[float]) -> tuple[tuple[Hashable, ...], Any]:
+    """Return the key and the trace for these floats, or else the key for a new trace and None.
+
+    A kind of call keeps a few traces, so that a loop with both `x**2.0` and `x**0.5` does not trace them in turn.
+    """
+    for _ in range(_MAX_GUARDED_TRACES):
+        trace = _traces.get(key)
+        if trace is None or trace is _INTERPRETED or _guards_hold(trace, floats):
+            return key, trace
+        last, key = key, (*key, Trace)
+    return last, None
 
 
 def _guards_hold(trace: Trace, floats: list[float]) -> bool:
