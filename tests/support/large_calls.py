@@ -40,6 +40,7 @@ def _settings(name, x, rng):
         "bincount": [{"x": x.ravel(), "weights": weights} for weights in (None, x.ravel())]
         + [{"x": rows[:9] * 1000, "minlength": 9}],
         "check": [{"condition": np.array(True), "message": "x is wrong"}],
+        "philox": [{"seed": np.array(1), "shape": SHAPE, "dtype": dtype} for dtype in ("float32", "int64")],
         "bitcast": [{"x": x.ravel(), "dtype": dtype} for dtype in ("bool", "int64")],
         "bin_edges": [{"bins": 10}, {"bins": 300_000}, {"bins": np.sort(x.ravel())}],
         "pair_moments": [{"x": x.reshape(6, -1), "present": x.reshape(6, -1) != 0, "pairs": np.ones((6, 6), bool)}],

@@ -6,6 +6,7 @@ from tests.ops.records import (
     creation,
     elementwise,
     fft,
+    generators,
     gradients,
     groups,
     indexing,
@@ -29,5 +30,6 @@ from tests.ops.records import (
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
     sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps, checks,
+    generators,
 )  # fmt: skip
 RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

@@ -29,7 +29,7 @@ def takes_and_gives_floats(op):
         return TensorType(np.shape(given), np.asarray(given).dtype if is_whole else dtypes.float64)
 
     arguments = op.complete(op.example)
-    if not op.tensor_parameters:
+    if set(op.tensor_parameters) <= {"seed"}:
         return False
     for name in set(op.tensor_parameters) & set(op.example) - {"repeats", "bins"}:
         value = arguments[name]

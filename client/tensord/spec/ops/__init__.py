@@ -10,6 +10,7 @@ from tensord.spec.ops import (
     creation,
     elementwise,
     fft,
+    generators,
     gradients,
     groups,
     indexing,
@@ -36,6 +37,7 @@ __all__ = ["BACKEND_OPS", "OPS", "find_op"]
 _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
     sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps, checks,
+    generators,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS: dict[str, Op] = evaluation.OPS

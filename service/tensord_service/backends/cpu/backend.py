@@ -13,6 +13,7 @@ from tensord.spec.dtypes import Array
 from tensord.spec.ops import OPS
 from tensord_service.backends import Device
 from tensord_service.backends.cpu import (
+    generators,
     histograms,
     moments,
     reductions,
@@ -46,6 +47,7 @@ class CpuBackend(Device):
             (("order_statistics",), Kernel("cpu.select", partial(selection.run, self.arrays))),
             (("bin_totals",), Kernel("cpu.histogram", partial(histograms.bin_totals, self.arrays))),
             (("bincount",), Kernel("cpu.bincount", partial(histograms.bincount, self.arrays))),
+            (("philox",), Kernel("cpu.philox", partial(generators.philox, self.arrays))),
         ):
             for name in names:
                 dispatcher.register(OPS[name], DispatchKey.CPU, kernel)

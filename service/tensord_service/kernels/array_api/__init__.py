@@ -23,6 +23,7 @@ from tensord_service.kernels.array_api import (
     creation,
     elementwise,
     fft,
+    generators,
     indexing,
     linalg,
     manipulation,
@@ -37,6 +38,7 @@ from tensord_service.kernels.promotion import is_identity, promote_operands
 
 _FAMILIES = (
     creation, elementwise, fft, indexing, linalg, manipulation, recurrences, reductions, scans, sorting, statistics,
+    generators,
 )  # fmt: skip
 FUNCTIONS: dict[str, Function] = {name: function for family in _FAMILIES for name, function in family.FUNCTIONS.items()}
 
