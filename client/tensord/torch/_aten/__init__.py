@@ -1,7 +1,21 @@
 """Lowerings from PyTorch's Core ATen ops to tensord's ops."""
 
 # Importing these modules registers their lowerings.
-from tensord.torch._aten import activations, checks, indexing, manipulation, neural, pointwise, reductions  # noqa: F401
+from tensord.torch._aten import (  # noqa: F401  # noqa: F401
+    activations,
+    checks,
+    embeddings,
+    factories,
+    histograms,
+    indexing,
+    manipulation,
+    neural,
+    pointwise,
+    random,
+    reductions,
+    scatter_reductions,
+    searching,
+)
 from tensord.torch._aten.decompositions import decompositions
 from tensord.torch._aten.graphs import Check, check_graph, evaluate, origin
 from tensord.torch._aten.overrides import composite_overrides

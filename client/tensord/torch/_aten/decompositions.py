@@ -19,6 +19,7 @@ aten = torch.ops.aten
 _ALSO_DECOMPOSED = (
     aten._adaptive_avg_pool2d, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional,
     aten.native_group_norm,
+    aten.tril_indices, aten.triu_indices, aten.rrelu_with_noise_backward,
 )  # fmt: skip
 
 

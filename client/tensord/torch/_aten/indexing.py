@@ -1,12 +1,14 @@
 """Lowerings of the ops that read and write by index."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import tensord as td
 from tensord.spec import dtypes
+from tensord.spec.ops.indexing import selected_shape
 from tensord.spec.ops.views import axis_key
-from tensord.spec.sizes import wrap_dim
+from tensord.spec.sizes import require, require_broadcasts_to, wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import non_negative
 from tensord.torch._aten.table import Output, lowers
@@ -16,7 +18,7 @@ def _dim_key(x: Tensor, dim: int, entry: object) -> Any:
     return axis_key(wrap_dim(dim, x.shape), entry)
 
 
-def _at_least_1d(x: Tensor) -> Tensor:
+def at_least_1d(x: Tensor) -> Tensor:
     return x if x.ndim else x[None]
 
 
@@ -50,14 +52,9 @@ def _diagonal_scatter(out: Output, x: Tensor, source: Tensor, offset: int = 0, d
     return td.moveaxis(matrices, (-2, -1), (dim1, dim2))
 
 
-@lowers("embedding")
-def _embedding(out: Output, weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> Tensor:
-    return td.take(weight, non_negative(indices), axis=0)
-
-
 @lowers("index_select")
 def _index_select(out: Output, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    operand = _at_least_1d(x)
+    operand = at_least_1d(x)
     taken = td.take(operand, non_negative(index.reshape(-1)), axis=dim)
     return taken if x.ndim else taken.reshape(())
 
@@ -78,27 +75,79 @@ def _index(out: Output, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return x[_key(indices)]
 
 
-@lowers("index_put")
-def _index_put(out: Output, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Tensor:
-    [first, *rest] = indices
-    if _is_mask(first) and not rest and not values.ndim:
-        [mask] = _key(indices)
-        return td.where(mask[..., *[None] * (x.ndim - first.ndim)], x + values if accumulate else values, x)
+def summable(x: Tensor) -> Tensor:
+    """Convert bools to integers. When their sum is cast back, it is true if any of them was."""
+    return x.astype(dtypes.int64) if x.dtype == dtypes.bool_ else x
+
+
+def add_rows(x: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
+    """Return `x` with each of `rows` added at its position along dim 0."""
+    index = td.broadcast_to(positions[:, *[None] * (x.ndim - 1)], rows.shape)
+    return td.scatter_add(summable(x), 0, index, rows)
+
+
+@lowers("index_put _index_put_impl")
+def _index_put(
+    out: Output, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, unsafe: bool = False
+) -> Tensor:
+    key = _key(indices)
+    dims = [dim for dim, index in enumerate(indices) if index is not None]
+    if len(dims) == 1 and _is_mask(indices[dims[0]]):
+        return _put_by_mask(x, key[: dims[0] + 1], values, accumulate)
     if not accumulate:
-        return td.setitem(x, _key(indices), values)
-    offsets = td.arange(x.size, device=out.device).reshape(x.shape)[_key(indices)]
-    added = td.broadcast_to(values, offsets.shape)
-    return td.scatter_add(x.reshape(-1), 0, offsets.reshape(-1), added.reshape(-1)).reshape(x.shape)
+        return td.setitem(x, key, values)
+    if any(map(_is_mask, indices)):  # The number of elements that the masks select has to be read.
+        offsets = td.arange(x.size, device=out.device).reshape(x.shape)[key]
+        return _accumulate(x.reshape(-1), [0], [offsets], values).reshape(x.shape)
+    return _accumulate(x, dims, [indices[dim] for dim in dims], values)
 
 
-def _gather_key(out: Output, x: Tensor, dim: int, index: Tensor) -> Any:
+def _put_by_mask(x: Tensor, key: Any, values: Tensor, accumulate: bool) -> Tensor:
+    """Write by a key of whole slices and then one mask. Values that are the same for all it selects need no count."""
+    selected_shape(x.shape, key)  # This checks the mask's shape, which `where` would broadcast.
+    mask = key[-1]
+    rest = x.shape[len(key) - 1 + mask.ndim :]
+    if values.ndim <= len(rest):
+        require_broadcasts_to("values", values.shape, rest)
+        return td.where(mask[..., *[None] * len(rest)], summable(x) + values if accumulate else values, x)
+    return summable(x) + td.setitem(td.zeros_like(x), key, values) if accumulate else td.setitem(x, key, values)
+
+
+def _accumulate(x: Tensor, dims: Sequence[int], indices: Sequence[Tensor], values: Tensor) -> Tensor:
+    """Add values at integer indices. The indexed dims are merged into one, so that whole rows are added."""
+    front = tuple(range(len(dims)))
+    moved = td.moveaxis(x, tuple(dims), front)
+    sizes, rest = moved.shape[: len(dims)], moved.shape[len(dims) :]
+    positions: Any = indices[0]
+    if len(dims) > 1:
+        positions = 0
+        for size, index in zip(sizes, indices, strict=True):  # The look-up checks an index, and wraps a negative one.
+            positions = positions * size + td.take(td.arange(size, device=x.device), index[None])[0, ...]
+
+    # The dims of the indices replace the indexed dims if those are adjacent, and otherwise come first.
+    start, rank = dims[0] if dims[-1] - dims[0] < len(dims) else 0, positions.ndim
+    shape = (*rest[:start], *positions.shape, *rest[start:])
+    require_broadcasts_to("values", values.shape, (1,) * (values.ndim - len(shape)) + shape)
+    rows = td.broadcast_to(values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape)
+    rows = td.moveaxis(rows, tuple(range(start, start + rank)), tuple(range(rank))).reshape(positions.size, *rest)
+    totals = add_rows(moved.reshape(math.prod(sizes), *rest), positions.reshape(-1), rows)
+    return td.moveaxis(totals.reshape(moved.shape), front, tuple(dims))
+
+
+@lowers("put")
+def _put(out: Output, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    require(index.size == source.size, lambda: f"index has {index.size} elements, but source has {source.size}")
+    return _index_put(out, x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
+def gather_key(out: Output, dim: int, index: Tensor) -> Any:
     """Return the key for `gather` or `scatter`. Unlike in `take_along_axis`, `index` may be shorter in any dim."""
-    others = [td.arange(size, device=out.device)[:, *[None] * (x.ndim - 1 - d)] for d, size in enumerate(index.shape)]
-    others[dim] = non_negative(index)
-    return tuple(others)
+    key = [td.arange(size, device=out.device)[:, *[None] * (index.ndim - 1 - d)] for d, size in enumerate(index.shape)]
+    key[dim] = non_negative(index)
+    return tuple(key)
 
 
-def _cropped(source: Tensor, index: Tensor) -> Tensor:
+def cropped(source: Tensor, index: Tensor) -> Tensor:
     return source[tuple(map(slice, index.shape))]
 
 
@@ -106,23 +155,14 @@ def _cropped(source: Tensor, index: Tensor) -> Tensor:
 def _gather(out: Output, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if not index.size:
         return td.zeros(index.shape, dtype=out.dtype, device=out.device)
-    operand = _at_least_1d(x)
-    return operand[_gather_key(out, operand, dim, _at_least_1d(index))].reshape(index.shape)
+    operand = at_least_1d(x)
+    return operand[gather_key(out, dim, at_least_1d(index))].reshape(index.shape)
 
 
 @lowers("scatter.src scatter.value")
 def _scatter(out: Output, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
     if not index.size:
         return x
-    operand, index = _at_least_1d(x), _at_least_1d(index)
-    value = _cropped(_at_least_1d(source), index) if isinstance(source, Tensor) else out.number(source)
-    return td.setitem(operand, _gather_key(out, operand, dim, index), value).reshape(x.shape)
-
-
-@lowers("scatter_add")
-def _scatter_add(out: Output, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    if not index.size:
-        return x
-    operand, index = _at_least_1d(x), _at_least_1d(index)
-    index = non_negative(index)
-    return td.scatter_add(operand, dim, index, _cropped(_at_least_1d(source), index)).reshape(x.shape)
+    operand, index = at_least_1d(x), at_least_1d(index)
+    value = cropped(at_least_1d(source), index) if isinstance(source, Tensor) else out.number(source)
+    return td.setitem(operand, gather_key(out, dim, index), value).reshape(x.shape)

@@ -12,7 +12,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops.casts import bitcast
 from tensord.spec.ops.views import axis_key
-from tensord.spec.sizes import wrap_dim
+from tensord.spec.sizes import with_size, wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dim_order
 from tensord.torch._aten.pointwise import converted
@@ -125,19 +125,34 @@ def _unfold(out: Output, x: Tensor, dimension: int, size: int, step: int) -> Ten
     return td.moveaxis(x[axis_key(dim, starts[:, None] + td.arange(size, device=out.device))], dim + 1, -1)
 
 
-@lowers("as_strided")
-def _as_strided(
-    out: Output, x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
-) -> Tensor:
-    """Gather the elements by their storage offsets. The storage's contents are known only if `x` covers all of it."""
+def _storage_offsets(out: Output, size: Sequence[int], stride: Sequence[int], start: Any) -> Tensor:
+    """Return the offsets of a view's elements. The storage's contents are known only if the operand covers it all."""
     example = out.arguments[0]
     is_whole = example.untyped_storage().nbytes() == example.numel() * example.element_size()
     if not (is_whole and is_non_overlapping_and_dense_or_false(example)):
         raise MissingKernelError("tensord lacks as_strided of a part of a tensor; clone the part first")
-    offsets = td.full((), storage_offset or 0, device=out.device)
+    offsets = td.full((), start or 0, device=out.device)
     for count, step in zip(size, stride, strict=True):
         offsets = offsets[..., None] + td.arange(count, device=out.device) * step
-    return td.permute_dims(x, dim_order(example)).reshape(math.prod(x.shape))[offsets]
+    return offsets
+
+
+@lowers("as_strided")
+def _as_strided(
+    out: Output, x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
+) -> Tensor:
+    offsets = _storage_offsets(out, size, stride, storage_offset)
+    return td.permute_dims(x, dim_order(out.arguments[0])).reshape(math.prod(x.shape))[offsets]
+
+
+@lowers("as_strided_scatter")
+def _as_strided_scatter(
+    out: Output, x: Tensor, source: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: Any = None
+) -> Tensor:
+    offsets, order = _storage_offsets(out, size, stride, storage_offset), tuple(dim_order(out.arguments[0]))
+    stored = td.permute_dims(x, order)
+    written = td.setitem(stored.reshape(-1), offsets.reshape(-1), source.reshape(-1)).reshape(stored.shape)
+    return td.moveaxis(written, tuple(range(x.ndim)), order)
 
 
 @lowers("cat")
@@ -174,3 +189,16 @@ def padded(out: Output, x: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor
     if any(width > 0 for width in pad):
         x = td.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=out.number(value))
     return x[(*[slice(max(-before, 0), min(after, 0) or None) for before, after in pairs], ...)]
+
+
+@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def _replication_pad_backward(out: Output, gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    """Add each element of the gradient to the one that it was a copy of, one dim at a time."""
+    gradient = out.widened.cast(gradient)
+    for from_end, before in enumerate(padding[::2]):
+        dim = x.ndim - 1 - from_end
+        sources = td.clip(td.arange(gradient.shape[dim], device=out.device) - before, 0, x.shape[dim] - 1)
+        totals = td.zeros(with_size(gradient.shape, dim, x.shape[dim]), dtype=gradient.dtype, device=out.device)
+        index = td.broadcast_to(sources[:, *[None] * from_end], gradient.shape)
+        gradient = td.scatter_add(totals, dim, index, gradient)
+    return gradient
