@@ -1,7 +1,7 @@
 """Lowerings from PyTorch's Core ATen ops to tensord's ops."""
 
 # Importing these modules registers their lowerings.
-from tensord.torch._aten import (  # noqa: F401  # noqa: F401
+from tensord.torch._aten import (  # noqa: F401
     activations,
     checks,
     embeddings,
@@ -13,6 +13,7 @@ from tensord.torch._aten import (  # noqa: F401  # noqa: F401
     pointwise,
     random,
     reductions,
+    rejection_sampling,
     scatter_reductions,
     searching,
 )

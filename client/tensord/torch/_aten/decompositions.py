@@ -9,6 +9,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
 
+from tensord.torch._aten import random
 from tensord.torch._aten.grid_sampling import grid_sample
 from tensord.torch._aten.overrides import OVERRIDES, checked_index
 from tensord.torch._aten.table import TABLE
@@ -37,6 +38,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         table[op.default] = functools.partial(_unpool, table[op.default])
     table[aten.grid_sampler_2d.default] = grid_sample
     table[aten.linspace.default] = functools.partial(_linspace, table[aten.linspace.default])
+    table |= random.DECOMPOSITIONS
     table |= OVERRIDES
     return {op: function for op, function in table.items() if op not in TABLE}
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 import tensord as td
 from tensord.spec import dtypes
@@ -18,6 +19,8 @@ from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import checked
 from tensord.torch._aten.searching import search_rows
 from tensord.torch._aten.table import Output, lowers
+
+aten = torch.ops.aten
 
 
 def draw(out: Output, shape: Sequence[int], dtype: DType | None = None) -> Tensor:
@@ -130,7 +133,7 @@ def _rounded_down(number: int, dtype: DType) -> int:
     """Return the largest value of a floating dtype that is at most `number`."""
     limits = dtypes.finfo(dtype)
     dropped = max(abs(number).bit_length() - int(limits.nmant) - 1, 0)
-    return min(number >> dropped << dropped, int(limits.max))
+    return min(number >> dropped << dropped, int(float(limits.max)))
 
 
 @lowers("random random.to randint_like randint_like.generator")
@@ -159,7 +162,7 @@ def _randperm(out: Output, n: int, **_: Any) -> Tensor:
     return td.argsort(draw(out, (n,), dtypes.int64))
 
 
-def checked_probability(p: Any) -> Any:
+def _checked_probability(p: Any) -> Any:
     if isinstance(p, Tensor):
         return checked(p, (p >= 0) & (p <= 1), "a probability is {}; use 0 to 1", values=p)
     require(0 <= p <= 1, "the probability", p, "0 to 1")
@@ -168,9 +171,7 @@ def checked_probability(p: Any) -> Any:
 
 @lowers("bernoulli bernoulli.p bernoulli.Tensor")
 def _bernoulli(out: Output, x: Tensor, p: Any = None, **_: Any) -> Tensor:
-    if p is None:  # PyTorch omits an argument that has its default value.
-        p = x if len(out.op._schema.arguments) == 2 else 0.5
-    p = checked_probability(p)
+    p = _checked_probability(x if p is None else p)
     if isinstance(p, Tensor):
         return draw(out, x.shape, dtypes.float64 if p.dtype == dtypes.float64 else dtypes.float32) < p
     # The 24 bits of a float32 would make a rare event noticeably too frequent.
@@ -181,7 +182,7 @@ def _bernoulli(out: Output, x: Tensor, p: Any = None, **_: Any) -> Tensor:
 def _dropout(out: Output, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x, td.ones(x.shape, dtype=dtypes.bool_, device=out.device)
-    mask = _bernoulli(out, x, 1 - checked_probability(p))
+    mask = _bernoulli(out, x, 1 - _checked_probability(p))
     return _scale_kept(out, x, mask, 0.0 if p == 1 else 1 / (1 - p)), mask
 
 
@@ -251,3 +252,16 @@ def _rrelu(
         return td.where(x > 0, x, out.widened.cast(x) * ((lower + upper) / 2)), noise
     noise = td.where(x <= 0, _uniform(out, x, lower, upper), 1)
     return x * noise, noise
+
+
+def _rrelu_writing_noise(x: Any, noise: Any, *args: Any, **kwargs: Any) -> Any:
+    result, new_noise = aten.rrelu_with_noise_functional(x, noise, *args, **kwargs)
+    noise.copy_(new_noise)
+    return result
+
+
+# These write to an argument that is not their result, so they do not follow from the functional op by themselves.
+DECOMPOSITIONS = {
+    aten.rrelu_with_noise.default: _rrelu_writing_noise,
+    aten.rrelu_with_noise_.default: lambda x, *args, **kwargs: x.copy_(_rrelu_writing_noise(x, *args, **kwargs)),
+}

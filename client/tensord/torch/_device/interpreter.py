@@ -32,7 +32,7 @@ def interpret(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], call: Cal
         if variant is None:
             return _compute(op, args, kwargs, call)
         if not variant.outs:
-            result = _compute(variant.functional, args, kwargs, call)
+            result = _compute(variant.functional, _with_defaults(op, variant.functional, args), kwargs, call)
             if result.shape != args[0].shape:
                 shapes = tuple(args[0].shape), tuple(result.shape)
                 raise RuntimeError(f"{op}: output with shape {shapes[0]} doesn't match the broadcast shape {shapes[1]}")
@@ -47,6 +47,12 @@ def interpret(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], call: Cal
                 _resize_out(op, out, result)
                 _copy_result(op, result, out)
         return None if not op._schema.returns else outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def _with_defaults(op: Any, functional: Any, args: Sequence[Any]) -> list[Any]:
+    """Restore the arguments that PyTorch left out because they are `op`'s defaults, if `functional` requires them."""
+    omitted = zip(op._schema.arguments[len(args) :], functional._schema.arguments[len(args) :], strict=True)
+    return [*args, *[a.default_value for a, b in omitted if not (b.kwarg_only or b.has_default_value())]]
 
 
 def _with_options_of(out: Any, op: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +132,9 @@ def _infer(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[
         return ()
     try:
         examples = op(*args, **kwargs)
-    except RuntimeError:
+    except RuntimeError as error:
+        if isinstance(error, NotImplementedError) and "no fake impl or Meta kernel" in str(error):
+            return ()
         if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
             return ()
         raise
