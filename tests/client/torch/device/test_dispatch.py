@@ -126,7 +126,7 @@ def test_an_unused_result_is_not_computed(tensord_device, programs):
 def test_a_training_loop_repeats_one_template_while_its_learning_rate_changes(url, http, programs, name, reads_loss):
     def compilations():
         [entry] = [entry for entry in http.get("/v1/devices").json()["devices"] if entry["name"] == "xla"]
-        return entry.get("compilations", {}).get("misses", 0)
+        return entry["executables"]["misses"]
 
     device = tensord.torch.device(url, name)
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)).to(device)
