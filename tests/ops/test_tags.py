@@ -120,7 +120,11 @@ def test_a_conversion_keeps_the_values(name, service):
 
 def test_the_ops_that_take_a_seed_are_the_random_ones_and_the_host_generates_the_public_ones():
     assert tagged(Tag.RANDOM) == taking("seed")
-    assert set(tagged(Tag.RANDOM)) - set(tagged(Tag.INTERNAL)) <= set(tagged(Tag.HOST_GENERATED)) <= set(tagged(Tag.FACTORY))
+    assert (
+        set(tagged(Tag.RANDOM)) - set(tagged(Tag.INTERNAL))
+        <= set(tagged(Tag.HOST_GENERATED))
+        <= set(tagged(Tag.FACTORY))
+    )
 
 
 def test_the_ops_that_take_a_device_are_the_factories_and_the_conversions():

@@ -11,6 +11,7 @@ from tests.ops.records import (
     groups,
     indexing,
     joining,
+    layers,
     linalg,
     masks,
     neural,
@@ -24,6 +25,7 @@ from tests.ops.records import (
     statistic_steps,
     statistics,
     views,
+    window_steps,
     windows,
 )
 
@@ -31,5 +33,6 @@ _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
     sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps, checks,
     generators,
+    layers, window_steps,
 )  # fmt: skip
 RECORDS = {name: record for family in _FAMILIES for name, record in family.RECORDS.items()}

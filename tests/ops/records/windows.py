@@ -11,7 +11,7 @@ from tests.ops.samples import call
 from tests.support.arrays import ALL, to_torch
 
 _SIGNAL, _FILTER = np.ones((1, 2, 5)), np.ones((4, 2, 3))
-_CONVOLUTIONS = [
+CONVOLUTIONS = [
     ((2, 3, 6, 5), (4, 3, 3, 2), {"stride": (2, 1), "padding": 1}),
     ((1, 2, 9), (3, 2, 3), {"dilation": 2}),
     ((2, 4, 5, 5), (6, 2, 3, 3), {"groups": 2, "padding": (0, 2), "stride": 2}),
@@ -41,7 +41,7 @@ def theirs(name, x, *args, **settings):
 
 
 def _convolution_samples(draw, dtype):
-    for shape, filters, settings in _CONVOLUTIONS:
+    for shape, filters, settings in CONVOLUTIONS:
         yield call(draw(shape, dtype), draw(filters, dtype), draw(filters[:1], dtype), **settings)
     yield call(draw((1, 2, 5), dtype), draw((2, 2, 3), draw.partner(dtype)))
 
@@ -52,17 +52,21 @@ def _convolution(*tensors, **settings):
     return rounded(theirs("conv", *wide, **settings).numpy(), dtype)
 
 
-def _max_samples(draw, dtype):
+def max_samples(draw, dtype):
     yield call(draw.spiked((1, 2, 6, 6), dtype), 3, stride=2, padding=1)
     yield from (call(draw(shape, dtype), window, **settings) for shape, window, settings in _POOLS)
     yield call(draw((1, 2, 9, 8), dtype), 3, dilation=(2, 3), stride=1, padding=1)
     yield call(draw.edgy((1, 3, 7), dtype), 2, padding=1)
 
 
-def _max_pool(x, window, **settings):
-    """By the position that PyTorch finds, since a double cannot hold every integer."""
+def max_positions(x, window, **settings):
+    """Integers are replaced by their ranks, since a double cannot hold every one."""
     ranks = double(x) if x.dtype == floating(x.dtype) else double(np.searchsorted(np.unique(x), x))
-    positions = theirs("max_pool", to_torch(ranks), window, return_indices=True, **settings)[1].numpy()
+    return theirs("max_pool", to_torch(ranks), window, return_indices=True, **settings)[1].numpy()
+
+
+def _max_pool(x, window, **settings):
+    positions = max_positions(x, window, **settings)
     lines, positions_in_lines = (array.reshape(*array.shape[:2], np.prod(array.shape[2:])) for array in (x, positions))
     return np.take_along_axis(lines, positions_in_lines, -1).reshape(positions.shape)
 
@@ -76,7 +80,7 @@ def _avg_pool(x, window, **settings):
     return rounded(theirs("avg_pool", to_torch(double(x)), window, **settings).numpy(), floating(x.dtype))
 
 
-_POOL_REFUSALS = [
+POOL_REFUSALS = [
     refuses(Invalid, "needs a batch, channels, and 1 to 8 more dims", MATRIX, 2),
     refuses(Invalid, "window is 0; use 1 to", _SIGNAL, 0),
     refuses(Invalid, "once or for each of 1 dims", _SIGNAL, (2, 2)),
@@ -102,6 +106,6 @@ RECORDS = {
             refuses(Invalid, "does not fit the dims (5,)", _SIGNAL, _FILTER, dilation=3),
         ],
     ),
-    "max_pool": Record(REAL, _max_samples, _max_pool, EQUAL, _POOL_REFUSALS),
-    "avg_pool": Record(REAL, _avg_samples, _avg_pool, SUMMED, _POOL_REFUSALS),
+    "max_pool": Record(REAL, max_samples, _max_pool, EQUAL, POOL_REFUSALS),
+    "avg_pool": Record(REAL, _avg_samples, _avg_pool, SUMMED, POOL_REFUSALS),
 }

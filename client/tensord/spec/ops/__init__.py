@@ -15,6 +15,7 @@ from tensord.spec.ops import (
     groups,
     indexing,
     joining,
+    layers,
     linalg,
     masks,
     neural,
@@ -28,6 +29,7 @@ from tensord.spec.ops import (
     statistic_steps,
     statistics,
     views,
+    window_steps,
     windows,
 )
 from tensord.spec.ops.definition import Op, Tag, op_of
@@ -38,6 +40,7 @@ _FAMILIES = (
     scans, rolling, recurrences, groups, elementwise, casts, creation, random, views, joining, indexing, reductions,
     sorting, statistics, products, linalg, fft, neural, windows, masks, gradients, statistic_steps, checks,
     generators,
+    layers, window_steps,
 )  # fmt: skip
 _defined = [op_of(value) for family in _FAMILIES for value in vars(family).values() if hasattr(value, "op")]
 OPS: dict[str, Op] = evaluation.OPS

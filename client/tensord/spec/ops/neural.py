@@ -52,7 +52,7 @@ def gelu(x: Tensor, /, *, approximate: Literal["none", "tanh"] = "none") -> Tens
     return (0.5 * x * (1 + odd)).astype(dtype)
 
 
-def _stabilizing_max(x: Tensor, axis: Axes) -> Tensor:
+def stabilizing_max(x: Tensor, axis: Axes) -> Tensor:
     """Return the maximum to subtract before `exp`. It cancels out of the result, so it needs no gradient."""
     if statically_equal(reductions.reduced_count(x.shape, axis), 0):
         return creation.zeros(reductions.reduced_shape(x.shape, axis, True), dtype=x.dtype, device=x.device)
@@ -63,7 +63,7 @@ def _stabilizing_max(x: Tensor, axis: Axes) -> Tensor:
 def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     """Return `exp(x)` scaled to sum to 1 along `axis`, computed without overflow."""
     x, dtype = _upcast_real(x)
-    weights = elementwise.exp(x - _stabilizing_max(x, axis))
+    weights = elementwise.exp(x - stabilizing_max(x, axis))
     return (weights / weights.sum(axis, keepdims=True)).astype(dtype)
 
 
@@ -71,7 +71,7 @@ def softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
 def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
     """Return the logarithm of `softmax(x, axis)`, computed without underflow."""
     x, dtype = _upcast_real(x)
-    shifted = x - _stabilizing_max(x, axis)
+    shifted = x - stabilizing_max(x, axis)
     return (shifted - elementwise.log(elementwise.exp(shifted).sum(axis, keepdims=True))).astype(dtype)
 
 
@@ -79,7 +79,7 @@ def log_softmax(x: Tensor, /, axis: Axes = -1) -> Tensor:
 def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return `log(sum(exp(x)))` along `axis`, computed without overflow."""
     x, dtype = _upcast_real(x)
-    shift = _stabilizing_max(x, axis)
+    shift = stabilizing_max(x, axis)
     shift = elementwise.where(elementwise.isinf(shift), 0, shift)
     total = elementwise.log(elementwise.exp(x - shift).sum(axis, keepdims=keepdims))
     return (total + shift.reshape(total.shape)).astype(dtype)

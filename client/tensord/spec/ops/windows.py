@@ -23,11 +23,11 @@ Setting: TypeAlias = int | Sequence[int]
 
 _MAX_DIMS = 8
 _MAX_SETTING = 1 << 31
-_MAX_SLICED_WINDOW = 16  # Up to this size, one slice for each element of the window is faster than a gather.
-_SIGNAL = [[[3.0, 1.0, 2.0, 5.0]]]
+MAX_SLICED_WINDOW = 16  # Up to this size, one slice for each element of the window is faster than a gather.
+SIGNAL = [[[3.0, 1.0, 2.0, 5.0]]]
 
 
-class _SpatialDim(NamedTuple):
+class SpatialDim(NamedTuple):
     """How the window moves along one spatial dim. `size` is the size of that dim before padding."""
 
     size: Size
@@ -45,7 +45,7 @@ class _SpatialDim(NamedTuple):
     @property
     def is_sliced(self) -> bool:
         """Whether to use `slices` instead of `gather`. With symbolic sizes, each slice would get a long expression."""
-        return not is_symbolic(self.size, self.window_size) and self.window_size <= _MAX_SLICED_WINDOW
+        return not is_symbolic(self.size, self.window_size) and self.window_size <= MAX_SLICED_WINDOW
 
     def slices(self, x: Tensor, axis: int) -> tuple[Tensor, ...]:
         """Return, for each offset in the window, a view of the elements at that offset in every window."""
@@ -55,11 +55,15 @@ class _SpatialDim(NamedTuple):
 
     def gather(self, x: Tensor, axis: int) -> Tensor:
         """Return the elements of every window, with the dims (window_size, output_size) in place of `axis`."""
-        offsets, windows = (creation.arange(count, device=x.device) for count in (self.window_size, self.output_size))
-        return x[views.axis_key(axis, offsets[:, None] * self.dilation + windows * self.stride)]
+        return x[views.axis_key(axis, self.positions(x.device))]
+
+    def positions(self, device: str) -> Tensor:
+        """Return where each element of each window is in the padded dim, in the shape (window_size, output_size)."""
+        offsets, windows = (creation.arange(count, device=device) for count in (self.window_size, self.output_size))
+        return offsets[:, None] * self.dilation + windows * self.stride
 
 
-def _per_dim(name: str, setting: Setting, x: Tensor, minimum: int) -> tuple[int, ...]:
+def per_dim(name: str, setting: Setting, x: Tensor, minimum: int) -> tuple[int, ...]:
     """Check a setting, and return its value for each spatial dim."""
     dims, values = x.ndim - 2, as_tuple(setting)
     if not 1 <= dims <= _MAX_DIMS:
@@ -71,13 +75,13 @@ def _per_dim(name: str, setting: Setting, x: Tensor, minimum: int) -> tuple[int,
     return values if len(values) == dims else values * dims
 
 
-def _spatial_dims(
+def spatial_dims(
     x: Tensor, window: Sequence[Size], stride: Setting, padding: Setting, dilation: Setting, ceil_mode: bool = False
-) -> list[_SpatialDim]:
+) -> list[SpatialDim]:
     settings = (
-        _per_dim("stride", stride, x, 1),
-        _per_dim("padding", padding, x, 0),
-        _per_dim("dilation", dilation, x, 1),
+        per_dim("stride", stride, x, 1),
+        per_dim("padding", padding, x, 0),
+        per_dim("dilation", dilation, x, 1),
     )
     spatial = []
     for size, window_size, step, pad, spacing in zip(x.shape[2:], window, *settings, strict=True):
@@ -91,24 +95,24 @@ def _spatial_dims(
             output_size = size_max(output_size, 0)
         if ceil_mode:  # no window starts in the padding at the end
             output_size = size_min(output_size, (size + pad + step - 1) // step)
-        spatial.append(_SpatialDim(size, window_size, step, pad, spacing, output_size))
+        spatial.append(SpatialDim(size, window_size, step, pad, spacing, output_size))
     return spatial
 
 
-def _pad(x: Tensor, spatial: Sequence[_SpatialDim], value: Scalar) -> Tensor:
+def pad_windows(x: Tensor, spatial: Sequence[SpatialDim], value: Scalar) -> Tensor:
     pad_widths = [dim.pad_widths for dim in spatial]
     if all(statically_equal(widths, (0, 0)) for widths in pad_widths):
         return x
     return joining.pad(x, ((0, 0), (0, 0), *pad_widths), constant_values=value)
 
 
-def _patches(x: Tensor, spatial: Sequence[_SpatialDim]) -> Tensor:
+def patches(x: Tensor, spatial: Sequence[SpatialDim]) -> Tensor:
     """Return every window's elements (im2col), in the shape (batch, channels, *window, *output sizes).
 
     Working on one dim at a time takes far fewer ops than working on one window element at a time.
     """
     dims = len(spatial)
-    x = _pad(x, spatial, 0)[:, :, *[None] * dims]
+    x = pad_windows(x, spatial, 0)[:, :, *[None] * dims]
     for d, dim in reversed(list(enumerate(spatial, 2))):
         if not dim.is_sliced:
             x = views.moveaxis(dim.gather(x, d + dims)[views.axis_key(d, 0)], d + dims - 1, d)
@@ -119,7 +123,7 @@ def _patches(x: Tensor, spatial: Sequence[_SpatialDim]) -> Tensor:
     return x
 
 
-@composite(Tag.AUTOCAST_LOW, x=_SIGNAL, weight=[[[1.0, -1.0]]])
+@composite(Tag.AUTOCAST_LOW, x=SIGNAL, weight=[[[1.0, -1.0]]])
 def convolution(
     x: Tensor,
     weight: Tensor,
@@ -136,7 +140,7 @@ def convolution(
     `weight` has shape (output channels, channels / groups, *window), and `bias` has one number for each output channel.
     As in PyTorch, the window is not flipped, and the padding is zeros.
     """
-    _per_dim("stride", stride, x, 1)
+    per_dim("stride", stride, x, 1)
     if weight.ndim != x.ndim:
         raise InvalidArgumentError(f"weight has shape {weight.shape}, but needs the {x.ndim} dims of x")
     if groups < 1:
@@ -148,39 +152,58 @@ def convolution(
     )
     if bias is not None:
         require(are_equal(bias.shape, (filters,)), lambda: f"bias has shape {bias.shape}, but needs ({filters},)")
-    spatial = _spatial_dims(x, window, stride, padding, dilation)
+    spatial = spatial_dims(x, window, stride, padding, dilation)
     dtype = dtypes.to_inexact(common_dtype(*[tensor.dtype for tensor in (x, weight, bias) if tensor is not None]))
     compute_dtype = dtypes.compute_dtype(dtype)
     x, weight = (tensor if tensor.dtype == compute_dtype else tensor.astype(compute_dtype) for tensor in (x, weight))
 
     output_sizes, terms = [dim.output_size for dim in spatial], depth * math.prod(window)
-    columns = _patches(x, spatial).reshape(batch, groups, terms, math.prod(output_sizes))
+    columns = patches(x, spatial).reshape(batch, groups, terms, math.prod(output_sizes))
     result = (weight.reshape(groups, filters // groups, terms) @ columns).reshape(batch, filters, *output_sizes)
     if bias is not None:
         result = result + bias.reshape(filters, *[1] * len(output_sizes))
     return result if result.dtype == dtype else result.astype(dtype)
 
 
-def _pooling_dims(
+def pooling_dims(
     x: Tensor, window: Setting, stride: Setting | None, padding: Setting, dilation: Setting, ceil_mode: bool
-) -> list[_SpatialDim]:
+) -> list[SpatialDim]:
     elementwise.ordered(x.dtype)
-    window_sizes = _per_dim("window", window, x, 1)
-    spatial = _spatial_dims(x, window_sizes, window_sizes if stride is None else stride, padding, dilation, ceil_mode)
+    window_sizes = per_dim("window", window, x, 1)
+    spatial = spatial_dims(x, window_sizes, window_sizes if stride is None else stride, padding, dilation, ceil_mode)
     if any(2 * dim.padding > dim.window_size for dim in spatial):
         raise InvalidArgumentError(f"padding is {show(padding)}; use at most half of the window, {show(window)}")
     return spatial
 
 
+def lowest_value(dtype: dtypes.DType) -> Scalar:
+    if dtype in dtypes.SIGNED:
+        return -(1 << (8 * dtype.itemsize - 1))
+    return -math.inf if dtype in dtypes.FLOATS else False  # False is 0 in any dtype.
+
+
+def window_counts(x: Tensor, spatial: Sequence[SpatialDim], ceil_mode: bool, count_include_pad: bool) -> Tensor | float:
+    """Return the number of elements that each window's mean is taken over, in the dtype of `x`."""
+    if not ceil_mode and (count_include_pad or not any(dim.padding for dim in spatial)):
+        return float(math.prod([dim.window_size for dim in spatial]))
+    counts = creation.ones((), dtype=x.dtype, device=x.device)
+    for dim in spatial:
+        pad = dim.padding * count_include_pad
+        starts = creation.arange(dim.output_size, device=x.device) * dim.stride - dim.padding
+        ends = elementwise.minimum(starts + dim.window_size, dim.size + pad)
+        counts = counts[..., None] * (ends - elementwise.maximum(starts, -pad)).astype(x.dtype)
+    return counts
+
+
 def _pool(
-    x: Tensor, spatial: Sequence[_SpatialDim], combine: Callable[..., Tensor], reduce: Callable[..., Tensor]
+    x: Tensor, spatial: Sequence[SpatialDim], combine: Callable[..., Tensor], reduce: Callable[..., Tensor]
 ) -> Tensor:
     for axis, dim in enumerate(spatial, 2):
         x = functools.reduce(combine, dim.slices(x, axis)) if dim.is_sliced else reduce(dim.gather(x, axis), axis=axis)
     return casts.contiguous(x)  # Both paths must give the same layout, or explain would report a wrong one.
 
 
-@composite(x=_SIGNAL, window=2)
+@composite(x=SIGNAL, window=2)
 def max_pool(
     x: Tensor,
     /,
@@ -195,14 +218,11 @@ def max_pool(
 
     `stride` defaults to `window`. With `ceil_mode`, the last window may extend past the end.
     """
-    spatial = _pooling_dims(x, window, stride, padding, dilation, ceil_mode)
-    lowest: Scalar = -math.inf if x.dtype in dtypes.FLOATS else False  # False is 0 in any dtype.
-    if x.dtype in dtypes.SIGNED:
-        lowest = -(2 ** (8 * x.dtype.itemsize - 1))
-    return _pool(_pad(x, spatial, lowest), spatial, elementwise.maximum, reductions.max)
+    spatial = pooling_dims(x, window, stride, padding, dilation, ceil_mode)
+    return _pool(pad_windows(x, spatial, lowest_value(x.dtype)), spatial, elementwise.maximum, reductions.max)
 
 
-@composite(x=_SIGNAL, window=2)
+@composite(x=SIGNAL, window=2)
 def avg_pool(
     x: Tensor,
     /,
@@ -217,15 +237,7 @@ def avg_pool(
 
     The padding counts as zeros, or is left out of the mean with `count_include_pad=False`.
     """
-    spatial = _pooling_dims(x, window, stride, padding, 1, ceil_mode)
+    spatial = pooling_dims(x, window, stride, padding, 1, ceil_mode)
     x, dtype = reductions.upcast(x)
-    total = _pool(_pad(x, spatial, 0), spatial, elementwise.add, reductions.sum)
-    if not ceil_mode and (count_include_pad or not any(dim.padding for dim in spatial)):
-        return (total / float(math.prod([dim.window_size for dim in spatial]))).astype(dtype)
-    counts = creation.ones((), dtype=x.dtype, device=x.device)
-    for dim in spatial:
-        pad = dim.padding * count_include_pad
-        starts = creation.arange(dim.output_size, device=x.device) * dim.stride - dim.padding
-        ends = elementwise.minimum(starts + dim.window_size, dim.size + pad)
-        counts = counts[..., None] * (ends - elementwise.maximum(starts, -pad))
-    return (total / counts).astype(dtype)
+    total = _pool(pad_windows(x, spatial, 0), spatial, elementwise.add, reductions.sum)
+    return (total / window_counts(x, spatial, ceil_mode, count_include_pad)).astype(dtype)

@@ -4,6 +4,8 @@
 from tensord.torch._aten import (  # noqa: F401
     activations,
     checks,
+    convolution,
+    ctc,
     embeddings,
     factories,
     histograms,
@@ -11,7 +13,9 @@ from tensord.torch._aten import (  # noqa: F401
     manipulation,
     neural,
     pointwise,
+    pooling,
     random,
+    recurrent,
     reductions,
     rejection_sampling,
     scatter_reductions,

@@ -15,13 +15,6 @@ from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
 from tensord.torch._aten.table import TABLE, Output, lower, result_dtype
 
-# The lowerings of these ops do not compute their second result, the indices.
-_WITHOUT_INDICES = [
-    getattr(torch.ops.aten, name.format(dims)).default
-    for name in ("max_pool{}d_with_indices", "adaptive_max_pool{}d")
-    for dims in (2, 3)
-]
-
 
 class Check(NamedTuple):
     """A small tensor that comes back with the results, and a function that raises an error if its value is wrong."""
@@ -70,8 +63,6 @@ def check_graph(graph: Graph) -> None:
             unsupported.setdefault(
                 node.target, origin(node) + " (it is random; is the model in eval mode?)" * is_random
             )
-        elif node.target in _WITHOUT_INDICES and any(user.args[1] and user.users for user in node.users):
-            unsupported.setdefault(node.target, f"the indices of {origin(node)}")
     if unsupported:
         listed = "".join([f"\n  {line}" for line in unsupported.values()])
         raise MissingKernelError(

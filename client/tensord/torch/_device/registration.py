@@ -9,7 +9,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from tensord._lazy.graph import skip_frames_in
 from tensord.spec.errors import DeviceError
-from tensord.torch._device import backward, kernels, module, optimizers
+from tensord.torch._device import backward, fused_ops, kernels, module, optimizers
 from tensord.torch._device.targets import DEVICE_TYPE, target_for
 from tensord.torch._services import find_device
 
@@ -40,4 +40,5 @@ def _register() -> list[torch.library.Library]:
 
     library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     kernels.register(library, fallbacks)
+    fused_ops.register(library)
     return [library, fallbacks]
