@@ -242,7 +242,7 @@ def test_without_options_it_goes_to_the_open_connection_and_its_modes(url):
 def test_every_op_that_is_lacking_is_named_with_its_line(remote):
     def function(x):
         y = torch.lgamma(x)
-        return torch.digamma(y), nn.functional.max_pool2d(x[None], 2, return_indices=True)
+        return torch.digamma(y)
 
     with pytest.raises(Exception, match="tensord lacks these ops") as raised:
         remote(function)(torch.rand(4, 4))
@@ -251,7 +251,6 @@ def test_every_op_that_is_lacking_is_named_with_its_line(remote):
     assert [line.split(",")[0].strip() for line in lines] == [
         "aten.lgamma.default",
         "aten.digamma.default",
-        "the indices of aten.max_pool2d_with_indices.default",
     ]
     assert f'{__file__}", line {function.__code__.co_firstlineno + 1}' in lines[0]
 

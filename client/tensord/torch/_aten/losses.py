@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 import tensord as td
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.tensor import Tensor
-from tensord.torch._aten.checks import checked, in_range
+from tensord.torch._aten.checks import in_range
 from tensord.torch._aten.table import Output, lowers
 
 aten = torch.ops.aten
@@ -24,10 +24,7 @@ def _classes(out: Output, x: Tensor, target: Tensor, weight: Any, ignore_index: 
         raise InvalidArgumentError(f"the target is {target.dtype}, but must hold class indices as int64")
     target = td.expand_dims(target.astype(td.int64, copy=False), axis) if axis else target.reshape(1)
     counts = target != ignore_index
-    target = td.where(counts, target, 0)
-
-    is_valid = (target >= 0) & (target < x.shape[axis])
-    target = checked(target, is_valid, "Target {} is out of bounds", "out_of_range", target)
+    target = in_range(td.where(counts, target, 0), x.shape[axis])
     return target, counts, out.widened.cast(counts if weight is None else td.where(counts, weight[target], 0))
 
 
