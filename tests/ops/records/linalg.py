@@ -5,6 +5,7 @@ import scipy.optimize
 import torch
 
 import tensord as td
+from tensord.spec.ops import linalg
 from tests.ops.dtype_rules import (
     BOOL,
     FLOAT32,
@@ -229,6 +230,50 @@ def _matrix_norm_samples(draw, dtype):
     yield from (call(draw((0, 3), dtype)), call(draw((0, 2, 3), dtype), ord=1))
 
 
+def _lu_samples(draw, dtype):
+    yield from _matrices(_regular, _SQUARES + _RECTANGLES + [(7, 7)])(draw, dtype)
+    yield call(cast(np.array([[0, 1, 1], [0, 0, 1], [0, 1, 0]]), dtype))
+
+
+def _lu_factor(x):
+    factors, pivots, _ = torch.linalg.lu_factor_ex(x)
+    order = torch.arange(x.shape[-2]).expand(x.shape[:-1]).clone()
+    for *batch, row in np.ndindex(pivots.shape):
+        rows = [row, pivots[*batch, row].item() - 1]
+        order[*batch, rows] = order[*batch, rows[::-1]]
+    return factors, pivots.long() - 1, order
+
+
+def _triangular_samples(draw, dtype):
+    shapes = [((5, 5), (5, 2)), ((2, 1, 3, 3), (4, 3, 1)), ((2, 1, 1), (1, 3)), ((0, 0), (0, 2)), ((2, 2), (2, 0))]
+    for left, right in shapes:
+        for options in ({}, {"upper": True}, {"unit_diagonal": True}):
+            yield call(_positive_definite(draw, left, dtype), draw(right, dtype), **options)
+
+
+def _solve_triangular(a, b, upper=False, unit_diagonal=False):
+    return torch.linalg.solve_triangular(a, b, upper=upper, unitriangular=unit_diagonal)
+
+
+def _partial_cholesky_samples(draw, dtype):
+    yield from _hermitians(draw, dtype)
+    yield call(cast(np.array([np.diag([1, 1, 1, 0, 1]), np.eye(5), np.zeros((5, 5))]), dtype))
+
+
+def _check_partial_cholesky(results, expected, sample):
+    EXACT(results[1:], expected[1:])
+    SOLVED(*[[factor[info == 0]] for factor, info in (results, expected)])
+
+
+def _exponential_samples(draw, dtype):
+    yield from (call(draw(shape, dtype, -2, 2)) for shape in _SQUARES)
+    yield call(np.zeros((2, 2), dtype))
+
+
+def _to_int64(dtype):
+    return INT64
+
+
 _hermitians = _matrices(_hermitian_below, _SQUARES)
 _linalg = torch.linalg
 
@@ -251,6 +296,20 @@ _RECORDS = {
         [refuses(Invalid, "must be square", MATRIX, VECTOR), refuses(Invalid, "needs 2 rows", np.eye(2), VECTOR),
          *[fails(td.LinAlgError, "singular", x, VECTOR[:2]) for x in (_SINGULAR, _SINGULAR[1])]],
     ),
+    "lu_factor": Record(
+        ALL, _lu_samples, _torch(_lu_factor, _same, _to_int64, _to_int64), SOLVED, _NO_MATRIX, linalg.lu_factor
+    ),
+    "solve_triangular": Record(
+        ALL, _triangular_samples, _torch(_solve_triangular), SOLVED,
+        [refuses(Invalid, "must be square", MATRIX, MATRIX), refuses(Invalid, "needs 3 rows", np.eye(3), MATRIX),
+         refuses(Invalid, "a matrix needs two dims", np.eye(3), VECTOR)],
+        linalg.solve_triangular,
+    ),
+    "partial_cholesky": Record(
+        ALL, _partial_cholesky_samples, _torch(_linalg.cholesky_ex, _same, _to_int64), _check_partial_cholesky,
+        _NOT_SQUARE, linalg.partial_cholesky,
+    ),
+    "matrix_exp": Record(ALL, _exponential_samples, _torch(_linalg.matrix_exp), SOLVED, _NOT_SQUARE, linalg.matrix_exp),
     "eigh": Record(ALL, _hermitians, _torch(_linalg.eigh, real_of, _same), _check_eigh, _NOT_SQUARE + _NOT_FINITE),
     "eigvalsh": Record(ALL, _hermitians, _torch(_linalg.eigvalsh, real_of), SOLVED, _NOT_SQUARE + _NOT_FINITE),
     "eig": Record(
@@ -298,7 +357,7 @@ _RECORDS = {
          refuses(Invalid, "n is 0.5, but should be an integer", np.eye(2), 0.5)],
     ),
     "matrix_rank": Record(
-        ALL, _rank_samples, _with_rtol(_linalg.matrix_rank, lambda dtype: INT64), EXACT, _NO_MATRIX + _NOT_FINITE
+        ALL, _rank_samples, _with_rtol(_linalg.matrix_rank, _to_int64), EXACT, _NO_MATRIX + _NOT_FINITE
     ),
     "pinv": Record(ALL, _rank_samples, _with_rtol(_linalg.pinv, _same), SOLVED, _NO_MATRIX + _NOT_FINITE),
     "vector_norm": reduction(_vector_norm, ALL, SUMMED, ONE_AXIS + MANY_AXES, _vector_norm_samples),

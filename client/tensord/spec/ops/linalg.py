@@ -36,6 +36,17 @@ class Eigen(NamedTuple):
     eigenvectors: Tensor
 
 
+class LU(NamedTuple):
+    factors: Tensor
+    pivots: Tensor
+    order: Tensor
+
+
+class PartialCholesky(NamedTuple):
+    factor: Tensor
+    info: Tensor
+
+
 class QR(NamedTuple):
     Q: Tensor
     R: Tensor
@@ -111,6 +122,46 @@ def solve(x1: Tensor, x2: Tensor, /) -> Tensor:
 
     `x2` is either a single vector or a batch of matrices.
     """
+
+
+def _lu_factor(x: Tensor) -> tuple[TensorType, ...]:
+    rows, columns = views.matrix_shape(x)
+    return _batched(x, rows, columns), *[_batched(x, n, dtype=dtypes.int64) for n in (size_min(rows, columns), rows)]
+
+
+@primitive(_lu_factor, Tag.FACTORIZATION, Tag.INTERNAL, x=SQUARE)
+def lu_factor(x: Tensor, /) -> LU:
+    """Return the LU decomposition of each matrix with partial pivoting. A singular matrix is not an error.
+
+    `factors` has U, and below the diagonal L, whose own diagonal is 1. Step `i` swaps the rows `i` and `pivots[i]`, so
+    that row `i` of `L @ U` is row `order[i]` of `x`.
+    """
+
+
+def _solve_triangular(x1: Tensor, x2: Tensor, upper: bool, unit_diagonal: bool) -> tuple[TensorType]:
+    views.matrix_shape(x2, "x2")
+    return _solve(x1, x2)
+
+
+@primitive(_solve_triangular, Tag.FACTORIZATION, Tag.INTERNAL, x1=SQUARE, x2=MATRIX)
+def solve_triangular(x1: Tensor, x2: Tensor, /, *, upper: bool = False, unit_diagonal: bool = False) -> Tensor:
+    """Return the matrix `y` for which `x1 @ y == x2`, reading only the lower or the `upper` triangle of `x1`.
+
+    With `unit_diagonal`, the diagonal is taken to be 1. A singular `x1` gives infinities or NaN, and not an error.
+    """
+
+
+@primitive(lambda x: (*_square(x), _batched(x, dtype=dtypes.int64)), Tag.FACTORIZATION, Tag.INTERNAL, x=SQUARE)
+def partial_cholesky(x: Tensor, /) -> PartialCholesky:
+    """Return the lower Cholesky factor of each matrix, and report a failure in `info` instead of raising an error.
+
+    `info` is 0, or the size of the first leading minor that is not positive definite, where the factor ends.
+    """
+
+
+@primitive(_square, Tag.FACTORIZATION, Tag.INTERNAL, x=SQUARE)
+def matrix_exp(x: Tensor, /) -> Tensor:
+    """Return the exponential of each square matrix. It is all NaN for a matrix that holds NaN or infinity."""
 
 
 def _eigh(x: Tensor) -> tuple[TensorType, TensorType]:

@@ -6,15 +6,11 @@ from typing import Any
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.tensor import Tensor
+from tensord.torch._aten.operands import conjugate
 from tensord.torch._aten.pointwise import clamp
 from tensord.torch._aten.table import Output, lowers
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
-
-
-def conjugate(x: Tensor) -> Tensor:
-    """Return the complex conjugate, which takes no step if `x` is real."""
-    return td.conj(x) if x.dtype in dtypes.COMPLEXES else x
 
 
 @lowers("hardtanh")

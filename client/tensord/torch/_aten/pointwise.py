@@ -12,9 +12,11 @@ import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import OPS
+from tensord.spec.ops.casts import make_complex
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import TORCH_DTYPES, dtype_of
 from tensord.torch._aten.checks import checked
+from tensord.torch._aten.operands import as_tensor, conjugate
 from tensord.torch._aten.table import Output, lowers
 from tensord.torch._aten.variables import Variable, apply, satisfies
 
@@ -84,16 +86,6 @@ def _terms(out: Output, a: Any, b: Any, alpha: Any) -> tuple[Any, Any]:
     wide = out.widened
     a, b = wide.cast(out.cast(a)), wide.cast(out.cast(b))
     return a, td.multiply(as_tensor(wide, b), out.number(alpha))
-
-
-def as_tensor(out: Output, x: Any) -> Tensor:
-    """Convert an operand, which may be a number or a variable, to a tensor of the result's dtype."""
-    if isinstance(x, Tensor):
-        return x.astype(out.dtype, copy=False)
-    if type(x) is not Variable:
-        return td.full((), out.cast(x), dtype=out.dtype, device=out.device)
-    zero = td.zeros((), dtype=out.dtype, device=out.device)
-    return td.where(zero, zero, out.cast(x))  # Only a pointwise op can take a variable.
 
 
 @lowers(_BOTH.format("add"), variables=True)
@@ -231,6 +223,75 @@ def _pow(out: Output, x: Any, exponent: Tensor) -> Any:
 def _sign(out: Output, x: Tensor) -> Any:
     """Return the sign, which for NaN is 0, as in PyTorch."""
     return x if out.dtype == dtypes.bool_ else out.cast(x > 0) - out.cast(x < 0)
+
+
+@lowers("fmax fmin")
+def _extreme_number(out: Output, a: Tensor, b: Tensor) -> Tensor:
+    """Return the larger or the smaller operand, or the other one where an operand is NaN."""
+    a, b = out.cast(a), out.cast(b)
+    extreme = (td.maximum if out.op._opname == "fmax" else td.minimum)(a, b)
+    return td.where(td.isnan(a), b, td.where(td.isnan(b), a, extreme)) if out.dtype in dtypes.FLOATS else extreme
+
+
+@lowers("round.decimals")
+def _round(out: Output, x: Tensor, *, decimals: int) -> Tensor:
+    if out.dtype not in dtypes.FLOATS:
+        raise DTypeError(f"it takes a floating tensor, and not {dtypes.NAMES[out.dtype]}; omit decimals")
+    x, power = out.widened.cast(x), out.widened.cast(float(f"1e{abs(decimals)}"))
+    return td.round(x / power) * power if decimals < 0 else td.round(x * power) / power
+
+
+@lowers("exp2")
+def _exp2(out: Output, x: Tensor) -> Tensor:
+    return td.exp(x * math.log(2)) if x.dtype in dtypes.COMPLEXES else td.pow(2.0, out.cast(x))
+
+
+def _shift_exponent(x: Tensor, count: Tensor) -> Tensor:
+    """Return `x * 2**count` in float64. The power is applied in thirds, because it may overflow where this does not."""
+    count = td.clip(count.astype(dtypes.float64), -3000, 3000)
+    third = td.trunc(count / 3)
+    power = td.pow(2.0, third)
+    return x.astype(dtypes.float64) * power * power * td.pow(2.0, count - 2 * third)
+
+
+@lowers("ldexp.Tensor")
+def _ldexp(out: Output, x: Tensor, exponent: Tensor) -> Tensor:
+    if x.dtype in dtypes.FLOATS and not dtypes.is_inexact(exponent.dtype):
+        return _shift_exponent(x, exponent)
+    return out.cast(x) * _exp2(out, out.cast(exponent))
+
+
+@lowers("frexp.Tensor")
+def _frexp(out: Output, x: Tensor) -> list[Tensor]:
+    if x.dtype not in dtypes.FLOATS:
+        raise DTypeError(f"it takes a floating tensor, and not {dtypes.NAMES[x.dtype]}")
+    is_normal = td.isfinite(x) & (x != 0)
+    exponent = td.where(is_normal, td.round(td.log2(abs(x).astype(dtypes.float64))), 0)
+    exponent = exponent + (is_normal & (abs(_shift_exponent(x, -exponent)) >= 1))
+    return [_shift_exponent(x, -exponent), exponent]
+
+
+@lowers("complex")
+def _complex(out: Output, real: Tensor, imag: Tensor) -> Tensor:
+    return make_complex(*td.broadcast_arrays(real, imag))
+
+
+@lowers("polar")
+def _polar(out: Output, magnitude: Tensor, angle: Tensor) -> Tensor:
+    return _complex(out, magnitude * td.cos(angle), magnitude * td.sin(angle))
+
+
+@lowers("angle")
+def _angle(out: Output, x: Tensor) -> Tensor:
+    if x.dtype in dtypes.COMPLEXES:
+        return td.atan2(x.imag, x.real)
+    x = out.cast(x)
+    return td.where(td.isnan(x), x, out.cast(x < 0) * math.pi)
+
+
+@lowers("_conj_physical")
+def _conj_physical(out: Output, x: Tensor) -> Tensor:
+    return conjugate(x)
 
 
 @lowers("where.self")

@@ -1,12 +1,14 @@
 """Lowerings of reductions, scans and sorting."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.ops import OPS
+from tensord.spec.sizes import statically_equal
 from tensord.spec.tensor import Axes, Tensor
 from tensord.torch._aten.table import Output, lowers
 
@@ -95,3 +97,55 @@ def _sort(
 @lowers("topk")
 def _topk(out: Output, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     return td.topk(x, k, axis=dim, largest=largest) if x.ndim else [x, td.zeros_like(x)]
+
+
+def _select_sorted(x: Tensor, dim: int, keepdim: bool, find_rank: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Return the values and the indices at the rank that `find_rank` picks in each sorted line. NaN is sorted last."""
+    if not x.ndim:
+        return [x, td.zeros_like(x)]
+    lines = td.moveaxis(x, dim, -1)
+    order = td.argsort(lines)
+    index = td.take_along_axis(order, find_rank(td.take_along_axis(lines, order)))
+    results = td.take_along_axis(lines, index), index
+    return [td.moveaxis(result, -1, dim) if keepdim else result[..., 0] for result in results]
+
+
+@lowers("kthvalue")
+def _kthvalue(out: Output, x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    return _select_sorted(
+        x, dim, keepdim, lambda lines: td.full((*lines.shape[:-1], 1), k - 1, dtype=dtypes.int64, device=x.device)
+    )
+
+
+def _median_rank(lines: Tensor, *, skips_nan: bool) -> Tensor:
+    """Return the rank of the lower median, or that of the first NaN if it is not skipped."""
+    size = lines.shape[-1]
+    numbers = td.count_nonzero(~td.isnan(lines), axis=-1, keepdims=True)
+    if skips_nan:
+        return (td.where(numbers == 0, size, numbers) - 1) // 2
+    return td.where(numbers == size, (size - 1) // 2, numbers)
+
+
+@lowers("median.dim nanmedian.dim")
+def _median(out: Output, x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+    return _select_sorted(x, dim, keepdim, functools.partial(_median_rank, skips_nan=out.op._opname == "nanmedian"))
+
+
+@lowers("median nanmedian")
+def _median_of_all(out: Output, x: Tensor) -> Tensor:
+    if statically_equal(x.size, 0):
+        return td.full((), out.cast(math.nan), dtype=out.dtype, device=out.device)
+    line = td.sort(x.reshape(-1))
+    return line[_median_rank(line, skips_nan=out.op._opname == "nanmedian")][0]
+
+
+def _mode_rank(lines: Tensor) -> Tensor:
+    """Return the last rank of the first of the longest runs of equal elements."""
+    ranks = td.arange(lines.shape[-1], device=lines.device)
+    starts = td.cummax(td.where(lines == td.roll(lines, 1, axis=-1), 0, ranks), -1).values
+    return td.argmax(ranks - starts, axis=-1, keepdims=True)
+
+
+@lowers("mode")
+def _mode(out: Output, x: Tensor, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    return _select_sorted(x, dim, keepdim, _mode_rank)

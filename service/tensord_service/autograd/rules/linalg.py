@@ -8,10 +8,10 @@ from typing import Any
 
 from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
-from tensord.spec.ops import creation, joining, linalg
+from tensord.spec.ops import creation, indexing, joining, linalg, sorting
 from tensord.spec.ops import elementwise as e
 from tensord.spec.ops.creation import tril, triu
-from tensord.spec.ops.linalg import inv, solve
+from tensord.spec.ops.linalg import inv, solve, solve_triangular
 from tensord.spec.sizes import size_min, statically_equal
 from tensord.spec.symbolic.guards import decide
 from tensord.spec.tensor import Tensor
@@ -166,7 +166,45 @@ def _pinv(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
     return -out.mT @ g @ out.mT + left - x @ (out @ left) + right - right @ out @ x
 
 
+def _triangular_right(g: Tensor, x1: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
+    return solve_triangular(x1.mT, g, upper=not upper, unit_diagonal=unit_diagonal)
+
+
+def _triangular_left(g: Tensor, x1: Tensor, out: Tensor, upper: bool, unit_diagonal: bool) -> Tensor:
+    gradient = -_triangular_right(g, x1, upper, unit_diagonal) @ out.mT
+    return triu(gradient, k=int(unit_diagonal)) if upper else tril(gradient, k=-int(unit_diagonal))
+
+
+def _lu_factor(gs: Any, out: Any) -> Tensor:
+    """Treat the matrix as a square one with either more rows below it or more columns beside it."""
+    g, (factors, pivots, order) = gs[0], out
+    head, tail = slice(pivots.shape[-1]), slice(pivots.shape[-1], None)
+    square = factors[..., head, head]
+    below = solve_triangular(square, g[..., tail, head].mT, upper=True).mT
+    beside = solve_triangular(square.mT, g[..., head, tail], upper=True, unit_diagonal=True)
+    glower = tril(g[..., head, head] - beside @ factors[..., head, tail].mT, k=-1)
+    gupper = triu(g[..., head, head] - factors[..., tail, head].mT @ below)
+
+    inner = tril(glower + triu(square.mT, k=1) @ glower, k=-1) + triu(gupper @ tril(square.mT))
+    inner = solve_triangular(square.mT, inner, upper=True, unit_diagonal=True)
+    inner = solve_triangular(square, inner.mT, upper=True).mT
+    blocks = (inner, beside), (below, g[..., tail, tail])
+    gradient = joining.concat([joining.concat(row, axis=-1) for row in blocks], axis=-2)
+    return indexing.take_along_axis(gradient, sorting.argsort(order)[..., None], axis=-2)
+
+
+def _matrix_exp(g: Tensor, x: Tensor) -> Tensor:
+    """The derivative in a direction is a corner of the exponential of a block matrix."""
+    blocks, size = ((x.mT, g), (zeros(x), x.mT)), x.shape[-1]
+    whole = joining.concat([joining.concat(row, axis=-1) for row in blocks], axis=-2)
+    return linalg.matrix_exp(whole)[..., :size, size:]
+
+
 _FACTORIZATIONS: Rules = {
+    "linalg.solve_triangular": {"x1": _triangular_left, "x2": _triangular_right},
+    "linalg.lu_factor": {"x": _lu_factor},
+    "linalg.partial_cholesky": {"x": lambda gs, out: _cholesky(gs[0], out[0], upper=False)},
+    "linalg.matrix_exp": {"x": _matrix_exp},
     "linalg.solve": {"x1": _solve_left, "x2": _solve_right},
     "linalg.inv": {"x": lambda g, out: -out.mT @ g @ out.mT},
     "linalg.det": {"x": _det},

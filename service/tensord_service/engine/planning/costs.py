@@ -195,6 +195,7 @@ def _indexing(call: _Call) -> tuple[int, float]:
 _FACTORIZATIONS = {
     "cholesky": (1, 2), "det": (1, 2), "slogdet": (1, 2), "inv": (3, 4), "solve": (2, 4), "qr": (6, 4),
     "eigvalsh": (4, 3), "eigh": (6, 5), "svdvals": (10, 3), "svd": (16, 8), "eigvals": (20, 4), "eig": (30, 8),
+    "lu_factor": (4, 6), "solve_triangular": (2, 4), "partial_cholesky": (2, 5), "matrix_exp": (60, 8),
 }  # fmt: skip
 # The number of temporaries of the operands' size. Each holds indices, or elements if those are wider.
 _SORTS = {

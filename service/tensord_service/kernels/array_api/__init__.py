@@ -22,6 +22,7 @@ from tensord.spec.tensor import TensorType
 from tensord_service.kernels.array_api import (
     creation,
     elementwise,
+    elimination,
     fft,
     generators,
     indexing,
@@ -37,8 +38,8 @@ from tensord_service.kernels.namespace import Function, Namespace, Native
 from tensord_service.kernels.promotion import is_identity, promote_operands
 
 _FAMILIES = (
-    creation, elementwise, fft, indexing, linalg, manipulation, recurrences, reductions, scans, sorting, statistics,
-    generators,
+    creation, elementwise, elimination, fft, indexing, linalg, manipulation, recurrences, reductions, scans, sorting,
+    statistics, generators,
 )  # fmt: skip
 FUNCTIONS: dict[str, Function] = {name: function for family in _FAMILIES for name, function in family.FUNCTIONS.items()}
 

@@ -3,6 +3,7 @@
 The standard does not say how a factorization fails, so these kernels handle both an exception and NaN results.
 """
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,6 +14,7 @@ from tensord.spec.tensor import TensorType
 from tensord_service.kernels.accumulation import accurate_matmul
 from tensord_service.kernels.namespace import Function, Namespace, Native
 
+_TAYLOR_TERMS = 18  # The next term of the exponential of 1 is below the precision of float64.
 _DIVERGED = "it did not converge"
 _FAILURES = {
     "cholesky": "a matrix is not positive definite",
@@ -71,9 +73,38 @@ def _cholesky(ns: Namespace, result: TensorType, x: Native, upper: bool) -> Nati
     return ns.xp.matrix_transpose(lower) if upper else lower
 
 
+def _matrix_exp(ns: Namespace, result: TensorType, x: Native) -> Native:
+    """Halve each matrix until its norm is at most 1, sum the Taylor series, and square the sum as many times."""
+    if not result.size:
+        return ns.zeros(result.shape, result.dtype)
+    xp = ns.xp
+    x, dtype = ns.prepare_accumulation(x, result.dtype)
+    x = ns.cast(x, dtype)
+    norms = xp.max(xp.sum(xp.abs(x), axis=-2, keepdims=True), axis=-1, keepdims=True)
+    is_finite = xp.isfinite(norms)
+    halvings = xp.ceil(xp.log2(xp.where(is_finite & (norms > 1), norms, 1)))
+    x = xp.where(is_finite, x, 0) * 2**-halvings
+
+    # The identity is added last. Otherwise it would round away the small elements of a matrix that also has large ones.
+    excess = x / _TAYLOR_TERMS
+    for n in range(_TAYLOR_TERMS - 1, 0, -1):
+        excess = (x + x @ excess) / n
+    positions = ns.arange(x.shape[-1])
+    is_diagonal = positions[:, None] == positions
+    ones = xp.broadcast_to(ns.cast(is_diagonal, dtype), x.shape)
+    for count in range(int(xp.max(halvings))):
+        # An element that decays would cancel against its 1, so it takes that 1 back once it is far from it.
+        moved = xp.where(xp.abs(excess) > 0.5, ones, 0)
+        excess, ones = excess + moved, ones - moved
+        weights = xp.sum(ones, axis=-1, keepdims=True) + xp.sum(ones, axis=-2, keepdims=True)
+        excess = xp.where(halvings > count, excess @ excess + weights * excess, excess)
+    return xp.where(is_finite, excess + ones, math.nan)
+
+
 FUNCTIONS: dict[str, Function] = {
     **{f"linalg.{name}": _factorization(name) for name in (*_FAILURES, "det", "slogdet", "qr")},
     "matmul": _matmul,
     "linalg.cholesky": _cholesky,
+    "linalg.matrix_exp": _matrix_exp,
     "linalg.diagonal": _diagonal,
 }

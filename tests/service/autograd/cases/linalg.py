@@ -120,6 +120,21 @@ def _rectangles(r):
     yield smooth("linalg.matrix_norm", linalg.matrix_norm, *[call(m(2, 3, 3), ord=order) for order in orders])
 
 
+def _solve_triangular(a, b, upper=False, unit_diagonal=False):
+    return linalg.solve_triangular(a, b, upper=upper, unitriangular=unit_diagonal)
+
+
+def _eliminations(r):
+    m = r.matrices
+    shapes = [call(m(*shape)[..., ::-1, :]) for shape in ((4, 3), (2, 4), (2, 3, 3), (1, 1))]
+    yield through("linalg.lu_factor", linalg.lu_factor, *shapes, after=lambda out: out[0])
+    squares = call(m(3, 3)), call(m(2, 2, 2))
+    yield through("linalg.partial_cholesky", linalg.cholesky_ex, *squares, before=_symmetric, after=lambda out: out[0])
+    yield smooth("linalg.matrix_exp", linalg.matrix_exp, call(r(3, 3) / 2), call(r(2, 2, 2)))
+    samples = [call(m(3, 3), r(2, 3, 2), **options) for options in ({}, {"upper": True}, {"unit_diagonal": True})]
+    yield smooth("linalg.solve_triangular", _solve_triangular, *samples)
+
+
 def cases(r):
-    for group in (_products, _squares, _rectangles):
+    for group in (_products, _squares, _rectangles, _eliminations):
         yield from group(r)

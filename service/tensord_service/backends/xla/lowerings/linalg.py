@@ -105,6 +105,16 @@ def _inv(result: Result, x: Native) -> Native:
     return _lu_solve(result, x, jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape))
 
 
+def _lu_factor(result: Result, x: Native) -> Any:
+    return lax.linalg.lu(widen(cast(x, result.dtype)))
+
+
+def _solve_triangular(result: Result, x1: Native, x2: Native, upper: bool, unit_diagonal: bool) -> Native:
+    a, b = (widen(cast(x, result.dtype)) for x in (x1, x2))
+    a, b = jnp.broadcast_to(a, (*result.shape[:-1], a.shape[-1])), jnp.broadcast_to(b, result.shape)
+    return solve_triangular(a, b, lower=not upper, unit_diagonal=unit_diagonal)
+
+
 def _slogdet(result: Result, x: Native) -> tuple[Native, Native]:
     if not x.size:
         return jnp.ones(result.shape), jnp.zeros(result.shape)
@@ -144,6 +154,8 @@ LOWERINGS = {
     "linalg.cholesky": Lowering(_cholesky, can_fail=lambda arguments: True),
     "linalg.inv": Lowering(_inv, can_fail=lambda arguments: True),
     "linalg.solve": Lowering(_solve, can_fail=lambda arguments: True),
+    "linalg.lu_factor": Lowering(_lu_factor),
+    "linalg.solve_triangular": Lowering(_solve_triangular),
     "linalg.det": Lowering(_det),
     "linalg.slogdet": Lowering(_slogdet),
     "linalg.qr": Lowering(lambda result, x, mode: jnp.linalg.qr(_to_double(x), mode)),
