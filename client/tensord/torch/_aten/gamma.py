@@ -125,14 +125,22 @@ def _tail_integral(a: Tensor, x: Tensor, direction: Tensor) -> Any:
     return functools.reduce(td.add, terms) * abs(end) / 2
 
 
-def _incomplete_gamma(out: Output, a: Tensor, x: Tensor, *, is_upper: bool) -> Tensor:
-    series: Any = 1.0
+def _near_gamma(out: Output, a: Tensor, x: Tensor, *, is_upper: bool) -> Any:
+    """Sum the power series of the incomplete gamma function, in a form that is also precise for a tiny `a`."""
+    series: Any = 0.0
     for k in range(_SERIES_TERMS, 0, -1):
-        series = 1 + series * x / (a + k)
-    is_near = x <= _SERIES_LIMIT
-    has_upper_tail = ~is_near & (x > a)
-    tail = _gamma_density(out, a, x) * td.where(is_near, series / a, _tail_integral(a, x, td.where(x > a, 1.0, -1.0)))
-    value = td.where(has_upper_tail == is_upper, tail, 1 - tail)
+        series = (series + 1 / (a + k)) * x / -k
+    log_factorial = td.where(a < 1, _LGAMMA(out, td.log1p(a)) * a * (a - 1), _positive_lgamma(out, a + 1))
+    exponent = a * td.log(x) - log_factorial
+    leading = td.exp(exponent)
+    return -td.expm1(exponent) - leading * a * series if is_upper else leading * (1 + a * series)
+
+
+def _incomplete_gamma(out: Output, a: Tensor, x: Tensor, *, is_upper: bool) -> Tensor:
+    out = out._replace(dtype=a.dtype)  # The terms cancel, so the polynomials need all their precision.
+    tail = _gamma_density(out, a, x) * _tail_integral(a, x, td.where(x > a, 1.0, -1.0))
+    far = td.where((x > a) == is_upper, tail, 1 - tail)
+    value = td.where(x <= _SERIES_LIMIT, _near_gamma(out, a, x, is_upper=is_upper), far)
 
     is_all_below, is_all_above = (a == 0) | (x == math.inf), (x == 0) | (a == math.inf)
     value = td.where(is_all_below, float(not is_upper), td.where(is_all_above, float(is_upper), value))

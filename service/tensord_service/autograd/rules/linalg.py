@@ -175,10 +175,16 @@ def _triangular_left(g: Tensor, x1: Tensor, out: Tensor, upper: bool, unit_diago
     return triu(gradient, k=int(unit_diagonal)) if upper else tril(gradient, k=-int(unit_diagonal))
 
 
+def _block_matrix(*rows: tuple[Tensor, ...]) -> Tensor:
+    return joining.concat(tuple([joining.concat(row, axis=-1) for row in rows]), axis=-2)
+
+
 def _lu_factor(gs: Any, out: Any) -> Tensor:
     """Treat the matrix as a square one with either more rows below it or more columns beside it."""
-    g, (factors, pivots, order) = gs[0], out
-    head, tail = slice(pivots.shape[-1]), slice(pivots.shape[-1], None)
+    g, (factors, _, order) = gs[0], out
+    rows, columns = factors.shape[-2:]
+    count = columns if decide(rows > columns) else rows
+    head, tail = slice(count), slice(count, None)
     square = factors[..., head, head]
     below = solve_triangular(square, g[..., tail, head].mT, upper=True).mT
     beside = solve_triangular(square.mT, g[..., head, tail], upper=True, unit_diagonal=True)
@@ -188,16 +194,14 @@ def _lu_factor(gs: Any, out: Any) -> Tensor:
     inner = tril(glower + triu(square.mT, k=1) @ glower, k=-1) + triu(gupper @ tril(square.mT))
     inner = solve_triangular(square.mT, inner, upper=True, unit_diagonal=True)
     inner = solve_triangular(square, inner.mT, upper=True).mT
-    blocks = (inner, beside), (below, g[..., tail, tail])
-    gradient = joining.concat([joining.concat(row, axis=-1) for row in blocks], axis=-2)
+    gradient = _block_matrix((inner, beside), (below, g[..., tail, tail]))
     return indexing.take_along_axis(gradient, sorting.argsort(order)[..., None], axis=-2)
 
 
 def _matrix_exp(g: Tensor, x: Tensor) -> Tensor:
-    """The derivative in a direction is a corner of the exponential of a block matrix."""
-    blocks, size = ((x.mT, g), (zeros(x), x.mT)), x.shape[-1]
-    whole = joining.concat([joining.concat(row, axis=-1) for row in blocks], axis=-2)
-    return linalg.matrix_exp(whole)[..., :size, size:]
+    """Take the derivative from a corner of the exponential of a block matrix."""
+    size = x.shape[-1]
+    return linalg.matrix_exp(_block_matrix((x.mT, g), (zeros(x), x.mT)))[..., :size, size:]
 
 
 _FACTORIZATIONS: Rules = {
