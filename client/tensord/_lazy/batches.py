@@ -191,7 +191,8 @@ class Batch:
         return [value for value in needed if value.node and value.node.number < boundary], early
 
 
-def _error_of(value: Value) -> TensordError | None:
+def error_of(value: Value) -> TensordError | None:
+    """Return the error of a failed value, or that of its step if the value itself was never needed."""
     return value.error if value.node is None else value.node.error
 
 
@@ -200,10 +201,10 @@ def _propagate_errors(steps: list[Node], targets: list[Value]) -> None:
     for node in steps:
         for operand in node.operands:
             if node.error is None:
-                node.error = _error_of(operand)
+                node.error = error_of(operand)
         for replayed in node.replay:
             node.error = node.error or replayed.error
         if node.error is not None:
             node.stop_reporting()
     for value in [value for value in targets if value.node and value.node.error]:
-        value.finish(_error_of(value))
+        value.finish(error_of(value))

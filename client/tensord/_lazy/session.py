@@ -278,6 +278,10 @@ class Session:
             raise_first_error([value])
             return chunks.download(self.sender.run, value)
 
+    def deferred_results(self) -> list[Value]:
+        """Return the values whose steps were left pending by a request that failed as a whole."""
+        return [value for value in _live_values(self._deferred) if value.node is not None and not value.is_abstract]
+
     def _deferred_in_batch(self, batch: Batch) -> list[Value]:
         """Return the deferred values that this batch computes or uploads anyway, which are worth keeping."""
         self._deferred = [weak_ref for weak_ref in self._deferred if any(map(_is_pending, _live_values([weak_ref])))]

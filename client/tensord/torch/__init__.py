@@ -5,8 +5,9 @@ PyTorch finds the backend by its entry point. No other part of tensord imports P
 
 from tensord.torch._compile import fallbacks as _fallbacks
 from tensord.torch._compile.backend import backend
+from tensord.torch._device.fallback import local_fallback
 from tensord.torch._device.registration import device
 
 _fallbacks.report_for(backend)
 
-__all__ = ["backend", "device"]
+__all__ = ["backend", "device", "local_fallback"]

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tensord.spec.errors import MissingKernelError
 from tensord.torch._aten import TABLE
 from tensord.torch._device import calls, transfers
+from tensord.torch._device.fallback import run_missing
 from tensord.torch._device.interpreter import interpret
 from tensord.torch._device.storage import DeviceStorage
 from tensord.torch._device.targets import Target, target_of
@@ -89,7 +91,10 @@ def kernel_for(op: Any) -> Callable[..., Any]:
         # A trace takes its operands to be in different storages, so one write would replace the other.
         if trace is _INTERPRETED or (trace.writes_several and len(set(map(id, storages))) < len(storages)):
             target = _common_target(op, args, kwargs)
-            results = interpret(op, args, kwargs, calls.Call(target, operands.generator))
+            try:
+                results = interpret(op, args, kwargs, calls.Call(target, operands.generator))
+            except MissingKernelError as error:
+                return run_missing(op, args, kwargs, error)
         else:
             target = trace.target
             results = trace.replay(operands.tensors, storages, operands.floats, operands.generator)

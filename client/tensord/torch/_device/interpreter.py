@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensord._lazy.failures import copy_error
-from tensord.spec.errors import TensordError
+from tensord.spec.errors import MissingKernelError, TensordError
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
 from tensord.torch._aten import TABLE, decompositions
@@ -103,7 +103,7 @@ def _compute(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call
     else:
         results = decompositions()[op](*args, **kwargs)
         if results is NotImplemented:
-            raise NotImplementedError(f"tensord lacks {op} with these arguments")
+            raise MissingKernelError(f"{op} has no decomposition for these arguments")
         if op._schema.is_mutable and any(result.alias_info for result in op._schema.returns):
             return results
         results = tree_map_only(torch.Tensor, storage.to_remote, results)

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from tensord.spec.errors import MissingKernelError
+from tensord.spec import dtypes
 from tensord.torch._aten import TABLE, decompositions
 from tensord.torch._aten.table import find_overload
 from tensord.torch._device import storage, transfers, variants
 from tensord.torch._device.dispatch import kernel_for
+from tensord.torch._device.fallback import run_missing
 from tensord.torch._device.storage import DeviceStorage
-from tensord.torch._device.targets import target_of
+from tensord.torch._device.targets import DEVICE_TYPE, target_of
 
 aten = torch.ops.aten
 KEY = "PrivateUse1"
@@ -39,6 +40,8 @@ def register(library: torch.library.Library, fallbacks: torch.library.Library) -
         aten.is_set_to.default: _on_metadata(aten.is_set_to.default),
         aten.copy_.default: functools.partial(_copy, kernel_for(aten.copy_.default)),
         aten._local_scalar_dense.default: lambda x: transfers.download(x).item(),
+        aten._to_copy.default: _to_copy,
+        aten._efficientzerotensor.default: torch.zeros,  # Forward-mode autograd asks for it.
         aten.record_stream.default: lambda x, stream: None,
     }
     for op in _table_ops():
@@ -85,7 +88,7 @@ def _has_compatible_type(x: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def _missing(op: Any, *args: Any, **kwargs: Any) -> Any:
-    raise MissingKernelError(f"tensord lacks {op}; move its operands to the CPU for that call")
+    return run_missing(op, args, kwargs, None)
 
 
 def _empty(size: Sequence[int], *, dtype: Any = None, device: Any, memory_format: Any = None, **_: Any) -> torch.Tensor:
@@ -112,6 +115,12 @@ def _set_storage(
         raise RuntimeError(f"a tensor on {x.device} cannot use a storage that is on {source.device}")
     storage.set_storage(x, source, 0, (0,), (1,))
     storage.resize(x, size, stride, offset)
+
+    # `torch.load` uploads bytes. They get their dtype once, here, and not in each request that reads them.
+    is_untyped = source._value is not None and source.contents.dtype == dtypes.uint8
+    if is_untyped and x.itemsize > 1 and not source.nbytes() % x.itemsize:
+        whole = storage.tensor_over(source, x.dtype, (source.nbytes() // x.itemsize,), (1,))
+        storage.write(whole, storage.to_remote(whole))
     return x
 
 
@@ -119,10 +128,18 @@ def _set_tensor(x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return _set_storage(x, source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
 
 
+def _to_copy(x: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+    """Copy a tensor as PyTorch does, but without the pinned memory that it would allocate in order not to block."""
+    return aten._to_copy.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, x, **options)
+
+
 def _copy(
     copy_on_device: Callable[..., Any], destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
 ) -> torch.Tensor:
     to_storage, from_storage = destination.untyped_storage(), source.untyped_storage()
+    for x, its_storage in (destination, to_storage), (source, from_storage):
+        if type(its_storage) is not DeviceStorage and x.device.type == DEVICE_TYPE:
+            raise RuntimeError(f"a tensor on {x.device} has no memory to share, so it cannot pass through DLPack")
     if type(to_storage) is not DeviceStorage:
         return destination if destination.is_meta else destination.copy_(transfers.download(source))
     if type(from_storage) is not DeviceStorage:

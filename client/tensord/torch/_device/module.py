@@ -39,7 +39,7 @@ def device(index: Any) -> contextlib.AbstractContextManager[None]:
 def synchronize(device: torch.device | str | int | None = None) -> None:
     """Run the recorded ops of one device's connection or of all open ones, and raise the first error among them."""
     if device is None:
-        streams = {target.stream for target in targets if not target.stream.session.is_closed}
+        streams = {target.stream for target in targets if target.stream.is_usable}
     else:
         streams = {target_of(torch.device(device)).stream}
     for stream in streams:

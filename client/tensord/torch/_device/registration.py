@@ -4,12 +4,23 @@ import functools
 import threading
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tensord._lazy.graph import skip_frames_in
 from tensord.spec.errors import DeviceError
-from tensord.torch._device import backward, fused_ops, kernels, module, optimizers
+from tensord.torch._device import (
+    accelerator,
+    autocast,
+    backward,
+    fused_ops,
+    fused_updates,
+    kernels,
+    module,
+    optimizers,
+    printing,
+    storage_methods,
+)
+from tensord.torch._device.storage import DeviceStorage
 from tensord.torch._device.targets import DEVICE_TYPE, target_for
 from tensord.torch._services import find_device
 
@@ -35,10 +46,16 @@ def _register() -> list[torch.library.Library]:
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, module, device_guard=backward.DeviceGuard())
     torch.autograd.Variable._execution_engine = backward.Engine()
     module.manual_seed(torch.initial_seed())
-    register_optimizer_step_post_hook(optimizers.flush_unread_step)
+    optimizers.register()
+    printing.register()
+    storage_methods.register(DeviceStorage)
     skip_frames_in(torch.__path__[0])
 
     library, fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    own_ops = torch.library.Library("tensord", "FRAGMENT")
     kernels.register(library, fallbacks)
     fused_ops.register(library)
-    return [library, fallbacks]
+    autocast.register(library, fallbacks)
+    accelerator.register(library)
+    fused_updates.register(library, own_ops)
+    return [library, fallbacks, own_ops]

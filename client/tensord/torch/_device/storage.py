@@ -15,6 +15,7 @@ from tensord.spec.ops import creation, elementwise, joining
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import TORCH_DTYPES, dtype_of
 from tensord.torch._device import strides
+from tensord.torch._device.storage_methods import StorageWithoutMemory
 from tensord.torch._device.strides import Contents
 from tensord.torch._device.targets import Target
 
@@ -31,7 +32,7 @@ _FIRST_ADDRESS, _ADDRESS_BITS, _ADDRESS_COUNT = 1 << 62, 36, 1 << 26
 _serial_numbers = itertools.count()
 
 
-class DeviceStorage(torch.UntypedStorage):  # type: ignore[misc]
+class DeviceStorage(StorageWithoutMemory):
     """A storage on a service. PyTorch keeps this object, with its attributes, as long as any tensor uses it."""
 
     target: Target

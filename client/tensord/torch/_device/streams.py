@@ -1,8 +1,7 @@
-"""Streams, which decide when a connection's recorded ops run, and what is left when one of them fails."""
+"""Streams, which decide when a connection's recorded ops run, and raise their errors."""
 
 import threading
 import weakref
-from typing import Any
 
 from tensord._lazy.failures import raise_copy, step_numbers
 from tensord._lazy.graph import Value, next_number
@@ -10,42 +9,48 @@ from tensord._lazy.session import Session
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
 from tensord.torch._device.repeated_reads import RepeatedReads
+from tensord.torch._device.shortages import run_what_fits
+from tensord.torch._device.undo import UndoLog
 
 # The ops that may be pending without a read. It is far more than the SDK allows, so that a training step stays whole.
 MAX_PENDING_OPS = 1 << 15
 
+# The errors of all streams that a failed tensor still holds.
+live_errors: weakref.WeakSet[TensordError] = weakref.WeakSet()
+
 
 class Stream:
-    """The ops of one connection, in the order that they were called.
-
-    An op that fails on the service raises its error at the next read, although later ops have been recorded since. In
-    eager PyTorch those would never have been called, so a tensor that they spoiled gets its earlier value back.
-    """
+    """The ops of one connection, in the order that they were called."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self.request_count = 0  # How often the pending ops have been run.
-        self._writes: list[tuple[int, weakref.ref[Any], Value | None, Any]] = []
+        self.undo_log = UndoLog()
+        self.log_write = self.undo_log.add_write
         self._checks: list[Value] = []
         self._repeated_reads = RepeatedReads()
         self._lock = threading.RLock()
 
-    def log_write(self, storage: Any) -> None:
-        """Remember what a storage holds, before it is written to."""
-        self._writes.append((next_number(), weakref.ref(storage), storage._value, storage.contents))
+    @property
+    def is_usable(self) -> bool:
+        return not (self.session.is_closed or self.session.is_forked)
 
     def keep(self, value: Value) -> None:
         """Compute a value with the next request although no tensor holds it, because its step may fail."""
         self._checks.append(value)
 
     def flush_if_full(self) -> None:
-        if self.session.is_full(MAX_PENDING_OPS):
+        """Run the pending ops if there are too many. If they can never run, raise the reason at once."""
+        session = self.session
+        if session.is_full(MAX_PENDING_OPS) or session.is_closed or session.is_forked:
             self.run()
 
     def read(self, value: Value) -> Array:
         """Return a value's data. If that takes a request, it also runs all pending ops."""
         array = None
-        if value.local is None and value.error is None and not value.is_abstract:
+        if value.error is not None:  # A read by the SDK may have run it, and left its writes to be undone.
+            self.run()
+        elif value.local is None and not value.is_abstract:
             key = self._repeated_reads.recall(value)
             array = self.run(value) if value.local is None else None
             self._repeated_reads.remember(key, value)
@@ -53,30 +58,17 @@ class Stream:
 
     def run(self, read: Value | None = None) -> Array | None:
         """Run the pending ops, raise the error of the first that failed, and return the data of `read`."""
+        self.session.check_process()  # In a forked child, nothing may ever release the lock.
         with self._lock:
-            write_count, check_count = len(self._writes), len(self._checks)
+            start, checks = next_number(), self._checks.copy()
             is_chunked = read is not None and self.session.reads_in_chunks(read)
-            array, computed = self.session.run(self._checks[:check_count], None if is_chunked else read)
+            array, computed = run_what_fits(self.session, checks, None if is_chunked else read)
             self.request_count += 1
-            writes = self._writes[:write_count]
-            del self._writes[:write_count], self._checks[:check_count]
 
             errors = [value.error for value in computed if value.error is not None]
-            errors += self._undo_failed(writes)
+            errors += self.undo_log.settle(start)
+            live_errors.update(errors)
+            del self._checks[: len(checks)]
         if errors:
             raise_copy(min(errors, key=lambda error: step_numbers.get(error, -1)))
         return array
-
-    def _undo_failed(self, writes: list[tuple[int, weakref.ref[Any], Value | None, Any]]) -> list[TensordError]:
-        """Give each failed storage the value that it had when the failed op was called, and return the errors."""
-        errors = []
-        for number, reference, value, contents in writes:
-            storage = reference()
-            if storage is None or (error := storage._value.error) is None:
-                continue
-            # A storage that was still empty then was created after the failure, and has no value to go back to.
-            if value is not None and number > step_numbers.get(error, number):
-                errors.append(error)
-                storage._value, storage.contents = value, contents
-                self.session.track(storage)
-        return errors
