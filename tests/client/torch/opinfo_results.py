@@ -5,7 +5,6 @@ PyTorch does specify, so that a wrong result still differs.
 """
 
 
-
 def _projectors(vectors):
     """Return each column's outer product with itself, which fixes the column up to its phase."""
     return vectors[..., :, None, :] * vectors[..., None, :, :].conj()

@@ -3,7 +3,6 @@
 As in LAPACK, pivots count from 1, and `info` is 0 or the position, counted from 1, at which a factorization failed.
 """
 
-
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError

@@ -14,6 +14,7 @@ from tensord.torch._device import (
     backward,
     fused_ops,
     fused_updates,
+    guard,
     kernels,
     module,
     optimizers,
@@ -35,6 +36,7 @@ def device(url: str | None = None, device: str | None = None, *, api_key: str | 
     """
     with _lock:
         _register()
+    guard.protect_from_interrupts()
     return target_for(find_device(url, api_key, device)).torch_device
 
 
@@ -43,7 +45,7 @@ def _register() -> list[torch.library.Library]:
     """Register the device, once. The kernels stay registered as long as the returned libraries are alive."""
     if (name := torch._C._get_privateuse1_backend_name()) != "privateuseone":
         raise DeviceError(f"PyTorch allows one custom type of device in a process, and {name} is registered already")
-    _setup_privateuseone_for_python_backend(DEVICE_TYPE, module, device_guard=backward.DeviceGuard())
+    _setup_privateuseone_for_python_backend(DEVICE_TYPE, module, device_guard=guard.DeviceGuard())
     torch.autograd.Variable._execution_engine = backward.Engine()
     module.manual_seed(torch.initial_seed())
     optimizers.register()

@@ -8,6 +8,7 @@ from tensord._lazy.graph import Value, next_number
 from tensord._lazy.session import Session
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
+from tensord.torch._device.guard import protect_from_interrupts
 from tensord.torch._device.repeated_reads import RepeatedReads
 from tensord.torch._device.shortages import run_what_fits
 from tensord.torch._device.undo import UndoLog
@@ -40,7 +41,8 @@ class Stream:
         self._checks.append(value)
 
     def flush_if_full(self) -> None:
-        """Run the pending ops if there are too many. If they can never run, raise the reason at once."""
+        """End an op: run the pending ops if there are too many. If they can never run, raise the reason at once."""
+        protect_from_interrupts()
         session = self.session
         if session.is_full(MAX_PENDING_OPS) or session.is_closed or session.is_forked:
             self.run()

@@ -123,7 +123,7 @@ def test_fork_rng_restores_the_devices_state(tensord_device):
 
 
 _LATE_REGISTRATION = """
-import signal, torch, tensord, tensord.torch
+import os, signal, threading, torch, tensord, tensord.torch
 
 torch.ones(1, requires_grad=True).sum().backward()
 torch.manual_seed(5)
@@ -131,12 +131,6 @@ first = tensord.torch.device()
 drawn = torch.rand(3, device=first).tolist()
 torch.manual_seed(5)
 assert drawn == torch.rand(3, device=first).tolist()
-
-def interrupt(*_):
-    global is_armed
-    if is_armed:
-        is_armed = False
-        raise KeyboardInterrupt
 
 with tensord.connect():
     second = tensord.torch.device()
@@ -146,17 +140,15 @@ with tensord.connect():
         return torch.autograd.grad(x.view(1, 3).T.view(3).square().sum(), x)[0]
 
     assert gradient().tolist() == [2, 2, 2]
-    is_armed, interrupts = False, 0
-    signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.0013, 0.0013)
-    while interrupts < 1000:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # As Jupyter does for each cell.
+    x * 2
+    for count in range(200):
         try:
-            is_armed = True
-            gradient()
-            is_armed = False
+            threading.Timer(0.002 + count * 1e-5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            for _ in range(2000):  # Python drops an interrupt that arrives in a finalizer.
+                gradient()
         except KeyboardInterrupt:
-            interrupts += 1
-    signal.setitimer(signal.ITIMER_REAL, 0)
+            pass
     assert gradient().tolist() == [2, 2, 2]
 """
 

@@ -41,10 +41,14 @@ def test_a_missing_op_is_named_with_the_way_to_opt_in(tensord_device, without_lo
 
 def test_ops_that_ran_locally_are_listed_and_warned_about_once(tensord_device):
     x = torch.arange(4.0, device=tensord_device, requires_grad=True)
-    with pytest.warns(UserWarning, match="ran on this machine") as warned, tensord.torch.local_fallback() as names:
-        y = double(double(x + 1))
-        y.sum().backward()
+
+    def compute():
+        (y := double(double(x + 1))).sum().backward()
         increment(x.grad[1::2])
+        return y
+
+    with pytest.warns(UserWarning, match="ran on this machine") as warned, tensord.torch.local_fallback() as names:
+        y = compute()
 
     assert (y.device, y.tolist(), x.grad.tolist()) == (tensord_device, [4, 8, 12, 16], [4, 5, 4, 5])
     assert names == ["torch.ops.test_fallback.double", "torch.ops.test_fallback.increment"]

@@ -59,7 +59,7 @@ def test_deepcopy_sends_nothing_and_keeps_what_is_shared(tensord_device, program
 
 
 def test_pickle_keeps_the_device(tensord_device):
-    x = pickle.loads(pickle.dumps(nn.Parameter(torch.arange(6.0).to(tensord_device).view(2, 3).T)))
+    x = pickle.loads(pickle.dumps(nn.Parameter(torch.arange(6.0).to(tensord_device).view(2, 3).T)))  # noqa: S301
     assert (x.device, type(x), x.stride()) == (tensord_device, nn.Parameter, (1, 3))
     assert x.tolist() == [[0, 3], [1, 4], [2, 5]]
 

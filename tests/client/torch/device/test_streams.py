@@ -149,7 +149,8 @@ def unreliable(url, drops):
                 while data := (source := select.select(routes, [], [])[0][0]).recv(1 << 16):
                     kind, destination = routes[source]
                     if kind in drops:
-                        return drops.remove(kind)
+                        drops.remove(kind)
+                        break
                     destination.sendall(data)
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
