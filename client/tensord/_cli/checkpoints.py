@@ -6,6 +6,7 @@ import math
 import mmap
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +15,9 @@ import typer
 from rich.filesize import decimal
 
 from tensord._cli import display
-from tensord._cli.inputs import map_file
 from tensord._cli.options import Url
 from tensord._cli.outputs import atomic_write
+from tensord._cli.shards import open_checkpoint
 from tensord._client.named_tensors import StoredTensors, TensorInfo
 from tensord._client.service import Service, connect
 from tensord._display.progress import transfer_progress
@@ -24,7 +25,6 @@ from tensord.spec import dtypes, missing
 from tensord.spec.boxes import boxes
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import (
-    InvalidArgumentError,
     MalformedDataError,
     NotFoundError,
     PreconditionError,
@@ -41,31 +41,33 @@ _PIECE_BYTES = 16 << 20
 
 
 def push(
-    file: Annotated[Path, typer.Argument(help="A safetensors file.")],
+    file: Annotated[Path, typer.Argument(help="A safetensors file, or the index.json of a sharded checkpoint.")],
     prefix: Annotated[str, typer.Option(help="Put this before each tensor's name, such as gpt2/.")] = "",
     url: Url = None,
 ) -> None:
     """Store the tensors of a checkpoint on a service."""
     with error_prefix(str(file)):
-        mapped = _map_checkpoint(file)
-        tensors, metadata = safetensors.open_file(memoryview(mapped))
+        shards = open_checkpoint(file)
+        tensors = {name: array for shard in shards for name, array in shard.tensors.items()}
+        metadata = {key: value for shard in shards for key, value in shard.metadata.items()}
         if not tensors:
             raise MalformedDataError("it holds no tensor")
         for name in [*tensors, METADATA] if metadata else tensors:
             validate_name(prefix + name)
     done, total = 0, sum(array.nbytes for array in tensors.values())
 
-    def show_sent(count: int) -> None:
+    def show_sent(mapped: mmap.mmap, count: int) -> None:
         # Otherwise every page that was sent would stay in this process's resident memory.
         if sys.platform != "win32" and hasattr(mmap, "MADV_DONTNEED"):
             mapped.madvise(mmap.MADV_DONTNEED)
         progress("push", done + count, total)
 
     with connect(url) as service, transfer_progress() as progress:
-        for name, array in tensors.items():
-            with error_prefix(show(prefix + name)):
-                _put(service, prefix + name, array, show_sent)
-            done += array.nbytes
+        for shard in shards:
+            for name, array in shard.tensors.items():
+                with error_prefix(show(prefix + name)):
+                    _put(service, prefix + name, array, partial(show_sent, shard.mapped))
+                done += array.nbytes
         if metadata:
             service.tensors[prefix + METADATA] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
         elif prefix + METADATA in service.tensors:  # It belongs to an earlier file.
@@ -103,15 +105,6 @@ def pull(
 
 def _format_total(count: int, size: int) -> str:
     return f"{count} tensor{'s' * (count != 1)} ({decimal(size)})"
-
-
-def _map_checkpoint(path: Path) -> mmap.mmap:
-    try:
-        if path.exists() and not path.is_file():
-            raise InvalidArgumentError("it is a folder or a pipe; name a safetensors file")
-        return map_file(path)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read it: {error.strerror}") from None
 
 
 def _put(service: Service, name: str, array: Array, show_sent: Callable[[int], None]) -> None:

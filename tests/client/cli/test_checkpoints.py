@@ -50,6 +50,48 @@ def cli(served, stored, tmp_path):
     return call
 
 
+@pytest.fixture
+def push_index(command, served, stored, tmp_path):
+    """Pushes an index with this `weight_map`, beside two shards. One is a link out of the folder, as in a cache."""
+    folder = tmp_path / "model"
+    (folder / "parts").mkdir(parents=True)
+    safetensors.numpy.save_file({"a": np.arange(3), "unlisted": np.ones(1)}, folder / "one", {"format": "pt"})
+    safetensors.numpy.save_file({"b": np.eye(2)}, tmp_path / "outside")
+    (folder / "parts/two").symlink_to(tmp_path / "outside")
+
+    def push(weight_map, status):
+        (folder / "index.json").write_text(json.dumps({"metadata": {"total_size": 56}, "weight_map": weight_map}))
+        return command("push", "model/index.json", "--prefix=m/", "--url", served.url, status=status).err
+
+    return push
+
+
+def test_an_index_stores_the_tensors_that_it_lists(push_index, stored):
+    assert "pushed 2 tensors" in push_index({"a": "one", "b": "parts/two"}, 0)
+    assert list(stored) == ["m/__metadata__", "m/a", "m/b"]
+    assert (stored.read("m/a").tolist(), stored.read("m/b").tolist()) == ([0, 1, 2], [[1, 0], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("shard", "message"),
+    [
+        ("../outside", "inside the index's folder"),
+        ("parts\\..\\..\\outside", "inside the index's folder"),
+        ("{folder}/outside", "inside the index's folder"),
+        ("C:outside", "inside the index's folder"),
+        ("a\0b", "inside the index's folder"),
+        ("three", "No such file"),
+        ("one", "lacks the tensor 'b'"),
+        ("pytorch_model-00001.bin", "pickle"),
+        (3, "needs a weight_map"),
+    ],
+)
+def test_an_index_with_a_bad_shard_stores_nothing(push_index, stored, tmp_path, shard, message):
+    shard = shard.format(folder=tmp_path) if isinstance(shard, str) else shard
+    assert message in " ".join(push_index({"a": "one", "b": shard}, 2 if shard == "three" else 1).split())
+    assert not stored
+
+
 def misaligned(data):
     """Older writers did not pad the header."""
     length = int.from_bytes(data[:8], "little")
