@@ -10,6 +10,7 @@ from tensord.spec.errors import (
     TensordError,
     TooLargeError,
     UnsupportedMediaTypeError,
+    error_prefix,
     show,
 )
 from tensord.spec.names import validate_name
@@ -17,14 +18,16 @@ from tensord.spec.ops import find_op
 from tensord.spec.ops.parameters import NOT_FINITE, as_scalar
 from tensord.spec.program import Program, Step, is_unnamed
 from tensord.spec.promotion import SCALAR_DTYPES
-from tensord.spec.symbolic.values import validate_symbol_name
+from tensord.spec.sizes import Size, require
+from tensord.spec.symbolic.parser import evaluate
+from tensord.spec.symbolic.values import SymBool, validate_symbol_name
 from tensord.spec.wire import json_text, safetensors
 from tensord_service.api.codecs.fields import checked_text, get_field, require_known_fields
 from tensord_service.api.codecs.mode_stacks import read_disable, read_mode
 from tensord_service.api.codecs.symbols import BoundSymbols
 from tensord_service.dispatch import hooks
 
-FIELDS = ("inputs", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
+FIELDS = ("inputs", "guards", "steps", "fetch", "keep", "release", "store", "device", "modes", "disable")
 _STEP_FIELDS = ("op", "args", "out", "modes", "disable", "symbols")
 _BASIC_STEP_FIELDS = frozenset(_STEP_FIELDS[:3])
 _RESERVED = frozenset(("", "...", "__metadata__", *NOT_FINITE))
@@ -54,6 +57,8 @@ def read_program(arrays: Mapping[str, Array], document: dict[str, Any], symbols:
     for name in {**arrays, **entries}:
         reader.read_input(_checked_tensor_name(name), arrays.get(name), entries.get(name))
     reader.symbols.finish()
+    for guard in get_field(document, "guards", list):
+        reader.read_guard(checked_text("a guard", guard))
 
     raw_steps = get_field(document, "steps", list)
     if len(raw_steps) > (max_steps := limits.current.get().steps):
@@ -123,6 +128,21 @@ class _Reader:
             shape = entry.pop("shape") if has_symbols else None
             self.inputs.add(name, entry)
             self.symbols.declare(name, None, shape, may_be_flat=True)
+
+    def read_guard(self, text: str) -> None:
+        """Check a condition on the symbols. If they have no values, it becomes one of the explanation's guards."""
+        self._check()
+        used: dict[str, Size] = {}
+        with error_prefix("guards"):
+            holds = evaluate(text, lambda name: used.setdefault(name, self.symbols.resolve(name)))
+            if type(holds) not in (bool, SymBool):
+                raise InvalidArgumentError(f"{show(text)} is a size, but should be a condition such as 'N <= 8'")
+
+        def message() -> str:
+            sizes = ", ".join([f"{name} is {size}" for name, size in used.items()])
+            return f"the program needs {show(text)}" + (f", and {sizes}" if sizes else "")
+
+        require(holds, message)
 
     def read_step(self, position: int, step: Any) -> Step:
         self._check()

@@ -106,7 +106,7 @@ SCHEMAS: dict[str, Schema] = {
                     "out",
                 ),
             },
-            **dict.fromkeys(("fetch", "keep", "release"), NAMES),
+            **dict.fromkeys(("guards", "fetch", "keep", "release"), NAMES),
             "store": {"type": "object", "additionalProperties": STRING},
             "device": STRING,
             **MODE_FIELDS,

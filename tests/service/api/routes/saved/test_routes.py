@@ -187,3 +187,15 @@ def test_programs_count_against_the_quota_and_have_a_limit(ann):
     assert 30 * MiB < ann.get("/v1/tensors").json()["bytes"] < 31 * MiB
     ann.delete("/v1/programs/a")
     assert put("c", 15 * MiB).status_code == 201
+
+
+def test_its_guards_are_described_and_enforced(ann, saved):
+    assert ann.put(URL, json={**LINEAR, "guards": ["B >= 2"]}).json()["guards"] == ["B >= 2"]
+    np.testing.assert_array_equal(output(ann.post(URL, json={"inputs": {"x": X.tolist()}})), X @ W + 0.5)
+    reply = ann.post(URL, json={"inputs": {"x": X[:1].tolist()}})
+    assert (reply.status_code, "the program needs 'B >= 2', and B is 1" in reply.text) == (422, True)
+
+
+@pytest.mark.parametrize("guards", [["B + 1"], ["C > 1"], ["B >"], [3], "B > 1", ["B > 3", "B < 2"], ["B < 0"]])
+def test_guards_that_are_malformed_or_cannot_hold_are_refused(ann, saved, guards):
+    assert ann.put(URL, json={**LINEAR, "guards": guards}).status_code == 422
