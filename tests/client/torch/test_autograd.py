@@ -77,23 +77,29 @@ THROUGH_THE_RESULT = {
     "backward": accumulated,
     "backward with inputs": lambda f, x: accumulated(f, x, inputs=[x]),
     "functional.jacobian": torch.autograd.functional.jacobian,
-    "functional.hessian": torch.autograd.functional.hessian,
-    "forward mode": tangent_of,
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", THROUGH_THE_RESULT)
-def test_a_gradient_through_the_result_is_refused(remote, name):
-    compiled = remote(loss)
-    compiled(torch.randn(3))  # a graph that was compiled without gradients must not be taken for this call
-    with pytest.raises(td.MissingKernelError, match="is for inference"):
-        THROUGH_THE_RESULT[name](compiled, torch.randn(3, requires_grad=True))
+def test_a_gradient_through_the_result(remote, name):
+    compiled, x = remote(loss), torch.randn(3)
+    compiled(x)  # a graph that was compiled without gradients must not be taken for this call
+    gradient = THROUGH_THE_RESULT[name]
+    close(gradient(compiled, x.clone().requires_grad_()), gradient(loss, x.clone().requires_grad_()))
 
 
-def test_the_gradient_of_a_weight_is_refused(remote):
-    model = nn.Linear(3, 2)
-    with pytest.raises(td.MissingKernelError, match="is for inference"):
-        torch.autograd.grad(remote(model)(torch.randn(3)).sum() + model.weight.sum(), model.weight)
+def test_a_tangent_is_refused(remote):
+    with pytest.raises(td.MissingKernelError, match="cannot carry a forward-mode tangent"):
+        tangent_of(remote(loss), torch.randn(3))
+
+
+@pytest.mark.parametrize("function", [loss, lambda x: x.mul_(2).sin().sum()])
+def test_a_second_backward_pass_through_the_first_is_refused(remote, function):
+    x = torch.randn(3, requires_grad=True)
+    y = remote(function)(x + 1) + x.sum() ** 2
+    with pytest.raises((RuntimeError, td.MissingKernelError), match="double backward"):
+        torch.autograd.grad(torch.autograd.grad(y, x, create_graph=True)[0].sum(), x)
 
 
 def gradient_by_autograd(x):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import tensord as td
+from tests.support.custom_ops import doubled, halved
 from tests.support.services import memory, running_service, wait_for, wait_until_ready
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -114,7 +115,7 @@ def test_weights_outlive_a_restart_and_leave_with_their_model(tmp_path):
         wait_for(lambda: memory(served.url)["live"] == 0)
 
 
-def test_without_no_grad_it_runs_and_only_the_backward_pass_is_refused(remote):
+def test_a_block_without_gradients_inside_the_function(remote):
     def function(x):
         with torch.no_grad():
             scale = model(x).abs().max()
@@ -126,15 +127,15 @@ def test_without_no_grad_it_runs_and_only_the_backward_pass_is_refused(remote):
     assert [output.requires_grad for output in got] == [True, False]
     assert torch.is_grad_enabled()
     got[0].relu_()
-    with pytest.raises(td.MissingKernelError, match="is for inference"):
-        got[0].sum().backward()
+    expected = function(x)[0].relu()
+    close(torch.autograd.grad(got[0].sum(), model[0].weight), torch.autograd.grad(expected.sum(), model[0].weight))
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it
-def test_a_write_to_an_input_is_refused_if_a_gradient_would_be_lost(remote):
+def test_a_write_to_an_input_carries_its_gradient(remote):
     weight = nn.Parameter(torch.ones(2))
-    with pytest.raises(Exception, match=r"call it under torch\.no_grad"):
-        remote(lambda x: x.add_(weight * 2).sum().detach())(torch.zeros(2))
+    remote(lambda x: x.add_(weight * 2).sum().detach())(written := torch.zeros(2))
+    close(torch.autograd.grad(written.sum(), weight)[0], torch.full((2,), 2.0))
     close(remote(lambda x: x + 1)(weight.mul(2).add_(1)), torch.full((2,), 4.0))  # it was written to before
 
 
@@ -241,17 +242,14 @@ def test_without_options_it_goes_to_the_open_connection_and_its_modes(url):
 
 def test_every_op_that_is_lacking_is_named_with_its_line(remote):
     def function(x):
-        y = torch.lgamma(x)
-        return torch.digamma(y)
+        y = doubled(x) + 1
+        return halved(y)
 
     with pytest.raises(Exception, match="tensord lacks these ops") as raised:
         remote(function)(torch.rand(4, 4))
     assert isinstance(raised.value.inner_exception, td.MissingKernelError)
     lines = str(raised.value.inner_exception).splitlines()[1:]
-    assert [line.split(",")[0].strip() for line in lines] == [
-        "aten.lgamma.default",
-        "aten.digamma.default",
-    ]
+    assert [line.split(",")[0].strip() for line in lines] == ["tests.doubled.default", "tests.halved.default"]
     assert f'{__file__}", line {function.__code__.co_firstlineno + 1}' in lines[0]
 
 

@@ -29,16 +29,16 @@ from tensord.torch._aten import (  # noqa: F401
     special,
 )
 from tensord.torch._aten.decompositions import decompositions
-from tensord.torch._aten.graphs import Check, check_graph, evaluate, origin
+from tensord.torch._aten.graphs import check_graph, evaluate, graph_decompositions, origin
 from tensord.torch._aten.overrides import composite_overrides
 from tensord.torch._aten.table import TABLE
 
 __all__ = [
     "TABLE",
-    "Check",
     "check_graph",
     "composite_overrides",
     "decompositions",
     "evaluate",
+    "graph_decompositions",
     "origin",
 ]  # fmt: skip

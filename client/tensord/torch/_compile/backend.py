@@ -8,21 +8,21 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._pytree import tree_leaves
 
 from tensord._client.service import Service, connect, current_service
-from tensord.spec.errors import InvalidArgumentError, show
-from tensord.torch._aten import check_graph, composite_overrides, decompositions
-from tensord.torch._compile.autograd import (
-    GradientGuard,
-    detach_results,
-    refuse_tracked_writes,
-    refuse_unfinished_transforms,
-)
+from tensord.spec.errors import InvalidArgumentError, MissingKernelError, show
+from tensord.torch._aten import check_graph, composite_overrides, graph_decompositions
+from tensord.torch._compile.autograd import refuse_unfinished_transforms, refusing_tangents
 from tensord.torch._compile.graphs import RemoteGraph
 from tensord.torch._compile.overlap import overlap_error
+from tensord.torch._compile.partition import HAS_LOST_HISTORY, IS_WEIGHT, partition
+from tensord.torch._compile.seeds import add_seed, draw_seed, take_seed_as_input
 from tensord.torch._compile.weights import WeightCache, cache_of
+from tensord.torch._device.targets import DEVICE_TYPE
 
 _OPTIONS = ("url", "api_key", "device")
+_ADVICE = "torch.compiler.disable runs a function here instead"
 
 
 def backend(
@@ -32,30 +32,67 @@ def backend(
     options: Mapping[str, str | None] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """Compile a graph for inference. `options` may have `url`, `api_key` and `device`, with the defaults of `connect`.
+    """Compile a graph. `options` may have `url`, `api_key` and `device`, with the defaults of `connect`.
 
     `mode` tunes PyTorch's own compiler, and means nothing here.
     """
     find_cache = _cache_finder(options or {})
+    if _uses_the_device(graph):  # The device records each op, and already keeps its results on the service.
+        return graph.forward  # type: ignore[no-any-return]
 
-    def compiler(aten_graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        # PyTorch merges inputs that overlap, and would later reuse that graph for inputs that overlap differently.
-        sources = [node.meta.get("desc") for node in aten_graph.graph.find_nodes(op="placeholder")]
-        if any(isinstance(source, SyntheticBaseAOTInput | ViewBaseAOTInput) for source in sources):
-            raise overlap_error()
-
-        check_graph(aten_graph.graph)
-        metadata = torch._guards.TracingContext.get().fw_metadata
-        written = {position for position, info in enumerate(metadata.input_info) if info.mutates_data}
-        weights = set(metadata.static_input_indices) - written
-        return make_boxed_func(RemoteGraph(aten_graph, weights, written, find_cache))
-
-    refuse_tracked_writes(graph, example_inputs)
     refuse_unfinished_transforms(graph)
-    detached = detach_results(graph)
+    compile_graph = aot_autograd(
+        inference_compiler=functools.partial(_compile_inference, find_cache),
+        fw_compiler=functools.partial(_compile_forward, find_cache),
+        bw_compiler=functools.partial(_compile_backward, find_cache),
+        partition_fn=partition,
+        decompositions=graph_decompositions(),
+    )
     with composite_overrides():
-        compiled = aot_autograd(fw_compiler=compiler, decompositions=decompositions())(graph, example_inputs)
-    return GradientGuard(compiled, graph, detached)
+        return refusing_tangents(compile_graph(graph, example_inputs), graph)
+
+
+def _uses_the_device(module: torch.fx.GraphModule) -> bool:
+    examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    return any(isinstance(x, torch.Tensor) and x.device.type == DEVICE_TYPE for x in examples)
+
+
+def _compile_inference(find_cache: Callable[[], WeightCache], module: torch.fx.GraphModule, inputs: object) -> Any:
+    add_seed(module.graph)
+    return _compile_forward(find_cache, module, inputs)
+
+
+def _compile_forward(find_cache: Callable[[], WeightCache], module: torch.fx.GraphModule, inputs: object) -> Any:
+    # PyTorch merges inputs that overlap, and would later reuse that graph for inputs that overlap differently.
+    sources = [node.meta.get("desc") for node in module.graph.find_nodes(op="placeholder")]
+    if any(isinstance(source, SyntheticBaseAOTInput | ViewBaseAOTInput) for source in sources):
+        raise overlap_error()
+
+    takes_seed = take_seed_as_input(module.graph)
+    check_graph(module.graph, _ADVICE)
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    written = {position for position, info in enumerate(metadata.input_info) if info.mutates_data}
+    remote = RemoteGraph(module, set(metadata.static_input_indices) - written, written, find_cache)
+    return make_boxed_func((lambda *arguments: remote(*arguments, draw_seed())) if takes_seed else remote)
+
+
+def _compile_backward(find_cache: Callable[[], WeightCache], module: torch.fx.GraphModule, inputs: object) -> Any:
+    """Check the graph only when it first runs, so that a model whose backward pass lacks an op can still infer."""
+    arguments = module.graph.find_nodes(op="placeholder")
+
+    @functools.cache
+    def remote() -> RemoteGraph:
+        check_graph(module.graph, _ADVICE)
+        weights = {position for position, node in enumerate(arguments) if node.meta.get(IS_WEIGHT)}
+        return RemoteGraph(module, weights, (), find_cache)
+
+    def backward(*values: Any) -> list[Any]:
+        # PyTorch refuses a double backward only if a saved tensor requires a gradient.
+        if torch.is_grad_enabled() and any(node.meta.get(HAS_LOST_HISTORY) for node in arguments):
+            raise MissingKernelError("a compiled function has no double backward; call backward without create_graph")
+        return remote()(*values)
+
+    return make_boxed_func(backward)
 
 
 def _cache_finder(options: Mapping[str, str | None]) -> Callable[[], WeightCache]:

@@ -17,8 +17,9 @@ from tensord._namespace.explanation import placeholder
 from tensord._namespace.transfers import sync
 from tensord.spec.errors import MissingKernelError, RefExpiredError, RefLostError, TensordError
 from tensord.spec.ops.views import permute_dims
+from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import TORCH_DTYPES, dim_order, dtype_of, to_numpy, to_torch
-from tensord.torch._aten import Check, evaluate, origin
+from tensord.torch._aten import evaluate, origin
 from tensord.torch._compile.constant_folding import constant_nodes, fold_scales
 from tensord.torch._compile.overlap import refuse_overlapping_writes
 from tensord.torch._compile.views import SharedBases, base_of
@@ -41,6 +42,7 @@ class RemoteGraph:
         """`weights` has the positions of the arguments to keep on the service, and `written` of those it mutates."""
         arguments = module.graph.find_nodes(op="placeholder")
         attributes = module.graph.find_nodes(op="get_attr")
+        self._arguments = arguments
         self._find_cache = find_cache
         self._written = written
         self._weights = [position for position, node in enumerate(arguments) if position in weights and node.users]
@@ -89,7 +91,7 @@ class RemoteGraph:
             model.programs[sizes] = program
             if len(model.programs) > _MAX_PROGRAMS:
                 del model.programs[next(iter(model.programs))]
-        return program.run(inputs)
+        return program.run(dict(zip(self._arguments, arguments, strict=True)))
 
 
 class _Model:
@@ -97,7 +99,7 @@ class _Model:
 
     def __init__(self, graph: RemoteGraph, cache: WeightCache, weights: tuple[Weight, ...]) -> None:
         values: dict[Node, Any] = {node: weight.remote for node, weight in zip(graph.weights, weights, strict=True)}
-        checks: list[Check] = []
+        checks: list[Tensor] = []
         with cache.device.session.tracing():
             for node in graph.constant_steps:
                 values[node] = evaluate(node, values, cache.device, checks)
@@ -107,10 +109,8 @@ class _Model:
         self.folded = {node: _materialized(values[node]) for node in used}
         del values
 
-        if tensors := [x for x in self.folded.values() if isinstance(x, RemoteTensor)]:
-            sync(*tensors, *[check.value for check in checks])
-        for check in checks:
-            check.verify(check.value.numpy())
+        if tensors := [x for x in (*self.folded.values(), *checks) if isinstance(x, RemoteTensor)]:
+            sync(*tensors)
 
         self.programs: dict[Hashable, _Program] = {}
         self._models, self._key = graph.models, (cache, weights)
@@ -139,12 +139,12 @@ class _Program:
             if isinstance(x, torch.Tensor):
                 values[node] = placeholder(node.name, tuple(x.shape), dtype_of(x.dtype), device=device)
 
-        checks: list[Check] = []
+        checks: list[Tensor] = []
         with device.session.tracing():
             for node in self._nodes:
                 self._starts.append(next_number())
                 values[node] = evaluate(node, values, device, checks)
-            self._checks = [(check.value._current_value(), check.verify) for check in checks]  # type: ignore[attr-defined]
+            checked = [x._current_value() for x in checks]  # type: ignore[attr-defined]
 
             self._views = graph.shared_bases.overlapping(values)
             self._results = [values[node] if isinstance(node, Node) else node for node in graph.results]
@@ -153,10 +153,10 @@ class _Program:
                 if isinstance(x, RemoteTensor):
                     self._results[position] = node
                     source = self._views[node][0] if node in self._views else node
-                    if source not in inputs and source not in self._fetched:
+                    if source.op != "placeholder" and source not in self._fetched:
                         self._fetched[source] = _Result(values[source], source.meta["val"])
 
-        outputs = [*[result.value for result in self._fetched.values()], *[value for value, _ in self._checks]]
+        outputs = [*[result.value for result in self._fetched.values()], *checked]
         self._traced = TracedProgram(outputs) if outputs else None
         self._device = device
 
@@ -165,8 +165,6 @@ class _Program:
         if self._traced:
             arrays = {node.name: to_numpy(x) for node, x in inputs.items() if node.name in self._traced.placeholders}
             outputs, seen = self._send(self._traced, arrays), set()
-            for value, verify in self._checks:
-                verify(outputs[value.name])
             for node, result in self._fetched.items():
                 array = outputs[name := result.value.name]
                 values[node] = result.restored(array.copy() if name in seen else array)  # results must not share memory
