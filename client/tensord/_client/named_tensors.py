@@ -67,7 +67,7 @@ class StoredTensors(ResourceCollection, MutableMapping[str, Any]):
         """
         session = self._session()
         with self._lookup(name):
-            return RemoteTensor(session.load(name, session.device(self._device)), is_array=True)
+            return RemoteTensor(session.load([name], session.device(self._device))[0], is_array=True)
 
     def __setitem__(self, name: str, x: Any) -> None:
         self.put(name, x)

@@ -13,11 +13,13 @@ from tensord._http.resources import ResourceCollection, precondition_headers
 from tensord._lazy import export, scopes
 from tensord._lazy.session import Session
 from tensord._lazy.tensor import RemoteTensor, check_same_service, to_remote
+from tensord._lazy.tracing import TracedProgram
 from tensord.spec import dtypes, wire
 from tensord.spec.errors import InvalidArgumentError, error_prefix, show
 from tensord.spec.names import validate_name
 from tensord.spec.tensor import Tensor
 from tensord.spec.wire import safetensors
+from tensord.spec.wire.raw import Body
 
 if TYPE_CHECKING:
     from tensord._http.connections import Connection
@@ -107,6 +109,9 @@ class SavedPrograms(ResourceCollection, Mapping[str, SavedProgram]):
         headers = precondition_headers(if_match, overwrite)
         with error_prefix(show(name)):
             traced, body = export.trace(self._session(), function, placeholders)
+        return self._put(name, traced, body, headers)
+
+    def _put(self, name: str, traced: TracedProgram, body: Body, headers: calls.Headers = ()) -> SavedProgram:
         with traced.annotate_errors():
             return self._from_json(self._upload("PUT", self._path(name), body, wire.SAFETENSORS, headers))
 

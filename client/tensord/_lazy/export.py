@@ -20,13 +20,28 @@ from tensord.spec.wire.raw import Body
 
 def trace(session: Session, function: Callable[..., Any], placeholders: Sequence[Tensor]) -> tuple[TracedProgram, Body]:
     """Call the function on the placeholders, and return the traced program with its request body."""
-    parameters = _placeholders_by_name(session, placeholders)
+    _placeholders_by_name(session, placeholders)
     session.run()  # Whatever was computed earlier becomes a constant, whether or not it has been read.
     with session.tracing(), scopes.suspended():
-        results = _named_results(session, function(*placeholders))
-    traced = TracedProgram(list(results.values()))
+        return encode(session, placeholders, function(*placeholders))
+
+
+def encode(
+    session: Session,
+    placeholders: Sequence[Tensor],
+    returned: Any,
+    *,
+    checks: Sequence[Any] = (),
+    guards: Sequence[str] = (),
+) -> tuple[TracedProgram, Body]:
+    """Return the program that computes `returned` from the placeholders, with its request body.
+
+    The steps of the tensors in `checks` run too. A placeholder that is `stored_as` a name stands for that named tensor.
+    """
+    parameters, results = _placeholders_by_name(session, placeholders), _named_results(session, returned)
+    traced = TracedProgram([*results.values(), *[x._current_value() for x in checks]])
     for name, value in traced.placeholders.items():
-        if parameters.get(name) is not value:
+        if parameters.get(name) is not value and value.stored_as is None:
             raise InvalidArgumentError(f"the function uses the placeholder {name}, which is not among its arguments")
     if duplicates := results.keys() & parameters.keys():
         raise InvalidArgumentError(f"{min(duplicates)} is the name of an input, and of an output")
@@ -48,6 +63,8 @@ def trace(session: Session, function: Callable[..., Any], placeholders: Sequence
     device = next(iter((parameters or results).values())).device
     _hoist_device(device, list(inputs.values()), steps)
     document = {"inputs": inputs, "steps": steps, "fetch": list(results), "device": device}
+    if guards:
+        document["guards"] = guards
     return traced, safetensors.encode(arrays, calls.to_json(document))
 
 

@@ -224,19 +224,25 @@ class Session:
     def reads_in_chunks(self, value: Value) -> bool:
         return value.shape is not None and chunks.is_large(value.device, value.nbytes)
 
-    def load(self, name: str, device: Device) -> Value:
-        """Return the current version of a named tensor as a value. Its lease holds that version on disk."""
-        request = calls.json_request("/v1/run", {"inputs": {"x": {"ref": name}}, "keep": ["x"], "device": device})
+    def load(self, names: Sequence[str], device: Device) -> list[Value]:
+        """Return the current version of each named tensor as a value. Its lease holds that version on disk."""
+        if not names:
+            return []
+        inputs = {f"x{position}": {"ref": name} for position, name in enumerate(names)}
+        request = calls.json_request("/v1/run", {"inputs": inputs, "keep": list(inputs), "device": device})
         request = request._replace(headers=(calls.idempotency_header(),))
         try:
-            entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
+            kept = calls.decode_json(self.connection.send(request))["kept"]
         except QuotaError:  # Pending steps may be all that keeps earlier refs alive.
             self.run()
             self._leases.release_now()
-            entry = calls.decode_json(self.connection.send(request))["kept"]["x"]
-        value = Value(tuple(entry["shape"]), dtypes.from_name(entry["dtype"]), device)
-        value.lease, value.stored_as = self._leases.lease(entry["ref"], entry["expires_in"]), name
-        return value
+            kept = calls.decode_json(self.connection.send(request))["kept"]
+
+        values = []
+        for name, entry in zip(names, map(kept.get, inputs), strict=True):
+            values.append(value := Value(tuple(entry["shape"]), dtypes.from_name(entry["dtype"]), device))
+            value.lease, value.stored_as = self._leases.lease(entry["ref"], entry["expires_in"]), name
+        return values
 
     def store(self, values: Mapping[str, Value]) -> list[dict[str, Any]]:
         """Store distinct values atomically under names, and return the service's description of each."""

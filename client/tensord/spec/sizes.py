@@ -60,6 +60,8 @@ def as_float(size: Size) -> float:
 
 def statically_equal(a: object, b: object) -> bool:
     """Return whether two sizes or shapes are known to be equal for all values of their symbols."""
+    if values.branch_decider.get() is not None:  # It would answer for only some values.
+        return repr(a) == repr(b)
     try:
         return bool(a == b)
     except UndecidedError:

@@ -7,7 +7,9 @@ from tensord.torch._compile import fallbacks as _fallbacks
 from tensord.torch._compile.backend import backend
 from tensord.torch._device.fallback import local_fallback
 from tensord.torch._device.registration import device
+from tensord.torch._export.load import load
+from tensord.torch._export.save import save
 
 _fallbacks.report_for(backend)
 
-__all__ = ["backend", "device", "local_fallback"]
+__all__ = ["backend", "device", "load", "local_fallback", "save"]

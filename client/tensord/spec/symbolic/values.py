@@ -5,6 +5,7 @@ import keyword
 import re
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -15,6 +16,9 @@ from tensord.spec.errors import InvalidArgumentError, show
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _RESERVED_NAMES = frozenset(("min", "max", "NaN", "Infinity", *keyword.kwlist))
 _ALGEBRA = "tensord.spec.symbolic._sympy.arithmetic"
+
+# If this is set, a branch on a symbolic condition calls it for the answer, and it must guard that answer.
+branch_decider: ContextVar[Callable[["SymBool"], bool] | None] = ContextVar("branch decider", default=None)
 
 
 class UndecidedError(InvalidArgumentError):
@@ -148,7 +152,9 @@ class SymBool(_Symbolic):
     __slots__ = ()
 
     def __bool__(self) -> bool:
-        self._raise_undecided("a branch")
+        if (decide := branch_decider.get()) is None:
+            self._raise_undecided("a branch")
+        return decide(self)
 
     def __and__(self, other: Any) -> Any:
         return _combine("all_of", self, other)

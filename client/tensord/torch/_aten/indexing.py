@@ -1,6 +1,7 @@
 """Lowerings of the ops that read and write by index."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ def at_least_1d(x: Tensor) -> Tensor:
 
 @lowers("slice.Tensor")
 def _slice(out: Output, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    end = None if (end == sys.maxsize) is True else end  # PyTorch's open end would clutter a symbolic size.
     return x[_dim_key(x, dim, slice(start, end, step))]
 
 

@@ -12,7 +12,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops.casts import bitcast
 from tensord.spec.ops.views import axis_key
-from tensord.spec.sizes import with_size, wrap_dim
+from tensord.spec.sizes import statically_equal, with_size, wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dim_order
 from tensord.torch._aten.pointwise import converted
@@ -47,7 +47,8 @@ def _new_empty(out: Output, x: Tensor, size: Sequence[int], *_: Any, **__: Any) 
 @lowers("arange.start_step")
 def _arange(out: Output, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
     """For an integer dtype, truncate the start and step as PyTorch does: after counting, unless it is int64."""
-    start, end, step = (int(x) if isinstance(x, bool) or out.dtype == dtypes.int64 else x for x in (start, end, step))
+    truncated = (bool, float) if out.dtype == dtypes.int64 else (bool,)
+    start, end, step = (int(x) if isinstance(x, truncated) else x for x in (start, end, step))
     if out.dtype in dtypes.INTEGERS and any(isinstance(x, float) for x in (start, end, step)):
         return td.arange(math.ceil((end - start) / step), device=out.device) * int(step) + int(start)
     return td.arange(start, end, step, device=out.device)
@@ -82,7 +83,7 @@ def _permute(out: Output, x: Tensor, dims: Sequence[int]) -> Tensor:
 @lowers("expand")
 def _expand(out: Output, x: Tensor, size: Sequence[int], *, implicit: bool = False) -> Tensor:
     shape = tuple([x.shape[dim] if length == -1 else length for dim, length in enumerate(size, -len(size))])
-    return x if shape == x.shape else td.broadcast_to(x, shape)
+    return x if statically_equal(shape, x.shape) else td.broadcast_to(x, shape)
 
 
 @lowers("copy fill.Tensor")
@@ -97,7 +98,7 @@ def _unsqueeze(out: Output, x: Tensor, dim: int) -> Tensor:
 
 @lowers("squeeze.dims")
 def _squeeze(out: Output, x: Tensor, dims: Sequence[int]) -> Tensor:
-    return td.squeeze(x, tuple([dim for dim in dims if x.ndim and x.shape[dim] == 1]))
+    return td.squeeze(x, tuple([dim for dim in dims if x.ndim and statically_equal(x.shape[dim], 1)]))
 
 
 @lowers("flip")
@@ -158,7 +159,7 @@ def _as_strided_scatter(
 @lowers("cat")
 def _cat(out: Output, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """As in PyTorch, a tensor of shape (0,) can be concatenated with any other."""
-    parts = [out.cast(x) for x in tensors if x.shape != (0,)] or tensors[:1]
+    parts = [out.cast(x) for x in tensors if not statically_equal(x.shape, (0,))] or tensors[:1]
     return td.concat(parts, axis=dim) if parts[1:] else parts[0]
 
 

@@ -75,7 +75,7 @@ def _is_one(number: Any) -> bool:
 
 def _factors(out: Output, a: Any, b: Any) -> tuple[Any, Any]:
     """Cast the operands of a product or a quotient. If the result is half precision, a scalar `b` stays float32."""
-    is_single = not isinstance(b, Tensor) or (b.size == 1 and b.dtype != out.dtype)
+    is_single = not isinstance(b, Tensor) or (b.dtype != out.dtype and (b.size == 1) is True)
     return (out.widened.cast(out.cast(a)), out.widened.cast(b)) if is_single else (out.cast(a), out.cast(b))
 
 

@@ -10,7 +10,9 @@ import torch
 
 from tensord.spec import dtypes
 from tensord.spec.dtypes import DType
+from tensord.spec.ops.creation import full
 from tensord.spec.promotion import check_scalar
+from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
 from tensord.torch._aten.variables import Variable, apply
@@ -52,13 +54,15 @@ class Output(NamedTuple):
         """Convert an operand to the result's dtype. As in PyTorch, a Python number is rounded or wraps around."""
         if isinstance(x, Tensor):
             return x.astype(self.dtype, copy=False)
+        if is_symbolic(x):
+            return full((), x, device=self.device).astype(self.dtype, copy=False)
         if type(x) is Variable and self.dtype.itemsize >= 4 and self.dtype in dtypes.FLOATS:
             return x  # The op that takes it rounds it in the same way.
         return apply(functools.partial(_cast_number, self.dtype), x)
 
     def number(self, value: Any) -> Any:
         """Convert a fill value or a bound. As in PyTorch, overflow is an error, but -1 wraps in an unsigned dtype."""
-        if self.dtype.kind in "iu":
+        if self.dtype.kind in "iu" and not (isinstance(value, Tensor) or is_symbolic(value)):
             value = apply(functools.partial(_checked_number, self.dtype), value)
         return self.cast(value)
 

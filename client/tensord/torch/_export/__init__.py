@@ -1,0 +1,1 @@
+"""Save a module as a program, and bind a module to stored weights."""
