@@ -1,4 +1,4 @@
-"""The example against transformers."""
+"""The examples against transformers."""
 
 import os
 import subprocess
@@ -11,6 +11,7 @@ import transformers
 
 import tensord as td
 from examples.distilgpt2 import GPT2, MODEL
+from examples.fine_tune import TEXT
 from tests.support.devices import on_devices
 from tests.support.services import ROOT
 
@@ -37,6 +38,15 @@ def test_the_architecture_with_seeded_weights_takes_one_request_a_token(url, pro
         assert [program.uploaded for program in programs] == [32, *[8] * 11]
         logits = reference(torch.tensor([prompt])).logits[0, -1].detach().numpy()
         np.testing.assert_allclose(model.logits(td.asarray(prompt), 0, {}), logits, atol=2e-3)
+
+
+@pytest.mark.full
+def test_a_model_that_is_fine_tuned_on_the_device_is_served_after_a_restart():
+    done = subprocess.run([sys.executable, ROOT / "examples/fine_tune.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    *steps, trained, served = [line.partition(": ")[2] for line in done.stdout.splitlines()]
+    assert float(steps[-1].removeprefix("loss")) < float(steps[0].removeprefix("loss")) / 10
+    assert trained == served == TEXT
 
 
 @pytest.mark.full

@@ -29,7 +29,7 @@ from tensord.torch._aten import (  # noqa: F401
     special,
 )
 from tensord.torch._aten.decompositions import decompositions
-from tensord.torch._aten.graphs import check_graph, evaluate, graph_decompositions, origin
+from tensord.torch._aten.graphs import check_graph, evaluate, origin
 from tensord.torch._aten.overrides import composite_overrides
 from tensord.torch._aten.table import TABLE
 
@@ -39,6 +39,5 @@ __all__ = [
     "composite_overrides",
     "decompositions",
     "evaluate",
-    "graph_decompositions",
     "origin",
 ]  # fmt: skip

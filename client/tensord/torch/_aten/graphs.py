@@ -3,7 +3,7 @@
 import itertools
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,7 @@ from tensord._lazy.failures import copy_error
 from tensord.spec.errors import MissingKernelError, TensordError
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
-from tensord.torch._aten.decompositions import decompositions
 from tensord.torch._aten.table import TABLE, Output, lower, result_dtype
-
 
 # A random node has this keyword argument: the node of the graph's seed, and its own number among the random nodes.
 SEED = "tensord_seed"
@@ -36,11 +34,6 @@ class _NodeContext:
 
     def keep(self, x: Tensor) -> None:
         self._kept.append(x)
-
-
-def graph_decompositions() -> dict[Any, Callable[..., Any]]:
-    """Return the decompositions of the ops that have no lowering."""
-    return {op: function for op, function in decompositions().items() if op not in TABLE}
 
 
 def is_random(node: Node) -> bool:

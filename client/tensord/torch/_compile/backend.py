@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tensord._client.service import Service, connect, current_service
 from tensord.spec.errors import InvalidArgumentError, MissingKernelError, show
-from tensord.torch._aten import check_graph, composite_overrides, graph_decompositions
+from tensord.torch._aten import check_graph, composite_overrides, decompositions
 from tensord.torch._compile.autograd import refuse_unfinished_transforms, refusing_tangents
 from tensord.torch._compile.graphs import RemoteGraph
 from tensord.torch._compile.overlap import overlap_error
@@ -46,7 +46,7 @@ def backend(
         fw_compiler=functools.partial(_compile_forward, find_cache),
         bw_compiler=functools.partial(_compile_backward, find_cache),
         partition_fn=partition,
-        decompositions=graph_decompositions(),
+        decompositions=decompositions(),
     )
     with composite_overrides():
         return refusing_tangents(compile_graph(graph, example_inputs), graph)

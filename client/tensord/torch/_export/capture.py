@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from torch.utils import _pytree as pytree
 
 from tensord.spec.errors import InvalidArgumentError, MissingKernelError
-from tensord.torch._aten import TABLE, check_graph, composite_overrides, graph_decompositions, origin
+from tensord.torch._aten import TABLE, check_graph, composite_overrides, decompositions, origin
 from tensord.torch._aten.graphs import is_random
 
 aten = torch.ops.aten
@@ -32,7 +32,7 @@ def capture(
             node.target = aten.reshape.default
         exported.graph_module.recompile()
         composites = {op: function for op, function in torch.export.default_decompositions().items() if op not in TABLE}
-        exported = exported.run_decompositions(composites | graph_decompositions())
+        exported = exported.run_decompositions(composites | decompositions())
 
     for node in exported.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         exported.graph.erase_node(node)  # It asserts a dtype, and those of a program's inputs are fixed.

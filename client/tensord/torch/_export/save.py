@@ -8,12 +8,14 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-import tensord as td
 from tensord._client.saved_programs import SavedProgram
 from tensord._lazy import export, scopes
 from tensord._lazy.session import Device
+from tensord._namespace.explanation import placeholder
+from tensord._namespace.transfers import asarray
 from tensord.spec.errors import InvalidArgumentError, error_prefix, show
 from tensord.spec.names import validate_name
+from tensord.spec.ops.creation import full
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of, to_numpy
@@ -76,7 +78,7 @@ def save(
             values = _weight_values(lifted, weights, device)
             for key, node in inputs.items():
                 shape = [sizes.size(expression_of(size)) for size in node.meta["val"].shape]
-                values[node] = td.placeholder(key, shape, dtype_of(node.meta["val"].dtype), device=device)
+                values[node] = placeholder(key, shape, dtype_of(node.meta["val"].dtype), device=device)
             checks: list[Tensor] = []
             with sizes.deciding_branches():
                 results = _trace(exported, values, sizes, device, checks)
@@ -113,11 +115,10 @@ def _weight_values(
     """Give each weight's node a placeholder that stands for its named tensor, which is not stored yet."""
     by_id = {}
     for number, (name, x) in enumerate(weights.items()):
-        by_id[id(x)] = placeholder = td.placeholder(f"_weight_{number}", x.shape, dtype_of(x.dtype), device=device)
-        placeholder._current_value().stored_as = name  # type: ignore[attr-defined]
+        by_id[id(x)] = value = placeholder(f"_weight_{number}", x.shape, dtype_of(x.dtype), device=device)
+        value._current_value().stored_as = name  # type: ignore[attr-defined]
     return {
-        node: by_id[id(x)] if id(x) in by_id else td.asarray(to_numpy(x), device=device)
-        for node, (_, x) in lifted.items()
+        node: by_id[id(x)] if id(x) in by_id else asarray(to_numpy(x), device=device) for node, (_, x) in lifted.items()
     }
 
 
@@ -146,4 +147,4 @@ def _trace(
 
 
 def _as_tensor(x: Any, device: Device) -> Any:
-    return td.full((), x, device=device) if is_symbolic(x) or isinstance(x, int | float) else x
+    return full((), x, device=device) if is_symbolic(x) or isinstance(x, int | float) else x

@@ -11,8 +11,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy import functions
 
-import tensord as td
+from tensord.spec import dtypes
 from tensord.spec.errors import InvalidArgumentError, MissingKernelError
+from tensord.spec.ops import creation, elementwise
 from tensord.spec.symbolic.parser import evaluate
 from tensord.spec.symbolic.values import SymBool, branch_decider, sym_max, sym_min, symbol, validate_symbol_name
 from tensord.spec.tensor import Tensor
@@ -38,7 +39,7 @@ _ON_FLOATS: dict[Any, Callable[..., Any]] = {
     **_ARITHMETIC,
     functions.ToFloat: operator.pos, functions.FloatPow: operator.pow,
     functions.IntTrueDiv: operator.truediv, functions.FloatTrueDiv: operator.truediv,
-    functions.OpaqueUnaryFn_sqrt: td.sqrt, functions.OpaqueUnaryFn_log2: td.log2,
+    functions.OpaqueUnaryFn_sqrt: elementwise.sqrt, functions.OpaqueUnaryFn_log2: elementwise.log2,
 }  # fmt: skip
 # Each divides a numerator by a positive denominator.
 _ROUNDINGS: dict[Any, Callable[[Any, Any], Any]] = {
@@ -124,9 +125,9 @@ class Sizes:
     def floating(self, expression: Any, device: str) -> Tensor:
         """Return a float that depends on sizes as a 0-d tensor, since a program's expressions have only integers."""
         if not expression.free_symbols:
-            return td.full((), float(expression), device=device)
+            return creation.full((), float(expression), device=device)
         if type(expression) not in _ON_FLOATS:
-            return td.full((), self.size(expression), dtype=td.float64, device=device)
+            return creation.full((), self.size(expression), dtype=dtypes.float64, device=device)
         result: Tensor = _ON_FLOATS[type(expression)](*[self.floating(part, device) for part in expression.args])
         return result
 
