@@ -21,8 +21,8 @@ def refuse_unfinished_transforms(module: GraphModule) -> None:
             )
 
 
-def refusing_tangents(compiled: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
-    """Wrap a compiled graph so that it refuses forward-mode tangents, which it would drop."""
+def guard_gradients(compiled: Callable[..., Any], module: GraphModule) -> Callable[..., Any]:
+    """Wrap a compiled graph so that it refuses forward-mode tangents and second derivatives that it would drop."""
     makes_duals = any("make_dual" in str(node.target) for node in module.graph.nodes)
 
     def call(*inputs: Any) -> Any:
@@ -30,9 +30,22 @@ def refusing_tangents(compiled: Callable[..., Any], module: GraphModule) -> Call
             raise MissingKernelError(
                 "a compiled function cannot carry a forward-mode tangent in or out; call torch.func.jvp inside it"
             )
-        return compiled(*inputs)
+
+        versions = [(x, x._version) for x in inputs if isinstance(x, torch.Tensor) and x.grad_fn is not None]
+        results = compiled(*inputs)
+        # PyTorch refuses a double backward through the tensors that were saved, but a written input is saved as a copy.
+        if written := [x for x, version in versions if x._version != version]:
+            for x in (*results, *written):
+                if getattr(x, "grad_fn", None) is not None:
+                    x.grad_fn.register_prehook(_refuse_create_graph)
+        return results
 
     return call
+
+
+def _refuse_create_graph(gradients: object) -> None:
+    if torch.is_grad_enabled():
+        raise MissingKernelError("a compiled function has no double backward; call backward without create_graph")
 
 
 def _is_dual(x: object) -> bool:

@@ -11,12 +11,12 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._pytree import tree_leaves
 
 from tensord._client.service import Service, connect, current_service
-from tensord.spec.errors import InvalidArgumentError, MissingKernelError, show
+from tensord.spec.errors import InvalidArgumentError, show
 from tensord.torch._aten import check_graph, composite_overrides, decompositions
-from tensord.torch._compile.autograd import refuse_unfinished_transforms, refusing_tangents
+from tensord.torch._compile.autograd import guard_gradients, refuse_unfinished_transforms
 from tensord.torch._compile.graphs import RemoteGraph
 from tensord.torch._compile.overlap import overlap_error
-from tensord.torch._compile.partition import HAS_LOST_HISTORY, IS_WEIGHT, partition
+from tensord.torch._compile.partition import IS_WEIGHT, partition
 from tensord.torch._compile.seeds import add_seed, draw_seed, take_seed_as_input
 from tensord.torch._compile.weights import WeightCache, cache_of
 from tensord.torch._device.targets import DEVICE_TYPE
@@ -49,7 +49,7 @@ def backend(
         decompositions=decompositions(),
     )
     with composite_overrides():
-        return refusing_tangents(compile_graph(graph, example_inputs), graph)
+        return guard_gradients(compile_graph(graph, example_inputs), graph)
 
 
 def _uses_the_device(module: torch.fx.GraphModule) -> bool:
@@ -78,21 +78,15 @@ def _compile_forward(find_cache: Callable[[], WeightCache], module: torch.fx.Gra
 
 def _compile_backward(find_cache: Callable[[], WeightCache], module: torch.fx.GraphModule, inputs: object) -> Any:
     """Check the graph only when it first runs, so that a model whose backward pass lacks an op can still infer."""
-    arguments = module.graph.find_nodes(op="placeholder")
 
     @functools.cache
     def remote() -> RemoteGraph:
         check_graph(module.graph, _ADVICE)
+        arguments = module.graph.find_nodes(op="placeholder")
         weights = {position for position, node in enumerate(arguments) if node.meta.get(IS_WEIGHT)}
         return RemoteGraph(module, weights, (), find_cache)
 
-    def backward(*values: Any) -> list[Any]:
-        # PyTorch refuses a double backward only if a saved tensor requires a gradient.
-        if torch.is_grad_enabled() and any(node.meta.get(HAS_LOST_HISTORY) for node in arguments):
-            raise MissingKernelError("a compiled function has no double backward; call backward without create_graph")
-        return remote()(*values)
-
-    return make_boxed_func(backward)
+    return make_boxed_func(lambda *arguments: remote()(*arguments))
 
 
 def _cache_finder(options: Mapping[str, str | None]) -> Callable[[], WeightCache]:

@@ -15,12 +15,11 @@ from torch.fx import GraphModule, Node
 from tensord.torch._compile.seeds import add_seed
 
 IS_WEIGHT = "tensord_is_weight"  # The key in the `meta` of an input that stays on the service.
-HAS_LOST_HISTORY = "tensord_has_lost_history"  # The same for a saved copy of an input that requires a gradient.
 
 
 def partition(
     joint: GraphModule,
-    inputs: Sequence[Sequence[Any]],
+    inputs: object,
     *,
     num_fwd_outputs: int,
     static_lifetime_input_indices: Sequence[int] | None = None,
@@ -35,7 +34,7 @@ def partition(
         if not isinstance(node.meta.get("val"), torch.Tensor):
             sizes.append(node)
         elif node.meta["desc"] in written:
-            tensors.append(_snapshot(node, inputs[0][position].requires_grad))
+            tensors.append(_snapshot(node))
         else:
             node.meta[IS_WEIGHT] = position in weights
             tensors.append(node)
@@ -44,13 +43,12 @@ def partition(
     return _extract_fwd_bwd_modules(joint, tensors, sizes, num_fwd_outputs=num_fwd_outputs)  # type: ignore[no-any-return]
 
 
-def _snapshot(written: Node, requires_grad: bool) -> Node:
+def _snapshot(written: Node) -> Node:
     """Have the graph read a copy of an input that it overwrites, since the backward pass needs the earlier values."""
     graph = written.graph
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         copy = graph.call_function(torch.ops.aten.clone.default, (written,))
     with written.meta["val"].fake_mode:
         copy.meta["val"] = written.meta["val"].detach().clone()
-    copy.meta[HAS_LOST_HISTORY] = requires_grad
     written.replace_all_uses_with(copy, delete_user_cb=lambda user: user is not copy)
     return copy

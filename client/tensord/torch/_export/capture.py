@@ -1,19 +1,22 @@
 """Capture a module with `torch.export`, as a graph of the table's ops."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
-from torch.utils import _pytree as pytree
+from torch.nn.utils.stateless import _reparametrize_module
 
 from tensord.spec.errors import InvalidArgumentError, MissingKernelError
-from tensord.torch._aten import TABLE, check_graph, composite_overrides, decompositions, origin
+from tensord.torch._aten import TABLE, check_graph, decompositions, origin
 from tensord.torch._aten.graphs import is_random
+from tensord.torch._export.weights import attributes_of, is_on_device, weights_of
 
 aten = torch.ops.aten
 _EVAL_ADVICE = "if it is in training mode, call module.eval() first"
@@ -23,9 +26,10 @@ def capture(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
     """Export the module, and refuse what a saved program cannot do."""
-    with composite_overrides(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch warns about its own code.
-        exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+        with _weights_on_cpu(module) as originals:
+            exported = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
 
         # A decomposition may give other strides than the op that was traced, and a later `view` would then fail.
         for node in exported.graph.find_nodes(op="call_function", target=aten.view.default):
@@ -34,6 +38,8 @@ def capture(
         composites = {op: function for op, function in torch.export.default_decompositions().items() if op not in TABLE}
         exported = exported.run_decompositions(composites | decompositions())
 
+    for tensors in (exported.state_dict, exported.constants):
+        tensors.update({key: originals[key] for key in tensors.keys() & originals.keys()})
     for node in exported.graph.find_nodes(op="call_function", target=aten._assert_tensor_metadata.default):
         exported.graph.erase_node(node)  # It asserts a dtype, and those of a program's inputs are fixed.
     _keep_dynamic_dims(exported.graph)
@@ -50,6 +56,21 @@ def capture(
     check_graph(exported.graph, "a saved program cannot use them")
     exported.graph_module.recompile()
     return exported
+
+
+@contextlib.contextmanager
+def _weights_on_cpu(module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """Put fake CPU tensors in place of those on the device, whose kernels bypass export. Yield the originals by key."""
+    originals, fakes, mode = {}, {}, FakeTensorMode()
+    for x, keys in (*weights_of(module), *attributes_of(module)):
+        if is_on_device(x):
+            with mode:
+                fake = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu")
+                fake = torch.nn.Parameter(fake, x.requires_grad) if isinstance(x, torch.nn.Parameter) else fake
+            originals |= dict.fromkeys(keys, x)
+            fakes |= dict.fromkeys(keys, fake)
+    with _reparametrize_module(module, fakes):
+        yield originals
 
 
 def _keep_dynamic_dims(graph: Graph) -> None:
@@ -82,31 +103,3 @@ def split_placeholders(exported: ExportedProgram) -> tuple[dict[Node, tuple[str,
         else:
             raise MissingKernelError(f"a saved program cannot hold {spec.target or node.name}, which is not a tensor")
     return weights, inputs
-
-
-def agrees_with_module(exported: ExportedProgram, module: torch.nn.Module, leaves: Sequence[Any]) -> bool:
-    """Return whether the graph and the module give the same results for arguments with these leaves."""
-    weights, inputs = split_placeholders(exported)
-    values = {node: x for node, (_, x) in weights.items()} | dict(zip(inputs, leaves, strict=True))
-    args, kwargs = pytree.tree_unflatten(leaves, exported.call_spec.in_spec)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            results = exported.graph_module(*[values[node] for node in exported.graph.find_nodes(op="placeholder")])
-            expected = pytree.tree_leaves(module(*args, **kwargs))
-        return all(_is_close(x, y) for x, y in zip(results, expected, strict=True))
-    except MissingKernelError:
-        raise
-    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError):
-        return False  # One of them does not work at these sizes.
-
-
-def _is_close(x: Any, y: Any) -> bool:
-    if not (isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)):
-        return type(x) is type(y) and x == y
-    if (x.shape, x.dtype) != (y.shape, y.dtype):
-        return False
-    if not x.numel() or not (x.is_floating_point() or x.is_complex()):
-        return bool((x == y).all())
-    tolerance = torch.finfo(x.dtype).eps ** 0.5  # The graph's decompositions round differently.
-    scale = float(y.abs().nan_to_num(0, 0).max())
-    return bool(torch.isclose(x, y, rtol=0, atol=tolerance * scale, equal_nan=True).all())

@@ -11,7 +11,7 @@ from tensord.spec.errors import DeviceError, InvalidArgumentError, show
 from tensord.torch._arrays import TORCH_DTYPES
 from tensord.torch._device import registration, storage
 from tensord.torch._device.targets import DEVICE_TYPE, target_of
-from tensord.torch._export.weights import Weight, device_of, group_tied, note_loaded, weights_of
+from tensord.torch._export.weights import Weight, attributes_of, device_of, note_loaded, weights_of
 
 _MAX_LISTED = 20
 
@@ -23,7 +23,7 @@ def load(module: torch.nn.Module, prefix: str, *, device: torch.device | None = 
     stored. `device` defaults to the tensord device that the module is on, or else to the current connection's.
     """
     inner = getattr(module, "_orig_mod", module)  # `torch.compile` wraps a module.
-    weights = [*weights_of(inner), *_meta_attributes(inner)]
+    weights = [*weights_of(inner), *[weight for weight in attributes_of(inner) if weight.tensor.is_meta]]
     device = torch.device(device or device_of([weight.tensor for weight in weights]) or registration.device())
     if device.type != DEVICE_TYPE:
         raise DeviceError(f"load cannot bind weights on {device}; use a device from tensord.torch.device()")
@@ -58,16 +58,6 @@ def load(module: torch.nn.Module, prefix: str, *, device: torch.device | None = 
     for weight, x in tensors:
         _replace(inner, weight, x)
     return module
-
-
-def _meta_attributes(module: torch.nn.Module) -> list[Weight]:
-    """Return the tensors without data that are plain attributes. `save` stores those that a program uses."""
-    return group_tied(
-        (f"{path}.{name}".lstrip("."), x)
-        for path, owner in module.named_modules(remove_duplicate=False)
-        for name, x in vars(owner).items()
-        if isinstance(x, torch.Tensor) and x.is_meta
-    )
 
 
 def _owner(module: torch.nn.Module, key: str) -> tuple[torch.nn.Module, str]:

@@ -57,11 +57,12 @@ def save(
 
     torch_device = device_of([x.tensor for x in state] or _tensors_in((args, kwargs)))
     device = find_device(None, None, None) if torch_device is None else target_of(torch_device).device
+    home = None if torch_device is None else "cpu"  # A module on the device is traced as if it were on the CPU.
     with torch.no_grad(), error_prefix(show(name)):
         # Export would take one tensor that is passed twice for a single input, and would rely on an example's strides.
         args, kwargs = pytree.tree_map_only(
             torch.Tensor,
-            lambda x: x.detach().to(torch_device, copy=True, memory_format=torch.contiguous_format),
+            lambda x: x.detach().to(home, copy=True, memory_format=torch.contiguous_format),
             (args, kwargs),
         )
         exported = capture(module, args, kwargs, dynamic_shapes)

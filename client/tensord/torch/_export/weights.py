@@ -28,6 +28,16 @@ def weights_of(module: torch.nn.Module) -> list[Weight]:
     return group_tied(named)
 
 
+def attributes_of(module: torch.nn.Module) -> list[Weight]:
+    """Return the tensors that are plain attributes of a module or its submodules."""
+    return group_tied(
+        (f"{path}.{name}".lstrip("."), x)
+        for path, owner in module.named_modules(remove_duplicate=False)
+        for name, x in vars(owner).items()
+        if isinstance(x, torch.Tensor)
+    )
+
+
 def group_tied(named: Iterable[tuple[str, torch.Tensor]]) -> list[Weight]:
     weights: dict[int, Weight] = {}
     for key, x in named:

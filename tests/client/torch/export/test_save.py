@@ -78,6 +78,7 @@ SIZES = {
     "reductions": lambda x: x.softmax(-1).cumsum(1).mean(0) + x.var() + x.argmax(1).sum(),
     "padding": lambda x: functional.pad(x, (1, 2)).mT.repeat(2, 1),
     "upsampling": lambda x: functional.interpolate(x[:, None], scale_factor=2),
+    "interpolation": lambda x: functional.interpolate(x[None, None], scale_factor=(2, 1.5), mode="bilinear"),
     "a constant": lambda x: x[..., None] * torch.tensor([1.0, 2.0]) + torch.tensor(list(range(400))).sum(),
 }
 
@@ -146,6 +147,13 @@ def test_what_a_program_cannot_do_is_refused_before_anything_is_stored(store, mo
         save("f", module, torch.randn(3, 4))
     assert not store.tensors
     assert not store.programs
+
+
+def test_one_hot_refuses_a_class_that_is_out_of_range(store):
+    program = save("f", Calls(lambda x: functional.one_hot(x, 3)), torch.tensor([0, 1]))
+    assert program([2, 0]).tolist() == [[0, 0, 1], [1, 0, 0]]
+    with pytest.raises(td.OutOfRangeError):
+        program([3, 0])
 
 
 def test_a_second_save_replaces_the_weights_unless_it_fails(store, monkeypatch):
