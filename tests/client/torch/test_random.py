@@ -166,3 +166,22 @@ def test_sampling_a_token_reads_nothing(tensord_device, sent):
 def test_a_parameter_out_of_range_is_an_error(function, message, tensord_device):
     with pytest.raises(td.InvalidArgumentError, match=message):
         function(torch.zeros(3, device=tensord_device)).cpu()
+
+
+@pytest.mark.parametrize("alpha", [0.05, 0.7, 3, 40, 1e5])
+def test_the_derivative_of_a_draw_keeps_its_quantile(alpha, tensord_device):
+    levels, step = np.array([0.001, 0.1, 0.5, 0.9, 0.999]), alpha * 1e-5
+
+    def on_device(values):
+        return torch.from_numpy(np.broadcast_to(values, levels.shape).astype(float)).to(tensord_device)
+
+    def slope(law):
+        return (law(alpha + step).ppf(levels) - law(alpha - step).ppf(levels)) / (2 * step)
+
+    found = torch._standard_gamma_grad(on_device(alpha), on_device(stats.gamma(alpha).ppf(levels)))
+    np.testing.assert_allclose(found.cpu(), slope(stats.gamma), rtol=1e-4)
+    for beta in (0.6, 5, 2000):
+        x = stats.beta(alpha, beta).ppf(levels)
+        found = torch._dirichlet_grad(on_device(x), on_device(alpha), on_device(alpha + beta))
+        expected = slope(lambda alpha, beta=beta: stats.beta(alpha, beta))
+        np.testing.assert_allclose(found.cpu().numpy() * (1 - x), expected, rtol=1e-3, atol=1e-15)

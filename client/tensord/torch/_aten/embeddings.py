@@ -8,7 +8,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import checked, non_negative
-from tensord.torch._aten.indexing import add_rows
+from tensord.torch._aten.indexing import add_along
 from tensord.torch._aten.table import Output, lowers
 
 _SUM, _MEAN, _MAX = range(3)
@@ -20,7 +20,7 @@ def _embedding(out: Output, weight: Tensor, indices: Tensor, *_: Any, **__: Any)
 
 
 def _row_totals(rows: Tensor, positions: Tensor, count: int) -> Tensor:
-    return add_rows(td.zeros((count, *rows.shape[1:]), dtype=rows.dtype, device=rows.device), positions, rows)
+    return add_along(td.zeros((count, *rows.shape[1:]), dtype=rows.dtype, device=rows.device), 0, positions, rows)
 
 
 @lowers("embedding_dense_backward")

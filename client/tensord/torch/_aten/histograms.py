@@ -10,6 +10,7 @@ from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops.statistic_steps import require_bin_count, require_shape
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import checked
+from tensord.torch._aten.factories import evenly_spaced
 from tensord.torch._aten.table import Output, lowers
 
 
@@ -55,13 +56,11 @@ def _histc(out: Output, x: Tensor, bins: int = 100, min: float = 0, max: float =
 
 
 def _equal_bins(x: Tensor, count: int, given: Sequence[float] | None) -> Tensor:
-    """Return the edges of equal bins. As in `torch.linspace`, each is measured from the nearer end."""
+    """Return the edges of `count` equal bins."""
     require_bin_count("bins", count, 1)
     low, high = _outer_edges(x, given, 0.5)
-    step = ((high - low) / count).astype(dtypes.float64)
-    positions = td.arange(count + 1, device=x.device)
-    edges = td.where(positions < (count + 1) // 2, low + step * positions, high - step * (count - positions))
-    return edges.astype(x.dtype)
+    step = ((high - low) / count).astype(dtypes.float64)  # PyTorch rounds it to the dtype of the data.
+    return evenly_spaced(low, high, count + 1, step).astype(x.dtype)
 
 
 def _coordinates(x: Tensor, bins: Sequence[Any]) -> Sequence[Tensor]:

@@ -8,8 +8,9 @@ from typing import Any
 import tensord as td
 from tensord.spec import dtypes
 from tensord.spec.ops.indexing import selected_shape
+from tensord.spec.ops.statistic_steps import require_shape
 from tensord.spec.ops.views import axis_key
-from tensord.spec.sizes import require, require_broadcasts_to, wrap_dim
+from tensord.spec.sizes import require, require_broadcasts_to, with_size, wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import non_negative
 from tensord.torch._aten.table import Output, lowers
@@ -27,6 +28,11 @@ def at_least_1d(x: Tensor) -> Tensor:
 def _slice(out: Output, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
     end = None if (end == sys.maxsize) is True else end  # PyTorch's open end would clutter a symbolic size.
     return x[_dim_key(x, dim, slice(start, end, step))]
+
+
+@lowers("narrow_copy")
+def _narrow(out: Output, x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return _slice(out, _slice(out, x, dim, start), dim, 0, length)
 
 
 @lowers("select.int")
@@ -61,6 +67,35 @@ def _index_select(out: Output, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return taken if x.ndim else taken.reshape(())
 
 
+def _require_slices(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Return `source` with at least one dim, after checking that it has one slice of `x` for each index."""
+    source, shape = at_least_1d(source), with_size(x.shape, wrap_dim(dim, x.shape), index.size)
+    require_shape("source", source, shape)
+    return source
+
+
+@lowers("index_add")
+def _index_add(out: Output, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
+    operand = at_least_1d(x)
+    source = _require_slices(operand, dim, index, source)
+    if alpha != 1:
+        source = summable(source) * out.cast(alpha)
+    return add_along(operand, dim, non_negative(index.reshape(-1)), source).reshape(x.shape)
+
+
+@lowers("index_copy")
+def _index_copy(out: Output, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    operand = at_least_1d(x)
+    source = _require_slices(operand, dim, index, source)
+    return td.setitem(operand, _dim_key(operand, dim, non_negative(index.reshape(-1))), source).reshape(x.shape)
+
+
+@lowers("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(out: Output, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    operand, value = at_least_1d(x), out.cast(value) if isinstance(value, Tensor) else out.number(value)
+    return td.setitem(operand, _dim_key(operand, dim, index.reshape(-1)), value).reshape(x.shape)
+
+
 def _is_mask(index: Tensor | None) -> bool:
     """Return whether an index is a mask. PyTorch treats uint8 as one too."""
     return index is not None and index.dtype in (dtypes.bool_, dtypes.uint8)
@@ -82,10 +117,14 @@ def summable(x: Tensor) -> Tensor:
     return x.astype(dtypes.int64) if x.dtype == dtypes.bool_ else x
 
 
-def add_rows(x: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
-    """Return `x` with each of `rows` added at its position along dim 0."""
-    index = td.broadcast_to(positions[:, *[None] * (x.ndim - 1)], rows.shape)
-    return td.scatter_add(summable(x), 0, index, rows)
+def index_of_each_element(positions: Tensor, dim: int, slices: Tensor) -> Tensor:
+    """Broadcast a vector with a position for each slice along `dim` to the shape of `slices`."""
+    return td.broadcast_to(positions[:, *[None] * (slices.ndim - 1 - wrap_dim(dim, slices.shape))], slices.shape)
+
+
+def add_along(x: Tensor, dim: int, positions: Tensor, slices: Tensor) -> Tensor:
+    """Return `x` with each of `slices` added at its position along `dim`."""
+    return td.scatter_add(summable(x), dim, index_of_each_element(positions, dim, slices), slices)
 
 
 @lowers("index_put _index_put_impl")
@@ -132,7 +171,7 @@ def _accumulate(x: Tensor, dims: Sequence[int], indices: Sequence[Tensor], value
     require_broadcasts_to("values", values.shape, (1,) * (values.ndim - len(shape)) + shape)
     rows = td.broadcast_to(values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape)
     rows = td.moveaxis(rows, tuple(range(start, start + rank)), tuple(range(rank))).reshape(positions.size, *rest)
-    totals = add_rows(moved.reshape(math.prod(sizes), *rest), positions.reshape(-1), rows)
+    totals = add_along(moved.reshape(math.prod(sizes), *rest), 0, positions.reshape(-1), rows)
     return td.moveaxis(totals.reshape(moved.shape), front, tuple(dims))
 
 

@@ -12,7 +12,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import MissingKernelError
 from tensord.spec.ops.casts import bitcast
 from tensord.spec.ops.views import axis_key
-from tensord.spec.sizes import statically_equal, with_size, wrap_dim
+from tensord.spec.sizes import statically_equal, wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dim_order
 from tensord.torch._aten.pointwise import converted
@@ -34,7 +34,7 @@ def _scalar_tensor(out: Output, value: Any, **_: Any) -> Tensor:
     return _full(out, (), value)
 
 
-@lowers("empty.memory_format empty_strided empty_permuted")
+@lowers("empty.memory_format empty_strided empty_permuted _efficientzerotensor")
 def _empty(out: Output, size: Sequence[int], *_: Any, **__: Any) -> Tensor:
     return _full(out, size, 0)
 
@@ -62,6 +62,20 @@ def _size(out: Output, x: Tensor, dim: int) -> int:
 @lowers("sym_numel")
 def _numel(out: Output, x: Tensor) -> int:
     return x.size
+
+
+@lowers("sym_storage_offset")
+def _storage_offset(out: Output, x: Tensor) -> int:
+    return int(out.arguments[0].storage_offset())
+
+
+@lowers("resize")
+def _resize(out: Output, x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
+    """Keep the leading elements. The new ones have no specified value."""
+    if not (out.arguments[0].is_contiguous() and out.examples[0].is_contiguous()):
+        raise MissingKernelError("tensord lacks resize_ in a graph for a tensor that is not contiguous")
+    count = math.prod(size)
+    return td.pad(x.reshape(-1)[:count], [(0, max(count - x.size, 0))]).reshape(tuple(size))
 
 
 @lowers("view")
@@ -190,16 +204,3 @@ def padded(out: Output, x: Tensor, pad: Sequence[int], value: Any = 0) -> Tensor
     if any(width > 0 for width in pad):
         x = td.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], constant_values=out.number(value))
     return x[(*[slice(max(-before, 0), min(after, 0) or None) for before, after in pairs], ...)]
-
-
-@lowers("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
-def _replication_pad_backward(out: Output, gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
-    """Add each element of the gradient to the one that it was a copy of, one dim at a time."""
-    gradient = out.widened.cast(gradient)
-    for from_end, before in enumerate(padding[::2]):
-        dim = x.ndim - 1 - from_end
-        sources = td.clip(td.arange(gradient.shape[dim], device=out.device) - before, 0, x.shape[dim] - 1)
-        totals = td.zeros(with_size(gradient.shape, dim, x.shape[dim]), dtype=gradient.dtype, device=out.device)
-        index = td.broadcast_to(sources[:, *[None] * from_end], gradient.shape)
-        gradient = td.scatter_add(totals, dim, index, gradient)
-    return gradient

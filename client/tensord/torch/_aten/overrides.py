@@ -11,16 +11,11 @@ from tensord.torch._aten.interpolation import INTERPOLATIONS
 _KEYS = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def checked_index(index: torch.Tensor, size: int, dim: int = 0) -> torch.Tensor:
-    """Return `index` through an op that raises an error unless it lies in `range(size)`. The error names `dim`."""
-    positions = torch.arange(size, device=index.device).reshape(*[1] * dim, size)
-    return positions.index_select(dim, index.reshape(-1)).reshape(index.shape)
-
-
 def _one_hot(index: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """Reject a class that is out of range, for which PyTorch's decomposition gives a row of zeros."""
     classes = torch.arange(num_classes, device=index.device)
-    return (checked_index(index, num_classes)[..., None] == classes).long()
+    checked = classes.index_select(0, index.reshape(-1)).reshape(index.shape)
+    return (checked[..., None] == classes).long()
 
 
 OVERRIDES: dict[Any, Callable[..., Any]] = {**INTERPOLATIONS, torch.ops.aten.one_hot.default: _one_hot}

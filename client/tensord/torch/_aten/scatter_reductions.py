@@ -9,7 +9,7 @@ from tensord.spec.ops.views import axis_key
 from tensord.spec.sizes import with_size, wrap_dim
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import non_negative
-from tensord.torch._aten.indexing import at_least_1d, cropped, gather_key, summable
+from tensord.torch._aten.indexing import at_least_1d, cropped, gather_key, index_of_each_element, summable
 from tensord.torch._aten.table import Output, lowers
 
 _SYNONYMS = {"add": "sum", "multiply": "prod", "max": "amax", "min": "amin"}
@@ -70,6 +70,5 @@ def _index_reduce(
     out: Output, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     source = at_least_1d(source)
-    dim = wrap_dim(dim, source.shape)
-    index = td.broadcast_to(index.reshape(index.size, *[1] * (source.ndim - 1 - dim)), source.shape)
+    index = index_of_each_element(index.reshape(-1), dim, source)
     return _scatter_reduce(out, x, dim, index, source, reduce, include_self=include_self)
