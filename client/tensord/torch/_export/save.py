@@ -23,7 +23,7 @@ from tensord.torch._aten import evaluate
 from tensord.torch._device.targets import target_of
 from tensord.torch._export import names
 from tensord.torch._export.capture import capture, split_placeholders
-from tensord.torch._export.size_one import groups_that_cannot_be_one
+from tensord.torch._export.size_one import size_one_conditions
 from tensord.torch._export.sizes import Sizes, expression_of
 from tensord.torch._export.store import store
 from tensord.torch._export.weights import device_of, group_tied, weights_of
@@ -69,7 +69,8 @@ def save(
         lifted, arguments = split_placeholders(exported)
         inputs = _tensor_inputs(arguments, names.input_names(module, args, kwargs))
         sizes = Sizes(exported, {key: node.meta["val"] for key, node in inputs.items()})
-        not_one = groups_that_cannot_be_one(exported, module, pytree.tree_leaves((args, kwargs)), sizes.may_be_one())
+        for condition in size_one_conditions(exported, module, pytree.tree_leaves((args, kwargs)), sizes.may_be_one()):
+            sizes.require(condition)
 
         named = [(x.keys[0], x.tensor) for x in state] + [x for x in lifted.values() if not _is_inline(*x)]
         weights = {validate_name(f"{name}.{x.keys[0]}"): x.tensor for x in group_tied(named)}
@@ -89,7 +90,7 @@ def save(
                 [values[node] for node in inputs.values()],
                 {key: _as_tensor(x, device) for key, x in outputs if x is not None},
                 checks=checks,
-                guards=sizes.guards(not_one),
+                guards=sizes.guards(),
             )
         return store(name, traced, body, weights, device)
 

@@ -5,6 +5,7 @@ A batch of one is too common to refuse, so the graph is compared with the module
 """
 
 import functools
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -19,19 +20,27 @@ from tensord.torch._export.capture import split_placeholders
 from tensord.torch._export.sizes import expression_of
 from tensord.torch._export.weights import weights_of
 
+_MAX_SYMBOLS = 5  # Every combination of this many is tried. Any further symbol must be at least 2.
 
-def groups_that_cannot_be_one(
+
+def size_one_conditions(
     exported: ExportedProgram, module: torch.nn.Module, leaves: Sequence[Any], roots: Sequence[sympy.Symbol]
-) -> list[list[sympy.Symbol]]:
-    """Try each of these symbols at 1, and then all that passed at once. Return the groups that failed."""
+) -> list[Any]:
+    """Return conditions on these symbols, which exclude each combination of ones for which the graph does not hold."""
     examples = [node.meta.get("val") for node in split_placeholders(exported)[1]]
-
-    def holds(group: Sequence[sympy.Symbol]) -> bool:
-        return _agrees_with_module(exported, module, list(map(functools.partial(_shrunk, group), leaves, examples)))
-
-    failed = [[root] for root in roots if not holds([root])]
-    passed = [root for root in roots if [root] not in failed]
-    return failed if len(passed) < 2 or holds(passed) else [*failed, passed]
+    tried = roots[:_MAX_SYMBOLS]
+    holds = {
+        group: _agrees_with_module(exported, module, list(map(functools.partial(_shrunk, group), leaves, examples)))
+        for count in range(len(tried))
+        for group in itertools.combinations(tried, count + 1)
+    }
+    possible = [root for root in roots if any(root in group and holds[group] for group in holds)]
+    conditions = [sympy.Ge(root, 2, evaluate=False) for root in roots if root not in possible]
+    for group in holds:
+        if not holds[group] and set(group) <= set(possible):
+            differences = [(sympy.Ge if root in group else sympy.Lt)(root, 2, evaluate=False) for root in possible]
+            conditions.append(sympy.Or(*differences))
+    return conditions
 
 
 def _shrunk(group: Sequence[sympy.Symbol], x: Any, example: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -161,13 +161,12 @@ class Sizes:
             lower = 1
         return int(lower), int(upper) if upper.is_Integer else None
 
-    def guards(self, not_all_one: Iterable[Iterable[sympy.Symbol]]) -> list[str]:
-        """Return every condition that the graph relies on. In each group of `not_all_one`, a size must exceed 1."""
+    def guards(self) -> list[str]:
+        """Return every condition that the graph relies on."""
         conditions = list(self._conditions)
         for root, value in self.values.items():
             lower, upper = self._bounds(root)
             conditions += [value >= lower, upper is None or value <= upper]
-        conditions += [_ON_SIZES[sympy.Or](*[self.values[root] >= 2 for root in group]) for group in not_all_one]
         if self._environment is not None:
             conditions += [self.size(self._environment.replace(guard.expr)) for guard in self._environment.guards]
         return list(dict.fromkeys([str(condition) for condition in conditions if condition is not True]))

@@ -118,6 +118,17 @@ def test_a_size_for_which_the_graph_does_not_hold_is_refused(store, function, di
             program(np.ones(size, np.float32))
 
 
+def test_only_the_combination_of_ones_that_differs_is_refused(store):
+    def function(x):
+        return x + 1 if x.shape[0] == 1 and x.shape[1] != 1 else x * 2
+
+    program = save("f", Calls(function), torch.zeros(3, 4), dynamic_shapes=[(Dim.DYNAMIC, Dim.DYNAMIC)])
+    for shape in [(1, 1), (2, 1), (2, 2)]:
+        close(program((x := torch.randn(shape)).numpy()), function(x))
+    with pytest.raises(td.InvalidArgumentError, match="the program needs"):
+        program(np.ones((1, 2), np.float32))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("xla", marks=pytest.mark.full)])
 def test_a_bad_index_and_an_assertion_fail_the_call(store, device):
     class Model(nn.Embedding):
