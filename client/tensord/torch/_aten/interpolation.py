@@ -42,7 +42,8 @@ class _Axis(NamedTuple):
     def step(self, dtype: torch.dtype, align_corners: bool = False) -> Tensor:
         """Return the distance in the input between two neighbouring output pixels."""
         if align_corners:
-            step = self.number(self.size - 1) / self.number(self.new_size - 1).clamp(min=1)
+            gaps = self.number(self.new_size - 1)
+            step = torch.where(gaps > 0, self.number(self.size - 1) / gaps, 0)
         elif self.factor is not None and self.factor > 0:
             step = self.number(1 / self.factor)
         else:

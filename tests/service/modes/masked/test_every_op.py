@@ -13,7 +13,10 @@ from tests.ops.records import RECORDS
 from tests.ops.samples import edges
 from tests.support.devices import on_devices, supports
 
-COMPOSITES_WITHOUT_A_RULE = {"full_like", "tensordot", "vecdot", "einsum", "convolution", "bin_totals"}
+COMPOSITES_WITHOUT_A_RULE = {
+    "full_like", "tensordot", "vecdot", "einsum", "convolution", "bin_totals", "attention", "attention_backward",
+    "col2im", "convolution_backward_input", "convolution_backward_weight",
+}  # fmt: skip
 # Any other primitive may refuse missing values, unless it is pointwise.
 PRIMITIVES_WITH_A_RULE = {
     "cummin", "cummax", "cumsum", "cumprod", "logcumsumexp", "to_device", "contiguous", "reshape", "permute_dims",
