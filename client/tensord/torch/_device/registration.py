@@ -15,6 +15,7 @@ from tensord.torch._device import (
     fused_ops,
     fused_updates,
     guard,
+    hub_kernels,
     kernels,
     module,
     optimizers,
@@ -48,6 +49,7 @@ def _register() -> list[torch.library.Library]:
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, module, device_guard=guard.DeviceGuard())
     torch.autograd.Variable._execution_engine = backward.Engine()
     module.manual_seed(torch.initial_seed())
+    hub_kernels.register()
     optimizers.register()
     printing.register()
     storage_methods.register(DeviceStorage)

@@ -9,7 +9,7 @@ from tensord._client.named_tensors import StoredTensors, TensorInfo
 from tensord._lazy.tensor import RemoteTensor
 from tensord.spec.errors import DeviceError, InvalidArgumentError, show
 from tensord.torch._arrays import TORCH_DTYPES
-from tensord.torch._device import registration, storage
+from tensord.torch._device import hub_kernels, registration, storage
 from tensord.torch._device.targets import DEVICE_TYPE, target_of
 from tensord.torch._export.weights import Weight, attributes_of, device_of, note_loaded, weights_of
 
@@ -55,6 +55,7 @@ def load(module: torch.nn.Module, prefix: str, *, device: torch.device | None = 
                 raise InvalidArgumentError(f"{show(info.name)} was overwritten during the load; load again")
             note_loaded(x := storage.from_remote(RemoteTensor(value, is_array=True), target), info)
             tensors.append((weight, x.to(weight.tensor.dtype)))
+    hub_kernels.turn_off(inner)
     for weight, x in tensors:
         _replace(inner, weight, x)
     return module
