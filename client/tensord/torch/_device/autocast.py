@@ -17,9 +17,10 @@ _KEY_SET = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 _IN_LOWER_PRECISION = {
     "_addmm_activation", "_convolution", "_native_multi_head_attention", "addbmm", "addmm", "baddbmm", "bmm", "conv1d",
     "conv2d", "conv3d", "conv_tbc", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linalg_vecdot",
-    "linear", "matmul", "mkldnn_rnn_layer", "mm", "prelu", "scaled_dot_product_attention",
+    "linear", "matmul", "mkldnn_rnn_layer", "mm", "prelu", "scaled_dot_product_attention", "_thnn_fused_lstm_cell",
 }  # fmt: skip
 _IN_WIDEST_DTYPE = {"cat", "index_copy", "stack"}
+_LSTM_CELL = "aten::_thnn_fused_lstm_cell"  # The device uses it where the CPU uses `mkldnn_rnn_layer`.
 
 
 class _WeightCache(threading.local):
@@ -34,7 +35,7 @@ _cache = _WeightCache()
 
 def register(library: torch.library.Library, fallbacks: torch.library.Library) -> None:
     fallbacks.fallback(torch.library.fallthrough_kernel, _KEY)
-    for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU"):
+    for name in (*torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCPU"), _LSTM_CELL):
         if name.startswith("aten::"):
             op = find_overload(name)
             library.impl(op, functools.partial(_call_with_casts, op), _KEY)

@@ -40,7 +40,7 @@ def register(library: torch.library.Library, fallbacks: torch.library.Library) -
         aten.is_set_to.default: _on_metadata(aten.is_set_to.default),
         aten.copy_.default: functools.partial(_copy, kernel_for(aten.copy_.default)),
         aten._local_scalar_dense.default: lambda x: transfers.download(x).item(),
-        aten._to_copy.default: _to_copy,
+        aten._to_copy.default: functools.partial(_to_copy, kernel_for(aten._to_copy.default)),
         aten._efficientzerotensor.default: torch.zeros,  # Forward-mode autograd asks for it.
         aten.record_stream.default: lambda x, stream: None,
     }
@@ -128,8 +128,11 @@ def _set_tensor(x: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return _set_storage(x, source.untyped_storage(), source.storage_offset(), source.shape, source.stride())
 
 
-def _to_copy(x: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
+def _to_copy(cast: Callable[..., Any], x: torch.Tensor, *, non_blocking: bool = False, **options: Any) -> torch.Tensor:
     """Copy a tensor as PyTorch does, but without the pinned memory that it would allocate in order not to block."""
+    stays = options.get("device") in (None, x.device) and options.get("layout") in (None, torch.strided)
+    if stays and not (options.get("pin_memory") or x.is_complex()):  # PyTorch warns if an imaginary part is lost.
+        return cast(x, dtype=options.get("dtype"), memory_format=options.get("memory_format"))
     return aten._to_copy.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, x, **options)
 
 

@@ -78,7 +78,8 @@ def _prototype(device: torch.device, dtype: torch.dtype, is_inference: bool) -> 
     Only a wrapper subclass can be created on any device without an allocator, and a view of one is a plain tensor.
     """
     dtype_of(dtype)
-    return _as_strided(torch.Tensor._make_wrapper_subclass(_Wrapper, (0,), dtype=dtype, device=device), (0,), (1,))
+    with torch._C.DisableTorchFunction():  # A mode, such as that of a default device, would dispatch the view again.
+        return _as_strided(torch.Tensor._make_wrapper_subclass(_Wrapper, (0,), dtype=dtype, device=device), (0,), (1,))
 
 
 def empty(target: Target, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]) -> torch.Tensor:

@@ -29,7 +29,7 @@ def download(x: torch.Tensor) -> torch.Tensor:
     if not (is_whole or source.nbytes() <= SMALL_BYTES or source._value.local is not None):
         return download(x.clone())
     array = source.target.stream.read(source._value).transpose(source.contents.order)
-    data = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     elements = to_torch(data[: data.size - data.size % x.itemsize]).view(x.dtype)
     result = elements.as_strided(x.shape, x.stride(), x.storage_offset())
     result = result.conj() if x.is_conj() else result

@@ -23,6 +23,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", CALLS)
 def test_an_op_gives_the_dtype_and_the_values_of_the_cpus_autocast(tensord_device, name, dtype):

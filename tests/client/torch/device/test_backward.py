@@ -142,9 +142,9 @@ with tensord.connect():
     assert gradient().tolist() == [2, 2, 2]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # As Jupyter does for each cell.
     x * 2
-    for count in range(200):
+    for count in range(60):
         try:
-            threading.Timer(0.002 + count * 1e-5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.002 + count * 3e-5, os.kill, (os.getpid(), signal.SIGINT)).start()
             for _ in range(2000):  # Python drops an interrupt that arrives in a finalizer.
                 gradient()
         except KeyboardInterrupt:

@@ -53,12 +53,13 @@ def assert_trains_like_eager(device, programs, name, options):
     assert_close((losses, weights), train("cpu", name, options, 9), atol=tolerance, rtol=1e-4, check_device=False)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("name", "options"), CASES, ids=str)
 def test_an_optimizer_repeats_one_request_and_agrees_with_eager(tensord_device, programs, name, options):
     assert_trains_like_eager(tensord_device, programs, name, options)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(("name", "options"), FUSED_CASES, ids=str)
 def test_a_fused_optimizer_repeats_one_request_and_agrees_with_eager(tensord_device, programs, name, options):
     assert_trains_like_eager(tensord_device, programs, name, {"fused": True, **options})

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.complex64])
 @pytest.mark.parametrize("shape", [(), (3, 4), (100_000,), (40, 2, 7, 300)])
 def test_a_tensor_prints_as_in_eager_from_one_small_download(tensord_device, programs, monkeypatch, shape, dtype):

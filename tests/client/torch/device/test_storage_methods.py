@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from tensord.torch._device.storage import _prototype
+
 
 def tied():
     model = nn.Sequential(nn.Embedding(7, 4), nn.LayerNorm(4), nn.Linear(4, 7))
@@ -135,6 +137,13 @@ def test_modules_are_created_on_the_device(tensord_device):
 
     assert x.device == model.weight.device == empty.weight.device == tensord_device
     assert_close(empty(x).cpu(), model.cpu()(x.cpu()))
+
+
+def test_a_file_loads_while_the_device_is_the_default(tensord_device):
+    _prototype.cache_clear()  # The load must create the first tensor of its dtype.
+    torch.save(torch.arange(3), file := io.BytesIO())
+    with tensord_device:
+        assert torch.load(io.BytesIO(file.getvalue()), map_location=tensord_device).tolist() == [0, 1, 2]
 
 
 def _swapped(storage):
