@@ -52,6 +52,11 @@ def _threshold_backward(out: Output, gradient: Tensor, x: Tensor, threshold: Any
     return td.where(wide.cast(x) <= wide.cast(threshold), 0, gradient)
 
 
+@lowers("hardshrink_backward softshrink_backward")
+def _shrink_backward(out: Output, gradient: Tensor, x: Tensor, lambd: Any) -> Tensor:
+    return td.where(abs(x) <= out.cast(lambd), 0, gradient)
+
+
 @lowers("gelu_backward")
 def _gelu_backward(out: Output, gradient: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
     gradient, x = out.widened.cast(gradient), out.widened.cast(x)

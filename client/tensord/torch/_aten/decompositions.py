@@ -19,6 +19,7 @@ from tensord.torch._aten import (
     reparameterization,
     segments,
 )
+from tensord.torch._aten.floating_ops import with_checked_operands
 from tensord.torch._aten.overrides import OVERRIDES
 from tensord.torch._aten.table import TABLE
 
@@ -38,4 +39,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     for module in (attention, grid_sampling, interpolation, losses, normalization, padding):
         table |= module.DECOMPOSITIONS
     table |= OVERRIDES
-    return {op: function for op, function in table.items() if op not in TABLE}
+    return {op: with_checked_operands(op, function) for op, function in table.items() if op not in TABLE}

@@ -271,6 +271,22 @@ def _frexp(out: Output, x: Tensor) -> list[Tensor]:
     return [_shift_exponent(x, -exponent), exponent]
 
 
+@lowers("nan_to_num")
+def _nan_to_num(out: Output, x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    if x.dtype in dtypes.COMPLEXES:
+        real = out._replace(dtype=dtypes.real_of(x.dtype))
+        return make_complex(*[_nan_to_num(real, part, nan, posinf, neginf) for part in (x.real, x.imag)])
+    if x.dtype not in dtypes.FLOATS:
+        return x
+    largest = float(dtypes.finfo(x.dtype).max)
+    high, low = (
+        out.cast(limit if given is None else given) for given, limit in ((posinf, largest), (neginf, -largest))
+    )
+    return td.where(
+        td.isnan(x), out.cast(nan or 0), td.where(td.isinf(x), td.where(x > 0, high, as_tensor(out, low)), x)
+    )
+
+
 @lowers("complex")
 def _complex(out: Output, real: Tensor, imag: Tensor) -> Tensor:
     return make_complex(*td.broadcast_arrays(real, imag))
@@ -289,7 +305,7 @@ def _angle(out: Output, x: Tensor) -> Tensor:
     return td.where(td.isnan(x), x, out.cast(x < 0) * math.pi)
 
 
-@lowers("_conj_physical")
+@lowers("conj_physical _conj_physical")
 def _conj_physical(out: Output, x: Tensor) -> Tensor:
     return conjugate(x)
 

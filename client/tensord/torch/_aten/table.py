@@ -15,6 +15,7 @@ from tensord.spec.promotion import check_scalar
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
+from tensord.torch._aten.floating_ops import check_operands
 from tensord.torch._aten.variables import Variable, apply
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -112,6 +113,7 @@ def find_overload(name: str) -> Any:
 
 def lower(out: Output, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Record an op's steps. PyTorch's promotion differs from ours, so each result is cast to its example's dtype."""
+    check_operands(out.op, out.arguments)
     result = TABLE[out.op].function(out, *args, **kwargs)
     if not out.examples:
         return result

@@ -62,15 +62,27 @@ def _table_ops() -> Iterator[Any]:
     for name in {related for functional in names for related in variants.related_names(functional)}:
         for op in variants.overloads(name):
             variant = variants.variant_of(op)
-            if _needs_kernel(op) and (_needs_kernel(variant.functional) if variant else variants.is_in_table(op)):
+            if variant is None:
+                is_computed = variants.is_in_table(op)
+            else:  # The functional op may be a composite where its variant is not, as `conj_physical` is.
+                is_computed = (
+                    variant.functional in TABLE
+                    if _is_composite(variant.functional)
+                    else _needs_kernel(variant.functional)
+                )
+            if is_computed and _needs_kernel(op):
                 yield op
 
 
-def _needs_kernel(op: Any) -> bool:
+def _is_composite(op: Any) -> bool:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+
+
+def _needs_kernel(op: Any) -> bool:
     if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _LEFT_TO_PYTORCH:
         return False
-    if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):  # Autograd needs to see its parts.
+    if _is_composite(op):  # Autograd needs to see its parts.
         return False
     # An op such as `zeros_like` may be asked for a result on another device than its operand's.
     types = {str(argument.type) for argument in op._schema.arguments}

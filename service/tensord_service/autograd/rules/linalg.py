@@ -175,33 +175,24 @@ def _triangular_left(g: Tensor, x1: Tensor, out: Tensor, upper: bool, unit_diago
     return triu(gradient, k=int(unit_diagonal)) if upper else tril(gradient, k=-int(unit_diagonal))
 
 
-def _block_matrix(*rows: tuple[Tensor, ...]) -> Tensor:
-    return joining.concat(tuple([joining.concat(row, axis=-1) for row in rows]), axis=-2)
-
-
 def _lu_factor(gs: Any, out: Any) -> Tensor:
-    """Treat the matrix as a square one with either more rows below it or more columns beside it."""
+    """Extend both factors with ones to square matrices, so that one formula serves every shape."""
     g, (factors, _, order) = gs[0], out
     rows, columns = factors.shape[-2:]
-    count = columns if decide(rows > columns) else rows
-    head, tail = slice(count), slice(count, None)
-    square = factors[..., head, head]
-    below = solve_triangular(square, g[..., tail, head].mT, upper=True).mT
-    beside = solve_triangular(square.mT, g[..., head, tail], upper=True, unit_diagonal=True)
-    glower = tril(g[..., head, head] - beside @ factors[..., head, tail].mT, k=-1)
-    gupper = triu(g[..., head, head] - factors[..., tail, head].mT @ below)
+    resizing = creation.eye(columns, rows, dtype=factors.dtype, device=factors.device)
+    extension = _diagonal_matrix(1 - resizing.sum(-1))
+    lower, upper = tril(factors @ resizing, k=-1), triu(resizing @ factors) + extension
 
-    inner = tril(glower + triu(square.mT, k=1) @ glower, k=-1) + triu(gupper @ tril(square.mT))
-    inner = solve_triangular(square.mT, inner, upper=True, unit_diagonal=True)
-    inner = solve_triangular(square, inner.mT, upper=True).mT
-    gradient = _block_matrix((inner, beside), (below, g[..., tail, tail]))
+    inner = tril(g + lower.mT @ tril(g, k=-1), k=-1) + triu(triu(g) @ upper.mT)
+    inner = solve_triangular(lower.mT, inner, upper=True, unit_diagonal=True)
+    gradient = solve_triangular(upper, inner.mT, upper=True).mT
     return indexing.take_along_axis(gradient, sorting.argsort(order)[..., None], axis=-2)
 
 
 def _matrix_exp(g: Tensor, x: Tensor) -> Tensor:
     """Take the derivative from a corner of the exponential of a block matrix."""
-    size = x.shape[-1]
-    return linalg.matrix_exp(_block_matrix((x.mT, g), (zeros(x), x.mT)))[..., :size, size:]
+    size, rows = x.shape[-1], (joining.concat((x.mT, g), axis=-1), joining.concat((zeros(x), x.mT), axis=-1))
+    return linalg.matrix_exp(joining.concat(rows, axis=-2))[..., :size, size:]
 
 
 _FACTORIZATIONS: Rules = {
