@@ -4,6 +4,7 @@
 from tensord.torch._aten import (  # noqa: F401
     activations,
     checks,
+    complex_numbers,
     convolution,
     ctc,
     distances,

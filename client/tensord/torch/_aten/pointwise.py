@@ -16,7 +16,7 @@ from tensord.spec.ops.casts import make_complex
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import TORCH_DTYPES, dtype_of
 from tensord.torch._aten.checks import checked
-from tensord.torch._aten.operands import as_tensor, conjugate
+from tensord.torch._aten.operands import as_tensor
 from tensord.torch._aten.table import Output, lowers
 from tensord.torch._aten.variables import Variable, apply, satisfies
 
@@ -25,7 +25,7 @@ _BOTH = "{0}.Tensor {0}.Scalar"
 _ARITHMETIC = {
     **{name: name for name in (
         "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh", "erf", "exp", "expm1", "hypot",
-        "log", "log10", "log1p", "log2", "logaddexp", "maximum", "minimum", "nextafter", "reciprocal", "rsqrt",
+        "log", "log10", "log1p", "log2", "maximum", "minimum", "nextafter", "reciprocal", "rsqrt",
         "sin", "sinh", "sqrt", "tan", "tanh", "ceil", "floor", "round", "trunc",
     )},
     **{name: _BOTH.format(name) for name in (
@@ -287,27 +287,32 @@ def _nan_to_num(out: Output, x: Tensor, nan: Any = None, posinf: Any = None, neg
     )
 
 
-@lowers("complex")
-def _complex(out: Output, real: Tensor, imag: Tensor) -> Tensor:
-    return make_complex(*td.broadcast_arrays(real, imag))
+@lowers("logaddexp")
+def _logaddexp(out: Output, a: Tensor, b: Tensor) -> Tensor:
+    a, b = out.cast(a), out.cast(b)
+    if out.dtype not in dtypes.COMPLEXES:
+        return td.logaddexp(a, b)
+    is_ascending = a.real < b.real
+    low, high = td.where(is_ascending, a, b), td.where(is_ascending, b, a)
+    infinite = td.where(low.real < 0, high, td.log(td.exp(a) + td.exp(b)))
+    return td.where(td.isinf(low.real), infinite, high + td.log1p(td.exp(low - high)))
 
 
-@lowers("polar")
-def _polar(out: Output, magnitude: Tensor, angle: Tensor) -> Tensor:
-    return _complex(out, magnitude * td.cos(angle), magnitude * td.sin(angle))
+@lowers("gcd")
+def _gcd(out: Output, a: Tensor, b: Tensor) -> Tensor:
+    """Take as many steps of Euclid's algorithm as the dtype can need, which is 1.44 for each bit."""
+    if out.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"it takes integers, and not {dtypes.NAMES[out.dtype]}")
+    a, b = out.cast(a), out.cast(b)
+    for _ in range(12 * out.dtype.itemsize + 1):
+        a, b = td.where(b, b, a), a % b
+    return abs(a)
 
 
-@lowers("angle")
-def _angle(out: Output, x: Tensor) -> Tensor:
-    if x.dtype in dtypes.COMPLEXES:
-        return td.atan2(x.imag, x.real)
-    x = out.cast(x)
-    return td.where(td.isnan(x), x, out.cast(x < 0) * math.pi)
-
-
-@lowers("conj_physical _conj_physical")
-def _conj_physical(out: Output, x: Tensor) -> Tensor:
-    return conjugate(x)
+@lowers("lcm")
+def _lcm(out: Output, a: Tensor, b: Tensor) -> Tensor:
+    wide = out._replace(dtype=dtypes.int32) if out.dtype.itemsize < 4 else out  # It overflows as in C.
+    return abs(wide.cast(out.cast(a) // _gcd(out, a, b)) * wide.cast(out.cast(b)))
 
 
 @lowers("where.self")

@@ -10,6 +10,7 @@ from tensord.spec import dtypes
 from tensord.spec.ops import OPS
 from tensord.spec.sizes import statically_equal
 from tensord.spec.tensor import Axes, Tensor
+from tensord.torch._arrays import dtype_of
 from tensord.torch._aten.table import Output, lowers
 
 
@@ -80,7 +81,7 @@ def _std_mean(
 def _norm(
     out: Output, x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Tensor:
-    x = x if dtype is None else out.cast(x)
+    x = x if dtype is None else x.astype(dtype_of(dtype), copy=False)
     return td.linalg.vector_norm(x, axis=_axes(x, dim), keepdims=keepdim, ord=ord)
 
 

@@ -14,6 +14,7 @@ from tensord._client.service import Service, connect, current_service
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.torch._aten import check_graph, composite_overrides, decompositions
 from tensord.torch._compile.autograd import guard_gradients, refuse_unfinished_transforms
+from tensord.torch._compile.effects import unwrap_effects
 from tensord.torch._compile.graphs import RemoteGraph
 from tensord.torch._compile.overlap import overlap_error
 from tensord.torch._compile.partition import IS_WEIGHT, partition
@@ -69,6 +70,7 @@ def _compile_forward(find_cache: Callable[[], WeightCache], module: torch.fx.Gra
         raise overlap_error()
 
     takes_seed = take_seed_as_input(module.graph)
+    unwrap_effects(module.graph)
     check_graph(module.graph, _ADVICE)
     metadata = torch._guards.TracingContext.get().fw_metadata
     written = {position for position, info in enumerate(metadata.input_info) if info.mutates_data}
@@ -81,6 +83,7 @@ def _compile_backward(find_cache: Callable[[], WeightCache], module: torch.fx.Gr
 
     @functools.cache
     def remote() -> RemoteGraph:
+        unwrap_effects(module.graph)
         check_graph(module.graph, _ADVICE)
         arguments = module.graph.find_nodes(op="placeholder")
         weights = {position for position, node in enumerate(arguments) if node.meta.get(IS_WEIGHT)}

@@ -92,6 +92,34 @@ def test_frexp_is_exact_around_each_power_of_two(tensord_device):
     assert_as_eager(tensord_device, torch.frexp, x, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int64])
+def test_gcd_and_lcm_of_the_numbers_that_take_euclid_longest(tensord_device, dtype):
+    numbers = [0, 1]
+    while sum(numbers[-2:]) <= torch.iinfo(dtype).max:
+        numbers.append(sum(numbers[-2:]))
+    x = torch.tensor(numbers + [-number for number in numbers if dtype.is_signed], dtype=dtype)
+    assert_as_eager(tensord_device, lambda a, b: (a.gcd(b), a.lcm(b)), x[:, None], x)
+
+
+def _rotate(x, angles):
+    turned = torch.view_as_complex(x) * torch.polar(torch.ones_like(angles), angles).conj()
+    return torch.view_as_real(turned), turned.conj().imag, turned, turned.real, turned.conj()
+
+
+def test_a_compiled_function_can_view_pairs_as_complex_numbers(remote):
+    x, angles = torch.randn(3, 4, 2), torch.randn(4)
+    torch.testing.assert_close(remote(_rotate, fullgraph=True)(x, angles), _rotate(x, angles))
+
+
+def test_a_compiled_function_takes_a_conjugate_view(remote):
+    def function(z):
+        return z * 2, z.conj() + 1, z.imag + 1
+
+    z, compiled = torch.randn(3, dtype=torch.complex64), remote(function, fullgraph=True)
+    for operand in (z, z.conj()):
+        torch.testing.assert_close(compiled(operand), function(operand))
+
+
 def test_a_beta_of_zero_ignores_nan(tensord_device):
     nan, batch = torch.full((3,), torch.nan), torch.randn(2, 3, 3)
 

@@ -85,6 +85,19 @@ def test_a_failure_is_raised_at_the_next_read_and_needs_no_request_before_it(ten
         result[0].cpu()
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_compiled_function_raises_the_failure(remote, requires_grad):
+    with pytest.raises(td.LinAlgError, match="singular"):
+        remote(linalg.inv, fullgraph=True)(_with_failures().requires_grad_(requires_grad))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_compiled_function_gives_the_gradients_of_eager(remote, name):
+    x, function = torch.randn(2, 13, 13, dtype=torch.float64), FUNCTIONS[name]
+    torch.testing.assert_close(with_gradients(remote(function, fullgraph=True))(x), with_gradients(function)(x))
+
+
 def test_a_singular_matrix_has_a_determinant_of_zero(tensord_device):
     assert_as_eager(tensord_device, lambda x: (linalg.det(x), linalg.slogdet(x), torch.logdet(x)), _with_failures())
 
