@@ -21,7 +21,7 @@ from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of, to_numpy
 from tensord.torch._aten import evaluate
 from tensord.torch._device.targets import target_of
-from tensord.torch._export import names
+from tensord.torch._export import examples, names
 from tensord.torch._export.capture import capture, split_placeholders
 from tensord.torch._export.size_one import size_one_conditions
 from tensord.torch._export.sizes import Sizes, expression_of
@@ -59,12 +59,7 @@ def save(
     device = find_device(None, None, None) if torch_device is None else target_of(torch_device).device
     home = None if torch_device is None else "cpu"  # A module on the device is traced as if it were on the CPU.
     with torch.no_grad(), error_prefix(show(name)):
-        # Export would take one tensor that is passed twice for a single input, and would rely on an example's strides.
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor,
-            lambda x: x.detach().to(home, copy=True, memory_format=torch.contiguous_format),
-            (args, kwargs),
-        )
+        args, kwargs, dynamic_shapes = examples.prepare(module, args, kwargs, dynamic_shapes, home)
         exported = capture(module, args, kwargs, dynamic_shapes)
         lifted, arguments = split_placeholders(exported)
         inputs = _tensor_inputs(arguments, names.input_names(module, args, kwargs))
@@ -101,10 +96,10 @@ def _tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def _tensor_inputs(arguments: Sequence[Node], keys: Sequence[str]) -> dict[str, Node]:
     """Return the arguments that are tensors. Export has made constants of the others."""
-    examples = {key: node.meta.get("val") for key, node in zip(keys, arguments, strict=True)}
-    if numbers := [key for key, x in examples.items() if isinstance(x, torch.SymInt)]:
+    values = {key: node.meta.get("val") for key, node in zip(keys, arguments, strict=True)}
+    if numbers := [key for key, x in values.items() if isinstance(x, torch.SymInt)]:
         raise InvalidArgumentError(f"only a tensor can vary between calls, so pass {numbers[0]} as one")
-    return {key: node for key, node in zip(keys, arguments, strict=True) if isinstance(examples[key], torch.Tensor)}
+    return {key: node for key, node in zip(keys, arguments, strict=True) if isinstance(values[key], torch.Tensor)}
 
 
 def _is_inline(key: str, x: torch.Tensor) -> bool:

@@ -83,7 +83,7 @@ SIZES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", SIZES)
 def test_sizes_stay_symbolic(store, name):
     program = save("f", Calls(SIZES[name]), torch.randn(3, 6), dynamic_shapes=[(Dim.DYNAMIC, Dim.DYNAMIC)])
@@ -91,11 +91,24 @@ def test_sizes_stay_symbolic(store, name):
         close(program((x := torch.randn(shape)).numpy()), SIZES[name](x))
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("form", ["list", "dict", "collection"])
+def test_the_example_may_be_a_batch_of_one(store, form):
+    model, x, collection = nn.Linear(4, 2), torch.randn(1, 4), torch.export.ShapesCollection()
+    collection[x] = {0: BATCH}
+    shapes = {"list": [(BATCH, None)], "dict": {"input": {0: Dim.DYNAMIC}}, "collection": collection}[form]
+    program = save("f", model, x, dynamic_shapes=shapes)
+    for rows in (x, torch.randn(5, 4)):
+        close(program(rows.numpy()), model(rows))
+    assert x.shape == (1, 4)
+
+
 def checked(x):
     torch._check(x.shape[0] % 3 == 0)
     return x * 2
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("function", "dim", "right", "wrong"),
     [
@@ -118,6 +131,7 @@ def test_a_size_for_which_the_graph_does_not_hold_is_refused(store, function, di
             program(np.ones(size, np.float32))
 
 
+@pytest.mark.full
 def test_only_the_combination_of_ones_that_differs_is_refused(store):
     def function(x):
         return x + 1 if x.shape[0] == 1 and x.shape[1] != 1 else x * 2
@@ -142,6 +156,7 @@ def test_a_bad_index_and_an_assertion_fail_the_call(store, device):
             program.request({"index": index}, device=device)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("module", "message"),
     [
@@ -160,6 +175,7 @@ def test_what_a_program_cannot_do_is_refused_before_anything_is_stored(store, mo
     assert not store.programs
 
 
+@pytest.mark.full
 def test_one_hot_refuses_a_class_that_is_out_of_range(store):
     program = save("f", Calls(lambda x: functional.one_hot(x, 3)), torch.tensor([0, 1]))
     assert program([2, 0]).tolist() == [[0, 0, 1], [1, 0, 0]]
