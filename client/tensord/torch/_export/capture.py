@@ -61,7 +61,9 @@ def capture(
 @contextlib.contextmanager
 def _weights_on_cpu(module: torch.nn.Module) -> Iterator[dict[str, torch.Tensor]]:
     """Put fake CPU tensors in place of those on the device, whose kernels bypass export. Yield the originals by key."""
-    originals, fakes, mode = {}, {}, FakeTensorMode()
+    originals: dict[str, torch.Tensor] = {}
+    fakes: dict[str, torch.Tensor] = {}
+    mode = FakeTensorMode()
     for x, keys in (*weights_of(module), *attributes_of(module)):
         if is_on_device(x):
             with mode:
