@@ -37,9 +37,12 @@ def _require_windows(name: str, sizes: Sequence[Size], spatial: Sequence[Spatial
 
 
 def _pad_axes(x: Tensor, widths: dict[int, tuple[Size, Size]]) -> Tensor:
-    if all(statically_equal(pair, (0, 0)) for pair in widths.values()):
-        return x
-    return joining.pad(x, [widths.get(axis, (0, 0)) for axis in range(x.ndim)])
+    """Add zeros before and after some dims. Unlike `pad`, this needs no second tensor of the result's size."""
+    for axis, pair in widths.items():
+        if not statically_equal(pair, (0, 0)):
+            before, after = (creation.zeros(with_size(x.shape, axis, n), dtype=x.dtype, device=x.device) for n in pair)
+            x = joining.concat((before, x, after), axis=axis)
+    return x
 
 
 def _overlap_add(x: Tensor, dim: SpatialDim, axis: int) -> Tensor:
@@ -55,11 +58,11 @@ def _overlap_add(x: Tensor, dim: SpatialDim, axis: int) -> Tensor:
         return indexing.scatter_add(total, axis - 1, views.broadcast_to(index, terms.shape), terms)
 
     # Cut the windows into runs of `stride` elements. The same run of all windows fills the dim without overlap.
-    parts = [x[:, :, run * stride : (run + 1) * stride] for run in range(runs)]
-    parts = [
-        _pad_axes(part, {2: (0, stride - part.shape[2]), axis: (run, runs - 1 - run)}) for run, part in enumerate(parts)
-    ]
-    total = views.moveaxis(functools.reduce(elementwise.add, parts), 2, axis)
+    def shifted(run: int) -> Tensor:
+        part = x[:, :, run * stride : (run + 1) * stride]
+        return _pad_axes(part, {2: (0, stride - part.shape[2]), axis: (run, runs - 1 - run)})
+
+    total = views.moveaxis(functools.reduce(elementwise.add, map(shifted, range(runs))), 2, axis)
     return total.reshape(with_size(others, axis - 1, (count + runs - 1) * stride))
 
 
@@ -147,13 +150,17 @@ def convolution_backward_input(
     _require_windows("grad", counts, spatial)
     (grad, weight), dtype = _widened(grad, weight)
 
-    margins = [(dim.window_size - 1) * dim.dilation - dim.padding for dim in spatial]
-    if not is_symbolic(*window) and min(margins) >= 0 and all(dim.stride == 1 for dim in spatial):
+    if all(dim.stride == 1 for dim in spatial):
         # Without a stride, this is a convolution with the flipped weight, which takes fewer passes than col2im.
         swapped = views.moveaxis(weight.reshape(groups, filters // groups, depth, *window), 1, 2)
         flipped = views.flip(swapped, axis=tuple(range(3, swapped.ndim)))
         weight = flipped.reshape(groups * depth, filters // groups, *window)
-        result = windows.convolution(grad, weight, padding=margins, dilation=dilation, groups=groups)
+        reaches = [(dim.window_size - 1) * dim.dilation for dim in spatial]
+        grad = _pad_axes(grad, {axis: (reach, reach) for axis, reach in enumerate(reaches, 2)})
+        inside = [
+            slice(dim.padding, dim.padding + dim.size + reach) for dim, reach in zip(spatial, reaches, strict=True)
+        ]
+        result = windows.convolution(grad[:, :, *inside], weight, dilation=dilation, groups=groups)
     else:
         rows = weight.reshape(groups, filters // groups, depth * math.prod(window))
         columns = rows.mT @ grad.reshape(batch, groups, filters // groups, math.prod(counts))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensord as td
+from tensord.spec import dtypes
 from tensord.spec.ops import window_steps
 from tensord.spec.tensor import Tensor
+from tensord.torch._aten.checks import checked
 from tensord.torch._aten.table import Output, lowers
 
 
@@ -35,6 +37,9 @@ def _convolution(
     groups: int,
 ) -> Tensor:
     settings: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if out.dtype in dtypes.INTEGERS:
+        rest = stride, padding, dilation, transposed, output_padding, groups
+        return _integer_convolution(out._replace(dtype=dtypes.float64), (x, weight, bias), rest)
     if not transposed:
         return td.convolution(x, weight, bias, **settings)
 
@@ -48,6 +53,14 @@ def _convolution(
         return window_steps.convolution_backward_input(x, weight, sizes, **settings)
     result = window_steps.convolution_backward_input(out.widened.cast(x), weight, sizes, **settings)
     return result + bias[:, *[None] * len(sizes)]
+
+
+def _integer_convolution(wide: Output, operands: Sequence[Any], settings: Sequence[Any]) -> Tensor:
+    """Compute in float64, and check that no partial sum was too large for it to be exact."""
+    floats = [None if x is None else wide.cast(x) for x in operands]
+    bound = _convolution(wide, *[None if x is None else abs(x) for x in floats], *settings)
+    message = "a convolution of integers is exact only while its sums stay below 2^53; use smaller numbers, or floats"
+    return checked(_convolution(wide, *floats, *settings), bound < 2**53, message).astype(dtypes.int64)
 
 
 @lowers("convolution_backward")

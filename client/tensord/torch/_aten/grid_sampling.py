@@ -50,7 +50,8 @@ def _grid_sample_backward(
         product = (grad * _read(planes, index, is_inside)).sum(1, keepdim=True)
         for dim in range(len(taps)):
             factors = [tap.slope if other == dim else tap.weight for other, tap in enumerate(taps)]
-            grid_grads[dim] += torch.zeros_like(product) if mode == _NEAREST else product * math.prod(factors)
+            term = torch.zeros_like(product) if mode == _NEAREST else product * math.prod(factors)
+            grid_grads[dim] = grid_grads[dim] + term  # A decomposition must not write in place.
 
     grid_grad = torch.stack(grid_grads[::-1], -1).reshape(grid.shape).to(grid.dtype)
     return x_grad.reshape(x.shape).to(x.dtype) if output_mask[0] else None, grid_grad

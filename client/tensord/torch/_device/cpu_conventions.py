@@ -31,7 +31,7 @@ _RULES_BY_NAMES: dict[str, Callable[..., Examples]] = {
     "convolution": lambda examples, x, weight, *_: _in_format_of(examples, x, weight),
     "convolution_backward": lambda examples, grad, x, weight, *_: _in_format_of(examples, x, weight),
     "pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad2d reflection_pad3d replication_pad2d "
-    "replication_pad3d": lambda examples, x, *_: _in_format_of(examples, x),
+    "replication_pad3d max_unpool2d": lambda examples, x, *_: _in_format_of(examples, x),
     "native_layer_norm": lambda examples, x, shape, weight, bias, eps: _in_parameter_dtype(examples, x, weight, bias),
     "native_group_norm _native_batch_norm_legit.no_stats": lambda examples, *args: _in_parameter_dtype(
         examples, *args[:3]

@@ -71,6 +71,7 @@ IMAGE_LAYERS = {
     "bilinear": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
     "bicubic": lambda: nn.Upsample((7, 4), mode="bicubic"),
     "antialias": lambda: partial(functional.interpolate, size=(3, 4), mode="bicubic", antialias=True),
+    "grid sample": lambda: lambda x: functional.grid_sample(x, x[..., :2].tanh(), align_corners=False),
     "replication": lambda: nn.ReplicationPad2d((2, -1, 0, 3)),
     "reflection": lambda: nn.ReflectionPad2d((2, -1, 0, 3)),
     "pixel shuffle": lambda: nn.PixelShuffle(2),
@@ -205,3 +206,19 @@ def test_ctc_loss_takes_repeated_empty_and_impossible_targets(tensord_device, ta
         return functional.ctc_loss(scores.log_softmax(2), targets, *lengths, 0, "none", zero_infinity)
 
     check(tensord_device, loss, torch.randn(6, 4, 4), torch.tensor(targets))
+
+
+def test_a_convolution_of_integers_wraps_around_and_is_never_rounded(tensord_device):
+    check(tensord_device, functional.conv1d, *torch.randint(-100, 100, (2, 2, 3, 4), dtype=torch.int8))
+    large = torch.full((1, 1, 1), 2**30 + 1, device=tensord_device)
+    with pytest.raises(td.InvalidArgumentError, match="exact only while"):
+        functional.conv1d(large, large).item()
+
+
+@pytest.mark.full
+@each("name", ["transposed convolution", "batch norm", "max pool", "adaptive average pool", "antialias", "grid sample"])
+def test_torch_compile_trains_the_same_layers_with_dynamic_shapes(remote, name):
+    layer, x = IMAGE_LAYERS[name](), torch.randn(2, 4, 7, 6)
+    expected = observe(layer, (x,), "cpu")
+    found = observe(remote(layer, fullgraph=True, dynamic=True), (x,), "cpu")
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
