@@ -185,3 +185,11 @@ def test_the_derivative_of_a_draw_keeps_its_quantile(alpha, tensord_device):
         found = torch._dirichlet_grad(on_device(x), on_device(alpha), on_device(alpha + beta))
         expected = slope(lambda alpha, beta=beta: stats.beta(alpha, beta))
         np.testing.assert_allclose(found.cpu().numpy() * (1 - x), expected, rtol=1e-3, atol=1e-15)
+
+
+def test_a_compiled_graph_draws_new_values_at_each_call(remote):
+    compiled = remote(lambda x: (functional.dropout(x + 0.5), torch.randn_like(x), x.clone().exponential_()))
+    first, second = compiled(torch.zeros(COUNT)), compiled(torch.zeros(COUNT))
+    for x, y, law in zip(first, second, (stats.bernoulli(0.5), stats.norm(), stats.expon()), strict=True):
+        assert not torch.equal(x, y)
+        assert_follows(y, law)

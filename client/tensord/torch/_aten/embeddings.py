@@ -54,7 +54,7 @@ class _Bags(NamedTuple):
 
 
 def _find_bags(indices: Tensor, offsets: Tensor, count: int, padding_idx: int) -> _Bags:
-    ends = td.pad(offsets.astype(dtypes.int64), [(0, 1)], constant_values=indices.size)
+    ends = td.concat([offsets, td.full(1, indices.size, device=indices.device)])
     is_valid = td.all(td.diff(ends) >= 0) & td.all(offsets[:1] == 0)
     ends = checked(ends, is_valid, "offsets must start at 0, ascend, and not exceed the number of indices")
     numbers = td.searchsorted(ends[1 : count + 1], td.arange(indices.size, device=indices.device), side="right")

@@ -29,7 +29,7 @@ def _stirling_remainder(x: Tensor) -> Any:
     return polynomial(coefficients, 1 / (x * x)) / x + math.log(2 * math.pi) / 2
 
 
-def _positive_lgamma(out: Output, x: Tensor) -> Tensor:
+def positive_lgamma(out: Output, x: Tensor) -> Tensor:
     is_small, logarithm = x < 1, td.log(x)
     ratio = _LGAMMA(out, td.where(is_small, td.log1p(x), logarithm))
     moderate = td.where(is_small, ratio * x * (x - 1) - logarithm, ratio * (x - 1) * (x - 2))
@@ -43,7 +43,7 @@ def _angle(x: Tensor) -> Any:
 
 @lowers_in_double("lgamma")
 def _lgamma(out: Output, x: Tensor) -> Tensor:
-    positive = _positive_lgamma(out, abs(x))
+    positive = positive_lgamma(out, abs(x))
     reflected = math.log(math.pi) - td.log(abs(td.sin(_angle(x)))) - td.log(-x) - positive
     return td.where(x >= 0, positive, td.where(x == td.floor(x), math.inf, reflected))
 
@@ -107,7 +107,7 @@ def _gamma_density(out: Output, a: Tensor, x: Tensor) -> Tensor:
     excess = (x - a) / a
     logarithm = td.where(excess < -0.5, td.log(x / a), td.log1p(excess))
     large = a * (logarithm - excess) + td.log(a) / 2 - _stirling_remainder(a)
-    return td.exp(td.where(a < _LARGE, a * td.log(x) - x - _positive_lgamma(out, a), large))
+    return td.exp(td.where(a < _LARGE, a * td.log(x) - x - positive_lgamma(out, a), large))
 
 
 def _tail_integral(a: Tensor, x: Tensor, direction: Tensor) -> Any:
@@ -130,7 +130,7 @@ def _near_gamma(out: Output, a: Tensor, x: Tensor, *, is_upper: bool) -> Any:
     series: Any = 0.0
     for k in range(_SERIES_TERMS, 0, -1):
         series = (series + 1 / (a + k)) * x / -k
-    log_factorial = td.where(a < 1, _LGAMMA(out, td.log1p(a)) * a * (a - 1), _positive_lgamma(out, a + 1))
+    log_factorial = td.where(a < 1, _LGAMMA(out, td.log1p(a)) * a * (a - 1), positive_lgamma(out, a + 1))
     exponent = a * td.log(x) - log_factorial
     leading = td.exp(exponent)
     return -td.expm1(exponent) - leading * a * series if is_upper else leading * (1 + a * series)

@@ -13,6 +13,7 @@ from tensord.spec import dtypes
 from tensord.spec.dtypes import float64
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import checked
+from tensord.torch._aten.gamma import positive_lgamma
 from tensord.torch._aten.random import draw, draw_exponential, draw_normal, require_floating
 from tensord.torch._aten.table import Output, lowers
 
@@ -55,13 +56,6 @@ def _dirichlet(out: Output, concentration: Tensor, generator: Any = None) -> Ten
     return out.cast(td.clip(shares, float(limits.smallest_normal), 1 - float(limits.epsneg)))
 
 
-def _log_factorial(k: Tensor) -> Tensor:
-    """Use Stirling's series, moved up by four so that it is accurate from 0."""
-    z = k + 5
-    series = (1 / 12 - (1 / 360 - 1 / (1260 * z * z)) / (z * z)) / z
-    return (z - 0.5) * td.log(z) - z + math.log(math.tau) / 2 + series - td.log((k + 1) * (k + 2) * (k + 3) * (k + 4))
-
-
 def _by_inversion(out: Output, chance_of_zero: Tensor, ratio: Callable[[Tensor], Tensor]) -> Tensor:
     """Draw a small count. `ratio(k)` is the probability of `k` divided by that of `k - 1`."""
     counts = td.arange(_MAX_INVERTED_COUNT, dtype=float64, device=out.device)[:, *[None] * chance_of_zero.ndim]
@@ -91,7 +85,7 @@ def _poisson(out: Output, rate: Tensor, generator: Any = None) -> Tensor:
     b = 0.931 + 2.53 * td.sqrt(rate)
 
     def log_bound(k: Tensor) -> Tensor:
-        return k * td.log(rate) - rate - _log_factorial(k) - td.log(1.1239 + 1.1328 / (b - 3.4))
+        return k * td.log(rate) - rate - positive_lgamma(out, k + 1) - td.log(1.1239 + 1.1328 / (b - 3.4))
 
     small = _by_inversion(out, td.exp(-rate), lambda k: rate / k)
     large = _by_transformed_rejection(out, 0.02483 * b - 0.059, b, rate + 0.43, log_bound)
@@ -108,7 +102,7 @@ def _binomial(out: Output, count: Tensor, prob: Tensor, generator: Any = None) -
     b = 1.15 + 2.53 * spread
 
     def log_weight(k: Tensor) -> Tensor:
-        return k * td.log(odds) - _log_factorial(k) - _log_factorial(count - k)
+        return k * td.log(odds) - positive_lgamma(out, k + 1) - positive_lgamma(out, count - k + 1)
 
     def log_bound(k: Tensor) -> Tensor:
         return td.where(k <= count, log_weight(k) - log_weight(mode) - td.log((2.83 + 5.1 / b) * spread), -math.inf)

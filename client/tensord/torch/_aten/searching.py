@@ -16,16 +16,14 @@ from tensord.spec.sizes import statically_equal, wrap_axis
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
 from tensord.torch._aten.checks import checked, in_range
+from tensord.torch._aten.operands import as_tensor
 from tensord.torch._aten.table import Output, lowers
 
 
 def _promoted(out: Output, a: Any, b: Any) -> list[Tensor]:
     """Convert the op's first two arguments to tensors of the dtype in which PyTorch compares them."""
     common = out._replace(dtype=dtype_of(torch.result_type(*out.arguments[:2])))
-    return [
-        common.cast(x) if isinstance(x, Tensor) else td.full((), common.cast(x), dtype=common.dtype, device=out.device)
-        for x in (a, b)
-    ]
+    return [as_tensor(common, a), as_tensor(common, b)]
 
 
 def search_rows(rows: Tensor, values: Tensor, *, right: bool) -> Tensor:
