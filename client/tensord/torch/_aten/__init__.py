@@ -3,6 +3,7 @@
 # Importing these modules registers their lowerings.
 from tensord.torch._aten import (  # noqa: F401
     activations,
+    bessel,
     checks,
     complex_numbers,
     convolution,

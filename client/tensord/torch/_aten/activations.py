@@ -58,7 +58,7 @@ def _shrink_backward(out: Output, gradient: Tensor, x: Tensor, lambd: Any) -> Te
 
 
 @lowers("gelu_backward")
-def _gelu_backward(out: Output, gradient: Tensor, x: Tensor, *, approximate: str = "none") -> Tensor:
+def _gelu_backward(out: Output, gradient: Tensor, x: Tensor, *, approximate: str = "none") -> Any:
     gradient, x = out.widened.cast(gradient), out.widened.cast(x)
     square = x * x
     if approximate == "tanh":
@@ -77,25 +77,25 @@ def _sigmoid(out: Output, x: Tensor) -> Tensor:
 
 
 @lowers("sigmoid_backward")
-def _sigmoid_backward(out: Output, gradient: Tensor, y: Tensor) -> Tensor:
+def _sigmoid_backward(out: Output, gradient: Tensor, y: Tensor) -> Any:
     y = conjugate(out.widened.cast(y))
     return out.widened.cast(gradient) * (1 - y) * y
 
 
 @lowers("tanh_backward")
-def _tanh_backward(out: Output, gradient: Tensor, y: Tensor) -> Tensor:
+def _tanh_backward(out: Output, gradient: Tensor, y: Tensor) -> Any:
     y = conjugate(out.widened.cast(y))
     return out.widened.cast(gradient) * (1 - y * y)
 
 
 @lowers("silu")
-def _silu(out: Output, x: Tensor) -> Tensor:
+def _silu(out: Output, x: Tensor) -> Any:
     x = out.widened.cast(x)
     return x / (1 + td.exp(-x))
 
 
 @lowers("silu_backward")
-def _silu_backward(out: Output, gradient: Tensor, x: Tensor) -> Tensor:
+def _silu_backward(out: Output, gradient: Tensor, x: Tensor) -> Any:
     x = out.widened.cast(x)
     sigmoid = _sigmoid(out.widened, x)
     return out.widened.cast(gradient) * sigmoid * conjugate(1 + x * (1 - sigmoid))

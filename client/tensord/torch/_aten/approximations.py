@@ -17,7 +17,7 @@ from tensord.torch._aten.table import Output
 _SINGLE_TOLERANCE = 2e-9
 
 
-def polynomial(coefficients: Sequence[float], x: Tensor) -> Any:
+def polynomial(coefficients: Sequence[Any], x: Tensor) -> Any:
     """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 

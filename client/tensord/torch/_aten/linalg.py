@@ -4,13 +4,13 @@ from typing import Any
 
 import tensord as td
 from tensord.spec import dtypes
-from tensord.spec.errors import DTypeError, InvalidArgumentError
+from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops import linalg
 from tensord.spec.ops.views import matrix_shape
 from tensord.spec.sizes import as_float, size_max
 from tensord.spec.tensor import Tensor
 from tensord.torch._aten.checks import checked
-from tensord.torch._aten.operands import adjoint, conjugate, identity, require_full_precision
+from tensord.torch._aten.operands import adjoint, conjugate, identity, require_full_precision, require_one_dtype
 from tensord.torch._aten.table import Output, lowers
 
 
@@ -128,8 +128,7 @@ def _lstsq(out: Output, a: Tensor, b: Tensor, rcond: float | None = None, *, dri
     driver = (driver or "gelsy").lower()
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
         raise InvalidArgumentError(f"driver is {driver!r}; use 'gels', 'gelsy', 'gelsd' or 'gelss'")
-    if a.dtype != b.dtype:
-        raise DTypeError(f"the operands are {dtypes.NAMES[a.dtype]} and {dtypes.NAMES[b.dtype]}, but need one dtype")
+    require_one_dtype(a, b)
     if a.ndim - b.ndim not in (0, 1):
         raise InvalidArgumentError(f"the operands have shapes {a.shape} and {b.shape}; use as many dims, or one fewer")
     is_vector = b.ndim == 1 or b.shape == a.shape[:-1]

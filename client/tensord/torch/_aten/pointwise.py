@@ -234,7 +234,7 @@ def _extreme_number(out: Output, a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers("round.decimals")
-def _round(out: Output, x: Tensor, *, decimals: int) -> Tensor:
+def _round(out: Output, x: Tensor, *, decimals: int) -> Any:
     if out.dtype not in dtypes.FLOATS:
         raise DTypeError(f"it takes a floating tensor, and not {dtypes.NAMES[out.dtype]}; omit decimals")
     x, power = out.widened.cast(x), out.widened.cast(float(f"1e{abs(decimals)}"))
@@ -246,7 +246,7 @@ def _exp2(out: Output, x: Tensor) -> Tensor:
     return td.exp(x * math.log(2)) if x.dtype in dtypes.COMPLEXES else td.pow(2.0, out.cast(x))
 
 
-def _shift_exponent(x: Tensor, count: Tensor) -> Tensor:
+def _shift_exponent(x: Tensor, count: Tensor) -> Any:
     """Return `x * 2**count` in float64. The power is applied in thirds, because it may overflow where this does not."""
     count = td.clip(count.astype(dtypes.float64), -3000, 3000)
     third = td.trunc(count / 3)
@@ -255,7 +255,7 @@ def _shift_exponent(x: Tensor, count: Tensor) -> Tensor:
 
 
 @lowers("ldexp.Tensor")
-def _ldexp(out: Output, x: Tensor, exponent: Tensor) -> Tensor:
+def _ldexp(out: Output, x: Tensor, exponent: Tensor) -> Any:
     if x.dtype in dtypes.FLOATS and not dtypes.is_inexact(exponent.dtype):
         return _shift_exponent(x, exponent)
     return out.cast(x) * _exp2(out, out.cast(exponent))
@@ -299,7 +299,7 @@ def _logaddexp(out: Output, a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers("gcd")
-def _gcd(out: Output, a: Tensor, b: Tensor) -> Tensor:
+def _gcd(out: Output, a: Tensor, b: Tensor) -> Any:
     """Take as many steps of Euclid's algorithm as the dtype can need, which is 1.44 for each bit."""
     if out.dtype not in dtypes.INTEGERS:
         raise DTypeError(f"it takes integers, and not {dtypes.NAMES[out.dtype]}")
@@ -310,7 +310,7 @@ def _gcd(out: Output, a: Tensor, b: Tensor) -> Tensor:
 
 
 @lowers("lcm")
-def _lcm(out: Output, a: Tensor, b: Tensor) -> Tensor:
+def _lcm(out: Output, a: Tensor, b: Tensor) -> Any:
     wide = out._replace(dtype=dtypes.int32) if out.dtype.itemsize < 4 else out  # It overflows as in C.
     return abs(wide.cast(out.cast(a) // _gcd(out, a, b)) * wide.cast(out.cast(b)))
 
@@ -324,6 +324,10 @@ def _where(out: Output, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _masked_fill(out: Output, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if mask.dtype != dtypes.bool_:
         raise DTypeError(f"the mask is {dtypes.NAMES[mask.dtype]}, but must be bool")
+    if out.dtype in dtypes.FLOATS and isinstance(value, int | float | Variable):
+        largest = float(dtypes.finfo(out.dtype).max)
+        if satisfies(lambda number: largest < abs(number) < math.inf, value):
+            raise InvalidArgumentError(f"the value overflows {dtypes.NAMES[out.dtype]}, whose largest is {largest}")
     return td.where(mask, out.cast(value) if isinstance(value, Tensor) else out.number(value), x)
 
 

@@ -3,13 +3,15 @@
 from typing import Any
 
 import tensord as td
+from tensord.spec.sizes import require_broadcasts_to
 from tensord.spec.tensor import Tensor
-from tensord.torch._aten.operands import conjugate
+from tensord.torch._aten.operands import conjugate, require_one_dtype
 from tensord.torch._aten.table import Output, lowers
 
 
 @lowers("dot mv")
 def _dot(out: Output, a: Tensor, b: Tensor) -> Tensor:
+    require_one_dtype(a, b)
     return a @ b
 
 
@@ -18,8 +20,9 @@ def _vdot(out: Output, a: Tensor, b: Tensor) -> Tensor:
     return conjugate(a) @ b
 
 
-def _add_product(out: Output, x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+def _add_product(out: Output, x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Any:
     """Return `beta * x + alpha * product`. As in BLAS, a `beta` of 0 also ignores any NaN in `x`."""
+    require_broadcasts_to("the added tensor", x.shape, product.shape)
     wide = out.widened
     product = product if alpha == 1 else product * wide.cast(alpha)
     if beta == 0:
@@ -28,11 +31,11 @@ def _add_product(out: Output, x: Tensor, product: Tensor, beta: Any, alpha: Any)
 
 
 @lowers("addmv baddbmm")
-def _addmv(out: Output, x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addmv(out: Output, x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     return _add_product(out, x, out.widened.cast(a) @ out.widened.cast(b), beta, alpha)
 
 
 @lowers("addbmm")
-def _addbmm(out: Output, x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def _addbmm(out: Output, x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     product = td.tensordot(out.widened.cast(a), out.widened.cast(b), axes=((0, 2), (0, 1)))
     return _add_product(out, x, product, beta, alpha)

@@ -1,6 +1,5 @@
-"""Lowerings of the error functions and the Bessel functions. Each computes in float64."""
+"""Lowerings of the error functions and their inverses. Each computes in float64."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -89,31 +88,3 @@ def _erfinv(out: Output, y: Tensor) -> Any:
 @lowers_in_double("special_ndtri")
 def _ndtri(out: Output, p: Tensor) -> Any:
     return _erfinv_from(out, 2 * p - 1, 4 * p * (1 - p)) * _ROOT_2
-
-
-# For each order, these give exp(-x) * I(x) / x**order up to 8, and beyond that exp(-x) * I(x) * sqrt(x) from 1 / x.
-_NEAR_I = Approximation(special.i0e, 0, 8, 29), Approximation(lambda x: special.i1e(x) / x, 0, 8, 29)
-_FAR_I = (
-    Approximation(lambda u: special.i0e(1 / u) / u.sqrt(), 0, 1 / 8, 24),
-    Approximation(lambda u: special.i1e(1 / u) / u.sqrt(), 0, 1 / 8, 24),
-)
-
-
-def _scaled_bessel_i(order: int, out: Output, x: Tensor) -> Tensor:
-    magnitude = abs(x)
-    near, far = _NEAR_I[order](out, magnitude), _FAR_I[order](out, 1 / magnitude) / td.sqrt(magnitude)
-    return td.where(magnitude <= 8, near * x, td.copysign(far, x)) if order else td.where(magnitude <= 8, near, far)
-
-
-def _bessel_i(order: int, out: Output, x: Tensor) -> Any:
-    return _scaled_bessel_i(order, out, x) * td.exp(abs(x))
-
-
-for _order, _name in enumerate(("i0", "special_i1")):
-    lowers_in_double(f"special_i{_order}e")(functools.partial(_scaled_bessel_i, _order))
-    lowers_in_double(f"{_name} special_modified_bessel_i{_order}")(functools.partial(_bessel_i, _order))
-
-
-@lowers_in_double("special_spherical_bessel_j0")
-def _spherical_bessel_j0(out: Output, x: Tensor) -> Tensor:
-    return td.where(x == 0, 1, td.where(td.isinf(x), 0, td.sin(x) / x))

@@ -129,6 +129,23 @@ def test_a_beta_of_zero_ignores_nan(tensord_device):
     assert_as_eager(tensord_device, products, nan, batch)
 
 
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: [x.half().masked_fill(x > 0, value) for value in (-1e4, -1e9)], "overflows float16"),
+        (lambda x: x.mv(x[0].double()), "same dtype"),
+        (lambda x: torch.complex(x, x.double()), "same dtype"),
+        (lambda x: x[:, :1].addmv(x, x[0]), "the added tensor"),
+    ],
+)
+def test_what_only_the_kernels_of_eager_refuse_is_refused(tensord_device, function, message):
+    x = torch.randn(3, 4)
+    with pytest.raises(RuntimeError):
+        function(x)
+    with pytest.raises(td.TensordError, match=message):
+        function(x.to(tensord_device))
+
+
 NEED_FLOATS = [
     functional.gelu, functional.mish, functional.softplus, functional.logsigmoid, torch.var,
     lambda x: x.softmax(0), lambda x: x.hypot(x), lambda x: x.lerp(x, 0.5), lambda x: x.round(decimals=-1),

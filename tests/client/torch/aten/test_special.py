@@ -44,6 +44,16 @@ def test_a_special_function_at_poles_and_infinities(tensord_device, name, dtype)
     assert_as_eager(tensord_device, getattr(special, name), extreme_values(dtype), rtol=1e-5, atol=1e-30)
 
 
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("order", [0, 1])
+@pytest.mark.parametrize("kind", ["bessel_j", "bessel_y", "modified_bessel_k", "scaled_modified_bessel_k"])
+def test_a_bessel_function_agrees_with_eager(tensord_device, kind, order, dtype):
+    x = torch.cat([extreme_values(dtype), torch.tensor(LINE[:600], dtype=dtype)])
+    x = x[(x.abs() < 1e6) | ~x.isfinite()]  # Beyond that, the phase is lost in rounding.
+    assert_as_eager(tensord_device, getattr(special, f"{kind}{order}"), x)
+
+
 @pytest.mark.parametrize("n", [0, 1, 2, 5])
 def test_polygamma_on_both_sides_of_zero(tensord_device, n):
     x = torch.tensor([0, 1e-3, 0.4, 1, 7.5, 300, -0.3, -2.75, -40.1, torch.nan], dtype=torch.float64)
