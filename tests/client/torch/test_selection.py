@@ -54,6 +54,7 @@ STATIC = {
     "index_reduce": lambda x, i: x.index_reduce(0, i, x.flip(1), "amax"),
     "embedding": lambda x, i: functional.embedding(i.view(2, 3), x, padding_idx=5, scale_grad_by_freq=True),
     **{f"bag {mode}": lambda x, i, mode=mode: bag(x, i, mode) for mode in ("sum", "mean", "max")},
+    "bag with NaN": lambda x, i: bag(x.detach().sqrt(), i, "max"),
     "bag with padding": lambda x, i: bag(x, i, "max", padding_idx=0, include_last_offset=True),
     "bag with weights": lambda x, i: bag(x, i, "sum", per_sample_weights=x[:, 0]),
     **{f"segment {name}": lambda x, i, name=name: segments(x, i, name) for name in ("mean", "max", "prod")},

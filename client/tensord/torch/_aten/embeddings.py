@@ -42,7 +42,7 @@ def _renormalize(out: Output, weight: Tensor, indices: Tensor, max_norm: float, 
     indices = indices.reshape(-1)
     rows = out.widened.cast(weight[indices])
     norms = td.linalg.vector_norm(rows, axis=1, keepdims=True, ord=norm_type)
-    return td.setitem(weight, indices, td.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
+    return td.setitem(weight, (indices,), td.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))
 
 
 class _Bags(NamedTuple):
@@ -102,10 +102,15 @@ def _fitted(out: Output, *results: Tensor) -> list[Tensor]:
 
 
 def _bag_maxima(rows: Tensor, indices: Tensor, starts: Tensor, bags: _Bags) -> tuple[Tensor, Tensor]:
-    """Scan each bag backwards, so that its first maximum ends up at its start. An empty bag gives zeros."""
-    rows = td.pad(td.where(bags.is_counted[:, None], rows, -math.inf), [(0, 1), (0, 0)])  # for an empty last bag
-    is_last = td.diff(td.pad(bags.numbers, [(0, 2)], constant_values=-1)) != 0
-    values, positions = td.cummax(rows, 0, reverse=True, reset=is_last[:, None])
+    """Scan each bag backwards, so that its first maximum ends up at its start. An empty bag gives zeros.
+
+    As in PyTorch, a NaN is ignored unless it is in the bag's first row.
+    """
+    changes = td.diff(td.pad(bags.numbers, [(1, 2)], constant_values=-1)) != 0
+    is_leading = td.cumsum(bags.is_counted, 0, reset=changes[:-2]) == 1
+    competes = bags.is_counted[:, None] & (is_leading[:, None] | ~td.isnan(rows))
+    rows = td.pad(td.where(competes, rows, -math.inf), [(0, 1), (0, 0)])  # The extra row is an empty last bag's start.
+    values, positions = td.cummax(rows, 0, reverse=True, reset=changes[1:, None])
     is_filled = (bags.sizes > 0)[:, None]
     return td.where(is_filled, values[starts], 0), td.where(is_filled, td.pad(indices, [(0, 1)])[positions[starts]], 0)
 

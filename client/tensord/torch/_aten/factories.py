@@ -17,7 +17,7 @@ _FLOAT32_MAX = float(dtypes.finfo(dtypes.float32).max)
 
 
 @lowers("range.step range")
-def _range(out: Output, start: Any, end: Any, step: Any = 1, **_: Any) -> Tensor:
+def _range(out: Output, start: Any, end: Any, step: Any = 1, **_: Any) -> Any:
     """Unlike `arange`, this includes its end."""
     if out.dtype in dtypes.INTEGERS:
         start, end, step = int(start), int(end), int(step)
@@ -30,7 +30,7 @@ def _end_of_sequence(out: Output, end: Any) -> Tensor:
     """Round an end to the result's dtype, as PyTorch's kernels do, and then widen it to double precision."""
     if not isinstance(end, Tensor):
         end = td.full((), end, dtype=dtypes.complex128 if isinstance(end, complex) else None, device=out.device)
-    return out.cast(end).astype(dtypes.to_double(dtypes.to_inexact(out.dtype)))
+    return td.astype(out.cast(end), dtypes.to_double(dtypes.to_inexact(out.dtype)))
 
 
 @lowers("linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor")

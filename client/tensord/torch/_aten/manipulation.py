@@ -166,7 +166,7 @@ def _as_strided_scatter(
 ) -> Tensor:
     offsets, order = _storage_offsets(out, size, stride, storage_offset), tuple(dim_order(out.arguments[0]))
     stored = td.permute_dims(x, order)
-    written = td.setitem(stored.reshape(-1), offsets.reshape(-1), source.reshape(-1)).reshape(stored.shape)
+    written = td.setitem(stored.reshape(-1), (offsets.reshape(-1),), source.reshape(-1)).reshape(stored.shape)
     return td.moveaxis(written, tuple(range(x.ndim)), order)
 
 

@@ -89,7 +89,7 @@ def _normal_of_shape(out: Output, mean: Any, std: Any, size: Sequence[int], **_:
         require(std >= 0, "std", std, "0 or more")
         if out.dtype in dtypes.COMPLEXES and not isinstance(mean, Tensor):  # PyTorch adds a number to both parts.
             mean = complex(mean, mean)
-    return draw_normal(out, size) * std + mean
+    return td.add(draw_normal(out, size) * std, mean)
 
 
 @lowers("normal_functional randn randn.generator randn_like randn_like.generator")
@@ -151,8 +151,8 @@ def _integers_below_tensor(out: Output, like: Tensor, high: Tensor, **_: Any) ->
 
 @lowers("randint randint.generator randint.low randint.low_generator")
 def _randint(out: Output, *arguments: Any, **_: Any) -> Tensor:
-    low, high, size = (0, *arguments)[-3:]
-    return _integers(out, size, low, high)
+    *low, high, size = arguments
+    return _integers(out, size, low[0] if low else 0, high)
 
 
 @lowers("randperm randperm.generator")
@@ -172,10 +172,9 @@ def _checked_probability(p: Any) -> Any:
 @lowers("bernoulli bernoulli.p bernoulli.Tensor")
 def _bernoulli(out: Output, x: Tensor, p: Any = None, **_: Any) -> Tensor:
     p = _checked_probability(x if p is None else p)
-    if isinstance(p, Tensor):
-        return draw(out, x.shape, dtypes.float64 if p.dtype == dtypes.float64 else dtypes.float32) < p
     # The 24 bits of a float32 would make a rare event noticeably too frequent.
-    return draw(out, x.shape, dtypes.float64 if 0 < min(p, 1 - p) < 2**-10 else dtypes.float32) < p
+    needs_double = p.dtype == dtypes.float64 if isinstance(p, Tensor) else 0 < min(p, 1 - p) < 2**-10
+    return td.less(draw(out, x.shape, dtypes.float64 if needs_double else dtypes.float32), p)
 
 
 @lowers("native_dropout")
@@ -188,7 +187,7 @@ def _dropout(out: Output, x: Tensor, p: float, train: bool | None) -> tuple[Tens
 
 @lowers("native_dropout_backward")
 def _scale_kept(out: Output, x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return out.widened.cast(x) * mask * scale
+    return td.multiply(out.widened.cast(x), mask) * scale
 
 
 @lowers("exponential")

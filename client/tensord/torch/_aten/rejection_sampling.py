@@ -46,14 +46,14 @@ def _log_of_gamma_draws(out: Output, concentration: Tensor) -> Tensor:
 @lowers("_standard_gamma")
 def _standard_gamma(out: Output, concentration: Tensor, generator: Any = None) -> Tensor:
     draws = td.exp(_log_of_gamma_draws(out, concentration))
-    return out.cast(td.maximum(draws, float(dtypes.finfo(out.dtype).smallest_normal)))
+    return td.maximum(draws, float(dtypes.finfo(out.dtype).smallest_normal)).astype(out.dtype)
 
 
 @lowers("_sample_dirichlet")
 def _dirichlet(out: Output, concentration: Tensor, generator: Any = None) -> Tensor:
     """As in PyTorch, no share is exactly 0 or 1, so that its logarithm and that of its complement are finite."""
     shares, limits = td.softmax(_log_of_gamma_draws(out, concentration), axis=-1), dtypes.finfo(out.dtype)
-    return out.cast(td.clip(shares, float(limits.smallest_normal), 1 - float(limits.epsneg)))
+    return td.clip(shares, float(limits.smallest_normal), 1 - float(limits.epsneg)).astype(out.dtype)
 
 
 def _by_inversion(out: Output, chance_of_zero: Tensor, ratio: Callable[[Tensor], Tensor]) -> Tensor:
@@ -89,7 +89,7 @@ def _poisson(out: Output, rate: Tensor, generator: Any = None) -> Tensor:
 
     small = _by_inversion(out, td.exp(-rate), lambda k: rate / k)
     large = _by_transformed_rejection(out, 0.02483 * b - 0.059, b, rate + 0.43, log_bound)
-    return out.cast(td.where(rate < _MIN_REJECTION_MEAN, small, large))
+    return td.where(rate < _MIN_REJECTION_MEAN, small, large).astype(out.dtype)
 
 
 @lowers("binomial")
@@ -110,4 +110,4 @@ def _binomial(out: Output, count: Tensor, prob: Tensor, generator: Any = None) -
     small = _by_inversion(out, td.exp(count * td.log1p(-p)), lambda k: odds * td.maximum(count - k + 1, 0) / k)
     large = _by_transformed_rejection(out, 0.0248 * b + 0.01 * p - 0.0873, b, count * p + 0.5, log_bound)
     rarer = td.where(count * p < _MIN_REJECTION_MEAN, td.minimum(small, count), large)
-    return out.cast(td.where(prob > 0.5, count - rarer, rarer))
+    return td.where(prob > 0.5, count - rarer, rarer).astype(out.dtype)

@@ -82,7 +82,7 @@ def _nonzero(out: Output, x: Tensor) -> Tensor:
 def _compacted(values: Tensor, mask: Tensor, size: int, fill: int) -> Tensor:
     """Return the first `size` elements of the vector `values[mask]`, followed by `fill` if there are fewer."""
     slots = td.where(mask, td.minimum(td.cumsum(mask, 0) - 1, size), size)  # The extra slot takes all the others.
-    return td.setitem(td.full(size + 1, fill, dtype=values.dtype, device=values.device), slots, values)[:size]
+    return td.setitem(td.full(size + 1, fill, dtype=values.dtype, device=values.device), (slots,), values)[:size]
 
 
 @lowers("nonzero_static")
@@ -185,4 +185,4 @@ def _unique_slices(out: Output, x: Tensor, dim: int, *options: Any) -> tuple[Ten
         keys = _ranks(keys[:, 0::2] * keys.size + keys[:, 1::2])
     order = td.argsort(keys.reshape(-1))
     values, inverse, counts = _runs(out, td.take(x, order, axis=dim), dim)
-    return values, td.setitem(inverse, order, inverse), counts
+    return values, td.setitem(inverse, (order,), inverse), counts
