@@ -196,6 +196,8 @@ _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 
 @lowers("pow.Tensor_Scalar", variables=True)
 def _pow_by_number(out: Output, x: Tensor, exponent: Any) -> Any:
+    if isinstance(exponent, Tensor):  # It is a symbolic size of an exported program.
+        return _pow(out, x, exponent)
     x = out.cast(x)
     if not dtypes.is_inexact(out.dtype) and exponent < 0:
         raise InvalidArgumentError("an integer to a negative power is no integer; cast it to a floating dtype")

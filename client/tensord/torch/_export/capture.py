@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
@@ -37,6 +38,7 @@ def capture(
         exported.graph_module.recompile()
         composites = {op: function for op, function in torch.export.default_decompositions().items() if op not in TABLE}
         exported = exported.run_decompositions(composites | decompositions())
+    exported = _remove_effect_tokens(exported)  # They order the checks of linear algebra, which run in order anyway.
 
     for tensors in (exported.state_dict, exported.constants):
         tensors.update({key: originals[key] for key in tensors.keys() & originals.keys()})

@@ -57,6 +57,30 @@ def test_plain_http_and_tritons_client_call_it_at_any_batch_size(store, export_u
             close(client.infer("mlp", [given]).as_numpy("out"), model(x))
 
 
+def test_a_saved_inverse_still_refuses_a_singular_matrix(store):
+    program = save("inverse", Calls(torch.linalg.inv), (torch.eye(3).repeat(2, 1, 1),), dynamic_shapes=[{0: BATCH}])
+    x = torch.randn(4, 3, 3) + 4 * torch.eye(3)
+    close(program(x=x.numpy()), torch.linalg.inv(x))
+    with pytest.raises(td.LinAlgError, match="singular"):
+        np.array(program(x=np.zeros((2, 3, 3), np.float32)))
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x ** x.shape[0],
+        lambda x: x.clone().fill_(x.shape[0]),
+        lambda x: x.masked_fill(x > 0, x.shape[0]),
+        lambda x: (x * 9).clamp(max=x.shape[0]),
+        lambda x: (x.shape[0] - x).add(x, alpha=x.shape[0]),
+    ],
+)
+def test_a_dynamic_size_can_be_the_scalar_of_an_op(store, function):
+    program, x = save("scalar", Calls(function), (torch.randn(3, 2),), dynamic_shapes=[{0: BATCH}]), torch.randn(5, 2)
+    close(program(x=x.numpy()), function(x))
+
+
 def test_inputs_and_outputs_take_their_names_from_forward(store):
     class Model(nn.Module):
         def forward(self, min, pair, *, scale=1.0, Mask=None):
