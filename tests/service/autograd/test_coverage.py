@@ -35,7 +35,11 @@ def takes_and_gives_floats(op):
         value = arguments[name]
         is_list = name in ("arrays", "operands", "wrt")
         arguments[name] = (
-            (0,) if op.parameter_types[name].is_key else tuple(typed(name, x) for x in value) if is_list else typed(name, value)
+            (0,)
+            if op.parameter_types[name].is_key
+            else tuple(typed(name, x) for x in value)
+            if is_list
+            else typed(name, value)
         )
     arguments.update({"dtype": dtypes.float32} if op.name in ("astype", "bitcast") else {})
     try:

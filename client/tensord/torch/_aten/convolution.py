@@ -57,8 +57,9 @@ def _convolution(
 
 def _integer_convolution(wide: Output, operands: Sequence[Any], settings: Sequence[Any]) -> Tensor:
     """Compute in float64, and check that no partial sum was too large for it to be exact."""
-    floats = [None if x is None else wide.cast(x) for x in operands]
-    bound = _convolution(wide, *[None if x is None else abs(x) for x in floats], *settings)
+    floats: list[Any] = [None if x is None else wide.cast(x) for x in operands]
+    magnitudes: list[Any] = [None if x is None else abs(x) for x in floats]
+    bound = _convolution(wide, *magnitudes, *settings)
     message = "a convolution of integers is exact only while its sums stay below 2^53; use smaller numbers, or floats"
     return checked(_convolution(wide, *floats, *settings), bound < 2**53, message).astype(dtypes.int64)
 

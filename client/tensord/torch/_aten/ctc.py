@@ -6,7 +6,7 @@ An alignment's states are the labels of a target, with a blank before, between a
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -103,9 +103,19 @@ def _ctc_loss(
 
 
 @lowers("_ctc_loss_backward")
-def _ctc_loss_backward(out: Output, grad: Tensor, log_probs: Tensor, targets: Tensor, *rest: Any) -> Tensor:
+def _ctc_loss_backward(
+    out: Output,
+    grad: Tensor,
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Sequence[int],
+    target_lengths: Sequence[int],
+    losses: Tensor,
+    alphas: Tensor,
+    blank: int,
+    zero_infinity: bool = False,
+) -> Tensor:
     """As in PyTorch, this is the gradient of the scores that `log_probs` is the `log_softmax` of."""
-    input_lengths, target_lengths, losses, alphas, blank, zero_infinity = (*rest, False)[:6]
     states, lengths = _states(out, log_probs, targets, target_lengths, blank), _column(out, input_lengths)
     final, steps = _log_of(out, states.is_final), log_probs.shape[0]
 

@@ -1,4 +1,4 @@
-"""The losses that PyTorch does not decompose, or whose decomposition skips a check that its kernel makes."""
+"""The losses that PyTorch does not decompose, or whose decomposition differs from its kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -50,16 +50,6 @@ def _nll_loss_backward(
     return td.scatter_add(zeros, min(x.ndim - 1, 1), classes, out.cast(terms))
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x if x.ndim == 2 else x.reshape(1, x.size)
-
-
-def _per_row(out: Output, grad: Tensor, rows: Tensor, reduction: int) -> Tensor:
-    """Return the gradient of each term of a margin loss, which takes the mean over the classes."""
-    grad = out.widened.cast(grad).reshape(grad.size, 1) / rows.shape[1]
-    return grad / rows.shape[0] if reduction == _MEAN else grad
-
-
 @lowers("multi_margin_loss_backward")
 def _multi_margin_loss_backward(
     out: Output,
@@ -71,7 +61,7 @@ def _multi_margin_loss_backward(
     weight: Any = None,
     reduction: int = _MEAN,
 ) -> Tensor:
-    rows = out.widened.cast(_as_rows(x))
+    rows = out.widened.cast(x if x.ndim == 2 else x.reshape(1, x.size))
     target = in_range(target, rows.shape[1]).reshape(rows.shape[0], 1)
     is_target = td.arange(rows.shape[1], device=out.device) == target
     excess = margin - td.take_along_axis(rows, target) + rows
@@ -79,22 +69,41 @@ def _multi_margin_loss_backward(
     slopes = td.where((excess > 0) & ~is_target, 2 * excess if p == 2 else td.ones_like(excess), 0)
     slopes = td.where(is_target, -td.sum(slopes, axis=1, keepdims=True), slopes)
     slopes = slopes if weight is None else slopes * weight[target]
-    return (slopes * _per_row(out, grad, rows, reduction)).reshape(x.shape)
+    count = rows.size if reduction == _MEAN else rows.shape[1]
+    return td.reshape(slopes * grad.reshape(grad.size, 1) / count, x.shape)
 
 
-@lowers("multilabel_margin_loss_backward")
-def _multilabel_margin_loss_backward(
-    out: Output, grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
-) -> Tensor:
-    """The labels of a row end at the first negative one. A label that is listed twice counts twice."""
-    rows, target = out.widened.cast(_as_rows(x)), _as_rows(target)
-    is_listed = td.cumsum(target < 0, 1) == 0
-    labels = in_range(td.where(is_listed, target, 0), rows.shape[1])
+def _label_margins(x: Any, target: Any) -> tuple[Any, Any, Any]:
+    """Return the labels, which classes are labels, and the loss of each pair of a label and another class.
 
-    excess = 1 - td.take_along_axis(rows, labels)[:, :, None] + rows[:, None]
-    violations = out.widened.cast((excess > 0) & is_listed[:, :, None] & (_as_rows(is_target) == 0)[:, None])
-    slopes = td.scatter_add(td.sum(violations, axis=1), 1, labels, -td.sum(violations, axis=2))
-    return (slopes * _per_row(out, grad, rows, reduction)).reshape(x.shape)
+    The labels of a row end at the first -1. A label that is listed twice counts twice.
+    """
+    if x.ndim > 2 or x.shape != target.shape:
+        raise RuntimeError(f"the input and target need one shape of at most 2 dims, not {x.shape} and {target.shape}")
+    rows, target = torch.atleast_2d(x.to(torch.promote_types(x.dtype, torch.float32)), target)
+    is_listed = (target == -1).cumsum(1) == 0
+    labels = torch.where(is_listed, target, 0)
+    is_label = torch.zeros_like(labels).scatter_add(1, labels, is_listed.long()) > 0
+
+    excess = 1 - rows.gather(1, labels)[:, :, None] + rows[:, None]
+    return labels, is_label, torch.where((excess > 0) & is_listed[:, :, None] & ~is_label[:, None], excess, 0)
+
+
+def multilabel_margin_loss(x: Any, target: Any, reduction: int) -> tuple[Any, Any]:
+    """PyTorch's decomposition takes each position after a row's last label for class 0."""
+    labels, is_label, margins = _label_margins(x, target)
+    losses = (margins.sum((1, 2)) / labels.shape[1]).reshape(x.shape[:-1])
+    if reduction != _NONE:
+        losses = losses.mean() if reduction == _MEAN else losses.sum()
+    return losses.to(x.dtype), is_label.reshape(x.shape).to(x.dtype)
+
+
+def _multilabel_margin_loss_backward(grad: Any, x: Any, target: Any, reduction: int, is_target: Any) -> Any:
+    labels, _, margins = _label_margins(x, target)
+    violations = (margins > 0).to(margins.dtype)
+    slopes = violations.sum(1).scatter_add(1, labels, -violations.sum(2))
+    count = labels.numel() if reduction == _MEAN else labels.shape[1]
+    return (slopes * grad.reshape(-1, 1) / count).reshape(x.shape).to(x.dtype)
 
 
 def _binary_cross_entropy(x: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,4 +113,7 @@ def _binary_cross_entropy(x: Any, target: Any, *args: Any, **kwargs: Any) -> Any
     return decomposition_table[aten.binary_cross_entropy.default](x, target, *args, **kwargs)
 
 
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {aten.binary_cross_entropy.default: _binary_cross_entropy}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.binary_cross_entropy.default: _binary_cross_entropy,
+    aten.multilabel_margin_loss_backward.default: _multilabel_margin_loss_backward,
+}

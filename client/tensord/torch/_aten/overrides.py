@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tensord.torch._aten.interpolation import INTERPOLATIONS
+from tensord.torch._aten.losses import multilabel_margin_loss
 
 _KEYS = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -18,7 +19,11 @@ def _one_hot(index: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return (checked[..., None] == classes).long()
 
 
-OVERRIDES: dict[Any, Callable[..., Any]] = {**INTERPOLATIONS, torch.ops.aten.one_hot.default: _one_hot}
+OVERRIDES: dict[Any, Callable[..., Any]] = {
+    **INTERPOLATIONS,
+    torch.ops.aten.multilabel_margin_loss_forward.default: multilabel_margin_loss,
+    torch.ops.aten.one_hot.default: _one_hot,
+}
 
 
 @contextlib.contextmanager

@@ -45,3 +45,11 @@ _RULES = {find_overload(name): rule for names, rule in _RULES_BY_NAMES.items() f
 def as_on_the_cpu(op: Any, examples: Examples, args: Sequence[Any]) -> Examples:
     """Return the results that a meta kernel inferred for these arguments, corrected if need be."""
     return _RULES[op](examples, *args) if examples and op in _RULES else examples
+
+
+def for_meta_kernel(op: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """Return the arguments to infer the results from. The meta kernel of an LSTM cell fails without biases."""
+    if op is torch.ops.aten._thnn_fused_lstm_cell.default and all(bias is None for bias in args[3:]):
+        bias = args[0].new_empty(args[0].shape[1:])
+        return *args[:3], bias, bias
+    return args

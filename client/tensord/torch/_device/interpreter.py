@@ -16,7 +16,7 @@ from tensord.torch._aten.table import Output, lower, result_dtype
 from tensord.torch._aten.variables import Variable
 from tensord.torch._device import storage
 from tensord.torch._device.calls import Call
-from tensord.torch._device.cpu_conventions import as_on_the_cpu
+from tensord.torch._device.cpu_conventions import as_on_the_cpu, for_meta_kernel
 from tensord.torch._device.variants import variant_of
 
 aten = torch.ops.aten
@@ -93,7 +93,7 @@ def _copy_result(op: Any, result: torch.Tensor, destination: torch.Tensor) -> No
 def _compute(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], call: Call) -> Any:
     """Return the results of an op of the table, as new tensors with the strides that PyTorch would give them."""
     meta_args, meta_kwargs = tree_map(_to_meta, (args, kwargs))
-    examples = as_on_the_cpu(op, _infer(op, meta_args, meta_kwargs), meta_args)
+    examples = as_on_the_cpu(op, _infer(op, for_meta_kernel(op, meta_args), meta_kwargs), meta_args)
     if op in TABLE:
         dtype = result_dtype(examples or tree_leaves(meta_args))
         out = Output(dtype, call.target.device, op, examples, meta_args, call)

@@ -117,7 +117,7 @@ def test_resizing_and_its_gradient_use_eagers_pixels(tensord_device, mode, size)
 
 @pytest.mark.sampled(3)
 @each("is_packed", [False, True])
-@each("kind", [nn.LSTM, partial(nn.LSTM, proj_size=2), nn.GRU, partial(nn.GRU, bias=False), nn.RNN])
+@each("kind", [nn.LSTM, partial(nn.LSTM, proj_size=2, bias=False), nn.GRU, partial(nn.GRU, bias=False), nn.RNN])
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_a_recurrent_layer_gives_eagers_states_and_gradients(tensord_device, kind, is_packed):
     class Packed(nn.Sequential):
@@ -182,6 +182,14 @@ def test_cross_entropy_leaves_out_ignored_targets_even_if_their_scores_are_infin
     scores, targets = torch.randn(3, 4), torch.tensor([2, -100, 1])
     scores[1, 0] = -math.inf
     check(tensord_device, nn.CrossEntropyLoss(torch.rand(4), reduction=reduction), scores, targets)
+
+
+@each("labels", [[2, -1, 1, 3], [[3, 3, -1, 0], [-1, 0, 0, 0], [1, 2, 3, 0]]], ids=["one row", "a batch"])
+def test_a_multilabel_margin_loss_counts_only_the_labels_before_the_first_negative_one(tensord_device, remote, labels):
+    loss, labels = nn.MultiLabelMarginLoss(reduction="none"), torch.tensor(labels)
+    scores = torch.randn(labels.shape)
+    check(tensord_device, loss, scores, labels)
+    torch.testing.assert_close(remote(loss, fullgraph=True)(scores, labels), loss(scores, labels))
 
 
 @each("target", [-1, 4])
