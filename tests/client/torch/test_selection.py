@@ -69,7 +69,7 @@ STATIC = {
     "narrow_copy": lambda x, i: x.narrow_copy(1, -4, 3),
     "as_strided_scatter": lambda x, i: x.as_strided_scatter(x[:2, :2] + 9, (2, 2), (3, 1), 4),
     "resize_": lambda x, i: x.detach().clone().resize_(3, 5),
-    "triangles": lambda x, i: (torch.tril_indices(4, 3, -1, device=x.device), torch.triu_indices(3, 5, 1, device=x.device)),
+    "triangles": lambda x, i: [f(4, 5, -1, device=x.device) for f in (torch.tril_indices, torch.triu_indices)],
     "range": lambda x, i: torch.range(1, 4, 0.5, device=x.device),
     "linspace": lambda x, i: torch.linspace(i[0], i[1], 11, dtype=torch.int32, device=x.device),
     "windows": lambda x, i: [
