@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import tensord as td
 import tensord.torch
-from tensord.spec.errors import DTypeError
 from tensord.torch._device import calls
 from tests.client.torch.opinfo_results import canonical
 
@@ -81,10 +80,9 @@ def _run_sample(info, sample, device, check, strides):
         layouts = [_layout(x) for x in found]
         found = [x.cpu() if isinstance(x, torch.Tensor) else x for x in found]
         torch.tensord.synchronize(device)
-    except (NotImplementedError, DTypeError) as error:
-        is_missing = isinstance(error, NotImplementedError) or "tensord has no" in str(error)
-        return Outcome("unsupported" if is_missing else "error", str(error)[:200])
     except Exception as error:
+        if isinstance(error, NotImplementedError) or "tensord has no" in str(error):
+            return Outcome("unsupported", str(error)[:200])
         return Outcome("error", f"{type(error).__name__}: {str(error)[:400]} {described}")
 
     has_no_fixed_values = draw_seed.called or info.has_nondeterministic_output or "empty" in info.name

@@ -19,7 +19,7 @@ from tensord.torch._aten import (
     reparameterization,
     segments,
 )
-from tensord.torch._aten.floating_ops import with_checked_operands
+from tensord.torch._aten.operand_dtypes import with_checked_operands
 from tensord.torch._aten.overrides import OVERRIDES
 from tensord.torch._aten.table import TABLE
 

@@ -15,7 +15,7 @@ from tensord.spec.promotion import check_scalar
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
-from tensord.torch._aten.floating_ops import check_operands
+from tensord.torch._aten.operand_dtypes import check_operands
 from tensord.torch._aten.variables import Variable, apply
 
 F = TypeVar("F", bound=Callable[..., Any])

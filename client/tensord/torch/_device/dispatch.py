@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tensord.spec.errors import MissingKernelError
 from tensord.torch._aten import TABLE
 from tensord.torch._device import calls, transfers
+from tensord.torch._device.errors import pytorch_errors
 from tensord.torch._device.fallback import run_missing
 from tensord.torch._device.interpreter import interpret
 from tensord.torch._device.storage import DeviceStorage
@@ -92,7 +93,8 @@ def kernel_for(op: Any) -> Callable[..., Any]:
         if trace is _INTERPRETED or (trace.writes_several and len(set(map(id, storages))) < len(storages)):
             target = _common_target(op, args, kwargs)
             try:
-                results = interpret(op, args, kwargs, calls.Call(target, operands.generator))
+                with pytorch_errors():
+                    results = interpret(op, args, kwargs, calls.Call(target, operands.generator))
             except MissingKernelError as error:
                 return run_missing(op, args, kwargs, error)
         else:

@@ -8,6 +8,7 @@ from tensord._lazy.graph import Value, next_number
 from tensord._lazy.session import Session
 from tensord.spec.dtypes import Array
 from tensord.spec.errors import TensordError
+from tensord.torch._device.errors import pytorch_errors
 from tensord.torch._device.guard import protect_from_interrupts
 from tensord.torch._device.repeated_reads import RepeatedReads
 from tensord.torch._device.shortages import run_what_fits
@@ -56,12 +57,13 @@ class Stream:
             key = self._repeated_reads.recall(value)
             array = self.run(value) if value.local is None else None
             self._repeated_reads.remember(key, value)
-        return self.session.read(value) if array is None else array
+        with pytorch_errors():
+            return self.session.read(value) if array is None else array
 
     def run(self, read: Value | None = None) -> Array | None:
         """Run the pending ops, raise the error of the first that failed, and return the data of `read`."""
         self.session.check_process()  # In a forked child, nothing may ever release the lock.
-        with self._lock:
+        with self._lock, pytorch_errors():
             start, checks = next_number(), self._checks.copy()
             is_chunked = read is not None and self.session.reads_in_chunks(read)
             array, computed = run_what_fits(self.session, checks, None if is_chunked else read)
@@ -71,6 +73,6 @@ class Stream:
             errors += self.undo_log.settle(start)
             live_errors.update(errors)
             del self._checks[: len(checks)]
-        if errors:
-            raise_copy(min(errors, key=lambda error: step_numbers.get(error, -1)))
+            if errors:
+                raise_copy(min(errors, key=lambda error: step_numbers.get(error, -1)))
         return array

@@ -157,5 +157,5 @@ def test_integers_are_refused_where_the_result_would_be_truncated(tensord_device
     x = torch.arange(4)
     with pytest.raises(RuntimeError):
         function(x)
-    with pytest.raises(td.DTypeError, match="floating"):
+    with pytest.raises(RuntimeError, match="floating"):
         function(x.to(tensord_device))

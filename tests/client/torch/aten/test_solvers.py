@@ -117,5 +117,5 @@ def test_least_squares_has_residuals_only_at_full_rank(tensord_device, driver, r
 
 @pytest.mark.parametrize("function", [linalg.svdvals, linalg.eigvalsh, linalg.qr, linalg.inv, linalg.det])
 def test_an_integer_matrix_is_refused(tensord_device, function):
-    with pytest.raises((td.DTypeError, RuntimeError), match="float"):
+    with pytest.raises(RuntimeError, match="float"):
         function(torch.eye(2, dtype=torch.int64, device=tensord_device))

@@ -1,0 +1,37 @@
+import copy
+
+import pytest
+import torch
+from torch.nn import functional
+
+import tensord as td
+
+
+def test_pytorchs_own_handlers_catch_an_error_of_the_service(tensord_device):
+    with pytest.raises(torch.linalg.LinAlgError) as singular:
+        torch.linalg.inv(torch.zeros(2, 2, device=tensord_device)).cpu()
+    assert isinstance(singular.value, td.LinAlgError)
+
+    with pytest.raises(RuntimeError, match="index 5") as out_of_range:
+        torch.ones(2, device=tensord_device).gather(0, torch.tensor([5], device=tensord_device)).cpu()
+    rebuilt = copy.copy(out_of_range.value)  # As pickling does, this rebuilds it.
+    assert (isinstance(rebuilt, IndexError), str(rebuilt)) == (True, str(out_of_range.value))
+
+
+MIXED = {
+    "matmul": lambda x, wide: x @ wide,
+    "linear": lambda x, wide: functional.linear(wide, x, x[0]),
+    "convolution": lambda x, wide: functional.conv1d(wide[None], x[..., None]),
+    "layer_norm": lambda x, wide: functional.layer_norm(wide, (2,), x[0]),
+    "batch_norm": lambda x, wide: functional.batch_norm(wide, x[0], x[1]),
+    "index_put": lambda x, wide: x.index_put((x[0].long(),), wide),
+    "index_add": lambda x, wide: x.index_add(0, x[0].long(), wide),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_mixed_dtypes_that_eager_refuses_are_refused_with_the_cause(tensord_device, name):
+    for device, message in ("cpu", None), (tensord_device, r"float\d+ and torch.float\d+"):
+        x = torch.ones(2, 2, device=device)
+        with pytest.raises(RuntimeError, match=message):
+            MIXED[name](x, x.double())
