@@ -1,4 +1,4 @@
-"""The decompositions that PyTorch applies to a graph before we lower it."""
+"""The decompositions that express an op without a lowering in ops that have one."""
 
 import functools
 from collections.abc import Callable
@@ -25,15 +25,10 @@ from tensord.torch._aten.table import TABLE
 
 aten = torch.ops.aten
 
-# These are Core ATen ops, but we have no lowering for them, so they are decomposed too.
-_ALSO_DECOMPOSED = (
-    aten.rrelu_with_noise_backward,
-)  # fmt: skip
-
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table = {**core_aten_decompositions(), **get_decompositions(_ALSO_DECOMPOSED)}
+    table = {**core_aten_decompositions(), **get_decompositions([aten.rrelu_with_noise_backward])}
     for module in (factories, random, reparameterization, segments):
         table |= module.DECOMPOSITIONS
     for module in (attention, grid_sampling, interpolation, losses, normalization, padding):
