@@ -40,7 +40,8 @@ def sent(monkeypatch):
             is_binary = request.media == SAFETENSORS
             uploads, program = safetensors.decode(memoryview(body)) if is_binary else ({}, json.loads(body))
             ops = [step["op"] for step in program.get("steps", ())]
-            found.append(SimpleNamespace(ops=ops, uploaded=sum(array.nbytes for array in uploads.values())))
+            uploaded = sum(array.nbytes for array in uploads.values())
+            found.append(SimpleNamespace(ops=ops, uploaded=uploaded, only_releases=program.keys() == {"release"}))
             request = request._replace(body=request.body._replace(chunks=[body]))
         return send(self, request, progress)
 

@@ -163,10 +163,10 @@ def _filtered_taps(kind: _Filter, axis: _Axis, dtype: torch.dtype, align_corners
     """
     step = axis.step(torch.promote_types(dtype, torch.float32), align_corners)
     stretch, centres = step.clamp(min=1), (axis.positions()[:, None] + 0.5) * step
-    largest_step = axis.size / torch.sym_max(axis.new_size - 1, 1)
+    largest_step = axis.size // torch.sym_max(axis.new_size - 1, 1) + 1  # An exported size must be an integer.
     if axis.factor:
-        largest_step = torch.sym_max(largest_step, 1 / axis.factor)
-    count = torch.sym_min(2 * math.ceil(kind.radius * torch.sym_max(largest_step, 1.0)) + 1, axis.size)
+        largest_step = torch.sym_max(largest_step, math.ceil(1 / axis.factor))
+    count = torch.sym_min(2 * kind.radius * largest_step + 1, axis.size)
 
     positions = (centres - kind.radius * stretch + 0.5).floor().clamp(min=0) + torch.arange(count, device=axis.device)
     distances = (positions + 0.5 - centres).abs() / stretch

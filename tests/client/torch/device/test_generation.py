@@ -60,6 +60,7 @@ def test_a_token_takes_at_most_two_requests_and_uploads_no_cache(tensord_device,
     for count in (2, 8):
         sent.clear()
         generate(model, count, do_sample=do_sample).tolist()
-        costs.append((sum(bool(request.ops) for request in sent), sum(request.uploaded for request in sent)))
+        requests = [request for request in sent if not request.only_releases]
+        costs.append((len(requests), sum(request.uploaded for request in sent)))
     assert 0 < costs[1][0] - costs[0][0] <= 2 * 6
     assert costs[1][1] - costs[0][1] <= 200 * 6  # One token's keys and values are at least 256 bytes.

@@ -24,7 +24,7 @@ def train(model, batches, device, sent):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-        requests.append(sum(bool(request.ops) for request in sent))  # The others release refs in the background.
+        requests.append(sum(not request.only_releases for request in sent))  # Refs are released in the background.
     return losses, requests, {name: x.cpu() for name, x in model.state_dict().items()}
 
 
