@@ -52,6 +52,7 @@ def name_comparisons(source):
             spelled = ast.unparse(subject)
             names = {*OPS, *_SHORT_NAMES} if isinstance(subject, ast.Name) else OPS
             are_ops = all(any(text in name if is_part else text == name for name in names) for text in texts)
+            are_ops &= texts != ["_"]  # An underscore marks a private or an in-place name, and not any one op.
             if _OF_AN_OP.fullmatch(spelled) or (are_ops and _MAY_BE_OF_AN_OP.fullmatch(spelled)):
                 lines.add(node.lineno)
     return sorted(lines)
