@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -31,13 +32,13 @@ def pytorch_errors() -> Iterator[None]:
         raise _create(kind, vars(error)) from None
 
 
-def _create(kind: type[TensordError], attributes: dict[str, object]) -> TensordError:
+def _create(kind: Any, attributes: dict[str, object]) -> TensordError:
     error = _subclass(kind)(str(attributes["detail"]))
     vars(error).update(attributes)
     return error
 
 
 @functools.cache
-def _subclass(kind: type[TensordError]) -> type[TensordError]:
+def _subclass(kind: Any) -> type[TensordError]:
     members = {"__module__": kind.__module__, "__reduce__": lambda error: (_create, (kind, vars(error)))}
     return type(kind.__name__, (kind, _COUNTERPARTS.get(kind, RuntimeError)), members)
