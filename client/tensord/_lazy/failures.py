@@ -8,6 +8,8 @@ from tensord.spec.errors import TensordError
 _raised: weakref.WeakSet[TensordError] = weakref.WeakSet()
 # For the error of a failed step, which every value that depends on it shares: the number of that step.
 step_numbers: weakref.WeakKeyDictionary[TensordError, int] = weakref.WeakKeyDictionary()
+# For the same errors: the id of the thread that recorded the step.
+step_threads: weakref.WeakKeyDictionary[TensordError, int] = weakref.WeakKeyDictionary()
 
 
 def copy_error(error: TensordError, detail: str | None = None) -> TensordError:

@@ -6,10 +6,11 @@ import operator
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from threading import get_ident
 from types import CodeType
 from typing import Any
 
-from tensord._lazy.failures import copy_error, raise_copy, step_numbers
+from tensord._lazy.failures import copy_error, raise_copy, step_numbers, step_threads
 from tensord._lazy.leases import Lease
 from tensord._lazy.scopes import Scope
 from tensord._lazy.signatures import Literals
@@ -84,7 +85,7 @@ class Node:
 
     __slots__ = (
         "code", "error", "line", "literals", "number", "offset", "operands", "out", "replay", "scope", "signature",
-        "symbols",
+        "symbols", "thread",
     )  # fmt: skip
 
     def __init__(
@@ -97,6 +98,7 @@ class Node:
     ) -> None:
         self.signature, self.operands, self.literals = signature, operands, literals
         self.scope, self.replay, self.number = scope, replay, next_number()
+        self.thread = get_ident()
         self.out: list[str] = []
         self.symbols: Sequence[str] = ()  # For a step on placeholders: the symbols of its data-dependent sizes.
         self.error: TensordError | None = None
@@ -122,7 +124,7 @@ class Node:
 
     def fail(self, error: TensordError) -> None:
         self.error = self.annotate_error(error)
-        step_numbers[self.error] = self.number
+        step_numbers[self.error], step_threads[self.error] = self.number, self.thread
 
     def annotate_error(self, error: TensordError) -> TensordError:
         """Return a copy of the service's error that shows the line where the caller recorded this step."""

@@ -68,9 +68,8 @@ def _applies(info, dtype, check):
 def _run_sample(info, sample, device, check, strides):
     if check == "in_place" and sample.broadcasts_input:  # By its OpInfo, such a call is an error.
         return Outcome("skipped")
-    if check == "noncontiguous":
-        sample = sample.noncontiguous()
     try:
+        sample = sample.noncontiguous() if check == "noncontiguous" else sample
         expected = _call(info, sample, check, functools.partial(_moved, "cpu"))
     except Exception:
         return Outcome("skipped")

@@ -108,11 +108,11 @@ def col2im(
         raise InvalidArgumentError(f"x has shape {x.shape}, but needs a batch, channels and {2 * dims} more dims")
     spatial = _dims_of((*x.shape[:2], *sizes), x.shape[2 : 2 + dims], stride, padding, dilation, ceil_mode)
     _require_windows("x", x.shape[2 + dims :], spatial)
-    [wide], dtype = _widened(x)
+    [wide], dtype = _promoted(x)
     return _fold(wide, spatial).astype(dtype, copy=False)
 
 
-def _widened(*tensors: Tensor) -> tuple[list[Tensor], dtypes.DType]:
+def _promoted(*tensors: Tensor) -> tuple[list[Tensor], dtypes.DType]:
     """Return the operands in the dtype to compute in, and the dtype of the result."""
     dtype = dtypes.to_inexact(common_dtype(*[x.dtype for x in tensors]))
     return [x.astype(dtypes.compute_dtype(dtype), copy=False) for x in tensors], dtype
@@ -148,7 +148,7 @@ def convolution_backward_input(
     _require_groups(groups, filters)
     spatial = _dims_of((batch, filters, *sizes), window, stride, padding, dilation, False)
     _require_windows("grad", counts, spatial)
-    (grad, weight), dtype = _widened(grad, weight)
+    (grad, weight), dtype = _promoted(grad, weight)
 
     if all(dim.stride == 1 for dim in spatial):
         # Without a stride, this is a convolution with the flipped weight, which takes fewer passes than col2im.
@@ -187,7 +187,7 @@ def convolution_backward_weight(
     (batch, filters, *counts), channels = grad.shape, x.shape[1]
     _require_groups(groups, filters, channels)
     _require_windows("grad", counts, spatial)
-    (grad, x), dtype = _widened(grad, x)
+    (grad, x), dtype = _promoted(grad, x)
 
     # With the batch as one more spatial dim, the product sums over it, and no gradient for each sample is made.
     columns = windows.patches(views.moveaxis(x, 0, 1)[None], [SpatialDim(batch, 1, 1, 0, 1, batch), *spatial])

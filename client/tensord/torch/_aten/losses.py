@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 import tensord as td
 from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.tensor import Tensor
-from tensord.torch._aten.checks import in_range
+from tensord.torch._aten.checks import checked, in_range
 from tensord.torch._aten.table import Output, lowers
 
 aten = torch.ops.aten
@@ -106,14 +105,18 @@ def _multilabel_margin_loss_backward(grad: Any, x: Any, target: Any, reduction: 
     return (slopes * grad.reshape(-1, 1) / count).reshape(x.shape).to(x.dtype)
 
 
-def _binary_cross_entropy(x: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-    for name, probabilities in (("input", x), ("target", target)):
-        is_valid = ((probabilities >= 0) & (probabilities <= 1)).all()
-        aten._assert_async.msg(is_valid, f"all elements of {name} should be between 0 and 1")
-    return decomposition_table[aten.binary_cross_entropy.default](x, target, *args, **kwargs)
+@lowers("binary_cross_entropy")
+def _binary_cross_entropy(out: Output, x: Tensor, target: Tensor, weight: Any = None, reduction: int = _MEAN) -> Tensor:
+    """As in PyTorch, each logarithm is at least -100."""
+    x, target = (
+        checked(out.widened.cast(p), (p >= 0) & (p <= 1), f"all elements of {name} should be between 0 and 1")
+        for name, p in (("input", x), ("target", target))
+    )
+    losses = (target - 1) * td.maximum(td.log1p(-x), -100) - target * td.maximum(td.log(x), -100)
+    losses = losses if weight is None else losses * out.widened.cast(weight)
+    return losses if reduction == _NONE else td.mean(losses) if reduction == _MEAN else td.sum(losses)
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    aten.binary_cross_entropy.default: _binary_cross_entropy,
     aten.multilabel_margin_loss_backward.default: _multilabel_margin_loss_backward,
 }

@@ -21,7 +21,8 @@ from tensord.torch._aten.table import Output, lowers
 
 @lowers("full")
 def _full(out: Output, size: Sequence[int], fill_value: Any, **_: Any) -> Tensor:
-    return td.full(tuple(size), out.number(fill_value), dtype=out.dtype, device=out.device)
+    value = out.number(fill_value) if statically_equal(math.prod(size), 1) else out.finite_number(fill_value)
+    return td.full(tuple(size), value, dtype=out.dtype, device=out.device)
 
 
 @lowers("full_like zero")

@@ -13,6 +13,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import DTypeError, InvalidArgumentError
 from tensord.spec.ops import OPS
 from tensord.spec.ops.casts import make_complex
+from tensord.spec.sizes import statically_equal
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import TORCH_DTYPES, dtype_of
 from tensord.torch._aten.checks import checked
@@ -85,7 +86,7 @@ def _terms(out: Output, a: Any, b: Any, alpha: Any) -> tuple[Any, Any]:
         return out.cast(a), out.cast(b)
     wide = out.widened
     a, b = wide.cast(out.cast(a)), wide.cast(out.cast(b))
-    return a, td.multiply(as_tensor(wide, b), out.number(alpha))
+    return a, td.multiply(as_tensor(wide, b), out.finite_number(alpha))
 
 
 @lowers(_BOTH.format("add"), variables=True)
@@ -326,16 +327,14 @@ def _where(out: Output, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def _masked_fill(out: Output, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if mask.dtype != dtypes.bool_:
         raise DTypeError(f"the mask is {dtypes.NAMES[mask.dtype]}, but must be bool")
-    if out.dtype in dtypes.FLOATS and isinstance(value, int | float | Variable):
-        largest = float(dtypes.finfo(out.dtype).max)
-        if satisfies(lambda number: largest < abs(number) < math.inf, value):
-            raise InvalidArgumentError(f"the value overflows {dtypes.NAMES[out.dtype]}, whose largest is {largest}")
-    return td.where(mask, out.cast(value) if isinstance(value, Tensor) else out.number(value), x)
+    return td.where(mask, out.cast(value) if isinstance(value, Tensor) else out.finite_number(value), x)
 
 
 @lowers("fill.Scalar", variables=True)
 def _fill(out: Output, x: Tensor, value: Any) -> Tensor:
-    return td.broadcast_to(as_tensor(out, out.number(value)), x.shape)
+    """PyTorch does not check the value of a tensor that has one element."""
+    value = out.number(value) if statically_equal(x.size, 1) else out.finite_number(value)
+    return td.broadcast_to(as_tensor(out, value), x.shape)
 
 
 @lowers("clamp clamp.Tensor clamp_min clamp_min.Tensor", variables=True)
@@ -343,7 +342,7 @@ def clamp(out: Output, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     x = out.cast(x)
     for bound, limit in ((min, td.maximum), (max, td.minimum)):
         if bound is not None:
-            x = limit(x, out.cast(bound) if isinstance(bound, Tensor) else out.number(bound))
+            x = limit(x, out.cast(bound) if isinstance(bound, Tensor) else out.finite_number(bound))
     return x
 
 

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 
 from tensord.spec import dtypes
-from tensord.spec.dtypes import DType
+from tensord.spec.dtypes import NAMES, DType
+from tensord.spec.errors import InvalidArgumentError
 from tensord.spec.ops.creation import full
 from tensord.spec.promotion import check_scalar
 from tensord.spec.symbolic.values import is_symbolic
 from tensord.spec.tensor import Tensor
 from tensord.torch._arrays import dtype_of
 from tensord.torch._aten.operand_dtypes import check_operands
-from tensord.torch._aten.variables import Variable, apply
+from tensord.torch._aten.variables import Variable, apply, satisfies
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -66,6 +67,14 @@ class Output(NamedTuple):
         if self.dtype.kind in "iu" and not (isinstance(value, Tensor) or is_symbolic(value)):
             value = apply(functools.partial(_checked_number, self.dtype), value)
         return self.cast(value)
+
+    def finite_number(self, value: Any) -> Any:
+        """Like `number`, for the ops that also refuse a finite number that a floating dtype would make infinite."""
+        if self.dtype in dtypes.FLOATS and isinstance(value, int | float | Variable):
+            largest = float(dtypes.finfo(self.dtype).max)
+            if satisfies(lambda number: largest < abs(number) < math.inf, value):
+                raise InvalidArgumentError(f"the value overflows {NAMES[self.dtype]}, whose largest is {largest}")
+        return self.number(value)
 
 
 def _cast_number(dtype: DType, number: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from tensord.spec import dtypes
 from tensord.torch._aten import TABLE, decompositions
 from tensord.torch._aten.table import find_overload
-from tensord.torch._device import storage, transfers, variants
+from tensord.torch._device import calls, storage, transfers, variants
 from tensord.torch._device.dispatch import kernel_for
 from tensord.torch._device.fallback import run_missing
 from tensord.torch._device.storage import DeviceStorage
@@ -47,6 +47,8 @@ def register(library: torch.library.Library, fallbacks: torch.library.Library) -
     for op in _table_ops():
         if op not in kernels:
             kernels[op] = kernel_for(op)
+        if op is aten._linalg_check_errors.default or "check_errors" in [each.name for each in op._schema.arguments]:
+            kernels[op] = functools.partial(_raise_at_once, op, kernels[op])
     for op, kernel in kernels.items():
         library.impl(op, kernel, KEY)
 
@@ -97,6 +99,14 @@ def _has_compatible_type(x: torch.Tensor, other: torch.Tensor) -> bool:
     """Return whether both are dense tensors with data, and neither is of a subclass that handles its own ops."""
     is_subclass = [torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python) for each in (x, other)]
     return x.layout == other.layout == torch.strided and not (x.is_meta or other.is_meta or any(is_subclass))
+
+
+def _raise_at_once(op: Any, kernel: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Wait for the check of a factorization, as on a GPU. Its results do not depend on it, and callers catch it."""
+    results = kernel(x, *args, **kwargs)
+    if kwargs.get("check_errors", op is aten._linalg_check_errors.default) and calls.tracer.get() is None:
+        x.untyped_storage().target.stream.run()
+    return results
 
 
 def _missing(op: Any, *args: Any, **kwargs: Any) -> Any:

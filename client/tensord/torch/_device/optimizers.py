@@ -13,7 +13,7 @@ from tensord.torch._device.streams import Stream
 from tensord.torch._device.targets import DEVICE_TYPE
 from tensord.torch._device.undo import Transaction
 
-# For each optimizer, how often its stream had run at the end of its last step.
+# For each optimizer, how often its streams had run at the end of its last step.
 _request_counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 _open_steps: weakref.WeakKeyDictionary[Optimizer, Transaction] = weakref.WeakKeyDictionary()
 
@@ -23,19 +23,17 @@ def register() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _stream_of(optimizer: Optimizer) -> Stream | None:
+def _streams_of(optimizer: Optimizer) -> set[Stream]:
     if torch.compiler.is_compiling():
-        return None
-    first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
-    if first is None or first.device.type != DEVICE_TYPE:
-        return None
-    stream: Stream = first.untyped_storage().target.stream
-    return stream
+        return set()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    by_device = {parameter.device: parameter for parameter in parameters}
+    return {x.untyped_storage().target.stream for device, x in by_device.items() if device.type == DEVICE_TYPE}
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
     """Remember the state that is on the client, such as a count of steps, in case the step has to be undone."""
-    if _stream_of(optimizer) is None:
+    if not _streams_of(optimizer):
         return
     saved = [
         (parameter, {name: x.clone() if isinstance(x, torch.Tensor) and x.is_cpu else x for name, x in state.items()})
@@ -54,13 +52,17 @@ def _restore(states: dict[Any, Any], saved: list[tuple[Any, dict[str, Any]]]) ->
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     """Run the pending ops, unless a read has run them since the optimizer's last step, and so probably will again."""
-    if (stream := _stream_of(optimizer)) is None:
+    if not (streams := _streams_of(optimizer)):
         return
     if (step := _open_steps.pop(optimizer, None)) is None:  # It called the step of its base class, which has ended it.
         return
-    stream.undo_log.transactions.append(step._replace(end=next_number()))
+    for stream in streams:
+        stream.undo_log.transactions.append(step._replace(end=next_number()))
 
-    is_unread = _request_counts.get(optimizer) == stream.request_count
-    _request_counts[optimizer] = stream.request_count + is_unread
-    if is_unread:
-        stream.run()
+    request_count = sum([stream.request_count for stream in streams])
+    is_unread = _request_counts.get(optimizer) == request_count
+    _request_counts[optimizer] = request_count + is_unread * len(streams)
+    for stream in streams:
+        if is_unread:
+            stream.run()
+        stream.raise_held_error()

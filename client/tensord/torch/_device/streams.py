@@ -3,7 +3,7 @@
 import threading
 import weakref
 
-from tensord._lazy.failures import raise_copy, step_numbers
+from tensord._lazy.failures import raise_copy, step_numbers, step_threads
 from tensord._lazy.graph import Value, next_number
 from tensord._lazy.session import Session
 from tensord.spec.dtypes import Array
@@ -29,7 +29,8 @@ class Stream:
         self.request_count = 0  # How often the pending ops have been run.
         self.undo_log = UndoLog()
         self.log_write = self.undo_log.add_write
-        self._checks: list[Value] = []
+        self.checks: list[Value] = []
+        self._held_errors: weakref.WeakKeyDictionary[threading.Thread, TensordError] = weakref.WeakKeyDictionary()
         self._repeated_reads = RepeatedReads()
         self._lock = threading.RLock()
 
@@ -39,7 +40,7 @@ class Stream:
 
     def keep(self, value: Value) -> None:
         """Compute a value with the next request although no tensor holds it, because its step may fail."""
-        self._checks.append(value)
+        self.checks.append(value)
 
     def flush_if_full(self) -> None:
         """End an op: run the pending ops if there are too many. If they can never run, raise the reason at once."""
@@ -50,6 +51,7 @@ class Stream:
 
     def read(self, value: Value) -> Array:
         """Return a value's data. If that takes a request, it also runs all pending ops."""
+        self.raise_held_error()
         array = None
         if value.error is not None:  # A read by the SDK may have run it, and left its writes to be undone.
             self.run()
@@ -64,15 +66,27 @@ class Stream:
         """Run the pending ops, raise the error of the first that failed, and return the data of `read`."""
         self.session.check_process()  # In a forked child, nothing may ever release the lock.
         with self._lock, pytorch_errors():
-            start, checks = next_number(), self._checks.copy()
+            start, checks = next_number(), self.checks.copy()
             is_chunked = read is not None and self.session.reads_in_chunks(read)
             array, computed = run_what_fits(self.session, checks, None if is_chunked else read)
             self.request_count += 1
 
             errors = [value.error for value in computed if value.error is not None]
-            errors += self.undo_log.settle(start)
+            errors = list(dict.fromkeys(errors + self.undo_log.settle(start)))
             live_errors.update(errors)
-            del self._checks[: len(checks)]
-            if errors:
-                raise_copy(min(errors, key=lambda error: step_numbers.get(error, -1)))
+            del self.checks[: len(checks)]
+            self._hand_out(errors)
+        self.raise_held_error()
         return array
+
+    def raise_held_error(self) -> None:
+        """Raise the error of an op that this thread called, whichever thread's request ran it."""
+        if self._held_errors and (error := self._held_errors.pop(threading.current_thread(), None)):
+            with pytorch_errors():
+                raise_copy(error)
+
+    def _hand_out(self, errors: list[TensordError]) -> None:
+        """Hold each thread's first error for it. This thread takes those that belong to no running thread."""
+        for error in sorted(errors, key=lambda error: step_numbers.get(error, -1)):
+            owners = [thread for thread in threading.enumerate() if thread.ident == step_threads.get(error)]
+            self._held_errors.setdefault(owners[0] if owners else threading.current_thread(), error)

@@ -57,9 +57,9 @@ def save(
 
     torch_device = device_of([x.tensor for x in state] or _tensors_in((args, kwargs)))
     device = find_device(None, None, None) if torch_device is None else target_of(torch_device).device
-    home = None if torch_device is None else "cpu"  # A module on the device is traced as if it were on the CPU.
+    traced_on = None if torch_device is None else "cpu"  # A module on the device is traced as if it were on the CPU.
     with torch.no_grad(), error_prefix(show(name)):
-        args, kwargs, dynamic_shapes = examples.prepare(module, args, kwargs, dynamic_shapes, home)
+        args, kwargs, dynamic_shapes = examples.prepare(module, args, kwargs, dynamic_shapes, traced_on)
         exported = capture(module, args, kwargs, dynamic_shapes)
         lifted, arguments = split_placeholders(exported)
         inputs = _tensor_inputs(arguments, names.input_names(module, args, kwargs))

@@ -10,7 +10,7 @@ from tensord._client.saved_programs import SavedProgram, SavedPrograms
 from tensord._lazy.session import Device
 from tensord._lazy.tensor import RemoteTensor
 from tensord._lazy.tracing import TracedProgram
-from tensord.spec.errors import NotFoundError
+from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.wire.raw import Body
 from tensord.torch._arrays import to_numpy
 from tensord.torch._device import storage
@@ -29,6 +29,7 @@ def store(
 
     replaced = [key for key in changed if key in existing]
     if replaced:
+        _refuse_shared_names(name, set(replaced) - set(earlier.tensors if earlier else ()), programs)
         traced.explain()  # The service checks the steps before anything in use is overwritten.
     held = dict(zip(replaced, session.load(replaced, session.device("cpu")), strict=True))
     tensors.update({key: storage.to_remote(x) if is_on_device(x) else to_numpy(x) for key, x in changed.items()})
@@ -43,6 +44,15 @@ def store(
     if earlier and (stale := existing.keys() & set(earlier.tensors) - weights.keys()):
         _delete(tensors, stale - {key for program in programs.values() for key in program.tensors})
     return saved
+
+
+def _refuse_shared_names(name: str, keys: set[str], programs: SavedPrograms) -> None:
+    """Refuse to overwrite the weights of another program, as saving `net` after `net.head` would."""
+    for other in programs.values() if keys else ():
+        if shared := keys.intersection(other.tensors):
+            raise InvalidArgumentError(
+                f"saving {name} would overwrite {min(shared)}, a weight of the program {other.name}; use another name"
+            )
 
 
 def _etag(program: SavedProgram | None) -> str | None:

@@ -11,6 +11,7 @@ from tensord.spec import dtypes
 from tensord.spec.errors import LinAlgError
 from tensord.spec.ops import OPS
 from tensord.spec.tensor import TensorType
+from tensord_service.dispatch import hooks
 from tensord_service.kernels.accumulation import accurate_matmul
 from tensord_service.kernels.namespace import Function, Namespace, Native
 
@@ -93,6 +94,7 @@ def _matrix_exp(ns: Namespace, result: TensorType, x: Native) -> Native:
     is_diagonal = positions[:, None] == positions
     ones = xp.broadcast_to(ns.cast(is_diagonal, dtype), x.shape)
     for count in range(int(xp.max(halvings))):
+        hooks.request.get().check()  # The number of squarings depends on the data, so the plan cannot know it.
         # An element that decays would cancel against its 1, so it takes that 1 back once it is far from it.
         moved = xp.where(xp.abs(excess) > 0.5, ones, 0)
         excess, ones = excess + moved, ones - moved

@@ -35,3 +35,25 @@ def test_mixed_dtypes_that_eager_refuses_are_refused_with_the_cause(tensord_devi
         x = torch.ones(2, 2, device=device)
         with pytest.raises(RuntimeError, match=message):
             MIXED[name](x, x.double())
+
+
+OVERFLOWING = {
+    "fill": lambda x: x.fill_(1e5),
+    "full": lambda x: torch.full_like(x, 1e5),
+    "clamp": lambda x: x.clamp(min=1e5),
+    "alpha": lambda x: x.add(x, alpha=1e5),
+    "where": lambda x: torch.where(x > 0, x, -1e9),
+    "product": lambda x: x * 1e5,
+}
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("name", OVERFLOWING)
+def test_a_number_that_overflows_half_precision_is_refused_where_eager_refuses_it(tensord_device, name, size):
+    def outcome(device):
+        try:
+            return OVERFLOWING[name](torch.ones(size, dtype=torch.float16, device=device)).tolist()
+        except RuntimeError as error:
+            return "overflow" in str(error)
+
+    assert outcome(tensord_device) == outcome("cpu")

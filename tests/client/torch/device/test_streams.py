@@ -2,11 +2,13 @@
 
 import contextlib
 import gc
+import math
 import multiprocessing
 import select
 import socket
 import socketserver
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -77,6 +79,54 @@ def test_a_bad_batch_is_skipped(tensord_device, optimizer, batches):
         with expectation if tokens is BAD else contextlib.nullcontext():
             trainer.step(tokens).item()
     trainer.assert_as_after(GOOD, OTHER, optimizer=optimizer)
+
+
+# The derivatives of these do not read the result that fails.
+FAILING_TERMS = {
+    "binary_cross_entropy": lambda w: nn.functional.binary_cross_entropy(w * math.nan, w.detach().sigmoid()),
+    "negative_index": lambda w: nn.functional.embedding(torch.tensor([-1], device=w.device), w).sum(),
+    "singular": lambda w: torch.linalg.inv(w[:4] * 0).sum(),
+    "assertion": lambda w: torch._assert_async(w.sum() > 1e9) or w.sum(),
+}
+
+
+@pytest.mark.parametrize("accumulates", [False, True])
+@pytest.mark.parametrize("term", FAILING_TERMS)
+def test_a_failed_forward_pass_gives_no_gradient(tensord_device, term, accumulates):
+    trainer = Trainer(tensord_device)
+    trainer.step(GOOD).item()
+    trainer.optimizer.zero_grad()
+
+    def bad_batch():
+        (loss := trainer.loss(OTHER) + FAILING_TERMS[term](trainer.model[0].weight)).backward()
+        if not accumulates:
+            trainer.optimizer.step()
+        loss.item()
+
+    with pytest.raises(RuntimeError):
+        bad_batch()
+    trainer.loss(OTHER).backward()
+    trainer.optimizer.step()
+    trainer.assert_as_after(GOOD, OTHER)
+
+
+def test_a_step_is_undone_in_an_optimizer_that_also_has_local_parameters(tensord_device):
+    weight = nn.Parameter(torch.ones(2, device=tensord_device))
+    optimizer = optim.Adam([nn.Parameter(torch.ones(1)), weight])
+    for index in (0, 9):
+        weight[torch.tensor([index], device=tensord_device)].sum().backward()
+        with pytest.raises(IndexError) if index else contextlib.nullcontext():
+            optimizer.step()  # The second one sends both, since nothing was read in between.
+    assert optimizer.state[weight]["step"] == 1
+
+
+def test_an_error_reaches_the_thread_that_called_the_op(tensord_device):
+    trainer = Trainer(tensord_device)
+    trainer.step(BAD)
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(lambda: torch.full((99,), 3, device=tensord_device).tolist()).result() == [3] * 99
+    with pytest.raises(IndexError, match="99"):
+        torch.tensord.synchronize(tensord_device)
 
 
 def test_a_good_step_in_the_same_request_is_kept(tensord_device):

@@ -287,3 +287,11 @@ def test_a_resnet_at_any_batch_and_image_size(store):
     for device, shape in [("cpu", (1, 3, 40, 48)), ("cpu", (3, 3, 33, 64)), ("xla", (4, 3, 32, 32))]:
         x = torch.randn(shape)
         close(program.request({"pixel_values": x.numpy()}, device=device).outputs["logits"], model(x).logits, 1e-4)
+
+
+def test_saving_does_not_overwrite_another_programs_weights(store):
+    x, head = torch.ones(1, 2), torch.nn.Linear(2, 1)
+    program = tensord.torch.save("nested.0", head, (x,))
+    with pytest.raises(td.InvalidArgumentError, match=r"a weight of the program nested\.0"):
+        tensord.torch.save("nested", torch.nn.Sequential(torch.nn.Linear(2, 1)), (x,))
+    torch.testing.assert_close(torch.from_numpy(program(x.numpy())), head(x))
