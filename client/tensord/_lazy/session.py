@@ -298,7 +298,7 @@ class Session:
         """Raise an error if this session was inherited through a fork."""
         if self.is_forked:
             raise ForkError(
-                "this tensor belongs to the parent process; read it with numpy() before the fork, "
+                "this tensor belongs to the parent process; download it before the fork, "
                 "and make new tensors in the child"
             )
 

@@ -193,3 +193,11 @@ def test_a_compiled_graph_draws_new_values_at_each_call(remote):
     for x, y, law in zip(first, second, (stats.bernoulli(0.5), stats.norm(), stats.expon()), strict=True):
         assert not torch.equal(x, y)
         assert_follows(y, law)
+
+
+def test_the_state_of_the_cpu_generator_resumes_the_devices_numbers(tensord_device):
+    state = torch.get_rng_state()
+    first = torch.rand(5, device=tensord_device).tolist()
+    assert torch.rand(5, device=tensord_device).tolist() != first
+    torch.set_rng_state(state)
+    assert torch.rand(5, device=tensord_device).tolist() == first

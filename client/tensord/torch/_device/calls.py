@@ -12,9 +12,6 @@ from tensord.spec import dtypes
 from tensord.spec.tensor import Tensor
 from tensord.torch._device.targets import Target
 
-# The seeds of all the devices come from this generator, whose state is what `torch.tensord.get_rng_state` returns.
-default_generator = torch.Generator()
-
 
 class Tracer:
     """Collects the seeds and checks of an op that is being traced, including those of the ops that it calls."""
@@ -34,11 +31,14 @@ def placeholder(shape: tuple[int, ...], dtype: Any, target: Target) -> Value:
 
 
 def draw_seed(target: Target, generator: torch.Generator | None) -> Value:
-    """Return a new seed. It is an input of the request, and not part of its steps, so that a loop repeats one plan."""
+    """Return a new seed. It is an input of the request, and not part of its steps, so that a loop repeats one plan.
+
+    By default it comes from the CPU's generator, so code that saves and restores that one resumes exactly.
+    """
     if (active := tracer.get()) is not None:
         active.seeds.append(placeholder((), dtypes.int64, target))
         return active.seeds[-1]
-    seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator or default_generator)
+    seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator)
     return Value.from_array(np.array(seed.item(), np.int64), target.device)
 
 

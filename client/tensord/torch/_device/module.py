@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from tensord.torch._device.calls import default_generator
 from tensord.torch._device.targets import target_of, targets
 
 _initialized = True  # Activation checkpointing saves the random state only if this is set.
@@ -46,19 +45,23 @@ def synchronize(device: torch.device | str | int | None = None) -> None:
         stream.run()
 
 
+def empty_cache() -> None:
+    """Do nothing. The service frees a tensor's memory with the next request after its last reference is gone."""
+
+
 def manual_seed(seed: int) -> None:
-    default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 manual_seed_all = manual_seed
 
 
 def get_rng_state(device: Any = None) -> torch.Tensor:
-    return default_generator.get_state()
+    return torch.default_generator.get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
-    default_generator.set_state(new_state)
+    torch.default_generator.set_state(new_state)
 
 
 def get_amp_supported_dtype() -> list[torch.dtype]:

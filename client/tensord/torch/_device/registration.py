@@ -48,7 +48,6 @@ def _register() -> list[torch.library.Library]:
         raise DeviceError(f"PyTorch allows one custom type of device in a process, and {name} is registered already")
     _setup_privateuseone_for_python_backend(DEVICE_TYPE, module, device_guard=guard.DeviceGuard())
     torch.autograd.Variable._execution_engine = backward.Engine()
-    module.manual_seed(torch.initial_seed())
     hub_kernels.register()
     optimizers.register()
     printing.register()

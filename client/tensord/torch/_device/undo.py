@@ -79,7 +79,8 @@ class UndoLog:
             # A storage that was still empty has no value to go back to.
             for number, _, value, contents in history:
                 if number >= since and value is not None:
-                    _restore(storage, value, contents)
+                    if error_of(value) is None:  # A gradient may have failed before it was clipped, and stays so.
+                        _restore(storage, value, contents)
                     break
         for transaction in reversed(aborted):
             transaction.undo()

@@ -110,6 +110,26 @@ def test_a_failed_forward_pass_gives_no_gradient(tensord_device, term, accumulat
     trainer.assert_as_after(GOOD, OTHER)
 
 
+@pytest.mark.parametrize("reads_loss", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_a_loop_that_clips_and_clears_its_gradients_last_skips_a_bad_batch(tensord_device, reads_loss, set_to_none):
+    def train(device):
+        trainer, failures = Trainer(device), 0
+        for tokens in (GOOD, OTHER, BAD, GOOD, BAD, BAD, OTHER):
+            try:
+                (loss := trainer.loss(tokens)).backward()
+                nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.1)
+                trainer.optimizer.step()
+                trainer.optimizer.zero_grad(set_to_none)
+                if reads_loss:
+                    loss.item()
+            except IndexError:
+                failures += 1
+        return failures, trainer.model.state_dict()
+
+    assert_close(train(tensord_device), train("cpu"), check_device=False, atol=1e-4, rtol=1e-4)
+
+
 def test_a_step_is_undone_in_an_optimizer_that_also_has_local_parameters(tensord_device):
     weight = nn.Parameter(torch.ones(2, device=tensord_device))
     optimizer = optim.Adam([nn.Parameter(torch.ones(1)), weight])
