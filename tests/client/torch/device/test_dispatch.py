@@ -1,6 +1,7 @@
 """A replayed trace must do what the op would do, for every call that finds it."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import tensord as td
 import tensord.torch
 from tensord.spec.errors import InvalidArgumentError
+from tensord_service.engine.planning.cache import PlanCache
 
 
 def agree(device, program, *tensors):
@@ -149,3 +151,21 @@ def test_a_training_loop_repeats_one_template_while_its_learning_rate_changes(ur
     assert len({program.template_id for program in programs}) == 1
     assert compilations() == compiled
     assert name != "xla" or compiled > 0
+
+
+def test_a_training_loop_hits_the_plan_cache():
+    with td.embedded(), mock.patch.object(PlanCache, "_build", autospec=True, side_effect=PlanCache._build) as build:
+        device = tensord.torch.device()
+        layers = torch.nn.Conv2d(2, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.Flatten(), torch.nn.Linear(16, 1)
+        model = torch.nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.AdamW(model.parameters())
+        plans_built = []
+        for step in range(8):
+            optimizer.param_groups[0]["lr"] = 0.01 * step
+            optimizer.zero_grad()
+            (loss := model(torch.randn(3, 2, 4, 4).to(device)).square().mean()).backward()
+            optimizer.step()
+            loss.item()
+            plans_built.append(build.call_count)
+    assert plans_built[0] > 0
+    assert plans_built[2] == plans_built[-1], plans_built
