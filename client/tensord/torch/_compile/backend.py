@@ -10,7 +10,6 @@ from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, Vi
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._pytree import tree_leaves
 
-from tensord._client.service import Service, connect, current_service
 from tensord.spec.errors import InvalidArgumentError, show
 from tensord.torch._aten import check_graph, composite_overrides, decompositions
 from tensord.torch._compile.autograd import guard_gradients, refuse_unfinished_transforms
@@ -21,6 +20,7 @@ from tensord.torch._compile.partition import IS_WEIGHT, partition
 from tensord.torch._compile.seeds import add_seed, draw_seed, take_seed_as_input
 from tensord.torch._compile.weights import WeightCache, cache_of
 from tensord.torch._device.targets import DEVICE_TYPE
+from tensord.torch._services import find_device
 
 _OPTIONS = ("url", "api_key", "device")
 _ADVICE = "torch.compiler.disable runs a function here instead"
@@ -100,15 +100,4 @@ def _cache_finder(options: Mapping[str, str | None]) -> Callable[[], WeightCache
         if not isinstance(value, str | None):
             raise InvalidArgumentError(f"the option {name} is a {type(value).__name__}, but should be text")
     url, key, device = map(options.get, _OPTIONS)
-
-    def find() -> WeightCache:
-        service = current_service() if url is None and key is None else _connected(url, key)
-        return cache_of(service._session().device(device or service.device))
-
-    return find
-
-
-@functools.cache
-def _connected(url: str | None, key: str | None) -> Service:
-    """Return one connection for all graphs with these options, so that they share their weights."""
-    return connect(url, api_key=key)
+    return lambda: cache_of(find_device(url, key, device))
