@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -108,7 +108,7 @@ def _client_time(report: Report, url: str) -> None:
     report.table("The client's CPU time in a warm training step.", "model", "ATen ops", "ms", "µs for each op")
     for name, make in _MODELS.items():
         step = _training_step(make, tensord.torch.device(url, "cpu"))
-        spent = median(_cpu_seconds(step) for _ in range(9))
+        spent = mean(_cpu_seconds(step) for _ in range(20))  # The mean includes the rare full garbage collections.
         with _OpCounter() as counter:  # A foreach op counts as one, although the device records one for each tensor.
             step()
         microseconds = 1e6 * spent / counter.count

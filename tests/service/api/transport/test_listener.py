@@ -7,7 +7,7 @@ import select
 import socket
 import ssl
 import sys
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import numpy as np
 import psutil
@@ -126,12 +126,14 @@ def test_a_tenant_whose_share_is_busy_is_told_to_try_again(connections):
 @contextmanager
 def lowered_limit(processes, soft):
     for process in processes:
-        process.rlimit(psutil.RLIMIT_NOFILE, (soft, LIMIT))
+        with suppress(psutil.NoSuchProcess):
+            process.rlimit(psutil.RLIMIT_NOFILE, (soft, LIMIT))
     try:
         yield
     finally:
         for process in processes:
-            process.rlimit(psutil.RLIMIT_NOFILE, (LIMIT, LIMIT))
+            with suppress(psutil.NoSuchProcess):  # A worker that was still starting could not open its files.
+                process.rlimit(psutil.RLIMIT_NOFILE, (LIMIT, LIMIT))
 
 
 def test_a_connection_that_cannot_be_accepted_gets_503(served, connections):
