@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import tensord.torch
 from benchmarks import clients
@@ -74,11 +75,16 @@ def _contender(name: str, device: str | None) -> Iterator[Mapping[str, Callable[
 
 
 class _OpCounter(TorchDispatchMode):  # type: ignore[misc]
-    count = 0
+    """Counts the ATen ops on the device. PyTorch runs a foreach op there as one ATen op for each tensor."""
+
+    count = foreach_as_one = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += 1
-        return op(*args, **kwargs or {})
+        results = op(*args, **kwargs or {})
+        if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in tree_leaves((args, results))):
+            self.count += len(args[0]) if op.name().startswith("aten::_foreach") else 1
+            self.foreach_as_one += 1
+        return results
 
 
 def _cpu_seconds(work: Callable[[], object]) -> float:
@@ -105,14 +111,20 @@ def _steps(report: Report) -> None:
 
 
 def _client_time(report: Report, url: str) -> None:
-    report.table("The client's CPU time in a warm training step.", "model", "ATen ops", "ms", "µs for each op")
+    header = "model", "ms", "ATen ops", "µs for each", "ops with each foreach op as one", "µs for each"
+    report.table("The client's CPU time in a warm training step.", *header)
     for name, make in _MODELS.items():
         step = _training_step(make, tensord.torch.device(url, "cpu"))
-        spent = mean(_cpu_seconds(step) for _ in range(20))  # The mean includes the rare full garbage collections.
-        with _OpCounter() as counter:  # A foreach op counts as one, although the device records one for each tensor.
+        spent = mean(_cpu_seconds(step) for _ in range(60))  # The mean includes the rare full garbage collections.
+        with _OpCounter() as counter:
             step()
         microseconds = 1e6 * spent / counter.count
-        report.row(name, f"{counter.count:,}", f"{1e3 * spent:.0f}", f"{microseconds:.1f}")
+        cells = [
+            cell
+            for count in (counter.count, counter.foreach_as_one)
+            for cell in (str(count), f"{1e6 * spent / count:.0f}")
+        ]
+        report.row(name, f"{1e3 * spent:.0f}", *cells)
         report.target(microseconds <= _MAX_MICROSECONDS, f"{name}: at most {_MAX_MICROSECONDS} µs for each ATen op")
 
 

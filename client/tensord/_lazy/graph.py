@@ -99,7 +99,7 @@ class Node:
         self.signature, self.operands, self.literals = signature, operands, literals
         self.scope, self.replay, self.number = scope, replay, next_number()
         self.thread = get_ident()
-        self.out: list[str] = []
+        self.out: tuple[str, ...] = ()  # Unlike a list, it costs the garbage collector nothing.
         self.symbols: Sequence[str] = ()  # For a step on placeholders: the symbols of its data-dependent sizes.
         self.error: TensordError | None = None
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import operator
 import os
 import threading
 import weakref
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 MAX_PENDING = 2048
 MAX_PENDING_BYTES = 256 << 20
 
+_is_abstract = operator.attrgetter("is_abstract")
 _sessions: weakref.WeakSet["Session"] = weakref.WeakSet()
 
 
@@ -93,9 +95,9 @@ class Session:
             shape: Any = None if type(result_type) is DependsOnData else result_type.shape
             value = Value(shape, result_type.dtype, device, node)
             values.append(value)
-            node.out.append(value.name)
+        node.out = (values[0].name,) if len(values) == 1 else tuple([value.name for value in values])
         self._pending_count += 1
-        if signature.is_symbolic or (self.has_abstract_values and any(x.is_abstract for x in operands)):
+        if signature.is_symbolic or (self.has_abstract_values and any(map(_is_abstract, operands))):
             self.has_abstract_values = True
             placeholders.mark_abstract(node, values)
         elif scope is not None and scope.needs_report:

@@ -35,13 +35,14 @@ class EncodedSteps:
                 names += [f"{name}_" if name in inputs else name for name in node.out]
 
             if type(node.signature) is Subgraph:
-                if len(node.out) > 1 and not needed:
-                    needed = {operand.name for step in steps for operand in step.operands}.union(targets)
-                runs_whole = len(node.out) == 1 or node.needs_report
-                encoding = node.signature.encoding(tuple([runs_whole or name in needed for name in node.out]))
-                node_texts = encoding.texts
-                used_names += map(names.__getitem__, encoding.names)
-                self._literals += map(node.literals.__getitem__, encoding.literals)
+                is_needed: tuple[bool, ...] = (True,)
+                if len(node.out) > 1:
+                    needed = needed or {operand.name for step in steps for operand in step.operands}.union(targets)
+                    is_needed = tuple([name in needed or node.needs_report for name in node.out])
+                node_texts, name_positions, literal_positions = node.signature.encoding(is_needed)
+                used_names += map(names.__getitem__, name_positions)
+                if literal_positions:
+                    self._literals += map(node.literals.__getitem__, literal_positions)
             else:
                 node_texts = [node.signature.text()]
                 used_names += names

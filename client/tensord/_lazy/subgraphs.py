@@ -56,10 +56,10 @@ class Subgraph:
 
     def encoding(self, is_needed: tuple[bool, ...]) -> Encoding:
         """Return the encoding of only those steps that the needed results depend on."""
-        if is_needed not in self._encodings:
+        if (encoding := self._encodings.get(is_needed)) is None:
             slots = [slot for slot, needed in enumerate(is_needed, self._operand_count) if needed]
-            self._encodings[is_needed] = self._encode(self._steps_for(slots))
-        return self._encodings[is_needed]
+            encoding = self._encodings[is_needed] = self._encode(self._steps_for(slots))
+        return encoding
 
     def _steps_for(self, slots: Collection[int]) -> list[_Step]:
         needed, steps = set(slots), []

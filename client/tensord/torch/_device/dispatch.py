@@ -84,7 +84,12 @@ def kernel_for(op: Any) -> Callable[..., Any]:
 
         key, storages = tuple(operands.key), operands.storages
         trace = cached = _traces.get(key)
-        if trace is not None and trace is not _INTERPRETED and trace.guards:
+        if (
+            trace is not None
+            and trace is not _INTERPRETED
+            and trace.guards
+            and not _guards_hold(trace, operands.floats)
+        ):
             key, cached = _find_guarded(key, operands.floats)
             trace = cached
         if trace is None:

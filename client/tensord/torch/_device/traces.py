@@ -147,6 +147,7 @@ class Trace:
                 literals = literals.copy()
                 for position, variable in self._variables:
                     literals[position] = variable.evaluate(floats)
+                literals = tuple(literals)
             if (scope := scopes.current()) is not None and scope.precisions:
                 raise InvalidArgumentError("PyTorch must know the dtypes, so use torch.autocast and not the mode")
             operands = [values[slot] for slot in self._operand_slots]
