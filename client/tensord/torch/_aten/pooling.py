@@ -10,7 +10,7 @@ from tensord.spec.ops import window_steps, windows
 from tensord.spec.ops.views import axis_key
 from tensord.spec.sizes import Size, statically_equal, with_size
 from tensord.spec.tensor import Tensor
-from tensord.torch._aten.checks import in_range
+from tensord.torch._aten.checks import checked, in_range
 from tensord.torch._aten.table import Output, lowers
 
 
@@ -78,6 +78,10 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    if x.dtype.kind == "i":  # The mean is computed in float64.
+        bound = 2**53 // math.prod(list(kernel_size) * (_dims(out) // len(kernel_size)))
+        message = "a mean of integers is exact only while its sums stay below 2^53; use smaller numbers, or floats"
+        x = checked(x, (x > -bound) & (x < bound), message)
     settings = {"stride": stride or kernel_size, "padding": padding, "ceil_mode": ceil_mode}
     if divisor_override is None:
         pooled = td.avg_pool(_batched(out, x), kernel_size, count_include_pad=count_include_pad, **settings)

@@ -57,3 +57,10 @@ def test_a_number_that_overflows_half_precision_is_refused_where_eager_refuses_i
             return "overflow" in str(error)
 
     assert outcome(tensord_device) == outcome("cpu")
+
+
+def test_a_mean_of_integers_is_exact_or_refused(tensord_device):
+    x = torch.arange(-20, 16).reshape(1, 1, 6, 6) * (2**45 + 1)
+    assert torch.equal(functional.avg_pool2d(x.to(tensord_device), 3).cpu(), functional.avg_pool2d(x, 3))
+    with pytest.raises(RuntimeError, match=r"2\^53"):
+        functional.avg_pool2d(x.to(tensord_device) * 1001, 3).cpu()
