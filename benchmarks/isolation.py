@@ -4,13 +4,14 @@ import contextlib
 import multiprocessing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from multiprocessing.connection import Connection
 from statistics import median
 from typing import TypeAlias
 
 import psutil
 
-from benchmarks.report import seconds
+from benchmarks.report import interleaved, seconds
 
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -65,3 +66,12 @@ class Isolated:
             process.resume()
         self._pipe.send(None)
         self._driver.join()
+
+
+def time_isolated(
+    setups: Mapping[str, Setup], warm_up: tuple[str, int], work: str, count: int, rounds: int
+) -> dict[str, list[float]]:
+    """Start each contender in its own process, and time `count` calls of its workload `work` in each round."""
+    with contextlib.ExitStack() as stack:
+        running = {name: stack.enter_context(contextlib.closing(Isolated(s, warm_up))) for name, s in setups.items()}
+        return interleaved({name: partial(each.time, work, count) for name, each in running.items()}, rounds)

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from benchmarks import clients
-from benchmarks.isolation import Isolated
-from benchmarks.report import Report, interleaved, ratio
+from benchmarks.isolation import time_isolated
+from benchmarks.report import Report, ratio
 
 _TARGETS = {"xla": 1.2, "cpu": 2.0}
 _MODELS: dict[str, tuple[Any, Callable[[], torch.Tensor]]] = {
@@ -38,17 +38,8 @@ def run(report: Report) -> None:
     header = ("model", "eager ms", *[f"{device} {what}" for device in _TARGETS for what in ("ms", "to eager")])
     report.table("One warm call of a model, with all its outputs: one image of 224 by 224, or 64 tokens.", *header)
     for name in _MODELS:
-        with contextlib.ExitStack() as stack:
-            running = {
-                device or "eager": stack.enter_context(
-                    contextlib.closing(Isolated(partial(_calls, name, device), ("call", 1)))
-                )
-                for device in (None, *_TARGETS)
-            }
-            times = interleaved(
-                {contender_name: partial(contender.time, "call", 3) for contender_name, contender in running.items()},
-                15,
-            )
+        setups = {device or "eager": partial(_calls, name, device) for device in (None, *_TARGETS)}
+        times = time_isolated(setups, ("call", 1), "call", 3, 15)
         cells = [f"{1e3 * median(times['eager']):.0f}"]
         for device, limit in _TARGETS.items():
             slowdown = ratio(times[device], times["eager"])

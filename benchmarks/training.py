@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import tensord.torch
 from benchmarks import clients
 from benchmarks.delay import delayed
-from benchmarks.isolation import Isolated
+from benchmarks.isolation import time_isolated
 from benchmarks.report import Report, interleaved, ratio, seconds
 
 _MAX_MICROSECONDS, _ROUND_TRIP, _MAX_ADDED_SECONDS = 40, 0.020, 0.030
@@ -98,15 +98,9 @@ def _steps(report: Report) -> None:
     header = ("model", "eager ms", *[f"{device} {what}" for device in devices for what in ("ms", "to eager")])
     report.table("One training step with AdamW.", *header)
     for name in _MODELS:
-        with contextlib.ExitStack() as stack:
-            running = {
-                device or "eager": stack.enter_context(
-                    contextlib.closing(Isolated(partial(_contender, name, device), ("nothing", 1)))
-                )
-                for device in (None, *devices)
-            }
-            times = interleaved({key: partial(each.time, "step", 1) for key, each in running.items()}, 9)
-        cells = [(f"{1e3 * median(times[key]):.0f}", f"{ratio(times[key], times['eager']):.2f}x") for key in running]
+        setups = {device or "eager": partial(_contender, name, device) for device in (None, *devices)}
+        times = time_isolated(setups, ("nothing", 1), "step", 1, 9)
+        cells = [(f"{1e3 * median(times[key]):.0f}", f"{ratio(times[key], times['eager']):.2f}x") for key in setups]
         report.row(name, cells[0][0], *[cell for pair in cells[1:] for cell in pair])
 
 
