@@ -19,7 +19,7 @@ from tensord.torch._compile.overlap import overlap_error
 from tensord.torch._compile.partition import IS_WEIGHT, partition
 from tensord.torch._compile.seeds import add_seed, draw_seed, take_seed_as_input
 from tensord.torch._compile.weights import WeightCache, cache_of
-from tensord.torch._device.targets import DEVICE_TYPE
+from tensord.torch._device.targets import is_on_device
 from tensord.torch._services import find_device
 
 _OPTIONS = ("url", "api_key", "device")
@@ -55,7 +55,7 @@ def backend(
 
 def _uses_the_device(module: torch.fx.GraphModule) -> bool:
     examples = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
-    return any(isinstance(x, torch.Tensor) and x.device.type == DEVICE_TYPE for x in examples)
+    return any(map(is_on_device, examples))
 
 
 def _compile_inference(find_cache: Callable[[], WeightCache], module: torch.fx.GraphModule, inputs: object) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensord.torch._aten.table import find_overload
-from tensord.torch._device.targets import DEVICE_TYPE
+from tensord.torch._device.targets import DEVICE_TYPE, is_on_device
 
 _KEY = "AutocastPrivateUse1"
 _KEY_SET = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
@@ -62,8 +62,7 @@ def _call_with_casts(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_eligible(x: Any) -> bool:
-    is_on_device = isinstance(x, torch.Tensor) and x.device.type == DEVICE_TYPE
-    return is_on_device and x.is_floating_point() and x.dtype != torch.float64
+    return is_on_device(x) and x.is_floating_point() and x.dtype != torch.float64
 
 
 def _has_float32(args: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ from tensord._lazy.tensor import RemoteTensor
 from tensord.spec.ops.checks import check
 from tensord.spec.ops.elementwise import logical_or
 from tensord.torch._device import guard, storage
-from tensord.torch._device.storage import DeviceStorage
+from tensord.torch._device.storage import device_storage
 from tensord.torch._device.streams import live_errors
 
 
@@ -40,7 +40,7 @@ def _failing_with(root: Any, gradient: Any) -> Any:
     Eager PyTorch has no backward pass after a failed forward pass. A derivative often does not read its op's result,
     so without this it would give a wrong gradient for the optimizer to apply.
     """
-    root_storage, gradient_storage = _device_storage(root), _device_storage(gradient)
+    root_storage, gradient_storage = device_storage(root), device_storage(gradient)
     if root_storage is None or gradient_storage is None or gradient.requires_grad:
         return gradient
     target, thread = gradient_storage.target, threading.get_ident()
@@ -57,11 +57,6 @@ def _failing_with(root: Any, gradient: Any) -> Any:
         return storage.from_remote(result, target, gradient.stride())
 
 
-def _device_storage(x: Any) -> DeviceStorage | None:
-    found = x.untyped_storage() if isinstance(x, torch.Tensor) and torch._C._has_storage(x) else None
-    return found if type(found) is DeviceStorage else None
-
-
 def _drop_failed_gradients(roots: Sequence[Any]) -> None:
     """Remove the gradients that a failed batch has left on a graph's leaves. Nothing could be added to them."""
     unvisited = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
@@ -72,6 +67,6 @@ def _drop_failed_gradients(roots: Sequence[Any]) -> None:
         visited.add(node)
         unvisited += [following for following, _ in node.next_functions]
         if isinstance(node, torch._C._functions.AccumulateGrad) and (gradient := node.variable.grad) is not None:
-            held = _device_storage(gradient)
+            held = device_storage(gradient)
             if held is not None and held._value is not None and held._value.error is not None:
                 node.variable.grad = None

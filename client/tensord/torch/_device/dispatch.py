@@ -82,16 +82,8 @@ def kernel_for(op: Any) -> Callable[..., Any]:
             args, kwargs = _with_local_tensors_uploaded(op, args, kwargs)
             return kernel(*args, **kwargs)
 
-        key, storages = tuple(operands.key), operands.storages
-        trace = cached = _traces.get(key)
-        if (
-            trace is not None
-            and trace is not _INTERPRETED
-            and trace.guards
-            and not _guards_hold(trace, operands.floats)
-        ):
-            key, cached = _find_guarded(key, operands.floats)
-            trace = cached
+        key, cached = _find_trace(tuple(operands.key), operands.floats)
+        trace, storages = cached, operands.storages
         if trace is None:
             trace = _trace(op, args, kwargs, takes_variables)
         # A trace takes its operands to be in different storages, so one write would replace the other.
@@ -116,14 +108,14 @@ def kernel_for(op: Any) -> Callable[..., Any]:
     return kernel
 
 
-def _find_guarded(key: tuple[Hashable, ...], floats: list[float]) -> tuple[tuple[Hashable, ...], Any]:
+def _find_trace(key: tuple[Hashable, ...], floats: list[float]) -> tuple[tuple[Hashable, ...], Any]:
     """Return the key and the trace for these floats, or else the key for a new trace and None.
 
     A kind of call keeps a few traces, so that a loop with both `x**2.0` and `x**0.5` does not trace them in turn.
     """
     for _ in range(_MAX_GUARDED_TRACES):
         trace = _traces.get(key)
-        if trace is None or trace is _INTERPRETED or _guards_hold(trace, floats):
+        if trace is None or trace is _INTERPRETED or not trace.guards or _guards_hold(trace, floats):
             return key, trace
         last, key = key, (*key, Trace)
     return last, None

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensord.spec.errors import MissingKernelError
 from tensord.torch._device import calls
-from tensord.torch._device.targets import DEVICE_TYPE
+from tensord.torch._device.targets import is_on_device
 
 _ADVICE = "to run it on this machine, call it inside `with tensord.torch.local_fallback():`"
 
@@ -69,7 +69,7 @@ def _public_name(op: Any) -> str:
 
 def _run_locally(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     leaves = tree_leaves((args, kwargs))
-    remote = {id(x): x for x in leaves if isinstance(x, torch.Tensor) and x.device.type == DEVICE_TYPE}
+    remote = {id(x): x for x in leaves if is_on_device(x)}
     devices = [x for x in leaves if isinstance(x, torch.device)] + [x.device for x in remote.values()]
     local = {key: x.detach().cpu() for key, x in remote.items()}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import _tensor_str
 
-from tensord.torch._device.storage import DeviceStorage
+from tensord.torch._device.storage import device_storage
 
 
 class _Excerpt(torch.Tensor):  # type: ignore[misc]
@@ -24,8 +24,7 @@ def register() -> None:
 
 
 def _format_elements(format_local: Callable[[torch.Tensor, int], str], x: torch.Tensor, indent: int) -> str:
-    storage = x.untyped_storage() if torch._C._has_storage(x) else None
-    if type(storage) is not DeviceStorage:
+    if (storage := device_storage(x)) is None:
         return format_local(x, indent)
 
     # A debugger must be able to show any tensor. An error that is new is still raised, as by any other read.

@@ -50,6 +50,12 @@ class DeviceStorage(StorageWithoutMemory):
         return new_storage(self.target, self.nbytes(), self._value, self.contents)
 
 
+def device_storage(x: object) -> DeviceStorage | None:
+    """Return the storage of a tensor on the device, or None for anything else, such as a sparse or a fake tensor."""
+    found = x.untyped_storage() if isinstance(x, torch.Tensor) and torch._C._has_storage(x) else None
+    return found if type(found) is DeviceStorage else None
+
+
 def new_storage(target: Target, nbytes: int, value: Value | None, contents: Contents) -> DeviceStorage:
     address = _FIRST_ADDRESS + (next(_serial_numbers) % _ADDRESS_COUNT << _ADDRESS_BITS)
     storage: DeviceStorage = torch._C._construct_storage_from_data_pointer(address, target.torch_device, nbytes)

@@ -24,6 +24,11 @@ targets: list[Target] = []
 _lock = threading.Lock()
 
 
+def is_on_device(x: object) -> bool:
+    """Return whether this is a tensor on one of our devices, or a fake tensor that stands for one."""
+    return isinstance(x, torch.Tensor) and x.device.type == DEVICE_TYPE
+
+
 def target_for(device: Device) -> Target:
     """Return the target of a service's device. A new one takes the next index, or at last a closed connection's."""
     with _lock:

@@ -17,7 +17,8 @@ from torch.nn.utils.stateless import _reparametrize_module
 from tensord.spec.errors import InvalidArgumentError, MissingKernelError
 from tensord.torch._aten import TABLE, check_graph, decompositions, origin
 from tensord.torch._aten.graphs import is_random
-from tensord.torch._export.weights import attributes_of, is_on_device, weights_of
+from tensord.torch._device.targets import is_on_device
+from tensord.torch._export.weights import attributes_of, weights_of
 
 aten = torch.ops.aten
 _EVAL_ADVICE = "if it is in training mode, call module.eval() first"

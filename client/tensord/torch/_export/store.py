@@ -14,7 +14,8 @@ from tensord.spec.errors import InvalidArgumentError, NotFoundError
 from tensord.spec.wire.raw import Body
 from tensord.torch._arrays import to_numpy
 from tensord.torch._device import storage
-from tensord.torch._export.weights import is_on_device, is_stored_as
+from tensord.torch._device.targets import is_on_device
+from tensord.torch._export.weights import is_stored_as
 
 
 def store(

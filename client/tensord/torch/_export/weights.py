@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensord._client.named_tensors import TensorInfo
 from tensord.spec.errors import DeviceError
 from tensord.torch._device import storage
-from tensord.torch._device.targets import DEVICE_TYPE
+from tensord.torch._device.targets import is_on_device
 
 # For each tensor that `load` has bound, the name of its value then, and the stored version that this value is.
 _loaded = WeakIdKeyDictionary()
@@ -43,10 +43,6 @@ def group_tied(named: Iterable[tuple[str, torch.Tensor]]) -> list[Weight]:
     for key, x in named:
         weights.setdefault(id(x), Weight(x, [])).keys.append(key)
     return list(weights.values())
-
-
-def is_on_device(x: torch.Tensor) -> bool:
-    return bool(x.device.type == DEVICE_TYPE)
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device | None:
